@@ -1,0 +1,23 @@
+# Finds a package, or says how to install it.
+macro(bufsrv_require name debian_package)
+  find_package(${name} ${ARGN} QUIET)
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR
+      "${name} was not found. Run scripts/setup, or: sudo apt-get install ${debian_package}")
+  endif()
+endmacro()
+
+find_package(CUDAToolkit 12.5 REQUIRED)
+find_package(Threads REQUIRED)
+bufsrv_require(absl libabsl-dev CONFIG)
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  bufsrv_require(Protobuf "libprotobuf-dev protobuf-compiler" MODULE)
+endif()
+bufsrv_require(gRPC "libgrpc++-dev protobuf-compiler-grpc" CONFIG)
+bufsrv_require(CLI11 libcli11-dev CONFIG)
+bufsrv_require(nlohmann_json nlohmann-json3-dev CONFIG)
+bufsrv_require(spdlog libspdlog-dev CONFIG)
+if(BUFSRV_TESTS)
+  bufsrv_require(GTest "libgtest-dev libgmock-dev" CONFIG)
+endif()

@@ -1,0 +1,83 @@
+#include <cstring>
+
+#include "common/gpu.h"
+#include "common/memory.h"
+#include "common/status.h"
+
+namespace bufsrv {
+namespace {
+
+class GpuRegion final : public Region {
+ public:
+  using Free = cudaError_t (*)(void*);
+
+  GpuRegion(int index, void* data, Free free) : index_(index), data_(data), free_(free) {}
+  ~GpuRegion() override {
+    // A failure here means that the context has failed or is going, and the memory goes with it.
+    if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) {
+      gpu::Check(free_(data_), "giving GPU memory back").IgnoreError();
+    }
+  }
+
+  absl::Status Export() {
+    return gpu::Check(cudaIpcGetMemHandle(&handle_, data_), "cudaIpcGetMemHandle");
+  }
+
+  std::byte* data() const override { return static_cast<std::byte*>(data_); }
+  std::string ipc_handle() const override { return {handle_.reserved, sizeof handle_.reserved}; }
+
+ private:
+  const int index_;
+  void* const data_;
+  const Free free_;
+  cudaIpcMemHandle_t handle_ = {};
+};
+
+class GpuSource final : public MemorySource {
+ public:
+  explicit GpuSource(int index) : index_(index) {}
+
+  absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
+    void* data = nullptr;
+    RETURN_IF_ERROR(gpu::Check(cudaMalloc(&data, bytes), "cudaMalloc"));
+    auto region = std::make_unique<GpuRegion>(index_, data, cudaFree);
+    RETURN_IF_ERROR(region->Export());
+    return region;
+  }
+
+  int64_t DefaultLimit() override {
+    size_t total = 0;
+    gpu::driver().device_total_mem(&total, index_);
+    return static_cast<int64_t>(total);
+  }
+
+  int64_t FreeBytes() override {
+    size_t free = 0;
+    size_t total = 0;
+    if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) cudaMemGetInfo(&free, &total);
+    return static_cast<int64_t>(free);
+  }
+
+ private:
+  const int index_;
+};
+
+}  // namespace
+
+std::unique_ptr<MemorySource> GpuMemory(int index) { return std::make_unique<GpuSource>(index); }
+
+absl::StatusOr<std::unique_ptr<Region>> MapGpuMemory(int index, const std::string& ipc_handle) {
+  cudaIpcMemHandle_t handle;
+  if (ipc_handle.size() != sizeof handle) {
+    return Invalid("an IPC handle has ", sizeof handle, " bytes, not ", ipc_handle.size());
+  }
+  std::memcpy(&handle, ipc_handle.data(), sizeof handle);
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
+  void* data = nullptr;
+  RETURN_IF_ERROR(gpu::Check(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess),
+                             "cudaIpcOpenMemHandle"));
+  return std::make_unique<GpuRegion>(index, data, cudaIpcCloseMemHandle);
+}
+
+}  // namespace bufsrv

@@ -1,0 +1,66 @@
+// Element types.
+#ifndef BUFSRV_DTYPE_H_
+#define BUFSRV_DTYPE_H_
+
+#include <cstdint>
+
+namespace bufsrv {
+
+enum class DType : uint8_t {
+  kBool,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUint8,
+  kUint16,
+  kUint32,
+  kUint64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kComplex64,
+  kComplex128,
+  kFloat8E4M3Fn,
+  kFloat8E5M2,
+};
+inline constexpr int kDTypeCount = static_cast<int>(DType::kFloat8E5M2) + 1;
+
+constexpr int ItemSize(DType dtype) {
+  using enum DType;
+  switch (dtype) {
+    case kInt16:
+    case kUint16:
+    case kFloat16:
+    case kBFloat16:
+      return 2;
+    case kInt32:
+    case kUint32:
+    case kFloat32:
+      return 4;
+    case kInt64:
+    case kUint64:
+    case kFloat64:
+    case kComplex64:
+      return 8;
+    case kComplex128:
+      return 16;
+    default:
+      return 1;
+  }
+}
+
+// False for bool.
+constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUint64; }
+
+constexpr bool IsComplex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
+
+// NumPy's or ml_dtypes' name for the type: "float32", "float8_e4m3fn".
+const char* DTypeName(DType dtype);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_DTYPE_H_

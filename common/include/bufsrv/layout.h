@@ -1,0 +1,83 @@
+// Where an array's elements lie in memory, and the views that can be taken of it.
+#ifndef BUFSRV_LAYOUT_H_
+#define BUFSRV_LAYOUT_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "bufsrv/dtype.h"
+
+namespace bufsrv {
+
+inline constexpr int kMaxRank = 16;
+
+using Dims = absl::InlinedVector<int64_t, 4>;
+
+// The parts of a subscript, with NumPy's meaning. An integer picks one index.
+struct Range {
+  std::optional<int64_t> start = {};
+  std::optional<int64_t> stop = {};
+  int64_t step = 1;
+};
+struct NewAxis {};
+struct Ellipsis {};
+using Subscript = std::variant<int64_t, Range, NewAxis, Ellipsis>;
+
+// Element (i, j, ...) lies `offset + i * strides[0] + j * strides[1] + ...` bytes from a base that
+// the layout does not know. The factories prove that no such sum overflows, so code that is handed
+// a Layout does plain arithmetic on it. Every failure is InvalidArgument.
+class Layout {
+ public:
+  // C order.
+  static absl::StatusOr<Layout> Contiguous(DType dtype, absl::Span<const int64_t> shape);
+  // Strides are in bytes, and may be zero or negative.
+  static absl::StatusOr<Layout> Strided(DType dtype, absl::Span<const int64_t> shape,
+                                        absl::Span<const int64_t> strides, int64_t offset = 0);
+
+  DType dtype() const { return dtype_; }
+  int rank() const { return static_cast<int>(shape_.size()); }
+  const Dims& shape() const { return shape_; }
+  const Dims& strides() const { return strides_; }
+  int64_t offset() const { return offset_; }
+  int64_t elements() const;
+  int64_t nbytes() const { return elements() * ItemSize(dtype_); }
+  bool IsContiguous() const;
+
+  // The elements lie in the bytes [begin, end) from the base. Both are 0 for an empty array.
+  struct Extent {
+    int64_t begin;
+    int64_t end;
+  };
+  Extent extent() const;
+
+  absl::StatusOr<Layout> Index(absl::Span<const Subscript> subscripts) const;
+  absl::StatusOr<Layout> Permute(absl::Span<const int64_t> axes) const;
+  // One size may be -1. Fails where the new shape would need a copy.
+  absl::StatusOr<Layout> Reshape(absl::Span<const int64_t> shape) const;
+  // The same bytes as another type. If the item size differs, the last axis must be contiguous.
+  absl::StatusOr<Layout> View(DType dtype) const;
+
+  bool operator==(const Layout&) const = default;
+
+ private:
+  Layout() = default;
+
+  DType dtype_ = DType::kUint8;
+  Dims shape_;
+  Dims strides_;
+  int64_t offset_ = 0;
+};
+
+absl::StatusOr<DType> ParseDType(const std::string& name);
+
+// As Python prints a tuple: "(2, 3)", "(5,)".
+std::string FormatDims(absl::Span<const int64_t> dims);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_LAYOUT_H_

@@ -1,0 +1,51 @@
+// The seam between bufsrv's rules and the two kinds of shared memory: cudaMalloc with an IPC
+// handle, and a sealed memfd.
+#ifndef BUFSRV_COMMON_MEMORY_H_
+#define BUFSRV_COMMON_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "bufsrv/device.h"
+#include "common/fd.h"
+
+namespace bufsrv {
+
+// Shared memory, mapped in this process until the Region is destroyed. Destroying one on a GPU
+// waits for the process's running kernels.
+class Region {
+ public:
+  virtual ~Region() = default;
+
+  virtual std::byte* data() const = 0;
+  // What another process needs to map it. Each kind of memory has one of the two.
+  virtual std::string ipc_handle() const { return {}; }
+  virtual int descriptor() const { return -1; }
+};
+
+// Where the daemon gets one device's memory. Thread-safe. Tests wrap it to inject faults.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+
+  // ResourceExhausted if there is no room.
+  virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) = 0;
+  // The most that the daemon may take unless it is told otherwise. Makes no CUDA context.
+  virtual int64_t DefaultLimit() = 0;
+  // What the device could still give to anyone.
+  virtual int64_t FreeBytes() = 0;
+};
+
+std::unique_ptr<MemorySource> HostMemory();
+std::unique_ptr<MemorySource> GpuMemory(int index);
+
+// A client's side of Region::descriptor() and Region::ipc_handle().
+absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes);
+absl::StatusOr<std::unique_ptr<Region>> MapGpuMemory(int index, const std::string& ipc_handle);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_MEMORY_H_

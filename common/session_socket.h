@@ -1,0 +1,50 @@
+// One end of a session: the Unix socket that carries what gRPC cannot. See session.proto.
+#ifndef BUFSRV_COMMON_SESSION_SOCKET_H_
+#define BUFSRV_COMMON_SESSION_SOCKET_H_
+
+#include <sys/socket.h>
+
+#include <deque>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "bufsrv/v1/session.pb.h"
+#include "common/address.h"
+#include "common/fd.h"
+
+namespace bufsrv {
+
+// Never blocks: what a paused peer does not take waits in an outbox. Thread-safe.
+class SessionSocket {
+ public:
+  static absl::StatusOr<Fd> Listen(const Address& address);
+  static absl::StatusOr<Fd> Connect(const Address& address);
+
+  explicit SessionSocket(Fd fd) : fd_(std::move(fd)) {}
+
+  int fd() const { return fd_.get(); }
+  ucred Peer() const;
+
+  // Both return whether the outbox is empty. If it is not, call Flush() when fd() is writable.
+  // Messages to a peer that has gone are dropped; Receive() reports that.
+  bool Send(const v1::SessionMessage& message, Fd descriptor = Fd());
+  bool Flush();
+
+  // False if nothing is waiting. Unavailable once the peer has closed or has sent garbage.
+  absl::StatusOr<bool> Receive(v1::SessionMessage& message, Fd& descriptor) const;
+
+ private:
+  struct Packet {
+    std::string bytes;
+    Fd descriptor;
+  };
+
+  const Fd fd_;
+  absl::Mutex mutex_;
+  std::deque<Packet> outbox_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_SESSION_SOCKET_H_

@@ -1,0 +1,36 @@
+// Checks and formats text that users supply or read.
+#ifndef BUFSRV_COMMON_TEXT_H_
+#define BUFSRV_COMMON_TEXT_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace bufsrv {
+
+inline constexpr size_t kMaxNameBytes = 1024;
+inline constexpr size_t kMaxMetadataBytes = size_t{64} << 10;
+
+using Metadata = std::map<std::string, std::string>;
+
+bool IsUtf8(absl::string_view text);
+absl::Status CheckName(absl::string_view name);
+absl::Status CheckMetadata(const Metadata& metadata);
+
+// Makes any bytes safe for a terminal or a log line, by escaping control characters, characters
+// that reorder text, and whatever is not UTF-8.
+std::string Printable(absl::string_view text);
+// Printable, shortened if long, and in quotes: for messages.
+std::string Quote(absl::string_view text);
+
+// "512 B", "1.5 GiB".
+std::string FormatBytes(int64_t bytes);
+// "4096", "8G", "8GiB", "1.5 gb". Every unit is a power of 1,024.
+absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_TEXT_H_

@@ -1,0 +1,72 @@
+#include "common/wire.h"
+
+#include <cmath>
+
+#include "common/gpu.h"
+#include "common/status.h"
+
+namespace bufsrv {
+
+void ToWire(const Layout& layout, v1::Layout& out) {
+  out.set_dtype(DTypeName(layout.dtype()));
+  out.mutable_shape()->Assign(layout.shape().begin(), layout.shape().end());
+  out.mutable_strides()->Assign(layout.strides().begin(), layout.strides().end());
+  out.set_offset(layout.offset());
+}
+
+absl::StatusOr<Layout> FromWire(const v1::Layout& layout) {
+  ASSIGN_OR_RETURN(const DType dtype, ParseDType(layout.dtype()));
+  if (layout.offset() > INT64_MAX)
+    return Invalid("the offset ", layout.offset(), " is out of range");
+  const auto offset = static_cast<int64_t>(layout.offset());
+  if (!layout.strides().empty()) {
+    return Layout::Strided(dtype, layout.shape(), layout.strides(), offset);
+  }
+  ASSIGN_OR_RETURN(const Layout dense, Layout::Contiguous(dtype, layout.shape()));
+  return Layout::Strided(dtype, dense.shape(), dense.strides(), offset);
+}
+
+void ToWire(const Conversion& conversion, v1::Conversion& out) {
+  out.mutable_scale()->Assign(conversion.scale.begin(), conversion.scale.end());
+  out.mutable_offset()->Assign(conversion.offset.begin(), conversion.offset.end());
+  if (conversion.axis) out.set_axis(*conversion.axis);
+  out.set_rounding(conversion.rounding == Rounding::kNearestEven ? v1::ROUNDING_NEAREST_EVEN
+                                                                 : v1::ROUNDING_TRUNCATE);
+}
+
+absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion) {
+  if (!v1::Rounding_IsValid(conversion.rounding())) {
+    return Invalid("the rounding ", conversion.rounding(), " is unknown");
+  }
+  return Conversion{
+      .scale = {conversion.scale().begin(), conversion.scale().end()},
+      .offset = {conversion.offset().begin(), conversion.offset().end()},
+      .axis = conversion.has_axis() ? std::optional(conversion.axis()) : std::nullopt,
+      .rounding = conversion.rounding() == v1::ROUNDING_NEAREST_EVEN ? Rounding::kNearestEven
+                                                                     : Rounding::kTruncate,
+  };
+}
+
+absl::StatusOr<std::string> DeviceToWire(Device device) {
+  if (!device.is_gpu()) return "cpu";
+  RETURN_IF_ERROR(gpu::CheckIndex(device.index()));
+  return gpu::Uuid(device.index());
+}
+
+absl::StatusOr<Device> DeviceFromWire(const std::string& device) {
+  if (device == "cpu") return Device::Cpu();
+  if (!device.starts_with("GPU-")) {
+    return Invalid("the device ", Quote(device), " is neither 'cpu' nor a GPU's UUID");
+  }
+  ASSIGN_OR_RETURN(const int index, gpu::IndexOf(device));
+  return Device::Cuda(index);
+}
+
+absl::StatusOr<absl::Duration> TimeoutFromWire(double seconds) {
+  if (std::isnan(seconds) || seconds < 0) {
+    return Invalid("the timeout is ", seconds, "; it must be 0 or more seconds");
+  }
+  return absl::Seconds(seconds);
+}
+
+}  // namespace bufsrv

@@ -1,0 +1,44 @@
+// Translates between the protocol's messages and bufsrv's value types. What is read is checked.
+#ifndef BUFSRV_COMMON_WIRE_H_
+#define BUFSRV_COMMON_WIRE_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "bufsrv/conversion.h"
+#include "bufsrv/device.h"
+#include "bufsrv/layout.h"
+#include "bufsrv/v1/bufsrv.pb.h"
+#include "common/text.h"
+
+namespace bufsrv {
+
+// The largest request or reply, in both directions.
+inline constexpr int kMaxMessageBytes = 64 << 20;
+inline constexpr int kMaxStackSources = 65536;
+
+void ToWire(const Layout& layout, v1::Layout& out);
+absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
+
+void ToWire(const Conversion& conversion, v1::Conversion& out);
+absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion);
+
+using WireMetadata = google::protobuf::Map<std::string, std::string>;
+inline void ToWire(const Metadata& metadata, WireMetadata& out) {
+  out.insert(metadata.begin(), metadata.end());
+}
+inline Metadata FromWire(const WireMetadata& metadata) {
+  return {metadata.begin(), metadata.end()};
+}
+
+// "cpu" or a GPU's UUID, since two processes may number their GPUs differently.
+absl::StatusOr<std::string> DeviceToWire(Device device);
+absl::StatusOr<Device> DeviceFromWire(const std::string& device);
+
+// Seconds on the wire; infinity waits for ever.
+absl::StatusOr<absl::Duration> TimeoutFromWire(double seconds);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_WIRE_H_

@@ -1,0 +1,134 @@
+#include "kernels/copy.h"
+
+#include <algorithm>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "common/gpu.h"
+#include "common/status.h"
+#include "kernels/cpu.h"
+#include "kernels/gpu/lane.h"
+#include "kernels/transfer.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+absl::StatusOr<Problem> MakeProblem(const Operand& src, const Operand& dst, const Conversion& how) {
+  absl::StatusOr<Problem> problem = Problem::Make(src.layout, dst.layout, how);
+  if (problem.ok()) {
+    problem->src = src.base + src.layout.offset();
+    problem->dst = dst.base + dst.layout.offset();
+  }
+  return problem;
+}
+
+// Whether writing an element could change one that is still to be read.
+bool Interferes(const Operand& src, const Operand& dst, const Problem& problem) {
+  const Layout::Extent read = src.layout.extent();
+  const Layout::Extent written = dst.layout.extent();
+  if (src.device != dst.device || src.base + read.end <= dst.base + written.begin ||
+      dst.base + written.end <= src.base + read.begin) {
+    return false;
+  }
+  return problem.src != problem.dst || ItemSize(problem.from) != ItemSize(problem.to) ||
+         std::any_of(problem.dims.begin(), problem.dims.end(),
+                     [](const Dim& dim) { return dim.size > 1 && dim.src != dim.dst; });
+}
+
+absl::Status RunStagedOnCpu(Problem problem) {
+  const int64_t bytes = problem.elements() * problem.narrowest();
+  const std::unique_ptr<std::byte[]> memory(new (std::nothrow) std::byte[bytes]);
+  if (memory == nullptr) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("overlapping arrays need ", bytes, " bytes of scratch memory"));
+  }
+  problem.SortBy(&Dim::dst);
+  const Problem::Steps steps = problem.Through(memory.get(), problem.Narrows());
+  RunOnCpu(steps.first);
+  RunOnCpu(steps.second);
+  return absl::OkStatus();
+}
+
+absl::Status EnqueueAny(const Queue& queue, const Problem& problem, bool staged) {
+  return staged ? EnqueueStaged(queue, problem, problem.Narrows()) : Enqueue(queue, problem);
+}
+
+absl::Status Run(const Problem& problem, Device from, Device to, bool staged) {
+  if (problem.elements() == 0) return absl::OkStatus();
+  if (from != to) {
+    if (!from.is_gpu()) return HostToGpu(problem, to.index());
+    if (!to.is_gpu()) return GpuToHost(problem, from.index());
+    return GpuToGpu(problem, from.index(), to.index());
+  }
+  if (to.is_gpu()) {
+    return Lane::Run(to.index(),
+                     [&](Lane& lane) { return EnqueueAny(lane.queue(), problem, staged); });
+  }
+  if (staged) return RunStagedOnCpu(problem);
+  RunOnCpu(problem);
+  return absl::OkStatus();
+}
+
+// How far from the first source each lies, up to one that cannot share a launch with it.
+std::vector<int64_t> FindAlike(absl::Span<const Operand> sources, const Problem& stack) {
+  std::vector<int64_t> shifts;
+  const Operand& first = sources.front();
+  for (const Operand& source : sources) {
+    const int64_t shift = source.base + source.layout.offset() - stack.src;
+    if (source.device != first.device || source.layout.dtype() != first.layout.dtype() ||
+        source.layout.strides() != first.layout.strides() || shift % ItemSize(stack.from) != 0) {
+      break;
+    }
+    shifts.push_back(shift);
+  }
+  return shifts;
+}
+
+}  // namespace
+
+absl::Status CheckCopy(const Layout& src, const Layout& dst, const Conversion& how) {
+  return Problem::Make(src, dst, how).status();
+}
+
+absl::Status Copy(const Operand& src, const Operand& dst, const Conversion& how) {
+  ASSIGN_OR_RETURN(const Problem problem, MakeProblem(src, dst, how));
+  return Run(problem, src.device, dst.device, Interferes(src, dst, problem));
+}
+
+absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversion& how,
+                          uintptr_t stream) {
+  ASSIGN_OR_RETURN(const Problem problem, MakeProblem(src, dst, how));
+  if (problem.elements() == 0) return absl::OkStatus();
+  const Queue queue = {dst.device.index(), gpu::AsStream(stream)};
+  ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(queue.stream, queue.gpu));
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
+  if (const Device streams = Device::Current(); streams != dst.device) {
+    return Invalid("the stream is on ", streams.ToString(), " and the arrays are on ",
+                   dst.device.ToString());
+  }
+  return EnqueueAny(queue, problem, Interferes(src, dst, problem));
+}
+
+absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const Conversion& how) {
+  for (size_t first = 0; first < sources.size();) {
+    // The first source, broadcast along the stack, describes all that are like it.
+    const Operand& source = sources[first];
+    ASSIGN_OR_RETURN(Problem problem, MakeProblem(source, dst, how));
+    const int64_t item_bytes = source.layout.elements() * problem.widest();
+    const bool together = source.device == dst.device && dst.device.is_gpu() && item_bytes > 0 &&
+                          item_bytes <= kMaxLaunchBytes && problem.IsAligned(&Dim::src);
+    const std::vector<int64_t> shifts =
+        FindAlike(sources.subspan(first, together ? kMaxStackItems : 1), problem);
+    problem.Slice(0, static_cast<int64_t>(first), static_cast<int64_t>(shifts.size()));
+    RETURN_IF_ERROR(together ? Lane::Run(dst.device.index(),
+                                         [&](Lane& lane) {
+                                           return EnqueueStack(lane.queue(), problem, shifts);
+                                         })
+                             : Run(problem, source.device, dst.device, false));
+    first += shifts.size();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bufsrv::kernels

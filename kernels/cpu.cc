@@ -1,0 +1,90 @@
+#include "kernels/cpu.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/cpu_batch.h"
+#include "kernels/loop.h"
+#include "kernels/parallel.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+// Batches run along one axis. If that axis strides through memory, a second one goes inside each
+// batch's range, so that the cache lines that a batch touched are used again at once.
+class Walk {
+ public:
+  explicit Walk(const Loop& loop)
+      : loop_(loop), convert_(ChooseBatchFunction(loop.cast)), outer_(AxesOf(loop)) {
+    constexpr int64_t kShort = 16;
+    const bool short_rows =
+        outer_.size() > 1 && outer_[0].dim.size < kShort && outer_[1].dim.size > outer_[0].dim.size;
+    along_ = Take(outer_, outer_.begin() + (short_rows ? 1 : 0));
+    auto* const nearest = NearestInSource(outer_);
+    if (short_rows) {
+      across_ = Take(outer_, outer_.begin());
+    } else if (nearest != outer_.end() && std::abs(nearest->dim.src) < std::abs(along_.dim.src)) {
+      across_ = Take(outer_, nearest);
+      if (std::abs(along_.dim.src) >= kCacheLine) batch_ = kTransposedBatch;
+    }
+    if (IsMemcpy(loop.cast, along_.dim)) batch_ = along_.dim.size;
+  }
+
+  void Run() const { Visit(static_cast<int>(outer_.size()) - 1, loop_.src, loop_.dst, 0); }
+
+ private:
+  static constexpr int64_t kCacheLine = 64;
+  static constexpr int64_t kTransposedBatch = 128;
+
+  // NOLINTNEXTLINE(misc-no-recursion): at most kMaxRank deep.
+  void Visit(int level, const std::byte* src, std::byte* dst, int64_t position) const {
+    if (level >= 0) {
+      const Axis& axis = outer_[level];
+      for (int64_t i = 0; i < axis.dim.size; ++i) {
+        Visit(level - 1, src + i * axis.dim.src, dst + i * axis.dim.dst,
+              position + i * axis.position);
+      }
+      return;
+    }
+    const Dim& x = along_.dim;
+    const Dim& y = across_.dim;
+    for (int64_t i = 0; i < x.size; i += batch_) {
+      for (int64_t j = 0; j < y.size; ++j) {
+        convert_(loop_, {.src = src + i * x.src + j * y.src,
+                         .dst = dst + i * x.dst + j * y.dst,
+                         .dim = {std::min(batch_, x.size - i), x.src, x.dst},
+                         .position = position + i * along_.position + j * across_.position,
+                         .position_step = along_.position});
+      }
+    }
+  }
+
+  const Loop& loop_;
+  const BatchFunction convert_;
+  Axes outer_;  // the innermost first
+  Axis along_ = {};
+  Axis across_ = kNoAxis;
+  int64_t batch_ = kMaxBatch;
+};
+
+}  // namespace
+
+void RunOnThisThread(const Problem& problem) {
+  const Loop loop = MakeLoop(problem);
+  Walk(loop).Run();
+}
+
+void RunOnCpu(Problem problem) {
+  constexpr int64_t kPieceBytes = 4 << 20;
+  const int64_t piece_elements = kPieceBytes / problem.widest();
+  problem.SortForCutting();
+  const Pieces pieces(std::move(problem), piece_elements);
+  Tasks tasks(pieces.size());
+  const auto worker = [&] {
+    while (const auto task = tasks.Take()) RunOnThisThread(pieces[*task]);
+    return absl::OkStatus();
+  };
+  tasks.Run(worker).IgnoreError();
+}
+
+}  // namespace bufsrv::kernels

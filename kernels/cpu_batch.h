@@ -1,0 +1,30 @@
+// The CPU's inner loop: converts one evenly spaced run of elements.
+#ifndef BUFSRV_KERNELS_CPU_BATCH_H_
+#define BUFSRV_KERNELS_CPU_BATCH_H_
+
+#include "kernels/loop.h"
+
+namespace bufsrv::kernels {
+
+inline constexpr int kMaxBatch = 512;
+
+struct Batch {
+  const std::byte* src;
+  std::byte* dst;
+  Dim dim;  // at most kMaxBatch long, unless IsMemcpy()
+  int64_t position;
+  int64_t position_step;
+};
+
+inline bool IsMemcpy(const Cast& cast, const Dim& dim) {
+  return cast.via == Cast::Via::kBits && dim.src == cast.from_size && dim.dst == cast.to_size;
+}
+
+using BatchFunction = void (*)(const Loop&, const Batch&);
+
+// The version for the cast's element sizes, and for this processor.
+BatchFunction ChooseBatchFunction(const Cast& cast);
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_CPU_BATCH_H_

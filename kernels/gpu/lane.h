@@ -1,0 +1,39 @@
+// The streams and pinned memory that blocking conversions use.
+#ifndef BUFSRV_KERNELS_GPU_LANE_H_
+#define BUFSRV_KERNELS_GPU_LANE_H_
+
+#include <array>
+
+#include "absl/functional/function_ref.h"
+#include "kernels/gpu/run.h"
+
+namespace bufsrv::kernels {
+
+// A stream of our own, which waits for no other. Lanes are pooled, and never destroyed.
+class Lane {
+ public:
+  // Lends a lane to `work`, with the GPU's context current, then waits for what it queued.
+  static absl::Status Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work);
+
+  // One is filled while the other crosses the bus.
+  static constexpr int64_t kStageBytes = 2 << 20;
+  struct Stage {
+    std::byte* pinned = nullptr;
+    cudaEvent_t crossed = nullptr;
+  };
+  using Stages = std::array<Stage, 2>;
+
+  const Queue& queue() const { return queue_; }
+  // Made on first use.
+  absl::StatusOr<Stages> stages();
+
+ private:
+  explicit Lane(Queue queue) : queue_(queue) {}
+
+  const Queue queue_;
+  Stages stages_;
+};
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_LANE_H_

@@ -1,0 +1,43 @@
+// Makes a CUDA kernel of a kernel class.
+#ifndef BUFSRV_KERNELS_GPU_LAUNCH_CUH_
+#define BUFSRV_KERNELS_GPU_LAUNCH_CUH_
+
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/parts.h"
+
+namespace bufsrv::kernels {
+
+// At most 64 registers a thread, so that 1,024 threads fit on a multiprocessor.
+template <typename Kernel>
+__global__ void __launch_bounds__(kMaxThreads, 4)
+    Convert(const __grid_constant__ typename Kernel::Params params) {
+  extern __shared__ uint4 shared[];
+  const Thread thread = {threadIdx.x, blockDim.x, blockIdx.x, blockIdx.y,
+                         reinterpret_cast<std::byte*>(shared)};
+  Kernel kernel;
+  kernel.Prepare(params, thread);
+  if (Kernel::NeedsBarrier(params)) __syncthreads();
+  kernel.Finish(params, thread);
+}
+
+template <typename Kernel>
+cudaError_t StartKernel(const typename Kernel::Params& params, const Launch& launch,
+                        cudaStream_t stream) {
+  void* arguments[] = {const_cast<typename Kernel::Params*>(&params)};
+  return cudaLaunchKernel(Convert<Kernel>, dim3(launch.blocks, launch.items), launch.threads,
+                          arguments, launch.shared_bytes, stream);
+}
+
+// Starts the version of `Kernel` for the cast's element sizes.
+template <template <int, int, bool> class Kernel, typename Params>
+cudaError_t StartSized(const Params& params, const Launch& launch, cudaStream_t stream) {
+  cudaError_t result = cudaSuccess;
+  WithKernel<Kernel>(params.common.cast, [&]<typename Sized>(Sized* /*version*/) {
+    result = StartKernel<Sized>(params, launch, stream);
+  });
+  return result;
+}
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_LAUNCH_CUH_

@@ -1,0 +1,17 @@
+// Queues a kernel on a stream of the current context.
+#ifndef BUFSRV_KERNELS_GPU_LAUNCH_H_
+#define BUFSRV_KERNELS_GPU_LAUNCH_H_
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/gpu/params.h"
+
+namespace bufsrv::kernels {
+
+cudaError_t Start(const ElementParams& params, const Launch& launch, cudaStream_t stream);
+cudaError_t Start(const RowParams& params, const Launch& launch, cudaStream_t stream);
+cudaError_t Start(const TileParams& params, const Launch& launch, cudaStream_t stream);
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_LAUNCH_H_

@@ -1,0 +1,148 @@
+// What the planner tells the kernels. Counts and positions are below 2^31; addresses have 64 bits.
+#ifndef BUFSRV_KERNELS_GPU_PARAMS_H_
+#define BUFSRV_KERNELS_GPU_PARAMS_H_
+
+#include <bit>
+
+#include "kernels/cast.h"
+
+namespace bufsrv::kernels {
+
+// The widest access that a thread can make.
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kMaxThreads = 256;
+// A table of up to this size travels in the kernel's parameters, and is read from shared memory.
+inline constexpr int kInlineTableBytes = 256;
+
+// Divides numbers below 2^31 with one multiplication.
+class Divider {
+ public:
+  Divider() = default;
+  explicit Divider(int64_t divisor)
+      : divisor_(static_cast<uint32_t>(divisor)),
+        shift_(std::bit_width(divisor_ - 1)),
+        magic_(static_cast<uint32_t>((((uint64_t{1} << shift_) - divisor_) << 32) / divisor_ + 1)) {
+  }
+
+  BUFSRV_INLINE uint32_t divisor() const { return divisor_; }
+  BUFSRV_INLINE uint32_t Quotient(uint32_t n) const {
+#ifdef __CUDA_ARCH__
+    return (__umulhi(n, magic_) + n) >> shift_;
+#else
+    return (static_cast<uint32_t>(uint64_t{n} * magic_ >> 32) + n) >> shift_;
+#endif
+  }
+  // Returns the remainder, and leaves the quotient in `n`.
+  BUFSRV_INLINE uint32_t Split(uint32_t& n) const {
+    const uint32_t whole = n;
+    n = Quotient(whole);
+    return whole - n * divisor_;
+  }
+
+ private:
+  uint32_t divisor_ = 1;
+  uint32_t shift_ = 0;
+  uint32_t magic_ = 1;
+};
+
+struct Launch {
+  uint32_t blocks;
+  uint32_t items;
+  uint32_t threads;
+  uint32_t shared_bytes;
+};
+
+// The dimensions that a kernel does not treat specially, the innermost first.
+struct Grid {
+  struct Axis {
+    Divider size;
+    uint32_t position;
+    int64_t src;
+    int64_t dst;
+  };
+  int rank;
+  Axis axes[17];  // one more than an array has, for the parts of an element
+};
+
+struct Scaling {
+  Divider repeat;
+  Divider entries;
+  uint32_t bias;          // a multiple of the period that makes any kernel's positions non-negative
+  uint32_t item_step;     // 1 if each item of a stack has its own entry
+  uint32_t inline_words;  // 0 if the table is in device memory
+  const void* table;
+  alignas(16) uint32_t words[kInlineTableBytes / 4];
+};
+
+struct Common {
+  const std::byte* src;
+  std::byte* dst;
+  // No byte outside [src + src_begin, src + src_end) may be read.
+  int64_t src_begin;
+  int64_t src_end;
+  // A stack's items go along the grid's y. Item i is item_src[i] and i * item_dst bytes further on.
+  const int64_t* item_src;
+  int64_t item_dst;
+  Cast cast;
+  Grid grid;
+  Scaling scaling;
+};
+
+struct ElementParams {
+  Common common;
+  uint32_t count;
+};
+
+struct RowParams {
+  Common common;
+  uint32_t length;  // of a row, in elements
+  Divider vectors;  // in a row
+  uint32_t count;   // of vectors in all
+  // If there is one row and both sides are aligned, the blocks that lie wholly within it.
+  uint32_t flat_blocks;
+};
+
+// A tile has three coordinates. A *run* is contiguous in the destination: its elements go pixel by
+// pixel, and within a pixel channel by channel. Often there is just one channel.
+enum Coordinate : uint8_t { kChannel, kPixel, kRun, kCoordinates };
+
+inline constexpr uint32_t kNoSkew = 31;
+
+struct TileParams {
+  Common common;
+  Divider channels;
+  uint32_t channel_magic;  // n * channel_magic >> 16 is n / channels, for small n
+  uint32_t length;         // of a run, in elements
+  uint32_t runs;
+  int64_t run_dst;
+  uint32_t run_position;
+
+  uint32_t tile_length;
+  Divider tile_runs;
+  Divider tiles_along;
+  Divider tiles_across;
+  // A tile's part of a run starts up to this many elements early, where the destination is aligned.
+  // So stores are whole vectors at any alignment. One less than a power of two.
+  uint32_t lead;
+  uint32_t lane_bits;  // 2^lane_bits neighbouring threads write to one run
+  uint32_t vectors;    // in a tile
+
+  // The tile is read as *lines* of adjacent bytes. A coordinate either lies within a line, and has
+  // the same stride in shared memory as in the source, or is one of two that count lines.
+  int64_t src[kCoordinates];
+  int32_t shared[kCoordinates];
+  uint8_t within_line[kCoordinates];
+  struct Lines {
+    Coordinate coordinate;  // kCoordinates if unused
+    int32_t shared;
+    int64_t src;
+  } lines[2];
+  Divider line_threads;  // how many threads read a line together
+  uint32_t lines_at_once;
+  // Shared memory skips one vector after every 2^skew bytes, to spread threads over its banks.
+  uint32_t skew;
+};
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_PARAMS_H_

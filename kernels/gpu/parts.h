@@ -1,0 +1,244 @@
+// The pieces that the kernels are made of.
+//
+// A kernel is a class with two steps, Prepare() and Finish(), and a barrier between them. They are
+// plain functions of a Thread, so tests run the same code on the CPU, under AddressSanitizer.
+#ifndef BUFSRV_KERNELS_GPU_PARTS_H_
+#define BUFSRV_KERNELS_GPU_PARTS_H_
+
+#include "kernels/gpu/params.h"
+
+namespace bufsrv::kernels {
+
+struct Thread {
+  uint32_t index;
+  uint32_t count;  // in its block
+  uint32_t block;
+  uint32_t item;
+  std::byte* shared;  // starts with kInlineTableBytes for the table
+};
+
+// An element's two addresses, and its position.
+struct Place {
+  const std::byte* src;
+  std::byte* dst;
+  uint32_t position;
+};
+
+BUFSRV_INLINE Place Origin(const Common& common, const Thread& thread) {
+  if (common.item_src == nullptr) return {common.src, common.dst, 0};
+  return {common.src + common.item_src[thread.item], common.dst + common.item_dst * thread.item, 0};
+}
+
+// Moves each place to the cell of the grid that its index names.
+template <int kCount>
+BUFSRV_INLINE void Locate(const Grid& grid, uint32_t* indices, Place* places) {
+  BUFSRV_ROLLED
+  for (int dim = 0; dim < grid.rank; ++dim) {
+    const Grid::Axis& axis = grid.axes[dim];
+    BUFSRV_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t index = axis.size.Split(indices[i]);
+      places[i].src += axis.src * index;
+      places[i].dst += axis.dst * index;
+      places[i].position += axis.position * index;
+    }
+  }
+}
+
+template <int kBytes>
+struct alignas(kBytes) Vector {
+  using Unit = Word<(kBytes < 4 ? kBytes : 4)>;
+  static constexpr int kUnits = kBytes / sizeof(Unit);
+
+  template <typename W>
+  BUFSRV_INLINE void Unpack(W* words) const {
+    BUFSRV_UNROLL
+    for (int i = 0; i < kBytes / static_cast<int>(sizeof(W)); ++i) {
+      if constexpr (sizeof(W) == 8) {
+        words[i] = units[2 * i] | W{units[2 * i + 1]} << 32;
+      } else {
+        words[i] = static_cast<W>(units[i * sizeof(W) / 4] >> (i * sizeof(W) % 4 * 8));
+      }
+    }
+  }
+
+  template <typename W>
+  static BUFSRV_INLINE Vector Pack(const W* words) {
+    Vector vector = {};
+    BUFSRV_UNROLL
+    for (int i = 0; i < kBytes / static_cast<int>(sizeof(W)); ++i) {
+      if constexpr (sizeof(W) == 8) {
+        vector.units[2 * i] = static_cast<Unit>(words[i]);
+        vector.units[2 * i + 1] = static_cast<Unit>(words[i] >> 32);
+      } else {
+        vector.units[i * sizeof(W) / 4] += Unit{words[i]} << (i * sizeof(W) % 4 * 8);
+      }
+    }
+    return vector;
+  }
+
+  // The bytes that start `skip` bytes into `low` and go on in `high`.
+  static BUFSRV_INLINE Vector Straddle(const Vector& low, const Vector& high, uint32_t skip) {
+    Unit both[2 * kUnits];
+    BUFSRV_UNROLL
+    for (int i = 0; i < kUnits; ++i) {
+      both[i] = low.units[i];
+      both[kUnits + i] = high.units[i];
+    }
+    BUFSRV_UNROLL
+    for (int hop = kUnits / 2; hop > 0; hop /= 2) {
+      BUFSRV_UNROLL
+      for (int i = 0; i < kUnits + hop; ++i)
+        both[i] = (skip & 4 * hop) != 0 ? both[i + hop] : both[i];
+    }
+    Vector vector;
+    BUFSRV_UNROLL
+    for (int i = 0; i < kUnits; ++i) {
+      const uint64_t pair = both[i] | uint64_t{both[i + 1]} << (8 * sizeof(Unit));
+      vector.units[i] = static_cast<Unit>(pair >> (skip % 4 * 8));
+    }
+    return vector;
+  }
+
+  Unit units[kUnits];
+};
+
+// Tells the compiler that an address is in device memory, and moves a vector in one instruction.
+template <typename T>
+BUFSRV_INLINE T LoadGlobal(const std::byte* address) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+  if constexpr (sizeof(T) == 16) return BitCast<T>(*reinterpret_cast<const uint4*>(address));
+  if constexpr (sizeof(T) == 8) return BitCast<T>(*reinterpret_cast<const uint2*>(address));
+#endif
+  return *reinterpret_cast<const T*>(address);
+}
+
+template <typename T>
+BUFSRV_INLINE void StoreGlobal(std::byte* address, const T& value) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+  if constexpr (sizeof(T) >= 8) {
+    using Native = std::conditional_t<sizeof(T) == 16, uint4, uint2>;
+    *reinterpret_cast<Native*>(address) = BitCast<Native>(value);
+    return;
+  }
+#endif
+  *reinterpret_cast<T*>(address) = value;
+}
+
+BUFSRV_INLINE uint32_t LowBits(const std::byte* address) {
+  return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
+}
+
+// The bytes that may be read. An aligned vector at either end of an array reaches past them.
+struct Readable {
+  BUFSRV_INLINE Readable(const Common& common, const Place& origin)
+      : begin(origin.src + common.src_begin), end(origin.src + common.src_end) {}
+
+  BUFSRV_INLINE bool Covers(const std::byte* address, int bytes) const {
+    return address >= begin && address + bytes <= end;
+  }
+
+  const std::byte* begin;
+  const std::byte* end;
+};
+
+// Reads what it may of a vector, and leaves the rest 0. Rarely run, so written to be small.
+template <int kBytes>
+BUFSRV_INLINE Vector<kBytes> LoadEdge(const std::byte* address, const Readable& readable) {
+  Vector<kBytes> vector = {};
+  BUFSRV_ROLLED
+  for (int i = 0; i < kBytes; ++i) {
+    Vector<kBytes> next = {};
+    if (readable.Covers(address + i, 1)) next.units[0] = LoadGlobal<uint8_t>(address + i);
+    vector = Vector<kBytes>::Straddle(vector, next, 1);
+  }
+  return vector;
+}
+
+// Stores those of the kCount elements at `address`, the first of which is element `first` of a
+// row, that lie in the row.
+template <int kCount, typename W>
+BUFSRV_INLINE void StoreWithinRow(std::byte* address, const W* words, int first, uint32_t length) {
+  if (first >= 0 && static_cast<uint32_t>(first + kCount) <= length) {
+    return StoreGlobal(address, Vector<kCount * sizeof(W)>::Pack(words));
+  }
+  BUFSRV_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (static_cast<uint32_t>(first + i) < length) StoreGlobal(address + i * sizeof(W), words[i]);
+  }
+}
+
+// Threads that read different parameters take turns, so a table is read from shared memory.
+BUFSRV_INLINE bool SharesTable(const Scaling& scaling) { return scaling.inline_words > 0; }
+
+BUFSRV_INLINE void ShareTable(const Scaling& scaling, const Thread& thread) {
+  if (thread.index < scaling.inline_words) {
+    reinterpret_cast<uint32_t*>(thread.shared)[thread.index] = scaling.words[thread.index];
+  }
+}
+
+// Scales the elements at kCount consecutive positions.
+template <int kCount, typename Real>
+BUFSRV_INLINE void ScaleFrom(uint32_t position, const Scaling& scaling, const Thread& thread,
+                             Real* values) {
+  const auto* table =
+      static_cast<const Affine<Real>*>(SharesTable(scaling) ? thread.shared : scaling.table);
+  table += scaling.item_step * thread.item;
+  position += scaling.bias;
+  uint32_t within = scaling.repeat.Split(position);
+  uint32_t entry = scaling.entries.Split(position);
+  if (within + kCount <= scaling.repeat.divisor()) {
+    const Affine<Real> affine = table[entry];
+    BUFSRV_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = affine(values[i]);
+    return;
+  }
+  BUFSRV_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Affine<Real> affine = table[entry];
+    values[i] = affine(values[i]);
+    if (++within == scaling.repeat.divisor()) {
+      within = 0;
+      entry = entry + 1 == scaling.entries.divisor() ? 0 : entry + 1;
+    }
+  }
+}
+
+// Converts kGroups groups of kCount elements, each at consecutive positions. With kBits, nothing is
+// converted and no code for it is compiled.
+template <int kFrom, int kTo, bool kBits, int kGroups, int kCount>
+BUFSRV_INLINE void CastGroups(const Common& common, const Thread& thread, const Place* places,
+                              const Word<kFrom>* in, Word<kTo>* out) {
+  if constexpr (kBits) {
+    BUFSRV_UNROLL
+    for (int i = 0; i < kGroups * kCount; ++i) out[i] = in[i];
+  } else {
+    CastBatch<kFrom, kTo, kGroups * kCount>(
+        common.cast, in, out, kGroups * kCount, [&](auto* values) {
+          BUFSRV_UNROLL
+          for (int group = 0; group < kGroups; ++group) {
+            ScaleFrom<kCount>(places[group].position, common.scaling, thread,
+                              values + group * kCount);
+          }
+        });
+  }
+}
+
+// Calls `visit` with a null pointer to the version of `Kernel` that does `cast`.
+template <template <int, int, bool> class Kernel, typename Visit>
+void WithKernel(const Cast& cast, Visit visit) {
+  WithSize(cast.from_size, [&](auto from) {
+    constexpr int kFrom = decltype(from)::value;
+    if (cast.via == Cast::Via::kBits)
+      return visit(static_cast<Kernel<kFrom, kFrom, true>*>(nullptr));
+    WithSize(cast.to_size, [&](auto to) {
+      visit(static_cast<Kernel<kFrom, decltype(to)::value, false>*>(nullptr));
+    });
+  });
+}
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_PARTS_H_

@@ -1,0 +1,127 @@
+#include "kernels/gpu/plan.h"
+
+#include <algorithm>
+
+#include "kernels/gpu/element_kernel.h"
+#include "kernels/gpu/row_kernel.h"
+#include "kernels/gpu/tile_plan.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+template <typename Real>
+void PackTable(const AffineTable& table, uint32_t* words) {
+  for (const Affine<double>& entry : table) {
+    const Affine<Real> affine = {static_cast<Real>(entry.scale), static_cast<Real>(entry.offset)};
+    std::memcpy(words, &affine, sizeof affine);
+    words += sizeof affine / sizeof *words;
+  }
+}
+
+// `table` is the loop's own, or has one entry for each item.
+void SetScaling(const Loop& loop, const AffineTable& table, Plan& plan) {
+  Scaling& scaling = plan.common().scaling;
+  const auto entries = static_cast<int64_t>(loop.table.size());
+  const int64_t repeat = entries > 1 ? loop.repeat : kMaxLaunchBytes + 4 * int64_t{kVectorBytes};
+  scaling.repeat = Divider(repeat);
+  scaling.entries = Divider(entries);
+  const int64_t period = entries > 1 ? repeat * entries : 1;
+  scaling.bias = CeilDiv<int64_t>(kVectorBytes, period) * period;
+  scaling.item_step = table.size() > loop.table.size() ? 1 : 0;
+
+  const bool wide = loop.cast.via == Cast::Via::kDouble;
+  const size_t count = table.size() * (wide ? 4 : 2);
+  uint32_t* words = scaling.words;
+  if (count <= std::size(scaling.words)) {
+    scaling.inline_words = count;
+  } else {
+    plan.table.resize(count);
+    words = plan.table.data();
+  }
+  wide ? PackTable<double>(table, words) : PackTable<float>(table, words);
+}
+
+void PlanElements(const Work& work, Plan& plan) {
+  auto& params = plan.params.emplace<ElementParams>();
+  params.count = FillGrid(work.axes, params.common.grid);
+  plan.launch.threads = kMaxThreads;
+  plan.launch.blocks = CeilDiv<uint32_t>(params.count, kMaxThreads * ElementKernel::kPerThread);
+}
+
+void PlanRows(const Work& work, const Tuning& tuning, Plan& plan) {
+  const Cast& cast = work.cast;
+  const absl::Span<const Axis> outer = absl::MakeConstSpan(work.axes).subspan(1);
+  const int elements = RowVectorElements(cast.from_size, cast.to_size);
+  const bool aligned =
+      (work.dst_bits | StrideBits(outer, &Dim::dst)) % (elements * cast.to_size) == 0;
+
+  auto& params = plan.params.emplace<RowParams>();
+  params.length = work.axes[0].dim.size;
+  params.vectors =
+      Divider(CeilDiv<int64_t>(params.length + (aligned ? 0 : elements - 1), elements));
+  params.count = FillGrid(outer, params.common.grid) * params.vectors.divisor();
+  const uint32_t per_block = tuning.row_threads * RowVectorsPerThread(cast.from_size, cast.to_size);
+  if (outer.empty() && aligned && work.src_bits % (elements * cast.from_size) == 0) {
+    params.flat_blocks = params.length / elements / per_block;
+  }
+  plan.launch.threads = tuning.row_threads;
+  plan.launch.blocks = CeilDiv(params.count, per_block);
+}
+
+void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
+  const Cast& cast = work.cast;
+  const Dim& inner = work.axes[0].dim;
+  if (cast.from_pair || cast.to_pair || inner.dst != cast.to_size) return PlanElements(work, plan);
+
+  // Short rows waste much of each sector and vector, unless they are made of whole ones.
+  constexpr int64_t kSector = 32;
+  constexpr int64_t kLongRowBytes = 256;
+  const bool has_rows = inner.src == cast.from_size;
+  const int64_t row_bytes = inner.size * std::min(cast.from_size, cast.to_size);
+  if (has_rows &&
+      (work.axes.size() == 1 || row_bytes >= kLongRowBytes || row_bytes % kSector == 0)) {
+    return PlanRows(work, tuning, plan);
+  }
+  if (work.elements >= tuning.min_tile_elements && PlanTiles(work, tuning, plan)) return;
+  if (has_rows && row_bytes >= kSector) return PlanRows(work, tuning, plan);
+  PlanElements(work, plan);
+}
+
+}  // namespace
+
+Plan MakePlan(Problem problem, absl::Span<const int64_t> item_shifts, const Tuning& tuning) {
+  int64_t item_dst = 0;
+  int64_t src_shifts = 0;
+  AffineTable item_table;
+  if (!item_shifts.empty()) {
+    item_dst = problem.dims[0].dst;
+    for (const int64_t shift : item_shifts) src_shifts |= shift;
+    if (problem.axis == 0) item_table = problem.table;
+    problem.Slice(0, 0, 1);
+  }
+  const Loop loop = MakeLoop(std::move(problem), src_shifts | item_dst);
+
+  const Axes axes = AxesOf(loop);
+  const Work work = {.cast = loop.cast,
+                     .src_bits = reinterpret_cast<intptr_t>(loop.src) | src_shifts,
+                     .dst_bits = reinterpret_cast<intptr_t>(loop.dst) | item_dst,
+                     .axes = axes,
+                     .elements = axes.back().position * axes.back().dim.size};
+  Plan plan = {};
+  plan.launch.items = std::max<size_t>(item_shifts.size(), 1);
+  plan.launch.shared_bytes = loop.cast.scaled ? kInlineTableBytes : 0;
+  ChooseKernel(work, tuning, plan);
+  Common& common = plan.common();
+  common.src = loop.src;
+  common.dst = loop.dst;
+  common.src_end = loop.cast.from_size;
+  for (const Dim& dim : loop.dims) {
+    (dim.src < 0 ? common.src_begin : common.src_end) += dim.src * (dim.size - 1);
+  }
+  common.item_dst = item_dst;
+  common.cast = loop.cast;
+  if (loop.cast.scaled) SetScaling(loop, item_table.empty() ? loop.table : item_table, plan);
+  return plan;
+}
+
+}  // namespace bufsrv::kernels

@@ -1,0 +1,47 @@
+// The second half of planning: picks a kernel for a loop, and works out its parameters.
+#ifndef BUFSRV_KERNELS_GPU_PLAN_H_
+#define BUFSRV_KERNELS_GPU_PLAN_H_
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/gpu/params.h"
+#include "kernels/loop.h"
+
+namespace bufsrv::kernels {
+
+// The wider side of one launch has at most this many bytes, which keeps its counts below 2^31.
+inline constexpr int64_t kMaxLaunchBytes = int64_t{1} << 30;
+
+// Measured on an H100 with bench/kernel_bench.cc, which can override each.
+struct Tuning {
+  int row_threads = 128;
+  int tile_threads = 128;
+  int tile_traffic = 32 << 10;  // the bytes that a tile reads and writes
+  int tile_store_alignment = 32;
+  int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
+};
+
+struct Plan {
+  Common& common() {
+    return std::visit([](auto& specific) -> Common& { return specific.common; }, params);
+  }
+
+  std::variant<ElementParams, RowParams, TileParams> params;
+  Launch launch;
+  // If not empty, this goes to device memory, and Scaling::table points at it.
+  std::vector<uint32_t> table;
+};
+
+// Both sides of `problem` are aligned, unless it is plain.
+//
+// With `item_shifts`, the problem's first dimension is a stack: item i's source is item_shifts[i]
+// bytes from `src`. The caller copies those to device memory, for Common::item_src.
+Plan MakePlan(Problem problem, absl::Span<const int64_t> item_shifts = {},
+              const Tuning& tuning = {});
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_PLAN_H_

@@ -1,0 +1,124 @@
+// Rows that are contiguous on both sides, at any alignment: casts, crops, and permutations that
+// keep the last axis.
+//
+// Vectors are cut where the destination is aligned. If the source is then not, a thread reads the
+// two aligned vectors around its elements and shifts them into place.
+#ifndef BUFSRV_KERNELS_GPU_ROW_KERNEL_H_
+#define BUFSRV_KERNELS_GPU_ROW_KERNEL_H_
+
+#include "kernels/gpu/parts.h"
+
+namespace bufsrv::kernels {
+
+// The wider side moves in full vectors, so that a warp's accesses are adjacent on both.
+BUFSRV_INLINE constexpr int RowVectorElements(int from, int to) {
+  return kVectorBytes / Max(from, to);
+}
+
+BUFSRV_INLINE constexpr int RowVectorsPerThread(int from, int to) {
+  return from < to && to >= 4 ? 4 : 2;
+}
+
+template <int kFrom, int kTo, bool kBits>
+class RowKernel {
+ public:
+  using Params = RowParams;
+
+  static BUFSRV_INLINE bool NeedsBarrier(const Params& params) {
+    return !kBits && SharesTable(params.common.scaling);
+  }
+
+  BUFSRV_INLINE void Prepare(const Params& params, const Thread& thread) {
+    if (!kBits) ShareTable(params.common.scaling, thread);
+  }
+
+  BUFSRV_INLINE void Finish(const Params& params, const Thread& thread) {
+    const Place origin = Origin(params.common, thread);
+    Place places[kVectors];
+    int firsts[kVectors];
+    Source sources[kVectors] = {};
+    if (thread.block < params.flat_blocks) {
+      BUFSRV_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const uint32_t first = IndexOf(thread, i) * kElements;
+        firsts[i] = 0;
+        places[i] = {origin.src + first * kFrom, origin.dst + first * kTo, first};
+        sources[i] = LoadGlobal<Source>(places[i].src);
+      }
+    } else {
+      Find(params, thread, origin, places, firsts);
+      Load(params, Readable(params.common, origin), places, firsts, sources);
+    }
+    Word<kFrom> in[kVectors * kElements];
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) sources[i].Unpack(in + i * kElements);
+    Word<kTo> out[kVectors * kElements];
+    CastGroups<kFrom, kTo, kBits, kVectors, kElements>(params.common, thread, places, in, out);
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      StoreWithinRow<kElements>(places[i].dst, out + i * kElements, firsts[i], params.length);
+    }
+  }
+
+ private:
+  static constexpr int kElements = RowVectorElements(kFrom, kTo);
+  static constexpr int kVectors = RowVectorsPerThread(kFrom, kTo);
+  static constexpr int kSourceBytes = kElements * kFrom;
+  using Source = Vector<kSourceBytes>;
+
+  static BUFSRV_INLINE uint32_t IndexOf(const Thread& thread, int vector) {
+    return (thread.block * kVectors + vector) * thread.count + thread.index;
+  }
+
+  // All the loads start before any is used.
+  static BUFSRV_INLINE void Load(const Params& params, const Readable& readable,
+                                 const Place* places, const int* firsts, Source* low) {
+    Source high[kVectors] = {};
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      if (firsts[i] >= static_cast<int>(params.length)) continue;
+      const uint32_t skip = LowBits(places[i].src) % kSourceBytes;
+      const std::byte* aligned = places[i].src - skip;
+      if (readable.Covers(aligned, 2 * kSourceBytes)) {
+        low[i] = LoadGlobal<Source>(aligned);
+        if (skip != 0) high[i] = LoadGlobal<Source>(aligned + kSourceBytes);
+      } else {
+        low[i] = LoadEdge<kSourceBytes>(aligned, readable);
+        high[i] = LoadEdge<kSourceBytes>(aligned + kSourceBytes, readable);
+      }
+    }
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const uint32_t skip = LowBits(places[i].src) % kSourceBytes;
+      if (skip != 0) low[i] = Source::Straddle(low[i], high[i], skip);
+    }
+  }
+
+  // Where this thread's vectors are, and the index in its row of each one's first element. That is
+  // negative if the vector starts before the row, and past the row if there is no such vector.
+  static BUFSRV_INLINE void Find(const Params& params, const Thread& thread, const Place& origin,
+                                 Place* places, int* firsts) {
+    uint32_t rows[kVectors];
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const uint32_t vector = IndexOf(thread, i);
+      rows[i] = vector;
+      const uint32_t in_row = params.vectors.Split(rows[i]);
+      firsts[i] =
+          static_cast<int>(vector < params.count ? in_row * kElements : params.length + kElements);
+      places[i] = origin;
+    }
+    Locate<kVectors>(params.common.grid, rows, places);
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      firsts[i] -= static_cast<int>(LowBits(places[i].dst) / kTo % kElements);
+      places[i].src += int64_t{firsts[i]} * kFrom;
+      places[i].dst += int64_t{firsts[i]} * kTo;
+      places[i].position += firsts[i];
+    }
+  }
+};
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_ROW_KERNEL_H_

@@ -1,0 +1,199 @@
+// Reorders through shared memory: transposes, interleaving and de-interleaving of channels, flips,
+// steps and broadcasts.
+//
+// A block copies its tile's source bytes in aligned vectors, as they lie, without looking at them.
+// Then each thread picks out the elements of one aligned vector of the destination, converts them
+// and stores it. So device memory sees only whole vectors, whatever the strides and alignment are.
+#ifndef BUFSRV_KERNELS_GPU_TILE_KERNEL_H_
+#define BUFSRV_KERNELS_GPU_TILE_KERNEL_H_
+
+#include "kernels/gpu/parts.h"
+
+namespace bufsrv::kernels {
+
+BUFSRV_INLINE uint32_t Skewed(uint32_t offset, uint32_t skew) {
+  return offset + (offset >> skew) * kVectorBytes;
+}
+
+// Which of a tile's vectors a thread writes. A warp covers a short stretch of several runs, since
+// threads along one run would all read from the same few banks.
+struct TileVector {
+  BUFSRV_INLINE TileVector(const TileParams& params, uint32_t index) {
+    uint32_t group = index >> params.lane_bits;
+    const uint32_t lane = index - (group << params.lane_bits);
+    run = params.tile_runs.Split(group);
+    along = (group << params.lane_bits) + lane;
+  }
+
+  uint32_t run;
+  uint32_t along;
+};
+
+template <int kFrom, int kTo, bool kBits>
+class TileKernel {
+ public:
+  using Params = TileParams;
+
+  static BUFSRV_INLINE bool NeedsBarrier(const Params& /*params*/) { return true; }
+
+  BUFSRV_INLINE void Prepare(const Params& params, const Thread& thread) {
+    if (!kBits) ShareTable(params.common.scaling, thread);
+    place_ = Origin(params.common, thread);
+    const Readable readable(params.common, place_);
+    uint32_t index = thread.block;
+    start_ = static_cast<int>(params.tiles_along.Split(index) * params.tile_length);
+    const uint32_t first_run = params.tiles_across.Split(index) * params.tile_runs.divisor();
+    Locate<1>(params.common.grid, &index, &place_);
+    place_.dst += params.run_dst * first_run;
+    place_.position += params.run_position * first_run;
+    runs_ = Min(params.tile_runs.divisor(), params.runs - first_run);
+
+    const uint32_t first_pixel =
+        params.channels.Quotient(Max(start_ - static_cast<int>(params.lead), 0));
+    const uint32_t last_pixel =
+        params.channels.Quotient(Min(start_ + params.tile_length, params.length) - 1);
+    const uint32_t counts[kCoordinates] = {params.channels.divisor(), last_pixel - first_pixel + 1,
+                                           runs_};
+    int behind = 0;  // how far before the tile's first element its line starts
+    int line_bytes = kFrom;
+    BUFSRV_UNROLL
+    for (int c = 0; c < kCoordinates; ++c) {
+      const int reach = params.within_line[c] * params.shared[c] * static_cast<int>(counts[c] - 1);
+      behind -= Min(reach, 0);
+      line_bytes += Max(reach, -reach);
+    }
+    const std::byte* line =
+        place_.src + params.src[kPixel] * first_pixel + params.src[kRun] * first_run - behind;
+    origin_ = LowBits(line) % kVectorBytes + behind - params.shared[kPixel] * first_pixel;
+    Load(params, thread, readable, counts, line, line_bytes);
+  }
+
+  BUFSRV_INLINE void Finish(const Params& params, const Thread& thread) {
+    BUFSRV_ROLLED
+    for (uint32_t index = thread.index; index < params.vectors; index += thread.count) {
+      const TileVector vector(params, index);
+      Place place = place_;
+      place.dst += params.run_dst * vector.run;
+      const int first = start_ + static_cast<int>(vector.along * kElements) -
+                        static_cast<int>(LowBits(place.dst) / kTo & params.lead);
+      if (vector.run >= runs_ || first >= static_cast<int>(params.length) || first <= -kElements) {
+        continue;
+      }
+      place.dst += int64_t{first} * kTo;
+      place.position += params.run_position * vector.run + first;
+
+      Word<kFrom> in[kElements];
+      Gather(params, thread, origin_ + params.shared[kRun] * vector.run, first, in);
+      Word<kTo> out[kElements];
+      CastGroups<kFrom, kTo, kBits, 1, kElements>(params.common, thread, &place, in, out);
+      StoreWithinRow<kElements>(place.dst, out, first, params.length);
+    }
+  }
+
+ private:
+  static constexpr int kElements = kVectorBytes / kTo;
+
+  static BUFSRV_INLINE void CopyVector(const std::byte* src, const Readable& readable,
+                                       std::byte* shared) {
+    if (!readable.Covers(src, kVectorBytes)) {
+      *reinterpret_cast<Vector<kVectorBytes>*>(shared) = LoadEdge<kVectorBytes>(src, readable);
+      return;
+    }
+#if __CUDA_ARCH__ >= 800
+    // Needs no register, so a thread's whole share of the tile is in flight at once.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                     static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+                 "l"(src)
+                 : "memory");
+#else
+    *reinterpret_cast<Vector<kVectorBytes>*>(shared) = LoadGlobal<Vector<kVectorBytes> >(src);
+#endif
+  }
+
+  // Each line has the same alignment in shared memory as in the source.
+  static BUFSRV_INLINE void Load(const Params& params, const Thread& thread,
+                                 const Readable& readable, const uint32_t* counts,
+                                 const std::byte* first_line, int line_bytes) {
+    const auto count_of = [&](Coordinate c) {
+      return c == kChannel ? counts[kChannel]
+             : c == kPixel ? counts[kPixel]
+             : c == kRun   ? counts[kRun]
+                           : 1;
+    };
+    const auto& [near, far] = params.lines;
+    const uint32_t near_count = count_of(near.coordinate);
+    const uint32_t far_count = count_of(far.coordinate);
+    uint32_t first = thread.index;
+    const uint32_t lane = params.line_threads.Split(first);
+    if (first >= params.lines_at_once) return;
+    const int step = static_cast<int>(params.line_threads.divisor()) * kVectorBytes;
+    BUFSRV_ROLLED
+    for (uint32_t j = 0; j < far_count; ++j) {
+      const std::byte* line = first_line + near.src * first + far.src * j;
+      uint32_t start = LowBits(first_line) % kVectorBytes + near.shared * first + far.shared * j;
+      BUFSRV_ROLLED
+      for (uint32_t i = first; i < near_count; i += params.lines_at_once) {
+        BUFSRV_ROLLED
+        for (int offset = static_cast<int>(lane * kVectorBytes - start % kVectorBytes);
+             offset < line_bytes; offset += step) {
+          CopyVector(line + offset, readable,
+                     thread.shared + kInlineTableBytes + Skewed(start + offset, params.skew));
+        }
+        line += near.src * params.lines_at_once;
+        start += near.shared * params.lines_at_once;
+      }
+    }
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  }
+
+  // Reads the elements from `first` on of the run whose element 0 would be at offset `run`.
+  static BUFSRV_INLINE void Gather(const Params& params, const Thread& thread, uint32_t run,
+                                   int first, Word<kFrom>* in) {
+    const auto gather = [&](auto offset_of) {
+      BUFSRV_UNROLL
+      for (int i = 0; i < kElements; ++i) {
+        in[i] =
+            *reinterpret_cast<const Word<kFrom>*>(thread.shared + kInlineTableBytes + offset_of(i));
+      }
+    };
+    const uint32_t skew = params.skew;
+    const uint32_t per_pixel = params.shared[kPixel];
+    const uint32_t per_channel = params.shared[kChannel];
+    const uint32_t channels = params.channels.divisor();
+    const uint32_t per_wrap = per_pixel - channels * per_channel;
+
+    if (first < 0 || static_cast<uint32_t>(first + kElements) > params.length) {
+      // At a run's ends, the nearest element stands in for those that will not be stored.
+      return gather([&](int i) {
+        const uint32_t at = Min<uint32_t>(Max(first + i, 0), params.length - 1);
+        return Skewed(run + at * per_channel + params.channels.Quotient(at) * per_wrap, skew);
+      });
+    }
+    if (channels > 1) {
+      uint32_t pixel = first;
+      const uint32_t channel = params.channels.Split(pixel);
+      const uint32_t start = run + pixel * per_pixel + channel * per_channel;
+      const auto offset_of = [&](int i) {
+        return start + i * per_channel + ((channel + i) * params.channel_magic >> 16) * per_wrap;
+      };
+      if (skew == kNoSkew) return gather(offset_of);
+      return gather([&](int i) { return Skewed(offset_of(i), skew); });
+    }
+    const uint32_t start = run + first * per_pixel;
+    if (start >> skew == (start + (kElements - 1) * per_pixel) >> skew) {
+      return gather([&, skewed = Skewed(start, skew)](int i) { return skewed + i * per_pixel; });
+    }
+    gather([&](int i) { return Skewed(start + i * per_pixel, skew); });
+  }
+
+  Place place_;      // of element 0 of the tile's first run
+  uint32_t origin_;  // where that element would be in shared memory, modulo 2^32
+  int start_;        // where in the runs the tile starts, before any lead
+  uint32_t runs_;
+};
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_TILE_KERNEL_H_

@@ -1,0 +1,238 @@
+#include "kernels/gpu/tile_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+
+#include "kernels/gpu/tile_kernel.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kBanks = 32;
+constexpr int64_t kSector = 32;
+constexpr int64_t kCacheLine = 128;
+constexpr int64_t kMaxChannels = 128;
+// With skew and padding this stays under the 48 KiB that a block gets without asking.
+constexpr int64_t kMaxTileBytes = 36 << 10;
+
+int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
+
+class TilePlanner {
+ public:
+  TilePlanner(const Work& work, const Tuning& tuning, TileParams& params)
+      : work_(work),
+        from_(work.cast.from_size),
+        to_(work.cast.to_size),
+        vector_(kVectorBytes / to_),
+        threads_(tuning.tile_threads),
+        outer_(work.axes),
+        p_(params) {
+    ChooseCoordinates();
+    const int64_t dst_bits = work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst;
+    if (dst_bits % kVectorBytes != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
+  }
+
+  // Finds the largest tile of at most `elements` that fits in shared memory.
+  bool Fit(int64_t elements) {
+    constexpr int64_t kSmallestTile = 128;
+    for (; elements >= kSmallestTile; elements /= 2) {
+      ChooseShape(elements);
+      if (!ChooseLines()) return false;
+      if (LayOutLines(0) <= kMaxTileBytes) return true;
+    }
+    return false;
+  }
+
+  // Tries paddings and skews until a warp's reads meet few enough bank conflicts. Returns the bytes
+  // of shared memory.
+  uint32_t SpreadOverBanks() {
+    // Wider elements need fewer reads for the same traffic.
+    const int tolerable = static_cast<int>(from_ + to_) * 2;
+    int fewest = INT32_MAX;
+    std::pair<int64_t, uint32_t> best = {0, kNoSkew};
+    const int64_t paddings = p_.lines[0].coordinate == kCoordinates ? 1 : 4;
+    for (const uint32_t skew : {kNoSkew, 13U, 12U, 11U, 10U, 9U, 8U, 7U}) {
+      for (int64_t padding = 0; padding < paddings && fewest > tolerable; ++padding) {
+        if (LayOutLines(padding * kVectorBytes) > kMaxTileBytes + (4 << 10)) break;
+        p_.skew = skew;
+        if (const int cost = ReadCost(); cost < fewest) {
+          fewest = cost;
+          best = {padding, skew};
+        }
+      }
+    }
+    p_.skew = best.second;
+    return kInlineTableBytes + Skewed(LayOutLines(best.first * kVectorBytes), p_.skew);
+  }
+
+  // Returns how many blocks there are.
+  uint32_t FillInGrid() {
+    p_.tiles_along = Divider(CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length));
+    p_.tiles_across = Divider(CeilDiv(p_.runs, p_.tile_runs.divisor()));
+    return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.tiles_across.divisor();
+  }
+
+  int64_t tile_elements() const { return counts_[kChannel] * counts_[kPixel] * counts_[kRun]; }
+
+ private:
+  // Short rows that follow each other in the destination become the channels of one long run. The
+  // runs go along whichever other axis is nearest in the source.
+  void ChooseCoordinates() {
+    const Dim inner = outer_[0].dim;
+    const bool interleaved = outer_.size() > 1 && inner.size <= kMaxChannels &&
+                             inner.size * to_ % kCacheLine != 0 &&
+                             outer_[1].dim.dst == inner.size * to_;
+    const Axis channel = interleaved ? Take(outer_, outer_.begin()) : kNoAxis;
+    const Axis pixel = Take(outer_, outer_.begin());
+    const Axis run = Take(outer_, NearestInSource(outer_));
+
+    pixels_ = pixel.dim.size;
+    p_.channels = Divider(channel.dim.size);
+    p_.channel_magic = (1 << 16) / channel.dim.size + 1;
+    p_.length = channel.dim.size * pixels_;
+    p_.runs = run.dim.size;
+    p_.run_dst = run.dim.dst;
+    p_.run_position = run.position;
+    p_.src[kChannel] = channel.dim.src;
+    p_.src[kPixel] = pixel.dim.src;
+    p_.src[kRun] = run.dim.src;
+  }
+
+  void ChooseShape(int64_t elements) {
+    const int64_t whole = RoundUp(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
+    p_.lane_bits = std::min<int>(std::bit_width<uint64_t>(whole / vector_ - 1), 3);
+    const int64_t unit = vector_ << p_.lane_bits;
+
+    int64_t runs = 1;
+    if (const int64_t stride = std::abs(p_.src[kRun]); stride < std::abs(p_.src[kPixel])) {
+      // A transposition: read and write stretches of about the same number of bytes.
+      const double balanced = std::sqrt(static_cast<double>(elements * to_) /
+                                        static_cast<double>(std::max(stride, from_)));
+      runs = std::bit_floor(std::max<uint64_t>(std::lround(balanced * std::sqrt(2)), 1));
+      if (p_.runs < 2 * runs) runs = p_.runs;
+    }
+    const int64_t longest = std::max(elements / runs / unit, int64_t{1}) * unit;
+    // Equal tiles, so that the last is not nearly empty.
+    p_.tile_length = RoundUp(CeilDiv(whole, CeilDiv(whole, longest)), unit);
+    runs = std::min<int64_t>(
+        runs * std::bit_floor<uint64_t>(std::max<int64_t>(elements / runs / p_.tile_length, 1)),
+        p_.runs);
+    p_.tile_runs = Divider(runs);
+    p_.vectors = p_.tile_length / vector_ * runs;
+
+    const int64_t channels = p_.channels.divisor();
+    const bool whole_pixels = channels == 1 || (p_.lead == 0 && p_.tile_length % channels == 0);
+    const int64_t pixels =
+        CeilDiv<int64_t>(p_.tile_length + p_.lead, channels) + (whole_pixels ? 0 : 1);
+    counts_ = {channels, std::min(pixels, pixels_), runs};
+    pixel_step_ = whole_pixels && p_.lead == 0 ? p_.tile_length / channels : 1;
+  }
+
+  // From the nearest coordinate on, each joins the line if it leaves no gap of a whole sector.
+  bool ChooseLines() {
+    std::array order = {kChannel, kPixel, kRun};
+    std::sort(order.begin(), order.end(), [&](Coordinate a, Coordinate b) {
+      return std::abs(p_.src[a]) < std::abs(p_.src[b]);
+    });
+    line_bytes_ = from_;
+    size_t used = 0;
+    for (auto& lines : p_.lines) lines = {kCoordinates, 0, 0};
+    for (const Coordinate c : order) {
+      const int64_t stride = counts_[c] > 1 ? p_.src[c] : 0;
+      p_.within_line[c] = std::abs(stride) < line_bytes_ + kSector ? 1 : 0;
+      if (p_.within_line[c] != 0) {
+        line_bytes_ += std::abs(stride) * (counts_[c] - 1);
+        p_.shared[c] = static_cast<int32_t>(stride);
+      } else if (line_bytes_ < kVectorBytes || used == std::size(p_.lines)) {
+        return false;
+      } else {
+        p_.lines[used++] = {c, 0, stride};
+      }
+    }
+    // Threads spread over the first kind of line, so there should be many of those.
+    if (used == 2 && counts_[p_.lines[0].coordinate] < counts_[p_.lines[1].coordinate]) {
+      std::swap(p_.lines[0], p_.lines[1]);
+    }
+    return true;
+  }
+
+  bool LinesStartAligned() const {
+    int64_t bits = work_.src_bits | StrideBits(outer_, &Dim::src);
+    if (counts_[kPixel] < pixels_ || p_.lead != 0 || p_.tile_length < p_.length) {
+      bits |= p_.src[kPixel] * pixel_step_;
+    }
+    if (counts_[kRun] < p_.runs) bits |= p_.src[kRun] * counts_[kRun];
+    for (const Coordinate c : {kChannel, kPixel, kRun}) {
+      bits |= p_.within_line[c] == 0 ? p_.src[c] : p_.shared[c] < 0 ? 1 : 0;
+    }
+    return bits % kVectorBytes == 0;
+  }
+
+  // Returns the bytes that the lines take, before any skew.
+  int64_t LayOutLines(int64_t padding) {
+    // No vector may hold bytes of two lines.
+    int64_t bytes = line_bytes_ + (LinesStartAligned() ? 0 : kVectorBytes - 1);
+    p_.line_threads = Divider(std::min(CeilDiv<int64_t>(bytes, kVectorBytes), threads_));
+    p_.lines_at_once = threads_ / p_.line_threads.divisor();
+    for (auto& lines : p_.lines) {
+      if (lines.coordinate == kCoordinates) break;
+      const int64_t pitch = bytes + ((lines.src - bytes) & (kVectorBytes - 1)) + padding;
+      lines.shared = p_.shared[lines.coordinate] = static_cast<int32_t>(pitch);
+      bytes = pitch * counts_[lines.coordinate];
+    }
+    return RoundUp(bytes, kVectorBytes);
+  }
+
+  // The turns that the first warp takes to read two of its elements.
+  int ReadCost() const {
+    int cost = 0;
+    for (const int64_t element : {int64_t{0}, vector_ - 1}) {
+      std::array<uint32_t, kWarp> words;
+      for (int lane = 0; lane < kWarp; ++lane) {
+        const TileVector vector(p_, lane);
+        uint32_t pixel = vector.along * vector_ + element;
+        const uint32_t channel = p_.channels.Split(pixel);
+        const uint32_t offset = (1U << 20) + channel * p_.shared[kChannel] +
+                                pixel * p_.shared[kPixel] + vector.run * p_.shared[kRun];
+        words[lane] = Skewed(offset, p_.skew) / 4;
+      }
+      std::sort(words.begin(), words.end());
+      std::array<int, kBanks> turns = {};
+      std::for_each(words.begin(), std::unique(words.begin(), words.end()),
+                    [&](uint32_t word) { ++turns[word % kBanks]; });
+      cost += *std::max_element(turns.begin(), turns.end());
+    }
+    return cost;
+  }
+
+  const Work& work_;
+  const int64_t from_;
+  const int64_t to_;
+  const int64_t vector_;  // elements in a vector of the destination
+  const int64_t threads_;
+  Axes outer_;
+  TileParams& p_;
+  int64_t pixels_ = 0;
+  std::array<int64_t, kCoordinates> counts_ = {};  // the most that a tile has
+  int64_t pixel_step_ = 1;                         // tiles start on multiples of it
+  int64_t line_bytes_ = 0;
+};
+
+}  // namespace
+
+bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan) {
+  TilePlanner planner(work, tuning, plan.params.emplace<TileParams>());
+  if (!planner.Fit(tuning.tile_traffic / (work.cast.from_size + work.cast.to_size)) ||
+      planner.tile_elements() < tuning.min_tile_elements / 8) {
+    return false;
+  }
+  plan.launch.shared_bytes = planner.SpreadOverBanks();
+  plan.launch.blocks = planner.FillInGrid();
+  plan.launch.threads = tuning.tile_threads;
+  return true;
+}
+
+}  // namespace bufsrv::kernels

@@ -1,0 +1,16 @@
+// Plans the tile kernel.
+#ifndef BUFSRV_KERNELS_GPU_TILE_PLAN_H_
+#define BUFSRV_KERNELS_GPU_TILE_PLAN_H_
+
+#include "kernels/gpu/plan.h"
+#include "kernels/gpu/work.h"
+
+namespace bufsrv::kernels {
+
+// The innermost axis is contiguous in the destination. Returns false if the source is so sparse, or
+// the tiles so small, that tiling gains nothing.
+bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan);
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_TILE_PLAN_H_

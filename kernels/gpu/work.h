@@ -1,0 +1,38 @@
+// A loop as the GPU's planners see it.
+#ifndef BUFSRV_KERNELS_GPU_WORK_H_
+#define BUFSRV_KERNELS_GPU_WORK_H_
+
+#include "absl/types/span.h"
+#include "kernels/gpu/params.h"
+#include "kernels/loop.h"
+
+namespace bufsrv::kernels {
+
+struct Work {
+  Cast cast;
+  // The OR of every item's first address, which tells their alignment.
+  int64_t src_bits;
+  int64_t dst_bits;
+  Axes axes;
+  int64_t elements;
+};
+
+inline int64_t StrideBits(absl::Span<const Axis> axes, Side side) {
+  int64_t bits = 0;
+  for (const Axis& axis : axes) bits |= axis.dim.*side;
+  return bits;
+}
+
+// Returns how many cells the grid has.
+inline uint32_t FillGrid(absl::Span<const Axis> axes, Grid& grid) {
+  uint32_t cells = 1;
+  for (const auto& [dim, position] : axes) {
+    grid.axes[grid.rank++] = {Divider(dim.size), static_cast<uint32_t>(position), dim.src, dim.dst};
+    cells *= dim.size;
+  }
+  return cells;
+}
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_WORK_H_

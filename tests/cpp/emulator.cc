@@ -1,0 +1,58 @@
+#include "tests/cpp/emulator.h"
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "kernels/gpu/element_kernel.h"
+#include "kernels/gpu/row_kernel.h"
+#include "kernels/gpu/tile_kernel.h"
+
+namespace bufsrv::test {
+namespace {
+
+using kernels::Launch;
+
+template <typename Kernel>
+void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
+  ASSERT_LE(launch.shared_bytes, 48U << 10);
+  ASSERT_LE(launch.threads, kernels::kMaxThreads);
+  std::vector<Kernel> threads(launch.threads);
+  for (uint32_t cell = 0; cell < launch.items * launch.blocks; ++cell) {
+    // Exactly as large as promised, and full of garbage, like the real thing.
+    std::vector<std::byte> shared(launch.shared_bytes, std::byte{0xA5});
+    const auto thread = [&](uint32_t index) {
+      return kernels::Thread{index, launch.threads, cell % launch.blocks, cell / launch.blocks,
+                             shared.data()};
+    };
+    const bool barrier = Kernel::NeedsBarrier(params);
+    for (uint32_t i = 0; i < launch.threads; ++i) {
+      threads[i].Prepare(params, thread(i));
+      if (!barrier) threads[i].Finish(params, thread(i));
+    }
+    for (uint32_t i = 0; barrier && i < launch.threads; ++i) threads[i].Finish(params, thread(i));
+  }
+}
+
+template <template <int, int, bool> class Kernel, typename Params>
+void RunSized(const Params& params, const Launch& launch) {
+  kernels::WithKernel<Kernel>(params.common.cast, [&]<typename Sized>(Sized* /*version*/) {
+    RunBlocks<Sized>(params, launch);
+  });
+}
+
+}  // namespace
+
+void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
+  plan.common().scaling.table = plan.table.data();
+  plan.common().item_src = item_shifts.empty() ? nullptr : item_shifts.data();
+  if (const auto* rows = std::get_if<kernels::RowParams>(&plan.params)) {
+    RunSized<kernels::RowKernel>(*rows, plan.launch);
+  } else if (const auto* tiles = std::get_if<kernels::TileParams>(&plan.params)) {
+    RunSized<kernels::TileKernel>(*tiles, plan.launch);
+  } else {
+    RunBlocks<kernels::ElementKernel>(std::get<kernels::ElementParams>(plan.params), plan.launch);
+  }
+}
+
+}  // namespace bufsrv::test

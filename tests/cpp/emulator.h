@@ -1,0 +1,13 @@
+// Runs the GPU's kernels on the CPU, a thread at a time, so that they are tested without a GPU.
+#ifndef BUFSRV_TESTS_CPP_EMULATOR_H_
+#define BUFSRV_TESTS_CPP_EMULATOR_H_
+
+#include "kernels/gpu/plan.h"
+
+namespace bufsrv::test {
+
+void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts = {});
+
+}  // namespace bufsrv::test
+
+#endif  // BUFSRV_TESTS_CPP_EMULATOR_H_

@@ -1,0 +1,211 @@
+// Shapes, strides and alignments.
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "common/gpu.h"
+#include "kernels/copy.h"
+#include "kernels/gpu/plan.h"
+#include "tests/cpp/reference.h"
+#include "tests/cpp/routes.h"
+
+namespace bufsrv::test {
+namespace {
+
+class Generator {
+ public:
+  explicit Generator(int seed) : random_(seed) {}
+
+  int64_t Below(int64_t bound) { return static_cast<int64_t>(random_() % bound); }
+  bool OneIn(int64_t odds) { return Below(odds) == 0; }
+
+  Bytes Noise(int64_t size) {
+    Bytes bytes(size);
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
+    return bytes;
+  }
+
+  Dims Shape(int64_t max_elements) {
+    Dims shape;
+    for (int64_t rank = OneIn(30) ? Below(kMaxRank + 1) : 1 + Below(4); rank > 0; --rank) {
+      const int64_t choices[] = {1 + Below(4), 1 + Below(40), 16 << Below(5), 1 + Below(700),
+                                 1 + Below(max_elements)};
+      const int64_t size = std::min(choices[Below(rank > 4 ? 1 : 5)], max_elements);
+      shape.push_back(OneIn(200) ? 0 : size);
+      max_elements /= size;
+    }
+    std::shuffle(shape.begin(), shape.end(), random_);
+    return shape;
+  }
+
+  // A view of a larger array: permuted, cropped, stepped, flipped and, as a source, broadcast.
+  Layout View(DType dtype, const Dims& shape, bool is_source) {
+    Dims order(shape.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (OneIn(is_source ? 2 : 5)) std::shuffle(order.begin(), order.end(), random_);
+    const int64_t odds = OneIn(2) ? 1000 : is_source ? 4 : 8;
+    const int64_t unit = OneIn(25) ? 1 : ItemSize(dtype);
+    Dims strides(shape.size());
+    int64_t offset = OneIn(2) ? 64 : unit * Below(40);
+    int64_t stride = ItemSize(dtype);
+    for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+      if (is_source && OneIn(3 * odds)) continue;
+      if (OneIn(odds)) stride = OneIn(2) ? stride * (2 + Below(2)) : stride + unit * Below(20);
+      strides[*axis] = OneIn(odds) ? -stride : stride;
+      if (strides[*axis] < 0) offset += stride * (shape[*axis] - 1);
+      stride *= std::max<int64_t>(shape[*axis], 1);
+    }
+    return Must(Layout::Strided(dtype, shape, strides, offset));
+  }
+
+  Case AnyCase(int64_t max_elements) {
+    const auto from = static_cast<DType>(Below(kDTypeCount));
+    auto to = OneIn(3) ? from : static_cast<DType>(Below(kDTypeCount));
+    if (IsComplex(from) && !IsComplex(to)) to = OneIn(3) ? DType::kBool : DType::kComplex64;
+    const Dims shape = Shape(max_elements);
+    Case c = {View(from, shape, true), View(to, shape, false)};
+    if (OneIn(4)) c.how.rounding = Rounding::kNearestEven;
+    if (!IsComplex(from) && !IsComplex(to) && OneIn(2)) {
+      if (!shape.empty() && !OneIn(4)) c.how.axis = Below(std::ssize(shape));
+      for (std::vector<double>* values : {&c.how.scale, &c.how.offset}) {
+        values->resize(c.how.axis && !OneIn(4) ? shape[*c.how.axis] : Below(2));
+        for (double& value : *values) value = static_cast<double>(Below(2000) - 1000) / 333;
+      }
+    }
+    c.stacked = c.to.elements() > 0 && c.to.rank() > 0 && shape[0] < 50 && OneIn(3);
+    if (c.stacked) c.to = Must(Layout::Contiguous(to, shape));
+    return c;
+  }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+class LayoutsTest : public RouteTest {};
+
+TEST_P(LayoutsTest, RandomCasesMatchTheReference) {
+  for (int seed = 0; seed < Rounds(GetParam() > Route::kGpu ? 400 : 2000); ++seed) {
+    Generator generator(seed);
+    const Case c = generator.AnyCase(generator.OneIn(8) ? 100000 : 12000);
+    ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
+  }
+}
+
+TEST_P(LayoutsTest, ArraysOfManyPiecesMatchTheReference) {
+  const Dims shape = {3, 1201, 1303};
+  const Layout planar = Must(Layout::Contiguous(DType::kFloat16, shape));
+  const Layout pixels = Must(Layout::Strided(DType::kUint8, shape, {1, int64_t{1303} * 3, 3}, 1));
+  const Conversion how = {.scale = {0.5, 2, 3}, .offset = {1}, .axis = 0};
+  Generator generator(1);
+  EXPECT_TRUE(Matches({pixels, planar, how}, generator.Noise(pixels.extent().end)));
+  EXPECT_TRUE(Matches({planar, pixels, how}, generator.Noise(planar.extent().end)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, LayoutsTest, RouteTest::AllRoutes(), RouteTest::Name);
+
+class OverlapTest : public RouteTest {};
+
+TEST_P(OverlapTest, GivesTheResultOfReadingEverythingFirst) {
+  for (int seed = 0; seed < Rounds(300); ++seed) {
+    Generator generator(seed);
+    Case c = generator.AnyCase(12000);
+    if (generator.OneIn(4) && ItemSize(c.from.dtype()) == ItemSize(c.to.dtype())) {
+      c.from = Must(c.to.View(c.from.dtype()));
+    }
+    Bytes actual = generator.Noise(std::max(c.from.extent().end, c.to.extent().end));
+    Bytes expected = actual;
+    ReferenceCopy(actual.data(), c.from, expected.data(), c.to, c.how);
+    const auto run = [&](std::byte* base, Device device) {
+      return kernels::Copy({base, c.from, device}, {base, c.to, device}, c.how);
+    };
+    if (GetParam() == Route::kCpu) {
+      ASSERT_OK(run(actual.data(), Device::Cpu()));
+    } else {
+      const GpuBytes memory(actual);
+      ASSERT_OK(run(memory.data(), Device::Cuda(0)));
+      actual = memory.Download();
+    }
+    ForgetNanPayloads(actual.data(), c.to);
+    ForgetNanPayloads(expected.data(), c.to);
+    ASSERT_TRUE(actual == expected) << "seed " << seed;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, OverlapTest, testing::Values(Route::kCpu, Route::kGpu), RouteTest::Name);
+
+TEST(RefusalTest, ADestinationIsRefusedExactlyWhenItsElementsOverlap) {
+  for (int seed = 0; seed < Rounds(2000); ++seed) {
+    Generator generator(seed);
+    const Dims shape = {1 + generator.Below(4), 1 + generator.Below(4), 1 + generator.Below(4)};
+    const Dims strides = {generator.Below(41) - 20, generator.Below(41) - 20, generator.Below(9)};
+    const Layout dst = Must(Layout::Strided(DType::kInt16, shape, strides));
+    std::multiset<int64_t> bytes;
+    ForEachIndex(shape,
+                 [&](const Dims& i) { bytes.insert({OffsetOf(dst, i), OffsetOf(dst, i) + 1}); });
+    const bool overlaps = std::adjacent_find(bytes.begin(), bytes.end()) != bytes.end();
+    ASSERT_EQ(kernels::CheckCopy(dst, dst, {}).ok(), !overlaps) << "seed " << seed;
+  }
+}
+
+TEST(RefusalTest, NamesBothShapes) {
+  constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+  const Layout small = Must(Layout::Contiguous(DType::kFloat32, {2, 3}));
+  const Layout large = Must(Layout::Contiguous(DType::kFloat32, {4, 3}));
+  const Layout complex = Must(Layout::Contiguous(DType::kComplex64, {2, 3}));
+  EXPECT_THAT(kernels::CheckCopy(small, large, {}),
+              Fails(kInvalid, "(2, 3) does not broadcast to the destination's (4, 3)"));
+  EXPECT_THAT(kernels::CheckCopy(small, small, {.scale = {1, 2}, .axis = 1}),
+              Fails(kInvalid, "(2,), which does not fit axis 1 of the result's shape (2, 3)"));
+  EXPECT_THAT(kernels::CheckCopy(small, small, {.offset = {1, 2}}), Fails(kInvalid, "`axis`"));
+  EXPECT_THAT(kernels::CheckCopy(small, small, {.axis = 2}), Fails(kInvalid, "out of range"));
+  EXPECT_THAT(kernels::CheckCopy(complex, small, {}), Fails(kInvalid, "imaginary"));
+  EXPECT_THAT(kernels::CheckCopy(small, complex, {.scale = {2}}), Fails(kInvalid, "no scale"));
+}
+
+template <typename Params>
+bool Uses(DType from, DType to, const Dims& shape, const Dims& strides) {
+  const kernels::Problem problem = Must(kernels::Problem::Make(
+      Must(Layout::Strided(from, shape, strides)), Must(Layout::Contiguous(to, shape)), {}));
+  return std::holds_alternative<Params>(kernels::MakePlan(problem).params);
+}
+
+TEST(PlannerTest, CommonLayoutsNeverFallBack) {
+  using enum DType;
+  using kernels::RowParams;
+  using kernels::TileParams;
+  EXPECT_TRUE(Uses<RowParams>(kFloat32, kFloat16, {1000003}, {4}));
+  EXPECT_TRUE(Uses<RowParams>(kUint8, kUint8, {100, 211, 3}, {5760, 3, 1})) << "crop";
+  EXPECT_TRUE(Uses<TileParams>(kFloat16, kFloat16, {1009, 1013}, {2, 2018})) << "transpose";
+  EXPECT_TRUE(Uses<TileParams>(kUint8, kFloat16, {3, 224, 224}, {1, 672, 3})) << "to planar";
+  EXPECT_TRUE(Uses<TileParams>(kUint8, kFloat16, {3, 224, 224}, {-1, 896, 4})) << "from BGRA";
+  EXPECT_TRUE(Uses<TileParams>(kFloat32, kUint8, {224, 224, 3}, {896, 4, 200704})) << "from planar";
+  EXPECT_TRUE(Uses<TileParams>(kUint8, kUint8, {224, 224, 3}, {672, -3, 1})) << "mirror";
+  EXPECT_TRUE(Uses<TileParams>(kUint8, kUint8, {224, 224, 3}, {3, 672, 1})) << "quarter turn";
+  EXPECT_TRUE(Uses<TileParams>(kFloat32, kFloat32, {100000}, {0})) << "fill";
+}
+
+TEST(HugeTest, MoreThan2To32ElementsOnGpu) {
+  if (!HaveGpu()) return;
+  constexpr int64_t kRows = 65539;
+  constexpr int64_t kColumns = 65537;
+  const Device gpu = Device::Cuda(0);
+  // Element (r, c) is line[r + c].
+  const Bytes line = Generator(2).Noise(kRows + kColumns);
+  const GpuBytes gpu_line(line);
+  const GpuBytes wide(kRows * kColumns * 2);
+  const GpuBytes turned(kRows * kColumns);
+  const Layout diagonals = Must(Layout::Strided(DType::kUint8, {kRows, kColumns}, {1, 1}));
+  const Layout matrix = Must(Layout::Contiguous(DType::kInt16, {kRows, kColumns}));
+  const Layout transposed = Must(Layout::Strided(DType::kUint8, {kRows, kColumns}, {1, kRows}));
+  ASSERT_OK(kernels::Copy({gpu_line.data(), diagonals, gpu}, {wide.data(), matrix, gpu}, {}));
+  ASSERT_OK(kernels::Copy({wide.data(), matrix, gpu}, {turned.data(), transposed, gpu}, {}));
+  Bytes column(kRows);
+  for (int64_t c = kColumns - 1; c >= 0; c -= c > kColumns - 40 ? 1 : 97) {
+    ASSERT_EQ(cudaMemcpy(column.data(), turned.data() + c * kRows, kRows, cudaMemcpyDeviceToHost),
+              cudaSuccess);
+    ASSERT_TRUE(std::equal(column.begin(), column.end(), line.begin() + c)) << "column " << c;
+  }
+}
+
+}  // namespace
+}  // namespace bufsrv::test
