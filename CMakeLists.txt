@@ -9,7 +9,6 @@ include(cmake/FindNvcc.cmake)
 
 project(bufsrv VERSION 0.1.0 LANGUAGES C CXX CUDA)
 
-option(BUFSRV_PYTHON "Build the Python extension" ${SKBUILD})
 option(BUFSRV_TESTS "Build the C++ tests, benchmarks and examples" OFF)
 option(BUFSRV_WERROR "Treat warnings as errors" OFF)
 set(BUFSRV_SANITIZE "" CACHE STRING "Sanitizers for host code, as -fsanitize takes them")
@@ -22,7 +21,7 @@ add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(server)
 add_subdirectory(client/cpp)
-if(BUFSRV_PYTHON)
+if(SKBUILD)  # pip is building the wheel
   add_subdirectory(client/python)
 endif()
 if(BUFSRV_TESTS)

@@ -9,6 +9,10 @@ endmacro()
 
 find_package(CUDAToolkit 12.5 REQUIRED)
 find_package(Threads REQUIRED)
+
+# A conda environment on the PATH often has a Protobuf and an Abseil that the system's gRPC was not
+# built with. To use another prefix's, name it in CMAKE_PREFIX_PATH.
+set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 bufsrv_require(absl libabsl-dev CONFIG)
 find_package(Protobuf CONFIG QUIET)
 if(NOT Protobuf_FOUND)
@@ -21,3 +25,4 @@ bufsrv_require(spdlog libspdlog-dev CONFIG)
 if(BUFSRV_TESTS)
   bufsrv_require(GTest "libgtest-dev libgmock-dev" CONFIG)
 endif()
+unset(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH)

@@ -1,0 +1,17 @@
+# `cmake --install`: the program, the C++ library, and find_package(bufsrv).
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/bufsrv")
+set(libraries base client kernels proto wire)
+foreach(name IN LISTS libraries)
+  set_target_properties(bufsrv_${name} PROPERTIES EXPORT_NAME ${name})
+  install(TARGETS bufsrv_${name} EXPORT bufsrv)
+endforeach()
+install(TARGETS bufsrv)
+install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE)
+install(DIRECTORY proto/bufsrv DESTINATION "${CMAKE_INSTALL_DATADIR}/bufsrv/proto")
+install(EXPORT bufsrv NAMESPACE bufsrv:: FILE bufsrv-targets.cmake DESTINATION "${package_folder}")
+write_basic_package_version_file(bufsrv-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/bufsrv-config.cmake "${PROJECT_BINARY_DIR}/bufsrv-config-version.cmake"
+  DESTINATION "${package_folder}")

@@ -8,5 +8,5 @@ target_link_libraries(bufsrv_base PUBLIC
   CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
 
 # What the daemon and its clients say to each other.
-add_library(bufsrv_wire STATIC address.cc session_socket.cc wire.cc)
+add_library(bufsrv_wire STATIC address.cc rpc.cc session_socket.cc wire.cc)
 target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)

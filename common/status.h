@@ -47,6 +47,12 @@ absl::StatusOr<T> Annotate(absl::string_view what, absl::StatusOr<T> result) {
   return Annotate(what, result.status());
 }
 
+// Returns what `body` does, with the operation named in any failure.
+template <typename Body>
+auto Doing(absl::string_view operation, Body body) {
+  return Annotate(operation, body());
+}
+
 // The failure of a system call, as one of the codes that the API documents.
 absl::Status SystemError(int error_number, absl::string_view what);
 

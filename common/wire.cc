@@ -62,6 +62,11 @@ absl::StatusOr<Device> DeviceFromWire(const std::string& device) {
   return Device::Cuda(index);
 }
 
+std::string LocalDeviceName(const std::string& device) {
+  const absl::StatusOr<Device> local = DeviceFromWire(device);
+  return local.ok() ? local->ToString() : device;
+}
+
 absl::StatusOr<absl::Duration> TimeoutFromWire(double seconds) {
   if (std::isnan(seconds) || seconds < 0) {
     return Invalid("the timeout is ", seconds, "; it must be 0 or more seconds");

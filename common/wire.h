@@ -35,6 +35,8 @@ inline Metadata FromWire(const WireMetadata& metadata) {
 // "cpu" or a GPU's UUID, since two processes may number their GPUs differently.
 absl::StatusOr<std::string> DeviceToWire(Device device);
 absl::StatusOr<Device> DeviceFromWire(const std::string& device);
+// "cuda:N" in this process's numbering, or the UUID of a GPU that it does not see.
+std::string LocalDeviceName(const std::string& device);
 
 // Seconds on the wire; infinity waits for ever.
 absl::StatusOr<absl::Duration> TimeoutFromWire(double seconds);

@@ -1,0 +1,9 @@
+# Also a project of its own, against an installed bufsrv.
+if(NOT TARGET bufsrv::client)
+  cmake_minimum_required(VERSION 3.25)
+  project(bufsrv_examples LANGUAGES C CXX)
+  find_package(bufsrv REQUIRED)
+endif()
+
+add_executable(hello hello.cc)
+target_link_libraries(hello PRIVATE bufsrv::client)

@@ -131,4 +131,14 @@ absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const 
   return absl::OkStatus();
 }
 
+absl::Status Zero(std::byte* data, int64_t bytes, Device device) {
+  if (!device.is_gpu()) {
+    std::fill_n(data, bytes, std::byte{0});
+    return absl::OkStatus();
+  }
+  return Lane::Run(device.index(), [&](Lane& lane) {
+    return gpu::Check(cudaMemsetAsync(data, 0, bytes, lane.queue().stream), "cudaMemsetAsync");
+  });
+}
+
 }  // namespace bufsrv::kernels

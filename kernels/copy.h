@@ -34,6 +34,9 @@ absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversi
 // and strides. No source overlaps `dst`. Returns when the work is done.
 absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const Conversion& how);
 
+// Returns when the work is done.
+absl::Status Zero(std::byte* data, int64_t bytes, Device device);
+
 }  // namespace bufsrv::kernels
 
 #endif  // BUFSRV_KERNELS_COPY_H_

@@ -15,7 +15,7 @@ namespace bufsrv::kernels {
 // The wider side of one launch has at most this many bytes, which keeps its counts below 2^31.
 inline constexpr int64_t kMaxLaunchBytes = int64_t{1} << 30;
 
-// Measured on an H100 with bench/kernel_bench.cc, which can override each.
+// Measured on an H100 with bench/tuning.cc, which can override each.
 struct Tuning {
   int row_threads = 128;
   int tile_threads = 128;

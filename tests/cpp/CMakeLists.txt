@@ -14,3 +14,6 @@ include(GoogleTest)
 bufsrv_test(kernels_test
   SOURCES emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
   LIBRARIES bufsrv_kernels)
+bufsrv_test(store_test SOURCES store_test.cc text_test.cc LIBRARIES bufsrv_store)
+bufsrv_test(client_test SOURCES client_test.cc LIBRARIES bufsrv::client)
+add_dependencies(client_test bufsrv)

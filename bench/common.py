@@ -1,0 +1,49 @@
+"""What the benchmarks share."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+
+def hardware() -> str:
+    """One line that says what the figures were measured on."""
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    with open("/proc/cpuinfo") as info:
+        names = [line.split(":")[1].strip() for line in info if line.startswith("model name")]
+    cpu = names[0] if names else platform.machine()
+    return f"{gpu}; {len(os.sched_getaffinity(0))} cores of {cpu}; PyTorch {torch.__version__}"
+
+
+def samples(action: Callable[[], object], count: int) -> list[float]:
+    """The seconds that each of `count` calls takes, after a tenth as many to warm up."""
+    times = []
+    for _ in range(count + count // 10 + 1):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return times[-count:]
+
+
+def median_seconds(action: Callable[[], object], count: int) -> float:
+    return statistics.median(samples(action, count))
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[min(int(len(values) * share), len(values) - 1)]
+
+
+def micros(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{1 if seconds < 2e-5 else 0}f} µs"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
+
+
+def verdict(target: str, met: bool) -> None:
+    print(f"{'met' if met else 'MISSED'}: {target}", flush=True)

@@ -1,0 +1,119 @@
+"""The cost of sharing: get beside torch.multiprocessing, many names, and idleness.
+
+It uses the GPU if there is one, and otherwise host memory.
+"""
+
+import random
+import statistics
+import time
+from typing import Any
+
+import psutil
+import torch
+import torch.multiprocessing
+
+import bufsrv
+from common import hardware, median_seconds, micros, percentile, samples, table, verdict
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+SIZES = {"4 KiB": 4 << 10, "6 MiB": 6 << 20, "1 GiB": 1 << 30}
+ROUNDS = 1000
+
+
+def receive_tensors(queue: Any, replies: Any) -> None:
+    while (item := queue.get()) is not None:
+        elapsed = time.perf_counter() - item[0]  # The clock is the same in every process.
+        del item
+        replies.send(elapsed)
+
+
+def queue_latencies() -> dict[str, list[float]]:
+    """From put until get returns the tensor, which the receiver has seen before."""
+    context = torch.multiprocessing.get_context("spawn")
+    queue, (ours, theirs) = context.Queue(), context.Pipe()
+    receiver = context.Process(target=receive_tensors, args=(queue, theirs))
+    receiver.start()
+    latencies = {}
+    for label, size in SIZES.items():
+        tensor = torch.empty(size, dtype=torch.uint8, device=DEVICE)
+        times = []
+        for _ in range(ROUNDS):
+            queue.put((time.perf_counter(), tensor))
+            times.append(ours.recv())
+        latencies[label] = times[ROUNDS // 10 :]
+    queue.put(None)
+    receiver.join()
+    return latencies
+
+
+def get_latencies(client: bufsrv.Client) -> list[float]:
+    """Includes dropping the tensor, and so the release."""
+    return samples(lambda: client.get("x").torch(), 3 * ROUNDS)
+
+
+def compare_get(client: bufsrv.Client) -> None:
+    rows, ratios, medians = [], [], []
+    for label, theirs in queue_latencies().items():
+        client.empty(SIZES[label], "uint8", DEVICE).publish("x")
+        ours = get_latencies(client)
+        medians.append(statistics.median(ours))
+        ratios.append(statistics.median(theirs) / medians[-1])
+        times = [
+            micros(percentile(each, share)) for each in (ours, theirs) for share in (0.5, 0.99)
+        ]
+        rows.append([label, *times, f"{ratios[-1]:.1f}x"])
+    client.delete("x")
+    print(table(["size", "`get().torch()`", "p99", "`Queue`", "p99", "faster by"], rows))
+    verdict("get is at least 2x faster than the queue", min(ratios) >= 2)
+    verdict("get is flat in size, within 25%", max(medians) <= 1.25 * min(medians))
+
+
+def many_names(server: bufsrv.Server, client: bufsrv.Client) -> None:
+    daemon = psutil.Process(server.pid)
+    rng = random.Random(0)
+
+    def grow(first: int, count: int) -> tuple[float, int]:
+        for index in range(first, count):
+            client.empty(1024, "uint8", DEVICE).publish(f"buffer/{index}")
+        get = median_seconds(lambda: client.get(f"buffer/{rng.randrange(count)}"), 5 * ROUNDS)
+        return get, int(daemon.memory_info().rss)
+
+    count = 100_000
+    (few, ram_before), (many, ram_after) = grow(0, 100), grow(100, count)
+    overhead = client.stats().reserved_bytes / (count * 1024)
+    ram = (ram_after - ram_before) / count
+    header = ["`get` among 100", "among 100,000", "memory taken", "daemon RAM a name"]
+    print(table(header, [[micros(few), micros(many), f"{overhead:.2f}x", f"{ram:.0f} B"]]))
+    verdict("get among 100,000 names is within 1.5x", many <= 1.5 * few)
+    verdict(
+        "they take at most 1.5x their size, and 2 KiB of RAM each", overhead <= 1.5 and ram < 2048
+    )
+
+
+def idleness(server: bufsrv.Server) -> None:
+    seconds = 10
+    processes = [psutil.Process(server.pid), psutil.Process()]
+
+    def cpu_seconds() -> list[float]:
+        return [sum(process.cpu_times()[:2]) for process in processes]
+
+    time.sleep(1)
+    before = cpu_seconds()
+    time.sleep(seconds)
+    used = [after - start for after, start in zip(cpu_seconds(), before, strict=True)]
+    header = [f"CPU time in {seconds} idle seconds: daemon", "client"]
+    print(table(header, [[f"{1000 * each:.0f} ms" for each in used]]))
+    verdict("neither uses more than one 10 ms tick", max(used) < 0.015)
+
+
+def main() -> None:
+    print(hardware(), "\n")
+    with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
+        compare_get(client)
+    with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
+        many_names(server, client)
+        idleness(server)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+// Sweeps the planner's Tuning over a few kinds of layout, as a share of a plain copy's bandwidth.
+//
+//   tuning          every layout, with every setting
+//   tuning NAME...  those layouts once with the defaults, for a profiler
+#include <algorithm>
+#include <iostream>
+#include <random>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "common/gpu.h"
+#include "common/status.h"
+#include "kernels/gpu/run.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+constexpr int64_t kBytes = int64_t{1} << 30;
+
+struct Case {
+  const char* name;
+  DType from;
+  DType to;
+  Dims shape;  // of the source, in C order
+  Dims axes;
+  std::optional<int> scaled_axis = {};
+  std::vector<Subscript> crop = {};
+};
+
+std::vector<Case> Cases() {
+  using enum DType;
+  const Dims images = {64, 1080, 1920, 3};
+  const Dims planar = {0, 3, 1, 2};
+  const Dims interleaved = {0, 2, 3, 1};
+  return {
+      {"f32-f16", kFloat32, kFloat16, {1 << 28}, {0}},
+      {"bf16-fp8", kBFloat16, kFloat8E4M3Fn, {1 << 28}, {0}},
+      {"u8-f32", kUint8, kFloat32, {1 << 28}, {0}},
+      {"crop",
+       kUint8,
+       kUint8,
+       images,
+       {0, 1, 2, 3},
+       {},
+       {Range{}, Range{7, 1031}, Range{13, 1805}}},
+      {"swap", kBFloat16, kBFloat16, {16, 4096, 32, 128}, {0, 2, 1, 3}},
+      {"normalize", kUint8, kFloat16, images, {0, 1, 2, 3}, 3},
+      {"transpose-f32", kFloat32, kFloat32, {16384, 16384}, {1, 0}},
+      {"transpose-f32-odd", kFloat32, kFloat32, {10007, 20011}, {1, 0}},
+      {"transpose-f16-odd", kFloat16, kFloat16, {8191, 16385}, {1, 0}},
+      {"transpose-u8", kUint8, kUint8, {16384, 32768}, {1, 0}},
+      {"nhwc-f16", kFloat16, kFloat16, {64, 64, 256, 256}, interleaved},
+      {"planar-u8", kUint8, kUint8, images, planar},
+      {"planar-f16", kUint8, kFloat16, images, planar, 1},
+      {"planar-f16-odd", kUint8, kFloat16, {61, 1087, 1913, 3}, planar, 1},
+      {"planar-f16-rgba", kUint8, kFloat16, {48, 1080, 1920, 4}, planar, 1},
+      {"pixels-f32", kFloat32, kUint8, {32, 3, 1080, 1920}, interleaved, 3},
+      {"pixels-f16", kFloat16, kUint8, {64, 3, 1080, 1920}, interleaved, 3},
+      {"pixels-u8", kUint8, kUint8, {64, 3, 1080, 1920}, interleaved},
+  };
+}
+
+absl::StatusOr<Problem> MakeProblem(const Case& c, std::byte* src, std::byte* dst) {
+  ASSIGN_OR_RETURN(Layout from, Layout::Contiguous(c.from, c.shape));
+  ASSIGN_OR_RETURN(from, from.Index(c.crop));
+  ASSIGN_OR_RETURN(from, from.Permute(c.axes));
+  ASSIGN_OR_RETURN(const Layout to, Layout::Contiguous(c.to, from.shape()));
+  Conversion how = {.axis = c.scaled_axis};
+  if (c.scaled_axis) how.scale.assign(to.shape()[*c.scaled_axis], 0.5);
+  ASSIGN_OR_RETURN(Problem problem, Problem::Make(from, to, how));
+  problem.src = src + from.offset();
+  problem.dst = dst;
+  return problem;
+}
+
+// Bytes a second: the median of several runs.
+template <typename Run>
+absl::StatusOr<double> Bandwidth(int64_t bytes, Run run) {
+  std::vector<cudaEvent_t> events(10);
+  for (cudaEvent_t& event : events) {
+    cudaEventCreate(&event);
+    RETURN_IF_ERROR(run());
+    cudaEventRecord(event);
+  }
+  RETURN_IF_ERROR(gpu::Check(cudaDeviceSynchronize(), "running"));
+  std::vector<float> millis(events.size() - 1);
+  for (size_t i = 0; i < millis.size(); ++i)
+    cudaEventElapsedTime(&millis[i], events[i], events[i + 1]);
+  for (cudaEvent_t event : events) cudaEventDestroy(event);
+  std::sort(millis.begin(), millis.end());
+  return 1e3 * static_cast<double>(bytes) / millis[millis.size() / 2];
+}
+
+absl::Status Sweep(const Problem& problem, double copy) {
+  const bool tiled = std::holds_alternative<TileParams>(MakePlan(problem).params);
+  const auto print = [&](const std::string& label, const Tuning& tuning) -> absl::Status {
+    ASSIGN_OR_RETURN(const double speed,
+                     Bandwidth(problem.elements() * (ItemSize(problem.from) + ItemSize(problem.to)),
+                               [&] { return Enqueue({0, nullptr}, problem, tuning); }));
+    std::cout << absl::StrFormat(" %s=%.1f", label, 100 * speed / copy);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(print("default", {}));
+  for (const int threads : {64, 128, 256}) {
+    if (!tiled) RETURN_IF_ERROR(print(absl::StrCat(threads), {.row_threads = threads}));
+    for (int kib = 8; tiled && kib <= 64; kib *= 2) {
+      RETURN_IF_ERROR(print(absl::StrCat(threads, "/", kib, "K"),
+                            {.tile_threads = threads, .tile_traffic = kib << 10}));
+    }
+  }
+  for (int alignment = 16; tiled && alignment <= 128; alignment *= 2) {
+    RETURN_IF_ERROR(print(absl::StrCat("align", alignment), {.tile_store_alignment = alignment}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Run(const std::vector<std::string>& names) {
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(0));
+  ASSIGN_OR_RETURN(const Scratch src, Scratch::Allocate({0, nullptr}, kBytes));
+  ASSIGN_OR_RETURN(const Scratch dst, Scratch::Allocate({0, nullptr}, kBytes));
+  std::vector<uint64_t> noise(kBytes / 8);
+  std::generate(noise.begin(), noise.end(), std::mt19937_64(noise.size()));
+  RETURN_IF_ERROR(
+      gpu::Check(cudaMemcpy(src.data(), noise.data(), kBytes, cudaMemcpyDefault), "filling"));
+  ASSIGN_OR_RETURN(const double copy, Bandwidth(2 * kBytes, [&] {
+                     return gpu::Check(
+                         cudaMemcpyAsync(dst.data(), src.data(), kBytes, cudaMemcpyDefault),
+                         "copying");
+                   }));
+  std::cout << absl::StrFormat("copy: %.0f GB/s\n", copy / 1e9);
+
+  for (const Case& c : Cases()) {
+    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, src.data(), dst.data()));
+    if (names.empty()) {
+      std::cout << c.name << ":";
+      RETURN_IF_ERROR(Sweep(problem, copy));
+      std::cout << "\n";
+    } else if (std::count(names.begin(), names.end(), c.name) > 0) {
+      RETURN_IF_ERROR(Enqueue({0, nullptr}, problem));
+    }
+  }
+  return gpu::Check(cudaDeviceSynchronize(), "running");
+}
+
+}  // namespace
+}  // namespace bufsrv::kernels
+
+// NOLINTNEXTLINE(bugprone-exception-escape)
+int main(int argc, char** argv) {
+  const absl::Status status = bufsrv::kernels::Run({argv + 1, argv + argc});
+  if (!status.ok()) std::cerr << status << "\n";
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,54 @@
+// The library's own way into Array and Buffer.
+#ifndef BUFSRV_CLIENT_CPP_ACCESS_H_
+#define BUFSRV_CLIENT_CPP_ACCESS_H_
+
+#include <atomic>
+#include <memory>
+
+#include "bufsrv/buffer.h"
+#include "common/status.h"
+#include "kernels/copy.h"
+
+namespace bufsrv::internal {
+
+// Keeps an array's memory alive.
+struct Keeper {
+  virtual ~Keeper() = default;
+  virtual absl::Status CheckUsable() const { return absl::OkStatus(); }
+
+  // Whether the address has been let out. Until then no GPU work can be queued on the memory.
+  std::atomic<bool> exposed = false;
+};
+
+struct Access {
+  static Array MakeArray(std::byte* base, Layout layout, Device device,
+                         std::shared_ptr<Keeper> keeper) {
+    return {base, std::move(layout), device, std::move(keeper)};
+  }
+  static Buffer MakeBuffer(Array array) { return Buffer(std::move(array)); }
+  static void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata) {
+    buffer.label_ = std::make_shared<Buffer::Label>(
+        Buffer::Label{std::move(name), version, std::move(metadata)});
+  }
+  static void CopyLabel(const Buffer& from, Buffer& to) { to.label_ = from.label_; }
+
+  static const std::shared_ptr<Keeper>& KeeperOf(const Array& array) { return array.keeper_; }
+  static void DropKeeper(Array& array) { array.keeper_.reset(); }
+
+  // Does not count as letting the address out.
+  static kernels::Operand AsOperand(const Array& array) {
+    return {array.base_, array.layout_, array.device_};
+  }
+
+  // The same memory, seen through a layout that was made from the array's own.
+  template <typename T>
+  static absl::StatusOr<T> WithLayout(T array, absl::StatusOr<Layout> layout) {
+    RETURN_IF_ERROR(array.CheckUsable());
+    ASSIGN_OR_RETURN(array.layout_, std::move(layout));
+    return array;
+  }
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_ACCESS_H_

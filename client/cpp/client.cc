@@ -1,0 +1,297 @@
+#include "bufsrv/client.h"
+
+#include "absl/time/clock.h"
+#include "client/cpp/autostart.h"
+#include "client/cpp/session.h"
+
+namespace bufsrv {
+namespace {
+
+using internal::Access;
+using internal::Interruption;
+using internal::Session;
+using internal::Stub;
+
+absl::StatusOr<double> TimeoutToWire(absl::Duration timeout) {
+  const double seconds = absl::ToDoubleSeconds(timeout);
+  RETURN_IF_ERROR(TimeoutFromWire(seconds).status());
+  return seconds;
+}
+
+// Fills in a source, and notes its GPU, whose default streams a call may name.
+absl::Status Describe(const Source& source, const Session& session, v1::Source& out, Device& gpu) {
+  if (const auto* buffer = std::get_if<Buffer>(&source)) {
+    if (buffer->device().is_gpu()) gpu = buffer->device();
+    return internal::DescribeSource(*buffer, session, out);
+  }
+  out.set_name(std::get<std::string>(source));
+  return CheckName(out.name());
+}
+
+}  // namespace
+
+class Client::Impl {
+ public:
+  Impl(Address address, std::string program)
+      : address_(std::move(address)), program_(std::move(program)) {}
+
+  const Address& address() const { return address_; }
+  const Interruption& interruption() const { return interruption_; }
+
+  // Runs `body` with a live session, and names the operation in any failure.
+  template <typename Body>
+  auto Run(const char* operation, Body body) {
+    return Doing(operation, [&]() -> decltype(body(std::declval<Session&>())) {
+      ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Attach());
+      return body(*session);
+    });
+  }
+
+  void Close() {
+    closed_ = true;
+    if (!internal::IsForked()) Replace(nullptr);
+  }
+
+  absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
+                                  const AllocateOptions& options, bool zero) {
+    RETURN_IF_ERROR(Layout::Contiguous(dtype, shape).status());
+    const Device device = options.device ? *options.device : Device::Current();
+    v1::AllocateRequest request;
+    ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(device));
+    ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
+    request.set_dtype(DTypeName(dtype));
+    request.mutable_shape()->Assign(shape.begin(), shape.end());
+    request.set_zero(zero);
+    request.set_timeout_seconds(timeout);
+    absl::StatusOr<Buffer> buffer = AcquireNew(session, &Stub::AsyncAllocate, request);
+    if (buffer.ok()) return buffer;
+    return Annotate(absl::StrCat(DTypeName(dtype), FormatDims(shape), " on ", device.ToString()),
+                    buffer.status());
+  }
+
+  absl::StatusOr<Buffer> MakeResult(Session& session,
+                                    Session::Method<v1::ConvertRequest, v1::Buffer> method,
+                                    absl::Span<const Source> sources,
+                                    const ConvertOptions& options) {
+    if (sources.empty() || sources.size() > kMaxStackSources) {
+      return Invalid("there are ", sources.size(), " sources; there must be 1 to ",
+                     kMaxStackSources);
+    }
+    v1::ConvertRequest request;
+    Device gpu = Device::Cpu();
+    for (const Source& source : sources) {
+      RETURN_IF_ERROR(Describe(source, session, *request.add_sources(), gpu));
+    }
+    if (options.name) {
+      RETURN_IF_ERROR(CheckName(*options.name));
+      request.set_name(*options.name);
+    }
+    if (options.dtype) request.set_dtype(DTypeName(*options.dtype));
+    if (options.device) {
+      ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(*options.device));
+    } else {
+      ASSIGN_OR_RETURN(*request.mutable_fallback_device(), DeviceToWire(Device::Current()));
+    }
+    ToWire(options.how, *request.mutable_conversion());
+    RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption_));
+    return AcquireNew(session, method, request);
+  }
+
+ private:
+  // Memory that the caller has let go of, but whose GPU work has yet to end, is as good as free. So
+  // a lack of memory waits for it, though not for ever: the work may depend on the caller.
+  template <typename Request>
+  absl::StatusOr<Buffer> AcquireNew(Session& session, Session::Method<Request, v1::Buffer> method,
+                                    Request& request) {
+    const bool had_pending = session.link().SendDueReleases();
+    absl::StatusOr<Buffer> buffer = session.Acquire(method, request, interruption_);
+    if (!had_pending || !absl::IsResourceExhausted(buffer.status())) return buffer;
+    const absl::Time deadline = absl::Now() + absl::Seconds(5);
+    while (session.link().SendDueReleases() && absl::Now() < deadline) {
+      RETURN_IF_ERROR(interruption_.Check());
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    return session.Acquire(method, request, interruption_);
+  }
+
+  absl::StatusOr<std::shared_ptr<Session>> Attach() {
+    RETURN_IF_ERROR(internal::CheckNotForked());
+    if (closed_) return interruption_.Check();
+    {
+      absl::MutexLock lock(&mutex_);
+      if (session_ != nullptr && session_->link().alive()) return session_;
+    }
+    ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart());
+    Replace(session);
+    return session;
+  }
+
+  void Replace(std::shared_ptr<Session> session) {
+    absl::MutexLock lock(&mutex_);
+    if (closed_) session = nullptr;
+    session_.swap(session);  // The old one goes after the lock does.
+  }
+
+  absl::StatusOr<std::shared_ptr<Session>> OpenOrStart() {
+    absl::StatusOr<std::shared_ptr<Session>> session = Session::Open(address_, interruption_);
+    if (!address_.is_per_user()) return session;
+    // A start fails while another daemon has the folder: one that is starting, or one that is
+    // exiting. Both are brief.
+    absl::Duration pause = absl::Milliseconds(20);
+    for (; absl::IsUnavailable(session.status()); pause *= 2) {
+      const absl::Status started = internal::StartDaemon(program_, address_);
+      if (!started.ok()) absl::SleepFor(pause);
+      RETURN_IF_ERROR(interruption_.Check());
+      session = Session::Open(address_, interruption_);
+      if (!session.ok() && pause > absl::Seconds(1)) return started.ok() ? session : started;
+    }
+    return session;
+  }
+
+  const Address address_;
+  const std::string program_;
+  std::atomic<bool> closed_ = false;
+  const Interruption interruption_{closed_};
+  absl::Mutex mutex_;
+  std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
+};
+
+absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
+  ASSIGN_OR_RETURN(Address address, Annotate("connect", Address::Resolve(options.address)));
+  auto impl = std::make_shared<Impl>(std::move(address), options.program);
+  RETURN_IF_ERROR(impl->Run("connect", [](Session&) { return absl::OkStatus(); }));
+  return Client(std::move(impl));
+}
+
+const std::string& Client::address() const { return impl_->address().folder(); }
+
+void Client::Close() const { impl_->Close(); }
+
+absl::StatusOr<Buffer> Client::Empty(absl::Span<const int64_t> shape, DType dtype,
+                                     const AllocateOptions& options) const {
+  return impl_->Run("empty", [&](Session& session) {
+    return impl_->Allocate(session, shape, dtype, options, /*zero=*/false);
+  });
+}
+
+absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtype,
+                                     const AllocateOptions& options) const {
+  return impl_->Run("zeros", [&](Session& session) {
+    return impl_->Allocate(session, shape, dtype, options, /*zero=*/true);
+  });
+}
+
+absl::StatusOr<Buffer> Client::Put(const Array& array, const PutOptions& options) const {
+  return impl_->Run("put", [&](Session& session) -> absl::StatusOr<Buffer> {
+    RETURN_IF_ERROR(array.CheckUsable());
+    if (options.name) RETURN_IF_ERROR(CheckName(*options.name));
+    RETURN_IF_ERROR(CheckMetadata(options.metadata));
+    ASSIGN_OR_RETURN(const Layout layout,
+                     Layout::Contiguous(options.dtype.value_or(array.dtype()), array.shape()));
+    RETURN_IF_ERROR(kernels::CheckCopy(array.layout(), layout, {}));
+    const bool from_gpu = array.device().is_gpu();
+    const AllocateOptions where = {!options.device && from_gpu ? array.device() : options.device,
+                                   options.timeout};
+
+    ASSIGN_OR_RETURN(internal::Fence written,
+                     internal::Fence::Mark(array.device(), options.stream));
+    ASSIGN_OR_RETURN(Buffer buffer, impl_->Allocate(session, layout.shape(), layout.dtype(), where,
+                                                    /*zero=*/false));
+    RETURN_IF_ERROR(written.Wait(impl_->interruption()));
+    RETURN_IF_ERROR(kernels::Copy(Access::AsOperand(array), Access::AsOperand(buffer), {}));
+    if (options.name) {
+      RETURN_IF_ERROR(internal::PublishFinished(buffer, *options.name, options.metadata,
+                                                impl_->interruption()));
+    } else {
+      Access::SetLabel(buffer, "", 0, options.metadata);
+    }
+    return buffer;
+  });
+}
+
+absl::StatusOr<Buffer> Client::Get(const std::string& name, const GetOptions& options) const {
+  return impl_->Run("get", [&](Session& session) -> absl::StatusOr<Buffer> {
+    RETURN_IF_ERROR(CheckName(name));
+    ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
+    v1::GetRequest request;
+    request.set_name(name);
+    request.set_newer_than(options.newer_than);
+    request.set_timeout_seconds(timeout);
+    return session.Acquire(&Stub::AsyncGet, request, impl_->interruption());
+  });
+}
+
+absl::Status Client::Delete(const std::string& name) const {
+  return impl_->Run("delete", [&](Session& session) {
+    RETURN_IF_ERROR(CheckName(name));
+    v1::DeleteRequest request;
+    request.set_name(name);
+    return session.Ask(&Stub::AsyncDelete, request, impl_->interruption()).status();
+  });
+}
+
+absl::StatusOr<std::vector<Listing>> Client::List(const std::string& prefix) const {
+  return impl_->Run("list", [&](Session& session) -> absl::StatusOr<std::vector<Listing>> {
+    if (!prefix.empty()) RETURN_IF_ERROR(CheckName(prefix));
+    v1::ListRequest request;
+    request.set_prefix(prefix);
+    ASSIGN_OR_RETURN(const v1::ListResponse response, session.List(request, impl_->interruption()));
+    std::vector<Listing> listings;
+    for (const v1::ListResponse::Entry& entry : response.entries()) {
+      ASSIGN_OR_RETURN(Layout layout, FromWire(entry.layout()));
+      listings.push_back({entry.name(),
+                          std::move(layout),
+                          LocalDeviceName(entry.device()),
+                          entry.version(),
+                          {entry.holders().begin(), entry.holders().end()}});
+    }
+    return listings;
+  });
+}
+
+absl::StatusOr<Stats> Client::GetStats() const {
+  return impl_->Run("stats", [&](Session& session) -> absl::StatusOr<Stats> {
+    ASSIGN_OR_RETURN(const v1::StatsResponse response,
+                     session.Ask(&Stub::AsyncStats, v1::StatsRequest(), impl_->interruption()));
+    Stats stats;
+    for (const v1::StatsResponse::Device& device : response.devices()) {
+      for (Usage* usage : {&stats.total, &stats.devices[LocalDeviceName(device.device())]}) {
+        usage->buffers += device.buffers();
+        usage->clients += device.clients();
+        usage->used_bytes += device.used_bytes();
+        usage->retired_bytes += device.retired_bytes();
+        usage->reserved_bytes += device.reserved_bytes();
+      }
+    }
+    stats.total.clients = response.clients();
+    return stats;
+  });
+}
+
+absl::StatusOr<Buffer> Client::Convert(const Source& source, const ConvertOptions& options) const {
+  return impl_->Run("convert", [&](Session& session) {
+    return impl_->MakeResult(session, &Stub::AsyncConvert, {&source, 1}, options);
+  });
+}
+
+absl::StatusOr<Buffer> Client::Stack(absl::Span<const Source> sources,
+                                     const ConvertOptions& options) const {
+  return impl_->Run("stack", [&](Session& session) {
+    return impl_->MakeResult(session, &Stub::AsyncStack, sources, options);
+  });
+}
+
+absl::Status Client::Copy(const Source& src, const Source& dst, const Conversion& how,
+                          Stream stream) const {
+  return impl_->Run("copy", [&](Session& session) {
+    v1::CopyRequest request;
+    Device gpu = Device::Cpu();
+    RETURN_IF_ERROR(Describe(dst, session, *request.mutable_destination(), gpu));
+    RETURN_IF_ERROR(Describe(src, session, *request.mutable_source(), gpu));
+    ToWire(how, *request.mutable_conversion());
+    RETURN_IF_ERROR(internal::AwaitWork(gpu, stream, impl_->interruption()));
+    return session.Ask(&Stub::AsyncCopy, request, impl_->interruption()).status();
+  });
+}
+
+}  // namespace bufsrv

@@ -1,0 +1,123 @@
+// A connection to the daemon.
+//
+// A failure has one of these codes, and a message that names the operation and the cause:
+//   kNotFound           no such name; an expired reference
+//   kInvalidArgument    a bad shape, dtype, name or array; a closed Buffer or Client; past a limit
+//   kResourceExhausted  out of memory
+//   kDeadlineExceeded   a timeout ran out
+//   kUnavailable        no daemon, or it died; no such GPU; use after fork()
+//   kPermissionDenied   the daemon refuses this user
+#ifndef BUFSRV_CLIENT_H_
+#define BUFSRV_CLIENT_H_
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "bufsrv/buffer.h"
+
+namespace bufsrv {
+
+struct ConnectOptions {
+  // The daemon's folder. If empty: $BUFSRV_ADDRESS, else the per-user folder.
+  std::string address = {};
+  // Started if no daemon runs at the per-user folder. Looked up in $PATH unless it has a slash.
+  std::string program = "bufsrv";
+};
+
+// In all of these, no device means the source's GPU, else the caller's current GPU, else the CPU.
+struct AllocateOptions {
+  std::optional<Device> device = {};
+  absl::Duration timeout = {};  // how long to wait for memory
+};
+
+struct PutOptions {
+  std::optional<std::string> name = {};
+  std::optional<DType> dtype = {};
+  std::optional<Device> device = {};
+  Metadata metadata = {};
+  Stream stream = {};
+  absl::Duration timeout = {};  // how long to wait for memory
+};
+
+struct GetOptions {
+  absl::Duration timeout = {};  // how long to wait for the name
+  uint64_t newer_than = 0;      // only a version above this will do
+};
+
+struct ConvertOptions {
+  std::optional<DType> dtype = {};
+  std::optional<Device> device = {};
+  std::optional<std::string> name = {};
+  Conversion how = {};
+  Stream stream = {};
+};
+
+// A buffer or a view of one, or a name.
+using Source = std::variant<Buffer, std::string>;
+
+struct Listing {
+  std::string name;
+  Layout layout;
+  std::string device;  // "cpu", "cuda:N", or the UUID of a GPU that this process does not see
+  uint64_t version;
+  std::vector<int> holders;  // pids
+};
+
+struct Usage {
+  int64_t buffers = 0;
+  int64_t clients = 0;         // on a device: those that hold a buffer there
+  int64_t used_bytes = 0;      // in live buffers
+  int64_t retired_bytes = 0;   // freed, but a dead client's kernels may still touch them
+  int64_t reserved_bytes = 0;  // taken from the device: used, retired and pooled
+};
+
+struct Stats {
+  Usage total;
+  std::map<std::string, Usage> devices;  // named as in Listing
+};
+
+// Thread-safe. Copies share one connection. If the daemon dies, calls fail with kUnavailable, and
+// the next one connects again.
+class Client {
+ public:
+  static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
+
+  const std::string& address() const;
+
+  absl::StatusOr<Buffer> Empty(absl::Span<const int64_t> shape, DType dtype,
+                               const AllocateOptions& options = {}) const;
+  absl::StatusOr<Buffer> Zeros(absl::Span<const int64_t> shape, DType dtype,
+                               const AllocateOptions& options = {}) const;
+  // Copies the array once, into C order, and returns when that is done.
+  absl::StatusOr<Buffer> Put(const Array& array, const PutOptions& options = {}) const;
+  absl::StatusOr<Buffer> Get(const std::string& name, const GetOptions& options = {}) const;
+  absl::Status Delete(const std::string& name) const;
+  absl::StatusOr<std::vector<Listing>> List(const std::string& prefix = "") const;
+  absl::StatusOr<Stats> GetStats() const;
+
+  // These wait for the work that the stream names, run in the daemon, and return when it is done.
+  absl::StatusOr<Buffer> Convert(const Source& source, const ConvertOptions& options = {}) const;
+  absl::StatusOr<Buffer> Stack(absl::Span<const Source> sources,
+                               const ConvertOptions& options = {}) const;
+  absl::Status Copy(const Source& src, const Source& dst, const Conversion& how = {},
+                    Stream stream = {}) const;
+
+  // Ends the calls that other threads are waiting in. Buffers stay valid.
+  void Close() const;
+
+ private:
+  class Impl;
+
+  explicit Client(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_CLIENT_H_

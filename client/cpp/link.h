@@ -1,0 +1,89 @@
+// The client's end of the session socket: its mappings, its releases, and the thread that tends
+// them.
+#ifndef BUFSRV_CLIENT_CPP_LINK_H_
+#define BUFSRV_CLIENT_CPP_LINK_H_
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/fence.h"
+#include "common/memory.h"
+#include "common/session_socket.h"
+
+namespace bufsrv::internal {
+
+// Thread-safe. Its thread owns a share of it, so nobody ever waits for that thread.
+class Link {
+ public:
+  static absl::StatusOr<std::shared_ptr<Link>> Open(const Address& address,
+                                                    const Interruption& interruption);
+
+  explicit Link(Fd socket);
+  ~Link();
+
+  uint64_t session_id() const { return welcome_.session_id(); }
+  uint64_t daemon_id() const { return welcome_.daemon_id(); }
+  bool alive() const { return alive_; }
+
+  // Maps the allocation that a held buffer lies in, or finds it mapped.
+  absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
+                                              uint64_t hold, const Interruption& interruption);
+
+  // Both tell the daemon, now or once the GPU work that is queued has ended. Neither blocks.
+  void Release(uint64_t hold);
+  void ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Device device,
+                        Stream stream);
+
+  // Sends every release that is due, so that the next request sees it.
+  absl::Status CatchUp(const Interruption& interruption);
+  // Returns whether any still wait for the GPU.
+  bool SendDueReleases();
+
+  // There are no holds left. The session ends when its releases are sent and its memory unmapped.
+  void Close();
+
+ private:
+  struct Mapping {
+    std::shared_ptr<Region> region;
+    Device device;
+  };
+  struct Pending {
+    uint64_t hold;
+    std::shared_ptr<Region> region;  // outlives the work even if the daemon does not
+    Fence fence;
+  };
+
+  absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
+  absl::StatusOr<Fd> FetchDescriptor(uint64_t hold, const Interruption& interruption);
+  void Send(const v1::SessionMessage& message);
+  void Wake() const;
+
+  // The thread. Run() returns when there is nothing left to do.
+  void Run();
+  void ReadMessages();
+  // Returns whether any still wait for an idle moment.
+  bool UnmapGivenUp(bool busy);
+
+  SessionSocket socket_;
+  const Fd wake_;
+  v1::SessionMessage::Welcome welcome_;
+  std::atomic<bool> alive_ = true;
+  std::atomic<bool> closing_ = false;
+
+  absl::Mutex mutex_;
+  absl::CondVar descriptor_came_;
+  absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
+  absl::flat_hash_map<uint64_t, std::optional<Fd>> descriptors_ ABSL_GUARDED_BY(mutex_);  // by hold
+  std::vector<Pending> fenced_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Pending> unfenced_ ABSL_GUARDED_BY(mutex_);  // dropped during a graph capture
+
+  absl::flat_hash_map<uint64_t, bool> given_up_;  // the thread's own: allocation to urgency
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_LINK_H_

@@ -1,0 +1,166 @@
+#include "client/cpp/session.h"
+
+#include <grpc/grpc.h>
+
+#include <map>
+
+namespace bufsrv::internal {
+namespace {
+
+struct Directory {
+  absl::Mutex mutex;
+  std::map<std::string, std::weak_ptr<Session>> newest ABSL_GUARDED_BY(mutex);
+  std::vector<std::shared_ptr<Session>> kept ABSL_GUARDED_BY(mutex);
+};
+
+Directory& directory() {
+  static auto* const instance = new Directory;
+  return *instance;
+}
+
+}  // namespace
+
+Call::~Call() {
+  queue.Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue.Next(&tag, &ok);) {
+  }
+}
+
+bool Call::Await() {
+  void* tag = nullptr;
+  bool ok = false;
+  const gpr_timespec slice =
+      gpr_time_from_micros(absl::ToInt64Microseconds(Interruption::kWaitSlice), GPR_TIMESPAN);
+  while (queue.AsyncNext(&tag, &ok, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), slice)) ==
+         grpc::CompletionQueue::TIMEOUT) {
+    if (!ended_by_.ok()) continue;
+    ended_by_ = link_.alive() ? interruption_.Check() : Unavailable("the daemon has stopped");
+    if (!ended_by_.ok()) context.TryCancel();
+  }
+  return ok;
+}
+
+Session::Session(Address address, std::shared_ptr<Link> link)
+    : address_(std::move(address)),
+      link_(std::move(link)),
+      stub_(v1::BufferService::NewStub(OpenChannel(address_))) {}
+
+Session::~Session() {
+  if (IsForked()) {
+    // The link lives on too, through the share of a thread that the fork did not copy.
+    [[maybe_unused]] const Stub* const abandoned = stub_.release();
+  } else {
+    link_->Close();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
+                                                       const Interruption& interruption) {
+  RETURN_IF_ERROR(CheckNotForked());
+  // gRPC stays up from here on. Otherwise closing the last session would shut it down, on threads
+  // that race with the process's exit.
+  [[maybe_unused]] static const bool started = (grpc_init(), true);
+  ASSIGN_OR_RETURN(std::shared_ptr<Link> link, Link::Open(address, interruption));
+  auto session = std::make_shared<Session>(address, std::move(link));
+  Directory& sessions = directory();
+  absl::MutexLock lock(&sessions.mutex);
+  std::erase_if(sessions.newest, [](const auto& entry) { return entry.second.expired(); });
+  sessions.newest[address.folder()] = session;
+  return session;
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address) {
+  RETURN_IF_ERROR(CheckNotForked());
+  Directory& sessions = directory();
+  {
+    absl::MutexLock lock(&sessions.mutex);
+    std::erase_if(sessions.kept, [](const auto& session) { return !session->link().alive(); });
+    for (const std::shared_ptr<Session>& session : sessions.kept) {
+      if (session->address().folder() == address.folder()) return session;
+    }
+    std::shared_ptr<Session> session = sessions.newest[address.folder()].lock();
+    if (session != nullptr && session->link().alive()) return session;
+  }
+  ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, {}));
+  absl::MutexLock lock(&sessions.mutex);
+  sessions.kept.push_back(session);
+  return session;
+}
+
+absl::StatusOr<v1::ListResponse> Session::List(const v1::ListRequest& request,
+                                               const Interruption& interruption) {
+  RETURN_IF_ERROR(link_->CatchUp(interruption));
+  Call call(*link_, interruption);
+  const auto reader = stub_->AsyncList(&call.context, request, &call.queue, &call);
+  v1::ListResponse all;
+  v1::ListResponse page;
+  while (call.Await()) {
+    all.MergeFrom(page);
+    reader->Read(&page, &call);
+  }
+  reader->Finish(&call.status, &call);
+  call.Await();
+  RETURN_IF_ERROR(call.Outcome());
+  return all;
+}
+
+absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
+                                      const Interruption& interruption) {
+  // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
+  auto hold = std::make_shared<Hold>(shared_from_this(), id);
+  ASSIGN_OR_RETURN(hold->facts, std::move(reply));
+  v1::Buffer& facts = hold->facts;
+  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(facts.device()));
+  ASSIGN_OR_RETURN(Layout layout, FromWire(facts.layout()));
+  std::byte* base = nullptr;
+  if (facts.has_allocation()) {
+    ASSIGN_OR_RETURN(hold->region, link_->Map(facts.allocation(), hold->device, id, interruption));
+    base = hold->region->data() + facts.allocation_offset();
+  }
+  Buffer buffer =
+      Access::MakeBuffer(Access::MakeArray(base, std::move(layout), hold->device, hold));
+  Access::SetLabel(buffer, facts.name(), facts.version(), FromWire(facts.metadata()));
+  facts.clear_metadata();
+  return buffer;
+}
+
+Hold::~Hold() {
+  if (IsForked()) {
+    // The hold and the mapping are the parent's.
+    [[maybe_unused]] const auto* const abandoned = new std::shared_ptr<Region>(std::move(region));
+  } else if (exposed && region != nullptr) {
+    session->link().ReleaseAfterWork(id, std::move(region), device, release_stream);
+  } else {
+    region.reset();
+    session->link().Release(id);
+  }
+}
+
+absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  const Hold& hold = Hold::Of(buffer);
+  if (hold.session->link().daemon_id() != session.link().daemon_id()) {
+    if (!hold.session->link().alive()) return Unavailable("the buffer's daemon has stopped");
+    return Invalid("the buffer is from the daemon at ", Quote(hold.session->address().folder()),
+                   "; use put to copy it to this one");
+  }
+  out.set_id(hold.facts.id());
+  ToWire(buffer.layout(), *out.mutable_layout());
+  return absl::OkStatus();
+}
+
+absl::Status PublishFinished(Buffer& buffer, const std::string& name, const Metadata& metadata,
+                             const Interruption& interruption) {
+  Session& session = *Hold::Of(buffer).session;
+  v1::PublishRequest request;
+  RETURN_IF_ERROR(DescribeSource(buffer, session, *request.mutable_source()));
+  request.set_name(name);
+  ToWire(metadata, *request.mutable_metadata());
+  ASSIGN_OR_RETURN(const v1::PublishResponse response,
+                   session.Ask(&Stub::AsyncPublish, request, interruption));
+  Access::SetLabel(buffer, name, response.version(), metadata);
+  return absl::OkStatus();
+}
+
+}  // namespace bufsrv::internal

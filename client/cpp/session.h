@@ -1,0 +1,124 @@
+// One connection to one run of a daemon: the gRPC channel, and the link beside it.
+#ifndef BUFSRV_CLIENT_CPP_SESSION_H_
+#define BUFSRV_CLIENT_CPP_SESSION_H_
+
+#include <atomic>
+#include <memory>
+
+#include "bufsrv/v1/bufsrv.grpc.pb.h"
+#include "client/cpp/access.h"
+#include "client/cpp/link.h"
+#include "common/rpc.h"
+#include "common/wire.h"
+
+namespace bufsrv::internal {
+
+using Stub = v1::BufferService::Stub;
+
+// A call that can be interrupted, which gRPC's blocking calls cannot.
+class Call {
+ public:
+  Call(const Link& link, const Interruption& interruption)
+      : link_(link), interruption_(interruption) {}
+  ~Call();
+
+  // Waits for the one operation that was started, and returns its `ok`.
+  bool Await();
+  // The call's outcome, once `status` has been filled in.
+  absl::Status Outcome() const { return ended_by_.ok() ? FromGrpc(status) : ended_by_; }
+
+  grpc::CompletionQueue queue;
+  grpc::ClientContext context;
+  grpc::Status status;
+
+ private:
+  const Link& link_;
+  const Interruption& interruption_;
+  absl::Status ended_by_;
+};
+
+// Thread-safe. Every Buffer shares the session that it came from.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  template <typename Request, typename Response>
+  using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
+      grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
+
+  static absl::StatusOr<std::shared_ptr<Session>> Open(const Address& address,
+                                                       const Interruption& interruption);
+  // For opening references: a session that this process has with the address, else one that is then
+  // kept for the next time.
+  static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address);
+
+  Session(Address address, std::shared_ptr<Link> link);
+  ~Session();
+
+  const Address& address() const { return address_; }
+  Link& link() const { return *link_; }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request,
+                               const Interruption& interruption = {}) {
+    if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
+      return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
+    }
+    RETURN_IF_ERROR(link_->CatchUp(interruption));
+    Call call(*link_, interruption);
+    Response response;
+    const auto reader = (*stub_.*method)(&call.context, request, &call.queue);
+    reader->Finish(&response, &call.status, &call);
+    call.Await();
+    RETURN_IF_ERROR(call.Outcome());
+    return response;
+  }
+
+  // Asks for a buffer, with a new hold, and maps it.
+  template <typename Request>
+  absl::StatusOr<Buffer> Acquire(Method<Request, v1::Buffer> method, Request& request,
+                                 const Interruption& interruption = {}) {
+    const uint64_t hold = ++last_hold_;
+    request.mutable_holder()->set_session_id(link_->session_id());
+    request.mutable_holder()->set_hold_id(hold);
+    return Adopt(hold, Ask(method, request, interruption), interruption);
+  }
+
+  absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request,
+                                        const Interruption& interruption);
+
+ private:
+  absl::StatusOr<Buffer> Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
+                               const Interruption& interruption);
+
+  const Address address_;
+  const std::shared_ptr<Link> link_;
+  std::unique_ptr<Stub> stub_;
+  std::atomic<uint64_t> last_hold_ = 0;
+};
+
+// A Buffer's keeper: the daemon's promise not to reuse the memory.
+struct Hold final : Keeper {
+  // `buffer` is usable.
+  static Hold& Of(const Buffer& buffer) { return static_cast<Hold&>(*Access::KeeperOf(buffer)); }
+
+  Hold(std::shared_ptr<Session> session, uint64_t id) : session(std::move(session)), id(id) {}
+  ~Hold() override;
+  absl::Status CheckUsable() const override { return CheckNotForked(); }
+
+  const std::shared_ptr<Session> session;
+  const uint64_t id;
+  v1::Buffer facts;  // as the daemon sent them, less the metadata
+  Device device = Device::Cpu();
+  std::shared_ptr<Region> region;
+  Stream release_stream;
+};
+
+// Refers to the buffer's view in a request of `session`, which need not be its own.
+absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out);
+
+// Publishes the buffer, whose writes have finished, and labels it.
+absl::Status PublishFinished(Buffer& buffer, const std::string& name, const Metadata& metadata,
+                             const Interruption& interruption = {});
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_SESSION_H_

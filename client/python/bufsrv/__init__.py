@@ -1,0 +1,44 @@
+"""Share GPU and host arrays between processes, zero-copy."""
+
+from bufsrv import _core
+from bufsrv._array import Array
+from bufsrv._buffer import Buffer, IpcHandle
+from bufsrv._client import Client, Listing, Stats, Usage, connect
+from bufsrv._errors import (
+    Error,
+    InvalidArgument,
+    NotFound,
+    OutOfMemory,
+    PermissionDenied,
+    Timeout,
+    Unavailable,
+)
+from bufsrv._local import copy, view
+from bufsrv._server import Server
+
+__version__: str = _core.version
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "Client",
+    "Error",
+    "InvalidArgument",
+    "IpcHandle",
+    "Listing",
+    "NotFound",
+    "OutOfMemory",
+    "PermissionDenied",
+    "Server",
+    "Stats",
+    "Timeout",
+    "Unavailable",
+    "Usage",
+    "connect",
+    "copy",
+    "view",
+]
+
+# Tracebacks and pickles then name the public path.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

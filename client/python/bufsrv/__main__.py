@@ -1,0 +1,5 @@
+"""`python -m bufsrv` is the `bufsrv` command."""
+
+from bufsrv._program import main
+
+main()

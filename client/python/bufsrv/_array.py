@@ -1,0 +1,184 @@
+"""Array: a view of memory, with the protocols that frameworks read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeVar
+
+from bufsrv import _core, _dtypes, _exports
+from bufsrv._errors import InvalidArgument, NotExportable
+
+_A = TypeVar("_A", bound="Array")
+
+_DL_CPU = 1
+_DL_CUDA = 2
+
+
+class Array:
+    """A strided array in host or GPU memory. It keeps that memory alive, and so do its views."""
+
+    __slots__ = ("__weakref__", "_handle", "_lent")
+
+    _handle: _core.Array
+    _lent: _core.Array
+
+    def __init__(self) -> None:
+        raise TypeError("arrays come from bufsrv.view() and from a Client")
+
+    @classmethod
+    def _of(cls: type[_A], handle: _core.Array) -> _A:
+        array = object.__new__(cls)
+        array._handle = handle
+        return array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._handle.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return self._handle.strides
+
+    @property
+    def dtype(self) -> str:
+        return self._handle.dtype
+
+    @property
+    def device(self) -> str:
+        """'cpu' or 'cuda:N', in this process's numbering."""
+        return self._handle.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._handle.nbytes
+
+    @property
+    def ptr(self) -> int:
+        """The first element's address, or 0 if there is none. It holds nothing."""
+        return self._handle.ptr
+
+    @property
+    def readonly(self) -> bool:
+        return self._handle.readonly
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-dimensional array has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """Always true, so that `if buffer:` does not depend on the shape."""
+        return True
+
+    def __iter__(self: _A) -> Iterator[_A]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.{type(self).__name__} {self._describe()}>"
+
+    def _describe(self) -> str:
+        strides = "" if self._handle.contiguous else f" strides={self.strides}"
+        readonly = " read-only" if self.readonly else ""
+        return f"{self.dtype}{self.shape}{strides} on {self.device}{readonly}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgument("only a Buffer can be pickled; make one with client.put(array)")
+
+    def __getitem__(self: _A, key: Any) -> _A:
+        return self._of(self._handle.index(key if isinstance(key, tuple) else (key,)))
+
+    def permute(self: _A, *axes: Any) -> _A:
+        return self._of(self._handle.permute(axes[0] if len(axes) == 1 else axes))
+
+    def reshape(self: _A, *shape: Any) -> _A:
+        """Raises if the new shape would need a copy. One size may be -1."""
+        return self._of(self._handle.reshape(shape[0] if len(shape) == 1 else shape))
+
+    def view(self: _A, dtype: Any) -> _A:
+        """The same bytes as another dtype."""
+        return self._of(self._handle.view(_dtypes.name_of(dtype)))
+
+    def torch(self) -> Any:
+        """A torch.Tensor over the same memory."""
+        return _exports.to_torch(self._handle)
+
+    def cupy(self) -> Any:
+        """A cupy.ndarray over the same memory."""
+        return _exports.to_cupy(self._handle)
+
+    def numba(self) -> Any:
+        """A Numba device array over the same memory."""
+        return _exports.to_numba(self._handle)
+
+    def jax(self) -> Any:
+        """A jax.Array over the same memory. JAX assumes that nobody writes to it from now on."""
+        return _exports.to_jax(self._handle)
+
+    def pycuda(self) -> Any:
+        """A PyCUDA GPUArray over the same memory."""
+        return _exports.to_pycuda(self._handle)
+
+    def numpy(self) -> Any:
+        """A numpy.ndarray: over the same memory on the cpu, and a copy from a GPU."""
+        return _exports.to_numpy(self._handle)
+
+    def _lend(self, *, on_gpu: bool) -> dict[str, Any]:
+        handle = self._handle
+        if (handle.gpu >= 0) != on_gpu or handle.dtype not in _dtypes.TYPESTRS:
+            raise AttributeError(f"this interface cannot describe {self.dtype} on {self.device}")
+        if on_gpu:
+            _core.check_exportable(handle, negative_strides=False)
+        # The consumer keeps this object and nothing else, so close() must leave it a share.
+        self._lent = handle.alias()
+        return _exports.interface(handle)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self._lend(on_gpu=True)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._lend(on_gpu=False)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        # NumPy comes here only for what __array_interface__ cannot describe.
+        if self._handle.gpu >= 0:
+            raise InvalidArgument(f"the array is on {self.device}; numpy() copies it to the host")
+        array = self.numpy()
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def __jax_array__(self) -> Any:
+        # Otherwise jnp.asarray reads the CUDA Array Interface, and keeps nothing alive.
+        return self.jax()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = self._handle.gpu
+        return (_DL_CUDA, gpu) if gpu >= 0 else (_DL_CPU, 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The data is finished, so the consumer's stream has nothing to wait for."""
+        handle = self._handle
+        if stream not in (None, -1) and (handle.gpu < 0 or type(stream) is not int or stream < 0):
+            _refuse(f"{stream!r} is not a stream for an array on {self.device}")
+        kind, index = self.__dlpack_device__() if dl_device is None else dl_device
+        moves = (kind, index) != self.__dlpack_device__()
+        if moves and (copy is False or kind not in (_DL_CPU, _DL_CUDA)):
+            _refuse(f"the array is on {self.device}, and not on DLPack device {dl_device}")
+        if moves or copy:
+            handle = handle.clone("cpu" if kind == _DL_CPU else f"cuda:{index}")
+        versioned = max_version is not None and max_version[0] >= 1
+        if handle.readonly and not versioned:
+            _refuse("the array is read-only, which a capsule from before version 1.0 cannot say")
+        return _core.to_capsule(handle, versioned)
+
+
+def _refuse(why: str) -> NoReturn:
+    raise NotExportable(f"__dlpack__: {why}")

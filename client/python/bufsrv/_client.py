@@ -1,0 +1,217 @@
+"""A connection to the daemon."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bufsrv import _core, _dtypes, _lists
+from bufsrv._buffer import Buffer
+from bufsrv._errors import InvalidArgument
+from bufsrv._imports import import_array
+from bufsrv._local import Rounding, pack_conversion
+from bufsrv._program import PROGRAM
+from bufsrv._streams import handle_of
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One name. `device` is a UUID for a GPU that this process does not see."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    nbytes: int
+    version: int
+    holders: tuple[int, ...]  # pids
+
+
+@dataclass(frozen=True)
+class Usage:
+    buffers: int
+    clients: int  # on a device: those that hold a buffer there
+    used_bytes: int  # in live buffers
+    retired_bytes: int  # freed, but a dead client's kernels may still touch them
+    reserved_bytes: int  # taken from the device: used, retired and pooled
+
+
+@dataclass(frozen=True)
+class Stats(Usage):
+    """The totals, and the same for each device."""
+
+    devices: dict[str, Usage]
+
+
+def connect(address: str | os.PathLike[str] | None = None) -> Client:
+    """Connects to the daemon in the folder `address`, else $BUFSRV_ADDRESS, else a per-user folder.
+
+    Only at the per-user folder does it start a daemon when none runs.
+    """
+    return Client(address)
+
+
+class Client:
+    """Thread-safe. If the daemon dies, calls raise Unavailable, and the next one connects again.
+
+    `timeout` is in seconds, and None waits for ever. `stream` names the GPU work that a call
+    follows; None means all that this process has queued.
+    """
+
+    def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(address, (str, bytes, os.PathLike, type(None))):
+            raise InvalidArgument(f"connect: the address must be a path, not {address!r}")
+        self._handle = _core.Client.connect(os.fsencode(address or ""), os.fsencode(PROGRAM))
+
+    @property
+    def address(self) -> str:
+        return os.fsdecode(self._handle.address)
+
+    def empty(
+        self, shape: Any, dtype: Any, device: Any = None, *, timeout: float | None = 0
+    ) -> Buffer:
+        """A new buffer with undefined contents. `timeout` is how long to wait for memory."""
+        name = _dtypes.name_of(dtype)
+        return Buffer._of(self._handle.allocate(shape, name, device, timeout, zero=False))
+
+    def zeros(
+        self, shape: Any, dtype: Any, device: Any = None, *, timeout: float | None = 0
+    ) -> Buffer:
+        name = _dtypes.name_of(dtype)
+        return Buffer._of(self._handle.allocate(shape, name, device, timeout, zero=True))
+
+    def put(
+        self,
+        array: Any,
+        name: str | None = None,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+        metadata: Mapping[str, str] | None = None,
+        stream: Any = None,
+        timeout: float | None = 0,
+    ) -> Buffer:
+        """Copies any array or nested list into a new buffer in C order, and perhaps names it."""
+        handle = handle_of(stream)
+        if _lists.is_literal(array):
+            source = _lists.import_literal(array)
+        else:
+            source = import_array(array, handle, may_copy=True)
+        dtype = _optional_dtype(dtype)
+        return Buffer._of(self._handle.put(source, name, dtype, device, metadata, handle, timeout))
+
+    def get(self, name: str, *, timeout: float | None = 0, newer_than: int | None = None) -> Buffer:
+        """Waits up to `timeout` for the name, or for a version of it above `newer_than`."""
+        return Buffer._of(self._handle.get(name, timeout, newer_than))
+
+    def delete(self, name: str) -> None:
+        """Removes a name. Its holders keep the buffer."""
+        self._handle.delete(name)
+
+    def list(self, prefix: str = "") -> builtins.list[Listing]:
+        return [Listing(*fields) for fields in self._handle.names(prefix)]
+
+    def stats(self) -> Stats:
+        total, devices = self._handle.stats()
+        return Stats(*total, {name: Usage(*fields) for name, fields in devices.items()})
+
+    def convert(
+        self,
+        src: Buffer | str,
+        dtype: Any = None,
+        *,
+        device: Any = None,
+        name: str | None = None,
+        scale: Any = None,
+        offset: Any = None,
+        axis: int | None = None,
+        rounding: Rounding = "trunc",
+        stream: Any = None,
+    ) -> Buffer:
+        """The daemon converts `src * scale + offset` into a new buffer in C order."""
+        how = pack_conversion(scale, offset, axis, rounding)
+        return self._make([src], False, dtype, device, name, how, stream)
+
+    def stack(
+        self,
+        sources: Iterable[Buffer | str],
+        dtype: Any = None,
+        *,
+        device: Any = None,
+        name: str | None = None,
+        scale: Any = None,
+        offset: Any = None,
+        axis: int | None = None,
+        rounding: Rounding = "trunc",
+        stream: Any = None,
+    ) -> Buffer:
+        """Like convert, for sources of one shape, along a new first axis that `axis` counts."""
+        if isinstance(sources, str) or not isinstance(sources, Iterable):
+            raise InvalidArgument(f"stack takes a list of Buffers or names, not {sources!r}")
+        how = pack_conversion(scale, offset, axis, rounding)
+        return self._make(sources, True, dtype, device, name, how, stream)
+
+    def _make(
+        self,
+        sources: Iterable[Buffer | str],
+        stack: bool,
+        dtype: Any,
+        device: Any,
+        name: str | None,
+        how: object,
+        stream: Any,
+    ) -> Buffer:
+        handles = [_source(source) for source in sources]
+        dtype = _optional_dtype(dtype)
+        return Buffer._of(
+            self._handle.convert(handles, stack, dtype, device, name, how, handle_of(stream))
+        )
+
+    def copy(
+        self,
+        src: Buffer | str,
+        dst: Buffer | str,
+        *,
+        scale: Any = None,
+        offset: Any = None,
+        axis: int | None = None,
+        rounding: Rounding = "trunc",
+        stream: Any = None,
+    ) -> None:
+        """The daemon converts `src * scale + offset`, broadcast if need be, into `dst`."""
+        how = pack_conversion(scale, offset, axis, rounding)
+        self._handle.copy(_source(src), _source(dst), how, handle_of(stream))
+
+    def close(self) -> None:
+        """Ends the calls that other threads are waiting in. Buffers stay valid."""
+        self._handle.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.Client of {self.address!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgument("a Client cannot be pickled; send its address, and connect there")
+
+
+def _optional_dtype(dtype: Any) -> str | None:
+    return None if dtype is None else _dtypes.name_of(dtype)
+
+
+def _source(source: object) -> object:
+    if isinstance(source, Buffer):
+        return source._handle
+    if isinstance(source, str):
+        return source
+    raise InvalidArgument(
+        f"the daemon works on Buffers and names, not on a {type(source).__name__};"
+        " put it first, or use bufsrv.copy"
+    )

@@ -1,0 +1,81 @@
+"""Translates between bufsrv's dtype names and everyone else's."""
+
+import sys
+from typing import Any
+
+from bufsrv._errors import InvalidArgument, NotExportable
+
+# The types that the array interfaces can name.
+TYPESTRS = {
+    "bool": "|b1",
+    "int8": "|i1",
+    "int16": "<i2",
+    "int32": "<i4",
+    "int64": "<i8",
+    "uint8": "|u1",
+    "uint16": "<u2",
+    "uint32": "<u4",
+    "uint64": "<u8",
+    "float16": "<f2",
+    "float32": "<f4",
+    "float64": "<f8",
+    "complex64": "<c8",
+    "complex128": "<c16",
+}
+_BY_CODE = {typestr[1:]: name for name, typestr in TYPESTRS.items()}
+_BUILTINS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_FORMAT_KINDS = {
+    code: kind
+    for kind, codes in {"b": "?", "i": "bhilqn", "u": "BHILQNc", "f": "efd"}.items()
+    for code in codes
+} | {"Zf": "c", "Zd": "c"}
+
+
+def name_of(dtype: Any) -> str:
+    """The name of a NumPy, PyTorch, JAX or ml_dtypes dtype. The extension checks it."""
+    if isinstance(dtype, str):
+        return dtype
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    if type(dtype) is type and dtype in _BUILTINS:
+        return _BUILTINS[dtype]
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(dtype, (type, numpy.dtype)):
+        parsed = numpy.dtype(dtype)
+        _check_plain(parsed.str, structured=parsed.names is not None)
+        return str(parsed.name)
+    raise InvalidArgument(f"{dtype!r} is not a dtype; give a name such as 'float32'")
+
+
+def _check_plain(typestr: str, *, structured: bool) -> None:
+    if structured:
+        raise InvalidArgument("structured dtypes are not supported; share each field on its own")
+    if typestr.startswith((">", "!")) and typestr[2:] != "1":
+        raise InvalidArgument(f"big-endian data ({typestr!r}) is not supported; swap its bytes")
+
+
+def from_typestr(typestr: str, descr: Any) -> str:
+    _check_plain(typestr, structured=bool(descr) and (len(descr) > 1 or bool(descr[0][0])))
+    if typestr[1:] not in _BY_CODE:
+        raise InvalidArgument(f"the array's type {typestr!r} is not supported")
+    return _BY_CODE[typestr[1:]]
+
+
+def from_format(struct_format: str, itemsize: int) -> str:
+    """The dtype of a memoryview."""
+    code = struct_format.lstrip("@=<>!")
+    order = ">" if struct_format[0] in ">!" else "<"
+    _check_plain("", structured=code.startswith("T"))
+    return from_typestr(f"{order}{_FORMAT_KINDS.get(code, code)}{itemsize}", None)
+
+
+def to_numpy(name: str) -> Any:
+    import numpy
+
+    if name in TYPESTRS:
+        return numpy.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise NotExportable(f"NumPy has no {name}; run `pip install ml_dtypes`") from None
+    return numpy.dtype(getattr(ml_dtypes, name))

@@ -1,0 +1,39 @@
+"""The exceptions. The extension finds them here by name."""
+
+
+class Error(Exception):
+    """The base of every error that bufsrv raises."""
+
+
+class NotFound(Error, KeyError):
+    """No such name, or an expired reference."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
+class InvalidArgument(Error, ValueError):
+    """A bad shape, dtype, name or array; a closed Buffer or Client; or past a limit."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """No room. The message says what was asked, what is free, and who holds the most."""
+
+
+class Timeout(Error, TimeoutError):
+    """A wait ran out, or a poll found nothing."""
+
+
+class Unavailable(Error, ConnectionError):
+    """No daemon, or it died; no such GPU; or use after fork."""
+
+
+class PermissionDenied(Error, PermissionError):
+    """The daemon refuses this user."""
+
+
+class BadIndex(InvalidArgument, IndexError):
+    """Python expects an IndexError from a subscript."""
+
+
+class NotExportable(InvalidArgument, BufferError):
+    """DLPack expects a BufferError from a producer that refuses."""

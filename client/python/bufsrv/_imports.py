@@ -1,0 +1,138 @@
+"""Finds the memory behind any framework's array, without importing a framework."""
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from bufsrv import _core, _dtypes, _streams
+from bufsrv._array import Array
+from bufsrv._errors import Error, InvalidArgument
+
+_DL_CUDA_DEVICES = (2, 13)  # device and managed memory
+_NO_MASKS = "arrays with a mask are not supported; fill it, or share the mask on its own"
+
+
+def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _core.Array:
+    """Views `obj`. Work that it has pending is ordered before the work that `stream` names.
+
+    With `may_copy`, only the values matter, and the result need not be `obj`'s own memory.
+    """
+    if isinstance(obj, Array):
+        return obj._handle
+    if is_tensor(obj):
+        return _core.from_capsule(tensor_capsule(obj, stream, may_copy), obj, False)
+    if type(obj).__name__ == "PyCapsule":
+        return _core.from_capsule(obj, obj, False)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(obj, (numpy.ndarray, numpy.generic)):
+        return _from_numpy(numpy, obj)
+
+    refusal = None
+    if hasattr(obj, "__dlpack__"):
+        try:
+            return _from_dlpack(obj, stream)
+        except Error:
+            raise
+        except Exception as error:  # Producers refuse with all sorts, and may offer another way.
+            refusal = error
+    try:
+        description = getattr(obj, "__cuda_array_interface__", None)
+    except Exception as error:
+        description, refusal = None, refusal or error
+    if description is not None:
+        return _from_cuda_interface(obj, description, stream)
+    try:
+        return _from_buffer(memoryview(obj))
+    except (TypeError, BufferError):
+        pass
+    if hasattr(obj, "__array_interface__") and numpy is not None and not refusal:
+        return _from_numpy(numpy, numpy.asarray(obj))  # such as a PIL image
+    why = f"it refused ({refusal})" if refusal else "it is not an array"
+    raise InvalidArgument(
+        f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface"
+        " and the buffer protocol"
+    ) from refusal
+
+
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def tensor_capsule(tensor: Any, stream: int | None, may_copy: bool) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.is_conj() or tensor.is_neg():
+        if not may_copy:
+            raise InvalidArgument(
+                "the tensor has a lazy conjugate or negative bit, so its memory does not hold its"
+                " values; call resolve_conj().resolve_neg() first"
+            )
+        with _torch_stream(torch, tensor, stream):
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+    try:
+        # Unlike __dlpack__, this takes a tensor that requires grad, and touches no stream.
+        return torch.to_dlpack(tensor)
+    except (RuntimeError, BufferError) as error:
+        raise InvalidArgument(f"the tensor is not a plain strided array: {error}") from error
+
+
+def _torch_stream(torch: Any, tensor: Any, stream: int | None) -> Any:
+    if not tensor.is_cuda:
+        return contextlib.nullcontext()
+    if stream is None:
+        torch.cuda.synchronize(tensor.device)  # The values may come from any stream.
+        return contextlib.nullcontext()
+    if stream <= _streams.LEGACY:
+        return torch.cuda.stream(torch.cuda.default_stream(tensor.device))
+    return torch.cuda.stream(torch.cuda.ExternalStream(stream, tensor.device))
+
+
+def _from_numpy(numpy: Any, obj: Any) -> _core.Array:
+    # NumPy's own DLPack and buffer exports know nothing of ml_dtypes.
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(obj, masked.MaskedArray):
+        raise InvalidArgument(_NO_MASKS)
+    array = numpy.asarray(obj)
+    pointer, readonly = array.__array_interface__["data"]
+    readonly = readonly or isinstance(obj, numpy.generic)
+    dtype = _dtypes.name_of(array.dtype)
+    return _core.wrap(pointer, dtype, array.shape, array.strides, False, readonly, (obj, array))
+
+
+def _from_dlpack(obj: Any, stream: int | None) -> _core.Array:
+    ordering = {}
+    if obj.__dlpack_device__()[0] in _DL_CUDA_DEVICES:
+        ordering["stream"] = stream or _streams.LEGACY
+    try:
+        capsule = obj.__dlpack__(max_version=(1, 1), **ordering)
+    except TypeError:
+        capsule = obj.__dlpack__(**ordering)
+    immutable = type(obj).__module__.partition(".")[0] in ("jax", "jaxlib")
+    return _core.from_capsule(capsule, obj, immutable)
+
+
+def _from_cuda_interface(obj: Any, description: Any, stream: int | None) -> _core.Array:
+    try:
+        if not isinstance(description, Mapping) or description.get("version", 0) not in range(4):
+            raise ValueError("it is not a dict of version 0 to 3")
+        pointer, readonly = description["data"]
+        shape, typestr = description["shape"], str(description["typestr"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"the CUDA Array Interface is malformed: {error!r}") from error
+    if description.get("mask") is not None:
+        raise InvalidArgument(_NO_MASKS)
+    dtype = _dtypes.from_typestr(typestr, description.get("descr"))
+    strides = description.get("strides")
+    handle = _core.wrap(pointer or 0, dtype, shape, strides, True, bool(readonly), obj)
+    producer = _streams.handle_of(description.get("stream"))
+    if producer is not None and producer != stream:
+        handle.follow(producer, stream)
+    return handle
+
+
+def _from_buffer(memory: memoryview) -> _core.Array:
+    if memory.suboffsets:
+        raise InvalidArgument("buffers with suboffsets are not supported")
+    dtype = _dtypes.from_format(memory.format, memory.itemsize)
+    pointer = _core.address_of(memory)
+    return _core.wrap(pointer, dtype, memory.shape, memory.strides, False, memory.readonly, memory)

@@ -1,0 +1,58 @@
+"""The calls that need no daemon."""
+
+from typing import Any, Literal
+
+from bufsrv import _core
+from bufsrv._array import Array
+from bufsrv._imports import import_array, is_tensor, tensor_capsule
+from bufsrv._streams import handle_of
+
+Rounding = Literal["trunc", "nearest"]
+
+
+def pack_conversion(scale: Any, offset: Any, axis: int | None, rounding: Rounding) -> object:
+    """The options of a conversion, as the extension reads them."""
+    if scale is None and offset is None and axis is None and rounding == "trunc":
+        return None
+    return _numbers(scale), _numbers(offset), axis, rounding
+
+
+def _numbers(values: Any) -> object:
+    if isinstance(values, Array):
+        values = values.numpy()
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def view(obj: Any, stream: Any = None) -> Array:
+    """Wraps any array without a copy, once the GPU work that `stream` names has ended.
+
+    It takes DLPack, the CUDA Array Interface and the buffer protocol, and keeps `obj` alive.
+    """
+    handle = handle_of(stream)
+    array = import_array(obj, handle).alias()
+    array.wait(handle)
+    return Array._of(array)
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    axis: int | None = None,
+    rounding: Rounding = "trunc",
+    stream: Any = None,
+) -> None:
+    """Converts `src * scale + offset` into `dst`, in this process.
+
+    It returns when the work is done. But given a `stream` and two arrays on one GPU, it only
+    queues the work there.
+    """
+    handle = handle_of(stream)
+    _core.copy(
+        tensor_capsule(src, handle, True) if is_tensor(src) else import_array(src, handle),
+        tensor_capsule(dst, handle, False) if is_tensor(dst) else import_array(dst, handle),
+        pack_conversion(scale, offset, axis, rounding),
+        handle,
+    )

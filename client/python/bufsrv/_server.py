@@ -1,0 +1,74 @@
+"""A private daemon, for tests and for programs that bring their own."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+
+from bufsrv._errors import InvalidArgument, Unavailable
+from bufsrv._program import PROGRAM
+
+_WRONG_USAGE = 2
+_STOP_SECONDS = 30
+
+
+class Server:
+    """Runs `bufsrv serve` until it is closed, or this process ends.
+
+    Keywords are that command's flags: `Server(memory_limit="2GiB", ticket_ttl=30)`. Without an
+    `address`, it makes a temporary folder.
+    """
+
+    def __init__(self, address: str | os.PathLike[str] | None = None, **flags: object) -> None:
+        temporary = None if address else tempfile.mkdtemp(prefix="bufsrv-")
+        self.address: str = temporary or os.path.abspath(address or "")
+        arguments = [PROGRAM, "serve", "--supervised", f"--address={self.address}"]
+        for key, value in flags.items():
+            if value is not None and value is not False:
+                arguments.append(f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}")
+        # In a session of its own, so that Ctrl-C lets this process finish with it first.
+        process = subprocess.Popen(
+            arguments,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.pid: int = process.pid
+        self._stop = weakref.finalize(self, _stop, process, temporary, os.getpid())
+        assert process.stdout is not None
+        # The daemon lets go of the pipe when it is ready, or when it fails.
+        printed = process.stdout.read().decode(errors="replace")
+        if not printed.endswith("ready\n"):
+            error = InvalidArgument if process.wait() == _WRONG_USAGE else Unavailable
+            self.close()
+            raise error(f"the daemon did not start: {printed.strip()}")
+
+    def close(self) -> None:
+        """Stops the daemon. Every buffer is lost, though views that exist stay readable."""
+        self._stop()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.Server at {self.address!r}, pid {self.pid}>"
+
+
+def _stop(process: subprocess.Popen[bytes], temporary: str | None, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # A forked child's exit must not end its parent's daemon.
+    with process:
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    if temporary:
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -1,0 +1,46 @@
+"""The frameworks' CUDA streams."""
+
+import sys
+from typing import Any
+
+from bufsrv._errors import InvalidArgument
+
+LEGACY = 1  # how DLPack and the CUDA Array Interface spell the default stream
+
+
+def handle_of(stream: Any) -> int | None:
+    """The cudaStream_t behind a `stream=` argument."""
+    if stream is None:
+        return None
+    handle = stream if type(stream) is int else getattr(stream, "cuda_stream", None)  # PyTorch
+    if handle is None:
+        handle = _other_handle(stream)
+    if type(handle) is not int or not 0 <= handle < 1 << 63:
+        raise InvalidArgument(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return handle
+
+
+def _other_handle(stream: Any) -> object:
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    if not hasattr(stream, "synchronize"):  # Arrays have a `ptr` or a `handle` too.
+        return None
+    for attribute in ("ptr", "handle", "native_handle"):  # CuPy; Numba and PyCUDA; torch.Stream
+        handle = getattr(stream, attribute, None)
+        if handle is not None:
+            return int(getattr(handle, "value", handle) or 0)
+    return None
+
+
+def is_capturing() -> bool:
+    """Whether a loaded framework's current stream is capturing a graph. The extension calls it."""
+    torch = sys.modules.get("torch.cuda")
+    if torch is not None and torch.is_initialized() and torch.is_current_stream_capturing():
+        return True
+    cupy = sys.modules.get("cupy.cuda")
+    if cupy is not None:
+        stream = cupy.get_current_stream()
+        # The default stream cannot capture, and asking would make a context.
+        return bool(stream.ptr > LEGACY and stream.is_capturing())
+    return False

@@ -1,0 +1,204 @@
+// Array and Buffer, and the calls that need no daemon.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include "client/cpp/fence.h"
+#include "client/python/src/boundary.h"
+#include "common/memory.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace bufsrv::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+Subscript ToSubscript(nb::handle part) {
+  if (part.is_none()) return NewAxis{};
+  if (part.is(Py_Ellipsis)) return Ellipsis{};
+  if (PySlice_Check(part.ptr())) {
+    Py_ssize_t start = 0;
+    Py_ssize_t stop = 0;
+    Py_ssize_t step = 0;
+    if (PySlice_Unpack(part.ptr(), &start, &stop, &step) == 0) return Range{start, stop, step};
+  } else if (PyIndex_Check(part.ptr()) != 0 && !PyBool_Check(part.ptr())) {
+    const int64_t index = PyNumber_AsSsize_t(part.ptr(), nullptr);
+    if (PyErr_Occurred() == nullptr) return index;
+  }
+  PyErr_Clear();
+  Raise(Invalid("an index is an integer, a slice of integers with a step other than 0, None or "
+                "'...', not ",
+                Quote(nb::repr(part).c_str())),
+        "BadIndex");
+}
+
+// Array and Buffer have the same view methods, each returning its own kind.
+template <typename T, typename... Bases>
+void BindViews(nb::class_<T, Bases...>& type) {
+  type.def(
+          "index",
+          [](const T& self, const nb::tuple& parts) {
+            Unwrap(self.CheckUsable());
+            absl::InlinedVector<Subscript, 4> subscripts;
+            for (const nb::handle part : parts) subscripts.push_back(ToSubscript(part));
+            absl::StatusOr<T> view = self.Index(subscripts);
+            if (!view.ok()) Raise(view.status(), "BadIndex");
+            return *std::move(view);
+          },
+          nb::sig(std::is_same_v<T, Array>
+                      ? "def index(self, parts: tuple[object, ...], /) -> Array"
+                      : "def index(self, parts: tuple[object, ...], /) -> Buffer"))
+      .def("permute", [](const T& self,
+                         nb::handle axes) { return Unwrap(self.Permute(ToDims(axes, "an axis"))); })
+      .def("reshape",
+           [](const T& self, nb::handle shape) {
+             return Unwrap(self.Reshape(ToDims(shape, "a size")));
+           })
+      .def("view",
+           [](const T& self, nb::handle dtype) { return Unwrap(self.View(ToDType(dtype))); });
+}
+
+Array Wrap(nb::handle pointer, nb::handle dtype, nb::handle shape, nb::handle strides, bool on_gpu,
+           bool readonly, nb::object owner) {
+  const Dims sizes = ToDims(shape, "a size");
+  Layout layout = Unwrap(strides.is_none()
+                             ? Layout::Contiguous(ToDType(dtype), sizes)
+                             : Layout::Strided(ToDType(dtype), sizes, ToDims(strides, "a stride")));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  void* const data = reinterpret_cast<void*>(ToInteger(pointer, "an array's pointer"));
+  const Device device = on_gpu ? Unwrap(Device::Parse("cuda")) : Device::Cpu();
+  std::shared_ptr<void> kept = KeepAlive(std::move(owner));
+  return Unwrap(readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
+                                       std::move(kept))
+                         : Array::Wrap(data, std::move(layout), device, std::move(kept)));
+}
+
+uintptr_t AddressOf(nb::handle memoryview) {
+  if (!PyMemoryView_Check(memoryview.ptr())) throw nb::type_error("not a memoryview");
+  return reinterpret_cast<uintptr_t>(PyMemoryView_GET_BUFFER(memoryview.ptr())->buf);
+}
+
+// A copy in C order, in memory of this process's own.
+absl::StatusOr<Array> Clone(const Array& array, Device device) {
+  ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
+  const std::unique_ptr<MemorySource> source =
+      device.is_gpu() ? GpuMemory(device.index()) : HostMemory();
+  ASSIGN_OR_RETURN(const std::shared_ptr<Region> region,
+                   source->Allocate(std::max<int64_t>(layout.nbytes(), 1)));
+  ASSIGN_OR_RETURN(Array clone, Array::Wrap(region->data(), layout, device, region));
+  RETURN_IF_ERROR(Copy(array, clone));
+  return clone;
+}
+
+// Taking a capsule saves making a Python object, which is much of a small copy's time.
+Array ToArray(nb::handle array) {
+  return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
+}
+
+void CopyArrays(nb::handle src, nb::handle dst, nb::handle how, Stream stream) {
+  const Array from = ToArray(src);
+  const Array to = ToArray(dst);
+  const Conversion conversion = ToConversion(how);
+  Blocking([&] { return Copy(from, to, conversion, stream); });
+}
+
+// Puts the work that `stream` names after what a producer has queued on its own.
+absl::Status Follow(Device device, uintptr_t producer, Stream stream) {
+  ASSIGN_OR_RETURN(internal::Fence fence, internal::Fence::Mark(device, producer));
+  return stream ? fence.Precede(device, *stream) : fence.Wait({});
+}
+
+void BindBuffer(nb::module_& module) {
+  nb::class_<Buffer, Array> buffer(module, "Buffer");
+  BindViews(buffer);
+  buffer.def_prop_ro("name", &Buffer::name)
+      .def_prop_ro("version", &Buffer::version)
+      .def_prop_ro("metadata", &Buffer::metadata)
+      .def_static("open",
+                  [](const nb::bytes& reference) {
+                    const std::string bytes(reference.c_str(), reference.size());
+                    return Blocking([&] { return Buffer::Open(bytes); });
+                  })
+      .def(
+          "publish",
+          [](Buffer& self, nb::handle name, nb::handle metadata, Stream stream) {
+            const std::string text = ToText(name, "a name");
+            const Metadata pairs = ToMetadata(metadata);
+            Buffer published = self;
+            const uint64_t version =
+                Blocking([&] { return published.Publish(text, pairs, stream); });
+            if (self.CheckUsable().ok()) self = published;
+            return version;
+          },
+          "name"_a.none(), "metadata"_a.none(), "stream"_a.none())
+      .def("share",
+           [](Buffer self) {
+             const std::string reference =
+                 Blocking([kept = std::move(self)] { return kept.Share(); });
+             return nb::bytes(reference.data(), reference.size());
+           })
+      .def("ipc_handle",
+           [](const Buffer& self) {
+             const IpcHandle ipc = Unwrap(self.GetIpcHandle());
+             return std::tuple(nb::bytes(ipc.handle.data(), ipc.handle.size()), ipc.offset,
+                               ipc.allocation_size, ipc.device_uuid);
+           })
+      .def("close", &Buffer::Close, "stream"_a.none());
+}
+
+}  // namespace
+
+void BindArrays(nb::module_& module) {
+  nb::class_<Array> array(module, "Array");
+  BindViews(array);
+  array.def_prop_ro("shape", [](const Array& self) { return ToTuple(self.shape()); })
+      .def_prop_ro("strides", [](const Array& self) { return ToTuple(self.strides()); })
+      .def_prop_ro("dtype", [](const Array& self) { return DTypeName(self.dtype()); })
+      .def_prop_ro("device", [](const Array& self) { return self.device().ToString(); })
+      .def_prop_ro(
+          "gpu", [](const Array& self) { return self.device().index(); }, "-1 for the cpu")
+      .def_prop_ro("nbytes", &Array::nbytes)
+      .def_prop_ro("readonly", &Array::readonly)
+      .def_prop_ro("contiguous", [](const Array& self) { return self.layout().IsContiguous(); })
+      .def_prop_ro("usable", [](const Array& self) { return self.CheckUsable().ok(); })
+      .def_prop_ro("ptr",
+                   [](const Array& self) {
+                     Unwrap(self.CheckUsable());
+                     return reinterpret_cast<uintptr_t>(self.data());
+                   })
+      .def(
+          "alias",
+          [](const Array& self) {
+            Unwrap(self.CheckUsable());
+            return self;
+          },
+          "The same view, which closing this one does not close.")
+      .def("clone",
+           [](Array self, nb::handle device) {
+             return Blocking(
+                 [kept = std::move(self), to = ToDevice(device)] { return Clone(kept, to); });
+           })
+      .def(
+          "wait",
+          [](const Array& self, Stream stream) {
+            Blocking(
+                [device = self.device(), stream] { return internal::AwaitWork(device, stream); });
+          },
+          "stream"_a.none())
+      .def(
+          "follow",
+          [](const Array& self, uintptr_t producer, Stream stream) {
+            Blocking([=, device = self.device()] { return Follow(device, producer, stream); });
+          },
+          "producer"_a, "stream"_a.none());
+  BindBuffer(module);
+
+  module.def("wrap", Wrap, "pointer"_a.none(), "dtype"_a, "shape"_a.none(), "strides"_a.none(),
+             "on_gpu"_a, "readonly"_a, "owner"_a);
+  module.def("address_of", AddressOf);
+  module.def("copy", CopyArrays, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none());
+}
+
+}  // namespace bufsrv::python

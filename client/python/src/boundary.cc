@@ -1,0 +1,198 @@
+#include "client/python/src/boundary.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cmath>
+
+#include "client/cpp/process.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace bufsrv::python {
+namespace {
+
+const char* ErrorClassFor(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kNotFound:
+      return "NotFound";
+    case absl::StatusCode::kInvalidArgument:
+      return "InvalidArgument";
+    case absl::StatusCode::kResourceExhausted:
+      return "OutOfMemory";
+    case absl::StatusCode::kDeadlineExceeded:
+      return "Timeout";
+    case absl::StatusCode::kUnavailable:
+      return "Unavailable";
+    case absl::StatusCode::kPermissionDenied:
+      return "PermissionDenied";
+    default:
+      return "Error";
+  }
+}
+
+// Python ends such a thread with pthread_exit(). Unwinding through C++ would abort the process.
+template <typename Take>
+auto TakeGilOrStay(Take take) {
+  try {
+    return take();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+// Runs `body` with the GIL, from any thread. Does nothing once the interpreter is going.
+template <typename Body>
+void WithGil(Body body) {
+  if (Py_IsInitialized() == 0) return;
+  const PyGILState_STATE state = TakeGilOrStay(PyGILState_Ensure);
+  body();
+  PyGILState_Release(state);
+}
+
+bool IsInterrupted() {
+  // Only the main thread runs signal handlers. The exception stays set until Raise() finds it.
+  bool interrupted = false;
+  if (gettid() == getpid())
+    WithGil([&] { interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
+  return interrupted;
+}
+
+bool IsCapturing() {
+  // A thread that Python has never seen is running no framework's capture.
+  bool capturing = false;
+  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return capturing;
+  WithGil([&] {
+    const nb::error_scope keep_any_exception;
+    static PyObject* ask = nullptr;
+    try {
+      if (ask == nullptr)
+        ask = nb::object(nb::module_::import_("bufsrv._streams").attr("is_capturing"))
+                  .release()
+                  .ptr();
+      capturing = nb::handle(ask)().is(Py_True);
+    } catch (const nb::python_error& error) {
+      // This may be a destructor, which cannot raise. So Ctrl-C is put back for the next to see.
+      capturing = error.matches(PyExc_KeyboardInterrupt);
+      if (capturing) PyErr_SetInterrupt();
+    }
+  });
+  return capturing;
+}
+
+[[noreturn]] void Refuse(const char* what, const char* wanted, nb::handle got) {
+  PyErr_Clear();
+  Raise(Invalid(what, " must be ", wanted, ", not ", Quote(nb::repr(got).c_str())));
+}
+
+double ToNumber(nb::handle number, const char* what) {
+  const double value = PyFloat_AsDouble(number.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) Refuse(what, "a number", number);
+  return value;
+}
+
+std::vector<double> ToNumbers(nb::handle numbers, const char* what) {
+  if (numbers.is_none()) return {};
+  if (!nb::isinstance<nb::list>(numbers) && !nb::isinstance<nb::tuple>(numbers)) {
+    return {ToNumber(numbers, what)};
+  }
+  std::vector<double> values;
+  for (const nb::handle number : numbers) values.push_back(ToNumber(number, what));
+  if (values.empty()) Refuse(what, "at least one number", numbers);
+  return values;
+}
+
+}  // namespace
+
+void Raise(const absl::Status& status, const char* error_class) {
+  if (PyErr_Occurred() == nullptr) {
+    const nb::object type =
+        nb::module_::import_("bufsrv._errors")
+            .attr(error_class != nullptr ? error_class : ErrorClassFor(status.code()));
+    PyErr_SetString(type.ptr(), Printable(status.message()).c_str());
+  }
+  throw nb::python_error();
+}
+
+void RetakeGil(PyThreadState* state) {
+  TakeGilOrStay([state] { PyEval_RestoreThread(state); });
+  // A call can succeed in the moment that it is interrupted.
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+}
+
+std::shared_ptr<void> KeepAlive(nb::object object) {
+  return {object.release().ptr(), [](PyObject* kept) { WithGil([kept] { Py_DECREF(kept); }); }};
+}
+
+void InstallHooks() { internal::hooks() = {IsInterrupted, IsCapturing}; }
+
+std::string ToText(nb::handle text, const char* what) {
+  Py_ssize_t size = 0;
+  const char* bytes =
+      PyUnicode_Check(text.ptr()) ? PyUnicode_AsUTF8AndSize(text.ptr(), &size) : nullptr;
+  if (bytes == nullptr) {
+    Refuse(what, "a str that UTF-8 can encode", text);
+  }
+  return {bytes, static_cast<size_t>(size)};
+}
+
+int64_t ToInteger(nb::handle number, const char* what) {
+  const int64_t value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) {
+    Refuse(what, "an integer of at most 64 bits", number);
+  }
+  return value;
+}
+
+Dims ToDims(nb::handle sizes, const char* what) {
+  const nb::object items =
+      nb::steal(PySequence_Check(sizes.ptr()) != 0 ? PySequence_Tuple(sizes.ptr()) : nullptr);
+  PyErr_Clear();
+  if (!items.is_valid()) return {ToInteger(sizes, what)};
+  Dims dims;
+  for (const nb::handle size : items) dims.push_back(ToInteger(size, what));
+  return dims;
+}
+
+Metadata ToMetadata(nb::handle metadata) {
+  Metadata result;
+  if (metadata.is_none()) return result;
+  if (!nb::hasattr(metadata, "items")) Refuse("metadata", "a dict of str to str", metadata);
+  for (const nb::handle item : metadata.attr("items")()) {
+    result[ToText(item[0], "a metadata key")] = ToText(item[1], "a metadata value");
+  }
+  return result;
+}
+
+absl::Duration ToTimeout(nb::handle seconds) {
+  if (seconds.is_none()) return absl::InfiniteDuration();
+  const double value = ToNumber(seconds, "timeout");
+  if (std::isnan(value)) Refuse("timeout", "a number", seconds);
+  return absl::Seconds(value);
+}
+
+DType ToDType(nb::handle name) { return Unwrap(ParseDType(ToText(name, "dtype"))); }
+
+Device ToDevice(nb::handle name) { return Unwrap(Device::Parse(ToText(nb::str(name), "device"))); }
+
+Conversion ToConversion(nb::handle how) {
+  if (how.is_none()) return {};
+  const std::string rounding = ToText(how[3], "rounding");
+  if (rounding != "trunc" && rounding != "nearest")
+    Refuse("rounding", "'trunc' or 'nearest'", how[3]);
+  const auto to_axis = [](nb::handle axis) {
+    return static_cast<int>(std::clamp<int64_t>(ToInteger(axis, "axis"), INT32_MIN, INT32_MAX));
+  };
+  return {.scale = ToNumbers(how[0], "scale"),
+          .offset = ToNumbers(how[1], "offset"),
+          .axis = UnlessNone(how[2], to_axis),
+          .rounding = rounding == "trunc" ? Rounding::kTruncate : Rounding::kNearestEven};
+}
+
+IntTuple ToTuple(absl::Span<const int64_t> dims) {
+  nb::list list;
+  for (const int64_t size : dims) list.append(size);
+  return nb::tuple(list);
+}
+
+}  // namespace bufsrv::python

@@ -1,0 +1,78 @@
+// Crossing between Python and the library: errors, the GIL, and arguments.
+#ifndef BUFSRV_CLIENT_PYTHON_SRC_BOUNDARY_H_
+#define BUFSRV_CLIENT_PYTHON_SRC_BOUNDARY_H_
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "bufsrv/buffer.h"
+
+namespace bufsrv::python {
+
+namespace nb = nanobind;
+
+// Raises the class of bufsrv._errors for the status's code, or the one that is named.
+[[noreturn]] void Raise(const absl::Status& status, const char* error_class = nullptr);
+
+inline void Unwrap(const absl::Status& status) {
+  if (!status.ok()) Raise(status);
+}
+
+template <typename T>
+T Unwrap(absl::StatusOr<T> result) {
+  Unwrap(result.status());
+  return *std::move(result);
+}
+
+// Once the interpreter is finalizing, any other thread that asks for the GIL stays here for good.
+void RetakeGil(PyThreadState* state);
+
+// Runs `body` without the GIL, and raises its failure. Another thread may close a Buffer meanwhile,
+// so `body` works on copies.
+template <typename Body>
+auto Blocking(Body body) {
+  PyThreadState* const state = PyEval_SaveThread();
+  auto result = body();
+  RetakeGil(state);
+  return Unwrap(std::move(result));
+}
+
+// Keeps `object` alive. The result may be dropped on any thread, at any time.
+std::shared_ptr<void> KeepAlive(nb::object object);
+
+// Connects the library's hooks to Ctrl-C and to the frameworks' graph captures.
+void InstallHooks();
+
+// These raise InvalidArgument, naming `what`, for an object of the wrong kind.
+std::string ToText(nb::handle text, const char* what);
+int64_t ToInteger(nb::handle number, const char* what);
+Dims ToDims(nb::handle sizes, const char* what);  // one integer, or several
+Metadata ToMetadata(nb::handle metadata);
+absl::Duration ToTimeout(nb::handle seconds);
+DType ToDType(nb::handle name);
+Device ToDevice(nb::handle name);
+Conversion ToConversion(nb::handle how);  // None, or (scale, offset, axis, rounding)
+
+template <typename Convert>
+auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(convert(object))> {
+  if (object.is_none()) return std::nullopt;
+  return convert(object);
+}
+
+using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
+IntTuple ToTuple(absl::Span<const int64_t> dims);
+
+void BindArrays(nb::module_& module);
+void BindDlpack(nb::module_& module);
+void BindClients(nb::module_& module);
+
+// Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
+Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false);
+
+}  // namespace bufsrv::python
+
+#endif  // BUFSRV_CLIENT_PYTHON_SRC_BOUNDARY_H_

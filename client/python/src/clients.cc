@@ -1,0 +1,128 @@
+// Client.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bufsrv/client.h"
+#include "client/python/src/boundary.h"
+
+namespace bufsrv::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+std::string ToName(nb::handle name) { return ToText(name, "a name"); }
+
+Source ToSource(nb::handle source) {
+  if (nb::isinstance<Buffer>(source)) return nb::cast<const Buffer&>(source);
+  return ToName(source);
+}
+
+Client Connect(const nb::bytes& address, const nb::bytes& program) {
+  const ConnectOptions options = {{address.c_str(), address.size()}, program.c_str()};
+  return Blocking([&] { return Client::Connect(options); });
+}
+
+Buffer Allocate(const Client& client, nb::handle shape, nb::handle dtype, nb::handle device,
+                nb::handle timeout, bool zero) {
+  const Dims sizes = ToDims(shape, "a size");
+  const DType type = ToDType(dtype);
+  const AllocateOptions options = {UnlessNone(device, ToDevice), ToTimeout(timeout)};
+  return Blocking([&] {
+    return zero ? client.Zeros(sizes, type, options) : client.Empty(sizes, type, options);
+  });
+}
+
+Buffer Put(const Client& client, Array array, nb::handle name, nb::handle dtype, nb::handle device,
+           nb::handle metadata, Stream stream, nb::handle timeout) {
+  const PutOptions options = {UnlessNone(name, ToName),
+                              UnlessNone(dtype, ToDType),
+                              UnlessNone(device, ToDevice),
+                              ToMetadata(metadata),
+                              stream,
+                              ToTimeout(timeout)};
+  return Blocking([&, kept = std::move(array)] { return client.Put(kept, options); });
+}
+
+Buffer Get(const Client& client, nb::handle name, nb::handle timeout, nb::handle newer_than) {
+  const std::string text = ToName(name);
+  const int64_t version = newer_than.is_none() ? 0 : ToInteger(newer_than, "newer_than");
+  const GetOptions options = {ToTimeout(timeout),
+                              static_cast<uint64_t>(std::max<int64_t>(version, 0))};
+  return Blocking([&] { return client.Get(text, options); });
+}
+
+Buffer Convert(const Client& client, const nb::typed<nb::list, nb::object>& sources, bool stack,
+               nb::handle dtype, nb::handle device, nb::handle name, nb::handle how,
+               Stream stream) {
+  std::vector<Source> inputs;
+  inputs.reserve(sources.size());
+  for (const nb::handle source : sources) inputs.push_back(ToSource(source));
+  const ConvertOptions options = {UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice),
+                                  UnlessNone(name, ToName), ToConversion(how), stream};
+  return Blocking([&] {
+    return stack ? client.Stack(inputs, options) : client.Convert(inputs.front(), options);
+  });
+}
+
+void CopyInDaemon(const Client& client, nb::handle src, nb::handle dst, nb::handle how,
+                  Stream stream) {
+  const Source from = ToSource(src);
+  const Source to = ToSource(dst);
+  const Conversion conversion = ToConversion(how);
+  Blocking([&] { return client.Copy(from, to, conversion, stream); });
+}
+
+// Both give the fields of a Python dataclass, in order.
+auto List(const Client& client, nb::handle prefix) {
+  const std::string text = ToText(prefix, "a prefix");
+  std::vector<
+      std::tuple<std::string, IntTuple, const char*, std::string, int64_t, uint64_t, IntTuple>>
+      rows;
+  for (const Listing& item : Blocking([&] { return client.List(text); })) {
+    rows.emplace_back(item.name, ToTuple(item.layout.shape()), DTypeName(item.layout.dtype()),
+                      item.device, item.layout.nbytes(), item.version,
+                      ToTuple(Dims(item.holders.begin(), item.holders.end())));
+  }
+  return rows;
+}
+
+auto GetStats(const Client& client) {
+  const auto fields = [](const Usage& usage) {
+    return std::tuple(usage.buffers, usage.clients, usage.used_bytes, usage.retired_bytes,
+                      usage.reserved_bytes);
+  };
+  const Stats stats = Blocking([&] { return client.GetStats(); });
+  std::map<std::string, decltype(fields({}))> devices;
+  for (const auto& [name, usage] : stats.devices) devices[name] = fields(usage);
+  return std::tuple(fields(stats.total), devices);
+}
+
+}  // namespace
+
+void BindClients(nb::module_& module) {
+  nb::class_<Client>(module, "Client")
+      .def_static("connect", Connect, "address"_a, "program"_a)
+      .def_prop_ro("address", [](const Client& self) { return nb::bytes(self.address().c_str()); })
+      .def("allocate", Allocate, "shape"_a.none(), "dtype"_a.none(), "device"_a.none(),
+           "timeout"_a.none(), "zero"_a)
+      .def("put", Put, "array"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
+           "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none())
+      .def("get", Get, "name"_a.none(), "timeout"_a.none(), "newer_than"_a.none())
+      .def(
+          "delete",
+          [](const Client& self, nb::handle name) {
+            Blocking([&, text = ToName(name)] { return self.Delete(text); });
+          },
+          "name"_a.none())
+      .def("names", List, "prefix"_a.none())
+      .def("stats", GetStats)
+      .def("convert", Convert, "sources"_a, "stack"_a, "dtype"_a.none(), "device"_a.none(),
+           "name"_a.none(), "how"_a.none(), "stream"_a.none())
+      .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
+      .def("close", &Client::Close);
+}
+
+}  // namespace bufsrv::python

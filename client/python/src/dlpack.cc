@@ -1,0 +1,173 @@
+// DLPack capsules, of both kinds and in both directions.
+#include <dlpack/dlpack.h>
+
+#include <array>
+
+#include "client/python/src/boundary.h"
+#include "common/status.h"
+
+namespace bufsrv::python {
+namespace {
+
+// In the order of DType.
+constexpr std::array<DLDataTypeCode, kDTypeCount> kTypeCodes = {
+    kDLBool,  kDLInt,     kDLInt,     kDLInt,           kDLInt,         kDLUInt,
+    kDLUInt,  kDLUInt,    kDLUInt,    kDLFloat,         kDLBfloat,      kDLFloat,
+    kDLFloat, kDLComplex, kDLComplex, kDLFloat8_e4m3fn, kDLFloat8_e5m2,
+};
+
+template <typename Managed>
+constexpr bool kIsVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
+template <typename Managed>
+constexpr const char* kFreshName = kIsVersioned<Managed> ? "dltensor_versioned" : "dltensor";
+template <typename Managed>
+constexpr const char* kUsedName =
+    kIsVersioned<Managed> ? "used_dltensor_versioned" : "used_dltensor";
+
+absl::StatusOr<DType> ReadDType(DLDataType type) {
+  for (int i = 0; i < kDTypeCount; ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (type.code == kTypeCodes[i] && type.bits == 8 * ItemSize(dtype) && type.lanes == 1)
+      return dtype;
+  }
+  return Invalid("the array's dtype is not supported (DLPack code ", int{type.code}, ", ",
+                 int{type.bits}, " bits, ", type.lanes, " lanes)");
+}
+
+absl::StatusOr<Layout> ReadLayout(const DLTensor& tensor) {
+  ASSIGN_OR_RETURN(const DType dtype, ReadDType(tensor.dtype));
+  const absl::Span<const int64_t> shape(tensor.shape, std::max(tensor.ndim, 0));
+  if (tensor.strides == nullptr) return Layout::Contiguous(dtype, shape);
+  Dims strides(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (__builtin_mul_overflow(tensor.strides[axis], ItemSize(dtype), &strides[axis])) {
+      strides[axis] = INT64_MAX;  // refused, unless it is never used
+    }
+  }
+  return Layout::Strided(dtype, shape, strides);
+}
+
+absl::StatusOr<Device> ReadDevice(DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return Device::Cpu();
+  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) {
+    return Device::Cuda(std::max(device.device_id, 0));
+  }
+  return Invalid("the array is neither in host memory nor on a CUDA GPU (DLPack device type ",
+                 static_cast<int>(device.device_type), ")");
+}
+
+template <typename Managed>
+Array Import(nb::handle capsule, nb::handle source, bool readonly) {
+  auto* const managed =
+      static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kFreshName<Managed>));
+  if constexpr (kIsVersioned<Managed>) {
+    if (managed->version.major != DLPACK_MAJOR_VERSION) {
+      Raise(Invalid("DLPack version ", managed->version.major, " is not supported"));
+    }
+    readonly |= (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  }
+  PyCapsule_SetName(capsule.ptr(), kUsedName<Managed>);
+  std::shared_ptr<void> owner(
+      managed, [kept = source.is_valid() ? KeepAlive(nb::borrow(source)) : nullptr](Managed* done) {
+        if (done->deleter != nullptr && Py_IsInitialized() != 0) done->deleter(done);
+      });
+  const DLTensor& tensor = managed->dl_tensor;
+  Layout layout = Unwrap(ReadLayout(tensor));
+  const Device device = Unwrap(ReadDevice(tensor.device));
+  void* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  return Unwrap(readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
+                                       std::move(owner))
+                         : Array::Wrap(data, std::move(layout), device, std::move(owner)));
+}
+
+// Holds nothing of Python's directly, so it can be deleted anywhere.
+template <typename Managed>
+struct Exported {
+  Array array;
+  Dims shape;
+  Dims strides;
+  Managed managed = {};
+};
+
+template <typename Managed>
+nb::object Export(const Array& array) {
+  const int item_size = ItemSize(array.dtype());
+  auto* const exported = new Exported<Managed>{array, array.shape(), array.strides()};
+  for (int64_t& stride : exported->strides) stride /= item_size;
+  const Device device = array.device();
+  Managed& managed = exported->managed;
+  managed.dl_tensor = {
+      .data = array.data(),
+      .device = {device.is_gpu() ? kDLCUDA : kDLCPU, std::max(device.index(), 0)},
+      .ndim = array.layout().rank(),
+      .dtype = {static_cast<uint8_t>(kTypeCodes[static_cast<int>(array.dtype())]),
+                static_cast<uint8_t>(8 * item_size), 1},
+      .shape = exported->shape.data(),
+      .strides = exported->strides.data(),
+      .byte_offset = 0,
+  };
+  managed.manager_ctx = exported;
+  managed.deleter = [](Managed* self) {
+    delete static_cast<Exported<Managed>*>(self->manager_ctx);
+  };
+  if constexpr (kIsVersioned<Managed>) {
+    managed.version = {1, 1};  // the first with fp8
+    managed.flags = array.readonly() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
+  }
+  PyObject* const capsule = PyCapsule_New(&managed, kFreshName<Managed>, [](PyObject* self) {
+    // A consumer renames the capsule, and then the deleter is its to call.
+    if (PyCapsule_IsValid(self, kFreshName<Managed>) == 0) return;
+    auto* const unused = static_cast<Managed*>(PyCapsule_GetPointer(self, kFreshName<Managed>));
+    unused->deleter(unused);
+  });
+  if (capsule != nullptr) return nb::steal(capsule);
+  delete exported;
+  throw nb::python_error();
+}
+
+// Raises unless a framework can safely be given the array's pointer and strides.
+void CheckExportable(const Array& array, bool negative_strides) {
+  Unwrap(array.CheckUsable());
+  const auto refuse = [&](const char* why) {
+    Raise(Invalid("an array with strides ", FormatDims(array.strides()),
+                  " cannot be shared this way: ", why,
+                  "; make a copy in C order with convert or put"),
+          "NotExportable");
+  };
+  const int item_size = ItemSize(array.dtype());
+  for (const int64_t stride : array.strides()) {
+    if (stride < 0 && !negative_strides) refuse("a negative stride would abort PyTorch");
+    if (stride % item_size != 0) refuse("they are not whole elements");
+  }
+  const int alignment =
+      array.device().is_gpu() || !IsComplex(array.dtype()) ? item_size : item_size / 2;
+  if (reinterpret_cast<uintptr_t>(array.data()) % alignment != 0)
+    refuse("its elements are not aligned");
+}
+
+}  // namespace
+
+Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
+  if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensor>) != 0) {
+    return Import<DLManagedTensor>(capsule, source, readonly);
+  }
+  if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensorVersioned>) != 0) {
+    return Import<DLManagedTensorVersioned>(capsule, source, readonly);
+  }
+  Raise(Invalid("this is not a DLPack capsule, or it has been consumed"));
+}
+
+void BindDlpack(nb::module_& module) {
+  using nb::literals::operator""_a;
+  module.def("from_capsule", FromCapsule, "capsule"_a, "source"_a, "readonly"_a);
+  module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);
+  module.def(
+      "to_capsule",
+      [](const Array& array, bool versioned) {
+        CheckExportable(array, /*negative_strides=*/false);
+        return versioned ? Export<DLManagedTensorVersioned>(array) : Export<DLManagedTensor>(array);
+      },
+      "array"_a, "versioned"_a);
+}
+
+}  // namespace bufsrv::python

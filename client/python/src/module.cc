@@ -1,0 +1,16 @@
+// bufsrv._core: the private extension behind the typed package.
+#include "absl/synchronization/mutex.h"
+#include "client/python/src/boundary.h"
+
+NB_MODULE(_core, module) {
+  using namespace bufsrv::python;
+  // Programs rightly exit with buffers still held.
+  nb::set_leak_warnings(false);
+  // Debian builds Abseil with this on. It slows every lock, and takes one of its own across a fork.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  InstallHooks();
+  module.attr("version") = BUFSRV_VERSION;
+  BindArrays(module);
+  BindDlpack(module);
+  BindClients(module);
+}

@@ -1,0 +1,10 @@
+# Gives the target bufsrv::client. The libraries are static, so their own dependencies are needed.
+include(CMakeFindDependencyMacro)
+find_dependency(CUDAToolkit)
+find_dependency(Threads)
+find_dependency(absl CONFIG)
+find_dependency(gRPC CONFIG)
+if(NOT TARGET protobuf::libprotobuf)
+  find_dependency(Protobuf)
+endif()
+include("${CMAKE_CURRENT_LIST_DIR}/bufsrv-targets.cmake")

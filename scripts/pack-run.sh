@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Runs a folder that scripts/pack made. Each step runs under a time limit, whether or not an earlier
+# one failed.
+#
+#   run [STEP...]       cpp, python, sanitizer, bench; the default is all four
+#   run -- COMMAND...   any command, with the packed wheel installed
+set -uo pipefail
+cd "$(dirname "$0")"
+export BUFSRV_REQUIRE_GPU=${BUFSRV_REQUIRE_GPU:-1} PYTHONUNBUFFERED=1
+export PYTHONPATH=$PWD/site PATH=$PWD/bin:$PATH
+[[ -d site ]] || python3 -m pip install -q --no-index --no-deps --target site wheels/*.whl || exit
+
+failed=0
+step() { timeout 900 "$@" || { echo "FAILED: $*"; failed=1; }; }
+
+if [[ ${1:-} == -- ]]; then exec "${@:2}"; fi
+(($#)) || set -- cpp python sanitizer bench
+for name in "$@"; do
+  case $name in
+    cpp)
+      for program in bin/*_test; do step "$program" --gtest_brief=1; done
+      ;;
+    python)
+      step python3 -m pytest -q
+      ;;
+    sanitizer)
+      for tool in memcheck racecheck; do
+        BUFSRV_TEST_EFFORT=0.5 step compute-sanitizer --tool $tool --error-exitcode 1 \
+          bin/kernels_test --gtest_brief=1 --gtest_filter='*/OnGpu'
+      done
+      ;;
+    bench)
+      for program in sharing conversions calls cpu; do step python3 bench/$program.py; done
+      ;;
+    *)
+      echo "unknown step: $name" >&2
+      exit 2
+      ;;
+  esac
+done
+exit $failed

@@ -1,0 +1,75 @@
+#include "server/catalog.h"
+
+#include "common/status.h"
+
+namespace bufsrv::server {
+namespace {
+
+absl::Status NoSuchName(const std::string& name) {
+  return absl::NotFoundError(
+      absl::StrCat("nothing is named ", Quote(name), "; `bufsrv ls` shows the names"));
+}
+
+}  // namespace
+
+absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata) {
+  RETURN_IF_ERROR(CheckName(name));
+  RETURN_IF_ERROR(CheckMetadata(metadata));
+  absl::MutexLock lock(&mutex_);
+  const auto entry = std::make_shared<const Entry>(
+      Entry{std::move(view), name, counter_.Next(), std::move(metadata)});
+  entries_[name] = entry;
+  for (auto watcher = watchers_.lower_bound({name, 0});
+       watcher != watchers_.end() && watcher->first.first == name;) {
+    const bool satisfied = entry->version > watcher->second.newer_than;
+    if (satisfied) watcher->second.ready(entry);
+    watcher = satisfied ? watchers_.erase(watcher) : std::next(watcher);
+  }
+  return entry;
+}
+
+absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
+  RETURN_IF_ERROR(CheckName(name));
+  absl::MutexLock lock(&mutex_);
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return NoSuchName(name);
+  return found->second;
+}
+
+absl::Status Catalog::Delete(const std::string& name) {
+  RETURN_IF_ERROR(CheckName(name));
+  absl::MutexLock lock(&mutex_);
+  return entries_.erase(name) > 0 ? absl::OkStatus() : NoSuchName(name);
+}
+
+std::vector<EntryPtr> Catalog::List(const std::string& prefix, const std::string& after,
+                                    size_t limit) {
+  std::vector<EntryPtr> page;
+  absl::MutexLock lock(&mutex_);
+  for (auto entry = after < prefix ? entries_.lower_bound(prefix) : entries_.upper_bound(after);
+       entry != entries_.end() && entry->first.starts_with(prefix) && page.size() < limit;
+       ++entry) {
+    page.push_back(entry->second);
+  }
+  return page;
+}
+
+Catalog::WatchId Catalog::Watch(const std::string& name, uint64_t newer_than,
+                                std::function<void(EntryPtr)> ready) {
+  WatchId id = {name, counter_.Next()};
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = entries_.find(name);
+      found != entries_.end() && found->second->version > newer_than) {
+    ready(found->second);
+  } else {
+    watchers_.emplace(id, Watcher{newer_than, std::move(ready)});
+  }
+  return id;
+}
+
+void Catalog::Unwatch(const WatchId& id) {
+  absl::MutexLock lock(&mutex_);
+  watchers_.erase(id);
+}
+
+}  // namespace bufsrv::server

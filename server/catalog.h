@@ -1,0 +1,64 @@
+// Names, and the requests that wait for them.
+#ifndef BUFSRV_SERVER_CATALOG_H_
+#define BUFSRV_SERVER_CATALOG_H_
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/synchronization/mutex.h"
+#include "common/text.h"
+#include "server/allocator.h"
+
+namespace bufsrv::server {
+
+// An array in a block. The layout has been checked against the block's size.
+struct View {
+  std::shared_ptr<Block> block;
+  Layout layout;
+};
+
+// One version of a name.
+struct Entry {
+  View view;
+  std::string name;
+  uint64_t version;
+  Metadata metadata;
+};
+using EntryPtr = std::shared_ptr<const Entry>;
+
+// Thread-safe.
+class Catalog {
+ public:
+  explicit Catalog(Counter& counter) : counter_(counter) {}
+
+  absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata);
+  absl::StatusOr<EntryPtr> Find(const std::string& name);
+  absl::Status Delete(const std::string& name);
+  // Up to `limit` entries with the prefix, whose names come after `after`.
+  std::vector<EntryPtr> List(const std::string& prefix, const std::string& after, size_t limit);
+
+  // Calls `ready` once, now or later, with the name's first version above `newer_than`. It runs
+  // under the catalog's lock, so that after Unwatch() it is neither running nor to come.
+  using WatchId = std::pair<std::string, uint64_t>;
+  WatchId Watch(const std::string& name, uint64_t newer_than, std::function<void(EntryPtr)> ready);
+  void Unwatch(const WatchId& id);
+
+ private:
+  struct Watcher {
+    uint64_t newer_than;
+    std::function<void(EntryPtr)> ready;
+  };
+
+  Counter& counter_;
+  absl::Mutex mutex_;
+  absl::btree_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<WatchId, Watcher> watchers_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_CATALOG_H_

@@ -1,0 +1,94 @@
+#include "server/holds.h"
+
+#include <fcntl.h>
+
+#include "common/status.h"
+
+namespace bufsrv::server {
+namespace {
+
+absl::Status Ended(uint64_t session) {
+  return Unavailable("session ", session, " has ended, or was never opened");
+}
+
+}  // namespace
+
+uint64_t Holds::OpenSession(int pid) {
+  absl::MutexLock lock(&mutex_);
+  newest_session_ = counter_.Next();
+  sessions_[newest_session_].pid = pid;
+  return newest_session_;
+}
+
+size_t Holds::EndSession(uint64_t session) {
+  mutex_.Lock();
+  const auto ended = sessions_.extract(session);
+  mutex_.Unlock();
+  if (ended.empty()) return 0;
+  for (const auto& [id, block] : ended.mapped().holds) block->retire = true;
+  allocator_.ForgetSession(session);
+  return ended.mapped().holds.size();
+}
+
+absl::Status Holds::CheckSession(uint64_t session) {
+  absl::MutexLock lock(&mutex_);
+  return sessions_.contains(session) ? absl::OkStatus() : Ended(session);
+}
+
+absl::Status Holds::Grant(const Holder& holder, std::shared_ptr<Block> block) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = sessions_.find(holder.session);
+  if (found == sessions_.end()) return Ended(holder.session);
+  Session& session = found->second;
+  if (session.abandoned.erase(holder.hold) > 0 || session.holds.contains(holder.hold)) {
+    return Invalid("hold id ", holder.hold, " has been used before");
+  }
+  allocator_.NoteMapped(*block, holder.session);
+  session.holds.emplace(holder.hold, std::move(block));
+  return absl::OkStatus();
+}
+
+void Holds::Release(const Holder& holder) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = sessions_.find(holder.session);
+  if (found == sessions_.end() || found->second.holds.erase(holder.hold) > 0) return;
+  // Most abandoned requests never come to a grant, so only the newest are remembered.
+  constexpr size_t kRemembered = 1024;
+  absl::btree_set<uint64_t>& abandoned = found->second.abandoned;
+  abandoned.insert(holder.hold);
+  if (abandoned.size() > kRemembered) abandoned.erase(abandoned.begin());
+}
+
+Fd Holds::DescriptorOf(const Holder& holder) {
+  absl::MutexLock lock(&mutex_);
+  const auto session = sessions_.find(holder.session);
+  if (session == sessions_.end()) return {};
+  const auto hold = session->second.holds.find(holder.hold);
+  if (hold == session->second.holds.end() || hold->second->data() == nullptr) return {};
+  return Fd(fcntl(hold->second->extent.allocation->region->descriptor(), F_DUPFD_CLOEXEC, 0));
+}
+
+void Holds::ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit) {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [id, session] : sessions_) {
+    for (const auto& [hold, block] : session.holds) visit(id, session.pid, *block);
+  }
+}
+
+absl::flat_hash_map<uint64_t, absl::btree_set<int>> Holds::PidsByBlock() {
+  absl::flat_hash_map<uint64_t, absl::btree_set<int>> pids;
+  ForEach([&](uint64_t /*session*/, int pid, const Block& block) { pids[block.id].insert(pid); });
+  return pids;
+}
+
+int64_t Holds::session_count() {
+  absl::MutexLock lock(&mutex_);
+  return std::ssize(sessions_);
+}
+
+uint64_t Holds::newest_session() {
+  absl::MutexLock lock(&mutex_);
+  return newest_session_;
+}
+
+}  // namespace bufsrv::server

@@ -1,0 +1,64 @@
+// The clients, and the buffers that each holds.
+#ifndef BUFSRV_SERVER_HOLDS_H_
+#define BUFSRV_SERVER_HOLDS_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "common/fd.h"
+#include "server/allocator.h"
+
+namespace bufsrv::server {
+
+struct Holder {
+  uint64_t session;
+  uint64_t hold;
+};
+
+// Thread-safe.
+class Holds {
+ public:
+  Holds(Allocator& allocator, Counter& counter) : allocator_(allocator), counter_(counter) {}
+
+  uint64_t OpenSession(int pid);
+  // Releases what the session still holds, and marks that memory for retirement. Returns how many
+  // holds there were.
+  size_t EndSession(uint64_t session);
+  // Unavailable if the session has ended.
+  absl::Status CheckSession(uint64_t session);
+
+  absl::Status Grant(const Holder& holder, std::shared_ptr<Block> block);
+  // May come before the grant, from a client that gave up on its request. That grant then fails.
+  void Release(const Holder& holder);
+
+  // A copy of the memfd that the held buffer lies in. Invalid if there is none.
+  Fd DescriptorOf(const Holder& holder);
+
+  void ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit);
+  // For each block that is held, its holders' pids in order.
+  absl::flat_hash_map<uint64_t, absl::btree_set<int>> PidsByBlock();
+  int64_t session_count();
+  // Changes whenever a session opens.
+  uint64_t newest_session();
+
+ private:
+  struct Session {
+    int pid = 0;
+    absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> holds;
+    absl::btree_set<uint64_t> abandoned;
+  };
+
+  Allocator& allocator_;
+  Counter& counter_;
+  absl::Mutex mutex_;
+  absl::flat_hash_map<uint64_t, Session> sessions_ ABSL_GUARDED_BY(mutex_);
+  uint64_t newest_session_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_HOLDS_H_

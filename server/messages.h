@@ -1,0 +1,24 @@
+// Translates between the protocol's messages and the store's types.
+#ifndef BUFSRV_SERVER_MESSAGES_H_
+#define BUFSRV_SERVER_MESSAGES_H_
+
+#include "bufsrv/v1/bufsrv.pb.h"
+#include "server/store.h"
+
+namespace bufsrv::server {
+
+inline Holder ReadHolder(const v1::Holder& holder) {
+  return {holder.session_id(), holder.hold_id()};
+}
+absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source);
+absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
+absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first);
+
+// Every device in the store is one that the daemon sees, so this cannot fail.
+std::string NameOf(Device device);
+void Describe(const View& view, v1::Buffer& out);
+void Describe(const Entry& entry, v1::Buffer& out);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_MESSAGES_H_

@@ -1,0 +1,22 @@
+#ifndef BUFSRV_SERVER_RUNTIME_FOLDER_H_
+#define BUFSRV_SERVER_RUNTIME_FOLDER_H_
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/address.h"
+#include "common/fd.h"
+
+namespace bufsrv::server {
+
+// Makes the folder if need be, checks that it is this user's alone, locks it, and removes the
+// sockets that a dead daemon left. The lock lasts until the returned file is closed.
+absl::StatusOr<Fd> ClaimFolder(const Address& address);
+
+void RemoveSockets(const Address& address);
+
+// Whether the folder's daemon let go of it within `timeout`.
+bool AwaitUnclaimed(const Address& address, absl::Duration timeout);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_RUNTIME_FOLDER_H_

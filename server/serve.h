@@ -1,0 +1,22 @@
+// `bufsrv serve`: the life of the daemon's process.
+#ifndef BUFSRV_SERVER_SERVE_H_
+#define BUFSRV_SERVER_SERVE_H_
+
+#include "common/address.h"
+#include "server/store.h"
+
+namespace bufsrv::server {
+
+struct ServeOptions {
+  Store::Options store;
+  absl::Duration idle_exit = absl::InfiniteDuration();
+  bool detach = false;
+  bool supervised = false;
+};
+
+// Returns when the daemon has stopped. Call it before the process starts any thread.
+absl::Status Serve(const Address& address, ServeOptions options);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_SERVE_H_

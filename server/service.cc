@@ -1,0 +1,224 @@
+#include "server/service.h"
+
+#include "absl/container/flat_hash_set.h"
+#include "common/gpu.h"
+#include "common/rpc.h"
+#include "common/status.h"
+#include "common/wire.h"
+#include "server/byte_streams.h"
+#include "server/messages.h"
+
+namespace bufsrv::server {
+
+grpc::Status Service::Handle(absl::FunctionRef<absl::Status()> handler) {
+  catch_up_();
+  return ToGrpc(handler());
+}
+
+grpc::Status Service::Allocate(Context* context, const v1::AllocateRequest* request,
+                               v1::Buffer* response) {
+  return Handle([&]() -> absl::Status {
+    const Holder holder = ReadHolder(request->holder());
+    ASSIGN_OR_RETURN(const Layout layout, ReadShape(request->dtype(), request->shape()));
+    ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request->device()));
+    ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request->timeout_seconds()));
+    RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
+    ASSIGN_OR_RETURN(
+        const View view,
+        store_.Allocate(device, layout, {timeout, [&] { return context->IsCancelled(); }}));
+    if (request->zero()) RETURN_IF_ERROR(store_.Zero(view));
+    Describe(view, *response);
+    return store_.holds().Grant(holder, view.block);
+  });
+}
+
+grpc::Status Service::Publish(Context* /*context*/, const v1::PublishRequest* request,
+                              v1::PublishResponse* response) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(View view, ReadSource(store_, request->source()));
+    ASSIGN_OR_RETURN(
+        const EntryPtr entry,
+        store_.catalog().Publish(request->name(), std::move(view), FromWire(request->metadata())));
+    response->set_version(entry->version);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Delete(Context* /*context*/, const v1::DeleteRequest* request,
+                             v1::DeleteResponse* /*response*/) {
+  return Handle([&] { return store_.catalog().Delete(request->name()); });
+}
+
+grpc::Status Service::List(Context* /*context*/, const v1::ListRequest* request,
+                           grpc::ServerWriter<v1::ListResponse>* writer) {
+  return Handle([&] {
+    constexpr size_t kPageEntries = 500;
+    const auto holders = store_.holds().PidsByBlock();
+    for (std::string after;;) {
+      v1::ListResponse page;
+      for (const EntryPtr& entry : store_.catalog().List(request->prefix(), after, kPageEntries)) {
+        v1::ListResponse::Entry& out = *page.add_entries();
+        out.set_name(after = entry->name);
+        ToWire(entry->view.layout, *out.mutable_layout());
+        out.set_device(NameOf(entry->view.block->device));
+        out.set_version(entry->version);
+        if (const auto pids = holders.find(entry->view.block->id); pids != holders.end()) {
+          for (const int pid : pids->second) out.add_holders(pid);
+        }
+      }
+      if (page.entries().empty() || !writer->Write(page)) return absl::OkStatus();
+    }
+  });
+}
+
+grpc::Status Service::Stats(Context* /*context*/, const v1::StatsRequest* /*request*/,
+                            v1::StatsResponse* response) {
+  return Handle([&] {
+    absl::flat_hash_map<int, absl::flat_hash_set<uint64_t>> sessions;
+    store_.holds().ForEach([&](uint64_t session, int /*pid*/, const Block& block) {
+      sessions[block.device.index()].insert(session);
+    });
+    for (int index = -1; index < gpu::Count(); ++index) {
+      const Device device = index < 0 ? Device::Cpu() : Device::Cuda(index);
+      const Usage usage = store_.allocator().UsageOf(device);
+      v1::StatsResponse::Device& out = *response->add_devices();
+      out.set_device(NameOf(device));
+      out.set_buffers(usage.buffers);
+      out.set_clients(std::ssize(sessions[device.index()]));
+      out.set_used_bytes(usage.used_bytes);
+      out.set_retired_bytes(usage.retired_bytes);
+      out.set_reserved_bytes(usage.reserved_bytes);
+      out.set_limit_bytes(usage.limit_bytes);
+    }
+    response->set_clients(store_.holds().session_count());
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Share(Context* /*context*/, const v1::ShareRequest* request,
+                            v1::ShareResponse* response) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(View view, store_.Resolve({request->buffer_id()}));
+    response->set_ticket(store_.tickets().Issue(std::move(view.block)));
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Open(Context* /*context*/, const v1::OpenRequest* request,
+                           v1::Buffer* response) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
+    RETURN_IF_ERROR(store_.holds().Grant(ReadHolder(request->holder()), view.block));
+    store_.tickets().Redeem(request->ticket(), *view.block);
+    Describe(view, *response);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
+                                 v1::Buffer& response) {
+  if (const int most = stack ? kMaxStackSources : 1;
+      request.sources().empty() || request.sources_size() > most) {
+    return Invalid("there are ", request.sources_size(),
+                   " sources; there must be at least 1, and at most ", most);
+  }
+  if (!request.has_holder() && !request.has_name()) {
+    return Invalid("the result needs a holder or a name");
+  }
+  if (request.has_name()) RETURN_IF_ERROR(CheckName(request.name()));
+  if (request.has_holder())
+    RETURN_IF_ERROR(store_.holds().CheckSession(request.holder().session_id()));
+  std::vector<View> sources;
+  for (const v1::Source& source : request.sources()) {
+    ASSIGN_OR_RETURN(View view, ReadSource(store_, source));
+    sources.push_back(std::move(view));
+  }
+  ASSIGN_OR_RETURN(const Target target, ReadTarget(request, sources.front()));
+  ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
+  ASSIGN_OR_RETURN(View result, stack ? store_.Stack(sources, target, how)
+                                      : store_.Convert(sources.front(), target, how));
+
+  if (request.has_holder())
+    RETURN_IF_ERROR(store_.holds().Grant(ReadHolder(request.holder()), result.block));
+  if (request.has_name()) {
+    ASSIGN_OR_RETURN(const EntryPtr entry,
+                     store_.catalog().Publish(request.name(), std::move(result), {}));
+    Describe(*entry, response);
+  } else {
+    Describe(result, response);
+  }
+  // Nothing would keep the handle valid.
+  if (!request.has_holder()) response.clear_allocation();
+  return absl::OkStatus();
+}
+
+grpc::Status Service::Convert(Context* /*context*/, const v1::ConvertRequest* request,
+                              v1::Buffer* response) {
+  return Handle([&] { return MakeResult(*request, /*stack=*/false, *response); });
+}
+
+grpc::Status Service::Stack(Context* /*context*/, const v1::ConvertRequest* request,
+                            v1::Buffer* response) {
+  return Handle([&] { return MakeResult(*request, /*stack=*/true, *response); });
+}
+
+grpc::Status Service::Copy(Context* /*context*/, const v1::CopyRequest* request,
+                           v1::CopyResponse* /*response*/) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const View src, ReadSource(store_, request->source()));
+    ASSIGN_OR_RETURN(const View dst, ReadSource(store_, request->destination()));
+    ASSIGN_OR_RETURN(const Conversion how, FromWire(request->conversion()));
+    return store_.Copy(AsOperand(src), AsOperand(dst), how);
+  });
+}
+
+grpc::Status Service::Read(Context* /*context*/, const v1::ReadRequest* request,
+                           grpc::ServerWriter<v1::ReadResponse>* writer) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
+    v1::ReadResponse response;
+    Describe(view, *response.mutable_buffer());
+    response.mutable_buffer()->clear_allocation();
+    return ReadBytes(store_, view, [&](std::string bytes) {
+      response.set_data(std::move(bytes));
+      const bool sent = writer->Write(response);
+      response.Clear();
+      return sent;
+    });
+  });
+}
+
+grpc::Status Service::Write(Context* context, grpc::ServerReader<v1::WriteRequest>* reader,
+                            v1::PublishResponse* response) {
+  return Handle([&]() -> absl::Status {
+    v1::WriteRequest request;
+    if (!reader->Read(&request) || !request.has_header()) {
+      return Invalid("the first message needs a header");
+    }
+    const v1::WriteRequest::Header header = request.header();
+    Metadata metadata = FromWire(header.metadata());
+    RETURN_IF_ERROR(CheckName(header.name()));
+    RETURN_IF_ERROR(CheckMetadata(metadata));
+    ASSIGN_OR_RETURN(const Layout layout, ReadShape(header.dtype(), header.shape()));
+    ASSIGN_OR_RETURN(const Device device, DeviceFromWire(header.device()));
+    ASSIGN_OR_RETURN(View view, store_.Allocate(device, layout, {}));
+    ByteWriter bytes(store_, view);
+    do {
+      RETURN_IF_ERROR(bytes.Append(*request.mutable_data()));
+    } while (reader->Read(&request));
+    RETURN_IF_ERROR(bytes.CheckFull());
+    if (context->IsCancelled()) return absl::CancelledError();
+    ASSIGN_OR_RETURN(const EntryPtr entry,
+                     store_.catalog().Publish(header.name(), std::move(view), std::move(metadata)));
+    response->set_version(entry->version);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Stop(Context* /*context*/, const v1::StopRequest* /*request*/,
+                           v1::StopResponse* /*response*/) {
+  stop_();
+  return grpc::Status::OK;
+}
+
+}  // namespace bufsrv::server

@@ -1,0 +1,157 @@
+#include "server/session_server.h"
+
+#include <poll.h>
+#include <spdlog/spdlog.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+#include <cerrno>
+#include <random>
+
+#include "common/status.h"
+
+namespace bufsrv::server {
+namespace {
+
+constexpr uint64_t kListener = 0;  // no session has this id
+
+uint64_t RandomId() {
+  std::random_device random;
+  return uint64_t{random()} << 32 | random();
+}
+
+}  // namespace
+
+SessionServer::SessionServer(Store& store)
+    : store_(store),
+      daemon_id_(RandomId()),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      stop_(eventfd(0, EFD_CLOEXEC)),
+      spare_(eventfd(0, EFD_CLOEXEC)) {
+  store_.allocator().SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
+    v1::SessionMessage message;
+    message.mutable_unmap()->set_allocation_id(allocation);
+    message.mutable_unmap()->set_urgent(urgent);
+    absl::MutexLock lock(&mutex_);
+    Send(session, message);
+  });
+}
+
+SessionServer::~SessionServer() {
+  store_.allocator().SetNotify(nullptr);
+  eventfd_write(stop_.get(), 1);
+  if (thread_.joinable()) thread_.join();
+}
+
+absl::Status SessionServer::Start(const Address& address) {
+  absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(listener_, SessionSocket::Listen(address));
+  if (!stop_.valid() || !Poll(EPOLL_CTL_ADD, listener_.get(), kListener, false)) {
+    return SystemError(errno, "epoll");
+  }
+  thread_ = std::thread([this] { Run(); });
+  return absl::OkStatus();
+}
+
+void SessionServer::Run() {
+  std::array<pollfd, 2> fds = {{{epoll_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
+  while (fds[1].revents == 0) {
+    if (poll(fds.data(), fds.size(), -1) > 0) CatchUp();
+  }
+}
+
+void SessionServer::CatchUp() {
+  absl::MutexLock lock(&mutex_);
+  std::array<epoll_event, 64> events;
+  // epoll takes the ready sockets in turn, so this many rounds reach them all.
+  for (size_t rounds = sockets_.size() / events.size() + 1; rounds > 0; --rounds) {
+    const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+    for (int i = 0; i < ready; ++i) {
+      const uint64_t session = events[i].data.u64;
+      if (session == kListener) {
+        Accept();
+        continue;
+      }
+      SessionSocket& socket = *sockets_.at(session);
+      if ((events[i].events & EPOLLOUT) != 0 && socket.Flush()) {
+        Poll(EPOLL_CTL_MOD, socket.fd(), session, false);
+      }
+      if (Serve(session, socket)) continue;
+      if (const size_t held = store_.holds().EndSession(session); held > 0) {
+        spdlog::info("pid {} ended while it held {} buffers", socket.Peer().pid, held);
+      }
+      sockets_.erase(session);
+    }
+    if (ready < static_cast<int>(events.size())) break;
+  }
+}
+
+void SessionServer::Accept() {
+  const auto accept_one = [listener = listener_.get()] {
+    return Fd(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  };
+  Fd fd = accept_one();
+  if (!fd.valid()) {
+    if (errno != EMFILE && errno != ENFILE) return;
+    spdlog::warn("refused a client: the daemon has run out of file descriptors");
+    spare_ = Fd();
+    accept_one();
+    spare_ = Fd(eventfd(0, EFD_CLOEXEC));
+    return;
+  }
+  auto socket = std::make_unique<SessionSocket>(std::move(fd));
+  const ucred peer = socket->Peer();
+  v1::SessionMessage message;
+  if (peer.uid != geteuid() && peer.uid != 0) {
+    message.set_refused(
+        absl::StrCat("the daemon serves uid ", geteuid(), " and not uid ", peer.uid));
+    socket->Send(message);
+    return;
+  }
+  const uint64_t session = store_.holds().OpenSession(peer.pid);
+  if (!Poll(EPOLL_CTL_ADD, socket->fd(), session, false)) {
+    store_.holds().EndSession(session);
+    return;
+  }
+  sockets_.emplace(session, std::move(socket));
+  message.mutable_welcome()->set_session_id(session);
+  message.mutable_welcome()->set_daemon_id(daemon_id_);
+  Send(session, message);
+}
+
+bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {
+  // More than a socket holds, so that this catches up, but no client can keep us here.
+  constexpr int kMaxMessages = 4096;
+  v1::SessionMessage message;
+  for (int i = 0; i < kMaxMessages; ++i) {
+    Fd ignored;
+    const absl::StatusOr<bool> received = socket.Receive(message, ignored);
+    if (!received.value_or(false)) return received.ok();
+    if (message.has_release()) {
+      store_.holds().Release({session, message.release()});
+    } else if (message.has_unmapped()) {
+      store_.allocator().NoteUnmapped(message.unmapped(), session);
+    } else if (message.has_map()) {
+      const uint64_t hold = message.map();
+      message.set_descriptor_of(hold);
+      Send(session, message, store_.holds().DescriptorOf({session, hold}));
+    }
+  }
+  return true;
+}
+
+void SessionServer::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+  const auto found = sockets_.find(session);
+  if (found != sockets_.end() && !found->second->Send(message, std::move(descriptor))) {
+    Poll(EPOLL_CTL_MOD, found->second->fd(), session, true);
+  }
+}
+
+bool SessionServer::Poll(int operation, int fd, uint64_t key, bool writing) const {
+  epoll_event event = {.events = EPOLLIN | (writing ? uint32_t{EPOLLOUT} : 0),
+                       .data = {.u64 = key}};
+  return epoll_ctl(epoll_.get(), operation, fd, &event) == 0;
+}
+
+}  // namespace bufsrv::server

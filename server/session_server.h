@@ -1,0 +1,48 @@
+// The daemon's end of every session socket.
+#ifndef BUFSRV_SERVER_SESSION_SERVER_H_
+#define BUFSRV_SERVER_SESSION_SERVER_H_
+
+#include <memory>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "common/session_socket.h"
+#include "server/store.h"
+
+namespace bufsrv::server {
+
+// Thread-safe.
+class SessionServer {
+ public:
+  explicit SessionServer(Store& store);
+  // Ends every session.
+  ~SessionServer();
+
+  absl::Status Start(const Address& address);
+  // Handles every message that has been sent so far.
+  void CatchUp();
+
+ private:
+  void Run();
+  void Accept() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // False if the session has ended.
+  bool Serve(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor = Fd())
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Poll(int operation, int fd, uint64_t key, bool writing) const;
+
+  Store& store_;
+  const uint64_t daemon_id_;
+  Fd epoll_;
+  Fd stop_;
+  absl::Mutex mutex_;
+  Fd listener_ ABSL_GUARDED_BY(mutex_);
+  Fd spare_ ABSL_GUARDED_BY(mutex_);  // closed to make room for refusing a client
+  absl::flat_hash_map<uint64_t, std::unique_ptr<SessionSocket>> sockets_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_SESSION_SERVER_H_

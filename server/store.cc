@@ -1,0 +1,147 @@
+#include "server/store.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_join.h"
+#include "common/gpu.h"
+#include "common/status.h"
+
+namespace bufsrv::server {
+namespace {
+
+std::string Largest(std::vector<std::pair<int64_t, std::string>> sizes) {
+  if (sizes.empty()) return "none";
+  const auto shown = sizes.begin() + std::min<int64_t>(std::ssize(sizes), 5);
+  std::partial_sort(sizes.begin(), shown, sizes.end(), std::greater());
+  return absl::StrJoin(sizes.begin(), shown, ", ", [](std::string* out, const auto& item) {
+    absl::StrAppend(out, item.second, " (", FormatBytes(item.first), ")");
+  });
+}
+
+}  // namespace
+
+Store::Store(Options options)
+    : options_(std::move(options)),
+      counter_(options_.counter_file),
+      allocator_(options_.memory, counter_),
+      catalog_(counter_),
+      holds_(allocator_, counter_),
+      tickets_(options_.ticket_ttl, counter_) {}
+
+absl::StatusOr<View> Store::Resolve(const Source& source) {
+  std::optional<View> view;
+  if (const auto* name = std::get_if<std::string>(&source.buffer)) {
+    ASSIGN_OR_RETURN(const EntryPtr entry, catalog_.Find(*name));
+    view = entry->view;
+  } else if (const auto block = allocator_.Find(std::get<uint64_t>(source.buffer))) {
+    view = View{block, block->layout};
+  } else {
+    return absl::NotFoundError(
+        "the buffer is gone: nothing holds it, and any reference to it has been opened before or"
+        " has expired (see --ticket-ttl)");
+  }
+  if (source.layout) {
+    const auto [begin, end] = source.layout->extent();
+    if (begin < 0 || end > view->block->layout.nbytes()) {
+      return Invalid("the view covers bytes ", begin, " to ", end, " of a buffer that has ",
+                     view->block->layout.nbytes());
+    }
+    view->layout = *source.layout;
+  }
+  return *std::move(view);
+}
+
+absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout,
+                                     const Patience& patience) {
+  absl::StatusOr<std::shared_ptr<Block>> block = allocator_.Allocate(device, layout, patience);
+  if (block.ok()) return View{*std::move(block), layout};
+  const absl::Status& status = block.status();
+  if (absl::IsUnavailable(status)) return Watch(status);
+  return absl::Status(status.code(), absl::StrCat(status.message(), ". ", DescribeHolders(device)));
+}
+
+std::string Store::DescribeHolders(Device device) {
+  std::vector<std::pair<int64_t, std::string>> names;
+  for (const EntryPtr& entry : catalog_.List("", "", SIZE_MAX)) {
+    const Block& block = *entry->view.block;
+    if (block.device == device) names.emplace_back(block.extent.size, Quote(entry->name));
+  }
+  absl::flat_hash_set<std::pair<int, uint64_t>> counted;
+  absl::flat_hash_map<int, int64_t> held;
+  holds_.ForEach([&](uint64_t /*session*/, int pid, const Block& block) {
+    if (block.device == device && counted.emplace(pid, block.id).second)
+      held[pid] += block.extent.size;
+  });
+  std::vector<std::pair<int64_t, std::string>> pids;
+  pids.reserve(held.size());
+  for (const auto& [pid, bytes] : held) pids.emplace_back(bytes, absl::StrCat("pid ", pid));
+  return absl::StrCat("Largest names: ", Largest(std::move(names)),
+                      ". Largest holders: ", Largest(std::move(pids)));
+}
+
+absl::Status Store::Zero(const View& view) {
+  const Block& block = *view.block;
+  if (block.data() == nullptr) return absl::OkStatus();
+  return Watch(kernels::Zero(block.data(), block.extent.size, block.device));
+}
+
+absl::StatusOr<View> Store::AllocateResult(const View& source, absl::Span<const int64_t> shape,
+                                           const Target& target, const Conversion& how) {
+  ASSIGN_OR_RETURN(const Layout layout,
+                   Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
+  RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
+  return Allocate(target.device.value_or(source.block->device), layout, {});
+}
+
+absl::StatusOr<View> Store::Convert(const View& source, const Target& target,
+                                    const Conversion& how) {
+  ASSIGN_OR_RETURN(View result, AllocateResult(source, source.layout.shape(), target, how));
+  RETURN_IF_ERROR(Copy(AsOperand(source), AsOperand(result), how));
+  return result;
+}
+
+absl::StatusOr<View> Store::Stack(absl::Span<const View> sources, const Target& target,
+                                  const Conversion& how) {
+  if (sources.empty()) return Invalid("there is nothing to stack");
+  const Layout& first = sources.front().layout;
+  std::vector<kernels::Operand> operands;
+  operands.reserve(sources.size());
+  for (const View& source : sources) {
+    if (source.layout.shape() != first.shape()) {
+      return Invalid("source ", operands.size(), " has the shape ",
+                     FormatDims(source.layout.shape()), " and source 0 has ",
+                     FormatDims(first.shape()));
+    }
+    if (source.layout.dtype() != first.dtype() && !target.dtype) {
+      return Invalid("source ", operands.size(), " is ", DTypeName(source.layout.dtype()),
+                     " and source 0 is ", DTypeName(first.dtype()), "; name the result's dtype");
+    }
+    operands.push_back(AsOperand(source));
+  }
+  Dims shape = first.shape();
+  shape.insert(shape.begin(), std::ssize(sources));
+  ASSIGN_OR_RETURN(View result, AllocateResult(sources.front(), shape, target, how));
+  RETURN_IF_ERROR(Watch(kernels::Stack(operands, AsOperand(result), how)));
+  return result;
+}
+
+absl::Status Store::Copy(const kernels::Operand& src, const kernels::Operand& dst,
+                         const Conversion& how) {
+  return Watch(kernels::Copy(src, dst, how));
+}
+
+absl::Status Store::Watch(absl::Status status) const {
+  if (!absl::IsUnavailable(status) || !gpu::Active()) return status;
+  for (int index = 0; index < gpu::Count(); ++index) {
+    if (!gpu::HasPrimaryContext(index)) continue;
+    // A context that has failed gives its error to every later call.
+    const auto scope = gpu::Scope::Enter(index);
+    if (!scope.ok() || gpu::driver().ctx_synchronize() != CUDA_SUCCESS)
+      options_.on_gpu_failure(status);
+  }
+  return status;
+}
+
+}  // namespace bufsrv::server

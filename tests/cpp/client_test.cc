@@ -1,0 +1,185 @@
+// The C++ library against a real daemon, in another process.
+#include "bufsrv/client.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <filesystem>
+#include <future>
+#include <numeric>
+
+#include "absl/time/clock.h"
+#include "tests/cpp/support.h"
+
+namespace bufsrv::test {
+namespace {
+
+using absl::StatusCode;
+using testing::ElementsAre;
+
+// The bufsrv program that lies beside the test.
+class Daemon {
+ public:
+  explicit Daemon(std::string folder) {
+    std::string program =
+        std::filesystem::read_symlink("/proc/self/exe").replace_filename("bufsrv");
+    std::string words[] = {"serve", "--memory-limit=64M", "--pool-ttl=20ms", "--address"};
+    char* arguments[] = {program.data(),  words[0].data(), words[1].data(), words[2].data(),
+                         words[3].data(), folder.data(),   nullptr};
+    EXPECT_EQ(posix_spawn(&pid_, arguments[0], nullptr, nullptr, arguments, environ), 0);
+    EXPECT_TRUE(Eventually([&] { return Client::Connect({folder}).ok(); }));
+  }
+  // A sanitizer's finding in the daemon shows as its exit status.
+  ~Daemon() {
+    if (pid_ > 0) {
+      EXPECT_EQ(End(SIGTERM), 0);
+    }
+  }
+
+  int End(int signal) {
+    int status = 0;
+    kill(pid_, signal);
+    waitpid(std::exchange(pid_, 0), &status, 0);
+    return status;
+  }
+
+ private:
+  pid_t pid_ = 0;
+};
+
+class ClientTest : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override {
+    if (GetParam()) HaveGpu();
+  }
+  ~ClientTest() override { std::filesystem::remove_all(folder_); }
+
+  static std::string MakeFolder() {
+    std::string path = "/tmp/bufsrv-test-XXXXXX";
+    return mkdtemp(path.data());
+  }
+
+  Buffer Put(const std::vector<int32_t>& values, PutOptions options = {}) {
+    options.device = device_;
+    const Layout layout = Must(Layout::Contiguous(DType::kInt32, {std::ssize(values)}));
+    return Must(client_.Put(Must(Array::Wrap(values.data(), layout, Device::Cpu())), options));
+  }
+
+  static std::vector<int32_t> Read(const Array& array) {
+    std::vector<int32_t> values(array.layout().elements());
+    const Layout layout = Must(Layout::Contiguous(DType::kInt32, array.shape()));
+    EXPECT_OK(Copy(array, Must(Array::Wrap(values.data(), layout, Device::Cpu()))));
+    return values;
+  }
+
+  Usage Total() { return Must(client_.GetStats()).total; }
+
+  const Device device_ = GetParam() ? Device::Cuda(0) : Device::Cpu();
+  const std::string folder_ = MakeFolder();
+  Daemon daemon_{folder_};
+  Client client_ = Must(Client::Connect({folder_}));
+};
+
+TEST_P(ClientTest, PutsGetsAndConverts) {
+  const uint64_t version =
+      Put({1, 2, 3, 4, 5, 6}, {.name = "x", .metadata = {{"k", "v"}}}).version();
+  const Buffer buffer = Must(client_.Get("x"));
+  EXPECT_EQ(buffer.version(), version);
+  EXPECT_EQ(buffer.metadata().at("k"), "v");
+  EXPECT_EQ(buffer.device(), device_);
+  EXPECT_EQ(buffer.GetIpcHandle().ok(), device_.is_gpu());
+
+  const Buffer turned = Must(Must(buffer.Reshape({2, -1})).Permute({1, 0}));
+  const Buffer result = Must(
+      client_.Convert(turned, {.dtype = DType::kFloat16, .how = {.scale = {1, 10}, .axis = 1}}));
+  EXPECT_THAT(Read(result), ElementsAre(1, 40, 2, 50, 3, 60));
+  EXPECT_THAT(Read(Must(client_.Stack({Must(result.Index({0})), Must(result.Index({-1}))}))),
+              ElementsAre(1, 40, 3, 60));
+  ASSERT_OK(client_.Copy(Must(buffer.Index({Range{.step = -1}})), "x"));
+  EXPECT_THAT(Read(buffer), ElementsAre(6, 5, 4, 3, 2, 1));
+  EXPECT_THAT(Must(client_.List()).at(0).holders, ElementsAre(getpid()));
+}
+
+TEST_P(ClientTest, AViewOutlivesItsBufferItsNameAndItsClient) {
+  Buffer buffer = Put({1, 2, 3}, {.name = "x"});
+  const Array tail = Must(buffer.Index({Range{.start = 1}}));
+  buffer.Close();
+  EXPECT_EQ(buffer.data(), nullptr);
+  EXPECT_THAT(buffer.Publish("y"),
+              Fails(StatusCode::kInvalidArgument, "publish: the buffer is closed"));
+  ASSERT_OK(client_.Delete("x"));
+  client_.Close();
+  client_ = Must(Client::Connect({folder_}));
+  Put({7, 7, 7});
+  EXPECT_THAT(Read(tail), ElementsAre(2, 3));
+}
+
+TEST_P(ClientTest, AReferenceOpensOnceItsBufferIsGone) {
+  const std::string reference = Must(Put({5}).Share());
+  EXPECT_THAT(Read(Must(Buffer::Open(reference))), ElementsAre(5));
+  EXPECT_TRUE(Eventually([&] { return Total().reserved_bytes == 0; }));
+  EXPECT_THAT(Buffer::Open(reference), Fails(StatusCode::kNotFound, "gone"));
+}
+
+TEST_P(ClientTest, EachFailureHasItsCode) {
+  EXPECT_THAT(client_.Get("x"), Fails(StatusCode::kNotFound, "'x'"));
+  EXPECT_THAT(client_.Get("\xFF"), Fails(StatusCode::kInvalidArgument, "not UTF-8"));
+  EXPECT_THAT(client_.Get("x", {absl::Milliseconds(5)}),
+              Fails(StatusCode::kDeadlineExceeded, "5ms"));
+  EXPECT_THAT(client_.Zeros({1 << 30}, DType::kUint8, {device_}),
+              Fails(StatusCode::kResourceExhausted, "1.0 GiB"));
+  EXPECT_THAT(client_.Empty({1}, DType::kUint8, {Device::Cuda(63)}),
+              Fails(StatusCode::kUnavailable, "no GPU 63"));
+  EXPECT_THAT(Client::Connect({folder_ + "/none"}), Fails(StatusCode::kUnavailable, "no daemon"));
+}
+
+TEST_P(ClientTest, TheDaemonsDeathEndsAWaitAndTheNextCallReconnects) {
+  const Buffer old = Put({1}, {.name = "x"});
+  auto waiting = std::async(std::launch::async,
+                            [&] { return client_.Get("never", {absl::InfiniteDuration()}); });
+  absl::SleepFor(absl::Milliseconds(50));
+  daemon_.End(SIGKILL);
+  EXPECT_THAT(waiting.get(), Fails(StatusCode::kUnavailable, "get: "));
+  const Daemon restarted(folder_);
+  EXPECT_GT(Put({2}, {.name = "x"}).version(), old.version());
+  EXPECT_THAT(Read(old), ElementsAre(1));
+}
+
+TEST_P(ClientTest, TheDaemonStopsCleanlyUnderWaitingCalls) {
+  const Buffer held = Must(client_.Empty({64 << 20}, DType::kUint8, {device_}));
+  auto get = std::async(std::launch::async,
+                        [&] { return client_.Get("never", {absl::InfiniteDuration()}); });
+  auto empty = std::async(std::launch::async, [&] {
+    return client_.Empty({1}, DType::kUint8, {device_, absl::InfiniteDuration()});
+  });
+  absl::SleepFor(absl::Milliseconds(100));
+  EXPECT_EQ(daemon_.End(SIGTERM), 0);
+  EXPECT_EQ(get.get().status().code(), StatusCode::kUnavailable);
+  EXPECT_EQ(empty.get().status().code(), StatusCode::kUnavailable);
+}
+
+TEST_P(ClientTest, ThreadsShareAClient) {
+  std::vector<std::future<void>> threads;
+  threads.reserve(6);
+  for (int32_t thread = 0; thread < 6; ++thread) {
+    threads.push_back(std::async(std::launch::async, [this, thread] {
+      const std::string name = std::to_string(thread);
+      for (int32_t round = 0; round < Rounds(40); ++round) {
+        std::vector<int32_t> values(1 + round * 7919 % 600000);
+        std::iota(values.begin(), values.end(), thread + round);
+        Put(values, {.name = name});
+        ASSERT_EQ(Read(Must(client_.Convert(name, {.device = device_}))), values);
+        ASSERT_OK(client_.Delete(name));
+      }
+    }));
+  }
+  for (std::future<void>& thread : threads) thread.get();
+  EXPECT_TRUE(Eventually([&] { return Total().reserved_bytes == 0; }));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ClientTest, testing::Bool(),
+                         [](const auto& info) { return info.param ? "OnGpu" : "Cpu"; });
+
+}  // namespace
+}  // namespace bufsrv::test

@@ -1,0 +1,183 @@
+// The daemon's rules, without a socket.
+#include "server/store.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <future>
+#include <random>
+
+#include "absl/time/clock.h"
+#include "tests/cpp/support.h"
+
+namespace bufsrv::test {
+namespace {
+
+using absl::StatusCode;
+using server::Store;
+using server::Usage;
+using server::View;
+
+constexpr int64_t kMib = 1 << 20;
+constexpr Device kCpu = Device::Cpu();
+
+// Host memory that fails on request.
+class FlakyMemory : public MemorySource {
+ public:
+  explicit FlakyMemory(std::function<absl::Status()> fault) : fault_(std::move(fault)) {}
+
+  absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
+    if (absl::Status status = fault_(); !status.ok()) return status;
+    return host_->Allocate(bytes);
+  }
+  int64_t DefaultLimit() override { return host_->DefaultLimit(); }
+  int64_t FreeBytes() override { return host_->FreeBytes(); }
+
+ private:
+  const std::function<absl::Status()> fault_;
+  const std::unique_ptr<MemorySource> host_ = HostMemory();
+};
+
+absl::StatusOr<View> Allocate(Store& store, int64_t bytes, absl::Duration timeout = {}) {
+  return store.Allocate(kCpu, Must(Layout::Contiguous(DType::kUint8, {bytes})), {timeout});
+}
+
+Usage UsageOf(Store& store) { return store.allocator().UsageOf(kCpu); }
+
+TEST(AllocatorTest, RandomUseNeverOverlapsAndEndsWhereItBegan) {
+  for (int seed = 0; seed < Rounds(10); ++seed) {
+    std::mt19937 random(seed);
+    const auto open = [&](Device) {
+      return std::make_unique<FlakyMemory>([&] {
+        return random() % 8 == 0 ? absl::ResourceExhaustedError("injected") : absl::OkStatus();
+      });
+    };
+    Store store(
+        {.memory = {
+             .limit_bytes = 64 * kMib, .pool_ttl = absl::Milliseconds(1), .open_source = open}});
+    std::map<const std::byte*, View> live;
+    int64_t used = 0;
+    for (int step = 0; step < 3000; ++step) {
+      if (!live.empty() && random() % 2 == 0) {
+        const auto victim = std::next(live.begin(), static_cast<int>(random() % live.size()));
+        victim->second.block->retire = random() % 20 == 0;
+        used -= victim->second.block->extent.size;
+        live.erase(victim);
+      } else if (const auto view =
+                     Allocate(store, 1 + static_cast<int64_t>(random() % (64 << random() % 18)));
+                 view.ok()) {
+        const std::byte* data = view->block->data();
+        ASSERT_EQ(reinterpret_cast<uintptr_t>(data) % 256, 0);
+        const auto after = live.lower_bound(data);
+        ASSERT_TRUE(after == live.end() || data + view->layout.nbytes() <= after->first);
+        ASSERT_TRUE(after == live.begin() ||
+                    std::prev(after)->first + std::prev(after)->second.layout.nbytes() <= data);
+        used += (view->layout.nbytes() + 255) / 256 * 256;
+        live.emplace(data, *view);
+      } else {
+        ASSERT_THAT(view, Fails(StatusCode::kResourceExhausted, "no room"));
+      }
+      const Usage usage = UsageOf(store);
+      ASSERT_EQ(usage.buffers, live.size());
+      ASSERT_EQ(usage.used_bytes, used);
+      ASSERT_LE(usage.used_bytes + usage.retired_bytes, usage.reserved_bytes);
+      ASSERT_LE(usage.reserved_bytes, usage.limit_bytes);
+    }
+    live.clear();
+    ASSERT_TRUE(Eventually([&] { return UsageOf(store).reserved_bytes == 0; }));
+    ASSERT_EQ(UsageOf(store).retired_bytes, 0);
+  }
+}
+
+TEST(AllocatorTest, SmallBuffersFillASlabAndTheirGapsMerge) {
+  Store store({});
+  std::vector<View> views;
+  views.reserve(2048);
+  for (int i = 0; i < 2048; ++i) views.push_back(Must(Allocate(store, 1024)));
+  const std::byte* second = views[1].block->data();
+  std::shuffle(views.begin() + 1, views.end() - 1, std::mt19937(views.size()));
+  views.erase(views.begin() + 1, views.end() - 1);
+  EXPECT_EQ(Must(Allocate(store, kMib)).block->data(), second);
+  EXPECT_EQ(UsageOf(store).reserved_bytes, 2 * kMib);
+}
+
+TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
+  Store store({.memory = {.limit_bytes = 4 * kMib,
+                          .pool_ttl = absl::Milliseconds(1),
+                          .unmap_wait = absl::Milliseconds(100)}});
+  std::atomic<int> calm = 0;
+  std::atomic<int> urgent = 0;
+  store.allocator().SetNotify(
+      [&](uint64_t, uint64_t, bool is_urgent) { ++(is_urgent ? urgent : calm); });
+  const uint64_t answering = store.holds().OpenSession(1);
+  const uint64_t dying = store.holds().OpenSession(2);
+  uint64_t allocation = 0;
+  {
+    const View view = Must(Allocate(store, 4 * kMib));
+    allocation = view.block->extent.allocation->id;
+    for (const uint64_t session : {answering, dying}) {
+      ASSERT_OK(store.holds().Grant({session, 1}, view.block));
+      store.holds().Release({session, 1});
+    }
+  }
+  ASSERT_TRUE(Eventually([&] { return calm == 2; }));
+  store.allocator().NoteUnmapped(allocation, answering);
+  EXPECT_THAT(Allocate(store, 1), Fails(StatusCode::kResourceExhausted, "yet to unmap"));
+  EXPECT_TRUE(Eventually([&] { return urgent == 1; }));
+  EXPECT_EQ(UsageOf(store).reserved_bytes, 4 * kMib);
+
+  auto waiting =
+      std::async(std::launch::async, [&] { return Allocate(store, 4 * kMib, absl::Seconds(30)); });
+  store.holds().EndSession(dying);
+  EXPECT_NE(Must(waiting.get()).block->extent.allocation->id, allocation);
+  store.allocator().SetNotify(nullptr);
+}
+
+TEST(HoldsTest, AReleaseThatOvertakesItsGrantLeaksNothing) {
+  Store store({});
+  const uint64_t session = store.holds().OpenSession(1);
+  store.holds().Release({session, 7});
+  EXPECT_FALSE(store.holds().Grant({session, 7}, Must(Allocate(store, 1)).block).ok());
+  EXPECT_EQ(UsageOf(store).buffers, 0);
+}
+
+TEST(HoldsTest, ADeadSessionIsRefused) {
+  Store store({});
+  const uint64_t session = store.holds().OpenSession(1);
+  ASSERT_OK(store.holds().Grant({session, 1}, Must(Allocate(store, 1)).block));
+  EXPECT_EQ(store.holds().EndSession(session), 1);
+  EXPECT_THAT(store.holds().Grant({session, 2}, Must(Allocate(store, 1)).block),
+              Fails(StatusCode::kUnavailable, "has ended"));
+  EXPECT_EQ(UsageOf(store).buffers, 0);
+}
+
+TEST(CatalogTest, AWatcherSeesTheFirstNewerVersionOnce) {
+  Store store({});
+  server::Catalog& catalog = store.catalog();
+  const auto publish = [&](const char* name) {
+    return Must(catalog.Publish(name, Must(Allocate(store, 1)), {}))->version;
+  };
+  const uint64_t first = publish("x");
+  std::vector<uint64_t> seen;
+  const auto note = [&](const server::EntryPtr& entry) { seen.push_back(entry->version); };
+  catalog.Watch("x", 0, note);
+  catalog.Watch("x", first, note);
+  catalog.Unwatch(catalog.Watch("x", first, note));
+  publish("xy");
+  const uint64_t second = publish("x");
+  publish("x");
+  EXPECT_THAT(seen, testing::ElementsAre(first, second));
+}
+
+TEST(CounterTest, NumbersGrowAcrossARestartWithTheClockSetBack) {
+  const Fd file(memfd_create("counter", 0));
+  const std::string next_year =
+      std::to_string(absl::ToUnixMicros(absl::Now() + absl::Hours(24 * 365)));
+  ASSERT_EQ(write(file.get(), next_year.data(), next_year.size()), next_year.size());
+  const uint64_t before = server::Counter(file.get()).Next();
+  EXPECT_GT(before, std::stoull(next_year));
+  EXPECT_GT(server::Counter(file.get()).Next(), before);
+}
+
+}  // namespace
+}  // namespace bufsrv::test

@@ -1,0 +1,85 @@
+import os
+import shutil
+import sys
+import tempfile
+
+import pytest
+from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, Child
+
+import bufsrv
+
+# Before JAX is imported, or it takes most of the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAVE_GPU:
+        if REQUIRE_GPU:
+            pytest.fail("BUFSRV_REQUIRE_GPU=1, and there is no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with bufsrv.Server() as server:
+        yield server
+
+
+@pytest.fixture
+def client(shared_server):
+    """A client of a daemon that tests share, so that it makes its CUDA context once."""
+    with bufsrv.connect(shared_server.address) as client:
+        yield client
+    with bufsrv.connect(shared_server.address) as client:
+        for item in client.list():
+            client.delete(item.name)
+
+
+@pytest.fixture
+def serve():
+    """Starts a daemon of the test's own, and returns it with a client."""
+    servers = []
+
+    def start(address=None, **flags):
+        servers.append(bufsrv.Server(address, **flags))
+        return servers[-1], bufsrv.connect(servers[-1].address)
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def spawn():
+    """Runs Python code in a new process, with `client` connected to an address."""
+    children = []
+
+    def start(address, code, **options):
+        children.append(Child(address, code, **options))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+
+
+@pytest.fixture
+def folder():
+    """Unlike tmp_path, short enough for a Unix socket."""
+    path = tempfile.mkdtemp(prefix="bufsrv-test-")
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture(scope="session")
+def raw_example():
+    """examples/raw_grpc.py, whose message classes the protocol's tests use too."""
+    sys.path.insert(0, str(ROOT / "examples"))
+    import raw_grpc
+
+    return raw_grpc

@@ -1,0 +1,124 @@
+import importlib
+import os
+import pickle
+import select
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from bufsrv._program import PROGRAM
+
+ROOT = Path(__file__).resolve().parents[2]
+REQUIRE_GPU = os.environ.get("BUFSRV_REQUIRE_GPU") == "1"
+MIB = 1 << 20
+
+NUMPY_DTYPES = [
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16",
+    "float32", "float64", "complex64", "complex128",
+]  # fmt: skip
+DTYPES = [*NUMPY_DTYPES, "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+def _count_gpus():
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    except FileNotFoundError:
+        return 0
+    return sum(line.startswith("GPU") for line in listing.splitlines())
+
+
+GPU_COUNT = _count_gpus()
+HAVE_GPU = GPU_COUNT > 0
+
+
+def need(module):
+    """Imports a GPU framework. Without it the test is skipped, unless a GPU run is required."""
+    return importlib.import_module(module) if REQUIRE_GPU else pytest.importorskip(module)
+
+
+def numpy_dtype(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def noise(rng, shape, dtype):
+    """Random bits, so that floats have every exponent, and NaNs."""
+    if dtype == "bool":
+        return np.asarray(rng.integers(0, 2, shape)).astype(bool)
+    kind = numpy_dtype(dtype)
+    bits = rng.integers(0, 256, int(np.prod(shape)) * kind.itemsize, dtype=np.uint8)
+    return bits.view(kind).reshape(shape)
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert actual.tobytes() == expected.tobytes()
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [PROGRAM, *arguments], capture_output=True, text=True, timeout=60, **options
+    )
+
+
+_PRELUDE = """
+import os, pickle, sys, time
+import bufsrv
+_out = os.fdopen(os.dup(1), "wb", buffering=0)
+os.dup2(2, 1)
+def send(value):
+    _out.write(pickle.dumps(value).hex().encode() + b"\\n")
+def receive():
+    return pickle.loads(bytes.fromhex(sys.stdin.readline()))
+if sys.argv[1]:
+    client = bufsrv.connect(sys.argv[1])
+"""
+
+
+class Child:
+    """A Python process. Both sides have send() and receive(), which pickle."""
+
+    def __init__(self, address, code, *, env=None):
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _PRELUDE + textwrap.dedent(code), address or ""],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env={
+                key: value for key, value in (os.environ | (env or {})).items() if value is not None
+            },
+        )
+        self.pid = self.process.pid
+
+    def send(self, value=None):
+        self.process.stdin.write(pickle.dumps(value).hex().encode() + b"\n")
+
+    def receive(self):
+        assert select.select([self.process.stdout], [], [], 120)[0], "the child sent nothing"
+        line = self.process.stdout.readline()
+        assert line, f"the child exited with {self.process.wait()}"
+        return pickle.loads(bytes.fromhex(line.decode()))
+
+    def finish(self):
+        assert self.process.wait(120) == 0
+
+    def result(self):
+        value = self.receive()
+        self.finish()
+        return value
+
+    def kill(self):
+        with self.process:
+            self.process.kill()

@@ -1,0 +1,234 @@
+"""The bufsrv command, and the daemon's life."""
+
+import json
+import os
+import signal
+import stat
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import MIB, PROGRAM, command, eventually
+
+import bufsrv
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def can_connect(address):
+    try:
+        bufsrv.connect(address).close()
+    except bufsrv.Unavailable:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, "stop"])
+def test_it_stops_cleanly_and_ends_every_wait(folder, how):
+    address = f"{folder}/new/a b%41?#é"
+    with subprocess.Popen([PROGRAM, "serve", "--address", address, "--memory-limit=2M"]) as daemon:
+        eventually(lambda: can_connect(address))
+        assert stat.S_IMODE(os.stat(address).st_mode) == 0o700
+        client = bufsrv.connect(address)
+        held = client.put([1], device="cpu")
+        with ThreadPoolExecutor() as pool:
+            waits = [
+                pool.submit(client.get, "never", timeout=None),
+                pool.submit(client.empty, 2 * MIB, "uint8", "cpu", timeout=None),
+            ]
+            time.sleep(0.1)
+            if how == "stop":
+                assert command("stop", "--address", address).returncode == 0
+            else:
+                daemon.send_signal(how)
+            assert daemon.wait(20) == 0
+            assert [type(wait.exception()) for wait in waits] == [bufsrv.Unavailable] * 2
+    assert os.listdir(address) == ["daemon.lock"]
+    assert held.numpy().tolist() == [1]
+
+
+def test_after_a_crash_it_starts_again_and_clients_reconnect(serve, folder, device):
+    server, client = serve(folder)
+    old = client.put([1], "x", device=device)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.get, "never", timeout=None)
+        time.sleep(0.1)
+        os.kill(server.pid, signal.SIGKILL)
+        assert isinstance(waiting.exception(), bufsrv.Unavailable)
+    eventually(lambda: not is_running(server.pid))
+    with pytest.raises(bufsrv.Unavailable):
+        client.list()
+    assert os.path.exists(f"{folder}/grpc.sock")
+
+    server.close()
+    serve(folder)
+    assert client.list() == []
+    assert client.put([2], "x", device=device).version > old.version
+    assert old.numpy().tolist() == [1]
+    for use in (lambda: old.publish("y"), lambda: client.convert(old)):
+        with pytest.raises(bufsrv.Unavailable, match="has stopped"):
+            use()
+
+
+def test_it_refuses_to_start_twice(serve):
+    server, client = serve()
+    client.put([1], "x", device="cpu")
+    second = command("serve", "--address", server.address)
+    assert second.returncode == 1
+    assert "already running" in second.stderr
+    with pytest.raises(bufsrv.Unavailable, match="already running"):
+        bufsrv.Server(server.address)
+    assert bufsrv.connect(server.address).get("x").numpy().tolist() == [1]
+
+
+def test_it_refuses_a_folder_that_is_not_private(folder):
+    shared, link, file = Path(folder, "shared"), Path(folder, "link"), Path(folder, "file")
+    shared.mkdir()
+    shared.chmod(0o777)
+    link.symlink_to(folder)
+    file.write_text("precious")
+    for path, message in (
+        (shared, "others can write"),
+        (link, "symbolic link"),
+        (file, "is a file"),
+    ):
+        result = command("serve", "--address", path)
+        assert result.returncode == 1
+        assert message in result.stderr
+    assert (file.read_text(), os.listdir(shared)) == ("precious", [])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["dance"],
+        ["ls", "--nope"],
+        ["serve", "--memory-limit=lots"],
+        ["serve", "--memory-limit=8"],
+        ["serve", "--ticket-ttl=-1"],
+        ["serve", "--ticket-ttl=nan"],
+        ["serve", "--pool-ttl=soon"],
+    ],
+)
+def test_wrong_usage_exits_with_2(folder, arguments):
+    result = command(*arguments, env={"BUFSRV_ADDRESS": folder})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--help" in result.stderr
+
+
+def test_a_bad_server_keyword_is_named():
+    with pytest.raises(bufsrv.InvalidArgument, match="--memory-limit: 'lots' is not a size"):
+        bufsrv.Server(memory_limit="lots")
+
+
+@pytest.mark.parametrize("name", ["serve", "stop", "ls"])
+def test_each_command_has_help(name):
+    result = command(name, "--help")
+    assert result.returncode == 0
+    assert "--address" in result.stdout
+
+
+@pytest.mark.parametrize("name", ["stop", "ls"])
+def test_commands_fail_without_a_daemon(folder, name):
+    result = command(name, "--address", folder)
+    assert result.returncode == 1
+    assert "no daemon answers" in result.stderr
+
+
+def test_ls_prints_names_as_text(client, device):
+    name = 'a "b" \\ {c} %s \u202eé'
+    buf = client.put([[1, 2, 3]], name, device=device)
+    client.put([1], "other", device="cpu")
+    environment = os.environ | {"BUFSRV_ADDRESS": client.address}
+    assert json.loads(command("ls", "--json", "a", env=environment).stdout) == [
+        {"name": name, "shape": [1, 3], "dtype": "int64", "device": device, "nbytes": 24,
+         "version": buf.version, "holders": [os.getpid()]}
+    ]  # fmt: skip
+    header, first, second = command("ls", env=environment).stdout.splitlines()
+    assert first.split()[:6] == [device, "int64", "(1,", "3)", "24", "B"]
+    assert first[header.index("NAME") :] == name.replace("\u202e", "\\u202e")
+    assert second.endswith(" other")
+
+
+def test_racing_clients_start_one_daemon_at_the_per_user_folder(folder, spawn):
+    code = """
+        receive()
+        client = bufsrv.connect()
+        client.put([1], str(os.getpid()), device="cpu")
+        send(client.address)
+    """
+    environment = {"XDG_RUNTIME_DIR": folder, "BUFSRV_ADDRESS": None, "CUDA_VISIBLE_DEVICES": "7"}
+    address = f"{folder}/bufsrv"
+    racers = [spawn(None, code, env=environment) for _ in range(6)]
+    try:
+        for racer in racers:
+            racer.send()
+        assert {racer.result() for racer in racers} == {address}
+        assert len(bufsrv.connect(address).list()) == 6
+        (daemon,) = [
+            p for p in psutil.process_iter(["cmdline"]) if address in (p.info["cmdline"] or [])
+        ]
+        assert "CUDA_VISIBLE_DEVICES" not in daemon.environ()
+        assert "--idle-exit=60" in daemon.cmdline()
+        assert os.getsid(daemon.pid) == daemon.pid
+    finally:
+        command("stop", "--address", address)
+
+
+def test_it_exits_when_idle_but_not_while_it_stores_something(folder):
+    with bufsrv.Server(folder, idle_exit="500ms") as server:
+        with bufsrv.connect(folder) as client:
+            client.put([1], "x", device="cpu")
+        time.sleep(1)
+        with bufsrv.connect(folder) as client:
+            client.delete("x")
+        eventually(lambda: not is_running(server.pid))
+
+
+def test_a_private_daemon_ends_with_its_killed_parent(folder, spawn):
+    parent = spawn(None, f"server = bufsrv.Server({folder!r}); send(server.pid); receive()")
+    pid = parent.receive()
+    assert is_running(pid)
+    parent.kill()
+    eventually(lambda: not is_running(pid))
+
+
+def test_clients_killed_at_random_moments_leave_nothing_behind(serve, spawn):
+    server, client = serve(pool_ttl="50ms")
+    code = """
+        import array, random
+        random.seed(receive())
+        held = []
+        send(0)
+        while True:
+            size = random.choice([1, 1000, 300_000])
+            buf = client.put(array.array("q", [size]) * size, "x", device="cpu")
+            held = [*held[-3:], client.convert(buf[::-1], device="cpu"), client.get("x")]
+    """
+    files = psutil.Process(server.pid).num_fds
+    client.list()
+    files_before = files()
+    for seed in range(10):
+        workers = [spawn(server.address, code) for _ in range(2)]
+        for worker in workers:
+            worker.send(seed)
+            worker.receive()
+        for worker in workers:
+            values = client.get("x", timeout=20).numpy()
+            assert (values == values.size).all()
+            time.sleep(seed * 0.003)
+            worker.kill()
+    del values
+    eventually(lambda: client.stats().clients == 1)
+    client.delete("x")
+    eventually(lambda: client.stats().reserved_bytes == 0)
+    eventually(lambda: files() <= files_before)

@@ -1,0 +1,45 @@
+"""The examples, and the samples in the docs."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import HAVE_GPU, ROOT, need
+
+
+def run(*arguments, address=""):
+    environment = os.environ | {"BUFSRV_ADDRESS": address}
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        timeout=170,
+    )
+    assert result.returncode == 0
+    return result.stdout
+
+
+def test_the_photo_demo():
+    output = run(ROOT / "examples/photo.py")
+    frameworks = ["PyTorch", "JAX", "CuPy", "Numba", "PyCUDA"] if HAVE_GPU else ["PyTorch", "NumPy"]
+    for name in frameworks:
+        need(name.lower().replace("pytorch", "torch"))
+        assert re.search(f"{name} +same pointer, right values", output)
+    assert ("no GPU" in output) != HAVE_GPU
+
+
+@pytest.mark.gpu
+def test_grpcio_and_cupy_alone_open_a_buffer(client):
+    client.put(np.arange(12, dtype=np.float32).reshape(3, 4))[1:, ::2].publish("x")
+    assert run(ROOT / "examples/raw_grpc.py", client.address, "x") == "[[4.0, 6.0], [8.0, 10.0]]\n"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_samples_of_a_page_run_in_order(serve, page):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert samples
+    run("-c", "\n".join(samples), address=serve()[0].address)

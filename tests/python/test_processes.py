@@ -1,0 +1,132 @@
+"""References between processes, and forks."""
+
+import multiprocessing
+import pickle
+import time
+
+import numpy as np
+import pytest
+from helpers import eventually
+
+import bufsrv
+
+
+def test_a_slice_pickles_to_another_process(client, device, spawn):
+    child = spawn(None, "buf = receive(); send((buf.numpy().tolist(), buf.name, buf.metadata))")
+    child.send(client.put(np.arange(8), "x", device=device, metadata={"k": "v"})[3:5])
+    assert child.result() == ([3, 4], "x", {"k": "v"})
+
+
+def test_a_reference_is_small(client):
+    assert len(pickle.dumps(client.empty(1 << 26, "uint8", "cpu"))) < 300
+
+
+def test_a_reference_outlives_its_maker_and_can_be_forwarded(client, device, spawn):
+    reference = spawn(
+        client.address, f"send(pickle.dumps(client.put([4], device='{device}')))"
+    ).result()
+    relay = spawn(None, "send(pickle.dumps(pickle.loads(receive())))")
+    relay.send(reference)
+    assert pickle.loads(relay.result()).numpy().tolist() == [4]
+
+
+def test_a_reference_holds_until_it_is_first_opened(serve):
+    _, client = serve()
+    reference = pickle.dumps(client.put([4], device="cpu"))
+    assert client.stats().buffers == 1
+    first = pickle.loads(reference)
+    assert pickle.loads(reference).ptr == first.ptr
+    del first
+    assert client.stats().buffers == 0
+    late = pickle.loads(reference)
+    with pytest.raises(bufsrv.NotFound, match="opened before or has expired"):
+        late.numpy()
+
+
+def test_an_unopened_reference_expires(serve):
+    _, client = serve(ticket_ttl=0.1)
+    reference = pickle.dumps(client.put([4], device="cpu"))
+    eventually(lambda: client.stats().buffers == 0)
+    with pytest.raises(bufsrv.NotFound, match="ticket-ttl"):
+        pickle.loads(reference).torch()
+
+
+def test_unpickling_never_raises(serve, folder):
+    server, client = serve(folder)
+    reference = pickle.dumps(client.put([4], device="cpu"))
+    server.close()
+    time.sleep(0.05)
+    with pickle.loads(reference) as buf:
+        assert "did not open" in repr(buf)
+        assert pickle.dumps(buf) == reference
+        with pytest.raises(bufsrv.Unavailable):
+            assert buf.shape
+    serve(folder)
+    with pytest.raises(bufsrv.NotFound, match="restarted"):
+        pickle.loads(reference).numpy()
+    with pytest.raises(bufsrv.InvalidArgument, match="not a reference"):
+        buf.__reduce__()[0](b"\xff garbage").numpy()
+
+
+def double(buf):
+    bufsrv.copy(buf, buf, scale=2)
+    return buf
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_buffers_pass_through_a_pool(client, device, method):
+    rows = client.put(np.arange(12).reshape(4, 3), device=device)
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        returned = pool.map(double, list(rows))
+    assert [row.ptr for row in returned] == [row.ptr for row in rows]
+    assert rows.numpy().ravel().tolist() == list(range(0, 24, 2))
+
+
+def test_a_forked_child_is_told_to_spawn_and_releases_nothing(serve, device, spawn):
+    server, _ = serve()
+    code = f"""
+        buf = client.put([1, 2], device="{device}")
+        reference = pickle.dumps(buf)
+        if os.fork() == 0:
+            messages = []
+            for use in (client.list, buf.numpy, lambda: buf.publish("x"),
+                        lambda: bufsrv.connect(client.address), pickle.loads(reference).numpy):
+                try:
+                    use()
+                except bufsrv.Unavailable as error:
+                    messages.append(str(error))
+            send(messages)
+            buf.close()
+            client.close()
+            sys.exit()
+        assert os.wait()[1] == 0
+        pickle.loads(reference)
+        send((client.stats().buffers, buf.numpy().tolist()))
+    """
+    child = spawn(server.address, code)
+    assert ["'spawn' or 'forkserver'" in message for message in child.receive()] == [True] * 5
+    assert child.result() == (1, [1, 2])
+
+
+def test_a_forking_data_loader_leaves_the_parent_whole(device, spawn):
+    code = f"""
+        from torch.utils.data import DataLoader
+        with bufsrv.Server() as server:
+            client = bufsrv.connect(server.address)
+            tensor = client.put([1, 2], device="{device}").torch()
+            loader = DataLoader(range(8), num_workers=2, multiprocessing_context="fork")
+            total = sum(int(batch) for _ in range(2) for batch in loader)
+            send((total, client.stats().buffers, client.stats().clients, tensor.tolist()))
+    """
+    assert spawn(None, code).result() == (56, 1, 1, [1, 2])
+
+
+def test_import_loads_no_framework_and_lists_need_none(client, spawn):
+    code = """
+        client.put([[1.5]], "x", device="cpu")
+        with open("/proc/self/maps") as maps:
+            send([name for name in ("numpy", "torch", "cupy", "jax", "numba", "pycuda", "grpc")
+                  if name in sys.modules] + ["gpu" for line in maps if "/dev/nvidia" in line])
+    """
+    assert spawn(client.address, code).result() == []
+    assert client.get("x").numpy().tolist() == [[1.5]]

@@ -1,0 +1,194 @@
+"""The gRPC service and the session socket, as programs without the library use them."""
+
+import os
+import random
+import socket
+
+import grpc
+import numpy as np
+import pytest
+from helpers import MIB, assert_same_bits, eventually, noise
+
+INVALID = grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.fixture
+def raw(client, raw_example):
+    """Calls a method with its request's fields: raw("Delete", name="x")."""
+    with raw_example.Daemon(client.address) as daemon:
+        yield daemon.call
+
+
+def code_of(call, *arguments, **fields):
+    try:
+        reply = call(*arguments, **fields)
+        if isinstance(reply, grpc.Call):
+            next(reply, None)
+            reply.cancel()
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
+
+
+def test_health_and_reflection_answer(client):
+    health = pytest.importorskip("grpc_health.v1.health_pb2")
+    from grpc_health.v1.health_pb2_grpc import HealthStub
+    from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+        ProtoReflectionDescriptorDatabase,
+    )
+
+    with grpc.insecure_channel(f"unix:{client.address}/grpc.sock") as channel:
+        for service in ("", "bufsrv.v1.BufferService"):
+            reply = HealthStub(channel).Check(health.HealthCheckRequest(service=service))
+            assert reply.status == reply.SERVING
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert "bufsrv.v1.BufferService" in database.get_services()
+        assert database.FindFileContainingSymbol("bufsrv.v1.Layout").package == "bufsrv.v1"
+
+
+def test_bytes_stream_in_convert_and_stream_out(client, raw, device):
+    values = noise(np.random.default_rng(0), (2, 700, 1100), "int16")
+    data = values.tobytes()
+    place = raw("Stats").devices[0 if device == "cpu" else 1].device
+    header = {
+        "name": "x",
+        "device": place,
+        "dtype": "int16",
+        "shape": values.shape,
+        "metadata": {"k": "v"},
+    }
+    chunks = [{"data": data[start : start + 999_999]} for start in range(0, len(data), 999_999)]
+    version = raw("Write", [{"header": header}, *chunks]).version
+    assert (client.get("x").version, client.get("x").metadata) == (version, {"k": "v"})
+
+    raw("Convert", name="y", sources=[{"name": "x"}], dtype="int32", conversion={"offset": [1]})
+    assert client.get("y").device == device
+    client.get("y").permute(0, 2, 1).publish("turned")
+    replies = list(raw("Read", source={"name": "turned"}))
+    assert max(len(reply.data) for reply in replies) <= MIB
+    result = np.frombuffer(b"".join(reply.data for reply in replies), "int32")
+    assert_same_bits(
+        result.reshape(replies[0].buffer.layout.shape),
+        values.transpose(0, 2, 1).astype("int32") + 1,
+    )
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_write_of_the_wrong_size_leaves_the_old_version(client, raw, size):
+    client.put([1], "x", device="cpu")
+    header = {"name": "x", "device": "cpu", "dtype": "uint8", "shape": [4]}
+    assert code_of(raw, "Write", [{"header": header, "data": bytes(size)}]) == INVALID
+    assert code_of(raw, "Write", [{"data": bytes(size)}]) == INVALID
+    assert client.get("x").numpy().tolist() == [1]
+
+
+def test_hold_keeps_a_buffer_while_the_call_is_open(serve, raw_example):
+    server, client = serve()
+    with raw_example.Daemon(server.address) as daemon:
+        call = daemon.call("Hold", name="x", timeout_seconds=60, pid=4321)
+        client.put([1], "x", device="cpu")
+        assert list(next(call).layout.shape) == [1]
+        assert client.list()[0].holders == (4321,)
+        client.delete("x")
+        assert client.stats().buffers == 1
+        call.cancel()
+        eventually(lambda: client.stats().buffers == 0)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"shape": [2], "offset": 2**64 - 1},
+        {"shape": [2], "offset": 2**63 - 1},
+        {"shape": [2], "offset": 15},
+        {"shape": [17]},
+        {"shape": [2**32, 2**32], "strides": [0, 0]},
+        {"shape": [2], "strides": [-1]},
+        {"shape": [3], "strides": [2**63 - 1]},
+        {"shape": [5], "strides": [2**62]},
+        {"shape": [2], "strides": [-(2**63)]},
+        {"shape": [2, 2], "strides": [1]},
+        {"shape": [-1]},
+        {"shape": [1] * 17},
+        {"shape": [3], "dtype": "float64"},
+        {"shape": [1], "dtype": ""},
+    ],
+)
+def test_a_view_outside_its_buffer_is_refused(client, raw, device, layout):
+    client.put(np.arange(16, dtype=np.uint8), "x", device=device)
+    bad = {"name": "x", "layout": {"dtype": "uint8"} | layout}
+    assert code_of(raw, "Convert", name="y", sources=[bad]) == INVALID
+    assert code_of(raw, "Stack", name="y", sources=[{"name": "x"}, bad]) == INVALID
+    assert code_of(raw, "Copy", source=bad, destination=bad) == INVALID
+    assert code_of(raw, "Publish", name="y", source=bad) == INVALID
+    assert code_of(raw, "Read", source=bad) == INVALID
+    assert [item.name for item in client.list()] == ["x"]
+    assert client.get("x").numpy().tolist() == list(range(16))
+
+
+def test_other_malformed_requests_are_refused(client, raw):
+    client.put([1], "x", device="cpu")
+    source = {"name": "x"}
+    for method, fields in [
+        ("Convert", {"sources": [source]}),
+        ("Convert", {"name": "y"}),
+        ("Convert", {"name": "y", "sources": [source, source]}),
+        ("Convert", {"name": "y", "sources": [{}]}),
+        ("Convert", {"name": "y", "sources": [source], "device": "cuda:0"}),
+        ("Convert", {"name": "y", "sources": [source], "conversion": {"rounding": 9}}),
+        ("Convert", {"name": "y", "sources": [source], "conversion": {"axis": -(2**31)}}),
+        ("Publish", {"name": "a\nb", "source": source}),
+        ("Publish", {"name": "y", "source": source, "metadata": {"k": "v" * 65536}}),
+        ("Hold", {"name": "x", "timeout_seconds": float("nan")}),
+        ("Hold", {"name": "x", "holder": {"session_id": 1}}),
+        ("Allocate", {"device": "cpu", "dtype": "uint8", "shape": [2**40, 2**40]}),
+    ]:
+        assert code_of(raw, method, **fields) == INVALID, (method, fields)
+    assert code_of(raw, "Get", name="x", holder={"session_id": 1}) == grpc.StatusCode.UNAVAILABLE
+    assert code_of(raw, "Share", buffer_id=1) == grpc.StatusCode.NOT_FOUND
+    assert [item.name for item in client.list()] == ["x"]
+
+
+def test_random_views_touch_nothing_but_their_buffer(serve, raw_example, device):
+    server, client = serve()
+    before, _, after = (
+        client.put(np.full(256, 7, np.uint8), name, device=device) for name in "axb"
+    )
+    rng = random.Random(0)
+
+    def source():
+        rank = rng.randint(0, 3)
+        number = lambda small: rng.choice([small] * 12 + [2**31, 2**62, 2**63 - 1])  # noqa: E731
+        return {"name": "x", "layout": {
+            "dtype": rng.choice(["uint8", "float16", "int32", "complex64"]),
+            "shape": [number(rng.choice([0, 1, 1, 3, 3, 3])) for _ in range(rank)],
+            "strides": [number(rng.randint(0, 60)) * rng.choice([1, -1]) for _ in range(rank)],
+            "offset": number(rng.randint(0, 260)),
+        }}  # fmt: skip
+
+    with raw_example.Daemon(server.address) as daemon:
+        codes = {
+            code_of(daemon.call, "Copy", source=source(), destination=source()) for _ in range(2000)
+        }
+    assert codes == {grpc.StatusCode.OK, INVALID}
+    assert before.numpy().tolist() == after.numpy().tolist() == [7] * 256
+
+
+def test_garbage_on_either_socket_costs_only_its_sender(serve):
+    server, client = serve()
+    held = client.put([1], "x", device="cpu")
+    rng = random.Random(0)
+    for name, kind in [("session", socket.SOCK_SEQPACKET), ("grpc", socket.SOCK_STREAM)] * 50:
+        with socket.socket(socket.AF_UNIX, kind) as peer:
+            peer.connect(f"{server.address}/{name}.sock")
+            data = rng.randbytes(rng.choice([1, 2, 3, 9, 5000]))
+            socket.send_fds(peer, [data], [0, 1][: rng.randint(0, 2)])
+    with grpc.insecure_channel(f"unix:{server.address}/grpc.sock") as channel:
+        for method in ("Get", "Allocate", "Convert", "Copy", "Publish", "Open") * 20:
+            call = channel.unary_unary(f"/bufsrv.v1.BufferService/{method}")
+            assert (
+                code_of(call, rng.randbytes(rng.randint(0, 40)), timeout=20) != grpc.StatusCode.OK
+            )
+    eventually(lambda: client.stats().clients == 1)
+    assert client.list()[0].holders == (os.getpid(),)
+    assert held.numpy().tolist() == [1]
