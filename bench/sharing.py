@@ -6,6 +6,7 @@ It uses the GPU if there is one, and otherwise host memory.
 import random
 import statistics
 import time
+from functools import partial
 from typing import Any
 
 import psutil
@@ -46,23 +47,27 @@ def queue_latencies() -> dict[str, list[float]]:
     return latencies
 
 
-def get_latencies(client: bufsrv.Client) -> list[float]:
-    """Includes dropping the tensor, and so the release."""
-    return samples(lambda: client.get("x").torch(), 3 * ROUNDS)
+def get_latencies(client: bufsrv.Client) -> dict[str, list[float]]:
+    """Includes dropping the tensor, and so the release. The sizes take turns."""
+    times: dict[str, list[float]] = {label: [] for label in SIZES}
+    for label, size in SIZES.items():
+        client.empty(size, "uint8", DEVICE).publish(label)
+    for label in [*SIZES] * 30:
+        times[label] += samples(partial(lambda name: client.get(name).torch(), label), ROUNDS // 10)
+    return times
 
 
 def compare_get(client: bufsrv.Client) -> None:
     rows, ratios, medians = [], [], []
-    for label, theirs in queue_latencies().items():
-        client.empty(SIZES[label], "uint8", DEVICE).publish("x")
-        ours = get_latencies(client)
+    queue, gets = queue_latencies(), get_latencies(client)
+    for label in SIZES:
+        ours, theirs = gets[label], queue[label]
         medians.append(statistics.median(ours))
         ratios.append(statistics.median(theirs) / medians[-1])
         times = [
             micros(percentile(each, share)) for each in (ours, theirs) for share in (0.5, 0.99)
         ]
         rows.append([label, *times, f"{ratios[-1]:.1f}x"])
-    client.delete("x")
     print(table(["size", "`get().torch()`", "p99", "`Queue`", "p99", "faster by"], rows))
     verdict("get is at least 2x faster than the queue", min(ratios) >= 2)
     verdict("get is flat in size, within 25%", max(medians) <= 1.25 * min(medians))

@@ -101,16 +101,28 @@ absl::Status Sweep(const Problem& problem, double copy) {
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(print("default", {}));
-  for (const int threads : {64, 128, 256}) {
-    if (!tiled) RETURN_IF_ERROR(print(absl::StrCat(threads), {.row_threads = threads}));
-    for (int kib = 8; tiled && kib <= 64; kib *= 2) {
-      RETURN_IF_ERROR(print(absl::StrCat(threads, "/", kib, "K"),
-                            {.tile_threads = threads, .tile_traffic = kib << 10}));
+  if (!tiled) {
+    for (const int threads : {32, 64, 128, 256}) {
+      RETURN_IF_ERROR(print(absl::StrCat(threads), {.row_threads = threads}));
+    }
+    return absl::OkStatus();
+  }
+  for (const int kib : {16, 24, 32, 48, 64}) {
+    for (const int each : {256, 512}) {
+      RETURN_IF_ERROR(print(absl::StrCat(kib, "K/", each),
+                            {.tile_traffic = kib << 10, .tile_thread_traffic = each}));
     }
   }
-  for (int alignment = 16; tiled && alignment <= 128; alignment *= 2) {
-    RETURN_IF_ERROR(print(absl::StrCat("align", alignment), {.tile_store_alignment = alignment}));
+  for (const int kib : {32, 64}) {
+    for (const double aspect : {0.25, 1.0, 4.0}) {
+      for (const int bits : {3, 4, 5}) {
+        RETURN_IF_ERROR(
+            print(absl::StrCat(kib, "K/a", aspect, "/l", bits),
+                  {.tile_traffic = kib << 10, .tile_lane_bits = bits, .tile_aspect = aspect}));
+      }
+    }
   }
+  RETURN_IF_ERROR(print("align64", {.tile_store_alignment = 64}));
   return absl::OkStatus();
 }
 

@@ -75,6 +75,19 @@ absl::Status Failure(bool out_of_memory, absl::string_view what, const char* rea
           absl::StrCat(what, ": ", reason)};
 }
 
+// The pointer's CUmemorytype, or 0 if CUDA does not know it; and its GPU.
+std::pair<unsigned int, int> Identify(const void* pointer) {
+  unsigned int type = 0;
+  int index = -1;
+  std::array keys = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  std::array<void*, 2> values = {&type, &index};
+  if (Active()) {
+    driver().pointer_get_attributes(keys.size(), keys.data(), values.data(),
+                                    reinterpret_cast<CUdeviceptr>(pointer));
+  }
+  return {type, index};
+}
+
 }  // namespace
 
 const Driver& driver() { return *Loaded(); }
@@ -120,19 +133,14 @@ absl::StatusOr<int> IndexOf(const std::string& uuid) {
 }
 
 absl::StatusOr<int> IndexOf(const void* pointer) {
-  unsigned int type = 0;
-  int index = -1;
-  std::array keys = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-  std::array<void*, 2> values = {&type, &index};
-  if (Active()) {
-    driver().pointer_get_attributes(keys.size(), keys.data(), values.data(),
-                                    reinterpret_cast<CUdeviceptr>(pointer));
-  }
+  const auto [type, index] = Identify(pointer);
   if (type != CU_MEMORYTYPE_DEVICE || index < 0) {
     return Invalid("the pointer 0x", absl::Hex(pointer), " is not device memory");
   }
   return index;
 }
+
+bool IsPinned(const void* pointer) { return Identify(pointer).first == CU_MEMORYTYPE_HOST; }
 
 absl::StatusOr<CUcontext> PrimaryContext(int index) {
   RETURN_IF_ERROR(CheckIndex(index));

@@ -47,6 +47,9 @@ absl::StatusOr<int> IndexOf(const std::string& uuid);
 // InvalidArgument unless `pointer` is device memory.
 absl::StatusOr<int> IndexOf(const void* pointer);
 
+// Whether `pointer` is page-locked host memory.
+bool IsPinned(const void* pointer);
+
 // Makes the context on first use, and keeps it for the life of the process.
 absl::StatusOr<CUcontext> PrimaryContext(int index);
 bool HasPrimaryContext(int index);

@@ -12,8 +12,6 @@
 namespace bufsrv {
 namespace {
 
-constexpr size_t kMaxPacketBytes = 4096;
-
 // A message header with room for one descriptor.
 struct Envelope {
   Envelope(char* bytes, size_t size) : payload{bytes, size} {

@@ -15,6 +15,8 @@
 
 namespace bufsrv {
 
+inline constexpr size_t kMaxPacketBytes = 4096;
+
 // Never blocks: what a paused peer does not take waits in an outbox. Thread-safe.
 class SessionSocket {
  public:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "kernels/cpu_batch.h"
 #include "kernels/loop.h"
@@ -25,6 +26,8 @@ class Walk {
       across_ = Take(outer_, outer_.begin());
     } else if (nearest != outer_.end() && std::abs(nearest->dim.src) < std::abs(along_.dim.src)) {
       across_ = Take(outer_, nearest);
+      tiled_ = std::abs(along_.dim.src) >= kCacheLine && across_.dim.src == loop.cast.from_size &&
+               !loop.cast.from_pair;
       if (std::abs(along_.dim.src) >= kCacheLine) batch_ = kTransposedBatch;
     }
     if (IsMemcpy(loop.cast, along_.dim)) batch_ = along_.dim.size;
@@ -47,15 +50,42 @@ class Walk {
       return;
     }
     const Dim& x = along_.dim;
-    const Dim& y = across_.dim;
     for (int64_t i = 0; i < x.size; i += batch_) {
-      for (int64_t j = 0; j < y.size; ++j) {
-        convert_(loop_, {.src = src + i * x.src + j * y.src,
-                         .dst = dst + i * x.dst + j * y.dst,
-                         .dim = {std::min(batch_, x.size - i), x.src, x.dst},
-                         .position = position + i * along_.position + j * across_.position,
-                         .position_step = along_.position});
+      Batch batch = {src + i * x.src,
+                     dst + i * x.dst,
+                     {std::min(batch_, x.size - i), x.src, x.dst},
+                     position + i * along_.position,
+                     along_.position};
+      tiled_ ? SweepInTiles(batch) : Sweep(batch, across_.dim.size);
+    }
+  }
+
+  // Moves `batch` across, `steps` times.
+  void Sweep(Batch& batch, int64_t steps) const {
+    for (int64_t j = 0; j < steps; ++j) {
+      convert_(loop_, batch);
+      batch.src += across_.dim.src;
+      batch.dst += across_.dim.dst;
+      batch.position += across_.position;
+    }
+  }
+
+  // Rows that are a power of two apart fall into the same few cache sets, so a tile's rows are
+  // first copied next to each other.
+  void SweepInTiles(Batch& batch) const {
+    constexpr int64_t kRowBytes = 4 * kCacheLine;
+    constexpr int64_t kPitch = kRowBytes + kCacheLine;
+    alignas(kCacheLine) std::byte tile[kTransposedBatch * kPitch];
+    const int64_t item_size = across_.dim.src;
+    const std::byte* const src = batch.src;
+    const int64_t stride = std::exchange(batch.dim.src, kPitch);
+    for (int64_t j = 0; j < across_.dim.size; j += kRowBytes / item_size) {
+      const int64_t steps = std::min(kRowBytes / item_size, across_.dim.size - j);
+      for (int64_t i = 0; i < batch.dim.size; ++i) {
+        std::memcpy(tile + i * kPitch, src + i * stride + j * item_size, steps * item_size);
       }
+      batch.src = tile;
+      Sweep(batch, steps);
     }
   }
 
@@ -65,6 +95,7 @@ class Walk {
   Axis along_ = {};
   Axis across_ = kNoAxis;
   int64_t batch_ = kMaxBatch;
+  bool tiled_ = false;
 };
 
 }  // namespace

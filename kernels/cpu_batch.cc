@@ -21,6 +21,7 @@ bool IsArrayOf(const std::byte* address, int64_t stride) {
 template <typename W>
 void Gather(const std::byte* __restrict src, int64_t stride, int count, W* __restrict out) {
   const auto gather = [&](auto step) {
+#pragma GCC unroll 4
     for (int i = 0; i < count; ++i) out[i] = Load<W>(src + i * int64_t{step});
   };
   // The compiler turns a constant stride into vector shuffles. These are the strides of pixels.
@@ -33,6 +34,7 @@ void Gather(const std::byte* __restrict src, int64_t stride, int count, W* __res
 
 template <typename W>
 void Scatter(const W* in, int count, std::byte* dst, int64_t stride) {
+#pragma GCC unroll 4
   for (int i = 0; i < count; ++i) std::memcpy(dst + i * stride, &in[i], sizeof(W));
 }
 
@@ -74,7 +76,7 @@ void Convert(const Loop& loop, const Batch& batch) {
   }
   const auto count = static_cast<int>(dim.size);
   const bool direct_in = IsArrayOf<In>(batch.src, dim.src) && !cast.from_pair;
-  const bool direct_out = IsArrayOf<Out>(batch.dst, dim.dst);
+  const bool direct_out = IsArrayOf<Out>(batch.dst, dim.dst) && !cast.to_pair;
   const bool bits = cast.via == Cast::Via::kBits;
 
   In gathered[kMaxBatch];
@@ -90,6 +92,15 @@ void Convert(const Loop& loop, const Batch& batch) {
     return;
   }
 
+  if constexpr (kTo == sizeof(float) && kFrom < kTo) {
+    // The commonest widening needs no second pass.
+    if (direct_out && cast.to == DType::kFloat32 && !cast.scaled) {
+      auto* const out = reinterpret_cast<float*>(batch.dst);
+      return WithFormat<kFrom, float>(cast.from, [&](auto format) {
+        for (int i = 0; i < count; ++i) out[i] = decltype(format)::template Decode<float>(in[i]);
+      });
+    }
+  }
   Out converted[kMaxBatch];
   CastBatch<kFrom, kTo, kMaxBatch>(cast, in,
                                    direct_out ? reinterpret_cast<Out*>(batch.dst) : converted,

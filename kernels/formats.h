@@ -67,7 +67,12 @@ struct IntegerFormat {
   static BUFSRV_INLINE Bits Encode(Real value) {
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Integer) < 4 && sizeof(Real) == 4) {
-      return static_cast<Bits>(min(max(__float2int_rz(value), int{kMin}), int{kMax}));
+      uint32_t bits = 0;
+      if (kMax == UINT8_MAX) asm("cvt.rzi.u8.f32 %0, %1;" : "=r"(bits) : "f"(value));
+      if (kMax == INT8_MAX) asm("cvt.rzi.s8.f32 %0, %1;" : "=r"(bits) : "f"(value));
+      if (kMax == UINT16_MAX) asm("cvt.rzi.u16.f32 %0, %1;" : "=r"(bits) : "f"(value));
+      if (kMax == INT16_MAX) asm("cvt.rzi.s16.f32 %0, %1;" : "=r"(bits) : "f"(value));
+      return static_cast<Bits>(bits);
     }
 #endif
     const Real above = Max(value == value ? value : 0, static_cast<Real>(kMin));

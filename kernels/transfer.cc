@@ -11,6 +11,9 @@
 namespace bufsrv::kernels {
 namespace {
 
+// Where no pinned stage sets the size. It bounds the scratch memory.
+constexpr int64_t kLargePieceBytes = 32 << 20;
+
 // A step between an array and the wire is not needed if the array already looks like the wire.
 bool IsNeedless(const Problem& step, Side array) { return step.IsPlain() && step.IsDense(array); }
 
@@ -63,6 +66,30 @@ absl::Status Pipeline(Problem problem, Side host, int gpu, Worker worker) {
   });
 }
 
+// If the host's side is pinned and already looks like the wire, nothing is staged. Returns nothing
+// otherwise.
+std::optional<absl::Status> CrossDirectly(Problem problem, Side host, int gpu, bool convert_first) {
+  const bool upward = host == &Dim::src;
+  problem.SortBy(host);
+  const auto steps_of = [&](const Problem& piece) {
+    return piece.Through(const_cast<std::byte*>(upward ? piece.src : piece.dst), convert_first);
+  };
+  const Problem::Steps steps = steps_of(problem);
+  const std::byte* const wire = steps.second.src;
+  if (!IsNeedless(upward ? steps.first : steps.second, host) || !gpu::IsPinned(wire) ||
+      !gpu::IsPinned(wire + problem.elements() * problem.narrowest() - 1)) {
+    return std::nullopt;
+  }
+  const Pieces pieces(problem, kLargePieceBytes / problem.narrowest());
+  return Lane::Run(gpu, [&](Lane& lane) {
+    for (int64_t i = 0; i < pieces.size(); ++i) {
+      const Problem::Steps piece = steps_of(pieces[i]);
+      RETURN_IF_ERROR(upward ? Land(lane.queue(), piece.second) : Leave(lane.queue(), piece.first));
+    }
+    return absl::OkStatus();
+  });
+}
+
 void EnablePeerAccess(int gpu, int peer) {
   const auto scope = gpu::Scope::Enter(gpu);
   // It fails if it is on already or the hardware cannot. Then the driver goes through the host.
@@ -73,6 +100,7 @@ void EnablePeerAccess(int gpu, int peer) {
 
 absl::Status HostToGpu(Problem problem, int gpu) {
   const bool convert_first = problem.Narrows();
+  if (auto done = CrossDirectly(problem, &Dim::src, gpu, convert_first)) return *std::move(done);
   const auto worker = [&](Lane& lane, Lane::Stages stages, const Pieces& pieces, Tasks& tasks) {
     while (const auto task = tasks.Take()) {
       std::swap(stages[0], stages[1]);
@@ -89,6 +117,7 @@ absl::Status HostToGpu(Problem problem, int gpu) {
 
 absl::Status GpuToHost(Problem problem, int gpu) {
   const bool convert_first = ItemSize(problem.to) <= ItemSize(problem.from);
+  if (auto done = CrossDirectly(problem, &Dim::dst, gpu, convert_first)) return *std::move(done);
   const auto worker = [&](Lane& lane, Lane::Stages stages, const Pieces& pieces, Tasks& tasks) {
     std::optional<Problem> crossing;  // its bytes are on their way to stages[1]
     do {
@@ -114,11 +143,10 @@ absl::Status GpuToHost(Problem problem, int gpu) {
 absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu) {
   EnablePeerAccess(from_gpu, to_gpu);
   EnablePeerAccess(to_gpu, from_gpu);
-  constexpr int64_t kPieceBytes = 256 << 20;
   const bool convert_first = problem.Narrows();
   const int64_t wire_size = problem.narrowest();
   problem.SortBy(&Dim::dst);
-  const Pieces pieces(std::move(problem), kPieceBytes / wire_size);
+  const Pieces pieces(std::move(problem), kLargePieceBytes / wire_size);
   for (int64_t i = 0; i < pieces.size(); ++i) {
     const Problem piece = pieces[i];
     RETURN_IF_ERROR(Lane::Run(from_gpu, [&](Lane& source) -> absl::Status {

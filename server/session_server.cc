@@ -10,6 +10,7 @@
 #include <random>
 
 #include "common/status.h"
+#include "server/messages.h"
 
 namespace bufsrv::server {
 namespace {
@@ -19,6 +20,20 @@ constexpr uint64_t kListener = 0;  // no session has this id
 uint64_t RandomId() {
   std::random_device random;
   return uint64_t{random()} << 32 | random();
+}
+
+v1::SessionMessage AnswerGet(Store& store, uint64_t session, const v1::GetRequest& request) {
+  v1::SessionMessage message;
+  v1::SessionMessage::Reply& reply = *message.mutable_reply();
+  reply.set_hold_id(request.holder().hold_id());
+  const EntryPtr entry = store.catalog().Find(request.name()).value_or(nullptr);
+  if (entry == nullptr || entry->version <= request.newer_than()) return message;
+  Describe(*entry, *reply.mutable_buffer());
+  if (message.ByteSizeLong() > kMaxPacketBytes ||
+      !store.holds().Grant({session, reply.hold_id()}, entry->view.block).ok()) {
+    reply.clear_buffer();
+  }
+  return message;
 }
 
 }  // namespace
@@ -134,8 +149,10 @@ bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {
       store_.allocator().NoteUnmapped(message.unmapped(), session);
     } else if (message.has_map()) {
       const uint64_t hold = message.map();
-      message.set_descriptor_of(hold);
+      message.mutable_reply()->set_hold_id(hold);
       Send(session, message, store_.holds().DescriptorOf({session, hold}));
+    } else if (message.has_get()) {
+      Send(session, AnswerGet(store_, session, message.get()));
     }
   }
   return true;

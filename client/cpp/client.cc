@@ -217,7 +217,7 @@ absl::StatusOr<Buffer> Client::Get(const std::string& name, const GetOptions& op
     request.set_name(name);
     request.set_newer_than(options.newer_than);
     request.set_timeout_seconds(timeout);
-    return session.Acquire(&Stub::AsyncGet, request, impl_->interruption());
+    return session.Get(std::move(request), impl_->interruption());
   });
 }
 

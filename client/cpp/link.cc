@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <array>
@@ -126,8 +127,15 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
       ASSIGN_OR_RETURN(fresh, MapGpuMemory(device.index(), allocation.ipc_handle()));
       GuardExit();
     } else {
-      ASSIGN_OR_RETURN(const Fd descriptor, FetchDescriptor(hold, interruption));
-      ASSIGN_OR_RETURN(fresh, MapHostMemory(descriptor, static_cast<int64_t>(allocation.size())));
+      v1::SessionMessage message;
+      message.set_map(hold);
+      ASSIGN_OR_RETURN(const Reply reply, Exchange(hold, message, interruption));
+      if (!reply.descriptor.valid()) {
+        return absl::ResourceExhaustedError(
+            "this process or the daemon has run out of file descriptors; raise `ulimit -n`");
+      }
+      ASSIGN_OR_RETURN(fresh,
+                       MapHostMemory(reply.descriptor, static_cast<int64_t>(allocation.size())));
     }
     region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
@@ -136,28 +144,36 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
   return region;
 }
 
-absl::StatusOr<Fd> Link::FetchDescriptor(uint64_t hold, const Interruption& interruption) {
+absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessage& message,
+                                           const Interruption& interruption) {
   mutex_.Lock();
-  descriptors_[hold];
-  v1::SessionMessage message;
-  message.set_map(hold);
+  replies_[hold];
+  mutex_.Unlock();
   Send(message);
-  absl::Status status;
-  while (status.ok() && !descriptors_[hold].has_value()) {
-    if (!alive_) {
-      status = DaemonGone();
-    } else if (descriptor_came_.WaitWithTimeout(&mutex_, Interruption::kWaitSlice)) {
-      mutex_.Unlock();
+  // The reply is usually sooner than a sleeping thread wakes, so for a moment we look for it
+  // ourselves. Later we still look now and then, since our thread may be held up in an unmap.
+  const absl::Time spin_until = absl::Now() + absl::Microseconds(100);
+  for (absl::Status status;;) {
+    ReadMessages();
+    const bool spinning = absl::Now() < spin_until;
+    {
+      absl::MutexLock lock(&mutex_);
+      if (!spinning && status.ok() && alive_ && !replies_[hold]) {
+        reply_came_.WaitWithTimeout(&mutex_, Interruption::kWaitSlice);
+      }
+      if (!status.ok() || !alive_ || replies_[hold]) {
+        std::optional<Reply> reply = std::move(replies_.extract(hold).mapped());
+        RETURN_IF_ERROR(status);
+        if (!reply) return DaemonGone();
+        return *std::move(reply);
+      }
+    }
+    if (spinning) {
+      sched_yield();
+    } else {
       status = interruption.Check();
-      mutex_.Lock();
     }
   }
-  Fd descriptor = std::move(descriptors_.extract(hold).mapped()).value_or(Fd());
-  mutex_.Unlock();
-  RETURN_IF_ERROR(status);
-  if (descriptor.valid()) return descriptor;
-  return absl::ResourceExhaustedError(
-      "this process or the daemon has run out of file descriptors; raise `ulimit -n`");
 }
 
 void Link::Send(const v1::SessionMessage& message) {
@@ -265,48 +281,48 @@ void Link::ReadMessages() {
     Fd descriptor;
     const absl::StatusOr<bool> received = socket_.Receive(message, descriptor);
     if (received.ok() && !*received) return;
-    if (received.ok() && message.has_unmap()) {
-      given_up_[message.unmap().allocation_id()] |= message.unmap().urgent();
-      continue;
-    }
     absl::MutexLock lock(&mutex_);
-    descriptor_came_.SignalAll();
+    reply_came_.SignalAll();
     if (!received.ok()) {
       alive_ = false;
-      return;
+      return Wake();
     }
-    if (const auto asked = descriptors_.find(message.descriptor_of());
-        asked != descriptors_.end()) {
-      asked->second = std::move(descriptor);
+    if (message.has_unmap()) {
+      given_up_[message.unmap().allocation_id()] |= message.unmap().urgent();
+      Wake();
+    } else if (const auto asked = replies_.find(message.reply().hold_id());
+               asked != replies_.end()) {
+      asked->second = {std::move(*message.mutable_reply()), std::move(descriptor)};
     }
   }
 }
 
 bool Link::UnmapGivenUp(bool busy) {
+  mutex_.Lock();
   if (closing_ || !alive_) {
     // Nobody will ask for these again. Each view keeps its own share.
-    absl::MutexLock lock(&mutex_);
     for (const auto& [allocation, mapping] : mappings_) given_up_.emplace(allocation, false);
   }
-  // Unmapping waits for this process's running kernels, and meanwhile blocks its launches.
-  absl::erase_if(given_up_, [&](const auto& entry) {
-    const auto [allocation, urgent] = entry;
-    mutex_.Lock();
+  const absl::flat_hash_map<uint64_t, bool> given_up = given_up_;
+  for (const auto& [allocation, urgent] : given_up) {
     auto mapping = mappings_.extract(allocation);
     mutex_.Unlock();
-    if (!mapping.empty() && mapping.mapped().device.is_gpu() && !urgent &&
-        (busy || !LooksIdle(mapping.mapped().device.index()))) {
-      absl::MutexLock lock(&mutex_);
-      mappings_.insert(std::move(mapping));
-      return false;
+    // Unmapping waits for this process's running kernels, and meanwhile blocks its launches.
+    const bool later = !mapping.empty() && mapping.mapped().device.is_gpu() && !urgent &&
+                       (busy || !LooksIdle(mapping.mapped().device.index()));
+    if (!later) {
+      mapping = {};
+      v1::SessionMessage message;
+      message.set_unmapped(allocation);
+      Send(message);
     }
-    mapping = {};
-    v1::SessionMessage message;
-    message.set_unmapped(allocation);
-    Send(message);
-    return true;
-  });
-  return !given_up_.empty();
+    mutex_.Lock();
+    mappings_.insert(std::move(mapping));
+    if (!later) given_up_.erase(allocation);
+  }
+  const bool waiting = !given_up_.empty();
+  mutex_.Unlock();
+  return waiting;
 }
 
 }  // namespace bufsrv::internal

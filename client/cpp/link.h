@@ -33,6 +33,14 @@ class Link {
   absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
                                               uint64_t hold, const Interruption& interruption);
 
+  struct Reply {
+    v1::SessionMessage::Reply message;
+    Fd descriptor;
+  };
+  // Sends a message about a hold, and waits for its reply.
+  absl::StatusOr<Reply> Exchange(uint64_t hold, const v1::SessionMessage& message,
+                                 const Interruption& interruption);
+
   // Both tell the daemon, now or once the GPU work that is queued has ended. Neither blocks.
   void Release(uint64_t hold);
   void ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Device device,
@@ -58,13 +66,12 @@ class Link {
   };
 
   absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
-  absl::StatusOr<Fd> FetchDescriptor(uint64_t hold, const Interruption& interruption);
+  void ReadMessages();
   void Send(const v1::SessionMessage& message);
   void Wake() const;
 
   // The thread. Run() returns when there is nothing left to do.
   void Run();
-  void ReadMessages();
   // Returns whether any still wait for an idle moment.
   bool UnmapGivenUp(bool busy);
 
@@ -75,13 +82,13 @@ class Link {
   std::atomic<bool> closing_ = false;
 
   absl::Mutex mutex_;
-  absl::CondVar descriptor_came_;
+  absl::CondVar reply_came_;
   absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
-  absl::flat_hash_map<uint64_t, std::optional<Fd>> descriptors_ ABSL_GUARDED_BY(mutex_);  // by hold
+  absl::flat_hash_map<uint64_t, std::optional<Reply>> replies_ ABSL_GUARDED_BY(mutex_);  // by hold
   std::vector<Pending> fenced_ ABSL_GUARDED_BY(mutex_);
   std::vector<Pending> unfenced_ ABSL_GUARDED_BY(mutex_);  // dropped during a graph capture
 
-  absl::flat_hash_map<uint64_t, bool> given_up_;  // the thread's own: allocation to urgency
+  absl::flat_hash_map<uint64_t, bool> given_up_ ABSL_GUARDED_BY(mutex_);  // allocation to urgency
 };
 
 }  // namespace bufsrv::internal

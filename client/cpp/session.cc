@@ -105,6 +105,25 @@ absl::StatusOr<v1::ListResponse> Session::List(const v1::ListRequest& request,
   return all;
 }
 
+uint64_t Session::NewHold(v1::Holder& holder) {
+  holder.set_session_id(link_->session_id());
+  holder.set_hold_id(++last_hold_);
+  return holder.hold_id();
+}
+
+absl::StatusOr<Buffer> Session::Get(v1::GetRequest request, const Interruption& interruption) {
+  const uint64_t hold = NewHold(*request.mutable_holder());
+  v1::SessionMessage message;
+  *message.mutable_get() = std::move(request);
+  const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
+    RETURN_IF_ERROR(link_->CatchUp(interruption));
+    ASSIGN_OR_RETURN(Link::Reply reply, link_->Exchange(hold, message, interruption));
+    if (reply.message.has_buffer()) return std::move(*reply.message.mutable_buffer());
+    return Ask(&Stub::AsyncGet, message.get(), interruption);
+  };
+  return Adopt(hold, ask(), interruption);
+}
+
 absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
                                       const Interruption& interruption) {
   // Made first, so that every failure releases it: the daemon may have granted an interrupted call.

@@ -76,16 +76,18 @@ class Session : public std::enable_shared_from_this<Session> {
   template <typename Request>
   absl::StatusOr<Buffer> Acquire(Method<Request, v1::Buffer> method, Request& request,
                                  const Interruption& interruption = {}) {
-    const uint64_t hold = ++last_hold_;
-    request.mutable_holder()->set_session_id(link_->session_id());
-    request.mutable_holder()->set_hold_id(hold);
+    const uint64_t hold = NewHold(*request.mutable_holder());
     return Adopt(hold, Ask(method, request, interruption), interruption);
   }
+
+  // The same for Get, by the session socket's short cut where that will do.
+  absl::StatusOr<Buffer> Get(v1::GetRequest request, const Interruption& interruption);
 
   absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request,
                                         const Interruption& interruption);
 
  private:
+  uint64_t NewHold(v1::Holder& holder);
   absl::StatusOr<Buffer> Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
                                const Interruption& interruption);
 

@@ -2,7 +2,7 @@
 #ifndef BUFSRV_KERNELS_GPU_ELEMENT_KERNEL_H_
 #define BUFSRV_KERNELS_GPU_ELEMENT_KERNEL_H_
 
-#include "kernels/gpu/parts.h"
+#include "kernels/gpu/convert.h"
 
 namespace bufsrv::kernels {
 
@@ -44,7 +44,10 @@ class ElementKernel {
     });
     // Bits pass as a cast from uint64 to uint64.
     uint64_t out[kPerThread];
-    CastGroups<kAnySize, kAnySize, false, kPerThread, 1>(common, thread, places, in, out);
+    const auto scaler_of = [&](int i) {
+      return Scaler(common.scaling, thread, places[i].position);
+    };
+    CastGroups<kAnySize, kAnySize, false, kPerThread, 1>(common, places, scaler_of, in, out);
     WithSize(common.cast.to_size, [&](auto size) {
       using W = Word<decltype(size)::value>;
       BUFSRV_UNROLL

@@ -10,9 +10,13 @@ namespace bufsrv::kernels {
 
 // The widest access that a thread can make.
 inline constexpr int kVectorBytes = 16;
+// How many elements before its row or run a vector can start.
+inline constexpr int kMaxLead = 128;
 inline constexpr int kMaxThreads = 256;
 // A table of up to this size travels in the kernel's parameters, and is read from shared memory.
-inline constexpr int kInlineTableBytes = 256;
+inline constexpr int kInlineTableBytes = 512;
+// A table goes on with this many of its own entries again, so that a vector never has to wrap.
+inline constexpr int kTableOverhang = kVectorBytes - 1;
 
 // Divides numbers below 2^31 with one multiplication.
 class Divider {
@@ -65,6 +69,10 @@ struct Grid {
 };
 
 struct Scaling {
+  // How the entry changes from one element of a row or run to the next.
+  enum class Pattern : uint8_t { kConstant, kPeriod3, kPeriod4, kEveryElement, kAny };
+
+  Pattern pattern;
   Divider repeat;
   Divider entries;
   uint32_t bias;          // a multiple of the period that makes any kernel's positions non-negative
@@ -98,8 +106,8 @@ struct RowParams {
   uint32_t length;  // of a row, in elements
   Divider vectors;  // in a row
   uint32_t count;   // of vectors in all
-  // If there is one row and both sides are aligned, the blocks that lie wholly within it.
-  uint32_t flat_blocks;
+  uint32_t blocks;
+  bool flat;  // there is one row, and both sides are aligned
 };
 
 // A tile has three coordinates. A *run* is contiguous in the destination: its elements go pixel by
@@ -118,14 +126,17 @@ struct TileParams {
   uint32_t run_position;
 
   uint32_t tile_length;
-  Divider tile_runs;
+  uint32_t tile_runs;
   Divider tiles_along;
   Divider tiles_across;
   // A tile's part of a run starts up to this many elements early, where the destination is aligned.
   // So stores are whole vectors at any alignment. One less than a power of two.
   uint32_t lead;
-  uint32_t lane_bits;  // 2^lane_bits neighbouring threads write to one run
-  uint32_t vectors;    // in a tile
+  // 2^lane_bits neighbouring threads write next to each other. Such groups spread over `run_slots`
+  // runs, and then `ways` times along them.
+  uint32_t lane_bits;
+  Divider run_slots;
+  uint32_t ways;
 
   // The tile is read as *lines* of adjacent bytes. A coordinate either lies within a line, and has
   // the same stride in shared memory as in the source, or is one of two that count lines.

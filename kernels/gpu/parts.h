@@ -170,62 +170,6 @@ BUFSRV_INLINE void StoreWithinRow(std::byte* address, const W* words, int first,
   }
 }
 
-// Threads that read different parameters take turns, so a table is read from shared memory.
-BUFSRV_INLINE bool SharesTable(const Scaling& scaling) { return scaling.inline_words > 0; }
-
-BUFSRV_INLINE void ShareTable(const Scaling& scaling, const Thread& thread) {
-  if (thread.index < scaling.inline_words) {
-    reinterpret_cast<uint32_t*>(thread.shared)[thread.index] = scaling.words[thread.index];
-  }
-}
-
-// Scales the elements at kCount consecutive positions.
-template <int kCount, typename Real>
-BUFSRV_INLINE void ScaleFrom(uint32_t position, const Scaling& scaling, const Thread& thread,
-                             Real* values) {
-  const auto* table =
-      static_cast<const Affine<Real>*>(SharesTable(scaling) ? thread.shared : scaling.table);
-  table += scaling.item_step * thread.item;
-  position += scaling.bias;
-  uint32_t within = scaling.repeat.Split(position);
-  uint32_t entry = scaling.entries.Split(position);
-  if (within + kCount <= scaling.repeat.divisor()) {
-    const Affine<Real> affine = table[entry];
-    BUFSRV_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = affine(values[i]);
-    return;
-  }
-  BUFSRV_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    const Affine<Real> affine = table[entry];
-    values[i] = affine(values[i]);
-    if (++within == scaling.repeat.divisor()) {
-      within = 0;
-      entry = entry + 1 == scaling.entries.divisor() ? 0 : entry + 1;
-    }
-  }
-}
-
-// Converts kGroups groups of kCount elements, each at consecutive positions. With kBits, nothing is
-// converted and no code for it is compiled.
-template <int kFrom, int kTo, bool kBits, int kGroups, int kCount>
-BUFSRV_INLINE void CastGroups(const Common& common, const Thread& thread, const Place* places,
-                              const Word<kFrom>* in, Word<kTo>* out) {
-  if constexpr (kBits) {
-    BUFSRV_UNROLL
-    for (int i = 0; i < kGroups * kCount; ++i) out[i] = in[i];
-  } else {
-    CastBatch<kFrom, kTo, kGroups * kCount>(
-        common.cast, in, out, kGroups * kCount, [&](auto* values) {
-          BUFSRV_UNROLL
-          for (int group = 0; group < kGroups; ++group) {
-            ScaleFrom<kCount>(places[group].position, common.scaling, thread,
-                              values + group * kCount);
-          }
-        });
-  }
-}
-
 // Calls `visit` with a null pointer to the version of `Kernel` that does `cast`.
 template <template <int, int, bool> class Kernel, typename Visit>
 void WithKernel(const Cast& cast, Visit visit) {

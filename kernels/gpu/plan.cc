@@ -10,27 +10,40 @@ namespace bufsrv::kernels {
 namespace {
 
 template <typename Real>
-void PackTable(const AffineTable& table, uint32_t* words) {
-  for (const Affine<double>& entry : table) {
+void PackTable(const AffineTable& table, size_t entries, uint32_t* words) {
+  for (size_t i = 0; i < entries; ++i) {
+    const Affine<double>& entry = table[i % table.size()];
     const Affine<Real> affine = {static_cast<Real>(entry.scale), static_cast<Real>(entry.offset)};
-    std::memcpy(words, &affine, sizeof affine);
-    words += sizeof affine / sizeof *words;
+    std::memcpy(words + i * (sizeof affine / sizeof *words), &affine, sizeof affine);
   }
+}
+
+Scaling::Pattern ChoosePattern(const Loop& loop, const Plan& plan) {
+  using enum Scaling::Pattern;
+  int64_t length = 1;  // of what one Scaler is used for
+  if (const auto* rows = std::get_if<RowParams>(&plan.params)) length = rows->length;
+  if (const auto* tiles = std::get_if<TileParams>(&plan.params)) length = tiles->length;
+  const size_t entries = loop.table.size();
+  if (entries == 1 || loop.repeat % length == 0) return kConstant;
+  if (loop.repeat > 1) return kAny;
+  return entries == 3 ? kPeriod3 : entries <= 4 ? kPeriod4 : kEveryElement;
 }
 
 // `table` is the loop's own, or has one entry for each item.
 void SetScaling(const Loop& loop, const AffineTable& table, Plan& plan) {
   Scaling& scaling = plan.common().scaling;
   const auto entries = static_cast<int64_t>(loop.table.size());
-  const int64_t repeat = entries > 1 ? loop.repeat : kMaxLaunchBytes + 4 * int64_t{kVectorBytes};
-  scaling.repeat = Divider(repeat);
+  scaling.pattern = ChoosePattern(loop, plan);
+  scaling.repeat = Divider(loop.repeat);
   scaling.entries = Divider(entries);
-  const int64_t period = entries > 1 ? repeat * entries : 1;
-  scaling.bias = CeilDiv<int64_t>(kVectorBytes, period) * period;
+  const int64_t period = loop.repeat * entries;
+  scaling.bias = CeilDiv<int64_t>(kMaxLead, period) * period;
   scaling.item_step = table.size() > loop.table.size() ? 1 : 0;
 
   const bool wide = loop.cast.via == Cast::Via::kDouble;
-  const size_t count = table.size() * (wide ? 4 : 2);
+  const size_t packed =
+      table.size() + (scaling.pattern == Scaling::Pattern::kConstant ? 0 : kTableOverhang);
+  const size_t count = packed * (wide ? 4 : 2);
   uint32_t* words = scaling.words;
   if (count <= std::size(scaling.words)) {
     scaling.inline_words = count;
@@ -38,7 +51,7 @@ void SetScaling(const Loop& loop, const AffineTable& table, Plan& plan) {
     plan.table.resize(count);
     words = plan.table.data();
   }
-  wide ? PackTable<double>(table, words) : PackTable<float>(table, words);
+  wide ? PackTable<double>(table, packed, words) : PackTable<float>(table, packed, words);
 }
 
 void PlanElements(const Work& work, Plan& plan) {
@@ -60,12 +73,11 @@ void PlanRows(const Work& work, const Tuning& tuning, Plan& plan) {
   params.vectors =
       Divider(CeilDiv<int64_t>(params.length + (aligned ? 0 : elements - 1), elements));
   params.count = FillGrid(outer, params.common.grid) * params.vectors.divisor();
-  const uint32_t per_block = tuning.row_threads * RowVectorsPerThread(cast.from_size, cast.to_size);
-  if (outer.empty() && aligned && work.src_bits % (elements * cast.from_size) == 0) {
-    params.flat_blocks = params.length / elements / per_block;
-  }
+  params.flat =
+      outer.empty() && aligned && work.src_bits % (int64_t{elements} * cast.from_size) == 0;
+  const int per_thread = RowVectorsPerThread(cast.from_size, cast.to_size, params.flat);
   plan.launch.threads = tuning.row_threads;
-  plan.launch.blocks = CeilDiv(params.count, per_block);
+  plan.launch.blocks = params.blocks = CeilDiv(params.count, plan.launch.threads * per_thread);
 }
 
 void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {

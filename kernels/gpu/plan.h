@@ -15,12 +15,14 @@ namespace bufsrv::kernels {
 // The wider side of one launch has at most this many bytes, which keeps its counts below 2^31.
 inline constexpr int64_t kMaxLaunchBytes = int64_t{1} << 30;
 
-// Measured on an H100 with bench/tuning.cc, which can override each.
+// Measured on an H200 with bench/tuning.cc, which can override each.
 struct Tuning {
-  int row_threads = 128;
-  int tile_threads = 128;
-  int tile_traffic = 32 << 10;  // the bytes that a tile reads and writes
+  int row_threads = 64;
+  int tile_traffic = 32 << 10;    // the bytes that a tile reads and writes
+  int tile_thread_traffic = 256;  // the least of that for each thread
   int tile_store_alignment = 32;
+  int tile_lane_bits = 3;
+  double tile_aspect = 1;  // of a transposition: the bytes read in a stretch over those written
   int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
 };
 

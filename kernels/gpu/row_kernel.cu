@@ -5,6 +5,7 @@
 namespace bufsrv::kernels {
 
 cudaError_t Start(const RowParams& params, const Launch& launch, cudaStream_t stream) {
+  if (params.flat) return StartSized<FlatKernel>(params, launch, stream);
   return StartSized<RowKernel>(params, launch, stream);
 }
 

@@ -6,7 +6,7 @@
 #ifndef BUFSRV_KERNELS_GPU_ROW_KERNEL_H_
 #define BUFSRV_KERNELS_GPU_ROW_KERNEL_H_
 
-#include "kernels/gpu/parts.h"
+#include "kernels/gpu/convert.h"
 
 namespace bufsrv::kernels {
 
@@ -15,12 +15,13 @@ BUFSRV_INLINE constexpr int RowVectorElements(int from, int to) {
   return kVectorBytes / Max(from, to);
 }
 
-BUFSRV_INLINE constexpr int RowVectorsPerThread(int from, int to) {
-  return from < to && to >= 4 ? 4 : 2;
+// As many as fit in registers: loads in flight are what hides the memory's latency.
+BUFSRV_INLINE constexpr int RowVectorsPerThread(int from, int to, bool flat) {
+  return (flat ? Max(from, to) > 1 : from < to && to >= 4) ? 4 : 2;
 }
 
-template <int kFrom, int kTo, bool kBits>
-class RowKernel {
+template <int kFrom, int kTo, bool kBits, bool kFlat>
+class BasicRowKernel {
  public:
   using Params = RowParams;
 
@@ -37,14 +38,8 @@ class RowKernel {
     Place places[kVectors];
     int firsts[kVectors];
     Source sources[kVectors] = {};
-    if (thread.block < params.flat_blocks) {
-      BUFSRV_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        const uint32_t first = IndexOf(thread, i) * kElements;
-        firsts[i] = 0;
-        places[i] = {origin.src + first * kFrom, origin.dst + first * kTo, first};
-        sources[i] = LoadGlobal<Source>(places[i].src);
-      }
+    if constexpr (kFlat) {
+      LoadFlat(params, thread, origin, places, firsts, sources);
     } else {
       Find(params, thread, origin, places, firsts);
       Load(params, Readable(params.common, origin), places, firsts, sources);
@@ -53,7 +48,10 @@ class RowKernel {
     BUFSRV_UNROLL
     for (int i = 0; i < kVectors; ++i) sources[i].Unpack(in + i * kElements);
     Word<kTo> out[kVectors * kElements];
-    CastGroups<kFrom, kTo, kBits, kVectors, kElements>(params.common, thread, places, in, out);
+    const auto scaler_of = [&](int i) {
+      return Scaler(params.common.scaling, thread, places[i].position - firsts[i]);
+    };
+    CastGroups<kFrom, kTo, kBits, kVectors, kElements>(params.common, places, scaler_of, in, out);
     BUFSRV_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       StoreWithinRow<kElements>(places[i].dst, out + i * kElements, firsts[i], params.length);
@@ -62,12 +60,30 @@ class RowKernel {
 
  private:
   static constexpr int kElements = RowVectorElements(kFrom, kTo);
-  static constexpr int kVectors = RowVectorsPerThread(kFrom, kTo);
+  static constexpr int kVectors = RowVectorsPerThread(kFrom, kTo, kFlat);
   static constexpr int kSourceBytes = kElements * kFrom;
   using Source = Vector<kSourceBytes>;
 
   static BUFSRV_INLINE uint32_t IndexOf(const Thread& thread, int vector) {
     return (thread.block * kVectors + vector) * thread.count + thread.index;
+  }
+
+  static BUFSRV_INLINE void LoadFlat(const Params& params, const Thread& thread,
+                                     const Place& origin, Place* places, int* firsts,
+                                     Source* sources) {
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const uint32_t first = IndexOf(thread, i) * kElements;
+      firsts[i] = static_cast<int>(first);
+      places[i] = {origin.src + size_t{first} * kFrom, origin.dst + size_t{first} * kTo, first};
+      if (first + kElements <= params.length) sources[i] = LoadGlobal<Source>(places[i].src);
+    }
+    if (thread.block + 1 < params.blocks) return;
+    BUFSRV_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      if (places[i].position + kElements <= params.length) continue;
+      sources[i] = LoadEdge<kSourceBytes>(places[i].src, Readable(params.common, origin));
+    }
   }
 
   // All the loads start before any is used.
@@ -118,6 +134,13 @@ class RowKernel {
     }
   }
 };
+
+template <int kFrom, int kTo, bool kBits>
+using RowKernel = BasicRowKernel<kFrom, kTo, kBits, false>;
+
+// For one aligned row. Without the rest, there are registers for twice the loads.
+template <int kFrom, int kTo, bool kBits>
+using FlatKernel = BasicRowKernel<kFrom, kTo, kBits, true>;
 
 }  // namespace bufsrv::kernels
 

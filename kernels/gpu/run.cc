@@ -35,8 +35,8 @@ absl::Status Upload(const Queue& queue, absl::Span<const T> values, std::optiona
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   cudaStreamIsCapturing(queue.stream, &capture);
   if (capture != cudaStreamCaptureStatusNone) {
-    return Invalid("a graph capture can record a scale and offset for at most ",
-                   kInlineTableBytes / sizeof(Affine<float>), " indices (half that in float64)");
+    return Invalid(
+        "a graph capture has no room for so long a scale or offset; 16 numbers always fit");
   }
   const size_t bytes = values.size() * sizeof(T);
   ASSIGN_OR_RETURN(Scratch scratch, Scratch::Allocate(queue, static_cast<int64_t>(bytes)));

@@ -7,7 +7,7 @@
 #ifndef BUFSRV_KERNELS_GPU_TILE_KERNEL_H_
 #define BUFSRV_KERNELS_GPU_TILE_KERNEL_H_
 
-#include "kernels/gpu/parts.h"
+#include "kernels/gpu/convert.h"
 
 namespace bufsrv::kernels {
 
@@ -15,19 +15,23 @@ BUFSRV_INLINE uint32_t Skewed(uint32_t offset, uint32_t skew) {
   return offset + (offset >> skew) * kVectorBytes;
 }
 
-// Which of a tile's vectors a thread writes. A warp covers a short stretch of several runs, since
-// threads along one run would all read from the same few banks.
+// The first of a tile's vectors that a thread writes. A warp covers a short stretch of several
+// runs, since threads along one run would all read from the same few banks.
 struct TileVector {
-  BUFSRV_INLINE TileVector(const TileParams& params, uint32_t index) {
-    uint32_t group = index >> params.lane_bits;
-    const uint32_t lane = index - (group << params.lane_bits);
-    run = params.tile_runs.Split(group);
-    along = (group << params.lane_bits) + lane;
+  BUFSRV_INLINE TileVector(const TileParams& params, uint32_t thread)
+      : way(thread >> params.lane_bits) {
+    const uint32_t lane = thread - (way << params.lane_bits);
+    run = params.run_slots.Split(way);
+    along = (way << params.lane_bits) + lane;
   }
 
+  uint32_t way;
   uint32_t run;
   uint32_t along;
 };
+
+// Choosing the formats costs as much as converting a few elements, so it is done for more at once.
+BUFSRV_INLINE constexpr int TileVectorsAtOnce(int to, bool bits) { return bits || to == 1 ? 1 : 2; }
 
 template <int kFrom, int kTo, bool kBits>
 class TileKernel {
@@ -42,11 +46,11 @@ class TileKernel {
     const Readable readable(params.common, place_);
     uint32_t index = thread.block;
     start_ = static_cast<int>(params.tiles_along.Split(index) * params.tile_length);
-    const uint32_t first_run = params.tiles_across.Split(index) * params.tile_runs.divisor();
+    const uint32_t first_run = params.tiles_across.Split(index) * params.tile_runs;
     Locate<1>(params.common.grid, &index, &place_);
     place_.dst += params.run_dst * first_run;
     place_.position += params.run_position * first_run;
-    runs_ = Min(params.tile_runs.divisor(), params.runs - first_run);
+    runs_ = Min(params.tile_runs, params.runs - first_run);
 
     const uint32_t first_pixel =
         params.channels.Quotient(Max(start_ - static_cast<int>(params.lead), 0));
@@ -69,29 +73,46 @@ class TileKernel {
   }
 
   BUFSRV_INLINE void Finish(const Params& params, const Thread& thread) {
+    const TileVector vector(params, thread.index);
+    if (vector.way >= params.ways) return;
+    const int step = static_cast<int>(params.ways << params.lane_bits) * kElements;
     BUFSRV_ROLLED
-    for (uint32_t index = thread.index; index < params.vectors; index += thread.count) {
-      const TileVector vector(params, index);
-      Place place = place_;
-      place.dst += params.run_dst * vector.run;
-      const int first = start_ + static_cast<int>(vector.along * kElements) -
-                        static_cast<int>(LowBits(place.dst) / kTo & params.lead);
-      if (vector.run >= runs_ || first >= static_cast<int>(params.length) || first <= -kElements) {
-        continue;
+    for (uint32_t run = vector.run; run < runs_; run += params.run_slots.divisor()) {
+      const Place place = {nullptr, place_.dst + params.run_dst * run,
+                           place_.position + params.run_position * run};
+      const Scaler scaler(params.common.scaling, thread, place.position);
+      const uint32_t offset = origin_ + params.shared[kRun] * run;
+      const int start = start_ - static_cast<int>(LowBits(place.dst) / kTo & params.lead);
+      const int end =
+          Min(start + static_cast<int>(params.tile_length), static_cast<int>(params.length));
+      BUFSRV_ROLLED
+      for (int first = start + static_cast<int>(vector.along) * kElements; first < end;
+           first += kVectors * step) {
+        Place places[kVectors];
+        Word<kFrom> in[kVectors * kElements];
+        BUFSRV_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          // A vector past the end does the first one's work again, and is not stored.
+          const int at = first + i * step < end ? first + i * step : first;
+          places[i] = {nullptr, place.dst + int64_t{at} * kTo, place.position + at};
+          Gather(params, thread, offset, at, in + i * kElements);
+        }
+        Word<kTo> out[kVectors * kElements];
+        CastGroups<kFrom, kTo, kBits, kVectors, kElements>(
+            params.common, places, [&](int) { return scaler; }, in, out);
+        BUFSRV_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          if (i > 0 && first + i * step >= end) break;
+          StoreWithinRow<kElements>(places[i].dst, out + i * kElements, first + i * step,
+                                    params.length);
+        }
       }
-      place.dst += int64_t{first} * kTo;
-      place.position += params.run_position * vector.run + first;
-
-      Word<kFrom> in[kElements];
-      Gather(params, thread, origin_ + params.shared[kRun] * vector.run, first, in);
-      Word<kTo> out[kElements];
-      CastGroups<kFrom, kTo, kBits, 1, kElements>(params.common, thread, &place, in, out);
-      StoreWithinRow<kElements>(place.dst, out, first, params.length);
     }
   }
 
  private:
   static constexpr int kElements = kVectorBytes / kTo;
+  static constexpr int kVectors = TileVectorsAtOnce(kTo, kBits);
 
   static BUFSRV_INLINE void CopyVector(const std::byte* src, const Readable& readable,
                                        std::byte* shared) {
@@ -151,41 +172,55 @@ class TileKernel {
   // Reads the elements from `first` on of the run whose element 0 would be at offset `run`.
   static BUFSRV_INLINE void Gather(const Params& params, const Thread& thread, uint32_t run,
                                    int first, Word<kFrom>* in) {
-    const auto gather = [&](auto offset_of) {
+    uint32_t offsets[kElements];
+    FindOffsets(params, run, first, offsets);
+    BUFSRV_UNROLL
+    for (int i = 0; i < kElements; ++i) {
+      in[i] = *reinterpret_cast<const Word<kFrom>*>(thread.shared + kInlineTableBytes + offsets[i]);
+    }
+  }
+
+  // The cases go from the cheapest to the most general.
+  static BUFSRV_INLINE void FindOffsets(const Params& params, uint32_t run, int first,
+                                        uint32_t* offsets) {
+    // Finds `period` offsets, and each of the rest `stride` after the one a period before.
+    const auto fill = [&](int period, uint32_t stride, auto offset_of) {
       BUFSRV_UNROLL
-      for (int i = 0; i < kElements; ++i) {
-        in[i] =
-            *reinterpret_cast<const Word<kFrom>*>(thread.shared + kInlineTableBytes + offset_of(i));
-      }
+      for (int i = 0; i < kElements; ++i)
+        offsets[i] = i < period ? offset_of(i) : offsets[i - period] + stride;
     };
     const uint32_t skew = params.skew;
     const uint32_t per_pixel = params.shared[kPixel];
     const uint32_t per_channel = params.shared[kChannel];
     const uint32_t channels = params.channels.divisor();
     const uint32_t per_wrap = per_pixel - channels * per_channel;
+    const bool whole = first >= 0 && static_cast<uint32_t>(first + kElements) <= params.length;
 
-    if (first < 0 || static_cast<uint32_t>(first + kElements) > params.length) {
-      // At a run's ends, the nearest element stands in for those that will not be stored.
-      return gather([&](int i) {
-        const uint32_t at = Min<uint32_t>(Max(first + i, 0), params.length - 1);
-        return Skewed(run + at * per_channel + params.channels.Quotient(at) * per_wrap, skew);
-      });
+    if (whole && channels == 1) {
+      const uint32_t start = run + first * per_pixel;
+      if (start >> skew == (start + (kElements - 1) * per_pixel) >> skew) {
+        return fill(1, per_pixel, [&](int) { return Skewed(start, skew); });
+      }
+      return fill(kElements, 0, [&](int i) { return Skewed(start + i * per_pixel, skew); });
     }
-    if (channels > 1) {
+    if (whole) {
       uint32_t pixel = first;
       const uint32_t channel = params.channels.Split(pixel);
       const uint32_t start = run + pixel * per_pixel + channel * per_channel;
       const auto offset_of = [&](int i) {
         return start + i * per_channel + ((channel + i) * params.channel_magic >> 16) * per_wrap;
       };
-      if (skew == kNoSkew) return gather(offset_of);
-      return gather([&](int i) { return Skewed(offset_of(i), skew); });
+      if (kElements > 4 && skew == kNoSkew) {
+        if (channels == 3) return fill(3, per_pixel, offset_of);
+        if (channels <= 4) return fill(4, channels == 4 ? per_pixel : 2 * per_pixel, offset_of);
+      }
+      return fill(kElements, 0, [&](int i) { return Skewed(offset_of(i), skew); });
     }
-    const uint32_t start = run + first * per_pixel;
-    if (start >> skew == (start + (kElements - 1) * per_pixel) >> skew) {
-      return gather([&, skewed = Skewed(start, skew)](int i) { return skewed + i * per_pixel; });
-    }
-    gather([&](int i) { return Skewed(start + i * per_pixel, skew); });
+    // At a run's ends, the nearest element stands in for those that will not be stored.
+    fill(kElements, 0, [&](int i) {
+      const uint32_t at = Min<uint32_t>(Max(first + i, 0), params.length - 1);
+      return Skewed(run + at * per_channel + params.channels.Quotient(at) * per_wrap, skew);
+    });
   }
 
   Place place_;      // of element 0 of the tile's first run

@@ -15,8 +15,8 @@ constexpr int kBanks = 32;
 constexpr int64_t kSector = 32;
 constexpr int64_t kCacheLine = 128;
 constexpr int64_t kMaxChannels = 128;
-// With skew and padding this stays under the 48 KiB that a block gets without asking.
-constexpr int64_t kMaxTileBytes = 36 << 10;
+constexpr int64_t kMaxSharedBytes = 48 << 10;  // what a block gets without asking
+constexpr int64_t kMaxTileBytes = 42 << 10;    // which leaves some for skew and padding
 
 int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
 
@@ -27,7 +27,7 @@ class TilePlanner {
         from_(work.cast.from_size),
         to_(work.cast.to_size),
         vector_(kVectorBytes / to_),
-        threads_(tuning.tile_threads),
+        tuning_(tuning),
         outer_(work.axes),
         p_(params) {
     ChooseCoordinates();
@@ -40,6 +40,7 @@ class TilePlanner {
     constexpr int64_t kSmallestTile = 128;
     for (; elements >= kSmallestTile; elements /= 2) {
       ChooseShape(elements);
+      ShareOut();
       if (!ChooseLines()) return false;
       if (LayOutLines(0) <= kMaxTileBytes) return true;
     }
@@ -56,8 +57,8 @@ class TilePlanner {
     const int64_t paddings = p_.lines[0].coordinate == kCoordinates ? 1 : 4;
     for (const uint32_t skew : {kNoSkew, 13U, 12U, 11U, 10U, 9U, 8U, 7U}) {
       for (int64_t padding = 0; padding < paddings && fewest > tolerable; ++padding) {
-        if (LayOutLines(padding * kVectorBytes) > kMaxTileBytes + (4 << 10)) break;
         p_.skew = skew;
+        if (SharedBytes(padding) > kMaxSharedBytes) break;
         if (const int cost = ReadCost(); cost < fewest) {
           fewest = cost;
           best = {padding, skew};
@@ -65,16 +66,17 @@ class TilePlanner {
       }
     }
     p_.skew = best.second;
-    return kInlineTableBytes + Skewed(LayOutLines(best.first * kVectorBytes), p_.skew);
+    return SharedBytes(best.first);
   }
 
   // Returns how many blocks there are.
   uint32_t FillInGrid() {
     p_.tiles_along = Divider(CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length));
-    p_.tiles_across = Divider(CeilDiv(p_.runs, p_.tile_runs.divisor()));
+    p_.tiles_across = Divider(CeilDiv(p_.runs, p_.tile_runs));
     return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.tiles_across.divisor();
   }
 
+  uint32_t threads() const { return threads_; }
   int64_t tile_elements() const { return counts_[kChannel] * counts_[kPixel] * counts_[kRun]; }
 
  private:
@@ -103,13 +105,14 @@ class TilePlanner {
 
   void ChooseShape(int64_t elements) {
     const int64_t whole = RoundUp(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
-    p_.lane_bits = std::min<int>(std::bit_width<uint64_t>(whole / vector_ - 1), 3);
+    p_.lane_bits =
+        std::min<int>(std::bit_width<uint64_t>(whole / vector_ - 1), tuning_.tile_lane_bits);
     const int64_t unit = vector_ << p_.lane_bits;
 
     int64_t runs = 1;
     if (const int64_t stride = std::abs(p_.src[kRun]); stride < std::abs(p_.src[kPixel])) {
       // A transposition: read and write stretches of about the same number of bytes.
-      const double balanced = std::sqrt(static_cast<double>(elements * to_) /
+      const double balanced = std::sqrt(tuning_.tile_aspect * static_cast<double>(elements * to_) /
                                         static_cast<double>(std::max(stride, from_)));
       runs = std::bit_floor(std::max<uint64_t>(std::lround(balanced * std::sqrt(2)), 1));
       if (p_.runs < 2 * runs) runs = p_.runs;
@@ -120,8 +123,7 @@ class TilePlanner {
     runs = std::min<int64_t>(
         runs * std::bit_floor<uint64_t>(std::max<int64_t>(elements / runs / p_.tile_length, 1)),
         p_.runs);
-    p_.tile_runs = Divider(runs);
-    p_.vectors = p_.tile_length / vector_ * runs;
+    p_.tile_runs = runs;
 
     const int64_t channels = p_.channels.divisor();
     const bool whole_pixels = channels == 1 || (p_.lead == 0 && p_.tile_length % channels == 0);
@@ -129,6 +131,28 @@ class TilePlanner {
         CeilDiv<int64_t>(p_.tile_length + p_.lead, channels) + (whole_pixels ? 0 : 1);
     counts_ = {channels, std::min(pixels, pixels_), runs};
     pixel_step_ = whole_pixels && p_.lead == 0 ? p_.tile_length / channels : 1;
+  }
+
+  // Picks the number of threads, and the way to spread them that leaves the fewest idle.
+  void ShareOut() {
+    const uint64_t affordable =
+        3 * tile_elements() * (from_ + to_) / tuning_.tile_thread_traffic / 2;
+    threads_ =
+        std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(affordable)), kWarp, kMaxThreads);
+    const int64_t groups = threads_ >> p_.lane_bits;
+    const int64_t runs = p_.tile_runs;
+    const int64_t stretches = p_.tile_length / vector_ >> p_.lane_bits;
+    const int at_once =
+        TileVectorsAtOnce(static_cast<int>(to_), work_.cast.via == Cast::Via::kBits);
+    int64_t fewest = INT64_MAX;
+    for (int64_t slots = std::min(runs, groups);
+         slots >= std::min<int64_t>(runs, kWarp >> p_.lane_bits); --slots) {
+      const int64_t passes = CeilDiv(runs, slots) * CeilDiv(stretches, groups / slots * at_once);
+      if (passes >= fewest) continue;
+      fewest = passes;
+      p_.run_slots = Divider(slots);
+      p_.ways = groups / slots;
+    }
   }
 
   // From the nearest coordinate on, each joins the line if it leaves no gap of a whole sector.
@@ -186,6 +210,10 @@ class TilePlanner {
     return RoundUp(bytes, kVectorBytes);
   }
 
+  uint32_t SharedBytes(int64_t padding) {
+    return kInlineTableBytes + Skewed(LayOutLines(padding * kVectorBytes), p_.skew);
+  }
+
   // The turns that the first warp takes to read two of its elements.
   int ReadCost() const {
     int cost = 0;
@@ -212,9 +240,10 @@ class TilePlanner {
   const int64_t from_;
   const int64_t to_;
   const int64_t vector_;  // elements in a vector of the destination
-  const int64_t threads_;
+  const Tuning& tuning_;
   Axes outer_;
   TileParams& p_;
+  int64_t threads_ = 0;
   int64_t pixels_ = 0;
   std::array<int64_t, kCoordinates> counts_ = {};  // the most that a tile has
   int64_t pixel_step_ = 1;                         // tiles start on multiples of it
@@ -231,7 +260,7 @@ bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan) {
   }
   plan.launch.shared_bytes = planner.SpreadOverBanks();
   plan.launch.blocks = planner.FillInGrid();
-  plan.launch.threads = tuning.tile_threads;
+  plan.launch.threads = planner.threads();
   return true;
 }
 

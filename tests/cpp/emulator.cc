@@ -47,7 +47,8 @@ void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
   plan.common().scaling.table = plan.table.data();
   plan.common().item_src = item_shifts.empty() ? nullptr : item_shifts.data();
   if (const auto* rows = std::get_if<kernels::RowParams>(&plan.params)) {
-    RunSized<kernels::RowKernel>(*rows, plan.launch);
+    rows->flat ? RunSized<kernels::FlatKernel>(*rows, plan.launch)
+               : RunSized<kernels::RowKernel>(*rows, plan.launch);
   } else if (const auto* tiles = std::get_if<kernels::TileParams>(&plan.params)) {
     RunSized<kernels::TileKernel>(*tiles, plan.launch);
   } else {

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from helpers import DTYPES, assert_same_bits, noise, numpy_dtype
 
 import bufsrv
@@ -211,3 +212,15 @@ def test_a_bad_conversion_is_refused_and_changes_nothing(client, action, message
     with pytest.raises(bufsrv.InvalidArgument, match=message):
         action(client, buf)
     assert buf.numpy().ravel().tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["uint8", "float32"])
+def test_pinned_memory_crosses_both_ways(target):
+    host = torch.randint(0, 256, (4099, 9001), dtype=torch.uint8).pin_memory()
+    gpu = torch.empty((9001, 4099), dtype=getattr(torch, target), device="cuda")
+    back = torch.zeros_like(host).pin_memory()
+    bufsrv.copy(host.T, gpu)
+    bufsrv.copy(gpu.T, back)
+    assert torch.equal(gpu.cpu(), host.T.to(gpu.dtype))
+    assert torch.equal(back, host)

@@ -215,7 +215,7 @@ def test_clients_killed_at_random_moments_leave_nothing_behind(serve, spawn):
             held = [*held[-3:], client.convert(buf[::-1], device="cpu"), client.get("x")]
     """
     files = psutil.Process(server.pid).num_fds
-    client.list()
+    client.stats()  # which starts the driver, if there is one
     files_before = files()
     for seed in range(10):
         workers = [spawn(server.address, code) for _ in range(2)]

@@ -7,6 +7,8 @@ import socket
 import grpc
 import numpy as np
 import pytest
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 from helpers import MIB, assert_same_bits, eventually, noise
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
@@ -31,19 +33,20 @@ def code_of(call, *arguments, **fields):
 
 
 def test_health_and_reflection_answer(client):
-    health = pytest.importorskip("grpc_health.v1.health_pb2")
-    from grpc_health.v1.health_pb2_grpc import HealthStub
-    from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-        ProtoReflectionDescriptorDatabase,
-    )
-
     with grpc.insecure_channel(f"unix:{client.address}/grpc.sock") as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
         for service in ("", "bufsrv.v1.BufferService"):
-            reply = HealthStub(channel).Check(health.HealthCheckRequest(service=service))
-            assert reply.status == reply.SERVING
-        database = ProtoReflectionDescriptorDatabase(channel)
-        assert "bufsrv.v1.BufferService" in database.get_services()
-        assert database.FindFileContainingSymbol("bufsrv.v1.Layout").package == "bufsrv.v1"
+            reply = check(health_pb2.HealthCheckRequest(service=service).SerializeToString())
+            assert health_pb2.HealthCheckResponse.FromString(reply).status == 1  # serving
+        reflect = channel.stream_stream(
+            "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+        )
+        request = reflection_pb2.ServerReflectionRequest(
+            file_containing_symbol="bufsrv.v1.BufferService"
+        )
+        (reply,) = reflect(iter([request.SerializeToString()]))
+        files = reflection_pb2.ServerReflectionResponse.FromString(reply).file_descriptor_response
+        assert b"AllocateRequest" in files.file_descriptor_proto[0]
 
 
 def test_bytes_stream_in_convert_and_stream_out(client, raw, device):

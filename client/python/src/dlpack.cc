@@ -40,9 +40,9 @@ absl::StatusOr<Layout> ReadLayout(const DLTensor& tensor) {
   if (tensor.strides == nullptr) return Layout::Contiguous(dtype, shape);
   Dims strides(shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (__builtin_mul_overflow(tensor.strides[axis], ItemSize(dtype), &strides[axis])) {
-      strides[axis] = INT64_MAX;  // refused, unless it is never used
-    }
+    // CuPy divides a negative stride as if it were unsigned. Multiplying the same way undoes that.
+    strides[axis] =
+        static_cast<int64_t>(static_cast<uint64_t>(tensor.strides[axis]) * ItemSize(dtype));
   }
   return Layout::Strided(dtype, shape, strides);
 }
