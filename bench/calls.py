@@ -87,13 +87,12 @@ def daemon_or_caller(client: bufsrv.Client) -> None:
     tensor = dst.torch()
 
     def row(label: str) -> list[str]:
-        # A kernel of the caller's own follows each, as in a real pipeline.
+        def frame(copy: Callable[..., None]) -> None:
+            copy(src, dst, axis=0, **HOW)
+            tensor[0, 0, 0].add(1).item()  # The caller's own kernel follows, as in a pipeline.
+
         def timed(copy: Callable[..., None]) -> str:
-            return micros(
-                median_seconds(
-                    lambda: (copy(src, dst, axis=0, **HOW), tensor[0, 0, 0].add(1).item()), 200
-                )
-            )
+            return micros(median_seconds(lambda: frame(copy), 200))
 
         return [label, timed(bufsrv.copy), timed(client.copy)]
 

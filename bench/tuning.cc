@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "common/gpu.h"
 #include "common/status.h"
 #include "kernels/gpu/run.h"
@@ -49,6 +50,8 @@ std::vector<Case> Cases() {
       {"transpose-f32-odd", kFloat32, kFloat32, {10007, 20011}, {1, 0}},
       {"transpose-f16-odd", kFloat16, kFloat16, {8191, 16385}, {1, 0}},
       {"transpose-u8", kUint8, kUint8, {16384, 32768}, {1, 0}},
+      {"transpose-u8-odd", kUint8, kUint8, {20011, 30011}, {1, 0}},
+      {"transpose-f32-bf16", kFloat32, kBFloat16, {4096, 50257}, {1, 0}},
       {"nhwc-f16", kFloat16, kFloat16, {64, 64, 256, 256}, interleaved},
       {"planar-u8", kUint8, kUint8, images, planar},
       {"planar-f16", kUint8, kFloat16, images, planar, 1},
@@ -76,6 +79,8 @@ absl::StatusOr<Problem> MakeProblem(const Case& c, std::byte* src, std::byte* ds
 // Bytes a second: the median of several runs.
 template <typename Run>
 absl::StatusOr<double> Bandwidth(int64_t bytes, Run run) {
+  // Without a rest, the power limit lowers the clock, and later settings look worse than they are.
+  absl::SleepFor(absl::Milliseconds(30));
   std::vector<cudaEvent_t> events(10);
   for (cudaEvent_t& event : events) {
     cudaEventCreate(&event);
@@ -107,20 +112,14 @@ absl::Status Sweep(const Problem& problem, double copy) {
     }
     return absl::OkStatus();
   }
-  for (const int kib : {16, 24, 32, 48, 64}) {
+  for (const int kib : {16, 24, 32, 48}) {
     for (const int each : {256, 512}) {
       RETURN_IF_ERROR(print(absl::StrCat(kib, "K/", each),
                             {.tile_traffic = kib << 10, .tile_thread_traffic = each}));
     }
   }
-  for (const int kib : {32, 64}) {
-    for (const double aspect : {0.25, 1.0, 4.0}) {
-      for (const int bits : {3, 4, 5}) {
-        RETURN_IF_ERROR(
-            print(absl::StrCat(kib, "K/a", aspect, "/l", bits),
-                  {.tile_traffic = kib << 10, .tile_lane_bits = bits, .tile_aspect = aspect}));
-      }
-    }
+  for (const int bits : {2, 4}) {
+    RETURN_IF_ERROR(print(absl::StrCat("lanes", bits), {.tile_lane_bits = bits}));
   }
   RETURN_IF_ERROR(print("align64", {.tile_store_alignment = 64}));
   return absl::OkStatus();

@@ -192,8 +192,8 @@ absl::StatusOr<Layout> Layout::Permute(absl::Span<const int64_t> axes) const {
   return Strided(dtype_, shape, strides, offset_);
 }
 
-absl::StatusOr<Layout> Layout::Reshape(absl::Span<const int64_t> wanted) const {
-  ASSIGN_OR_RETURN(const Dims shape, FillInSize(wanted, *this));
+absl::StatusOr<Layout> Layout::Reshape(absl::Span<const int64_t> sizes) const {
+  ASSIGN_OR_RETURN(const Dims shape, FillInSize(sizes, *this));
   if (elements() == 0) return Contiguous(dtype_, shape);
 
   // From the last axis on, new axes are cut out of a run of evenly spaced elements. The run grows

@@ -67,9 +67,9 @@ BUFSRV_INLINE void WithFormat(DType dtype, Visit visit) {
 }
 
 // `count` is at most kCapacity. scale(values) applies the scale and offset to the whole batch.
-template <int kFrom, int kTo, int kCapacity, typename Real, typename Scale>
-BUFSRV_INLINE void CastVia(const Cast& cast, const Word<kFrom>* in, Word<kTo>* out, int count,
-                           Scale scale) {
+template <int kFrom, int kTo, int kCapacity, typename Real, typename In, typename Out,
+          typename Scale>
+BUFSRV_INLINE void CastVia(const Cast& cast, const In* in, Out* out, int count, Scale scale) {
   Real values[kCapacity];
   WithFormat<kFrom, Real>(cast.from, [&](auto format) {
     using Format = decltype(format);
@@ -96,14 +96,12 @@ BUFSRV_INLINE void CastVia(const Cast& cast, const Word<kFrom>* in, Word<kTo>* o
   }
   WithFormat<kTo, Real>(cast.to, [&](auto format) {
     BUFSRV_UNROLL
-    for (int i = 0; i < count; ++i) out[i] = decltype(format)::Encode(values[i]);
+    for (int i = 0; i < count; ++i) out[i] = static_cast<Out>(decltype(format)::Encode(values[i]));
   });
 }
 
-template <int kFrom, int kTo>
-BUFSRV_INLINE void CastIntegers(const Cast& cast, const Word<kFrom>* in, Word<kTo>* out,
-                                int count) {
-  using Out = Word<kTo>;
+template <typename In, typename Out>
+BUFSRV_INLINE void CastIntegers(const Cast& cast, const In* in, Out* out, int count) {
   if (cast.from == DType::kBool || cast.to == DType::kBool) {
     BUFSRV_UNROLL
     for (int i = 0; i < count; ++i) out[i] = in[i] != 0 ? 1 : 0;
@@ -117,9 +115,9 @@ BUFSRV_INLINE void CastIntegers(const Cast& cast, const Word<kFrom>* in, Word<kT
     out[i] = static_cast<Out>((static_cast<Out>(in[i]) ^ sign) - sign);
 }
 
-template <int kFrom, int kTo, int kCapacity, typename Scale>
-BUFSRV_INLINE void CastBatch(const Cast& cast, const Word<kFrom>* in, Word<kTo>* out, int count,
-                             Scale scale) {
+// In and Out are the Word or the Register of their sizes.
+template <int kFrom, int kTo, int kCapacity, typename In, typename Out, typename Scale>
+BUFSRV_INLINE void CastBatch(const Cast& cast, const In* in, Out* out, int count, Scale scale) {
   if constexpr (kFrom != 8 && kTo != 8) {
     if (cast.via == Cast::Via::kFloat) {
       return CastVia<kFrom, kTo, kCapacity, float>(cast, in, out, count, scale);
@@ -130,7 +128,7 @@ BUFSRV_INLINE void CastBatch(const Cast& cast, const Word<kFrom>* in, Word<kTo>*
       return CastVia<kFrom, kTo, kCapacity, double>(cast, in, out, count, scale);
     }
   }
-  CastIntegers<kFrom, kTo>(cast, in, out, count);
+  CastIntegers(cast, in, out, count);
 }
 
 }  // namespace bufsrv::kernels

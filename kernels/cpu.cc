@@ -11,6 +11,10 @@
 namespace bufsrv::kernels {
 namespace {
 
+bool IsMemcpy(const Cast& cast, const Dim& dim) {
+  return cast.via == Cast::Via::kBits && dim.src == cast.from_size && dim.dst == cast.to_size;
+}
+
 // Batches run along one axis. If that axis strides through memory, a second one goes inside each
 // batch's range, so that the cache lines that a batch touched are used again at once.
 class Walk {
@@ -30,7 +34,10 @@ class Walk {
                !loop.cast.from_pair;
       if (std::abs(along_.dim.src) >= kCacheLine) batch_ = kTransposedBatch;
     }
-    if (IsMemcpy(loop.cast, along_.dim)) batch_ = along_.dim.size;
+    if (IsMemcpy(loop.cast, along_.dim)) {
+      batch_ = along_.dim.size;
+      if (across_.dim.size == 1) across_ = Take(outer_, outer_.begin());
+    }
   }
 
   void Run() const { Visit(static_cast<int>(outer_.size()) - 1, loop_.src, loop_.dst, 0); }
@@ -62,8 +69,13 @@ class Walk {
 
   // Moves `batch` across, `steps` times.
   void Sweep(Batch& batch, int64_t steps) const {
+    const bool is_memcpy = IsMemcpy(loop_.cast, batch.dim);
     for (int64_t j = 0; j < steps; ++j) {
-      convert_(loop_, batch);
+      if (is_memcpy) {
+        std::memmove(batch.dst, batch.src, batch.dim.size * batch.dim.src);
+      } else {
+        convert_(loop_, batch);
+      }
       batch.src += across_.dim.src;
       batch.dst += across_.dim.dst;
       batch.position += across_.position;

@@ -70,10 +70,6 @@ void Convert(const Loop& loop, const Batch& batch) {
   using Out = Word<kTo>;
   const Cast cast = loop.cast;
   const Dim dim = batch.dim;
-  if (IsMemcpy(cast, dim)) {
-    std::memmove(batch.dst, batch.src, dim.size * kFrom);
-    return;
-  }
   const auto count = static_cast<int>(dim.size);
   const bool direct_in = IsArrayOf<In>(batch.src, dim.src) && !cast.from_pair;
   const bool direct_out = IsArrayOf<Out>(batch.dst, dim.dst) && !cast.to_pair;

@@ -11,14 +11,10 @@ inline constexpr int kMaxBatch = 512;
 struct Batch {
   const std::byte* src;
   std::byte* dst;
-  Dim dim;  // at most kMaxBatch long, unless IsMemcpy()
+  Dim dim;  // at most kMaxBatch long
   int64_t position;
   int64_t position_step;
 };
-
-inline bool IsMemcpy(const Cast& cast, const Dim& dim) {
-  return cast.via == Cast::Via::kBits && dim.src == cast.from_size && dim.dst == cast.to_size;
-}
 
 using BatchFunction = void (*)(const Loop&, const Batch&);
 

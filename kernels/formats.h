@@ -64,7 +64,7 @@ struct IntegerFormat {
 
   // Truncates and saturates. NaN gives 0.
   template <typename Real>
-  static BUFSRV_INLINE Bits Encode(Real value) {
+  static BUFSRV_INLINE Register<sizeof(Bits)> Encode(Real value) {
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Integer) < 4 && sizeof(Real) == 4) {
       uint32_t bits = 0;
@@ -72,10 +72,10 @@ struct IntegerFormat {
       if (kMax == INT8_MAX) asm("cvt.rzi.s8.f32 %0, %1;" : "=r"(bits) : "f"(value));
       if (kMax == UINT16_MAX) asm("cvt.rzi.u16.f32 %0, %1;" : "=r"(bits) : "f"(value));
       if (kMax == INT16_MAX) asm("cvt.rzi.s16.f32 %0, %1;" : "=r"(bits) : "f"(value));
-      return static_cast<Bits>(bits);
+      return bits;
     }
 #endif
-    const Real above = Max(value == value ? value : 0, static_cast<Real>(kMin));
+    const Real above = Max(std::isnan(value) ? 0 : value, static_cast<Real>(kMin));
     if constexpr (sizeof(Integer) < sizeof(Real)) {
       return static_cast<Bits>(static_cast<Integer>(Min(above, static_cast<Real>(kMax))));
     } else {

@@ -79,7 +79,7 @@ absl::Status StopDaemon(const Address& address) {
   ASSIGN_OR_RETURN(const auto stub, Dial(address, context));
   v1::StopResponse response;
   // The daemon may be gone before it has answered.
-  const absl::Status status = FromGrpc(stub->Stop(&context, {}, &response));
+  absl::Status status = FromGrpc(stub->Stop(&context, {}, &response));
   if (!status.ok() && !absl::IsUnavailable(status)) return status;
   if (AwaitUnclaimed(address, kPatience)) return absl::OkStatus();
   return absl::DeadlineExceededError("the daemon is still running after " +

@@ -16,7 +16,7 @@ absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Me
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckMetadata(metadata));
   absl::MutexLock lock(&mutex_);
-  const auto entry = std::make_shared<const Entry>(
+  auto entry = std::make_shared<const Entry>(
       Entry{std::move(view), name, counter_.Next(), std::move(metadata)});
   entries_[name] = entry;
   for (auto watcher = watchers_.lower_bound({name, 0});

@@ -35,7 +35,7 @@ absl::Status Holds::CheckSession(uint64_t session) {
   return sessions_.contains(session) ? absl::OkStatus() : Ended(session);
 }
 
-absl::Status Holds::Grant(const Holder& holder, std::shared_ptr<Block> block) {
+absl::Status Holds::Grant(const Holder& holder, const std::shared_ptr<Block>& block) {
   absl::MutexLock lock(&mutex_);
   const auto found = sessions_.find(holder.session);
   if (found == sessions_.end()) return Ended(holder.session);
@@ -44,7 +44,7 @@ absl::Status Holds::Grant(const Holder& holder, std::shared_ptr<Block> block) {
     return Invalid("hold id ", holder.hold, " has been used before");
   }
   allocator_.NoteMapped(*block, holder.session);
-  session.holds.emplace(holder.hold, std::move(block));
+  session.holds.emplace(holder.hold, block);
   return absl::OkStatus();
 }
 

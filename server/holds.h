@@ -31,7 +31,7 @@ class Holds {
   // Unavailable if the session has ended.
   absl::Status CheckSession(uint64_t session);
 
-  absl::Status Grant(const Holder& holder, std::shared_ptr<Block> block);
+  absl::Status Grant(const Holder& holder, const std::shared_ptr<Block>& block);
   // May come before the grant, from a client that gave up on its request. That grant then fails.
   void Release(const Holder& holder);
 

@@ -62,10 +62,11 @@ void Pool::Return(const Extent& extent, bool retire, absl::Time now) {
       end += after->second;
       RemoveGap(allocation, after->first);
     }
-    if (auto before = allocation.gaps.lower_bound(begin);
-        before != allocation.gaps.begin() && (--before, before->first + before->second == begin)) {
-      begin = before->first;
-      RemoveGap(allocation, begin);
+    if (const auto next = allocation.gaps.lower_bound(begin); next != allocation.gaps.begin()) {
+      if (const auto [offset, size] = *std::prev(next); offset + size == begin) {
+        begin = offset;
+        RemoveGap(allocation, offset);
+      }
     }
     AddGap(allocation, begin, end - begin);
     return;

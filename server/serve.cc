@@ -1,6 +1,7 @@
 #include "server/serve.h"
 
 #include <fcntl.h>
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <poll.h>
@@ -127,6 +128,8 @@ absl::Status Serve(const Address& address, ServeOptions options) {
   SessionServer sessions(store);
   Service service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
 
+  // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
+  grpc_init();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

@@ -41,7 +41,7 @@ class Fence {
 
   static absl::StatusOr<Event> TakeEvent(int gpu);
   absl::Status MarkEverything();
-  absl::Status MarkStream(int gpu, uintptr_t stream);
+  absl::Status MarkStream(int gpu, uintptr_t handle);
 
   absl::InlinedVector<Event, 1> events_;
 };

@@ -75,7 +75,7 @@ class Scaler {
 // gives its Scaler. With kBits, nothing is converted and no code for it is compiled.
 template <int kFrom, int kTo, bool kBits, int kGroups, int kCount, typename ScalerOf>
 BUFSRV_INLINE void CastGroups(const Common& common, const Place* places, ScalerOf scaler_of,
-                              const Word<kFrom>* in, Word<kTo>* out) {
+                              const Register<kFrom>* in, Register<kTo>* out) {
   constexpr int kAll = kGroups * kCount;
   if constexpr (kBits) {
     BUFSRV_UNROLL

@@ -148,8 +148,12 @@ struct TileParams {
     int32_t shared;
     int64_t src;
   } lines[2];
+  // A tile's vectors lie within these bytes from the start of its first line.
+  int64_t reach_begin;
+  int64_t reach_end;
   Divider line_threads;  // how many threads read a line together
   uint32_t lines_at_once;
+  bool through_l1;
   // Shared memory skips one vector after every 2^skew bytes, to spread threads over its banks.
   uint32_t skew;
 };

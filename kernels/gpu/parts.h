@@ -45,33 +45,48 @@ BUFSRV_INLINE void Locate(const Grid& grid, uint32_t* indices, Place* places) {
   }
 }
 
+// Puts elements of kSize bytes side by side, up to kBytes.
+template <int kSize, int kBytes>
+BUFSRV_INLINE uint32_t Join(const uint32_t* words) {
+  if constexpr (kBytes == kSize) {
+    return words[0];
+  } else {
+    const uint32_t low = Join<kSize, kBytes / 2>(words);
+    const uint32_t high = Join<kSize, kBytes / 2>(words + kBytes / 2 / kSize);
+#ifdef __CUDA_ARCH__
+    return __byte_perm(low, high, kBytes == 2 ? 0x40 : 0x5410);
+#else
+    return static_cast<Word<kBytes / 2>>(low) | high << (4 * kBytes);
+#endif
+  }
+}
+
 template <int kBytes>
 struct alignas(kBytes) Vector {
   using Unit = Word<(kBytes < 4 ? kBytes : 4)>;
   static constexpr int kUnits = kBytes / sizeof(Unit);
 
-  template <typename W>
-  BUFSRV_INLINE void Unpack(W* words) const {
+  template <int kSize>
+  BUFSRV_INLINE void Unpack(Register<kSize>* words) const {
     BUFSRV_UNROLL
-    for (int i = 0; i < kBytes / static_cast<int>(sizeof(W)); ++i) {
-      if constexpr (sizeof(W) == 8) {
-        words[i] = units[2 * i] | W{units[2 * i + 1]} << 32;
+    for (int i = 0; i < kBytes / kSize; ++i) {
+      if constexpr (kSize == 8) {
+        words[i] = units[2 * i] | uint64_t{units[2 * i + 1]} << 32;
       } else {
-        words[i] = static_cast<W>(units[i * sizeof(W) / 4] >> (i * sizeof(W) % 4 * 8));
+        words[i] = static_cast<Word<kSize>>(units[i * kSize / 4] >> (i * kSize % 4 * 8));
       }
     }
   }
 
-  template <typename W>
-  static BUFSRV_INLINE Vector Pack(const W* words) {
-    Vector vector = {};
+  template <int kSize>
+  static BUFSRV_INLINE Vector Pack(const Register<kSize>* words) {
+    Vector vector;
     BUFSRV_UNROLL
-    for (int i = 0; i < kBytes / static_cast<int>(sizeof(W)); ++i) {
-      if constexpr (sizeof(W) == 8) {
-        vector.units[2 * i] = static_cast<Unit>(words[i]);
-        vector.units[2 * i + 1] = static_cast<Unit>(words[i] >> 32);
+    for (int i = 0; i < kUnits; ++i) {
+      if constexpr (kSize == 8) {
+        vector.units[i] = static_cast<Unit>(words[i / 2] >> (i % 2 * 32));
       } else {
-        vector.units[i * sizeof(W) / 4] += Unit{words[i]} << (i * sizeof(W) % 4 * 8);
+        vector.units[i] = static_cast<Unit>(Join<kSize, sizeof(Unit)>(words + i * 4 / kSize));
       }
     }
     return vector;
@@ -159,14 +174,16 @@ BUFSRV_INLINE Vector<kBytes> LoadEdge(const std::byte* address, const Readable& 
 
 // Stores those of the kCount elements at `address`, the first of which is element `first` of a
 // row, that lie in the row.
-template <int kCount, typename W>
-BUFSRV_INLINE void StoreWithinRow(std::byte* address, const W* words, int first, uint32_t length) {
+template <int kCount, int kSize>
+BUFSRV_INLINE void StoreWithinRow(std::byte* address, const Register<kSize>* words, int first,
+                                  uint32_t length) {
   if (first >= 0 && static_cast<uint32_t>(first + kCount) <= length) {
-    return StoreGlobal(address, Vector<kCount * sizeof(W)>::Pack(words));
+    return StoreGlobal(address, Vector<kCount * kSize>::template Pack<kSize>(words));
   }
   BUFSRV_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if (static_cast<uint32_t>(first + i) < length) StoreGlobal(address + i * sizeof(W), words[i]);
+    if (static_cast<uint32_t>(first + i) < length)
+      StoreGlobal(address + i * kSize, static_cast<Word<kSize>>(words[i]));
   }
 }
 

@@ -22,7 +22,6 @@ struct Tuning {
   int tile_thread_traffic = 256;  // the least of that for each thread
   int tile_store_alignment = 32;
   int tile_lane_bits = 3;
-  double tile_aspect = 1;  // of a transposition: the bytes read in a stretch over those written
   int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
 };
 

@@ -44,17 +44,17 @@ class BasicRowKernel {
       Find(params, thread, origin, places, firsts);
       Load(params, Readable(params.common, origin), places, firsts, sources);
     }
-    Word<kFrom> in[kVectors * kElements];
+    Register<kFrom> in[kVectors * kElements];
     BUFSRV_UNROLL
-    for (int i = 0; i < kVectors; ++i) sources[i].Unpack(in + i * kElements);
-    Word<kTo> out[kVectors * kElements];
+    for (int i = 0; i < kVectors; ++i) sources[i].template Unpack<kFrom>(in + i * kElements);
+    Register<kTo> out[kVectors * kElements];
     const auto scaler_of = [&](int i) {
       return Scaler(params.common.scaling, thread, places[i].position - firsts[i]);
     };
     CastGroups<kFrom, kTo, kBits, kVectors, kElements>(params.common, places, scaler_of, in, out);
     BUFSRV_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      StoreWithinRow<kElements>(places[i].dst, out + i * kElements, firsts[i], params.length);
+      StoreWithinRow<kElements, kTo>(places[i].dst, out + i * kElements, firsts[i], params.length);
     }
   }
 

@@ -69,7 +69,30 @@ class TileKernel {
     const std::byte* line =
         place_.src + params.src[kPixel] * first_pixel + params.src[kRun] * first_run - behind;
     origin_ = LowBits(line) % kVectorBytes + behind - params.shared[kPixel] * first_pixel;
-    Load(params, thread, readable, counts, line, line_bytes);
+    const auto count_of = [&](Coordinate c) {
+      return c == kChannel ? counts[kChannel]
+             : c == kPixel ? counts[kPixel]
+             : c == kRun   ? runs_
+                           : 1;
+    };
+    const Source source = {line, line_bytes, count_of(params.lines[0].coordinate),
+                           count_of(params.lines[1].coordinate)};
+    // Only tiles at the array's two ends have vectors that reach out of it.
+    if (line + params.reach_begin >= readable.begin && line + params.reach_end <= readable.end) {
+      ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
+        CopyVector(params, src, thread.shared, offset);
+      });
+    } else {
+      ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
+        if (readable.Covers(src, kVectorBytes))
+          return CopyVector(params, src, thread.shared, offset);
+        *reinterpret_cast<Vector<kVectorBytes>*>(thread.shared + offset) =
+            LoadEdge<kVectorBytes>(src, readable);
+      });
+    }
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
   }
 
   BUFSRV_INLINE void Finish(const Params& params, const Thread& thread) {
@@ -89,7 +112,7 @@ class TileKernel {
       for (int first = start + static_cast<int>(vector.along) * kElements; first < end;
            first += kVectors * step) {
         Place places[kVectors];
-        Word<kFrom> in[kVectors * kElements];
+        Register<kFrom> in[kVectors * kElements];
         BUFSRV_UNROLL
         for (int i = 0; i < kVectors; ++i) {
           // A vector past the end does the first one's work again, and is not stored.
@@ -97,14 +120,14 @@ class TileKernel {
           places[i] = {nullptr, place.dst + int64_t{at} * kTo, place.position + at};
           Gather(params, thread, offset, at, in + i * kElements);
         }
-        Word<kTo> out[kVectors * kElements];
+        Register<kTo> out[kVectors * kElements];
         CastGroups<kFrom, kTo, kBits, kVectors, kElements>(
             params.common, places, [&](int) { return scaler; }, in, out);
         BUFSRV_UNROLL
         for (int i = 0; i < kVectors; ++i) {
           if (i > 0 && first + i * step >= end) break;
-          StoreWithinRow<kElements>(places[i].dst, out + i * kElements, first + i * step,
-                                    params.length);
+          StoreWithinRow<kElements, kTo>(places[i].dst, out + i * kElements, first + i * step,
+                                         params.length);
         }
       }
     }
@@ -114,64 +137,62 @@ class TileKernel {
   static constexpr int kElements = kVectorBytes / kTo;
   static constexpr int kVectors = TileVectorsAtOnce(kTo, kBits);
 
-  static BUFSRV_INLINE void CopyVector(const std::byte* src, const Readable& readable,
-                                       std::byte* shared) {
-    if (!readable.Covers(src, kVectorBytes)) {
-      *reinterpret_cast<Vector<kVectorBytes>*>(shared) = LoadEdge<kVectorBytes>(src, readable);
-      return;
-    }
+  struct Source {
+    const std::byte* first_line;
+    int line_bytes;
+    uint32_t near_count;
+    uint32_t far_count;
+  };
+
+  static BUFSRV_INLINE void CopyVector([[maybe_unused]] const Params& params, const std::byte* src,
+                                       std::byte* shared, uint32_t offset) {
 #if __CUDA_ARCH__ >= 800
     // Needs no register, so a thread's whole share of the tile is in flight at once.
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-                 "l"(src)
-                 : "memory");
+    offset += static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+    if (params.through_l1) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
+    } else {
+      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(offset), "l"(src)
+                   : "memory");
+    }
 #else
-    *reinterpret_cast<Vector<kVectorBytes>*>(shared) = LoadGlobal<Vector<kVectorBytes> >(src);
+    *reinterpret_cast<Vector<kVectorBytes>*>(shared + offset) =
+        LoadGlobal<Vector<kVectorBytes> >(src);
 #endif
   }
 
-  // Each line has the same alignment in shared memory as in the source.
-  static BUFSRV_INLINE void Load(const Params& params, const Thread& thread,
-                                 const Readable& readable, const uint32_t* counts,
-                                 const std::byte* first_line, int line_bytes) {
-    const auto count_of = [&](Coordinate c) {
-      return c == kChannel ? counts[kChannel]
-             : c == kPixel ? counts[kPixel]
-             : c == kRun   ? counts[kRun]
-                           : 1;
-    };
+  // Calls copy(address in the source, offset in shared memory) for this thread's share of the tile.
+  // Each line has the same alignment in both.
+  template <typename Copy>
+  static BUFSRV_INLINE void ForEachVector(const Params& params, const Thread& thread,
+                                          const Source& source, Copy copy) {
     const auto& [near, far] = params.lines;
-    const uint32_t near_count = count_of(near.coordinate);
-    const uint32_t far_count = count_of(far.coordinate);
     uint32_t first = thread.index;
     const uint32_t lane = params.line_threads.Split(first);
     if (first >= params.lines_at_once) return;
-    const int step = static_cast<int>(params.line_threads.divisor()) * kVectorBytes;
+    const uint32_t step = params.line_threads.divisor() * kVectorBytes;
     BUFSRV_ROLLED
-    for (uint32_t j = 0; j < far_count; ++j) {
-      const std::byte* line = first_line + near.src * first + far.src * j;
-      uint32_t start = LowBits(first_line) % kVectorBytes + near.shared * first + far.shared * j;
+    for (uint32_t j = 0; j < source.far_count; ++j) {
+      // `base` plus an offset in shared memory is the address in the source.
+      uint32_t start =
+          LowBits(source.first_line) % kVectorBytes + near.shared * first + far.shared * j;
+      const std::byte* base = source.first_line + near.src * first + far.src * j - start;
       BUFSRV_ROLLED
-      for (uint32_t i = first; i < near_count; i += params.lines_at_once) {
+      for (uint32_t i = first; i < source.near_count; i += params.lines_at_once) {
         BUFSRV_ROLLED
-        for (int offset = static_cast<int>(lane * kVectorBytes - start % kVectorBytes);
-             offset < line_bytes; offset += step) {
-          CopyVector(line + offset, readable,
-                     thread.shared + kInlineTableBytes + Skewed(start + offset, params.skew));
+        for (uint32_t offset = (start / kVectorBytes + lane) * kVectorBytes;
+             offset < start + source.line_bytes; offset += step) {
+          copy(base + offset, kInlineTableBytes + Skewed(offset, params.skew));
         }
-        line += near.src * params.lines_at_once;
+        base += (near.src - near.shared) * params.lines_at_once;
         start += near.shared * params.lines_at_once;
       }
     }
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
   }
 
   // Reads the elements from `first` on of the run whose element 0 would be at offset `run`.
   static BUFSRV_INLINE void Gather(const Params& params, const Thread& thread, uint32_t run,
-                                   int first, Word<kFrom>* in) {
+                                   int first, Register<kFrom>* in) {
     uint32_t offsets[kElements];
     FindOffsets(params, run, first, offsets);
     BUFSRV_UNROLL

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
+#include <numeric>
 
 #include "kernels/gpu/tile_kernel.h"
 
@@ -20,6 +21,10 @@ constexpr int64_t kMaxTileBytes = 42 << 10;    // which leaves some for skew and
 
 int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
 
+int64_t PowerOfTwoUpTo(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
+}
+
 class TilePlanner {
  public:
   TilePlanner(const Work& work, const Tuning& tuning, TileParams& params)
@@ -27,6 +32,7 @@ class TilePlanner {
         from_(work.cast.from_size),
         to_(work.cast.to_size),
         vector_(kVectorBytes / to_),
+        at_once_(TileVectorsAtOnce(work.cast.to_size, work.cast.via == Cast::Via::kBits)),
         tuning_(tuning),
         outer_(work.axes),
         p_(params) {
@@ -37,6 +43,8 @@ class TilePlanner {
 
   // Finds the largest tile of at most `elements` that fits in shared memory.
   bool Fit(int64_t elements) {
+    // The lead of an unaligned transposition is read twice, which a larger tile makes up for.
+    if (p_.lead != 0 && IsWide()) elements *= 2;
     constexpr int64_t kSmallestTile = 128;
     for (; elements >= kSmallestTile; elements /= 2) {
       ChooseShape(elements);
@@ -71,6 +79,15 @@ class TilePlanner {
 
   // Returns how many blocks there are.
   uint32_t FillInGrid() {
+    // Measured: a transposition gains up to a tenth from L1, unless its elements are bytes.
+    p_.through_l1 = IsWide() && from_ > 1;
+    p_.reach_begin = -kVectorBytes;
+    p_.reach_end = line_bytes_ + kVectorBytes;
+    for (const auto& lines : p_.lines) {
+      if (lines.coordinate == kCoordinates) break;
+      (lines.src < 0 ? p_.reach_begin : p_.reach_end) +=
+          lines.src * (counts_[lines.coordinate] - 1);
+    }
     p_.tiles_along = Divider(CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length));
     p_.tiles_across = Divider(CeilDiv(p_.runs, p_.tile_runs));
     return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.tiles_across.divisor();
@@ -80,6 +97,9 @@ class TilePlanner {
   int64_t tile_elements() const { return counts_[kChannel] * counts_[kPixel] * counts_[kRun]; }
 
  private:
+  // Whether it is a transposition with many runs, as opposed to one of a few channels, or none.
+  bool IsWide() const { return p_.runs > 4 && std::abs(p_.src[kRun]) < std::abs(p_.src[kPixel]); }
+
   // Short rows that follow each other in the destination become the channels of one long run. The
   // runs go along whichever other axis is nearest in the source.
   void ChooseCoordinates() {
@@ -105,27 +125,34 @@ class TilePlanner {
 
   void ChooseShape(int64_t elements) {
     const int64_t whole = RoundUp(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
+    // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
+    // feel, and leave a transposed tile wider.
+    const int lane_bits = tuning_.tile_lane_bits + (!IsWide() || to_ >= 4 ? 1
+                                                    : p_.lead == 0        ? -1
+                                                                          : 0);
     p_.lane_bits =
-        std::min<int>(std::bit_width<uint64_t>(whole / vector_ - 1), tuning_.tile_lane_bits);
-    const int64_t unit = vector_ << p_.lane_bits;
+        std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)), lane_bits);
+    int64_t unit = vector_ << p_.lane_bits;
+    if (whole >= 4 * unit) unit *= at_once_;
+    // Whole pixels, so that no cache line of the source is read by two tiles.
+    const int64_t channels = p_.channels.divisor();
+    if (!IsWide() && 2 * std::lcm(unit, channels) <= std::min(elements, whole))
+      unit = std::lcm(unit, channels);
 
     int64_t runs = 1;
     if (const int64_t stride = std::abs(p_.src[kRun]); stride < std::abs(p_.src[kPixel])) {
       // A transposition: read and write stretches of about the same number of bytes.
-      const double balanced = std::sqrt(tuning_.tile_aspect * static_cast<double>(elements * to_) /
-                                        static_cast<double>(std::max(stride, from_)));
-      runs = std::bit_floor(std::max<uint64_t>(std::lround(balanced * std::sqrt(2)), 1));
+      const int64_t square = elements * to_ / std::max(stride, from_);
+      runs = PowerOfTwoUpTo(
+          std::min<int64_t>(std::llround(std::sqrt(2 * square)), 3 * elements / unit / 2));
       if (p_.runs < 2 * runs) runs = p_.runs;
     }
     const int64_t longest = std::max(elements / runs / unit, int64_t{1}) * unit;
     // Equal tiles, so that the last is not nearly empty.
     p_.tile_length = RoundUp(CeilDiv(whole, CeilDiv(whole, longest)), unit);
-    runs = std::min<int64_t>(
-        runs * std::bit_floor<uint64_t>(std::max<int64_t>(elements / runs / p_.tile_length, 1)),
-        p_.runs);
+    runs = std::min<int64_t>(runs * PowerOfTwoUpTo(elements / runs / p_.tile_length), p_.runs);
     p_.tile_runs = runs;
 
-    const int64_t channels = p_.channels.divisor();
     const bool whole_pixels = channels == 1 || (p_.lead == 0 && p_.tile_length % channels == 0);
     const int64_t pixels =
         CeilDiv<int64_t>(p_.tile_length + p_.lead, channels) + (whole_pixels ? 0 : 1);
@@ -135,19 +162,16 @@ class TilePlanner {
 
   // Picks the number of threads, and the way to spread them that leaves the fewest idle.
   void ShareOut() {
-    const uint64_t affordable =
+    const int64_t affordable =
         3 * tile_elements() * (from_ + to_) / tuning_.tile_thread_traffic / 2;
-    threads_ =
-        std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(affordable)), kWarp, kMaxThreads);
+    threads_ = std::clamp<int64_t>(PowerOfTwoUpTo(affordable), kWarp, kMaxThreads);
     const int64_t groups = threads_ >> p_.lane_bits;
     const int64_t runs = p_.tile_runs;
     const int64_t stretches = p_.tile_length / vector_ >> p_.lane_bits;
-    const int at_once =
-        TileVectorsAtOnce(static_cast<int>(to_), work_.cast.via == Cast::Via::kBits);
     int64_t fewest = INT64_MAX;
     for (int64_t slots = std::min(runs, groups);
          slots >= std::min<int64_t>(runs, kWarp >> p_.lane_bits); --slots) {
-      const int64_t passes = CeilDiv(runs, slots) * CeilDiv(stretches, groups / slots * at_once);
+      const int64_t passes = CeilDiv(runs, slots) * CeilDiv(stretches, groups / slots * at_once_);
       if (passes >= fewest) continue;
       fewest = passes;
       p_.run_slots = Divider(slots);
@@ -240,6 +264,7 @@ class TilePlanner {
   const int64_t from_;
   const int64_t to_;
   const int64_t vector_;  // elements in a vector of the destination
+  const int64_t at_once_;
   const Tuning& tuning_;
   Axes outer_;
   TileParams& p_;

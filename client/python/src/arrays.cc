@@ -129,7 +129,7 @@ void BindBuffer(nb::module_& module) {
             Buffer published = self;
             const uint64_t version =
                 Blocking([&] { return published.Publish(text, pairs, stream); });
-            if (self.CheckUsable().ok()) self = published;
+            if (self.CheckUsable().ok()) self = std::move(published);
             return version;
           },
           "name"_a.none(), "metadata"_a.none(), "stream"_a.none())

@@ -34,7 +34,7 @@ void RetakeGil(PyThreadState* state);
 // Runs `body` without the GIL, and raises its failure. Another thread may close a Buffer meanwhile,
 // so `body` works on copies.
 template <typename Body>
-auto Blocking(Body body) {
+auto Blocking(const Body& body) {
   PyThreadState* const state = PyEval_SaveThread();
   auto result = body();
   RetakeGil(state);

@@ -86,7 +86,7 @@ struct Exported {
   Array array;
   Dims shape;
   Dims strides;
-  Managed managed = {};
+  Managed managed = {};  // NOLINT(bugprone-invalid-enum-default-initialization): set at once
 };
 
 template <typename Managed>

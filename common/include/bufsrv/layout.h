@@ -58,7 +58,7 @@ class Layout {
   absl::StatusOr<Layout> Index(absl::Span<const Subscript> subscripts) const;
   absl::StatusOr<Layout> Permute(absl::Span<const int64_t> axes) const;
   // One size may be -1. Fails where the new shape would need a copy.
-  absl::StatusOr<Layout> Reshape(absl::Span<const int64_t> shape) const;
+  absl::StatusOr<Layout> Reshape(absl::Span<const int64_t> sizes) const;
   // The same bytes as another type. If the item size differs, the last axis must be contiguous.
   absl::StatusOr<Layout> View(DType dtype) const;
 

@@ -1,0 +1,40 @@
+"""The installed program, and the installed C++ library."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+import bufsrv
+
+BUILD = ROOT / "build/dev"
+
+
+def test_the_package_runs_the_program():
+    printed = subprocess.check_output([sys.executable, "-m", "bufsrv", "--version"], text=True)
+    assert printed == f"bufsrv {bufsrv.__version__}\n"
+
+
+@pytest.mark.skipif(not BUILD.exists(), reason="needs the build folder")
+def test_the_example_builds_against_the_installed_library(client, tmp_path):
+    prefix, build = tmp_path / "prefix", tmp_path / "build"
+    source = shutil.copytree(ROOT / "examples", tmp_path / "source")
+    cmake = shutil.which("cmake")
+    # Without this Python's own folder, where a conda environment has another Protobuf.
+    path = [part for part in os.get_exec_path() if part != os.path.dirname(sys.executable)]
+    environment = os.environ | {"PATH": os.pathsep.join(path), "BUFSRV_ADDRESS": client.address}
+    for step in (
+        [cmake, "--install", BUILD, "--prefix", prefix],
+        [cmake, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"],
+        [cmake, "--build", build],
+        [build / "hello"],
+    ):
+        subprocess.run(step, env=environment, check=True)
+    assert client.get("scaled").numpy().ravel().tolist() == pytest.approx(
+        [0, 0.2, 0.4, 0.6, 0.8, 1]
+    )
+    for header in (prefix / "include/bufsrv").iterdir():
+        assert not any(word in header.read_text() for word in ("<grpc", ".pb.h", "<cuda"))
