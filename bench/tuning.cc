@@ -2,8 +2,11 @@
 //
 //   tuning          every layout, with every setting
 //   tuning NAME...  those layouts once with the defaults, for a profiler
+//   tuning random   seeded random permutations and crops with the defaults, the slowest first
 #include <algorithm>
+#include <cmath>
 #include <iostream>
+#include <map>
 #include <random>
 #include <vector>
 
@@ -19,7 +22,7 @@ namespace {
 constexpr int64_t kBytes = int64_t{1} << 30;
 
 struct Case {
-  const char* name;
+  std::string name;
   DType from;
   DType to;
   Dims shape;  // of the source, in C order
@@ -63,6 +66,46 @@ std::vector<Case> Cases() {
   };
 }
 
+// A few hundred MB, with sizes that are tiny, round, odd or long.
+Case RandomCase(int seed) {
+  using enum DType;
+  std::mt19937 random(seed);
+  const auto pick = [&]<typename T>(const std::vector<T>& choices) {
+    return choices[random() % choices.size()];
+  };
+  const auto between = [&](int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(random() % (high - low + 1));
+  };
+  const std::vector<DType> types = {kUint8, kFloat16, kBFloat16, kFloat32, kFloat32, kFloat64};
+  Case c = {.name = "", .from = pick(types), .to = pick(types), .shape = {}, .axes = {}};
+  if (random() % 2 == 0) c.to = c.from;
+  int64_t room = kBytes / 2 / std::max(ItemSize(c.from), ItemSize(c.to));
+  for (int64_t rank = between(2, 4); rank > 1 && room > 1000; --rank) {
+    c.shape.push_back(pick(std::vector{between(2, 8), int64_t{16} << between(0, 5), between(9, 130),
+                                       between(131, 1000)}));
+    room /= c.shape.back();
+  }
+  c.shape.push_back(room);
+  std::shuffle(c.shape.begin(), c.shape.end(), random);
+  for (const int64_t size : c.shape) {
+    c.axes.push_back(std::ssize(c.axes));
+    c.crop.emplace_back(size > 130 && seed % 5 == 0 ? Range{size / 50, -size / 70} : Range{});
+  }
+  std::shuffle(c.axes.begin(), c.axes.end(), random);
+  c.name = absl::StrCat(DTypeName(c.from), FormatDims(c.shape), seed % 5 == 0 ? " cropped" : "",
+                        " by ", FormatDims(c.axes), " to ", DTypeName(c.to));
+  return c;
+}
+
+std::string Describe(const Plan& plan) {
+  const auto* tiles = std::get_if<TileParams>(&plan.params);
+  if (tiles == nullptr) return std::holds_alternative<RowParams>(plan.params) ? "rows" : "elements";
+  return absl::StrFormat("%dx%d of %dx%d, %d channels, lead %d, %d threads, %d KiB",
+                         tiles->tile_runs, tiles->tile_length, tiles->runs, tiles->length,
+                         tiles->channels.divisor(), tiles->lead, plan.launch.threads,
+                         plan.launch.shared_bytes >> 10);
+}
+
 absl::StatusOr<Problem> MakeProblem(const Case& c, std::byte* src, std::byte* dst) {
   ASSIGN_OR_RETURN(Layout from, Layout::Contiguous(c.from, c.shape));
   ASSIGN_OR_RETURN(from, from.Index(c.crop));
@@ -96,13 +139,38 @@ absl::StatusOr<double> Bandwidth(int64_t bytes, Run run) {
   return 1e3 * static_cast<double>(bytes) / millis[millis.size() / 2];
 }
 
+absl::StatusOr<double> Percent(const Problem& problem, const Tuning& tuning, double copy) {
+  const int64_t bytes = problem.elements() * (ItemSize(problem.from) + ItemSize(problem.to));
+  ASSIGN_OR_RETURN(const double speed,
+                   Bandwidth(bytes, [&] { return Enqueue({0, nullptr}, problem, tuning); }));
+  return 100 * speed / copy;
+}
+
+absl::Status Survey(std::byte* src, std::byte* dst, double copy) {
+  constexpr int kCases = 200;
+  std::multimap<double, std::string> lines;
+  double logs = 0;
+  for (int seed = 0; seed < kCases; ++seed) {
+    const Case c = RandomCase(seed);
+    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, src, dst));
+    ASSIGN_OR_RETURN(const double percent, Percent(problem, {}, copy));
+    lines.emplace(percent, c.name + ": " + Describe(MakePlan(problem)));
+    logs += std::log(percent);
+  }
+  for (const auto& [percent, line] : lines)
+    std::cout << absl::StrFormat("%3.0f%% %s\n", percent, line);
+  std::cout << absl::StrFormat("%d layouts: geometric mean %.0f%%, median %.0f%%, %d under 80%%\n",
+                               kCases, std::exp(logs / kCases),
+                               std::next(lines.begin(), kCases / 2)->first,
+                               std::distance(lines.begin(), lines.lower_bound(80)));
+  return absl::OkStatus();
+}
+
 absl::Status Sweep(const Problem& problem, double copy) {
   const bool tiled = std::holds_alternative<TileParams>(MakePlan(problem).params);
   const auto print = [&](const std::string& label, const Tuning& tuning) -> absl::Status {
-    ASSIGN_OR_RETURN(const double speed,
-                     Bandwidth(problem.elements() * (ItemSize(problem.from) + ItemSize(problem.to)),
-                               [&] { return Enqueue({0, nullptr}, problem, tuning); }));
-    std::cout << absl::StrFormat(" %s=%.1f", label, 100 * speed / copy);
+    ASSIGN_OR_RETURN(const double percent, Percent(problem, tuning, copy));
+    std::cout << absl::StrFormat(" %s=%.1f", label, percent);
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(print("default", {}));
@@ -140,6 +208,7 @@ absl::Status Run(const std::vector<std::string>& names) {
                    }));
   std::cout << absl::StrFormat("copy: %.0f GB/s\n", copy / 1e9);
 
+  if (names == std::vector<std::string>{"random"}) return Survey(src.data(), dst.data(), copy);
   for (const Case& c : Cases()) {
     ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, src.data(), dst.data()));
     if (names.empty()) {

@@ -127,9 +127,8 @@ class TilePlanner {
     const int64_t whole = RoundUp(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
     // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
     // feel, and leave a transposed tile wider.
-    const int lane_bits = tuning_.tile_lane_bits + (!IsWide() || to_ >= 4 ? 1
-                                                    : p_.lead == 0        ? -1
-                                                                          : 0);
+    int lane_bits = tuning_.tile_lane_bits + 1;
+    if (IsWide() && to_ < 4) lane_bits -= p_.lead == 0 ? 2 : 1;
     p_.lane_bits =
         std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)), lane_bits);
     int64_t unit = vector_ << p_.lane_bits;
