@@ -122,8 +122,10 @@ struct TileParams {
   uint32_t channel_magic;  // n * channel_magic >> 16 is n / channels, for small n
   uint32_t length;         // of a run, in elements
   uint32_t runs;
-  int64_t run_dst;
-  uint32_t run_position;
+  // The runs may go along two axes that are one in the source. The first is the inner.
+  Divider inner_runs;
+  int64_t run_dst[2];
+  uint32_t run_position[2];
 
   uint32_t tile_length;
   uint32_t tile_runs;
@@ -154,6 +156,9 @@ struct TileParams {
   Divider line_threads;  // how many threads read a line together
   uint32_t lines_at_once;
   bool through_l1;
+  // The lines go by channel and then by pixel, and a tile has only some of its first and last
+  // pixel.
+  bool trims_pixels;
   // Shared memory skips one vector after every 2^skew bytes, to spread threads over its banks.
   uint32_t skew;
 };

@@ -46,16 +46,14 @@ class TileKernel {
     const Readable readable(params.common, place_);
     uint32_t index = thread.block;
     start_ = static_cast<int>(params.tiles_along.Split(index) * params.tile_length);
-    const uint32_t first_run = params.tiles_across.Split(index) * params.tile_runs;
+    first_run_ = params.tiles_across.Split(index) * params.tile_runs;
     Locate<1>(params.common.grid, &index, &place_);
-    place_.dst += params.run_dst * first_run;
-    place_.position += params.run_position * first_run;
-    runs_ = Min(params.tile_runs, params.runs - first_run);
+    runs_ = Min(params.tile_runs, params.runs - first_run_);
 
-    const uint32_t first_pixel =
-        params.channels.Quotient(Max(start_ - static_cast<int>(params.lead), 0));
-    const uint32_t last_pixel =
-        params.channels.Quotient(Min(start_ + params.tile_length, params.length) - 1);
+    uint32_t first_pixel = Max(start_ - static_cast<int>(params.lead), 0);
+    uint32_t last_pixel = Min(start_ + params.tile_length, params.length) - 1;
+    const uint32_t first_channel = params.channels.Split(first_pixel);
+    const uint32_t last_channel = params.channels.Split(last_pixel);
     const uint32_t counts[kCoordinates] = {params.channels.divisor(), last_pixel - first_pixel + 1,
                                            runs_};
     int behind = 0;  // how far before the tile's first element its line starts
@@ -67,16 +65,27 @@ class TileKernel {
       line_bytes += Max(reach, -reach);
     }
     const std::byte* line =
-        place_.src + params.src[kPixel] * first_pixel + params.src[kRun] * first_run - behind;
-    origin_ = LowBits(line) % kVectorBytes + behind - params.shared[kPixel] * first_pixel;
+        place_.src + params.src[kPixel] * first_pixel + params.src[kRun] * first_run_ - behind;
     const auto count_of = [&](Coordinate c) {
       return c == kChannel ? counts[kChannel]
              : c == kPixel ? counts[kPixel]
              : c == kRun   ? runs_
                            : 1;
     };
-    const Source source = {line, line_bytes, count_of(params.lines[0].coordinate),
-                           count_of(params.lines[1].coordinate)};
+    const uint32_t near_count = count_of(params.lines[0].coordinate);
+    const uint32_t skipped = params.trims_pixels ? first_channel : 0;
+    const Source source = {
+        .first_line = line,
+        // The lines that are skipped take no room.
+        .first_offset = LowBits(line) % kVectorBytes -
+                        skipped * params.shared[kChannel] / kVectorBytes * kVectorBytes,
+        .line_bytes = line_bytes,
+        .near_count = near_count,
+        .far_count = count_of(params.lines[1].coordinate),
+        .first_near = skipped,
+        .last_near_count = params.trims_pixels ? last_channel + 1 : near_count,
+    };
+    origin_ = source.first_offset + behind - params.shared[kPixel] * first_pixel;
     // Only tiles at the array's two ends have vectors that reach out of it.
     if (line + params.reach_begin >= readable.begin && line + params.reach_end <= readable.end) {
       ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
@@ -101,8 +110,11 @@ class TileKernel {
     const int step = static_cast<int>(params.ways << params.lane_bits) * kElements;
     BUFSRV_ROLLED
     for (uint32_t run = vector.run; run < runs_; run += params.run_slots.divisor()) {
-      const Place place = {nullptr, place_.dst + params.run_dst * run,
-                           place_.position + params.run_position * run};
+      uint32_t outer = first_run_ + run;
+      const uint32_t inner = params.inner_runs.Split(outer);
+      const Place place = {
+          nullptr, place_.dst + params.run_dst[0] * inner + params.run_dst[1] * outer,
+          place_.position + params.run_position[0] * inner + params.run_position[1] * outer};
       const Scaler scaler(params.common.scaling, thread, place.position);
       const uint32_t offset = origin_ + params.shared[kRun] * run;
       const int start = start_ - static_cast<int>(LowBits(place.dst) / kTo & params.lead);
@@ -139,9 +151,12 @@ class TileKernel {
 
   struct Source {
     const std::byte* first_line;
+    uint32_t first_offset;  // where that is in shared memory, modulo 2^32
     int line_bytes;
     uint32_t near_count;
     uint32_t far_count;
+    uint32_t first_near;       // in the first of the far lines
+    uint32_t last_near_count;  // in the last
   };
 
   static BUFSRV_INLINE void CopyVector([[maybe_unused]] const Params& params, const std::byte* src,
@@ -173,12 +188,13 @@ class TileKernel {
     const uint32_t step = params.line_threads.divisor() * kVectorBytes;
     BUFSRV_ROLLED
     for (uint32_t j = 0; j < source.far_count; ++j) {
+      uint32_t i = first + (j == 0 ? source.first_near : 0);
+      const uint32_t end = j + 1 == source.far_count ? source.last_near_count : source.near_count;
       // `base` plus an offset in shared memory is the address in the source.
-      uint32_t start =
-          LowBits(source.first_line) % kVectorBytes + near.shared * first + far.shared * j;
-      const std::byte* base = source.first_line + near.src * first + far.src * j - start;
+      uint32_t start = source.first_offset + near.shared * i + far.shared * j;
+      const std::byte* base = source.first_line + near.src * i + far.src * j - start;
       BUFSRV_ROLLED
-      for (uint32_t i = first; i < source.near_count; i += params.lines_at_once) {
+      for (; i < end; i += params.lines_at_once) {
         BUFSRV_ROLLED
         for (uint32_t offset = (start / kVectorBytes + lane) * kVectorBytes;
              offset < start + source.line_bytes; offset += step) {
@@ -244,9 +260,11 @@ class TileKernel {
     });
   }
 
-  Place place_;      // of element 0 of the tile's first run
-  uint32_t origin_;  // where that element would be in shared memory, modulo 2^32
-  int start_;        // where in the runs the tile starts, before any lead
+  Place place_;  // of element 0 of run 0, in this cell of the grid
+  uint32_t
+      origin_;  // where element 0 of the tile's first run would be in shared memory, modulo 2^32
+  int start_;   // where in the runs the tile starts, before any lead
+  uint32_t first_run_;
   uint32_t runs_;
 };
 

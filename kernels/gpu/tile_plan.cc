@@ -37,7 +37,8 @@ class TilePlanner {
         outer_(work.axes),
         p_(params) {
     ChooseCoordinates();
-    const int64_t dst_bits = work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst;
+    const int64_t dst_bits =
+        work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst[0] | p_.run_dst[1];
     if (dst_bits % kVectorBytes != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
   }
 
@@ -94,7 +95,9 @@ class TilePlanner {
   }
 
   uint32_t threads() const { return threads_; }
-  int64_t tile_elements() const { return counts_[kChannel] * counts_[kPixel] * counts_[kRun]; }
+  int64_t tile_elements() const {
+    return int64_t{std::min(p_.tile_length, p_.length)} * p_.tile_runs;
+  }
 
  private:
   // Whether it is a transposition with many runs, as opposed to one of a few channels, or none.
@@ -104,20 +107,32 @@ class TilePlanner {
   // runs go along whichever other axis is nearest in the source.
   void ChooseCoordinates() {
     const Dim inner = outer_[0].dim;
-    const bool interleaved = outer_.size() > 1 && inner.size <= kMaxChannels &&
-                             inner.size * to_ % kCacheLine != 0 &&
-                             outer_[1].dim.dst == inner.size * to_;
+    bool interleaved =
+        outer_.size() > 1 && inner.size <= kMaxChannels && outer_[1].dim.dst == inner.size * to_;
+    // Rows of whole cache lines are better as runs, unless that leaves a tile too little to do.
+    if (interleaved && inner.size * to_ % kCacheLine == 0) {
+      interleaved = inner.size * outer_[1].dim.size * (from_ + to_) < tuning_.tile_traffic / 2;
+    }
     const Axis channel = interleaved ? Take(outer_, outer_.begin()) : kNoAxis;
     const Axis pixel = Take(outer_, outer_.begin());
     const Axis run = Take(outer_, NearestInSource(outer_));
+    // If that is short, the axis that continues it in the source makes the lines longer.
+    const int64_t run_bytes = run.dim.size * run.dim.src;
+    const Axis outer_run =
+        Take(outer_, std::find_if(outer_.begin(), outer_.end(), [&](const Axis& axis) {
+               return axis.dim.src == run_bytes && std::abs(run_bytes) < 8 * kCacheLine;
+             }));
 
     pixels_ = pixel.dim.size;
     p_.channels = Divider(channel.dim.size);
     p_.channel_magic = (1 << 16) / channel.dim.size + 1;
     p_.length = channel.dim.size * pixels_;
-    p_.runs = run.dim.size;
-    p_.run_dst = run.dim.dst;
-    p_.run_position = run.position;
+    p_.runs = run.dim.size * outer_run.dim.size;
+    p_.inner_runs = Divider(run.dim.size);
+    p_.run_dst[0] = run.dim.dst;
+    p_.run_dst[1] = outer_run.dim.dst;
+    p_.run_position[0] = run.position;
+    p_.run_position[1] = outer_run.position;
     p_.src[kChannel] = channel.dim.src;
     p_.src[kPixel] = pixel.dim.src;
     p_.src[kRun] = run.dim.src;
@@ -127,8 +142,9 @@ class TilePlanner {
     const int64_t whole = RoundUp(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
     // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
     // feel, and leave a transposed tile wider.
-    int lane_bits = tuning_.tile_lane_bits + 1;
-    if (IsWide() && to_ < 4) lane_bits -= p_.lead == 0 ? 2 : 1;
+    int lane_bits = tuning_.tile_lane_bits;
+    if (!IsWide()) ++lane_bits;
+    if (IsWide() && to_ < 4 && p_.lead == 0) --lane_bits;
     p_.lane_bits =
         std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)), lane_bits);
     int64_t unit = vector_ << p_.lane_bits;
@@ -200,7 +216,11 @@ class TilePlanner {
       }
     }
     // Threads spread over the first kind of line, so there should be many of those.
-    if (used == 2 && counts_[p_.lines[0].coordinate] < counts_[p_.lines[1].coordinate]) {
+    constexpr int64_t kManyChannels = 8;
+    p_.trims_pixels = used == 2 && p_.within_line[kRun] != 0 && counts_[kChannel] >= kManyChannels;
+    if (p_.trims_pixels
+            ? p_.lines[0].coordinate != kChannel
+            : used == 2 && counts_[p_.lines[0].coordinate] < counts_[p_.lines[1].coordinate]) {
       std::swap(p_.lines[0], p_.lines[1]);
     }
     return true;
@@ -229,6 +249,11 @@ class TilePlanner {
       const int64_t pitch = bytes + ((lines.src - bytes) & (kVectorBytes - 1)) + padding;
       lines.shared = p_.shared[lines.coordinate] = static_cast<int32_t>(pitch);
       bytes = pitch * counts_[lines.coordinate];
+    }
+    if (p_.trims_pixels) {
+      const int64_t gap = p_.shared[kPixel] - counts_[kChannel] * p_.shared[kChannel];
+      bytes = std::min(bytes, int64_t{p_.tile_length + p_.lead} * p_.shared[kChannel] +
+                                  counts_[kPixel] * gap + 2 * kVectorBytes);
     }
     return RoundUp(bytes, kVectorBytes);
   }

@@ -77,6 +77,27 @@ class Generator {
     return c;
   }
 
+  Case Permutation() {
+    Dims shape;
+    for (int64_t room = 200000; room > 8 && shape.size() < 4; room /= shape.back()) {
+      const int64_t sizes[] = {2 + Below(6), 8 << Below(5), 9 + Below(130)};
+      shape.push_back(std::min(sizes[Below(3)], room));
+    }
+    Dims axes(shape.size());
+    std::iota(axes.begin(), axes.end(), 0);
+    std::shuffle(axes.begin(), axes.end(), random_);
+    const DType types[] = {DType::kUint8, DType::kInt16, DType::kFloat32, DType::kInt64};
+    const Layout from = Must(Must(Layout::Contiguous(types[Below(4)], shape)).Permute(axes));
+    Case c = {from,
+              Must(Layout::Contiguous(OneIn(2) ? from.dtype() : types[Below(4)], from.shape()))};
+    if (OneIn(4)) {
+      c.how.axis = Below(from.rank());
+      c.how.offset.resize(from.shape()[*c.how.axis]);
+      std::iota(c.how.offset.begin(), c.how.offset.end(), 0);
+    }
+    return c;
+  }
+
  private:
   std::mt19937_64 random_;
 };
@@ -87,6 +108,15 @@ TEST_P(LayoutsTest, RandomCasesMatchTheReference) {
   for (int seed = 0; seed < Rounds(GetParam() > Route::kGpu ? 400 : 2000); ++seed) {
     Generator generator(seed);
     const Case c = generator.AnyCase(generator.OneIn(8) ? 100000 : 12000);
+    ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
+  }
+}
+
+// Dense permutations are where the planner has the most choices.
+TEST_P(LayoutsTest, RandomPermutationsMatchTheReference) {
+  for (int seed = 0; seed < Rounds(GetParam() > Route::kGpu ? 20 : 300); ++seed) {
+    Generator generator(seed);
+    const Case c = generator.Permutation();
     ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
   }
 }
@@ -181,6 +211,8 @@ TEST(PlannerTest, CommonLayoutsNeverFallBack) {
   EXPECT_TRUE(Uses<TileParams>(kFloat32, kUint8, {224, 224, 3}, {896, 4, 200704})) << "from planar";
   EXPECT_TRUE(Uses<TileParams>(kUint8, kUint8, {224, 224, 3}, {672, -3, 1})) << "mirror";
   EXPECT_TRUE(Uses<TileParams>(kUint8, kUint8, {224, 224, 3}, {3, 672, 1})) << "quarter turn";
+  EXPECT_TRUE(Uses<TileParams>(kUint8, kUint8, {3, 224, 224}, {1, 3, 672}))
+      << "every axis reversed";
   EXPECT_TRUE(Uses<TileParams>(kFloat32, kFloat32, {100000}, {0})) << "fill";
 }
 

@@ -173,7 +173,7 @@ def test_stack_takes_names_views_and_mixed_layouts(client, device):
     result = client.stack(sources, "float32", device=device, name="all", scale=[1, 2, 4], axis=-1)
     assert_same_bits(client.get("all").numpy(), frames * np.float32([1, 2, 4]))
     assert result.name == "all"
-    per_frame = client.stack(batch, "int32", device=device, offset=list(range(6)), axis=0)
+    per_frame = client.stack(batch, "int32", device=device, offset=range(6), axis=0)
     assert (per_frame.numpy() - frames == np.arange(6).reshape(6, 1, 1, 1)).all()
 
 
@@ -189,6 +189,7 @@ def test_stack_of_more_sources_than_one_launch_takes(client, device):
         (lambda c, a: c.convert(a, scale=[1, 2], axis=1), r"\(2,\).* axis 1 .* \(2, 3\)"),
         (lambda c, a: c.convert(a, offset=[1, 2, 3]), "`axis`"),
         (lambda c, a: c.convert(a, scale=[], axis=0), "at least one number"),
+        (lambda c, a: c.convert(a, scale=np.ones((3, 1)), axis=1), r"\(3, 1\) is not flat"),
         (lambda c, a: c.convert(a, scale="2"), "scale must be a number"),
         (lambda c, a: c.convert(a, scale=2, axis=2), "axis 2 is out of range"),
         (lambda c, a: c.convert(a, rounding="up"), "'trunc' or 'nearest'"),

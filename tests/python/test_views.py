@@ -103,6 +103,8 @@ def test_a_bad_subscript_is_an_index_error(key):
     ("action", "message"),
     [
         (lambda a: a.permute(0, 0), "each axis"),
+        (lambda a: a.permute(None), "must be an integer"),
+        (lambda a: a.reshape(None), "must be an integer"),
         (lambda a: a.permute(0), "each axis"),
         (lambda a: a.reshape(4), r"\(2, 3\) to \(4,\)"),
         (lambda a: a.reshape(-1, -1), "negative"),

@@ -1,5 +1,6 @@
 """Translates between bufsrv's dtype names and everyone else's."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -41,9 +42,10 @@ def name_of(dtype: Any) -> str:
         return _BUILTINS[dtype]
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(dtype, (type, numpy.dtype)):
-        parsed = numpy.dtype(dtype)
-        _check_plain(parsed.str, structured=parsed.names is not None)
-        return str(parsed.name)
+        with contextlib.suppress(TypeError):  # from an abstract type, such as numpy.floating
+            parsed = numpy.dtype(dtype)
+            _check_plain(parsed.str, structured=parsed.names is not None)
+            return str(parsed.name)
     raise InvalidArgument(f"{dtype!r} is not a dtype; give a name such as 'float32'")
 
 

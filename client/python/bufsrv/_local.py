@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from bufsrv import _core
 from bufsrv._array import Array
+from bufsrv._errors import InvalidArgument
 from bufsrv._imports import import_array, is_tensor, tensor_capsule
 from bufsrv._streams import handle_of
 
@@ -20,6 +21,11 @@ def pack_conversion(scale: Any, offset: Any, axis: int | None, rounding: Roundin
 def _numbers(values: Any) -> object:
     if isinstance(values, Array):
         values = values.numpy()
+    if getattr(values, "ndim", 0) > 1:
+        raise InvalidArgument(
+            f"a scale or offset of the shape {tuple(values.shape)} is not flat;"
+            " give one number per index, and name the `axis`"
+        )
     return values.tolist() if hasattr(values, "tolist") else values
 
 

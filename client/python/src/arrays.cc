@@ -50,12 +50,18 @@ void BindViews(nb::class_<T, Bases...>& type) {
           nb::sig(std::is_same_v<T, Array>
                       ? "def index(self, parts: tuple[object, ...], /) -> Array"
                       : "def index(self, parts: tuple[object, ...], /) -> Buffer"))
-      .def("permute", [](const T& self,
-                         nb::handle axes) { return Unwrap(self.Permute(ToDims(axes, "an axis"))); })
-      .def("reshape",
-           [](const T& self, nb::handle shape) {
-             return Unwrap(self.Reshape(ToDims(shape, "a size")));
-           })
+      .def(
+          "permute",
+          [](const T& self, nb::handle axes) {
+            return Unwrap(self.Permute(ToDims(axes, "an axis")));
+          },
+          "axes"_a.none())
+      .def(
+          "reshape",
+          [](const T& self, nb::handle shape) {
+            return Unwrap(self.Reshape(ToDims(shape, "a size")));
+          },
+          "shape"_a.none())
       .def("view",
            [](const T& self, nb::handle dtype) { return Unwrap(self.View(ToDType(dtype))); });
 }

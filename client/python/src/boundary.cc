@@ -93,7 +93,7 @@ double ToNumber(nb::handle number, const char* what) {
 
 std::vector<double> ToNumbers(nb::handle numbers, const char* what) {
   if (numbers.is_none()) return {};
-  if (!nb::isinstance<nb::list>(numbers) && !nb::isinstance<nb::tuple>(numbers)) {
+  if (PySequence_Check(numbers.ptr()) == 0 || nb::isinstance<nb::str>(numbers)) {
     return {ToNumber(numbers, what)};
   }
   std::vector<double> values;
