@@ -13,6 +13,7 @@ option(BUFSRV_TESTS "Build the C++ tests, benchmarks and examples" OFF)
 option(BUFSRV_WERROR "Treat warnings as errors" OFF)
 set(BUFSRV_SANITIZE "" CACHE STRING "Sanitizers for host code, as -fsanitize takes them")
 
+include(cmake/OldCMake.cmake)
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 

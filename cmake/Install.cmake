@@ -13,5 +13,6 @@ install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE)
 install(DIRECTORY proto/bufsrv DESTINATION "${CMAKE_INSTALL_DATADIR}/bufsrv/proto")
 install(EXPORT bufsrv NAMESPACE bufsrv:: FILE bufsrv-targets.cmake DESTINATION "${package_folder}")
 write_basic_package_version_file(bufsrv-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/bufsrv-config.cmake "${PROJECT_BINARY_DIR}/bufsrv-config-version.cmake"
+install(FILES cmake/bufsrv-config.cmake cmake/OldCMake.cmake
+  "${PROJECT_BINARY_DIR}/bufsrv-config-version.cmake"
   DESTINATION "${package_folder}")

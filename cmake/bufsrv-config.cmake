@@ -1,5 +1,6 @@
 # Gives the target bufsrv::client. The libraries are static, so their own dependencies are needed.
 include(CMakeFindDependencyMacro)
+include("${CMAKE_CURRENT_LIST_DIR}/OldCMake.cmake")
 find_dependency(CUDAToolkit)
 find_dependency(Threads)
 find_dependency(absl CONFIG)

@@ -191,9 +191,9 @@ void Link::Release(uint64_t hold) {
 void Link::ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Device device,
                             Stream stream) {
   absl::StatusOr<Fence> fence = Fence::Mark(device, stream);
-  // Any other failure is the context's, and then no work of ours is running.
+  // If the context has failed, no work of ours is running. After any other failure we try again.
   const bool must_wait =
-      fence.ok() ? !fence->HasEnded().value_or(true) : absl::IsInvalidArgument(fence.status());
+      fence.ok() ? !fence->HasEnded().value_or(true) : !absl::IsUnavailable(fence.status());
   if (!must_wait) {
     region.reset();
     return Release(hold);

@@ -86,7 +86,7 @@ class Link {
   absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
   absl::flat_hash_map<uint64_t, std::optional<Reply>> replies_ ABSL_GUARDED_BY(mutex_);  // by hold
   std::vector<Pending> fenced_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Pending> unfenced_ ABSL_GUARDED_BY(mutex_);  // dropped during a graph capture
+  std::vector<Pending> unfenced_ ABSL_GUARDED_BY(mutex_);  // as during a graph capture
 
   absl::flat_hash_map<uint64_t, bool> given_up_ ABSL_GUARDED_BY(mutex_);  // allocation to urgency
 };

@@ -216,6 +216,17 @@ TEST(PlannerTest, CommonLayoutsNeverFallBack) {
   EXPECT_TRUE(Uses<TileParams>(kFloat32, kFloat32, {100000}, {0})) << "fill";
 }
 
+TEST(PlannerTest, AStackOfFramesIsOneLaunch) {
+  const Layout frame = Must(Layout::Strided(DType::kUint8, {3, 224, 224}, {1, 672, 3}));
+  const Layout batch = Must(Layout::Contiguous(DType::kFloat16, {64, 3, 224, 224}));
+  const kernels::Plan plan =
+      kernels::MakePlan(Must(kernels::Problem::Make(frame, batch, {.scale = {1, 2, 3}, .axis = 1})),
+                        std::vector<int64_t>(64));
+  EXPECT_TRUE(std::holds_alternative<kernels::TileParams>(plan.params));
+  EXPECT_EQ(plan.launch.items, 64);
+  EXPECT_TRUE(plan.table.empty());
+}
+
 TEST(HugeTest, MoreThan2To32ElementsOnGpu) {
   if (!HaveGpu()) return;
   constexpr int64_t kRows = 65539;

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import DTYPES, assert_same_bits, noise, numpy_dtype
@@ -225,3 +226,16 @@ def test_pinned_memory_crosses_both_ways(target):
     bufsrv.copy(gpu.T, back)
     assert torch.equal(gpu.cpu(), host.T.to(gpu.dtype))
     assert torch.equal(back, host)
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB of RAM")
+def test_more_than_2_to_the_32_elements(serve, device):
+    _, client = serve(memory_limit="6GiB")
+    rows, columns = 65_539, 65_537
+    line = noise(np.random.default_rng(5), (columns,), "uint8")
+    buf = client.empty((rows, columns), "uint8", device)
+    client.copy(client.put(line, device=device), buf)
+    bufsrv.copy(buf[-2:], buf[-2:], scale=0, offset=9)
+    assert (buf[:-2:4099].numpy() == line).all()
+    assert (buf[-3].numpy() == line).all()
+    assert (buf.reshape(-1)[-2 * columns :].numpy() == 9).all()

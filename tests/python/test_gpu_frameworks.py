@@ -101,6 +101,10 @@ PYCUDA_PRODUCT = """
     own = gpuarray.to_gpu(np.ones(3, np.float32))
     tensor = bufsrv.view(own).torch()
     assert tensor.data_ptr() == own.ptr == bufsrv.view(tensor).pycuda().ptr
+    stream = driver.Stream()
+    assert client.put(own, stream=stream).numpy().tolist() == [1, 1, 1]
+    bufsrv.copy(own, own, scale=2, stream=stream)
+    bufsrv.copy(own, own, scale=0.5)
     assert client.put(own).numpy().tolist() == [1, 1, 1]
     send(0)
     receive()

@@ -82,7 +82,7 @@ def test_every_frameworks_stream_is_understood(client, side):
     handle = side.cuda_stream
     for stream in (
         handle,
-        cupy.cuda.ExternalStream(handle),
+        cupy.cuda.Stream.from_external(side),
         numba.external_stream(handle),
         SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
         SimpleNamespace(handle=handle, synchronize=None),  # as PyCUDA's

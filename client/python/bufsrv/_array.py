@@ -10,9 +10,6 @@ from bufsrv._errors import InvalidArgument, NotExportable
 
 _A = TypeVar("_A", bound="Array")
 
-_DL_CPU = 1
-_DL_CUDA = 2
-
 
 class Array:
     """A strided array in host or GPU memory. It keeps that memory alive, and so do its views."""
@@ -153,8 +150,7 @@ class Array:
         return self.jax()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        gpu = self._handle.gpu
-        return (_DL_CUDA, gpu) if gpu >= 0 else (_DL_CPU, 0)
+        return _exports.dlpack_device(self._handle)
 
     def __dlpack__(
         self,
@@ -170,10 +166,10 @@ class Array:
             _refuse(f"{stream!r} is not a stream for an array on {self.device}")
         kind, index = self.__dlpack_device__() if dl_device is None else dl_device
         moves = (kind, index) != self.__dlpack_device__()
-        if moves and (copy is False or kind not in (_DL_CPU, _DL_CUDA)):
+        if moves and (copy is False or kind not in (_exports.DL_CPU, _exports.DL_CUDA)):
             _refuse(f"the array is on {self.device}, and not on DLPack device {dl_device}")
         if moves or copy:
-            handle = handle.clone("cpu" if kind == _DL_CPU else f"cuda:{index}")
+            handle = handle.clone("cpu" if kind == _exports.DL_CPU else f"cuda:{index}")
         versioned = max_version is not None and max_version[0] >= 1
         if handle.readonly and not versioned:
             _refuse("the array is read-only, which a capsule from before version 1.0 cannot say")

@@ -1,11 +1,18 @@
 """Hands memory to each framework, by the route that keeps it alive and copies nothing."""
 
+import functools
 from typing import Any
 
 from bufsrv import _core, _dtypes
 from bufsrv._errors import NotExportable
 
+DL_CPU = 1
+DL_CUDA = 2
 _JAX_ALIGNMENT = 16
+
+
+def dlpack_device(handle: _core.Array) -> tuple[int, int]:
+    return (DL_CUDA, handle.gpu) if handle.gpu >= 0 else (DL_CPU, 0)
 
 
 def interface(handle: _core.Array, typestr: str | None = None) -> dict[str, Any]:
@@ -60,22 +67,35 @@ def to_numba(handle: _core.Array) -> Any:
     share = _share_on_gpu(handle, "Numba")
     from numba import cuda
 
-    return cuda.from_cuda_array_interface(interface(share), owner=share, sync=False)
+    with cuda.gpus[share.gpu]:
+        return cuda.from_cuda_array_interface(interface(share), owner=share, sync=False)
+
+
+@functools.cache
+def _pycuda_pointer() -> Any:
+    from pycuda import driver
+
+    class Pointer(driver.PointerHolderBase):  # type: ignore[misc]
+        """PyCUDA keeps an array's `gpudata`, and so through this the share."""
+
+        def __init__(self, share: _core.Array) -> None:
+            super().__init__()
+            self._share = share
+
+        def get_pointer(self) -> int:
+            return self._share.ptr
+
+        __int__ = __index__ = get_pointer
+
+    return Pointer
 
 
 def to_pycuda(handle: _core.Array) -> Any:
     share = _share_on_gpu(handle, "PyCUDA")
-    from pycuda import driver, gpuarray
-
-    # PyCUDA keeps `gpudata`, and so through this class the share.
-    class Pointer(driver.PointerHolderBase):  # type: ignore[misc]
-        def get_pointer(self) -> int:
-            return share.ptr
-
-        __int__ = __index__ = get_pointer
+    from pycuda.gpuarray import GPUArray
 
     dtype = _dtypes.to_numpy(share.dtype)
-    return gpuarray.GPUArray(share.shape, dtype, gpudata=Pointer(), strides=share.strides)
+    return GPUArray(share.shape, dtype, gpudata=_pycuda_pointer()(share), strides=share.strides)
 
 
 class _ForJax:
@@ -88,7 +108,7 @@ class _ForJax:
         return _core.to_capsule(self._handle, False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (2, self._handle.gpu) if self._handle.gpu >= 0 else (1, 0)
+        return dlpack_device(self._handle)
 
 
 def to_jax(handle: _core.Array) -> Any:
