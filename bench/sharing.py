@@ -3,8 +3,11 @@
 It uses the GPU if there is one, and otherwise host memory.
 """
 
+import contextlib
 import random
 import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -95,20 +98,40 @@ def many_names(server: bufsrv.Server, client: bufsrv.Client) -> None:
     )
 
 
+def cpu_seconds(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid() returns on Linux
+
+
 def idleness(server: bufsrv.Server) -> None:
+    """Beside a process with no bufsrv in it, since a CUDA context has a thread that wakes."""
     seconds = 10
-    processes = [psutil.Process(server.pid), psutil.Process()]
-
-    def cpu_seconds() -> list[float]:
-        return [sum(process.cpu_times()[:2]) for process in processes]
-
-    time.sleep(1)
-    before = cpu_seconds()
-    time.sleep(seconds)
-    used = [after - start for after, start in zip(cpu_seconds(), before, strict=True)]
-    header = [f"CPU time in {seconds} idle seconds: daemon", "client"]
-    print(table(header, [[f"{1000 * each:.0f} ms" for each in used]]))
-    verdict("neither uses more than one 10 ms tick", max(used) < 0.015)
+    programs = {
+        "client": f"import bufsrv; kept = bufsrv.connect({server.address!r}).get('buffer/0')",
+        "PyTorch alone": f"import torch; kept = torch.zeros(1, device={DEVICE!r})",
+    }
+    with contextlib.ExitStack() as stack:
+        pids = {"daemon": server.pid}
+        for name, code in programs.items():
+            command = [sys.executable, "-c", f"{code}; print(flush=True); open(0).read()"]
+            process = stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+            assert process.stdout is not None
+            process.stdout.readline()
+            pids[name] = process.pid
+        time.sleep(2)
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+        time.sleep(seconds)
+        shares = {name: (cpu_seconds(pid) - before[name]) / seconds for name, pid in pids.items()}
+    print(
+        table(
+            ["idle", *shares], [["share of a core", *(f"{share:.3%}" for share in shares.values())]]
+        )
+    )
+    verdict(
+        "each is within 0.1% of a core of PyTorch alone",
+        max(shares.values()) < shares["PyTorch alone"] + 0.001,
+    )
 
 
 def main() -> None:

@@ -132,8 +132,9 @@ absl::StatusOr<double> Bandwidth(int64_t bytes, Run run) {
   }
   RETURN_IF_ERROR(gpu::Check(cudaDeviceSynchronize(), "running"));
   std::vector<float> millis(events.size() - 1);
-  for (size_t i = 0; i < millis.size(); ++i)
+  for (size_t i = 0; i < millis.size(); ++i) {
     cudaEventElapsedTime(&millis[i], events[i], events[i + 1]);
+  }
   for (cudaEvent_t event : events) cudaEventDestroy(event);
   std::sort(millis.begin(), millis.end());
   return 1e3 * static_cast<double>(bytes) / millis[millis.size() / 2];
@@ -157,8 +158,9 @@ absl::Status Survey(std::byte* src, std::byte* dst, double copy) {
     lines.emplace(percent, c.name + ": " + Describe(MakePlan(problem)));
     logs += std::log(percent);
   }
-  for (const auto& [percent, line] : lines)
+  for (const auto& [percent, line] : lines) {
     std::cout << absl::StrFormat("%3.0f%% %s\n", percent, line);
+  }
   std::cout << absl::StrFormat("%d layouts: geometric mean %.0f%%, median %.0f%%, %d under 80%%\n",
                                kCases, std::exp(logs / kCases),
                                std::next(lines.begin(), kCases / 2)->first,
@@ -189,6 +191,12 @@ absl::Status Sweep(const Problem& problem, double copy) {
   for (const int bits : {2, 4}) {
     RETURN_IF_ERROR(print(absl::StrCat("lanes", bits), {.tile_lane_bits = bits}));
   }
+  for (const auto& [label, load] :
+       {std::pair("plain", TileLoad::kPlain), std::pair("prefetching", TileLoad::kPrefetching),
+        std::pair("L1", TileLoad::kThroughL1)}) {
+    RETURN_IF_ERROR(print(label, {.tile_load = load}));
+  }
+  RETURN_IF_ERROR(print("unswizzled", {.tile_swizzle = false}));
   RETURN_IF_ERROR(print("align64", {.tile_store_alignment = 64}));
   return absl::OkStatus();
 }

@@ -16,8 +16,9 @@ void ToWire(const Layout& layout, v1::Layout& out) {
 
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout) {
   ASSIGN_OR_RETURN(const DType dtype, ParseDType(layout.dtype()));
-  if (layout.offset() > INT64_MAX)
+  if (layout.offset() > INT64_MAX) {
     return Invalid("the offset ", layout.offset(), " is out of range");
+  }
   const auto offset = static_cast<int64_t>(layout.offset());
   if (!layout.strides().empty()) {
     return Layout::Strided(dtype, layout.shape(), layout.strides(), offset);

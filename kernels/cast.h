@@ -111,8 +111,9 @@ BUFSRV_INLINE void CastIntegers(const Cast& cast, const In* in, Out* out, int co
   const bool is_signed = cast.from <= DType::kInt64;
   const auto sign = static_cast<Out>(is_signed ? uint64_t{1} << (8 * cast.from_size - 1) : 0);
   BUFSRV_UNROLL
-  for (int i = 0; i < count; ++i)
+  for (int i = 0; i < count; ++i) {
     out[i] = static_cast<Out>((static_cast<Out>(in[i]) ^ sign) - sign);
+  }
 }
 
 // In and Out are the Word or the Register of their sizes.

@@ -12,7 +12,7 @@ namespace bufsrv::kernels {
 namespace {
 
 int64_t ThreadsFor(int64_t tasks) {
-  constexpr int64_t kMaxThreads = 8;
+  constexpr int64_t kMaxThreads = 12;
   if (tasks < 4) return 1;
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;

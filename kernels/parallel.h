@@ -16,7 +16,7 @@ class Tasks {
   explicit Tasks(int64_t count) : count_(count) {}
 
   // Runs `worker` on the calling thread and, if there are tasks enough to pay for them, on up to
-  // seven more. Returns the first failure, after which no task is handed out.
+  // eleven more. Returns the first failure, after which no task is handed out.
   absl::Status Run(absl::FunctionRef<absl::Status()> worker);
 
   // For workers: the next task, if any is left.

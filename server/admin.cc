@@ -66,8 +66,9 @@ void PrintTable(const std::vector<Row>& rows) {
     for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], line[i].size());
   }
   for (const auto& line : lines) {
-    for (size_t i = 0; i < widths.size(); ++i)
+    for (size_t i = 0; i < widths.size(); ++i) {
       std::cout << absl::StrFormat("%-*s  ", widths[i], line[i]);
+    }
     std::cout << line.back() << "\n";
   }
 }

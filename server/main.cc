@@ -35,8 +35,9 @@ void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& val
 void AddServeFlags(CLI::App& serve, ServeOptions& options) {
   const auto parse_limit = [&options](const std::string& text) {
     const absl::StatusOr<int64_t> bytes = ParseBytes(text);
-    if (!bytes.ok())
+    if (!bytes.ok()) {
       throw CLI::ValidationError("--memory-limit", std::string(bytes.status().message()));
+    }
     if (*bytes < kAllocationUnit) {
       throw CLI::ValidationError("--memory-limit",
                                  Quote(text) + " is less than one allocation, 2MiB");

@@ -40,8 +40,9 @@ absl::StatusOr<Fd> Detach() {
     _exit(read(reading.get(), &ready, 1) == 1 ? 0 : 1);
   }
   const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
-  if (setsid() < 0 || chdir("/") != 0 || dup2(nothing.get(), STDIN_FILENO) < 0)
+  if (setsid() < 0 || chdir("/") != 0 || dup2(nothing.get(), STDIN_FILENO) < 0) {
     return SystemError(errno, "detaching");
+  }
   return writing;
 }
 

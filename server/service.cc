@@ -126,8 +126,9 @@ absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
     return Invalid("the result needs a holder or a name");
   }
   if (request.has_name()) RETURN_IF_ERROR(CheckName(request.name()));
-  if (request.has_holder())
+  if (request.has_holder()) {
     RETURN_IF_ERROR(store_.holds().CheckSession(request.holder().session_id()));
+  }
   std::vector<View> sources;
   for (const v1::Source& source : request.sources()) {
     ASSIGN_OR_RETURN(View view, ReadSource(store_, source));
@@ -138,8 +139,9 @@ absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
   ASSIGN_OR_RETURN(View result, stack ? store_.Stack(sources, target, how)
                                       : store_.Convert(sources.front(), target, how));
 
-  if (request.has_holder())
+  if (request.has_holder()) {
     RETURN_IF_ERROR(store_.holds().Grant(ReadHolder(request.holder()), result.block));
+  }
   if (request.has_name()) {
     ASSIGN_OR_RETURN(const EntryPtr entry,
                      store_.catalog().Publish(request.name(), std::move(result), {}));

@@ -71,8 +71,9 @@ std::string Store::DescribeHolders(Device device) {
   absl::flat_hash_set<std::pair<int, uint64_t>> counted;
   absl::flat_hash_map<int, int64_t> held;
   holds_.ForEach([&](uint64_t /*session*/, int pid, const Block& block) {
-    if (block.device == device && counted.emplace(pid, block.id).second)
+    if (block.device == device && counted.emplace(pid, block.id).second) {
       held[pid] += block.extent.size;
+    }
   });
   std::vector<std::pair<int64_t, std::string>> pids;
   pids.reserve(held.size());
@@ -138,8 +139,9 @@ absl::Status Store::Watch(absl::Status status) const {
     if (!gpu::HasPrimaryContext(index)) continue;
     // A context that has failed gives its error to every later call.
     const auto scope = gpu::Scope::Enter(index);
-    if (!scope.ok() || gpu::driver().ctx_synchronize() != CUDA_SUCCESS)
+    if (!scope.ok() || gpu::driver().ctx_synchronize() != CUDA_SUCCESS) {
       options_.on_gpu_failure(status);
+    }
   }
   return status;
 }

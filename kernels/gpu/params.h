@@ -114,7 +114,10 @@ struct RowParams {
 // pixel, and within a pixel channel by channel. Often there is just one channel.
 enum Coordinate : uint8_t { kChannel, kPixel, kRun, kCoordinates };
 
+inline constexpr uint32_t kBankBytes = 128;  // a row of all the banks of shared memory
 inline constexpr uint32_t kNoSkew = 31;
+
+enum class TileLoad : uint8_t { kPlain, kPrefetching, kThroughL1 };
 
 struct TileParams {
   Common common;
@@ -155,12 +158,16 @@ struct TileParams {
   int64_t reach_end;
   Divider line_threads;  // how many threads read a line together
   uint32_t lines_at_once;
-  bool through_l1;
+  TileLoad load;
   // The lines go by channel and then by pixel, and a tile has only some of its first and last
   // pixel.
   bool trims_pixels;
   // Shared memory skips one vector after every 2^skew bytes, to spread threads over its banks.
   uint32_t skew;
+  // Instead, vectors swap places within each row of banks, so that cache lines arrive whole. Only
+  // for plain bits, if there is one channel, and each vector of the destination comes from one
+  // 2^skew bytes.
+  bool swizzled;
 };
 
 }  // namespace bufsrv::kernels

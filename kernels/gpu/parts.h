@@ -103,8 +103,9 @@ struct alignas(kBytes) Vector {
     BUFSRV_UNROLL
     for (int hop = kUnits / 2; hop > 0; hop /= 2) {
       BUFSRV_UNROLL
-      for (int i = 0; i < kUnits + hop; ++i)
+      for (int i = 0; i < kUnits + hop; ++i) {
         both[i] = (skip & 4 * hop) != 0 ? both[i + hop] : both[i];
+      }
     }
     Vector vector;
     BUFSRV_UNROLL
@@ -172,18 +173,23 @@ BUFSRV_INLINE Vector<kBytes> LoadEdge(const std::byte* address, const Readable& 
   return vector;
 }
 
+BUFSRV_INLINE bool IsWithinRow(int first, int count, uint32_t length) {
+  return first >= 0 && static_cast<uint32_t>(first + count) <= length;
+}
+
 // Stores those of the kCount elements at `address`, the first of which is element `first` of a
 // row, that lie in the row.
 template <int kCount, int kSize>
 BUFSRV_INLINE void StoreWithinRow(std::byte* address, const Register<kSize>* words, int first,
                                   uint32_t length) {
-  if (first >= 0 && static_cast<uint32_t>(first + kCount) <= length) {
+  if (IsWithinRow(first, kCount, length)) {
     return StoreGlobal(address, Vector<kCount * kSize>::template Pack<kSize>(words));
   }
   BUFSRV_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if (static_cast<uint32_t>(first + i) < length)
+    if (static_cast<uint32_t>(first + i) < length) {
       StoreGlobal(address + i * kSize, static_cast<Word<kSize>>(words[i]));
+    }
   }
 }
 
@@ -192,8 +198,9 @@ template <template <int, int, bool> class Kernel, typename Visit>
 void WithKernel(const Cast& cast, Visit visit) {
   WithSize(cast.from_size, [&](auto from) {
     constexpr int kFrom = decltype(from)::value;
-    if (cast.via == Cast::Via::kBits)
+    if (cast.via == Cast::Via::kBits) {
       return visit(static_cast<Kernel<kFrom, kFrom, true>*>(nullptr));
+    }
     WithSize(cast.to_size, [&](auto to) {
       visit(static_cast<Kernel<kFrom, decltype(to)::value, false>*>(nullptr));
     });

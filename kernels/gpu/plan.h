@@ -22,7 +22,9 @@ struct Tuning {
   int tile_thread_traffic = 256;  // the least of that for each thread
   int tile_store_alignment = 32;
   int tile_lane_bits = 3;
-  int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
+  bool tile_swizzle = true;
+  std::optional<TileLoad> tile_load = {};  // by default, it depends on the layout
+  int min_tile_elements = 2048;            // a smaller array is not worth planning tiles for
 };
 
 struct Plan {

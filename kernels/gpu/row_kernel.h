@@ -54,6 +54,11 @@ class BasicRowKernel {
     CastGroups<kFrom, kTo, kBits, kVectors, kElements>(params.common, places, scaler_of, in, out);
     BUFSRV_UNROLL
     for (int i = 0; i < kVectors; ++i) {
+      // The compiler does not see that packing undoes unpacking.
+      if (kBits && IsWithinRow(firsts[i], kElements, params.length)) {
+        StoreGlobal(places[i].dst, sources[i]);
+        continue;
+      }
       StoreWithinRow<kElements, kTo>(places[i].dst, out + i * kElements, firsts[i], params.length);
     }
   }

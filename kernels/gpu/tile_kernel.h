@@ -93,8 +93,9 @@ class TileKernel {
       });
     } else {
       ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
-        if (readable.Covers(src, kVectorBytes))
+        if (readable.Covers(src, kVectorBytes)) {
           return CopyVector(params, src, thread.shared, offset);
+        }
         *reinterpret_cast<Vector<kVectorBytes>*>(thread.shared + offset) =
             LoadEdge<kVectorBytes>(src, readable);
       });
@@ -149,6 +150,15 @@ class TileKernel {
   static constexpr int kElements = kVectorBytes / kTo;
   static constexpr int kVectors = TileVectorsAtOnce(kTo, kBits);
 
+  // Where an offset really lies in shared memory. Kernels that convert have no instructions to
+  // spare for swizzling.
+  static BUFSRV_INLINE uint32_t Spread(uint32_t offset, const Params& params) {
+    if (kBits && params.swizzled) {
+      return offset ^ (offset >> params.skew) * kVectorBytes % kBankBytes;
+    }
+    return Skewed(offset, params.skew);
+  }
+
   struct Source {
     const std::byte* first_line;
     uint32_t first_offset;  // where that is in shared memory, modulo 2^32
@@ -164,11 +174,13 @@ class TileKernel {
 #if __CUDA_ARCH__ >= 800
     // Needs no register, so a thread's whole share of the tile is in flight at once.
     offset += static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-    if (params.through_l1) {
+    if (params.load == TileLoad::kThroughL1) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
-    } else {
+    } else if (params.load == TileLoad::kPrefetching) {
       asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(offset), "l"(src)
                    : "memory");
+    } else {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
     }
 #else
     *reinterpret_cast<Vector<kVectorBytes>*>(shared + offset) =
@@ -198,7 +210,7 @@ class TileKernel {
         BUFSRV_ROLLED
         for (uint32_t offset = (start / kVectorBytes + lane) * kVectorBytes;
              offset < start + source.line_bytes; offset += step) {
-          copy(base + offset, kInlineTableBytes + Skewed(offset, params.skew));
+          copy(base + offset, kInlineTableBytes + Spread(offset, params));
         }
         base += (near.src - near.shared) * params.lines_at_once;
         start += near.shared * params.lines_at_once;
@@ -223,20 +235,21 @@ class TileKernel {
     // Finds `period` offsets, and each of the rest `stride` after the one a period before.
     const auto fill = [&](int period, uint32_t stride, auto offset_of) {
       BUFSRV_UNROLL
-      for (int i = 0; i < kElements; ++i)
+      for (int i = 0; i < kElements; ++i) {
         offsets[i] = i < period ? offset_of(i) : offsets[i - period] + stride;
+      }
     };
     const uint32_t skew = params.skew;
     const uint32_t per_pixel = params.shared[kPixel];
     const uint32_t per_channel = params.shared[kChannel];
     const uint32_t channels = params.channels.divisor();
     const uint32_t per_wrap = per_pixel - channels * per_channel;
-    const bool whole = first >= 0 && static_cast<uint32_t>(first + kElements) <= params.length;
+    const bool whole = IsWithinRow(first, kElements, params.length);
 
     if (whole && channels == 1) {
       const uint32_t start = run + first * per_pixel;
       if (start >> skew == (start + (kElements - 1) * per_pixel) >> skew) {
-        return fill(1, per_pixel, [&](int) { return Skewed(start, skew); });
+        return fill(1, per_pixel, [&](int) { return Spread(start, params); });
       }
       return fill(kElements, 0, [&](int i) { return Skewed(start + i * per_pixel, skew); });
     }
@@ -256,7 +269,7 @@ class TileKernel {
     // At a run's ends, the nearest element stands in for those that will not be stored.
     fill(kElements, 0, [&](int i) {
       const uint32_t at = Min<uint32_t>(Max(first + i, 0), params.length - 1);
-      return Skewed(run + at * per_channel + params.channels.Quotient(at) * per_wrap, skew);
+      return Spread(run + at * per_channel + params.channels.Quotient(at) * per_wrap, params);
     });
   }
 

@@ -32,7 +32,8 @@ class TilePlanner {
         from_(work.cast.from_size),
         to_(work.cast.to_size),
         vector_(kVectorBytes / to_),
-        at_once_(TileVectorsAtOnce(work.cast.to_size, work.cast.via == Cast::Via::kBits)),
+        is_bits_(work.cast.via == Cast::Via::kBits),
+        at_once_(TileVectorsAtOnce(work.cast.to_size, is_bits_)),
         tuning_(tuning),
         outer_(work.axes),
         p_(params) {
@@ -59,6 +60,13 @@ class TilePlanner {
   // Tries paddings and skews until a warp's reads meet few enough bank conflicts. Returns the bytes
   // of shared memory.
   uint32_t SpreadOverBanks() {
+    p_.swizzled = tuning_.tile_swizzle && is_bits_ && IsWide() && counts_[kChannel] == 1 &&
+                  p_.lead == 0 && p_.within_line[kPixel] == 0 && LinesStartAligned() &&
+                  line_bytes_ >= kBankBytes && line_bytes_ == PowerOfTwoUpTo(line_bytes_);
+    if (p_.swizzled) {
+      p_.skew = std::countr_zero<uint64_t>(line_bytes_ * vector_);
+      return kInlineTableBytes + LayOutLines(0);
+    }
     // Wider elements need fewer reads for the same traffic.
     const int tolerable = static_cast<int>(from_ + to_) * 2;
     int fewest = INT32_MAX;
@@ -80,8 +88,7 @@ class TilePlanner {
 
   // Returns how many blocks there are.
   uint32_t FillInGrid() {
-    // Measured: a transposition gains up to a tenth from L1, unless its elements are bytes.
-    p_.through_l1 = IsWide() && from_ > 1;
+    p_.load = tuning_.tile_load.value_or(ChooseLoad());
     p_.reach_begin = -kVectorBytes;
     p_.reach_end = line_bytes_ + kVectorBytes;
     for (const auto& lines : p_.lines) {
@@ -102,6 +109,13 @@ class TilePlanner {
  private:
   // Whether it is a transposition with many runs, as opposed to one of a few channels, or none.
   bool IsWide() const { return p_.runs > 4 && std::abs(p_.src[kRun]) < std::abs(p_.src[kPixel]); }
+
+  // Measured. Bytes need tiles so large that they leave L1 too small to help.
+  TileLoad ChooseLoad() const {
+    if (!IsWide()) return TileLoad::kPlain;
+    if (from_ > 1 && !LinesStartAligned()) return TileLoad::kThroughL1;
+    return line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
+  }
 
   // Short rows that follow each other in the destination become the channels of one long run. The
   // runs go along whichever other axis is nearest in the source.
@@ -143,7 +157,7 @@ class TilePlanner {
     // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
     // feel, and leave a transposed tile wider.
     int lane_bits = tuning_.tile_lane_bits;
-    if (!IsWide()) ++lane_bits;
+    if (!IsWide() || (is_bits_ && to_ == 4 && p_.lead == 0)) ++lane_bits;
     if (IsWide() && to_ < 4 && p_.lead == 0) --lane_bits;
     p_.lane_bits =
         std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)), lane_bits);
@@ -151,8 +165,9 @@ class TilePlanner {
     if (whole >= 4 * unit) unit *= at_once_;
     // Whole pixels, so that no cache line of the source is read by two tiles.
     const int64_t channels = p_.channels.divisor();
-    if (!IsWide() && 2 * std::lcm(unit, channels) <= std::min(elements, whole))
+    if (!IsWide() && 2 * std::lcm(unit, channels) <= std::min(elements, whole)) {
       unit = std::lcm(unit, channels);
+    }
 
     int64_t runs = 1;
     if (const int64_t stride = std::abs(p_.src[kRun]); stride < std::abs(p_.src[kPixel])) {
@@ -192,6 +207,7 @@ class TilePlanner {
       p_.run_slots = Divider(slots);
       p_.ways = groups / slots;
     }
+    threads_ = RoundUp(p_.run_slots.divisor() * p_.ways << p_.lane_bits, kWarp);
   }
 
   // From the nearest coordinate on, each joins the line if it leaves no gap of a whole sector.
@@ -288,6 +304,7 @@ class TilePlanner {
   const int64_t from_;
   const int64_t to_;
   const int64_t vector_;  // elements in a vector of the destination
+  const bool is_bits_;
   const int64_t at_once_;
   const Tuning& tuning_;
   Axes outer_;

@@ -46,8 +46,9 @@ absl::Status RunEmulated(const Case& c, Bytes& src, Bytes& dst) {
     return RunThroughApi(c, src.data(), Device::Cpu(), dst.data(), Device::Cpu());
   }
   std::vector<int64_t> shifts;
-  for (int64_t i = 0; c.stacked && i < c.to.shape()[0]; ++i)
+  for (int64_t i = 0; c.stacked && i < c.to.shape()[0]; ++i) {
     shifts.push_back(i * problem.dims[0].src);
+  }
   Emulate(kernels::MakePlan(problem, shifts), shifts);
   return absl::OkStatus();
 }

@@ -23,6 +23,8 @@ import bufsrv
         (bufsrv.Timeout, TimeoutError),
         (bufsrv.Unavailable, ConnectionError),
         (bufsrv.PermissionDenied, PermissionError),
+        (bufsrv.EndOfStream, EOFError),
+        (bufsrv.WriterLost, ConnectionError),
     ],
 )
 def test_errors_are_also_builtin_ones_and_pickle(error, builtin):

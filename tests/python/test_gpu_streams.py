@@ -157,6 +157,7 @@ def test_an_idle_allocation_is_not_unmapped_under_a_running_kernel(serve, side):
     with torch.cuda.stream(side):
         torch.cuda._sleep(1)  # An unmap would block this launch until the long kernel had ended.
     assert not torch.cuda.default_stream().query()
+    torch.cuda.synchronize()
     eventually(lambda: client.stats().reserved_bytes == 0)
 
 

@@ -5,6 +5,7 @@ from bufsrv._array import Array
 from bufsrv._buffer import Buffer, IpcHandle
 from bufsrv._client import Client, Listing, Stats, Usage, connect
 from bufsrv._errors import (
+    EndOfStream,
     Error,
     InvalidArgument,
     NotFound,
@@ -12,6 +13,7 @@ from bufsrv._errors import (
     PermissionDenied,
     Timeout,
     Unavailable,
+    WriterLost,
 )
 from bufsrv._local import copy, view
 from bufsrv._server import Server
@@ -22,6 +24,7 @@ __all__ = [
     "Array",
     "Buffer",
     "Client",
+    "EndOfStream",
     "Error",
     "InvalidArgument",
     "IpcHandle",
@@ -34,6 +37,7 @@ __all__ = [
     "Timeout",
     "Unavailable",
     "Usage",
+    "WriterLost",
     "connect",
     "copy",
     "view",

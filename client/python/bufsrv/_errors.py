@@ -31,6 +31,14 @@ class PermissionDenied(Error, PermissionError):
     """The daemon refuses this user."""
 
 
+class EndOfStream(Error, EOFError):
+    """A channel's last open writer has closed."""
+
+
+class WriterLost(Error, ConnectionError):
+    """A channel's writer has died."""
+
+
 class BadIndex(InvalidArgument, IndexError):
     """Python expects an IndexError from a subscript."""
 

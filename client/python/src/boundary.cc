@@ -53,8 +53,9 @@ void WithGil(Body body) {
 bool IsInterrupted() {
   // Only the main thread runs signal handlers. The exception stays set until Raise() finds it.
   bool interrupted = false;
-  if (gettid() == getpid())
+  if (gettid() == getpid()) {
     WithGil([&] { interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
+  }
   return interrupted;
 }
 
@@ -66,10 +67,11 @@ bool IsCapturing() {
     const nb::error_scope keep_any_exception;
     static PyObject* ask = nullptr;
     try {
-      if (ask == nullptr)
+      if (ask == nullptr) {
         ask = nb::object(nb::module_::import_("bufsrv._streams").attr("is_capturing"))
                   .release()
                   .ptr();
+      }
       capturing = nb::handle(ask)().is(Py_True);
     } catch (const nb::python_error& error) {
       // This may be a destructor, which cannot raise. So Ctrl-C is put back for the next to see.
@@ -178,8 +180,9 @@ Device ToDevice(nb::handle name) { return Unwrap(Device::Parse(ToText(nb::str(na
 Conversion ToConversion(nb::handle how) {
   if (how.is_none()) return {};
   const std::string rounding = ToText(how[3], "rounding");
-  if (rounding != "trunc" && rounding != "nearest")
+  if (rounding != "trunc" && rounding != "nearest") {
     Refuse("rounding", "'trunc' or 'nearest'", how[3]);
+  }
   const auto to_axis = [](nb::handle axis) {
     return static_cast<int>(std::clamp<int64_t>(ToInteger(axis, "axis"), INT32_MIN, INT32_MAX));
   };

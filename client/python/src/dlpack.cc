@@ -27,8 +27,9 @@ constexpr const char* kUsedName =
 absl::StatusOr<DType> ReadDType(DLDataType type) {
   for (int i = 0; i < kDTypeCount; ++i) {
     const auto dtype = static_cast<DType>(i);
-    if (type.code == kTypeCodes[i] && type.bits == 8 * ItemSize(dtype) && type.lanes == 1)
+    if (type.code == kTypeCodes[i] && type.bits == 8 * ItemSize(dtype) && type.lanes == 1) {
       return dtype;
+    }
   }
   return Invalid("the array's dtype is not supported (DLPack code ", int{type.code}, ", ",
                  int{type.bits}, " bits, ", type.lanes, " lanes)");
@@ -141,8 +142,9 @@ void CheckExportable(const Array& array, bool negative_strides) {
   }
   const int alignment =
       array.device().is_gpu() || !IsComplex(array.dtype()) ? item_size : item_size / 2;
-  if (reinterpret_cast<uintptr_t>(array.data()) % alignment != 0)
+  if (reinterpret_cast<uintptr_t>(array.data()) % alignment != 0) {
     refuse("its elements are not aligned");
+  }
 }
 
 }  // namespace
