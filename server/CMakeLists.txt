@@ -4,7 +4,8 @@ add_library(bufsrv_store STATIC
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels absl::btree absl::flat_hash_set)
 
 add_executable(bufsrv
-  main.cc admin.cc get_calls.cc messages.cc runtime_folder.cc serve.cc service.cc session_server.cc)
+  main.cc admin.cc get_calls.cc health.cc messages.cc runtime_folder.cc serve.cc service.cc
+  session_server.cc)
 target_link_libraries(bufsrv PRIVATE
-  bufsrv_store bufsrv_wire CLI11::CLI11 nlohmann_json::nlohmann_json
+  bufsrv_store bufsrv_wire bufsrv_health_proto CLI11::CLI11 nlohmann_json::nlohmann_json
   spdlog::spdlog gRPC::grpc++_reflection)

@@ -18,6 +18,7 @@
 #include "common/status.h"
 #include "common/wire.h"
 #include "server/get_calls.h"
+#include "server/health.h"
 #include "server/runtime_folder.h"
 #include "server/service.h"
 #include "server/session_server.h"
@@ -131,15 +132,14 @@ absl::Status Serve(const Address& address, ServeOptions options) {
 
   // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
   grpc_init();
-  grpc::EnableDefaultHealthCheckService(true);
+  HealthService health;
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder, address);
-  builder.RegisterService(&service);
+  builder.RegisterService(&service).RegisterService(&health);
   std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) return Unavailable("cannot listen on ", Quote(address.grpc_socket()));
-  server->GetHealthCheckService()->SetServingStatus(v1::BufferService::service_full_name(), true);
   const GetCalls gets(service, std::move(queue), store);
 
   // Last, because clients take this socket to mean that the daemon is ready.

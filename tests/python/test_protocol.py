@@ -49,6 +49,21 @@ def test_health_and_reflection_answer(client):
         assert b"AllocateRequest" in files.file_descriptor_proto[0]
 
 
+def test_a_health_watch_lasts_until_the_daemon_stops(serve):
+    server, _ = serve()
+    with grpc.insecure_channel(f"unix:{server.address}/grpc.sock") as channel:
+        unknown = health_pb2.HealthCheckRequest(service="other").SerializeToString()
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        assert code_of(check, unknown) == grpc.StatusCode.NOT_FOUND
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        calls = [watch(b""), watch(unknown)]
+        statuses = [health_pb2.HealthCheckResponse.FromString(next(call)).status for call in calls]
+        assert statuses == [1, 3]  # serving; no such service
+        server.close()
+        with pytest.raises(grpc.RpcError):
+            next(calls[0])
+
+
 def test_bytes_stream_in_convert_and_stream_out(client, raw, device):
     values = noise(np.random.default_rng(0), (2, 700, 1100), "int16")
     data = values.tobytes()
