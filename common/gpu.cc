@@ -44,6 +44,7 @@ absl::StatusOr<Driver> Load() {
   find(d.ctx_record_event, BUFSRV_SYMBOL(cuCtxRecordEvent));
   find(d.ctx_synchronize, BUFSRV_SYMBOL(cuCtxSynchronize));
   find(d.stream_get_ctx, BUFSRV_SYMBOL(cuStreamGetCtx));
+  find(d.stream_write_value, BUFSRV_SYMBOL(cuStreamWriteValue32));
   find(d.pointer_get_attributes, BUFSRV_SYMBOL(cuPointerGetAttributes));
   find(d.exchange_capture_mode, BUFSRV_SYMBOL(cuThreadExchangeStreamCaptureMode));
   int version = 0;

@@ -29,6 +29,7 @@ struct Driver {
   decltype(&cuCtxRecordEvent) ctx_record_event;
   decltype(&cuCtxSynchronize) ctx_synchronize;
   decltype(&cuStreamGetCtx) stream_get_ctx;
+  decltype(&cuStreamWriteValue32) stream_write_value;
   decltype(&cuPointerGetAttributes) pointer_get_attributes;
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 };

@@ -63,14 +63,14 @@ absl::Status CheckName(absl::string_view name) {
   return absl::OkStatus();
 }
 
-absl::Status CheckMetadata(const Metadata& metadata) {
+absl::Status CheckMetadata(const Metadata& metadata, size_t limit) {
   size_t bytes = 0;
   for (const auto& [key, value] : metadata) {
     if (!IsUtf8(key) || !IsUtf8(value)) return Invalid("metadata ", Quote(key), " is not UTF-8");
     bytes += key.size() + value.size();
   }
-  if (bytes > kMaxMetadataBytes) {
-    return Invalid("the metadata has ", bytes, " bytes and the limit is ", kMaxMetadataBytes,
+  if (bytes > limit) {
+    return Invalid("the metadata has ", bytes, " bytes and the limit is ", limit,
                    "; put large data in a buffer of its own");
   }
   return absl::OkStatus();

@@ -18,7 +18,7 @@ using Metadata = std::map<std::string, std::string>;
 
 bool IsUtf8(absl::string_view text);
 absl::Status CheckName(absl::string_view name);
-absl::Status CheckMetadata(const Metadata& metadata);
+absl::Status CheckMetadata(const Metadata& metadata, size_t limit = kMaxMetadataBytes);
 
 // Makes any bytes safe for a terminal or a log line, by escaping control characters, characters
 // that reorder text, and whatever is not UTF-8.

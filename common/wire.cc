@@ -48,6 +48,11 @@ absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion) {
   };
 }
 
+absl::StatusOr<Mode> FromWire(v1::Mode mode) {
+  if (!v1::Mode_IsValid(mode)) return Invalid("the mode ", mode, " is unknown");
+  return static_cast<Mode>(mode);
+}
+
 absl::StatusOr<std::string> DeviceToWire(Device device) {
   if (!device.is_gpu()) return "cpu";
   RETURN_IF_ERROR(gpu::CheckIndex(device.index()));

@@ -9,6 +9,7 @@
 #include "bufsrv/conversion.h"
 #include "bufsrv/device.h"
 #include "bufsrv/layout.h"
+#include "bufsrv/mode.h"
 #include "bufsrv/v1/bufsrv.pb.h"
 #include "common/text.h"
 
@@ -31,6 +32,9 @@ inline void ToWire(const Metadata& metadata, WireMetadata& out) {
 inline Metadata FromWire(const WireMetadata& metadata) {
   return {metadata.begin(), metadata.end()};
 }
+
+inline v1::Mode ToWire(Mode mode) { return static_cast<v1::Mode>(mode); }
+absl::StatusOr<Mode> FromWire(v1::Mode mode);
 
 // "cpu" or a GPU's UUID, since two processes may number their GPUs differently.
 absl::StatusOr<std::string> DeviceToWire(Device device);

@@ -1,11 +1,12 @@
 # The rules. Tests drive these without a socket.
 add_library(bufsrv_store STATIC
-  allocator.cc byte_streams.cc catalog.cc counter.cc holds.cc pool.cc store.cc tickets.cc)
-target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels absl::btree absl::flat_hash_set)
+  allocator.cc byte_streams.cc catalog.cc channel.cc channels.cc counter.cc holds.cc pages.cc
+  pool.cc store.cc tickets.cc)
+target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
 add_executable(bufsrv
-  main.cc admin.cc get_calls.cc health.cc messages.cc runtime_folder.cc serve.cc service.cc
-  session_server.cc)
+  main.cc admin.cc get_calls.cc health.cc listing.cc messages.cc runtime_folder.cc serve.cc
+  service.cc session_server.cc)
 target_link_libraries(bufsrv PRIVATE
   bufsrv_store bufsrv_wire bufsrv_health_proto CLI11::CLI11 nlohmann_json::nlohmann_json
   spdlog::spdlog gRPC::grpc++_reflection)

@@ -37,8 +37,7 @@ Allocator::Shelf& Allocator::ShelfOf(Device device) {
 
 absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const Layout& layout,
                                                            const Patience& patience) {
-  const int64_t size =
-      (layout.nbytes() + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
+  const int64_t size = RoundUpToAlignment(layout.nbytes());
   absl::MutexLock lock(&mutex_);
   Shelf& shelf = ShelfOf(device);
   Extent extent;

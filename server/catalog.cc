@@ -10,12 +10,21 @@ absl::Status NoSuchName(const std::string& name) {
       absl::StrCat("nothing is named ", Quote(name), "; `bufsrv ls` shows the names"));
 }
 
+absl::Status IsChannel(const std::string& name) {
+  return Invalid(Quote(name), " is a channel; use a reader or a writer, or delete it first");
+}
+
+absl::Status IsBuffer(const std::string& name) {
+  return Invalid(Quote(name), " is a buffer and not a channel; use get, or delete it first");
+}
+
 }  // namespace
 
 absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckMetadata(metadata));
   absl::MutexLock lock(&mutex_);
+  if (channels_.contains(name)) return IsChannel(name);
   auto entry = std::make_shared<const Entry>(
       Entry{std::move(view), name, counter_.Next(), std::move(metadata)});
   entries_[name] = entry;
@@ -32,7 +41,7 @@ absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
   RETURN_IF_ERROR(CheckName(name));
   absl::MutexLock lock(&mutex_);
   const auto found = entries_.find(name);
-  if (found == entries_.end()) return NoSuchName(name);
+  if (found == entries_.end()) return channels_.contains(name) ? IsChannel(name) : NoSuchName(name);
   return found->second;
 }
 
@@ -52,6 +61,23 @@ std::vector<EntryPtr> Catalog::List(const std::string& prefix, const std::string
     page.push_back(entry->second);
   }
   return page;
+}
+
+absl::Status Catalog::CheckNoBuffer(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  return entries_.contains(name) ? IsBuffer(name) : absl::OkStatus();
+}
+
+absl::Status Catalog::ReserveForChannel(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  if (entries_.contains(name)) return IsBuffer(name);
+  channels_.insert(name);
+  return absl::OkStatus();
+}
+
+void Catalog::Unreserve(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  channels_.erase(name);
 }
 
 Catalog::WatchId Catalog::Watch(const std::string& name, uint64_t newer_than,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
 #include "common/text.h"
 #include "server/allocator.h"
@@ -41,6 +42,11 @@ class Catalog {
   // Up to `limit` entries with the prefix, whose names come after `after`.
   std::vector<EntryPtr> List(const std::string& prefix, const std::string& after, size_t limit);
 
+  // Buffers and channels share one set of names.
+  absl::Status CheckNoBuffer(const std::string& name);
+  absl::Status ReserveForChannel(const std::string& name);
+  void Unreserve(const std::string& name);
+
   // Calls `ready` once, now or later, with the name's first version above `newer_than`. It runs
   // under the catalog's lock, so that after Unwatch() it is neither running nor to come.
   using WatchId = std::pair<std::string, uint64_t>;
@@ -56,6 +62,7 @@ class Catalog {
   Counter& counter_;
   absl::Mutex mutex_;
   absl::btree_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<std::string> channels_ ABSL_GUARDED_BY(mutex_);
   std::map<WatchId, Watcher> watchers_ ABSL_GUARDED_BY(mutex_);
 };
 

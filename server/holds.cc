@@ -35,16 +35,27 @@ absl::Status Holds::CheckSession(uint64_t session) {
   return sessions_.contains(session) ? absl::OkStatus() : Ended(session);
 }
 
-absl::Status Holds::Grant(const Holder& holder, const std::shared_ptr<Block>& block) {
-  absl::MutexLock lock(&mutex_);
+absl::StatusOr<Holds::Session*> Holds::FindUnused(const Holder& holder) {
   const auto found = sessions_.find(holder.session);
   if (found == sessions_.end()) return Ended(holder.session);
   Session& session = found->second;
   if (session.abandoned.erase(holder.hold) > 0 || session.holds.contains(holder.hold)) {
     return Invalid("hold id ", holder.hold, " has been used before");
   }
+  return &session;
+}
+
+absl::StatusOr<int> Holds::PidOfUnused(const Holder& holder) {
+  absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const Session* session, FindUnused(holder));
+  return session->pid;
+}
+
+absl::Status Holds::Grant(const Holder& holder, const std::shared_ptr<Block>& block) {
+  absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(Session* const session, FindUnused(holder));
   allocator_.NoteMapped(*block, holder.session);
-  session.holds.emplace(holder.hold, block);
+  session->holds.emplace(holder.hold, block);
   return absl::OkStatus();
 }
 

@@ -31,6 +31,9 @@ class Holds {
   // Unavailable if the session has ended.
   absl::Status CheckSession(uint64_t session);
 
+  // The session's pid, unless it has ended or has used or released this hold id.
+  absl::StatusOr<int> PidOfUnused(const Holder& holder);
+
   absl::Status Grant(const Holder& holder, const std::shared_ptr<Block>& block);
   // May come before the grant, from a client that gave up on its request. That grant then fails.
   void Release(const Holder& holder);
@@ -51,6 +54,8 @@ class Holds {
     absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> holds;
     absl::btree_set<uint64_t> abandoned;
   };
+
+  absl::StatusOr<Session*> FindUnused(const Holder& holder) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Allocator& allocator_;
   Counter& counter_;

@@ -83,7 +83,7 @@ int Main(int argc, char** argv) {
   const CLI::App& stop = add_command("stop", "Stop the daemon. Every buffer is lost");
   std::string prefix;
   bool json = false;
-  CLI::App& ls = add_command("ls", "List the named buffers");
+  CLI::App& ls = add_command("ls", "List the named buffers, and the channels");
   ls.add_option("prefix", prefix, "Only names that start with this");
   ls.add_flag("--json", json, "Print JSON");
 

@@ -4,6 +4,27 @@
 #include "common/wire.h"
 
 namespace bufsrv::server {
+namespace {
+
+void Describe(const RingFacts& ring, v1::Ring& out) {
+  out.set_page(ring.page);
+  out.set_slots(ring.slots);
+  out.set_board(ring.board);
+}
+
+void Describe(const WriterFacts& writer, v1::Writer& out) {
+  out.set_id(writer.id);
+  out.set_pid(writer.pid);
+  if (writer.end) {
+    out.set_state(writer.end == Parting::kLost ? v1::Writer::STATE_LOST : v1::Writer::STATE_CLOSED);
+  }
+  out.set_epoch(writer.epoch);
+  if (writer.ring) Describe(*writer.ring, *out.mutable_ring());
+  out.set_slot_bytes(writer.slot_bytes);
+  out.set_sent(writer.sent);
+}
+
+}  // namespace
 
 absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source) {
   if (source.buffer_case() == v1::Source::BUFFER_NOT_SET) {
@@ -35,6 +56,25 @@ absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View&
   return target;
 }
 
+absl::Status CheckRingFormat(uint32_t format) {
+  if (format == ring::kFormat) return absl::OkStatus();
+  return Unavailable("the client's channels have the format ", format, " and the daemon's have ",
+                     ring::kFormat, "; upgrade the daemon");
+}
+
+absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
+  RETURN_IF_ERROR(CheckRingFormat(request.format()));
+  ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
+  ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
+  return WriterRequest{.holder = ReadHolder(request.holder()),
+                       .name = request.name(),
+                       .slot_bytes = request.slot_bytes(),
+                       .slots = request.slots(),
+                       .mode = mode,
+                       .device = device,
+                       .reset = request.reset()};
+}
+
 std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }
 
 void Describe(const View& view, v1::Buffer& out) {
@@ -55,6 +95,40 @@ void Describe(const Entry& entry, v1::Buffer& out) {
   out.set_name(entry.name);
   out.set_version(entry.version);
   ToWire(entry.metadata, *out.mutable_metadata());
+}
+
+void Describe(const Attachment& attachment, v1::Endpoint& out) {
+  out.set_mode(ToWire(attachment.mode));
+  out.set_device(NameOf(attachment.device));
+  out.set_page(attachment.page);
+  out.set_board(attachment.board);
+  if (const auto* ring = std::get_if<RingFacts>(&attachment.role)) {
+    Describe(*ring, *out.mutable_ring());
+  } else {
+    out.set_seat(std::get<int>(attachment.role));
+  }
+}
+
+void Describe(const Survey& survey, v1::SurveyResponse& out) {
+  out.set_version(survey.version);
+  out.set_epoch(survey.epoch);
+  for (const WriterFacts& writer : survey.writers) Describe(writer, *out.add_writers());
+}
+
+void Describe(const ChannelFacts& channel, v1::Channel& out) {
+  out.set_name(channel.name);
+  out.set_mode(ToWire(channel.mode));
+  out.set_device(NameOf(channel.device));
+  out.set_bytes(channel.bytes);
+  out.set_depth(channel.depth);
+  for (const WriterFacts& writer : channel.writers) Describe(writer, *out.add_writers());
+  for (const ReaderFacts& reader : channel.readers) {
+    v1::Channel::Reader& described = *out.add_readers();
+    described.set_pid(reader.pid);
+    described.set_lag(reader.lag);
+    described.set_held(reader.held);
+    described.set_closed(reader.closed);
+  }
 }
 
 }  // namespace bufsrv::server

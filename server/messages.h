@@ -13,11 +13,16 @@ inline Holder ReadHolder(const v1::Holder& holder) {
 absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first);
+absl::Status CheckRingFormat(uint32_t format);
+absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
 
 // Every device in the store is one that the daemon sees, so this cannot fail.
 std::string NameOf(Device device);
 void Describe(const View& view, v1::Buffer& out);
 void Describe(const Entry& entry, v1::Buffer& out);
+void Describe(const Attachment& attachment, v1::Endpoint& out);
+void Describe(const Survey& survey, v1::SurveyResponse& out);
+void Describe(const ChannelFacts& channel, v1::Channel& out);
 
 }  // namespace bufsrv::server
 

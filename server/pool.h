@@ -14,13 +14,13 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/time.h"
+#include "common/contents.h"
 #include "common/memory.h"
 
 namespace bufsrv::server {
 
 // The driver shares whole 2 MiB pages, so a smaller allocation would expose its neighbours.
 inline constexpr int64_t kAllocationUnit = 2 << 20;
-inline constexpr int64_t kBufferAlignment = 256;
 // Buffers up to this size share slabs of one unit. A larger one has an allocation to itself.
 inline constexpr int64_t kMaxSlabTenant = kAllocationUnit / 2;
 

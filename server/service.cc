@@ -46,7 +46,10 @@ grpc::Status Service::Publish(Context* /*context*/, const v1::PublishRequest* re
 
 grpc::Status Service::Delete(Context* /*context*/, const v1::DeleteRequest* request,
                              v1::DeleteResponse* /*response*/) {
-  return Handle([&] { return store_.catalog().Delete(request->name()); });
+  return Handle([&] {
+    const std::string& name = request->name();
+    return store_.channels().Delete(name) ? absl::OkStatus() : store_.catalog().Delete(name);
+  });
 }
 
 grpc::Status Service::List(Context* /*context*/, const v1::ListRequest* request,
@@ -213,6 +216,44 @@ grpc::Status Service::Write(Context* context, grpc::ServerReader<v1::WriteReques
     ASSIGN_OR_RETURN(const EntryPtr entry,
                      store_.catalog().Publish(header.name(), std::move(view), std::move(metadata)));
     response->set_version(entry->version);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::OpenWriter(Context* /*context*/, const v1::OpenWriterRequest* request,
+                                 v1::Endpoint* response) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const WriterRequest writer, ReadWriter(*request));
+    ASSIGN_OR_RETURN(const Attachment attachment, store_.channels().OpenWriter(writer));
+    Describe(attachment, *response);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Survey(Context* /*context*/, const v1::Holder* request,
+                             v1::SurveyResponse* response) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const auto survey, store_.channels().SurveyFor(ReadHolder(*request)));
+    Describe(survey, *response);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::ReplaceSlot(Context* /*context*/, const v1::ReplaceSlotRequest* request,
+                                  v1::ReplaceSlotResponse* /*response*/) {
+  return Handle([&] {
+    return store_.channels().ReplaceSlot(ReadHolder(request->holder()), request->slot());
+  });
+}
+
+grpc::Status Service::ListChannels(Context* /*context*/, const v1::ListRequest* request,
+                                   grpc::ServerWriter<v1::Channel>* writer) {
+  return Handle([&] {
+    for (const ChannelFacts& channel : store_.channels().List(request->prefix())) {
+      v1::Channel described;
+      Describe(channel, described);
+      if (!writer->Write(described)) break;
+    }
     return absl::OkStatus();
   });
 }

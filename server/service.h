@@ -47,6 +47,14 @@ class Service final : public AsyncGets {
                     grpc::ServerWriter<v1::ReadResponse>* writer) override;
   grpc::Status Write(Context* context, grpc::ServerReader<v1::WriteRequest>* reader,
                      v1::PublishResponse* response) override;
+  grpc::Status OpenWriter(Context* context, const v1::OpenWriterRequest* request,
+                          v1::Endpoint* response) override;
+  grpc::Status Survey(Context* context, const v1::Holder* request,
+                      v1::SurveyResponse* response) override;
+  grpc::Status ReplaceSlot(Context* context, const v1::ReplaceSlotRequest* request,
+                           v1::ReplaceSlotResponse* response) override;
+  grpc::Status ListChannels(Context* context, const v1::ListRequest* request,
+                            grpc::ServerWriter<v1::Channel>* writer) override;
   grpc::Status Stop(Context* context, const v1::StopRequest* request,
                     v1::StopResponse* response) override;
 

@@ -22,10 +22,21 @@ uint64_t RandomId() {
   return uint64_t{random()} << 32 | random();
 }
 
-v1::SessionMessage AnswerGet(Store& store, uint64_t session, const v1::GetRequest& request) {
+v1::SessionMessage ReplyTo(uint64_t hold) {
   v1::SessionMessage message;
+  message.mutable_reply()->set_hold_id(hold);
+  return message;
+}
+
+Parting ReadParting(const v1::SessionMessage::Detach& detach) {
+  if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return Parting::kClosed;
+  const bool withdrawn = detach.reason() == v1::SessionMessage::Detach::REASON_WITHDRAWN;
+  return withdrawn ? Parting::kWithdrawn : Parting::kLost;
+}
+
+v1::SessionMessage AnswerGet(Store& store, uint64_t session, const v1::GetRequest& request) {
+  v1::SessionMessage message = ReplyTo(request.holder().hold_id());
   v1::SessionMessage::Reply& reply = *message.mutable_reply();
-  reply.set_hold_id(request.holder().hold_id());
   const EntryPtr entry = store.catalog().Find(request.name()).value_or(nullptr);
   if (entry == nullptr || entry->version <= request.newer_than()) return message;
   Describe(*entry, *reply.mutable_buffer());
@@ -48,7 +59,6 @@ SessionServer::SessionServer(Store& store)
     v1::SessionMessage message;
     message.mutable_unmap()->set_allocation_id(allocation);
     message.mutable_unmap()->set_urgent(urgent);
-    absl::MutexLock lock(&mutex_);
     Send(session, message);
   });
 }
@@ -79,8 +89,11 @@ void SessionServer::Run() {
 void SessionServer::CatchUp() {
   absl::MutexLock lock(&mutex_);
   std::array<epoll_event, 64> events;
+  sockets_mutex_.Lock();
+  const size_t count = sockets_.size();
+  sockets_mutex_.Unlock();
   // epoll takes the ready sockets in turn, so this many rounds reach them all.
-  for (size_t rounds = sockets_.size() / events.size() + 1; rounds > 0; --rounds) {
+  for (size_t rounds = count / events.size() + 1; rounds > 0; --rounds) {
     const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < ready; ++i) {
       const uint64_t session = events[i].data.u64;
@@ -88,14 +101,19 @@ void SessionServer::CatchUp() {
         Accept();
         continue;
       }
-      SessionSocket& socket = *sockets_.at(session);
-      if ((events[i].events & EPOLLOUT) != 0 && socket.Flush()) {
-        Poll(EPOLL_CTL_MOD, socket.fd(), session, false);
+      const std::shared_ptr<SessionSocket> socket = SocketOf(session);
+      if ((events[i].events & EPOLLOUT) != 0) {
+        // In this order, so that a message which another thread queues meanwhile is not stranded.
+        Poll(EPOLL_CTL_MOD, socket->fd(), session, false);
+        if (!socket->Flush()) Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
       }
-      if (Serve(session, socket)) continue;
+      if (Serve(session, *socket)) continue;
       if (const size_t held = store_.holds().EndSession(session); held > 0) {
-        spdlog::info("pid {} ended while it held {} buffers", socket.Peer().pid, held);
+        spdlog::info("pid {} ended while it held {} buffers", socket->Peer().pid, held);
       }
+      store_.channels().EndSession(session);
+      Poll(EPOLL_CTL_DEL, socket->fd(), session, false);
+      absl::MutexLock sockets_lock(&sockets_mutex_);
       sockets_.erase(session);
     }
     if (ready < static_cast<int>(events.size())) break;
@@ -115,7 +133,7 @@ void SessionServer::Accept() {
     spare_ = Fd(eventfd(0, EFD_CLOEXEC));
     return;
   }
-  auto socket = std::make_unique<SessionSocket>(std::move(fd));
+  auto socket = std::make_shared<SessionSocket>(std::move(fd));
   const ucred peer = socket->Peer();
   v1::SessionMessage message;
   if (peer.uid != geteuid() && peer.uid != 0) {
@@ -129,7 +147,9 @@ void SessionServer::Accept() {
     store_.holds().EndSession(session);
     return;
   }
+  sockets_mutex_.Lock();
   sockets_.emplace(session, std::move(socket));
+  sockets_mutex_.Unlock();
   message.mutable_welcome()->set_session_id(session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
   Send(session, message);
@@ -140,28 +160,72 @@ bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {
   constexpr int kMaxMessages = 4096;
   v1::SessionMessage message;
   for (int i = 0; i < kMaxMessages; ++i) {
-    Fd ignored;
-    const absl::StatusOr<bool> received = socket.Receive(message, ignored);
+    Fd descriptor;
+    const absl::StatusOr<bool> received = socket.Receive(message, descriptor);
     if (!received.value_or(false)) return received.ok();
-    if (message.has_release()) {
-      store_.holds().Release({session, message.release()});
-    } else if (message.has_unmapped()) {
-      store_.allocator().NoteUnmapped(message.unmapped(), session);
-    } else if (message.has_map()) {
-      const uint64_t hold = message.map();
-      message.mutable_reply()->set_hold_id(hold);
-      Send(session, message, store_.holds().DescriptorOf({session, hold}));
-    } else if (message.has_get()) {
-      Send(session, AnswerGet(store_, session, message.get()));
-    }
+    Handle(session, message, std::move(descriptor));
   }
   return true;
 }
 
-void SessionServer::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+void SessionServer::Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+  using Kind = v1::SessionMessage;
+  Channels& channels = store_.channels();
+  switch (message.kind_case()) {
+    case Kind::kRelease:
+      store_.holds().Release({session, message.release()});
+      return channels.Release({session, message.release()});
+    case Kind::kUnmapped:
+      return store_.allocator().NoteUnmapped(message.unmapped(), session);
+    case Kind::kMap:
+      return Send(session, ReplyTo(message.map()),
+                  store_.holds().DescriptorOf({session, message.map()}));
+    case Kind::kGet:
+      return Send(session, AnswerGet(store_, session, message.get()));
+    case Kind::kBoard:
+      return channels.SetBoard(session, std::move(descriptor));
+    case Kind::kPage:
+      return Send(session, ReplyTo(message.page().hold_id()),
+                  channels.DescriptorOf(message.page().page()));
+    case Kind::kOpenReader:
+      return OpenReader(session, message.open_reader());
+    case Kind::kDetach:
+      return channels.Detach({session, message.detach().hold_id()}, ReadParting(message.detach()));
+    case Kind::kProgress:
+      return channels.NoteProgress({session, message.progress().hold_id()},
+                                   message.progress().passed_writer());
+    default:
+      return;
+  }
+}
+
+void SessionServer::OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request) {
+  const auto answer = [this, session,
+                       hold = request.hold_id()](const absl::StatusOr<Attachment>& attachment) {
+    v1::SessionMessage message = ReplyTo(hold);
+    v1::SessionMessage::Reply& reply = *message.mutable_reply();
+    if (attachment.ok()) Describe(*attachment, *reply.mutable_endpoint());
+    reply.set_error_code(attachment.status().raw_code());
+    reply.set_error(std::string(attachment.status().message()));
+    Send(session, message);
+  };
+  if (const absl::Status status = CheckRingFormat(request.format()); !status.ok()) {
+    return answer(status);
+  }
+  store_.channels().OpenReader({session, request.hold_id()}, request.name(), request.wait(),
+                               answer);
+}
+
+std::shared_ptr<SessionSocket> SessionServer::SocketOf(uint64_t session) {
+  absl::MutexLock lock(&sockets_mutex_);
   const auto found = sockets_.find(session);
-  if (found != sockets_.end() && !found->second->Send(message, std::move(descriptor))) {
-    Poll(EPOLL_CTL_MOD, found->second->fd(), session, true);
+  return found != sockets_.end() ? found->second : nullptr;
+}
+
+void SessionServer::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+  const std::shared_ptr<SessionSocket> socket = SocketOf(session);
+  if (socket != nullptr && !socket->Send(message, std::move(descriptor))) {
+    Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
   }
 }
 

@@ -28,8 +28,11 @@ class SessionServer {
   void Accept() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // False if the session has ended.
   bool Serve(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor = Fd())
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor);
+  void OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request);
+  std::shared_ptr<SessionSocket> SocketOf(uint64_t session);
+  // Takes no lock that is held while the store runs, so the store may call it.
+  void Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor = Fd());
   bool Poll(int operation, int fd, uint64_t key, bool writing) const;
 
   Store& store_;
@@ -39,7 +42,9 @@ class SessionServer {
   absl::Mutex mutex_;
   Fd listener_ ABSL_GUARDED_BY(mutex_);
   Fd spare_ ABSL_GUARDED_BY(mutex_);  // closed to make room for refusing a client
-  absl::flat_hash_map<uint64_t, std::unique_ptr<SessionSocket>> sockets_ ABSL_GUARDED_BY(mutex_);
+  absl::Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
+  absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
+      ABSL_GUARDED_BY(sockets_mutex_);
   std::thread thread_;
 };
 

@@ -28,7 +28,10 @@ Store::Store(Options options)
       allocator_(options_.memory, counter_),
       catalog_(counter_),
       holds_(allocator_, counter_),
-      tickets_(options_.ticket_ttl, counter_) {}
+      tickets_(options_.ticket_ttl, counter_),
+      channels_(catalog_, holds_, [this](Device device, const Layout& layout) {
+        return Allocate(device, layout, {});
+      }) {}
 
 absl::StatusOr<View> Store::Resolve(const Source& source) {
   std::optional<View> view;
@@ -67,6 +70,9 @@ std::string Store::DescribeHolders(Device device) {
   for (const EntryPtr& entry : catalog_.List("", "", SIZE_MAX)) {
     const Block& block = *entry->view.block;
     if (block.device == device) names.emplace_back(block.extent.size, Quote(entry->name));
+  }
+  for (const ChannelFacts& channel : channels_.List("")) {
+    if (channel.device == device) names.emplace_back(channel.bytes, Quote(channel.name));
   }
   absl::flat_hash_set<std::pair<int, uint64_t>> counted;
   absl::flat_hash_map<int, int64_t> held;

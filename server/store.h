@@ -12,6 +12,7 @@
 #include "kernels/copy.h"
 #include "server/allocator.h"
 #include "server/catalog.h"
+#include "server/channels.h"
 #include "server/holds.h"
 #include "server/tickets.h"
 
@@ -44,6 +45,7 @@ class Store {
 
   Allocator& allocator() { return allocator_; }
   Catalog& catalog() { return catalog_; }
+  Channels& channels() { return channels_; }
   Holds& holds() { return holds_; }
   Tickets& tickets() { return tickets_; }
 
@@ -73,6 +75,7 @@ class Store {
   Catalog catalog_;
   Holds holds_;
   Tickets tickets_;
+  Channels channels_;
 };
 
 inline kernels::Operand AsOperand(const View& view) {

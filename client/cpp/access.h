@@ -1,23 +1,32 @@
-// The library's own way into Array and Buffer.
+// The library's own way into Array, Buffer and Bundle.
 #ifndef BUFSRV_CLIENT_CPP_ACCESS_H_
 #define BUFSRV_CLIENT_CPP_ACCESS_H_
 
 #include <atomic>
 #include <memory>
 
-#include "bufsrv/buffer.h"
+#include "bufsrv/bundle.h"
 #include "common/status.h"
 #include "kernels/copy.h"
 
 namespace bufsrv::internal {
 
+struct Hold;
+
 // Keeps an array's memory alive.
 struct Keeper {
   virtual ~Keeper() = default;
   virtual absl::Status CheckUsable() const { return absl::OkStatus(); }
+  // For a Buffer: the hold on the memory that it lies in.
+  virtual const Hold* hold() const { return nullptr; }
+  virtual bool is_frame() const { return false; }
 
+  // The work that the release follows.
+  Stream release_stream;
   // Whether the address has been let out. Until then no GPU work can be queued on the memory.
   std::atomic<bool> exposed = false;
+  // Keeps the release's stream from being destroyed first.
+  std::shared_ptr<void> stream_owner;
 };
 
 struct Access {
@@ -30,7 +39,11 @@ struct Access {
     buffer.label_ = std::make_shared<Buffer::Label>(
         Buffer::Label{std::move(name), version, std::move(metadata)});
   }
-  static void CopyLabel(const Buffer& from, Buffer& to) { to.label_ = from.label_; }
+
+  static Bundle MakeBundle(Buffer bytes, std::shared_ptr<const Contents> contents) {
+    return {std::move(bytes), std::move(contents)};
+  }
+  static Buffer& BytesOf(Bundle& bundle) { return bundle.bytes_; }
 
   static const std::shared_ptr<Keeper>& KeeperOf(const Array& array) { return array.keeper_; }
   static void DropKeeper(Array& array) { array.keeper_.reset(); }

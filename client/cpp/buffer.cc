@@ -9,6 +9,16 @@ using internal::Hold;
 using internal::Session;
 using internal::Stub;
 
+namespace {
+
+absl::Status CheckShareable(const Buffer& buffer) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  if (!Access::KeeperOf(buffer)->is_frame()) return absl::OkStatus();
+  return Invalid("a frame's memory goes back to its channel; copy it with put, or send it on");
+}
+
+}  // namespace
+
 absl::StatusOr<Buffer> Buffer::Open(const std::string& reference) {
   return Doing("opening a reference", [&]() -> absl::StatusOr<Buffer> {
     v1::Reference parsed;
@@ -37,7 +47,7 @@ absl::StatusOr<Buffer> Buffer::Open(const std::string& reference) {
 absl::StatusOr<uint64_t> Buffer::Publish(const std::string& name, const Metadata& metadata,
                                          Stream stream) {
   return Doing("publish", [&]() -> absl::StatusOr<uint64_t> {
-    RETURN_IF_ERROR(CheckUsable());
+    RETURN_IF_ERROR(CheckShareable(*this));
     RETURN_IF_ERROR(CheckName(name));
     RETURN_IF_ERROR(CheckMetadata(metadata));
     RETURN_IF_ERROR(internal::AwaitWork(device(), stream));
@@ -48,7 +58,7 @@ absl::StatusOr<uint64_t> Buffer::Publish(const std::string& name, const Metadata
 
 absl::StatusOr<std::string> Buffer::Share(Stream stream) const {
   return Doing("making a reference", [&]() -> absl::StatusOr<std::string> {
-    RETURN_IF_ERROR(CheckUsable());
+    RETURN_IF_ERROR(CheckShareable(*this));
     RETURN_IF_ERROR(internal::AwaitWork(device(), stream));
     const Hold& hold = Hold::Of(*this);
     v1::ShareRequest request;
@@ -89,7 +99,9 @@ absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {
 
 void Buffer::Close(Stream stream) {
   // A view that lives on may be dropped after the stream has been destroyed.
-  if (Access::KeeperOf(*this).use_count() == 1) Hold::Of(*this).release_stream = stream;
+  if (const auto& keeper = Access::KeeperOf(*this); stream && keeper.use_count() == 1) {
+    keeper->release_stream = stream;
+  }
   Access::DropKeeper(*this);
 }
 

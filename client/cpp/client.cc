@@ -2,6 +2,9 @@
 
 #include "absl/time/clock.h"
 #include "client/cpp/autostart.h"
+#include "client/cpp/channel/receiver.h"
+#include "client/cpp/channel/sender.h"
+#include "client/cpp/channel/warden.h"
 #include "client/cpp/session.h"
 
 namespace bufsrv {
@@ -49,7 +52,10 @@ class Client::Impl {
 
   void Close() {
     closed_ = true;
-    if (!internal::IsForked()) Replace(nullptr);
+    if (internal::IsForked()) return;
+    if (const std::shared_ptr<Session> session = Replace(nullptr)) {
+      internal::CloseEndpoints(session.get(), internal::Parting::REASON_CLOSED).IgnoreError();
+    }
   }
 
   absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
@@ -117,6 +123,7 @@ class Client::Impl {
   absl::StatusOr<std::shared_ptr<Session>> Attach() {
     RETURN_IF_ERROR(internal::CheckNotForked());
     if (closed_) return interruption_.Check();
+    internal::Warden::Get().CatchUp();
     {
       absl::MutexLock lock(&mutex_);
       if (session_ != nullptr && session_->link().alive()) return session_;
@@ -126,10 +133,10 @@ class Client::Impl {
     return session;
   }
 
-  void Replace(std::shared_ptr<Session> session) {
+  // Returns the old one.
+  std::shared_ptr<Session> Replace(std::shared_ptr<Session> session) {
     absl::MutexLock lock(&mutex_);
-    if (closed_) session = nullptr;
-    session_.swap(session);  // The old one goes after the lock does.
+    return std::exchange(session_, closed_ ? nullptr : std::move(session));
   }
 
   absl::StatusOr<std::shared_ptr<Session>> OpenOrStart() {
@@ -151,7 +158,7 @@ class Client::Impl {
   const Address address_;
   const std::string program_;
   std::atomic<bool> closed_ = false;
-  const Interruption interruption_{closed_};
+  const Interruption interruption_{closed_, "client"};
   absl::Mutex mutex_;
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
 };
@@ -291,6 +298,22 @@ absl::Status Client::Copy(const Source& src, const Source& dst, const Conversion
     ToWire(how, *request.mutable_conversion());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, stream, impl_->interruption()));
     return session.Ask(&Stub::AsyncCopy, request, impl_->interruption()).status();
+  });
+}
+
+absl::StatusOr<Writer> Client::OpenWriter(const std::string& name, int64_t slot_bytes,
+                                          const WriterOptions& options) const {
+  return impl_->Run("writer", [&](Session& session) {
+    return internal::Sender::Open(session.shared_from_this(), name, slot_bytes, options,
+                                  impl_->interruption());
+  });
+}
+
+absl::StatusOr<Reader> Client::OpenReader(const std::string& name,
+                                          const ReaderOptions& options) const {
+  return impl_->Run("reader", [&](Session& session) {
+    return internal::Receiver::Open(session.shared_from_this(), name, options,
+                                    impl_->interruption());
   });
 }
 

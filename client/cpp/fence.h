@@ -29,6 +29,9 @@ class Fence {
   absl::StatusOr<bool> HasEnded();
   absl::Status Wait(const Interruption& interruption);
 
+  // A GPU that has work yet to end. HasEnded() has returned false.
+  int gpu() const { return events_.back().get_deleter().gpu; }
+
   // Makes later work on `stream` follow the marked work, without waiting for it here.
   absl::Status Precede(Device device, uintptr_t stream) const;
 

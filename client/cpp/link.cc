@@ -1,12 +1,10 @@
 #include "client/cpp/link.h"
 
 #include <poll.h>
-#include <pthread.h>
 #include <sched.h>
 #include <sys/eventfd.h>
 
 #include <array>
-#include <csignal>
 
 #include "absl/time/clock.h"
 #include "common/status.h"
@@ -14,8 +12,6 @@
 
 namespace bufsrv::internal {
 namespace {
-
-absl::Status DaemonGone() { return Unavailable("the daemon has stopped"); }
 
 void AwaitReady(int fd, int16_t events) {
   pollfd ready = {fd, events, 0};
@@ -53,6 +49,13 @@ class SharedMappings {
 
 }  // namespace
 
+absl::Status DaemonGone() { return Unavailable("the daemon has stopped"); }
+
+absl::Status NoDescriptor() {
+  return absl::ResourceExhaustedError(
+      "this process or the daemon has run out of file descriptors; raise `ulimit -n`");
+}
+
 Link::Link(Fd socket) : socket_(std::move(socket)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
 Link::~Link() {
@@ -67,26 +70,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Open(const Address& address,
   if (!link->wake_.valid()) return SystemError(errno, "eventfd");
   RETURN_IF_ERROR(link->AwaitWelcome(address, interruption));
 
-  // The program's signals are not for our thread.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  auto* share = new std::shared_ptr<Link>(link);
-  const auto run = [](void* argument) -> void* {
-    const std::unique_ptr<std::shared_ptr<Link>> owned(
-        static_cast<std::shared_ptr<Link>*>(argument));
-    (*owned)->Run();
-    return nullptr;
-  };
-  pthread_t thread = {};
-  const int error = pthread_create(&thread, nullptr, run, share);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error != 0) {
-    delete share;
-    return SystemError(error, "starting a thread");
-  }
-  pthread_detach(thread);
+  RETURN_IF_ERROR(StartThread([link] { link->Run(); }));
   return link;
 }
 
@@ -130,10 +114,7 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
       v1::SessionMessage message;
       message.set_map(hold);
       ASSIGN_OR_RETURN(const Reply reply, Exchange(hold, message, interruption));
-      if (!reply.descriptor.valid()) {
-        return absl::ResourceExhaustedError(
-            "this process or the daemon has run out of file descriptors; raise `ulimit -n`");
-      }
+      if (!reply.descriptor.valid()) return NoDescriptor();
       ASSIGN_OR_RETURN(fresh,
                        MapHostMemory(reply.descriptor, static_cast<int64_t>(allocation.size())));
     }
@@ -145,7 +126,7 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
 }
 
 absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessage& message,
-                                           const Interruption& interruption) {
+                                           const Interruption& interruption, absl::Time deadline) {
   mutex_.Lock();
   replies_[hold];
   mutex_.Unlock();
@@ -159,7 +140,8 @@ absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessa
     {
       absl::MutexLock lock(&mutex_);
       if (!spinning && status.ok() && alive_ && !replies_[hold]) {
-        reply_came_.WaitWithTimeout(&mutex_, Interruption::kWaitSlice);
+        reply_came_.WaitWithDeadline(&mutex_,
+                                     std::min(deadline, absl::Now() + Interruption::kWaitSlice));
       }
       if (!status.ok() || !alive_ || replies_[hold]) {
         std::optional<Reply> reply = std::move(replies_.extract(hold).mapped());
@@ -172,12 +154,13 @@ absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessa
       sched_yield();
     } else {
       status = interruption.Check();
+      if (absl::Now() >= deadline) status.Update(absl::DeadlineExceededError("no reply came"));
     }
   }
 }
 
-void Link::Send(const v1::SessionMessage& message) {
-  if (!socket_.Send(message)) Wake();
+void Link::Send(const v1::SessionMessage& message, Fd descriptor) {
+  if (!socket_.Send(message, std::move(descriptor))) Wake();
 }
 
 void Link::Wake() const { eventfd_write(wake_.get(), 1); }

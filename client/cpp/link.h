@@ -16,6 +16,10 @@
 
 namespace bufsrv::internal {
 
+absl::Status DaemonGone();
+// For a reply that should have come with a descriptor.
+absl::Status NoDescriptor();
+
 // Thread-safe. Its thread owns a share of it, so nobody ever waits for that thread.
 class Link {
  public:
@@ -39,7 +43,10 @@ class Link {
   };
   // Sends a message about a hold, and waits for its reply.
   absl::StatusOr<Reply> Exchange(uint64_t hold, const v1::SessionMessage& message,
-                                 const Interruption& interruption);
+                                 const Interruption& interruption,
+                                 absl::Time deadline = absl::InfiniteFuture());
+  // Never blocks.
+  void Send(const v1::SessionMessage& message, Fd descriptor = Fd());
 
   // Both tell the daemon, now or once the GPU work that is queued has ended. Neither blocks.
   void Release(uint64_t hold);
@@ -67,7 +74,6 @@ class Link {
 
   absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
   void ReadMessages();
-  void Send(const v1::SessionMessage& message);
   void Wake() const;
 
   // The thread. Run() returns when there is nothing left to do.

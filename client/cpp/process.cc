@@ -2,7 +2,9 @@
 
 #include <pthread.h>
 
+#include <csignal>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <set>
 
@@ -53,7 +55,7 @@ Hooks& hooks() {
 }
 
 absl::Status Interruption::Check() const {
-  if (client_closed_ != nullptr && *client_closed_) return Invalid("the client is closed");
+  if (closed_ != nullptr && *closed_) return Invalid("the ", object_, " is closed");
   return hooks().interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
 
@@ -77,6 +79,28 @@ absl::StatusOr<Fd> OpenUninherited(absl::FunctionRef<absl::StatusOr<Fd>()> open)
 void ForgetUninherited(int fd) {
   const std::scoped_lock lock(sockets().mutex);
   sockets().fds.erase(fd);
+}
+
+absl::Status StartThread(std::function<void()> run) {
+  using Function = std::function<void()>;
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  auto* const function = new Function(std::move(run));
+  const auto start = [](void* argument) -> void* {
+    (*std::unique_ptr<Function>(static_cast<Function*>(argument)))();
+    return nullptr;
+  };
+  pthread_t thread = {};
+  const int error = pthread_create(&thread, nullptr, start, function);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (error != 0) {
+    delete function;
+    return SystemError(error, "starting a thread");
+  }
+  pthread_detach(thread);
+  return absl::OkStatus();
 }
 
 void UnlessExiting(absl::FunctionRef<void()> work) {

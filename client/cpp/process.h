@@ -4,6 +4,7 @@
 #define BUFSRV_CLIENT_CPP_PROCESS_H_
 
 #include <atomic>
+#include <functional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -27,12 +28,15 @@ class Interruption {
   static constexpr absl::Duration kWaitSlice = absl::Milliseconds(50);
 
   Interruption() = default;
-  explicit Interruption(const std::atomic<bool>& client_closed) : client_closed_(&client_closed) {}
+  // `object` is what the flag closes, such as "client".
+  Interruption(const std::atomic<bool>& closed, const char* object)
+      : closed_(&closed), object_(object) {}
 
   absl::Status Check() const;
 
  private:
-  const std::atomic<bool>* client_closed_ = nullptr;
+  const std::atomic<bool>* closed_ = nullptr;
+  const char* object_ = "";
 };
 
 // Unavailable in a child forked after a session was opened. There, the library must touch no lock,
@@ -44,6 +48,18 @@ bool IsForked();
 absl::StatusOr<Fd> OpenUninherited(absl::FunctionRef<absl::StatusOr<Fd>()> open);
 // Call it before closing that socket.
 void ForgetUninherited(int fd);
+
+// In a forked child, lets go of what is the parent's without running its destructor.
+template <typename T>
+void Abandon(T object) {
+  [[maybe_unused]] const T* const abandoned = new T(std::move(object));
+}
+
+// For the end of a program: closes every writer and reader, or reports them lost.
+absl::Status EndChannels(bool lost);
+
+// Starts a detached thread that takes none of the program's signals.
+absl::Status StartThread(std::function<void()> run);
 
 // For our own threads: runs `work`, unless exit() has begun to take CUDA down, and holds exit() up
 // meanwhile. It guards only from the first GuardExit() on, which must follow a CUDA runtime call.

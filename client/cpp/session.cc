@@ -35,7 +35,7 @@ bool Call::Await() {
   while (queue.AsyncNext(&tag, &ok, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), slice)) ==
          grpc::CompletionQueue::TIMEOUT) {
     if (!ended_by_.ok()) continue;
-    ended_by_ = link_.alive() ? interruption_.Check() : Unavailable("the daemon has stopped");
+    ended_by_ = link_.alive() ? interruption_.Check() : DaemonGone();
     if (!ended_by_.ok()) context.TryCancel();
   }
   return ok;
@@ -49,7 +49,7 @@ Session::Session(Address address, std::shared_ptr<Link> link)
 Session::~Session() {
   if (IsForked()) {
     // The link lives on too, through the share of a thread that the fork did not copy.
-    [[maybe_unused]] const Stub* const abandoned = stub_.release();
+    Abandon(std::move(stub_));
   } else {
     link_->Close();
   }
@@ -107,7 +107,7 @@ absl::StatusOr<v1::ListResponse> Session::List(const v1::ListRequest& request,
 
 uint64_t Session::NewHold(v1::Holder& holder) {
   holder.set_session_id(link_->session_id());
-  holder.set_hold_id(++last_hold_);
+  holder.set_hold_id(NewHold());
   return holder.hold_id();
 }
 
@@ -132,13 +132,12 @@ absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> re
   v1::Buffer& facts = hold->facts;
   ASSIGN_OR_RETURN(hold->device, DeviceFromWire(facts.device()));
   ASSIGN_OR_RETURN(Layout layout, FromWire(facts.layout()));
-  std::byte* base = nullptr;
+  hold->nbytes = layout.nbytes();
   if (facts.has_allocation()) {
     ASSIGN_OR_RETURN(hold->region, link_->Map(facts.allocation(), hold->device, id, interruption));
-    base = hold->region->data() + facts.allocation_offset();
   }
   Buffer buffer =
-      Access::MakeBuffer(Access::MakeArray(base, std::move(layout), hold->device, hold));
+      Access::MakeBuffer(Access::MakeArray(hold->data(), std::move(layout), hold->device, hold));
   Access::SetLabel(buffer, facts.name(), facts.version(), FromWire(facts.metadata()));
   facts.clear_metadata();
   return buffer;
@@ -147,7 +146,7 @@ absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> re
 Hold::~Hold() {
   if (IsForked()) {
     // The hold and the mapping are the parent's.
-    [[maybe_unused]] const auto* const abandoned = new std::shared_ptr<Region>(std::move(region));
+    Abandon(std::move(region));
   } else if (exposed && region != nullptr) {
     session->link().ReleaseAfterWork(id, std::move(region), device, release_stream);
   } else {

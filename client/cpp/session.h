@@ -86,8 +86,10 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request,
                                         const Interruption& interruption);
 
- private:
+  uint64_t NewHold() { return ++last_hold_; }
   uint64_t NewHold(v1::Holder& holder);
+
+ private:
   absl::StatusOr<Buffer> Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
                                const Interruption& interruption);
 
@@ -100,18 +102,20 @@ class Session : public std::enable_shared_from_this<Session> {
 // A Buffer's keeper: the daemon's promise not to reuse the memory.
 struct Hold final : Keeper {
   // `buffer` is usable.
-  static Hold& Of(const Buffer& buffer) { return static_cast<Hold&>(*Access::KeeperOf(buffer)); }
+  static const Hold& Of(const Buffer& buffer) { return *Access::KeeperOf(buffer)->hold(); }
 
   Hold(std::shared_ptr<Session> session, uint64_t id) : session(std::move(session)), id(id) {}
   ~Hold() override;
   absl::Status CheckUsable() const override { return CheckNotForked(); }
+  const Hold* hold() const override { return this; }
+  std::byte* data() const { return region ? region->data() + facts.allocation_offset() : nullptr; }
 
   const std::shared_ptr<Session> session;
   const uint64_t id;
-  v1::Buffer facts;  // as the daemon sent them, less the metadata
+  v1::Buffer facts;    // as the daemon sent them, less the metadata
+  int64_t nbytes = 0;  // of the array that they describe
   Device device = Device::Cpu();
   std::shared_ptr<Region> region;
-  Stream release_stream;
 };
 
 // Refers to the buffer's view in a request of `session`, which need not be its own.

@@ -14,6 +14,26 @@ include(GoogleTest)
 bufsrv_test(kernels_test
   SOURCES emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
   LIBRARIES bufsrv_kernels)
-bufsrv_test(store_test SOURCES store_test.cc text_test.cc LIBRARIES bufsrv_store)
-bufsrv_test(client_test SOURCES client_test.cc LIBRARIES bufsrv::client)
+bufsrv_test(store_test
+  SOURCES channel_store_test.cc store_test.cc text_test.cc LIBRARIES bufsrv_store)
+bufsrv_test(client_test SOURCES channel_test.cc client_test.cc daemon.cc LIBRARIES bufsrv::client)
 add_dependencies(client_test bufsrv)
+
+# With a build of the ring that stops at each step.
+get_target_property(ring_sources bufsrv_ring SOURCES)
+list(TRANSFORM ring_sources PREPEND "${PROJECT_SOURCE_DIR}/common/")
+bufsrv_test(ring_test SOURCES ring_test.cc ring_world.cc ${ring_sources})
+target_compile_definitions(ring_test PRIVATE BUFSRV_RING_STEPS)
+
+# The program has loaded this "libcuda.so.1" before the library looks for the driver. It has a folder
+# of its own, and scripts/pack leaves it out, so that no other program finds it.
+add_library(simulated_gpu SHARED simulated_gpu.cc)
+target_include_directories(simulated_gpu SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+set_target_properties(simulated_gpu PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY simulated)
+bufsrv_test(fence_test SOURCES daemon.cc fence_test.cc LIBRARIES bufsrv::client simulated_gpu)
+add_dependencies(fence_test bufsrv)
+foreach(call GetLastError EventCreateWithFlags EventRecord EventQuery StreamCreateWithFlags
+             StreamQuery StreamWaitEvent StreamIsCapturing HostRegister HostGetDevicePointer)
+  target_link_options(fence_test PRIVATE "LINKER:--wrap=cuda${call}")
+endforeach()

@@ -1,15 +1,12 @@
 // The C++ library against a real daemon, in another process.
 #include "bufsrv/client.h"
 
-#include <spawn.h>
-#include <sys/wait.h>
-
 #include <csignal>
-#include <filesystem>
 #include <future>
 #include <numeric>
 
 #include "absl/time/clock.h"
+#include "tests/cpp/daemon.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
@@ -18,46 +15,10 @@ namespace {
 using absl::StatusCode;
 using testing::ElementsAre;
 
-// The bufsrv program that lies beside the test.
-class Daemon {
- public:
-  explicit Daemon(std::string folder) {
-    std::string program =
-        std::filesystem::read_symlink("/proc/self/exe").replace_filename("bufsrv");
-    std::string words[] = {"serve", "--memory-limit=64M", "--pool-ttl=20ms", "--address"};
-    char* arguments[] = {program.data(),  words[0].data(), words[1].data(), words[2].data(),
-                         words[3].data(), folder.data(),   nullptr};
-    EXPECT_EQ(posix_spawn(&pid_, arguments[0], nullptr, nullptr, arguments, environ), 0);
-    EXPECT_TRUE(Eventually([&] { return Client::Connect({folder}).ok(); }));
-  }
-  // A sanitizer's finding in the daemon shows as its exit status.
-  ~Daemon() {
-    if (pid_ > 0) {
-      EXPECT_EQ(End(SIGTERM), 0);
-    }
-  }
-
-  int End(int signal) {
-    int status = 0;
-    kill(pid_, signal);
-    waitpid(std::exchange(pid_, 0), &status, 0);
-    return status;
-  }
-
- private:
-  pid_t pid_ = 0;
-};
-
 class ClientTest : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
     if (GetParam()) HaveGpu();
-  }
-  ~ClientTest() override { std::filesystem::remove_all(folder_); }
-
-  static std::string MakeFolder() {
-    std::string path = "/tmp/bufsrv-test-XXXXXX";
-    return mkdtemp(path.data());
   }
 
   Buffer Put(const std::vector<int32_t>& values, PutOptions options = {}) {
@@ -76,8 +37,8 @@ class ClientTest : public testing::TestWithParam<bool> {
   Usage Total() { return Must(client_.GetStats()).total; }
 
   const Device device_ = GetParam() ? Device::Cuda(0) : Device::Cpu();
-  const std::string folder_ = MakeFolder();
-  Daemon daemon_{folder_};
+  Daemon daemon_;
+  const std::string& folder_ = daemon_.folder();
   Client client_ = Must(Client::Connect({folder_}));
 };
 

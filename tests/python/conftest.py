@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -5,7 +6,7 @@ import sys
 import tempfile
 
 import pytest
-from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, Child
+from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, Child, channels
 
 import bufsrv
 
@@ -41,6 +42,9 @@ def client(shared_server):
     with bufsrv.connect(shared_server.address) as client:
         for item in client.list():
             client.delete(item.name)
+        for item in channels(client) if client.stats().buffers else []:
+            with contextlib.suppress(bufsrv.NotFound):  # It may go by itself meanwhile.
+                client.delete(item["name"])
 
 
 @pytest.fixture

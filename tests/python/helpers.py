@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import pickle
 import select
@@ -12,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import bufsrv
 from bufsrv._program import PROGRAM
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -71,6 +73,24 @@ def command(*arguments, **options):
     return subprocess.run(
         [PROGRAM, *arguments], capture_output=True, text=True, timeout=60, **options
     )
+
+
+def channels(client):
+    listed = json.loads(command("ls", "--json", "--address", client.address).stdout)
+    return [item for item in listed if item["kind"] == "channel"]
+
+
+def drain(reader):
+    """What a reader has now: each frame's value, and "end" and "lost" in their places."""
+    events = []
+    while reader.wait(0):
+        try:
+            events.append(reader.recv(timeout=0).numpy().tolist())
+        except bufsrv.EndOfStream:
+            events.append("end")
+        except bufsrv.WriterLost:
+            events.append("lost")
+    return events
 
 
 _PRELUDE = """

@@ -3,6 +3,8 @@
 from bufsrv import _core
 from bufsrv._array import Array
 from bufsrv._buffer import Buffer, IpcHandle
+from bufsrv._bundle import Bundle
+from bufsrv._channel import Reader, Writer
 from bufsrv._client import Client, Listing, Stats, Usage, connect
 from bufsrv._errors import (
     EndOfStream,
@@ -23,6 +25,7 @@ __version__: str = _core.version
 __all__ = [
     "Array",
     "Buffer",
+    "Bundle",
     "Client",
     "EndOfStream",
     "Error",
@@ -32,11 +35,13 @@ __all__ = [
     "NotFound",
     "OutOfMemory",
     "PermissionDenied",
+    "Reader",
     "Server",
     "Stats",
     "Timeout",
     "Unavailable",
     "Usage",
+    "Writer",
     "WriterLost",
     "connect",
     "copy",

@@ -22,13 +22,31 @@ class IpcHandle:
     device_uuid: str
 
 
-class Buffer(Array):
+class Framed:
+    """What a Buffer or a Bundle knows if it came from a reader."""
+
+    __slots__ = ()
+
+    _place: tuple[int, bool]
+
+    @property
+    def sequence(self) -> int | None:
+        """Counts the frames of its writer from 0. None unless a reader returned this object."""
+        return self._place[0] if hasattr(self, "_place") else None
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether another reader has died holding this frame."""
+        return hasattr(self, "_place") and self._place[1]
+
+
+class Buffer(Framed, Array):
     """Shared memory. It is not reused while any view of it lives, or GPU work on it is queued.
 
     It pickles into a small reference, so it passes through any queue, pool or RPC.
     """
 
-    __slots__ = ()
+    __slots__ = ("_place",)
 
     _handle: _core.Buffer
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import builtins
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bufsrv import _core, _dtypes, _lists
+from bufsrv import _core, _dtypes
 from bufsrv._buffer import Buffer
+from bufsrv._channel import Mode, Reader, Writer
 from bufsrv._errors import InvalidArgument
-from bufsrv._imports import import_array
+from bufsrv._imports import import_values
 from bufsrv._local import Rounding, pack_conversion
 from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
@@ -65,6 +67,7 @@ class Client:
         if not isinstance(address, (str, bytes, os.PathLike, type(None))):
             raise InvalidArgument(f"connect: the address must be a path, not {address!r}")
         self._handle = _core.Client.connect(os.fsencode(address or ""), os.fsencode(PROGRAM))
+        self._endpoints = weakref.WeakValueDictionary[int, Writer | Reader]()
 
     @property
     def address(self) -> str:
@@ -96,10 +99,7 @@ class Client:
     ) -> Buffer:
         """Copies any array or nested list into a new buffer in C order, and perhaps names it."""
         handle = handle_of(stream)
-        if _lists.is_literal(array):
-            source = _lists.import_literal(array)
-        else:
-            source = import_array(array, handle, may_copy=True)
+        source = import_values(array, handle)
         dtype = _optional_dtype(dtype)
         return Buffer._of(self._handle.put(source, name, dtype, device, metadata, handle, timeout))
 
@@ -108,7 +108,7 @@ class Client:
         return Buffer._of(self._handle.get(name, timeout, newer_than))
 
     def delete(self, name: str) -> None:
-        """Removes a name. Its holders keep the buffer."""
+        """Removes a name, or a channel. Holders keep their buffers and frames."""
         self._handle.delete(name)
 
     def list(self, prefix: str = "") -> builtins.list[Listing]:
@@ -185,14 +185,42 @@ class Client:
         how = pack_conversion(scale, offset, axis, rounding)
         self._handle.copy(_source(src), _source(dst), how, handle_of(stream))
 
+    def writer(
+        self,
+        name: str,
+        slot_bytes: int,
+        *,
+        slots: int = 8,
+        mode: Mode = "broadcast",
+        device: Any = None,
+        reset: bool = False,
+    ) -> Writer:
+        """Makes the channel if need be. `slot_bytes` is the most that a frame's arrays may have.
+
+        `reset` discards the frames of writers that have ended.
+        """
+        handle = self._handle.writer(name, slot_bytes, slots, mode, device, bool(reset))
+        writer = Writer._of(handle, name)
+        self._endpoints[id(writer)] = writer
+        return writer
+
+    def reader(self, name: str, *, timeout: float | None = None) -> Reader:
+        """Waits up to `timeout` for the channel to exist."""
+        reader = Reader._of(self._handle.reader(name, timeout), name)
+        self._endpoints[id(reader)] = reader
+        return reader
+
     def close(self) -> None:
-        """Ends the calls that other threads are waiting in. Buffers stay valid."""
+        """Closes its writers and readers, and ends other threads' waits. Buffers stay valid."""
         self._handle.close()
 
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *raised: Any) -> None:
+        for reference in self._endpoints.valuerefs():
+            if (endpoint := reference()) is not None:
+                endpoint.__exit__(*raised)
         self.close()
 
     def __repr__(self) -> str:

@@ -36,7 +36,7 @@ class EndOfStream(Error, EOFError):
 
 
 class WriterLost(Error, ConnectionError):
-    """A channel's writer has died."""
+    """A channel's writer has died, or has failed."""
 
 
 class BadIndex(InvalidArgument, IndexError):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from bufsrv import _core, _dtypes, _streams
+from bufsrv import _core, _dtypes, _lists, _streams
 from bufsrv._array import Array
 from bufsrv._errors import Error, InvalidArgument
 
@@ -53,6 +53,13 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
         f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface"
         " and the buffer protocol"
     ) from refusal
+
+
+def import_values(obj: Any, stream: int | None) -> _core.Array:
+    """A source to copy from: any array, or a nested list."""
+    if _lists.is_literal(obj):
+        return _lists.import_literal(obj)
+    return import_array(obj, stream, may_copy=True)
 
 
 def is_tensor(obj: object) -> bool:

@@ -98,11 +98,6 @@ absl::StatusOr<Array> Clone(const Array& array, Device device) {
   return clone;
 }
 
-// Taking a capsule saves making a Python object, which is much of a small copy's time.
-Array ToArray(nb::handle array) {
-  return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
-}
-
 void CopyArrays(nb::handle src, nb::handle dst, nb::handle how, Stream stream) {
   const Array from = ToArray(src);
   const Array to = ToArray(dst);

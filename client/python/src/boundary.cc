@@ -26,6 +26,10 @@ const char* ErrorClassFor(absl::StatusCode code) {
       return "Unavailable";
     case absl::StatusCode::kPermissionDenied:
       return "PermissionDenied";
+    case absl::StatusCode::kOutOfRange:
+      return "EndOfStream";
+    case absl::StatusCode::kAborted:
+      return "WriterLost";
     default:
       return "Error";
   }
@@ -176,6 +180,22 @@ absl::Duration ToTimeout(nb::handle seconds) {
 DType ToDType(nb::handle name) { return Unwrap(ParseDType(ToText(name, "dtype"))); }
 
 Device ToDevice(nb::handle name) { return Unwrap(Device::Parse(ToText(nb::str(name), "device"))); }
+
+std::vector<Field> ToFields(nb::handle fields) {
+  std::vector<Field> result;
+  for (const nb::handle field : fields) {
+    result.push_back({ToText(field[0], "a key"), ToDims(field[1], "a size"), ToDType(field[2])});
+  }
+  return result;
+}
+
+KeyedArrays ToKeyedArrays(nb::handle arrays) {
+  KeyedArrays result;
+  for (const nb::handle item : arrays) {
+    result.emplace_back(ToText(item[0], "a key"), nb::cast<const Array&>(item[1]));
+  }
+  return result;
+}
 
 Conversion ToConversion(nb::handle how) {
   if (how.is_none()) return {};

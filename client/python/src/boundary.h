@@ -9,7 +9,7 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "bufsrv/buffer.h"
+#include "bufsrv/bundle.h"
 
 namespace bufsrv::python {
 
@@ -55,7 +55,9 @@ Metadata ToMetadata(nb::handle metadata);
 absl::Duration ToTimeout(nb::handle seconds);
 DType ToDType(nb::handle name);
 Device ToDevice(nb::handle name);
-Conversion ToConversion(nb::handle how);  // None, or (scale, offset, axis, rounding)
+std::vector<Field> ToFields(nb::handle fields);  // (key, shape, dtype) for each
+KeyedArrays ToKeyedArrays(nb::handle arrays);    // (key, Array) for each
+Conversion ToConversion(nb::handle how);         // None, or (scale, offset, axis, rounding)
 
 template <typename Convert>
 auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(convert(object))> {
@@ -68,10 +70,17 @@ IntTuple ToTuple(absl::Span<const int64_t> dims);
 
 void BindArrays(nb::module_& module);
 void BindDlpack(nb::module_& module);
+void BindBundles(nb::module_& module);
+void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 
 // Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
 Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false);
+
+// Taking a capsule saves making a Python object, which is much of a small copy's time.
+inline Array ToArray(nb::handle array) {
+  return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
+}
 
 }  // namespace bufsrv::python
 

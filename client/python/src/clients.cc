@@ -7,6 +7,8 @@
 
 #include "bufsrv/client.h"
 #include "client/python/src/boundary.h"
+#include "common/status.h"
+#include "common/text.h"
 
 namespace bufsrv::python {
 namespace {
@@ -75,6 +77,29 @@ void CopyInDaemon(const Client& client, nb::handle src, nb::handle dst, nb::hand
   Blocking([&] { return client.Copy(from, to, conversion, stream); });
 }
 
+Mode ToMode(nb::handle name) {
+  const std::string text = ToText(name, "mode");
+  for (const Mode mode : {Mode::kBroadcast, Mode::kQueue, Mode::kLatest}) {
+    if (text == ModeName(mode)) return mode;
+  }
+  Raise(Invalid("the mode ", Quote(text), " is unknown; use 'broadcast', 'queue' or 'latest'"));
+}
+
+Writer OpenWriter(const Client& client, nb::handle name, nb::handle slot_bytes, nb::handle slots,
+                  nb::handle mode, nb::handle device, bool reset) {
+  const std::string text = ToName(name);
+  const int64_t bytes = ToInteger(slot_bytes, "slot_bytes");
+  const WriterOptions options = {ToInteger(slots, "slots"), ToMode(mode),
+                                 UnlessNone(device, ToDevice), reset};
+  return Blocking([&] { return client.OpenWriter(text, bytes, options); });
+}
+
+Reader OpenReader(const Client& client, nb::handle name, nb::handle timeout) {
+  const std::string text = ToName(name);
+  const ReaderOptions options = {ToTimeout(timeout)};
+  return Blocking([&] { return client.OpenReader(text, options); });
+}
+
 // Both give the fields of a Python dataclass, in order.
 auto List(const Client& client, nb::handle prefix) {
   const std::string text = ToText(prefix, "a prefix");
@@ -122,7 +147,11 @@ void BindClients(nb::module_& module) {
       .def("convert", Convert, "sources"_a, "stack"_a, "dtype"_a.none(), "device"_a.none(),
            "name"_a.none(), "how"_a.none(), "stream"_a.none())
       .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
-      .def("close", &Client::Close);
+      .def("writer", OpenWriter, "name"_a.none(), "slot_bytes"_a.none(), "slots"_a.none(),
+           "mode"_a.none(), "device"_a.none(), "reset"_a)
+      .def("reader", OpenReader, "name"_a.none(), "timeout"_a.none())
+      .def("close",
+           [](const Client& self) { Blocking([&] { return self.Close(), absl::OkStatus(); }); });
 }
 
 }  // namespace bufsrv::python

@@ -12,5 +12,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = BUFSRV_VERSION;
   BindArrays(module);
   BindDlpack(module);
+  BindBundles(module);
+  BindChannels(module);
   BindClients(module);
 }

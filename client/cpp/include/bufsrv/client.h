@@ -19,6 +19,7 @@
 
 #include "absl/time/time.h"
 #include "bufsrv/buffer.h"
+#include "bufsrv/channel.h"
 
 namespace bufsrv {
 
@@ -96,6 +97,7 @@ class Client {
   // Copies the array once, into C order, and returns when that is done.
   absl::StatusOr<Buffer> Put(const Array& array, const PutOptions& options = {}) const;
   absl::StatusOr<Buffer> Get(const std::string& name, const GetOptions& options = {}) const;
+  // Removes a name, or a channel.
   absl::Status Delete(const std::string& name) const;
   absl::StatusOr<std::vector<Listing>> List(const std::string& prefix = "") const;
   absl::StatusOr<Stats> GetStats() const;
@@ -107,7 +109,14 @@ class Client {
   absl::Status Copy(const Source& src, const Source& dst, const Conversion& how = {},
                     Stream stream = {}) const;
 
-  // Ends the calls that other threads are waiting in. Buffers stay valid.
+  // Makes the channel if need be. `slot_bytes` is the most that a frame's arrays may have.
+  absl::StatusOr<Writer> OpenWriter(const std::string& name, int64_t slot_bytes,
+                                    const WriterOptions& options = {}) const;
+  absl::StatusOr<Reader> OpenReader(const std::string& name,
+                                    const ReaderOptions& options = {}) const;
+
+  // Closes its writers and readers, and ends the calls that other threads are waiting in. Buffers
+  // and frames stay valid.
   void Close() const;
 
  private:

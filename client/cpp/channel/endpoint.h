@@ -1,0 +1,96 @@
+// What a writer and a reader have in common: how they wait, and how they end.
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_ENDPOINT_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_ENDPOINT_H_
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "client/cpp/channel/presence.h"
+
+namespace bufsrv::internal {
+
+// Thread-safe.
+class Endpoint {
+ public:
+  virtual ~Endpoint() = default;
+
+  bool ended() const { return ended_; }
+  bool Uses(const Session& session) const { return &session == session_; }
+
+  // Ends it, and tells the daemon now or when its published frames have finished. Never blocks.
+  void End(Parting::Reason reason) { End(reason, Invalid("the ", role_, " is closed")); }
+  // The same, and returns when the daemon has heard.
+  absl::Status Close(Parting::Reason reason);
+  // Reports it lost at once. Its calls fail with `why`.
+  void Fail(const absl::Status& why);
+
+  // Lets go of the memory that the daemon has dropped.
+  virtual void Prune() = 0;
+
+ protected:
+  Endpoint(const char* role, std::string name, const std::shared_ptr<Presence>& presence);
+
+  // Until this, dropping the endpoint leaves the stream as it was.
+  void Begin();
+  // Drops what the endpoint holds. It has ended.
+  virtual void LetGo() = 0;
+
+  // Starts a call. Another thread may end the endpoint meanwhile, so the call has its own share.
+  // The daemon does not hear of the end while a share of the `farewell` remains.
+  absl::StatusOr<std::shared_ptr<Presence>> Enter(std::shared_ptr<void>* farewell = nullptr);
+  absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Looks until the outlook is kReady. False if the time runs out first.
+  using Look = absl::FunctionRef<absl::StatusOr<ring::Outlook>()>;
+  absl::StatusOr<bool> Await(const Presence& presence, ring::Bell& bell, absl::Duration timeout,
+                             Look look);
+  // The same; but a wait for ever gives up, and is false, once `is_stuck` is so for a second.
+  absl::StatusOr<bool> AwaitUnlessStuck(const Presence& presence, ring::Bell& bell,
+                                        absl::Duration timeout, Look look,
+                                        absl::FunctionRef<bool()> is_stuck);
+
+  // Names the operation and the channel in a failure.
+  template <typename Result>
+  Result Named(const char* operation, Result result) const {
+    if (result.ok()) return result;
+    return Annotate(absl::StrCat(operation, " on ", Quote(name_)), std::move(result));
+  }
+
+  const Interruption& interruption() const { return interruption_; }
+  ring::ChannelPage& page() const { return *page_; }
+
+  mutable absl::Mutex mutex_;
+
+ private:
+  struct Shares {
+    std::shared_ptr<Presence> presence;
+    std::shared_ptr<void> farewell;  // the last share to go tells the daemon
+  };
+
+  Shares End(Parting::Reason reason, const absl::Status& why);
+  absl::Status CheckChannel(const Presence& presence) const;
+
+  const char* const role_;
+  const std::string name_;
+  const Session* const session_;
+  const std::shared_ptr<ring::ChannelPage> page_;
+  std::atomic<bool> ended_ = false;
+  const Interruption interruption_{ended_, role_};
+  std::atomic<bool> last_wait_was_short_ = true;
+
+  Shares shares_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Parting::Reason> reason_ ABSL_GUARDED_BY(mutex_);  // what the farewell says
+  absl::Status why_ended_ ABSL_GUARDED_BY(mutex_);
+};
+
+absl::Status Deleted();
+absl::Status CheckTimeout(absl::Duration timeout);
+
+// Ends this process's endpoints, or one session's, and waits as Endpoint::Close() does.
+absl::Status CloseEndpoints(const Session* session, Parting::Reason reason);
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_ENDPOINT_H_

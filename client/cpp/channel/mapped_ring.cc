@@ -1,0 +1,64 @@
+#include "client/cpp/channel/mapped_ring.h"
+
+namespace bufsrv::internal {
+
+absl::StatusOr<std::shared_ptr<MappedRing>> MappedRing::Open(const Presence& presence,
+                                                             const v1::Ring& facts,
+                                                             const Interruption& interruption) {
+  ASSIGN_OR_RETURN(
+      std::shared_ptr<Region> page,
+      presence.MapPage(facts.page(), ring::Ring::BytesFor(facts.slots()), interruption));
+  if (page == nullptr) return nullptr;
+  return std::make_shared<MappedRing>(presence, std::move(page), facts.slots());
+}
+
+MappedRing::MappedRing(const Presence& presence, std::shared_ptr<Region> page, int slots)
+    : channel_(presence.page()),
+      page_(std::move(page)),
+      ring_(*channel_, page_->data(), slots, presence.mode()),
+      holds_(slots) {}
+
+bool MappedRing::IsCurrent(int slot) const {
+  return holds_[slot] != nullptr && holds_[slot]->facts.id() == ring_.slot(slot).buffer.Load();
+}
+
+absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interruption) {
+  for (int slot = 0; slot < ring_.slots(); ++slot) {
+    const uint64_t id = ring_.slot(slot).buffer.Load();
+    if (id == 0 || HoldOf(slot) != nullptr) continue;
+    v1::OpenRequest request;
+    request.mutable_source()->set_id(id);
+    const absl::StatusOr<Buffer> buffer = session.Acquire(&Stub::AsyncOpen, request, interruption);
+    if (absl::IsNotFound(buffer.status())) {
+      if (ring_.header().gone.Load() != 0) break;
+      if (ring_.slot(slot).buffer.Load() != id) continue;
+    }
+    RETURN_IF_ERROR(buffer.status());
+    std::shared_ptr<const Hold> hold(Access::KeeperOf(*buffer), &Hold::Of(*buffer));
+    absl::MutexLock lock(&mutex_);
+    if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.
+  }
+  return absl::OkStatus();
+}
+
+std::shared_ptr<const Hold> MappedRing::HoldOf(int slot) {
+  absl::MutexLock lock(&mutex_);
+  return IsCurrent(slot) ? holds_[slot] : nullptr;
+}
+
+void MappedRing::Forget(int slot) {
+  std::shared_ptr<const Hold> dropped;  // after the lock
+  absl::MutexLock lock(&mutex_);
+  dropped.swap(holds_[slot]);
+}
+
+void MappedRing::Prune(bool all) {
+  std::vector<std::shared_ptr<const Hold>> dropped;  // after the lock
+  absl::MutexLock lock(&mutex_);
+  finished_ |= all || ring_.header().gone.Load() != 0;
+  for (int slot = 0; slot < ring_.slots(); ++slot) {
+    if (finished_ || !IsCurrent(slot)) dropped.push_back(std::move(holds_[slot]));
+  }
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,45 @@
+// A ring as one process has it: the page, and a hold on each slot's memory.
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_MAPPED_RING_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_MAPPED_RING_H_
+
+#include <memory>
+#include <vector>
+
+#include "client/cpp/channel/presence.h"
+#include "common/ring/description.h"
+
+namespace bufsrv::internal {
+
+// Thread-safe.
+class MappedRing {
+ public:
+  // Null if its page does not come, as when the ring is gone. It holds no slot yet.
+  static absl::StatusOr<std::shared_ptr<MappedRing>> Open(const Presence& presence,
+                                                          const v1::Ring& facts,
+                                                          const Interruption& interruption);
+  MappedRing(const Presence& presence, std::shared_ptr<Region> page, int slots);
+
+  const ring::Ring& ring() const { return ring_; }
+
+  // Holds and maps the memory that each slot has now.
+  absl::Status HoldSlots(Session& session, const Interruption& interruption);
+  // Null if the slot has been given other memory since.
+  std::shared_ptr<const Hold> HoldOf(int slot);
+  // Lets go of the memory that slots no longer have, or of all of it. Frames keep their own.
+  void Prune(bool all);
+  void Forget(int slot);
+
+ private:
+  bool IsCurrent(int slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::shared_ptr<ring::ChannelPage> channel_;
+  const std::shared_ptr<Region> page_;
+  const ring::Ring ring_;
+  absl::Mutex mutex_;
+  std::vector<std::shared_ptr<const Hold>> holds_ ABSL_GUARDED_BY(mutex_);
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_MAPPED_RING_H_

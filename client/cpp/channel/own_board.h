@@ -1,0 +1,54 @@
+// This process's board (see common/ring/gate.h), and the GPU's writes to it.
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_OWN_BOARD_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_OWN_BOARD_H_
+
+#include <map>
+#include <memory>
+
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/fence.h"
+#include "common/gpu.h"
+#include "common/memory.h"
+#include "common/ring/gate.h"
+
+namespace bufsrv::internal {
+
+// It is never unmapped or unpinned, so no write can be late. Thread-safe.
+class OwnBoard {
+ public:
+  static OwnBoard& Get();
+
+  // Makes the page if need be, and returns a copy of its memfd. The rest may be called after this.
+  absl::StatusOr<Fd> Share();
+
+  uint32_t NewMark();
+  bool Shows(uint32_t mark) const { return board_.load()->Shows(mark); }
+
+  // Pins the page for a GPU. That may wait for running kernels, so it is best done early.
+  void Prepare(int gpu);
+  // Has the GPU write `mark` when the work of `fence`, which was marked with `stream`, has ended.
+  absl::Status WriteAfter(const Fence& fence, Stream stream, uint32_t mark);
+
+  // Fails if the context of a GPU that was prepared has failed.
+  absl::Status CheckGpus();
+
+ private:
+  struct Route {
+    cudaStream_t stream;  // ours, to wait for a whole context's work on
+    CUdeviceptr words;
+  };
+
+  // The GPU's context is current.
+  absl::StatusOr<Route> RouteFrom(int gpu);
+
+  std::atomic<ring::Board*> board_ = nullptr;
+  std::atomic<uint32_t> last_mark_ = 0;
+  absl::Mutex mutex_;
+  std::unique_ptr<Region> region_ ABSL_GUARDED_BY(mutex_);
+  bool pinned_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<int, Route> routes_ ABSL_GUARDED_BY(mutex_);  // `words` is 0 if pinning failed
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_OWN_BOARD_H_

@@ -1,0 +1,51 @@
+// Several arrays in one allocation.
+#ifndef BUFSRV_BUNDLE_H_
+#define BUFSRV_BUNDLE_H_
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bufsrv/buffer.h"
+#include "bufsrv/field.h"
+
+namespace bufsrv {
+
+class Contents;
+
+// What a bundle is copied from.
+using KeyedArrays = std::vector<std::pair<std::string, Array>>;
+
+// A read-only mapping of keys to Buffers, in the order that they were given. Each Buffer is in C
+// order, starts on a 256-byte boundary, and keeps the whole bundle's memory.
+class Bundle {
+ public:
+  size_t size() const;
+  // `index` is below size().
+  const std::string& key(size_t index) const;
+  bool contains(const std::string& key) const;
+  // NotFound if there is no such key.
+  absl::StatusOr<Buffer> Get(const std::string& key) const;
+
+  // All its memory, as uint8.
+  const Buffer& bytes() const { return bytes_; }
+  Device device() const { return bytes_.device(); }
+  const Metadata& metadata() const { return bytes_.metadata(); }
+
+  // As Buffer::Close().
+  void Close(Stream stream = {}) { bytes_.Close(stream); }
+
+ private:
+  friend struct internal::Access;
+
+  Bundle(Buffer bytes, std::shared_ptr<const Contents> contents)
+      : bytes_(std::move(bytes)), contents_(std::move(contents)) {}
+
+  Buffer bytes_;
+  std::shared_ptr<const Contents> contents_;
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_BUNDLE_H_

@@ -1,0 +1,182 @@
+"""Writer and Reader: the two ends of a stream of frames."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, TypeVar
+
+from bufsrv import _core, _dtypes
+from bufsrv._bundle import fields_of, import_arrays, wrap
+from bufsrv._errors import EndOfStream, InvalidArgument, Timeout, WriterLost
+from bufsrv._imports import import_values, is_tensor, tensor_capsule
+from bufsrv._streams import handle_of
+
+Mode = Literal["broadcast", "queue", "latest"]
+# A Buffer or a Bundle, whichever was sent. The program knows which.
+Frame = Any
+
+_E = TypeVar("_E", bound="_Endpoint")
+
+
+class _Endpoint:
+    __slots__ = ("__weakref__", "_handle", "_name")
+
+    _handle: Any
+    _name: str
+    # What its `with` block may raise without the endpoint counting as lost.
+    _HARMLESS: ClassVar[tuple[type[BaseException], ...]] = ()
+
+    def __init__(self) -> None:
+        raise TypeError("writers and readers come from a Client")
+
+    @classmethod
+    def _of(cls: type[_E], handle: object, name: str) -> _E:
+        endpoint = object.__new__(cls)
+        endpoint._handle = handle
+        endpoint._name = name
+        return endpoint
+
+    def __enter__(self: _E) -> _E:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        exits = isinstance(error, SystemExit) and error.code in (None, 0)
+        self._handle.close(lost=not (error is None or exits or isinstance(error, self._HARMLESS)))
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.{type(self).__name__} of {self._name!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgument(
+            f"a {type(self).__name__} cannot be pickled; send the channel's name, and open it there"
+        )
+
+
+class Writer(_Endpoint):
+    """Thread-safe. If its `with` block raises, it is lost, and readers get WriterLost."""
+
+    __slots__ = ()
+
+    _handle: _core.Writer
+
+    def wait_readers(self, count: int, timeout: float | None = None) -> None:
+        """Waits until at least `count` readers are attached."""
+        self._handle.wait_readers(count, timeout)
+
+    def send(
+        self,
+        array: Any,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> None:
+        """Copies an array, or a flat dict of arrays, into a slot. `timeout` is the wait for one.
+
+        The source may be changed once this returns; with a `stream`, by work on that stream.
+        """
+        handle = handle_of(stream)
+        if is_tensor(array):
+            source = tensor_capsule(array, handle, True)
+        elif isinstance(array, Mapping):
+            source = import_arrays(array, handle)
+        else:
+            source = import_values(array, handle)
+        self._handle.send(source, metadata, timeout, handle)
+
+    def loan(
+        self,
+        shape: Any,
+        dtype: Any = None,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Loan:
+        """For a `with` block, which gets a slot to write in: a Buffer, or for a dict of key to
+        (shape, dtype) a Bundle. The frame is sent when the block ends, unless it raises.
+        """
+        if dtype is not None:
+            dtype = _dtypes.name_of(dtype)
+        elif isinstance(shape, Mapping):
+            shape = fields_of(shape)
+        else:
+            raise InvalidArgument("loan takes a shape and a dtype, or a dict of key to both")
+        return Loan(
+            *self._handle.loan(shape, dtype, metadata, timeout, handle_of(stream), stream), self
+        )
+
+    def close(self) -> None:
+        """Waits for its frames to finish. If it was the last writer, the stream ends here."""
+        self._handle.close(lost=False)
+
+
+class Loan:
+    """A slot that Writer.loan() has taken. Only its `with` block sends the frame."""
+
+    __slots__ = ("_frame", "_handle", "_writer")
+
+    def __init__(self, handle: _core.Loan, frame: Frame, writer: Writer) -> None:
+        self._handle = handle
+        self._frame = wrap(frame)
+        self._writer = writer  # Dropping it would close it.
+
+    def __enter__(self) -> Frame:
+        return self._frame
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._frame.close()
+        self._handle.end(kind is None)
+
+
+class Reader(_Endpoint):
+    """Thread-safe. Iterating gives the frames up to the next EndOfStream.
+
+    If its `with` block fails, the frames that it still holds return to a queue.
+    """
+
+    __slots__ = ()
+
+    _handle: _core.Reader
+    _HARMLESS = (EndOfStream, WriterLost, Timeout, GeneratorExit)
+
+    def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
+        """The next frame. Its slot comes back when it and its views are gone, after `stream`'s work.
+
+        EndOfStream and WriterLost each come once, and the next call goes on from there.
+        """
+        handle, sequence, redelivered = self._handle.recv(timeout, handle_of(stream), stream)
+        frame = wrap(handle)
+        frame._place = sequence, redelivered
+        return frame
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether recv() has something to return or raise. It takes nothing."""
+        return self._handle.wait(timeout)
+
+    @property
+    def dropped(self) -> int:
+        """In `latest` mode, how many frames it has skipped."""
+        return self._handle.dropped
+
+    # Not a generator, which WriterLost would finish.
+    def __iter__(self) -> Reader:
+        return self
+
+    def __next__(self) -> Frame:
+        try:
+            return self.recv()
+        except EndOfStream:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Ends other threads' waits. Frames stay valid."""
+        self._handle.close(lost=False)
+
+
+@atexit.register
+def _end_channels() -> None:
+    # After an uncaught exception the stream has not ended, and frames that are held are not done.
+    _core.end_channels(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))

@@ -1,0 +1,102 @@
+// Writer and Reader.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+
+#include "bufsrv/channel.h"
+#include "client/cpp/access.h"
+#include "client/cpp/process.h"
+#include "client/python/src/boundary.h"
+
+namespace bufsrv::python {
+namespace {
+
+using nb::literals::operator""_a;
+using Either = std::variant<Buffer, Bundle>;
+
+// A frame's release follows its stream, perhaps long after the program has dropped that object.
+Either Expose(const Buffer& buffer, std::optional<Bundle> bundle, nb::handle stream_object) {
+  if (!stream_object.is_none()) {
+    internal::Access::KeeperOf(buffer)->stream_owner = KeepAlive(nb::borrow(stream_object));
+  }
+  if (bundle) return *std::move(bundle);
+  return buffer;
+}
+
+// Python ends a loan before it drops the object.
+struct OpenLoan {
+  std::optional<Loan> loan;
+};
+
+void Send(const Writer& writer, nb::handle source, nb::handle metadata, nb::handle timeout,
+          Stream stream) {
+  const SendOptions options = {ToMetadata(metadata), ToTimeout(timeout), stream};
+  if (nb::isinstance<nb::list>(source)) {
+    Blocking([&, arrays = ToKeyedArrays(source)] { return writer.Send(arrays, options); });
+  } else {
+    Blocking([&, array = ToArray(source)] { return writer.Send(array, options); });
+  }
+}
+
+// Without a dtype, `shape` has the fields of a bundle.
+std::tuple<OpenLoan, Either> Lend(const Writer& writer, nb::handle shape, nb::handle dtype,
+                                  nb::handle metadata, nb::handle timeout, Stream stream,
+                                  nb::handle stream_object) {
+  const SendOptions options = {ToMetadata(metadata), ToTimeout(timeout), stream};
+  Loan loan = dtype.is_none()
+                  ? Blocking([&, fields = ToFields(shape)] { return writer.Loan(fields, options); })
+                  : Blocking([&, sizes = ToDims(shape, "a size"), type = ToDType(dtype)] {
+                      return writer.Loan(sizes, type, options);
+                    });
+  Either frame = Expose(loan.buffer(), loan.bundle(), stream_object);
+  return {OpenLoan{std::move(loan)}, std::move(frame)};
+}
+
+std::tuple<Either, uint64_t, bool> Recv(const Reader& reader, nb::handle timeout, Stream stream,
+                                        nb::handle stream_object) {
+  const RecvOptions options = {ToTimeout(timeout), stream};
+  const Frame frame = Blocking([&] { return reader.Recv(options); });
+  return {Expose(frame, frame.bundle(), stream_object), frame.sequence(), frame.redelivered()};
+}
+
+template <typename Endpoint>
+void Close(const Endpoint& endpoint, bool lost) {
+  Blocking([&] { return lost ? endpoint.Abort() : endpoint.Close(); });
+}
+
+}  // namespace
+
+void BindChannels(nb::module_& module) {
+  nb::class_<OpenLoan>(module, "Loan").def("end", [](OpenLoan& self, bool publish) {
+    // With the GIL: it never waits, and marking GPU work asks the frameworks about captures.
+    if (auto loan = std::exchange(self.loan, std::nullopt); loan && publish) {
+      Unwrap(std::move(*loan).Publish());
+    }
+  });
+  nb::class_<Writer>(module, "Writer")
+      .def(
+          "wait_readers",
+          [](const Writer& self, nb::handle count, nb::handle timeout) {
+            const int wanted = std::clamp<int64_t>(ToInteger(count, "count"), INT32_MIN, INT32_MAX);
+            Blocking([&, limit = ToTimeout(timeout)] { return self.WaitReaders(wanted, limit); });
+          },
+          "count"_a.none(), "timeout"_a.none())
+      .def("send", Send, "source"_a, "metadata"_a.none(), "timeout"_a.none(), "stream"_a.none())
+      .def("loan", Lend, "shape"_a.none(), "dtype"_a.none(), "metadata"_a.none(),
+           "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
+      .def("close", Close<Writer>, "lost"_a);
+  nb::class_<Reader>(module, "Reader")
+      .def("recv", Recv, "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
+      .def(
+          "wait",
+          [](const Reader& self, nb::handle timeout) {
+            return Blocking([&, limit = ToTimeout(timeout)] { return self.Wait(limit); });
+          },
+          "timeout"_a.none())
+      .def_prop_ro("dropped", &Reader::dropped)
+      .def("close", Close<Reader>, "lost"_a);
+  module.def("end_channels",
+             [](bool lost) { Blocking([&] { return internal::EndChannels(lost); }); });
+}
+
+}  // namespace bufsrv::python

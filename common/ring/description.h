@@ -1,0 +1,38 @@
+// What a frame is, as its writer tells its readers: a bundle flag, the fields and the metadata.
+// Each list and text has a 16-bit count in front.
+#ifndef BUFSRV_COMMON_RING_DESCRIPTION_H_
+#define BUFSRV_COMMON_RING_DESCRIPTION_H_
+
+#include <memory>
+#include <span>
+
+#include "common/contents.h"
+#include "common/text.h"
+
+namespace bufsrv::ring {
+
+inline constexpr size_t kMaxFrameArrays = 32;
+inline constexpr size_t kMaxFrameMetadataBytes = 4096;
+// The most that the alignment of a frame's arrays adds to their bytes.
+inline constexpr int64_t kMaxPadding = (kMaxFrameArrays - 1) * kBufferAlignment;
+
+struct Description {
+  // Both refuse what is past a frame's limits.
+  static absl::StatusOr<Description> Of(Layout layout, Metadata metadata);
+  static absl::StatusOr<Description> Of(absl::Span<const Field> fields, Metadata metadata);
+  // Takes any bytes.
+  static absl::StatusOr<Description> Read(std::span<const std::byte> bytes);
+
+  // `bytes` are a Ring::description().
+  void Write(std::span<std::byte> bytes) const;
+  // The arrays' bytes, without padding.
+  int64_t payload() const;
+
+  Layout layout;                             // in C order; of a bundle, its bytes
+  std::shared_ptr<const Contents> contents;  // null unless it is a bundle
+  Metadata metadata;
+};
+
+}  // namespace bufsrv::ring
+
+#endif  // BUFSRV_COMMON_RING_DESCRIPTION_H_

@@ -1,0 +1,145 @@
+// The layout of a channel's shared memory: one ChannelPage, and a Ring for each writer. It is part
+// of the protocol, so a change to it needs a new kFormat, served beside the old.
+//
+// A process may be killed between any two instructions. So there is no lock, each change of state
+// is one store, and a reader records a hold before it takes the frame. Any word may hold garbage:
+// none is used as an index or as a loop's bound without a check.
+#ifndef BUFSRV_COMMON_RING_PAGES_H_
+#define BUFSRV_COMMON_RING_PAGES_H_
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <span>
+
+#include "bufsrv/mode.h"
+#include "common/ring/gate.h"
+
+namespace bufsrv::ring {
+
+inline constexpr uint32_t kFormat = 1;
+inline constexpr int kSeats = 64;  // a reader has one, the same in each of the channel's rings
+inline constexpr int kMaxSlots = 1024;
+inline constexpr size_t kCacheLine = 64;
+
+// A set of seats.
+using Seats = uint64_t;
+constexpr Seats Only(int seat) { return Seats{1} << seat; }
+
+template <typename Visit>
+void ForEachSeat(Seats seats, Visit visit) {
+  for (; seats != 0; seats &= seats - 1) visit(std::countr_zero(seats));
+}
+
+struct ChannelPage {
+  // The daemon writes these.
+  alignas(kCacheLine) Word version;  // grows when a writer comes or goes, or memory is dropped
+  Word deleted;
+  Word attached;  // the Seats of open readers
+  Word seated;    // and also of closed ones that still hold frames
+  std::array<Word, kSeats> pids;
+
+  alignas(kCacheLine) Word stamps;  // orders frames across the rings
+  alignas(kCacheLine) Bell frames;  // readers wait here
+};
+
+// In queue mode, who has a slot's frame.
+struct Claim {
+  enum State : uint8_t { kFree, kWaiting, kTaken, kReturned };
+
+  static Claim Unpack(uint64_t word) { return std::bit_cast<Claim>(word); }
+  uint64_t Pack() const { return std::bit_cast<uint64_t>(*this); }
+
+  // The sequence and the count make each claim differ from those before it.
+  uint64_t state : 2 = kFree;
+  uint64_t seat : 6 = 0;
+  uint64_t deliveries : 16 = 0;
+  uint64_t sequence : 40 = 0;
+};
+
+struct alignas(kCacheLine) Slot {
+  Word number;   // the frame's sequence + 1, or 0 if there is none
+  Word stamp;    // from ChannelPage::stamps
+  Word written;  // a gate: the frame is finished
+  Word lent;     // a gate: the writer's own views of the slot are gone
+  Word claim;    // a Claim
+  Word buffer;   // the id of the slot's memory, or 0 while the daemon replaces it
+  Word tainted;  // a dead reader held it, so it needs new memory before it is written again
+  Word order;    // in slots[i]: which slot has the latest frame whose sequence % slots is i
+};
+
+struct RingHeader {
+  alignas(kCacheLine) Word head;  // how many frames are published
+
+  // The daemon writes these.
+  alignas(kCacheLine) Word floor;  // frames from here on wait for a reader to come; or kNoFloor
+  Word ended;                      // the writer has closed, or is lost
+  Word gone;                       // the daemon has dropped the ring
+  Word returns;                    // grows when a dead reader's frames return to the queue
+
+  alignas(kCacheLine) Word next;  // in queue mode, no earlier frame waits for its first reader
+  alignas(kCacheLine) Bell room;  // the writer waits here
+};
+inline constexpr uint64_t kNoFloor = UINT64_MAX;
+
+// A view of a ring's memory: the header, the slots, the seats, and each slot's description.
+class Ring {
+ public:
+  // Room for the largest description. Pages are taken only when touched.
+  static constexpr size_t kDescriptionBytes = 60 << 10;
+
+  static size_t BytesFor(int slots) { return DescriptionsAt(slots) + slots * kDescriptionBytes; }
+
+  Ring(ChannelPage& channel, std::byte* memory, int slots, Mode mode)
+      : channel_(&channel), memory_(memory), slots_(slots), mode_(mode) {}
+
+  ChannelPage& channel() const { return *channel_; }
+  int slots() const { return slots_; }
+  Mode mode() const { return mode_; }
+
+  RingHeader& header() const { return *reinterpret_cast<RingHeader*>(memory_); }
+  Slot& slot(int index) const {
+    return reinterpret_cast<Slot*>(memory_ + sizeof(RingHeader))[index];
+  }
+  // The slot that was given this frame, if no frame `slots` later has been published.
+  int SlotOf(uint64_t sequence) const {
+    return static_cast<int>(slot(static_cast<int>(sequence % slots_)).order.Load() % slots_);
+  }
+  // Outside queue mode, the first frame that the reader has neither taken nor skipped.
+  Word& cursor(int seat) const { return SeatAt(seat)[0]; }
+  // A gate: the reader has finished with the slot.
+  Word& hold(int seat, int index) const { return SeatAt(seat)[1 + index]; }
+  std::span<std::byte> description(int index) const {
+    return {memory_ + DescriptionsAt(slots_) + index * kDescriptionBytes, kDescriptionBytes};
+  }
+
+ private:
+  static size_t SeatsAt(int slots) { return sizeof(RingHeader) + slots * sizeof(Slot); }
+  static size_t SeatBytes(int slots) {
+    return ((1 + slots) * sizeof(Word) + kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+  static size_t DescriptionsAt(int slots) { return SeatsAt(slots) + kSeats * SeatBytes(slots); }
+
+  Word* SeatAt(int seat) const {
+    return reinterpret_cast<Word*>(memory_ + SeatsAt(slots_) + seat * SeatBytes(slots_));
+  }
+
+  ChannelPage* channel_;
+  std::byte* memory_;
+  int slots_;
+  Mode mode_;
+};
+
+static_assert(sizeof(ChannelPage) == 704 && sizeof(RingHeader) == 256 && sizeof(Slot) == 64 &&
+              sizeof(Board) == 4096);
+
+// What a look for a slot or a frame finds.
+enum class Outlook : uint8_t {
+  kNothing,  // a bell will ring when that changes
+  kPending,  // it waits for a GPU, which rings no bell
+  kReady,
+};
+
+}  // namespace bufsrv::ring
+
+#endif  // BUFSRV_COMMON_RING_PAGES_H_

@@ -1,0 +1,110 @@
+#include "common/ring/upkeep.h"
+
+#include <algorithm>
+
+namespace bufsrv::ring {
+namespace {
+
+bool IsWaiting(Claim claim, uint64_t head) {
+  // A writer that is killed while it publishes leaves a claim for the frame at the head.
+  return claim.state == Claim::kReturned ||
+         (claim.state == Claim::kWaiting && claim.sequence != Claim{.sequence = head}.sequence);
+}
+
+}  // namespace
+
+void Seating::Prepare(const Ring& ring) const {
+  ring.header().floor.Store(attached_ == 0 ? 0 : kNoFloor);
+}
+
+int Seating::Attach(std::span<const Ring> rings, int pid) {
+  const int seat = std::countr_one(seated_);
+  const bool first = attached_ == 0;
+  // While a cursor is 0 the writer reuses no slot, so none goes between our load and our store.
+  for (const Ring& ring : rings) ring.cursor(seat).Store(0);
+  page_.pids[seat].Store(pid);
+  page_.seated.Store(seated_ |= Only(seat));
+  page_.attached.Store(attached_ |= Only(seat));
+  for (const Ring& ring : rings) {
+    RingHeader& header = ring.header();
+    uint64_t cursor = header.head.Load();
+    const bool has_newest = ring.mode() == Mode::kLatest && header.ended.Load() == 0 && cursor > 0;
+    if (has_newest) --cursor;
+    ring.cursor(seat).Store(first ? std::min(cursor, header.floor.Load()) : cursor);
+    header.floor.Store(kNoFloor);
+    header.room.Ring();
+  }
+  return seat;
+}
+
+void Seating::Detach(std::span<const Ring> rings, int seat, bool keep_frames) {
+  attached_ &= ~Only(seat);
+  for (const Ring& ring : attached_ == 0 ? rings : std::span<const Ring>()) {
+    ring.header().floor.Store(0);  // as with a cursor in Attach()
+    ring.header().floor.Store((keep_frames ? ring.cursor(seat) : ring.header().head).Load());
+  }
+  page_.attached.Store(attached_);
+  for (const Ring& ring : rings) ring.header().room.Ring();
+}
+
+void Seating::Repair(std::span<const Ring> rings, int seat) {
+  for (const Ring& ring : rings) {
+    for (int index = 0; index < ring.slots(); ++index) {
+      if (ring.hold(seat, index).Load() == kOpen) continue;
+      Slot& slot = ring.slot(index);
+      slot.tainted.Store(1);
+      if (const Claim claim = Claim::Unpack(slot.claim.Load());
+          claim.state == Claim::kTaken && claim.seat == seat) {
+        Claim returned = claim;
+        returned.state = Claim::kReturned;
+        if (slot.claim.Replace(claim.Pack(), returned.Pack())) ring.header().returns.Increment();
+      }
+      ring.hold(seat, index).Store(kOpen);
+    }
+    ring.header().room.RingAgain();
+    ring.channel().frames.RingAgain();
+  }
+}
+
+void Seating::Vacate(int seat) { page_.seated.Store(seated_ &= ~Only(seat)); }
+
+int Backlog(const Ring& ring, int seat) {
+  const uint64_t head = ring.header().head.Load();
+  if (ring.mode() != Mode::kQueue) {
+    const uint64_t first = (seat < 0 ? ring.header().floor : ring.cursor(seat)).Load();
+    return static_cast<int>(std::min<uint64_t>(head - std::min(head, first), ring.slots()));
+  }
+  int waiting = 0;
+  for (int index = 0; index < ring.slots(); ++index) {
+    waiting += IsWaiting(Claim::Unpack(ring.slot(index).claim.Load()), head) ? 1 : 0;
+  }
+  return waiting;
+}
+
+int Held(const Ring& ring, int seat) {
+  int held = 0;
+  for (int index = 0; index < ring.slots(); ++index) {
+    held += ring.hold(seat, index).Load() != kOpen ? 1 : 0;
+  }
+  return held;
+}
+
+bool Seating::IsDrained(const Ring& ring) const {
+  if (ring.mode() != Mode::kQueue) {
+    int backlog = Backlog(ring);
+    ForEachSeat(attached_, [&](int seat) { backlog += Backlog(ring, seat); });
+    return backlog == 0;
+  }
+  // A frame that is held may yet return.
+  const uint64_t head = ring.header().head.Load();
+  for (int index = 0; index < ring.slots(); ++index) {
+    const Claim claim = Claim::Unpack(ring.slot(index).claim.Load());
+    if (IsWaiting(claim, head) ||
+        (claim.state == Claim::kTaken && ring.hold(claim.seat, index).Load() != kOpen)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace bufsrv::ring

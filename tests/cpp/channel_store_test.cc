@@ -1,0 +1,155 @@
+// The daemon's side of channels, without a socket.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <random>
+
+#include "server/store.h"
+#include "tests/cpp/support.h"
+
+namespace bufsrv::test {
+namespace {
+
+using absl::StatusCode;
+using server::Attachment;
+using server::Holder;
+using server::Parting;
+
+class ChannelsTest : public testing::Test {
+ protected:
+  uint64_t OpenSession() {
+    const uint64_t session = store_.holds().OpenSession(1);
+    const auto board = Must(HostMemory()->Allocate(sizeof(ring::Board)));
+    channels_.SetBoard(session, Fd(dup(board->descriptor())));
+    return session;
+  }
+  void EndSession(uint64_t session) {
+    store_.holds().EndSession(session);
+    channels_.EndSession(session);
+  }
+
+  absl::StatusOr<Attachment> OpenWriter(Holder holder, Mode mode = Mode::kBroadcast,
+                                        bool reset = false) {
+    return channels_.OpenWriter({holder, "c", 100, 3, mode, Device::Cpu(), reset});
+  }
+  absl::StatusOr<Attachment> OpenReader(Holder holder) {
+    absl::StatusOr<Attachment> answer;
+    channels_.OpenReader(holder, "c", false, [&](const auto& given) { answer = given; });
+    return answer;
+  }
+
+  // Null if the page is gone.
+  std::unique_ptr<Region> Map(uint32_t page, int64_t& bytes) {
+    const Fd descriptor = channels_.DescriptorOf(page);
+    struct stat facts = {};
+    if (fstat(descriptor.get(), &facts) != 0) return nullptr;
+    return Must(MapHostMemory(descriptor, bytes = facts.st_size));
+  }
+
+  server::Store store_{{}};
+  server::Channels& channels_ = store_.channels();
+};
+
+TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
+  for (int seed = 0; seed < Rounds(30); ++seed) {
+    std::mt19937_64 random(seed);
+    const auto mode = static_cast<Mode>(seed % 3);
+    std::vector<Holder> holders = {{OpenSession(), 1}};
+    std::vector<uint32_t> pages;
+    for (uint64_t step = 2; step < 300; ++step) {
+      const Holder old = holders[random() % holders.size()];
+      const Holder fresh = {random() % 2 == 0 ? old.session : OpenSession(), step};
+      holders.push_back(fresh);
+      switch (random() % 10) {
+        case 0:
+          if (const auto writer = OpenWriter(fresh, mode, random() % 4 == 0); writer.ok()) {
+            pages.insert(pages.end(),
+                         {writer->page, std::get<server::RingFacts>(writer->role).page});
+          }
+          break;
+        case 1:
+          OpenReader(fresh).IgnoreError();
+          break;
+        case 2:
+          channels_.Detach(old, static_cast<Parting>(random() % 3));
+          break;
+        case 3:
+          random() % 2 == 0 ? channels_.Release(old) : EndSession(old.session);
+          break;
+        case 4:
+          channels_.NoteProgress(old, random() % 8);
+          break;
+        case 5:
+          channels_.ReplaceSlot(old, static_cast<int>(random() % 5) - 1).IgnoreError();
+          channels_.SurveyFor(old).IgnoreError();
+          break;
+        case 6:
+          for (const server::ChannelFacts& facts : channels_.List("")) {
+            EXPECT_LE(facts.depth, 6 * std::ssize(facts.writers));
+          }
+          break;
+        default:
+          int64_t bytes = 0;
+          const auto page = pages.empty() ? nullptr : Map(pages[random() % pages.size()], bytes);
+          auto* const words = page ? reinterpret_cast<uint64_t*>(page->data()) : nullptr;
+          for (int64_t word = 0; word < std::min<int64_t>(bytes, 8192) / 8; ++word) {
+            words[word] = random() >> random() % 64;
+          }
+      }
+    }
+    for (const Holder& holder : holders) EndSession(holder.session);
+    channels_.Delete("c");
+    ASSERT_TRUE(store_.allocator().empty()) << "seed " << seed;
+    for (const uint32_t page : pages) ASSERT_FALSE(channels_.DescriptorOf(page).valid());
+  }
+}
+
+TEST_F(ChannelsTest, AReaderThatWithdrawsLeavesTheFramesForTheNext) {
+  const uint64_t session = OpenSession();
+  const Attachment writer = Must(OpenWriter({session, 1}));
+  int64_t bytes = 0;
+  const auto page = Map(std::get<server::RingFacts>(writer.role).page, bytes);
+  reinterpret_cast<ring::RingHeader*>(page->data())->head.Store(2);
+  channels_.Detach({session, 1}, Parting::kClosed);
+  ASSERT_OK(OpenReader({session, 2}));
+  channels_.Detach({session, 2}, Parting::kWithdrawn);
+  ASSERT_OK(OpenReader({session, 3}));
+  EXPECT_EQ(channels_.List("").at(0).readers.at(0).lag, 2);
+  EXPECT_EQ(Must(channels_.SurveyFor({session, 3})).writers.size(), 1);
+}
+
+TEST_F(ChannelsTest, ARequestThatWasGivenUpAttachesNothing) {
+  const uint64_t session = OpenSession();
+  store_.holds().Release({session, 1});
+  EXPECT_THAT(OpenWriter({session, 1}), Fails(StatusCode::kInvalidArgument, "used before"));
+  EndSession(session);
+  EXPECT_THAT(OpenWriter({session, 2}), Fails(StatusCode::kUnavailable, "has ended"));
+  EXPECT_TRUE(channels_.List("").empty());
+}
+
+TEST_F(ChannelsTest, ABoardThatCouldShrinkIsRefused) {
+  const uint64_t session = store_.holds().OpenSession(1);
+  Fd unsealed(memfd_create("board", MFD_CLOEXEC));
+  ASSERT_EQ(ftruncate(unsealed.get(), sizeof(ring::Board)), 0);
+  channels_.SetBoard(session, std::move(unsealed));
+  EXPECT_THAT(OpenWriter({session, 1}), Fails(StatusCode::kResourceExhausted, "board"));
+}
+
+TEST_F(ChannelsTest, AStalledReaderBoundsTheWritersThatAreRemembered) {
+  const uint64_t session = OpenSession();
+  for (uint64_t hold = 1; hold <= server::kMaxRememberedWriters; ++hold) {
+    ASSERT_OK(OpenWriter({session, hold}));
+    if (hold == 1) {
+      ASSERT_OK(OpenReader({session, 0}));
+    }
+    channels_.Release({session, hold});
+  }
+  EXPECT_TRUE(store_.allocator().empty());
+  EXPECT_THAT(OpenWriter({session, 1}), Fails(StatusCode::kInvalidArgument, "writers behind"));
+  channels_.NoteProgress({session, 0}, 1);
+  EXPECT_OK(OpenWriter({session, 1}));
+}
+
+}  // namespace
+}  // namespace bufsrv::test

@@ -1,0 +1,114 @@
+// Channels through the C++ library, against a real daemon.
+#include <future>
+
+#include "bufsrv/client.h"
+#include "tests/cpp/daemon.h"
+#include "tests/cpp/support.h"
+
+namespace bufsrv::test {
+namespace {
+
+using absl::StatusCode;
+
+template <typename Value>
+Array Scalar(Value& value) {
+  return Must(Array::Wrap(&value, Must(Layout::Contiguous(DType::kInt32, {})), Device::Cpu()));
+}
+
+int32_t ValueOf(const Array& array) {
+  int32_t value = 0;
+  EXPECT_OK(Copy(array, Scalar(value)));
+  return value;
+}
+
+class ChannelTest : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override {
+    if (GetParam()) HaveGpu();
+  }
+
+  Writer OpenWriter(Mode mode = Mode::kBroadcast) {
+    return Must(client_.OpenWriter("c", 8, {.slots = 4, .mode = mode, .device = device_}));
+  }
+
+  const Device device_ = GetParam() ? Device::Cuda(0) : Device::Cpu();
+  Daemon daemon_;
+  Client client_ = Must(Client::Connect({daemon_.folder()}));
+};
+
+TEST_P(ChannelTest, OnlyPublishingALoanSendsIt) {
+  const Writer writer = OpenWriter();
+  const Reader reader = Must(client_.OpenReader("c"));
+  for (int32_t value = 0; value < 9; ++value) {
+    Loan loan = Must(writer.Loan({}, DType::kInt32, {.metadata = {{"k", "v"}}}));
+    ASSERT_OK(Copy(Scalar(value), loan.buffer()));
+    if (value == 8) {
+      ASSERT_OK(std::move(loan).Publish());
+    }
+  }
+  Frame frame = Must(reader.Recv());
+  EXPECT_EQ(ValueOf(frame), 8);
+  EXPECT_EQ(frame.sequence(), 0);
+  EXPECT_EQ(frame.metadata().at("k"), "v");
+  EXPECT_FALSE(frame.bundle());
+  EXPECT_THAT(frame.Publish("x"), Fails(StatusCode::kInvalidArgument, "a frame's memory"));
+  EXPECT_THAT(reader.Recv({.timeout = {}}), Fails(StatusCode::kDeadlineExceeded, "recv on 'c'"));
+}
+
+TEST_P(ChannelTest, AFrameHasSeveralArrays) {
+  const int32_t x = 1;
+  const int32_t y = 2;
+  ASSERT_OK(OpenWriter().Send({{"y", Scalar(y)}, {"x", Scalar(x)}}));
+  const Reader reader = Must(client_.OpenReader("c"));
+  const std::optional<Bundle> bundle = Must(reader.Recv()).bundle();
+  if (!bundle) FAIL();
+  EXPECT_EQ(bundle->key(0), "y");
+  EXPECT_EQ(ValueOf(Must(bundle->Get("x"))), 1);
+  EXPECT_THAT(bundle->Get("z"), Fails(StatusCode::kNotFound, "'z'"));
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kOutOfRange, "the stream has ended"));
+}
+
+TEST_P(ChannelTest, AWriterThatAnExceptionDestroysIsLost) {
+  const int32_t value = 5;
+  const auto fail = [&] {
+    const Writer writer = OpenWriter();
+    EXPECT_OK(writer.Send(Scalar(value)));
+    throw std::exception();
+  };
+  EXPECT_THROW(fail(), std::exception);
+  const Reader reader = Must(client_.OpenReader("c"));
+  EXPECT_EQ(ValueOf(Must(reader.Recv())), 5);
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kAborted, "has died or failed"));
+}
+
+TEST_P(ChannelTest, ThreadsShareWritersAndReadersOfAQueue) {
+  constexpr int32_t kEach = 500;
+  const Writer writers[] = {OpenWriter(Mode::kQueue), OpenWriter(Mode::kQueue)};
+  const Reader readers[] = {Must(client_.OpenReader("c")), Must(client_.OpenReader("c"))};
+  std::vector<std::future<int64_t>> threads;
+  for (int thread = 0; thread < 4; ++thread) {
+    threads.push_back(std::async([&, thread]() -> int64_t {
+      for (int32_t value = 0; value < kEach; ++value) {
+        EXPECT_OK(writers[thread % 2].Send(Scalar(value)));
+      }
+      return 0;
+    }));
+    threads.push_back(std::async([&, thread] {
+      int64_t sum = 0;
+      for (int count = 0; count < kEach; ++count) sum += ValueOf(Must(readers[thread % 2].Recv()));
+      return sum;
+    }));
+  }
+  int64_t total = 0;
+  for (std::future<int64_t>& thread : threads) total += thread.get();
+  EXPECT_EQ(total, 4 * kEach * (kEach - 1) / 2);
+  client_.Close();
+  const Client other = Must(Client::Connect({daemon_.folder()}));
+  EXPECT_TRUE(Eventually([&] { return Must(other.GetStats()).total.reserved_bytes == 0; }));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ChannelTest, testing::Bool(),
+                         [](const auto& info) { return info.param ? "OnGpu" : "Cpu"; });
+
+}  // namespace
+}  // namespace bufsrv::test

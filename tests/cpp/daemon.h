@@ -1,0 +1,28 @@
+// A real daemon, in another process: the bufsrv program that lies beside the test.
+#ifndef BUFSRV_TESTS_CPP_DAEMON_H_
+#define BUFSRV_TESTS_CPP_DAEMON_H_
+
+#include <sys/types.h>
+
+#include <string>
+
+namespace bufsrv::test {
+
+class Daemon {
+ public:
+  // In a temporary folder; or in an earlier daemon's.
+  explicit Daemon(std::string folder = "");
+  ~Daemon();
+
+  const std::string& folder() const { return folder_; }
+  // Returns its exit status.
+  int End(int signal);
+
+ private:
+  std::string folder_;
+  pid_t pid_ = 0;
+};
+
+}  // namespace bufsrv::test
+
+#endif  // BUFSRV_TESTS_CPP_DAEMON_H_

@@ -1,0 +1,216 @@
+// Channels in host memory, in a process whose GPU work is simulated, so that a test decides when
+// it ends. tests/python/test_gpu_channels.py has the same cases on a real GPU.
+#include <future>
+
+#include "absl/time/clock.h"
+#include "bufsrv/client.h"
+#include "tests/cpp/daemon.h"
+#include "tests/cpp/simulated_gpu.h"
+#include "tests/cpp/support.h"
+
+namespace bufsrv::test {
+namespace {
+
+using absl::StatusCode;
+
+constexpr absl::Duration kBriefly = absl::Milliseconds(60);
+constexpr absl::Duration kLong = absl::Seconds(10);
+
+int32_t ValueOf(const Buffer& frame) { return *static_cast<int32_t*>(frame.data()); }
+
+// The parameter is whether calls name their stream.
+class FenceTest : public testing::TestWithParam<bool> {
+ protected:
+  ~FenceTest() override { simulated::Finish(stream_); }
+
+  Writer OpenWriter(int slots, Mode mode = Mode::kBroadcast) {
+    return Must(client_.OpenWriter("c", 4, {slots, mode, Device::Cpu()}));
+  }
+  Reader OpenReader() { return Must(client_.OpenReader("c")); }
+
+  // Publishes a frame that a kernel on `stream` has yet to write.
+  void Queue(const Writer& writer, int32_t value, uintptr_t stream) {
+    Loan loan = Must(writer.Loan({}, DType::kInt32, {.timeout = kLong, .stream = Named(stream)}));
+    simulated::Launch(stream,
+                      [value, data = loan.data()] { *static_cast<int32_t*>(data) = value; });
+    ASSERT_OK(std::move(loan).Publish());
+  }
+  void Queue(const Writer& writer, int32_t value) { Queue(writer, value, stream_); }
+  void Send(const Writer& writer, int32_t value) {
+    Queue(writer, value);
+    simulated::Finish(stream_);
+  }
+
+  static bool HasRoom(const Writer& writer, absl::Duration timeout) {
+    return writer.Loan({}, DType::kInt32, {.timeout = timeout}).ok();
+  }
+  static Stream Named(uintptr_t stream) { return GetParam() ? Stream(stream) : std::nullopt; }
+
+  // For a case that leaves its mark on the process.
+  template <typename Body>
+  void InOwnProcess(Body body) {
+    GTEST_FLAG_SET(death_test_style, "threadsafe");
+    EXPECT_EXIT((body(), daemon_.reset(), exit(HasFailure() ? 1 : 0)), testing::ExitedWithCode(0),
+                "");
+  }
+
+  const uintptr_t stream_ = simulated::NewStream();
+  std::optional<Daemon> daemon_{std::in_place};
+  Client client_ = Must(Client::Connect({daemon_->folder()}));
+};
+
+TEST_P(FenceTest, AFrameComesWhenTheGpuWritesItsWord) {
+  const Writer writer = OpenWriter(2);
+  const Reader reader = OpenReader();
+  const int writes = simulated::StreamWrites();
+  Queue(writer, 7);
+  EXPECT_FALSE(Must(reader.Wait(kBriefly)));
+  simulated::Finish(stream_);
+  EXPECT_EQ(simulated::StreamWrites(), writes + 1);
+  EXPECT_EQ(ValueOf(Must(reader.Recv({.timeout = {}}))), 7);
+}
+
+TEST_P(FenceTest, ASlotComesBackAfterTheReadersWork) {
+  const Writer writer = OpenWriter(1);
+  const Reader reader = OpenReader();
+  Send(writer, 7);
+  int32_t seen = 0;
+  {
+    const Frame frame = Must(reader.Recv({.stream = Named(stream_)}));
+    simulated::Launch(stream_,
+                      [&seen, data = frame.data()] { seen = *static_cast<int32_t*>(data); });
+  }
+  EXPECT_FALSE(HasRoom(writer, kBriefly));
+  simulated::Finish(stream_);
+  EXPECT_TRUE(HasRoom(writer, {}));
+  EXPECT_EQ(seen, 7);
+}
+
+TEST_P(FenceTest, OnlyANamedStreamIsFollowed) {
+  const Writer writer = OpenWriter(1);
+  const Reader reader = OpenReader();
+  const uintptr_t other = simulated::NewStream();
+  simulated::Launch(other, [] {});
+  Send(writer, 7);
+  EXPECT_EQ(Must(reader.Wait(kBriefly)), GetParam());
+  simulated::Finish(other);
+  EXPECT_TRUE(Must(reader.Wait({})));
+}
+
+TEST_P(FenceTest, ADiscardedLoanKeepsItsSlotUntilItsWorkEnds) {
+  const Writer writer = OpenWriter(1);
+  {
+    const Loan loan = Must(writer.Loan({}, DType::kInt32, {.stream = Named(stream_)}));
+    simulated::Launch(stream_, [data = loan.data()] { *static_cast<int32_t*>(data) = 1; });
+  }
+  EXPECT_FALSE(HasRoom(writer, kBriefly));
+  simulated::Finish(stream_);
+  EXPECT_TRUE(HasRoom(writer, {}));
+}
+
+TEST_P(FenceTest, TheStreamEndsAfterPendingFrames) {
+  std::optional<Writer> writer = OpenWriter(2);
+  const Reader reader = OpenReader();
+  Queue(*writer, 1);
+  auto closing = std::async([&] { return writer->Close(); });
+  EXPECT_EQ(closing.wait_for(absl::ToChronoMilliseconds(kBriefly)), std::future_status::timeout);
+  simulated::Finish(stream_);
+  EXPECT_OK(closing.get());
+  EXPECT_EQ(ValueOf(Must(reader.Recv())), 1);
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kOutOfRange, ""));
+
+  writer = OpenWriter(2);
+  Queue(*writer, 2);
+  writer.reset();  // does not wait
+  EXPECT_FALSE(Must(reader.Wait(kBriefly)));
+  simulated::Finish(stream_);
+  EXPECT_EQ(ValueOf(Must(reader.Recv())), 2);
+  EXPECT_THAT(reader.Recv({.timeout = kLong}), Fails(StatusCode::kOutOfRange, ""));
+}
+
+TEST_P(FenceTest, LatestKeepsAFinishedFrameWhileNewerOnesArePending) {
+  const Writer writer = OpenWriter(3, Mode::kLatest);
+  const Reader reader = OpenReader();
+  Send(writer, 1);
+  Queue(writer, 2);
+  Queue(writer, 3);
+  EXPECT_FALSE(HasRoom(writer, kBriefly));
+  EXPECT_EQ(ValueOf(Must(reader.Recv())), 1);
+  simulated::Finish(stream_);
+  EXPECT_EQ(ValueOf(Must(reader.Recv())), 3);
+  EXPECT_EQ(reader.dropped(), 1);
+}
+
+TEST_P(FenceTest, AReleaseDuringACaptureWaitsForTheNextCall) {
+  const Writer writer = OpenWriter(1);
+  const Reader reader = OpenReader();
+  Send(writer, 7);
+  {
+    const Frame frame = Must(reader.Recv({.stream = Named(stream_)}));
+    EXPECT_EQ(ValueOf(frame), 7);
+    simulated::SetCapturing(true);
+  }
+  EXPECT_FALSE(HasRoom(writer, kBriefly));
+  simulated::SetCapturing(false);
+  EXPECT_TRUE(HasRoom(writer, {}));
+}
+
+TEST_P(FenceTest, ManyFramesWrapTheBoard) {
+  const Writer writer = OpenWriter(8);
+  const Reader reader = OpenReader();
+  for (int first = 0; first < 3000; first += 8) {
+    for (int value = first; value < first + 8; ++value) Queue(writer, value);
+    ASSERT_FALSE(Must(reader.Wait({})));
+    simulated::Finish(stream_);
+    for (int value = first; value < first + 8; ++value) {
+      ASSERT_EQ(ValueOf(Must(reader.Recv({.timeout = {}}))), value);
+    }
+  }
+}
+
+TEST_P(FenceTest, WithoutPinningTheCpuOpensTheGate) {
+  InOwnProcess([&] {
+    simulated::RefusePinning();
+    const Writer writer = OpenWriter(2);
+    const Reader reader = OpenReader();
+    Queue(writer, 7);
+    EXPECT_FALSE(Must(reader.Wait(kBriefly)));
+    simulated::Finish(stream_);
+    EXPECT_EQ(ValueOf(Must(reader.Recv({.timeout = kLong}))), 7);
+    EXPECT_EQ(simulated::StreamWrites(), 0);
+  });
+}
+
+TEST_P(FenceTest, AFaultLosesTheProcessesEndpoints) {
+  InOwnProcess([&] {
+    const Writer writer = OpenWriter(4, Mode::kQueue);
+    const Reader reader = OpenReader();
+    Send(writer, 1);
+    Send(writer, 2);
+    const Frame held = Must(reader.Recv());
+    Queue(writer, 3);
+    simulated::Fault();
+    EXPECT_TRUE(Eventually([&] { return !writer.WaitReaders(0).ok() && !reader.Wait({}).ok(); }));
+    EXPECT_THAT(reader.Recv(), Fails(StatusCode::kUnavailable, "the reader is lost"));
+
+    // What the daemon has made of it. A new reader here would soon be lost too, but not at once.
+    for (bool seen = false; !seen;) {
+      const Reader next = OpenReader();
+      const auto first = next.Recv();
+      const auto second = next.Recv();
+      const absl::Status third = next.Recv().status();
+      seen = !absl::IsUnavailable(third);
+      if (!seen) continue;
+      EXPECT_TRUE(first->redelivered());
+      EXPECT_EQ(ValueOf(*first), 1);
+      EXPECT_EQ(ValueOf(*second), 2);
+      EXPECT_THAT(third, Fails(StatusCode::kAborted, "has died or failed"));
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, FenceTest, testing::Bool(),
+                         [](const auto& info) { return info.param ? "OneStream" : "AllWork"; });
+
+}  // namespace
+}  // namespace bufsrv::test
