@@ -32,6 +32,10 @@ def median_seconds(action: Callable[[], object], count: int) -> float:
     return statistics.median(samples(action, count))
 
 
+def cpu_seconds(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid() returns on Linux
+
+
 def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[min(int(len(values) * share), len(values) - 1)]
 

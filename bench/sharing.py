@@ -17,7 +17,16 @@ import torch
 import torch.multiprocessing
 
 import bufsrv
-from common import hardware, median_seconds, micros, percentile, samples, table, verdict
+from common import (
+    cpu_seconds,
+    hardware,
+    median_seconds,
+    micros,
+    percentile,
+    samples,
+    table,
+    verdict,
+)
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 SIZES = {"4 KiB": 4 << 10, "6 MiB": 6 << 20, "1 GiB": 1 << 30}
@@ -96,10 +105,6 @@ def many_names(server: bufsrv.Server, client: bufsrv.Client) -> None:
     verdict(
         "they take at most 1.5x their size, and 2 KiB of RAM each", overhead <= 1.5 and ram < 2048
     )
-
-
-def cpu_seconds(pid: int) -> float:
-    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid() returns on Linux
 
 
 def idleness(server: bufsrv.Server) -> None:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 
 import pytest
+import torch
 from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, Child, channels
 
 import bufsrv
@@ -90,3 +91,14 @@ def raw_example():
     import raw_grpc
 
     return raw_grpc
+
+
+@pytest.fixture
+def side():
+    """A stream that does not block with the default one."""
+    # A kernel's first launch loads it, which waits for the GPU and would hide a missing fence.
+    torch.cuda._sleep(1)
+    warm = torch.zeros(1024, dtype=torch.int32, device="cuda").fill_(7)
+    bufsrv.copy(warm, warm.clone())
+    yield torch.cuda.Stream()
+    torch.cuda.synchronize()

@@ -12,6 +12,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import bufsrv
 from bufsrv._program import PROGRAM
@@ -19,6 +20,7 @@ from bufsrv._program import PROGRAM
 ROOT = Path(__file__).resolve().parents[2]
 REQUIRE_GPU = os.environ.get("BUFSRV_REQUIRE_GPU") == "1"
 MIB = 1 << 20
+SLOW = 400_000_000  # cycles: about a fifth of a second
 
 NUMPY_DTYPES = [
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16",
@@ -67,6 +69,14 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def write_slowly(tensor, stream, cycles=SLOW):
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(cycles)
+        tensor.fill_(7)
+    assert not stream.query()
 
 
 def command(*arguments, **options):

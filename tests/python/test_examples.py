@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -32,13 +33,35 @@ def test_the_photo_demo():
     assert ("no GPU" in output) != HAVE_GPU
 
 
+def test_the_video_pipeline():
+    output = run(
+        ROOT / "examples/video.py", shutil.which("camera") or ROOT / "build/dev/bin/camera"
+    )
+    assert "'every' saw 300 frames and skipped 0" in output
+    seen, skipped = map(
+        int, re.search(r"'newest' saw (\d+) frames and skipped (\d+)", output).groups()
+    )
+    assert seen > 0
+    assert seen + skipped == 300
+
+
+@pytest.mark.parametrize(("mode", "copies"), [("broadcast", 3), ("queue", 1)])
+def test_the_data_loader(mode, copies):
+    lines = re.findall(
+        r"epoch (.): (\d+) samples, error (.*)", run(ROOT / "examples/loader.py", mode)
+    )
+    for epoch in "0123":
+        assert sum(int(line[1]) for line in lines if line[0] == epoch) == 2048 * copies
+    assert sorted(float(line[2]) for line in lines if line[0] == "3")[copies - 1] < 0.1
+
+
 @pytest.mark.gpu
 def test_grpcio_and_cupy_alone_open_a_buffer(client):
     client.put(np.arange(12, dtype=np.float32).reshape(3, 4))[1:, ::2].publish("x")
     assert run(ROOT / "examples/raw_grpc.py", client.address, "x") == "[[4.0, 6.0], [8.0, 10.0]]\n"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/channels.md"])
 def test_the_samples_of_a_page_run_in_order(serve, page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples

@@ -10,32 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import MIB, eventually, need
+from helpers import MIB, SLOW, eventually, need, write_slowly
 
 import bufsrv
 
 pytestmark = pytest.mark.gpu
-
-SLOW = 400_000_000  # cycles: about a fifth of a second
-
-
-@pytest.fixture
-def side():
-    """A stream that does not block with the default one."""
-    # A kernel's first launch loads it, which waits for the GPU and would hide a missing fence.
-    torch.cuda._sleep(1)
-    warm = torch.zeros(1024, dtype=torch.int32, device="cuda").fill_(7)
-    bufsrv.copy(warm, warm.clone())
-    yield torch.cuda.Stream()
-    torch.cuda.synchronize()
-
-
-def write_slowly(tensor, stream, cycles=SLOW):
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(cycles)
-        tensor.fill_(7)
-    assert not stream.query()
 
 
 def copied(buf, stream):

@@ -143,7 +143,7 @@ class Reader(_Endpoint):
     _HARMLESS = (EndOfStream, WriterLost, Timeout, GeneratorExit)
 
     def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
-        """The next frame. Its slot comes back when it and its views are gone, after `stream`'s work.
+        """The next frame. Its slot comes back when its views are gone and `stream`'s work is done.
 
         EndOfStream and WriterLost each come once, and the next call goes on from there.
         """

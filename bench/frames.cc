@@ -1,0 +1,220 @@
+// Channels from C++: the latency to a spinning reader, and a stream beside a bare ring. It prints
+// a line of JSON for bench/channels.py.
+//
+//   BUFSRV_ADDRESS=FOLDER frames cpu|cuda
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <iostream>
+
+#include "bench/frame_work.h"
+#include "bufsrv/client.h"
+#include "common/gpu.h"
+
+namespace bufsrv::bench {
+namespace {
+
+constexpr int64_t kFrameBytes = kFrameWords * sizeof(uint32_t);
+constexpr uint32_t kPings = 100'000;
+
+void Must(const absl::Status& status) {
+  if (status.ok()) return;
+  std::cerr << status << "\n";
+  std::_Exit(1);
+}
+void Must(cudaError_t result) { Must(gpu::Check(result, "a CUDA call")); }
+template <typename T>
+T Must(absl::StatusOr<T> result) {
+  Must(result.status());
+  return *std::move(result);
+}
+
+double Now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Memory that later children share.
+template <typename T>
+T* Shared(size_t count = 1) {
+  return static_cast<T*>(
+      mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+}
+
+// Each runs in a child, since neither CUDA nor a connection survives a fork.
+void RunPair(const std::function<void()>& writer, const std::function<void()>& reader) {
+  for (const auto* side : {&writer, &reader}) {
+    if (fork() != 0) continue;
+    alarm(120);
+    (*side)();
+    std::_Exit(0);
+  }
+  for (int status = 0; wait(&status) > 0;) {
+    if (status != 0) Must(absl::InternalError("one side has failed"));
+  }
+}
+
+void AwaitCount(const std::atomic<uint32_t>& counter, int64_t count) {
+  while (counter < count) {
+  }
+}
+
+// From before Loan() until the reader has the frame's address: the median and the 99th percentile.
+std::array<double, 2> Latency(Device device) {
+  auto* const sent = Shared<double>(kPings);
+  auto* const came = Shared<double>(kPings);
+  auto* const received = Shared<std::atomic<uint32_t>>();
+  const auto write = [&] {
+    const Writer writer =
+        Must(Must(Client::Connect()).OpenWriter("ping", 4096, {.device = device}));
+    Must(writer.WaitReaders(1));
+    for (uint32_t ping = 0; ping < kPings; ++ping) {
+      sent[ping] = Now();
+      Loan loan = Must(writer.Loan({4096}, DType::kUint8));
+      if (loan.data() != nullptr) Must(std::move(loan).Publish());
+      AwaitCount(*received, ping + 1);
+    }
+  };
+  const auto read = [&] {
+    const Reader reader = Must(Must(Client::Connect()).OpenReader("ping"));
+    // A reader whose waits are this short spins.
+    for (uint32_t ping = 0; ping < kPings; *received = ++ping) {
+      const Frame frame = Must(reader.Recv());
+      if (frame.data() != nullptr) came[ping] = Now();
+    }
+  };
+  RunPair(write, read);
+  std::transform(came, came + kPings, sent, came, std::minus());
+  std::sort(came, came + kPings);
+  return {came[kPings / 2], came[kPings - kPings / 100]};
+}
+
+// Both return frames a second. `next(number)` takes the frame, and queues its check.
+double TimeReader(bool gpu, uint32_t frames, const std::function<void(uint32_t)>& next) {
+  const uint32_t warm = frames / 10;
+  double start = 0;
+  for (uint32_t number = 0; number < frames; ++number) {
+    next(number);
+    if (number == warm && AllWereRight(gpu)) start = Now();
+  }
+  if (!AllWereRight(gpu)) Must(absl::InternalError("a frame was wrong"));
+  return (frames - 1 - warm) / (Now() - start);
+}
+
+double ChannelRate(Device device, int slots, uint32_t frames) {
+  auto* const rate = Shared<double>();
+  const auto write = [&] {
+    const Writer writer =
+        Must(Must(Client::Connect())
+                 .OpenWriter("stream", kFrameBytes, {.slots = slots, .device = device}));
+    for (uint32_t number = 0; number < frames; ++number) {
+      Loan loan = Must(writer.Loan({kFrameWords}, DType::kUint32));
+      Fill(device.is_gpu(), loan.data(), number);
+      Must(std::move(loan).Publish());
+    }
+    Must(writer.Close());
+  };
+  const auto read = [&] {
+    const Reader reader = Must(Must(Client::Connect()).OpenReader("stream"));
+    *rate = TimeReader(device.is_gpu(), frames, [&](uint32_t number) {
+      Verify(device.is_gpu(), Must(reader.Recv()).data(), number);
+    });
+    Must(reader.Close());
+  };
+  RunPair(write, read);
+  return *rate;
+}
+
+// The least that works: two counters in a shared page, which the GPU writes and the CPU spins on.
+class BareRing {
+ public:
+  BareRing(bool gpu, int slots) : gpu_(gpu), slots_(slots) {
+    if (!gpu) memory_ = Shared<uint32_t>(slots * kFrameWords);
+  }
+
+  void Write(uint32_t frames) {
+    if (gpu_) {
+      Must(cudaMalloc(&memory_, slots_ * kFrameBytes));
+      Must(cudaIpcGetMemHandle(&page_->handle, memory_));
+      Must(cudaHostRegister(page_, sizeof(Page), cudaHostRegisterMapped));
+    }
+    page_->ready = 1;
+    for (uint32_t number = 0; number < frames; ++number) {
+      AwaitCount(page_->read, int64_t{number} + 1 - slots_);
+      Fill(gpu_, SlotOf(number), number);
+      Post(page_->written, number + 1);
+    }
+    AwaitCount(page_->read, frames);
+  }
+
+  double Read(uint32_t frames) {
+    AwaitCount(page_->ready, 1);
+    if (gpu_) {
+      Must(cudaIpcOpenMemHandle(&memory_, page_->handle, cudaIpcMemLazyEnablePeerAccess));
+      Must(cudaHostRegister(page_, sizeof(Page), cudaHostRegisterMapped));
+    }
+    return TimeReader(gpu_, frames, [&](uint32_t number) {
+      AwaitCount(page_->written, number + 1);
+      Verify(gpu_, SlotOf(number), number);
+      Post(page_->read, number + 1);
+    });
+  }
+
+ private:
+  struct alignas(4096) Page {
+    alignas(64) std::atomic<uint32_t> written;
+    alignas(64) std::atomic<uint32_t> read;
+    std::atomic<uint32_t> ready;
+    cudaIpcMemHandle_t handle;
+  };
+
+  void* SlotOf(uint32_t number) const {
+    return static_cast<uint32_t*>(memory_) + number % slots_ * kFrameWords;
+  }
+
+  void Post(std::atomic<uint32_t>& counter, uint32_t count) const {
+    if (!gpu_) return counter.store(count);
+    void* word = nullptr;
+    Must(cudaHostGetDevicePointer(&word, &counter, 0));
+    Must(gpu::Check(gpu::driver().stream_write_value(nullptr, reinterpret_cast<CUdeviceptr>(word),
+                                                     count, CU_STREAM_WRITE_VALUE_DEFAULT),
+                    "cuStreamWriteValue32"));
+  }
+
+  const bool gpu_;
+  const int slots_;
+  Page* const page_ = Shared<Page>();
+  void* memory_ = nullptr;
+};
+
+double BareRate(bool gpu, int slots, uint32_t frames) {
+  auto* const rate = Shared<double>();
+  BareRing ring(gpu, slots);
+  RunPair([&] { ring.Write(frames); }, [&] { *rate = ring.Read(frames); });
+  return *rate;
+}
+
+void Run(bool gpu) {
+  const Device device = gpu ? Device::Cuda(0) : Device::Cpu();
+  const uint32_t frames = gpu ? 20'000 : 2'000;
+  const auto [median, slow] = Latency(device);
+  std::cout << R"({"latency": [)" << median << ", " << slow << "]";
+  for (const int slots : {8, 32}) {
+    const double channel = ChannelRate(device, slots, frames);
+    const double bare = BareRate(gpu, slots, frames);
+    std::cout << ", \"" << slots << "\": [" << channel << ", " << bare << "]";
+  }
+  std::cout << "}\n";
+}
+
+}  // namespace
+}  // namespace bufsrv::bench
+
+int main(int argc, char** argv) { bufsrv::bench::Run(argc > 1 && std::string(argv[1]) != "cpu"); }
