@@ -207,9 +207,16 @@ void Run(bool gpu) {
   const auto [median, slow] = Latency(device);
   std::cout << R"({"latency": [)" << median << ", " << slow << "]";
   for (const int slots : {8, 32}) {
-    const double channel = ChannelRate(device, slots, frames);
-    const double bare = BareRate(gpu, slots, frames);
-    std::cout << ", \"" << slots << "\": [" << channel << ", " << bare << "]";
+    // They take turns, and the median of each counts.
+    std::array<double, 5> channel = {};
+    std::array<double, 5> bare = {};
+    for (size_t round = 0; round < channel.size(); ++round) {
+      channel[round] = ChannelRate(device, slots, frames);
+      bare[round] = BareRate(gpu, slots, frames);
+    }
+    std::ranges::sort(channel);
+    std::ranges::sort(bare);
+    std::cout << ", \"" << slots << "\": [" << channel[2] << ", " << bare[2] << "]";
   }
   std::cout << "}\n";
 }
