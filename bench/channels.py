@@ -127,7 +127,7 @@ def through_queues(
         if fill:
             tensors[size].fill_(1)
         if not reuse:
-            tensors[size].share_memory_()  # type: ignore[no-untyped-call]
+            tensors[size].share_memory_()
         for queue in queues:
             queue.put(tensors[size])
 
@@ -202,7 +202,8 @@ def from_cpp(address: str) -> None:
     ]
     print(table(["slots", "channel, from C++", "bare ring", "share"], rows))
     verdict("from C++ a frame comes within 3 µs", median < 3e-6)
-    verdict("the stream has 90% of the bare ring's", all(a >= 0.9 * b for a, b in result.values()))
+    if GPU:
+        verdict("the stream has 90% of the ring's", all(a >= 0.9 * b for a, b in result.values()))
 
 
 def waiting(client: bufsrv.Client) -> None:

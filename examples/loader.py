@@ -20,7 +20,7 @@ EPOCHS, SAMPLES, BATCH, FEATURES = 4, 2048, 32, 8
 Batch = dict[str, torch.Tensor]
 
 
-class Batches(IterableDataset[Batch]):
+class Batches(IterableDataset[Batch]):  # type: ignore[misc]
     """Each pass is one epoch. The tensors are the channel's own memory, on its device."""
 
     def __init__(self, reader: bufsrv.Reader) -> None:

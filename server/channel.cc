@@ -187,8 +187,8 @@ ChannelFacts Channel::Facts() const {
     facts.depth = std::max(facts.depth, reader.lag);
     facts.readers.push_back(reader);
   });
-  std::ranges::stable_sort(facts.readers, std::greater(), [](const ReaderFacts& reader) {
-    return std::pair(reader.lag, reader.held);
+  std::ranges::sort(facts.readers, std::greater(), [](const ReaderFacts& reader) {
+    return std::tuple(reader.lag, reader.held, reader.pid);
   });
   return facts;
 }

@@ -101,7 +101,7 @@ class Threads final : public Stage {
   void Start(std::function<void()> actor, bool victim, std::function<void()> killed) override {
     const std::scoped_lock lock(mutex_);
     threads_.emplace_back([=, this, actor = std::move(actor), killed = std::move(killed)] {
-      struct Killed {};
+      struct Killed : std::exception {};
       int steps = 0;
       std::function<void()> step = [&] {
         if (steps++ == kill_at_) throw Killed();
@@ -183,6 +183,7 @@ INSTANTIATE_TEST_SUITE_P(, RingTest,
 
 TEST(DescriptionTest, TheLargestFitsAndComesBack) {
   std::vector<Field> fields;
+  fields.reserve(ring::kMaxFrameArrays);
   for (size_t index = 0; index < ring::kMaxFrameArrays; ++index) {
     fields.push_back({std::string(kMaxNameBytes, static_cast<char>('A' + index)), Dims(kMaxRank, 1),
                       DType::kComplex128});
@@ -205,7 +206,7 @@ TEST(DescriptionTest, DamageIsRefusedOrReadAsSomeValidFrame) {
   Must(ring::Description::Of({{"a", {2, 3}, DType::kInt8}, {"b", {}, DType::kFloat64}},
                              {{"k", "v"}}))
       .Write(good);
-  std::mt19937 random(0);
+  std::mt19937 random(Rounds(1));
   int refused = 0;
   for (int round = 0; round < Rounds(2000); ++round) {
     std::vector<std::byte> bytes = good;

@@ -163,7 +163,7 @@ void RingWorld::Read(Process& self) {
       while (!self.held.empty()) Release(self);
       return ended && offer.outlook == Outlook::kNothing ? Outlook::kReady : offer.outlook;
     });
-    if (offer.outlook != Outlook::kReady) return;
+    if (offer.outlook != Outlook::kReady || !self.consumer) return;
     const Frame frame = {offer.slot, offer.sequence, ring_.slot(offer.slot).buffer.Load()};
     if (!self.consumer->Take(offer)) {
       ring_.header().room.Ring();

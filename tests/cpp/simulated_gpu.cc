@@ -141,8 +141,9 @@ CUresult cuPointerGetAttributes(unsigned int, CUpointer_attribute*, void**, CUde
 CUresult cuCtxRecordEvent(CUcontext, CUevent event) {
   return static_cast<CUresult>(Do([&] {
     event->marks.clear();
-    for (const auto& stream : gpu().streams)
+    for (const auto& stream : gpu().streams) {
       event->marks.emplace_back(&stream, stream.items.size());
+    }
   }));
 }
 

@@ -38,7 +38,8 @@ def shared(*shape, dtype=np.int64):
 steps = shared(PEERS)  # how many frames each peer has handled
 finished = shared(PEERS)  # how many of each writer's frames are known to be finished
 acknowledged = shared(PEERS, 1 << 22, dtype=np.uint8)  # by writer and sequence
-stop, losses, redeliveries = shared(3, 1)
+losses, redeliveries = shared(2, PEERS)
+stop = shared(1)
 
 
 def pattern(ramp, writer, sequence):
@@ -97,14 +98,14 @@ def read(me):
             release()
             continue
         except bufsrv.WriterLost:
-            losses[0] += me == LASTING_READER
+            losses[me] += 1
             continue
         except bufsrv.EndOfStream:
             break
         writer, sequence = int(held[-1].metadata["by"]), held[-1].sequence
         torn.add_((held[-1].torch() != pattern(ramp, writer, sequence)).sum())
         if held[-1].redelivered:
-            redeliveries[0] += 1
+            redeliveries[me] += 1
         else:
             gap = sequence - last.get(writer, sequence - 1)
             assert gap == 1 if MODE == "broadcast" else gap > 0, "a gap, or out of order"
@@ -179,5 +180,7 @@ if __name__ == "__main__":
     if MODE != "latest":
         for each, count in enumerate(finished):
             assert acknowledged[each, :count].all(), f"writer {each} has lost finished frames"
-    assert losses[0] >= np.count_nonzero(finished) - 1, "a writer's loss went unreported"
-    print(f"{KILLS} kills, {finished.sum()} frames, {redeliveries[0]} redelivered")
+    assert losses[LASTING_READER] >= np.count_nonzero(finished) - 1, (
+        "a writer's loss went unreported"
+    )
+    print(f"{KILLS} kills, {finished.sum()} frames, {redeliveries.sum()} redelivered")

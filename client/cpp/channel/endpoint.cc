@@ -119,19 +119,20 @@ absl::StatusOr<bool> Endpoint::Await(const Presence& presence, ring::Bell& bell,
   nanoseconds waited = {};
   nanoseconds checked = {};
   nanoseconds pending_since = {};
-  for (std::optional<uint32_t> heard; outlook != ring::Outlook::kReady && waited < limit;) {
+  uint32_t heard = 0;  // what Listen() has returned, which is never 0
+  while (outlook != ring::Outlook::kReady && waited < limit) {
     const bool pending = outlook == ring::Outlook::kPending;
     if (!pending) pending_since = waited;
     if (waited < kBriefSpin) {
       Relax();
     } else if (pending ? waited - pending_since < kPendingSpin : waited < spin) {
       sched_yield();
-    } else if (!heard) {
+    } else if (heard == 0) {
       heard = bell.Listen();
     } else {
       const nanoseconds nap =
           pending ? std::min((waited - pending_since) / 16, kPendingSpin) : slice;
-      bell.Sleep(*std::exchange(heard, std::nullopt), std::min(nap, limit - waited));
+      bell.Sleep(std::exchange(heard, 0), std::min(nap, limit - waited));
       if (!pending) pending_since = Clock::now() - start;
     }
     waited = Clock::now() - start;

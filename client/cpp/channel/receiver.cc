@@ -130,8 +130,8 @@ absl::Status Receiver::Survey(const Presence& presence, const Interruption& inte
 
   absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
-  if (survey.version() < surveyed_version_)
-    return absl::OkStatus();  // Another thread knows better.
+  // Another thread may know better.
+  if (survey.version() < surveyed_version_) return absl::OkStatus();
   surveyed_version_ = survey.version();
   open_epoch_ = survey.epoch();
   // A writer that gave up while it attached leaves no trace.
@@ -196,6 +196,7 @@ void Receiver::PassDrained(const Presence& presence, uint64_t epoch) {
 }
 
 bool Receiver::Take(Feed& feed) {
+  if (!feed.consumer) return false;
   const bool latest = mode_ == Mode::kLatest;
   if (latest) dropped_ += feed.consumer->SkipTo(feed.offer.sequence);
   const bool taken = feed.consumer->Take(feed.offer);

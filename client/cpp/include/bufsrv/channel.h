@@ -71,7 +71,7 @@ class Frame : public Buffer {
 class Loan {
  public:
   Loan(Loan&&) = default;
-  Loan& operator=(Loan&&) = default;
+  Loan& operator=(Loan&&) noexcept = default;
   ~Loan();
 
   // Its contents are undefined. A view that outlives the loan keeps the slot.
