@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/bufsrv")
-set(libraries base client kernels proto ring wire)
+set(libraries base client files kernels proto ring wire)
 foreach(name IN LISTS libraries)
   set_target_properties(bufsrv_${name} PROPERTIES EXPORT_NAME ${name})
   install(TARGETS bufsrv_${name} EXPORT bufsrv)

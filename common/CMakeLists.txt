@@ -1,6 +1,7 @@
 # Values and devices. The kernels link this alone.
 add_library(bufsrv_base STATIC
-  contents.cc device.cc dtype.cc gpu.cc gpu_memory.cc host_memory.cc layout.cc status.cc text.cc)
+  chunks.cc contents.cc device.cc dtype.cc gpu.cc gpu_memory.cc host_memory.cc layout.cc status.cc
+  text.cc vmm_memory.cc)
 target_include_directories(bufsrv_base PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_link_libraries(bufsrv_base PUBLIC
@@ -13,5 +14,12 @@ add_library(bufsrv_ring STATIC
 target_link_libraries(bufsrv_ring PUBLIC bufsrv_base)
 
 # What the daemon and its clients say to each other.
-add_library(bufsrv_wire STATIC address.cc rpc.cc session_socket.cc wire.cc)
+add_library(bufsrv_wire STATIC address.cc envelope.cc rpc.cc session_socket.cc wire.cc)
 target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)
+
+# The formats that load reads and `bufsrv get` writes.
+add_library(bufsrv_files STATIC
+  files/checkpoint.cc files/header.cc files/input_file.cc files/json.cc files/npy.cc
+  files/output_file.cc files/safetensors.cc)
+target_link_libraries(bufsrv_files
+  PUBLIC bufsrv_base PRIVATE "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")

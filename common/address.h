@@ -19,6 +19,7 @@ class Address {
   std::string grpc_socket() const { return folder_ + "/grpc.sock"; }
   std::string session_socket() const { return folder_ + "/session.sock"; }
   std::string lock_file() const { return folder_ + "/daemon.lock"; }
+  std::string pid_file() const { return folder_ + "/daemon.pid"; }
   std::string log_file() const { return folder_ + "/daemon.log"; }
   // grpc_socket() as gRPC names it.
   std::string grpc_target() const;

@@ -17,6 +17,9 @@ constexpr int64_t RoundUpToAlignment(int64_t bytes) {
   return (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
 }
 
+inline constexpr size_t kMaxBundleArrays = 200'000;
+absl::Status CheckArrayCount(size_t count);
+
 class Contents {
  public:
   struct Entry {
@@ -24,8 +27,12 @@ class Contents {
     Layout layout;  // C order, at an offset
   };
 
-  // Lays the arrays out one after another. A key follows the rules for a name, and comes once.
-  static absl::StatusOr<Contents> Pack(absl::Span<const Field> fields);
+  // A key follows the rules for a name, and comes once. Entries may share their bytes.
+  static absl::StatusOr<Contents> Of(std::vector<Entry> entries);
+  // Lays the arrays out one after another. If `same_as[i]` is below i, array i lies where that one
+  // does, and is no larger.
+  static absl::StatusOr<Contents> Pack(absl::Span<const Field> fields,
+                                       absl::Span<const size_t> same_as = {});
 
   Contents(Contents&&) = default;
   Contents& operator=(Contents&&) = default;

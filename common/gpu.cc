@@ -45,6 +45,15 @@ absl::StatusOr<Driver> Load() {
   find(d.ctx_synchronize, BUFSRV_SYMBOL(cuCtxSynchronize));
   find(d.stream_get_ctx, BUFSRV_SYMBOL(cuStreamGetCtx));
   find(d.stream_write_value, BUFSRV_SYMBOL(cuStreamWriteValue32));
+  find(d.mem_create, BUFSRV_SYMBOL(cuMemCreate));
+  find(d.mem_release, BUFSRV_SYMBOL(cuMemRelease));
+  find(d.mem_export, BUFSRV_SYMBOL(cuMemExportToShareableHandle));
+  find(d.mem_import, BUFSRV_SYMBOL(cuMemImportFromShareableHandle));
+  find(d.mem_reserve, BUFSRV_SYMBOL(cuMemAddressReserve));
+  find(d.mem_free_address, BUFSRV_SYMBOL(cuMemAddressFree));
+  find(d.mem_map, BUFSRV_SYMBOL(cuMemMap));
+  find(d.mem_unmap, BUFSRV_SYMBOL(cuMemUnmap));
+  find(d.mem_set_access, BUFSRV_SYMBOL(cuMemSetAccess));
   find(d.pointer_get_attributes, BUFSRV_SYMBOL(cuPointerGetAttributes));
   find(d.exchange_capture_mode, BUFSRV_SYMBOL(cuThreadExchangeStreamCaptureMode));
   int version = 0;

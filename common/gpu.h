@@ -30,6 +30,15 @@ struct Driver {
   decltype(&cuCtxSynchronize) ctx_synchronize;
   decltype(&cuStreamGetCtx) stream_get_ctx;
   decltype(&cuStreamWriteValue32) stream_write_value;
+  decltype(&cuMemCreate) mem_create;
+  decltype(&cuMemRelease) mem_release;
+  decltype(&cuMemExportToShareableHandle) mem_export;
+  decltype(&cuMemImportFromShareableHandle) mem_import;
+  decltype(&cuMemAddressReserve) mem_reserve;
+  decltype(&cuMemAddressFree) mem_free_address;
+  decltype(&cuMemMap) mem_map;
+  decltype(&cuMemUnmap) mem_unmap;
+  decltype(&cuMemSetAccess) mem_set_access;
   decltype(&cuPointerGetAttributes) pointer_get_attributes;
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 };

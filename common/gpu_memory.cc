@@ -46,6 +46,10 @@ class GpuSource final : public MemorySource {
     return region;
   }
 
+  absl::StatusOr<std::unique_ptr<Region>> AllocateDurable(int64_t bytes) override {
+    return AllocateVmmMemory(index_, bytes);
+  }
+
   int64_t DefaultLimit() override {
     size_t total = 0;
     gpu::driver().device_total_mem(&total, index_);

@@ -66,6 +66,11 @@ class HostSource final : public MemorySource {
 
 std::unique_ptr<MemorySource> HostMemory() { return std::make_unique<HostSource>(); }
 
+absl::StatusOr<std::unique_ptr<Region>> AdoptHostMemory(Fd descriptor, int64_t bytes) {
+  const int number = descriptor.get();
+  return HostRegion::Map(number, bytes, std::move(descriptor));
+}
+
 absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes) {
   return HostRegion::Map(descriptor.get(), bytes, Fd());
 }

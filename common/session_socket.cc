@@ -4,27 +4,13 @@
 
 #include <array>
 #include <cerrno>
-#include <cstring>
 
+#include "common/envelope.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace bufsrv {
 namespace {
-
-// A message header with room for one descriptor.
-struct Envelope {
-  Envelope(char* bytes, size_t size) : payload{bytes, size} {
-    header.msg_iov = &payload;
-    header.msg_iovlen = 1;
-    header.msg_control = control.data();
-    header.msg_controllen = CMSG_LEN(sizeof(int));
-  }
-
-  iovec payload;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
-  msghdr header = {};
-};
 
 absl::StatusOr<Fd> Open(const Address& address, int (*attach)(int, const sockaddr*, socklen_t)) {
   sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = {}};
@@ -78,16 +64,8 @@ bool SessionSocket::Send(const v1::SessionMessage& message, Fd descriptor) {
 bool SessionSocket::Flush() {
   absl::MutexLock lock(&mutex_);
   for (; !outbox_.empty(); outbox_.pop_front()) {
-    Packet& packet = outbox_.front();
-    Envelope envelope(packet.bytes.data(), packet.bytes.size());
-    if (const int descriptor = packet.descriptor.get(); descriptor >= 0) {
-      const cmsghdr rights = {CMSG_LEN(sizeof descriptor), SOL_SOCKET, SCM_RIGHTS};
-      std::memcpy(envelope.control.data(), &rights, sizeof rights);
-      std::memcpy(envelope.control.data() + CMSG_LEN(0), &descriptor, sizeof descriptor);
-    } else {
-      envelope.header.msg_controllen = 0;
-    }
-    if (sendmsg(fd(), &envelope.header, MSG_NOSIGNAL) >= 0) continue;
+    const Packet& packet = outbox_.front();
+    if (SendWith(fd(), packet.bytes, packet.descriptor.get()) >= 0) continue;
     if (errno == EAGAIN || errno == EINTR) return false;
     // Skipping a message would leave the peer waiting for it, so the session ends.
     if (errno != EPIPE && errno != ECONNRESET) shutdown(fd(), SHUT_RDWR);
@@ -97,22 +75,13 @@ bool SessionSocket::Flush() {
 
 absl::StatusOr<bool> SessionSocket::Receive(v1::SessionMessage& message, Fd& descriptor) const {
   std::array<char, kMaxPacketBytes> bytes;
-  Envelope envelope(bytes.data(), bytes.size());
-  ssize_t size = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  ssize_t size = ReceiveWith(fd(), bytes, descriptor);
   // A peer that closes with messages unread causes one reset, ahead of what it had sent.
-  if (size < 0 && errno == ECONNRESET) size = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  if (size < 0 && errno == ECONNRESET) size = ReceiveWith(fd(), bytes, descriptor);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return false;
   if (size <= 0) return Unavailable("the peer closed the session");
 
-  int received = -1;
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
-      rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
-      rights->cmsg_len >= CMSG_LEN(sizeof received)) {
-    std::memcpy(&received, CMSG_DATA(rights), sizeof received);
-  }
-  descriptor = Fd(received);
-  if ((envelope.header.msg_flags & MSG_TRUNC) != 0 ||
-      !message.ParseFromArray(bytes.data(), static_cast<int>(size))) {
+  if (!message.ParseFromArray(bytes.data(), static_cast<int>(size))) {
     return Unavailable("the peer sent a malformed session message");
   }
   return true;

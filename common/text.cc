@@ -100,6 +100,8 @@ std::string Quote(absl::string_view text) {
   return absl::StrCat("'", Printable(text), rest.empty() ? "'" : "...'");
 }
 
+std::string QuotePath(absl::string_view path) { return absl::StrCat("'", Printable(path), "'"); }
+
 std::string FormatBytes(int64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   const char* unit = "KMGTPE";

@@ -25,6 +25,8 @@ absl::Status CheckMetadata(const Metadata& metadata, size_t limit = kMaxMetadata
 std::string Printable(absl::string_view text);
 // Printable, shortened if long, and in quotes: for messages.
 std::string Quote(absl::string_view text);
+// The same, but whole: a path's end matters most.
+std::string QuotePath(absl::string_view path);
 
 // "512 B", "1.5 GiB".
 std::string FormatBytes(int64_t bytes);

@@ -6,6 +6,11 @@
 #include "common/status.h"
 
 namespace bufsrv {
+namespace {
+
+constexpr size_t kPageEntries = 2000;  // under gRPC's default of 4 MiB, whatever the keys
+
+}  // namespace
 
 void ToWire(const Layout& layout, v1::Layout& out) {
   out.set_dtype(DTypeName(layout.dtype()));
@@ -25,6 +30,27 @@ absl::StatusOr<Layout> FromWire(const v1::Layout& layout) {
   }
   ASSIGN_OR_RETURN(const Layout dense, Layout::Contiguous(dtype, layout.shape()));
   return Layout::Strided(dtype, dense.shape(), dense.strides(), offset);
+}
+
+size_t CountPages(const Contents& contents) { return contents.entries().size() / kPageEntries + 1; }
+
+void ToWire(const Contents& contents, size_t page, v1::Contents& out) {
+  for (const auto& [key, layout] :
+       absl::MakeSpan(contents.entries()).subspan(page * kPageEntries, kPageEntries)) {
+    v1::Contents::Entry& entry = *out.add_entries();
+    entry.set_key(key);
+    ToWire(layout, *entry.mutable_layout());
+  }
+}
+
+absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries) {
+  RETURN_IF_ERROR(CheckArrayCount(entries.size() + page.entries_size()));
+  for (const v1::Contents::Entry& entry : page.entries()) {
+    absl::StatusOr<Layout> layout = FromWire(entry.layout());
+    if (!layout.ok()) return Annotate(Quote(entry.key()), layout.status());
+    entries.push_back({entry.key(), *std::move(layout)});
+  }
+  return absl::OkStatus();
 }
 
 void ToWire(const Conversion& conversion, v1::Conversion& out) {

@@ -11,6 +11,7 @@
 #include "bufsrv/layout.h"
 #include "bufsrv/mode.h"
 #include "bufsrv/v1/bufsrv.pb.h"
+#include "common/contents.h"
 #include "common/text.h"
 
 namespace bufsrv {
@@ -21,6 +22,11 @@ inline constexpr int kMaxStackSources = 65536;
 
 void ToWire(const Layout& layout, v1::Layout& out);
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
+
+// A bundle's table goes in pages, of which there is at least one.
+size_t CountPages(const Contents& contents);
+void ToWire(const Contents& contents, size_t page, v1::Contents& out);
+absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries);
 
 void ToWire(const Conversion& conversion, v1::Conversion& out);
 absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion);

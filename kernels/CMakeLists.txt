@@ -1,7 +1,7 @@
 add_library(bufsrv_kernels STATIC
-  copy.cc cpu.cc cpu_batch.cc loop.cc parallel.cc problem.cc transfer.cc
+  copy.cc cpu.cc cpu_batch.cc ingest.cc loop.cc parallel.cc problem.cc transfer.cc
   gpu/lane.cc gpu/plan.cc gpu/run.cc gpu/tile_plan.cc
-  gpu/element_kernel.cu gpu/row_kernel.cu gpu/tile_kernel.cu)
+  gpu/batch_kernel.cu gpu/element_kernel.cu gpu/row_kernel.cu gpu/tile_kernel.cu)
 target_link_libraries(bufsrv_kernels PUBLIC bufsrv_base)
 
 # Neither changes a result. Without them the compiler does not vectorize a comparison or a rounding.

@@ -131,6 +131,21 @@ absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const 
   return absl::OkStatus();
 }
 
+absl::Status CopyEach(absl::Span<const Pair> pairs) {
+  std::vector<Problem> within_gpu;
+  for (const auto& [src, dst] : pairs) {
+    ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
+    if (src.device == dst.device && dst.device.is_gpu() && problem.elements() > 0) {
+      within_gpu.push_back(std::move(problem));
+    } else {
+      RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
+    }
+  }
+  if (within_gpu.empty()) return absl::OkStatus();
+  return Lane::Run(pairs.front().dst.device.index(),
+                   [&](Lane& lane) { return EnqueueEach(lane.queue(), within_gpu); });
+}
+
 absl::Status Zero(std::byte* data, int64_t bytes, Device device) {
   if (!device.is_gpu()) {
     std::fill_n(data, bytes, std::byte{0});

@@ -34,6 +34,14 @@ absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversi
 // and strides. No source overlaps `dst`. Returns when the work is done.
 absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const Conversion& how);
 
+// Casts each source to its destination. Those are all on one device, and overlap nothing. Plain
+// copies within a GPU share one launch. Returns when the work is done.
+struct Pair {
+  Operand src;
+  Operand dst;
+};
+absl::Status CopyEach(absl::Span<const Pair> pairs);
+
 // Returns when the work is done.
 absl::Status Zero(std::byte* data, int64_t bytes, Device device);
 

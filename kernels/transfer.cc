@@ -115,6 +115,24 @@ absl::Status HostToGpu(Problem problem, int gpu) {
   return Pipeline(std::move(problem), &Dim::src, gpu, worker);
 }
 
+absl::Status StagesToGpu(int64_t count, int gpu,
+                         absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage) {
+  Tasks tasks(count);
+  return tasks.Run([&] {
+    return Lane::Run(gpu, [&](Lane& lane) -> absl::Status {
+      ASSIGN_OR_RETURN(Lane::Stages stages, lane.stages());
+      while (const auto task = tasks.Take()) {
+        std::swap(stages[0], stages[1]);
+        RETURN_IF_ERROR(Await(stages[0]));
+        ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
+        RETURN_IF_ERROR(Land(lane.queue(), problem));
+        RETURN_IF_ERROR(Record(lane, stages[0]));
+      }
+      return absl::OkStatus();
+    });
+  });
+}
+
 absl::Status GpuToHost(Problem problem, int gpu) {
   const bool convert_first = ItemSize(problem.to) <= ItemSize(problem.from);
   if (auto done = CrossDirectly(problem, &Dim::dst, gpu, convert_first)) return *std::move(done);

@@ -18,3 +18,5 @@ endfunction()
 bufsrv_proto_library(bufsrv_proto bufsrv/v1/bufsrv bufsrv/v1/session)
 # For the daemon alone: a client's program may have a copy of its own.
 bufsrv_proto_library(bufsrv_health_proto grpc/health/v1/health)
+bufsrv_proto_library(bufsrv_keeper_proto keeper/keeper)
+target_link_libraries(bufsrv_keeper_proto PUBLIC bufsrv_proto)

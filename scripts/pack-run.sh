@@ -30,7 +30,7 @@ for name in "$@"; do
       done
       ;;
     bench)
-      for program in sharing channels conversions calls cpu; do step python3 bench/$program.py; done
+      for program in sharing channels weights conversions calls cpu; do step python3 bench/$program.py; done
       ;;
     *)
       echo "unknown step: $name" >&2

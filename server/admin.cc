@@ -1,5 +1,7 @@
 #include "server/admin.h"
 
+#include <poll.h>
+
 #include <iostream>
 #include <vector>
 
@@ -21,7 +23,10 @@ using Stub = v1::BufferService::Stub;
 
 // The session socket's errors say what is wrong; gRPC's would not.
 absl::StatusOr<std::unique_ptr<Stub>> Dial(const Address& address) {
-  RETURN_IF_ERROR(SessionSocket::Connect(address).status());
+  ASSIGN_OR_RETURN(const Fd session, SessionSocket::Connect(address));
+  // A daemon that is starting, or starting again, sends its welcome when it is ready.
+  pollfd welcome = {session.get(), POLLIN, 0};
+  poll(&welcome, 1, static_cast<int>(absl::ToInt64Milliseconds(kPatience)));
   return v1::BufferService::NewStub(OpenChannel(address));
 }
 

@@ -36,49 +36,67 @@ Allocator::Shelf& Allocator::ShelfOf(Device device) {
 }
 
 absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const Layout& layout,
-                                                           const Patience& patience) {
+                                                           const Patience& patience,
+                                                           Traits traits) {
   const int64_t size = RoundUpToAlignment(layout.nbytes());
   absl::MutexLock lock(&mutex_);
-  Shelf& shelf = ShelfOf(device);
   Extent extent;
   if (size > 0) {
-    ASSIGN_OR_RETURN(extent, Take(shelf, size, patience));
+    ASSIGN_OR_RETURN(extent, Take(ShelfOf(device), size, traits.durable, patience));
   }
-  ++shelf.usage.buffers;
-  shelf.usage.used_bytes += size;
-  std::shared_ptr<Block> block(new Block{counter_.Next(), device, layout, extent},
-                               [this](const Block* gone) {
-                                 Return(*gone);
-                                 delete gone;
-                               });
-  blocks_[block->id] = block;
-  return block;
+  return Track(new Block{counter_.Next(), device, layout, extent, std::move(traits)});
 }
 
-absl::StatusOr<Extent> Allocator::TryTake(Shelf& shelf, int64_t size) {
-  if (const std::optional<Extent> extent = shelf.pool.Take(size)) return *extent;
+std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout& layout,
+                                        Traits traits, std::unique_ptr<Allocation> allocation) {
+  absl::MutexLock lock(&mutex_);
+  Extent extent;
+  if (Shelf& shelf = ShelfOf(device); allocation != nullptr) {
+    shelf.usage.reserved_bytes += allocation->size;
+    extent = shelf.pool.Add(std::move(allocation), RoundUpToAlignment(layout.nbytes()));
+  }
+  return Track(new Block{id, device, layout, extent, std::move(traits)});
+}
+
+std::shared_ptr<Block> Allocator::Track(Block* block) {
+  Usage& usage = ShelfOf(block->device).usage;
+  ++usage.buffers;
+  usage.used_bytes += block->extent.size;
+  std::shared_ptr<Block> shared(block, [this](const Block* gone) {
+    Return(*gone);
+    delete gone;
+  });
+  blocks_[block->id] = shared;
+  return shared;
+}
+
+absl::StatusOr<Extent> Allocator::TryTake(Shelf& shelf, int64_t size, bool durable) {
+  if (const auto extent = durable ? std::nullopt : shelf.pool.Take(size)) return *extent;
   const int64_t needed = Pool::AllocationSizeFor(size);
   if (shelf.usage.reserved_bytes + needed > shelf.usage.limit_bytes) {
     return absl::ResourceExhaustedError("that would pass the limit (see --memory-limit)");
   }
   shelf.usage.reserved_bytes += needed;
   mutex_.Unlock();
-  absl::StatusOr<std::unique_ptr<Region>> region = shelf.source->Allocate(needed);
+  absl::StatusOr<std::unique_ptr<Region>> region =
+      durable ? shelf.source->AllocateDurable(needed) : shelf.source->Allocate(needed);
   mutex_.Lock();
   if (!region.ok()) {
     shelf.usage.reserved_bytes -= needed;
     return region.status();
   }
-  const Extent extent = shelf.pool.Add(
-      std::make_unique<Allocation>(Allocation{counter_.Next(), needed, *std::move(region)}), size);
+  const Extent extent = shelf.pool.Add(std::make_unique<Allocation>(Allocation{
+                                           counter_.Next(), needed, *std::move(region), durable}),
+                                       size);
   Schedule(shelf);
   return extent;
 }
 
-absl::StatusOr<Extent> Allocator::Take(Shelf& shelf, int64_t size, const Patience& patience) {
+absl::StatusOr<Extent> Allocator::Take(Shelf& shelf, int64_t size, bool durable,
+                                       const Patience& patience) {
   const bool could_fit = Pool::AllocationSizeFor(size) <= shelf.usage.limit_bytes;
   const absl::Time start = absl::Now();
-  absl::StatusOr<Extent> extent = TryTake(shelf, size);
+  absl::StatusOr<Extent> extent = TryTake(shelf, size, durable);
   while (absl::IsResourceExhausted(extent.status()) && could_fit && !patience.cancelled()) {
     const bool more_is_coming =
         shelf.leaving > 0 || shelf.pool.OldestIdle() != absl::InfiniteFuture();
@@ -93,7 +111,7 @@ absl::StatusOr<Extent> Allocator::Take(Shelf& shelf, int64_t size, const Patienc
     // Nothing tells us when another program frees memory, or when the caller gives up.
     room_changed_.WaitWithDeadline(&mutex_,
                                    std::min(deadline, absl::Now() + absl::Milliseconds(50)));
-    extent = TryTake(shelf, size);
+    extent = TryTake(shelf, size, durable);
   }
   if (!absl::IsResourceExhausted(extent.status())) return extent;
 

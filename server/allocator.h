@@ -17,6 +17,12 @@
 
 namespace bufsrv::server {
 
+// What sets a buffer apart from a plain one.
+struct Traits {
+  bool durable = false;
+  std::shared_ptr<const Contents> contents = nullptr;  // of a bundle
+};
+
 // The memory of one buffer. It goes back to the pool with its last reference.
 struct Block {
   std::byte* data() const {
@@ -28,6 +34,7 @@ struct Block {
   const Device device;
   const Layout layout;  // as it was made: C order
   const Extent extent;  // with no allocation if there are no bytes
+  const Traits traits;
   // Set when a holder dies, since its kernels may outlive it.
   std::atomic<bool> retire = false;
 };
@@ -69,7 +76,10 @@ class Allocator {
 
   // ResourceExhausted if there is no room, or DeadlineExceeded if it waited for some.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
-                                                  const Patience& patience);
+                                                  const Patience& patience, Traits traits = {});
+  // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
+  std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout, Traits traits,
+                               std::unique_ptr<Allocation> allocation);
   // Null if the block is gone.
   std::shared_ptr<Block> Find(uint64_t id);
   Usage UsageOf(Device device);
@@ -95,9 +105,11 @@ class Allocator {
   };
 
   Shelf& ShelfOf(Device device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Extent> TryTake(Shelf& shelf, int64_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Extent> Take(Shelf& shelf, int64_t size, const Patience& patience)
+  absl::StatusOr<Extent> TryTake(Shelf& shelf, int64_t size, bool durable)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Extent> Take(Shelf& shelf, int64_t size, bool durable, const Patience& patience)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Block> Track(Block* block) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Return(const Block& block);
   // Wakes the janitor if an idle allocation is due before it would wake by itself.
   void Schedule(const Shelf& shelf) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

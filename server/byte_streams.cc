@@ -1,5 +1,6 @@
 #include "server/byte_streams.h"
 
+#include "common/chunks.h"
 #include "common/status.h"
 
 namespace bufsrv::server {
@@ -11,24 +12,13 @@ kernels::Operand InString(std::string& bytes, const Layout& layout) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(misc-no-recursion): at most kMaxRank deep.
 absl::Status ReadBytes(Store& store, const View& view, absl::FunctionRef<bool(std::string)> send) {
-  constexpr int64_t kChunkBytes = 1 << 20;
-  const Layout& layout = view.layout;
-  if (layout.nbytes() <= kChunkBytes) {
-    ASSIGN_OR_RETURN(const Layout dense, Layout::Contiguous(layout.dtype(), layout.shape()));
-    std::string bytes(layout.nbytes(), '\0');
-    RETURN_IF_ERROR(store.Copy(AsOperand(view), InString(bytes, dense), {}));
+  return ForEachChunk(view.layout, 1 << 20, [&](const Layout& chunk) -> absl::Status {
+    ASSIGN_OR_RETURN(const Layout dense, Layout::Contiguous(chunk.dtype(), chunk.shape()));
+    std::string bytes(chunk.nbytes(), '\0');
+    RETURN_IF_ERROR(store.Copy(AsOperand({view.block, chunk}), InString(bytes, dense), {}));
     return send(std::move(bytes)) ? absl::OkStatus() : absl::CancelledError();
-  }
-  const int64_t rows = layout.shape()[0];
-  const int64_t step = kChunkBytes / (layout.nbytes() / rows);
-  for (int64_t row = 0; row < rows; row += std::max<int64_t>(step, 1)) {
-    const Subscript part = step > 0 ? Subscript(Range{row, row + step}) : Subscript(row);
-    ASSIGN_OR_RETURN(Layout smaller, layout.Index({part}));
-    RETURN_IF_ERROR(ReadBytes(store, {view.block, std::move(smaller)}, send));
-  }
-  return absl::OkStatus();
+  });
 }
 
 absl::Status ByteWriter::Append(std::string& bytes) {

@@ -20,14 +20,35 @@ absl::Status IsBuffer(const std::string& name) {
 
 }  // namespace
 
-absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata) {
+absl::Status Catalog::Record(const std::string& name, const Entry* entry) {
+  if (entry != nullptr && entry->view.block->traits.durable) return journal_(name, entry);
+  mutex_.Lock();
+  const auto old = entries_.find(name);
+  const bool was_durable = old != entries_.end() && old->second->view.block->traits.durable;
+  mutex_.Unlock();
+  return was_durable ? journal_(name, nullptr) : absl::OkStatus();
+}
+
+void Catalog::Restore(Entry entry) {
+  const auto restored = std::make_shared<const Entry>(std::move(entry));
+  absl::MutexLock lock(&mutex_);
+  entries_[restored->name] = restored;
+}
+
+absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata,
+                                          std::string origin) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckMetadata(metadata));
-  absl::MutexLock lock(&mutex_);
-  if (channels_.contains(name)) return IsChannel(name);
+  if (origin.size() > 1 << 20)
+    return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
+  absl::MutexLock changing(&changes_mutex_);
+  if (absl::MutexLock lock(&mutex_); channels_.contains(name)) return IsChannel(name);
   auto entry = std::make_shared<const Entry>(
-      Entry{std::move(view), name, counter_.Next(), std::move(metadata)});
-  entries_[name] = entry;
+      Entry{std::move(view), name, counter_.Next(), std::move(metadata), std::move(origin)});
+  RETURN_IF_ERROR(Record(name, entry.get()));
+  EntryPtr old;  // A large bundle takes a while to destroy, so that comes after the lock.
+  absl::MutexLock lock(&mutex_);
+  old = std::exchange(entries_[name], entry);
   for (auto watcher = watchers_.lower_bound({name, 0});
        watcher != watchers_.end() && watcher->first.first == name;) {
     const bool satisfied = entry->version > watcher->second.newer_than;
@@ -47,6 +68,8 @@ absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
 
 absl::Status Catalog::Delete(const std::string& name) {
   RETURN_IF_ERROR(CheckName(name));
+  absl::MutexLock changing(&changes_mutex_);
+  RETURN_IF_ERROR(Record(name, nullptr));
   absl::MutexLock lock(&mutex_);
   return entries_.erase(name) > 0 ? absl::OkStatus() : NoSuchName(name);
 }
@@ -69,6 +92,7 @@ absl::Status Catalog::CheckNoBuffer(const std::string& name) {
 }
 
 absl::Status Catalog::ReserveForChannel(const std::string& name) {
+  absl::MutexLock changing(&changes_mutex_);
   absl::MutexLock lock(&mutex_);
   if (entries_.contains(name)) return IsBuffer(name);
   channels_.insert(name);

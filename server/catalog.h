@@ -20,6 +20,7 @@ namespace bufsrv::server {
 struct View {
   std::shared_ptr<Block> block;
   Layout layout;
+  bool is_bundle = false;  // It is all of a block that has contents.
 };
 
 // One version of a name.
@@ -28,15 +29,23 @@ struct Entry {
   std::string name;
   uint64_t version;
   Metadata metadata;
+  std::string origin = {};  // see PublishRequest
 };
 using EntryPtr = std::shared_ptr<const Entry>;
 
 // Thread-safe.
 class Catalog {
  public:
-  explicit Catalog(Counter& counter) : counter_(counter) {}
+  // Hears of each change to a durable name before anyone else can: its new entry, or null if it no
+  // longer has a durable one. A failure prevents the change.
+  using Journal = std::function<absl::Status(const std::string& name, const Entry* entry)>;
 
-  absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata);
+  Catalog(Counter& counter, Journal journal) : counter_(counter), journal_(std::move(journal)) {}
+
+  absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata,
+                                   std::string origin = {});
+  // Puts back an entry from before a restart.
+  void Restore(Entry entry);
   absl::StatusOr<EntryPtr> Find(const std::string& name);
   absl::Status Delete(const std::string& name);
   // Up to `limit` entries with the prefix, whose names come after `after`.
@@ -59,7 +68,14 @@ class Catalog {
     std::function<void(EntryPtr)> ready;
   };
 
+  // Tells the journal, if it has to know.
+  absl::Status Record(const std::string& name, const Entry* entry)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changes_mutex_) ABSL_LOCKS_EXCLUDED(mutex_);
+
   Counter& counter_;
+  const Journal journal_;
+  // Held through each change, so that the journal has them in order and readers never wait for it.
+  absl::Mutex changes_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   absl::Mutex mutex_;
   absl::btree_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> channels_ ABSL_GUARDED_BY(mutex_);

@@ -23,6 +23,9 @@ uint64_t Holds::OpenSession(int pid) {
 size_t Holds::EndSession(uint64_t session) {
   mutex_.Lock();
   const auto ended = sessions_.extract(session);
+  if (!ended.empty()) {
+    for (const auto& [id, name] : ended.mapped().claims) claimed_.erase(name);
+  }
   mutex_.Unlock();
   if (ended.empty()) return 0;
   for (const auto& [id, block] : ended.mapped().holds) block->retire = true;
@@ -39,7 +42,8 @@ absl::StatusOr<Holds::Session*> Holds::FindUnused(const Holder& holder) {
   const auto found = sessions_.find(holder.session);
   if (found == sessions_.end()) return Ended(holder.session);
   Session& session = found->second;
-  if (session.abandoned.erase(holder.hold) > 0 || session.holds.contains(holder.hold)) {
+  if (session.abandoned.erase(holder.hold) > 0 || session.holds.contains(holder.hold) ||
+      session.claims.contains(holder.hold)) {
     return Invalid("hold id ", holder.hold, " has been used before");
   }
   return &session;
@@ -59,10 +63,22 @@ absl::Status Holds::Grant(const Holder& holder, const std::shared_ptr<Block>& bl
   return absl::OkStatus();
 }
 
+absl::StatusOr<bool> Holds::Claim(const Holder& holder, const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(Session* const session, FindUnused(holder));
+  if (!claimed_.insert(name).second) return false;
+  session->claims.emplace(holder.hold, name);
+  return true;
+}
+
 void Holds::Release(const Holder& holder) {
   absl::MutexLock lock(&mutex_);
   const auto found = sessions_.find(holder.session);
   if (found == sessions_.end() || found->second.holds.erase(holder.hold) > 0) return;
+  if (const auto claim = found->second.claims.extract(holder.hold)) {
+    claimed_.erase(claim.mapped());
+    return;
+  }
   // Most abandoned requests never come to a grant, so only the newest are remembered.
   constexpr size_t kRemembered = 1024;
   absl::btree_set<uint64_t>& abandoned = found->second.abandoned;
@@ -75,7 +91,7 @@ Fd Holds::DescriptorOf(const Holder& holder) {
   const auto session = sessions_.find(holder.session);
   if (session == sessions_.end()) return {};
   const auto hold = session->second.holds.find(holder.hold);
-  if (hold == session->second.holds.end() || hold->second->data() == nullptr) return {};
+  if (hold == session->second.holds.end() || hold->second->extent.allocation == nullptr) return {};
   return Fd(fcntl(hold->second->extent.allocation->region->descriptor(), F_DUPFD_CLOEXEC, 0));
 }
 

@@ -35,10 +35,12 @@ class Holds {
   absl::StatusOr<int> PidOfUnused(const Holder& holder);
 
   absl::Status Grant(const Holder& holder, const std::shared_ptr<Block>& block);
+  // Makes the hold id stand for a claim on the name. False while another does.
+  absl::StatusOr<bool> Claim(const Holder& holder, const std::string& name);
   // May come before the grant, from a client that gave up on its request. That grant then fails.
   void Release(const Holder& holder);
 
-  // A copy of the memfd that the held buffer lies in. Invalid if there is none.
+  // A copy of the descriptor of the held buffer's allocation. Invalid if there is none.
   Fd DescriptorOf(const Holder& holder);
 
   void ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit);
@@ -52,6 +54,7 @@ class Holds {
   struct Session {
     int pid = 0;
     absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> holds;
+    absl::flat_hash_map<uint64_t, std::string> claims;
     absl::btree_set<uint64_t> abandoned;
   };
 
@@ -61,6 +64,7 @@ class Holds {
   Counter& counter_;
   absl::Mutex mutex_;
   absl::flat_hash_map<uint64_t, Session> sessions_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<std::string> claimed_ ABSL_GUARDED_BY(mutex_);
   uint64_t newest_session_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -40,17 +40,21 @@ absl::Status Add(const v1::ListResponse::Entry& entry, Json& list, Table& table)
   const std::string device = LocalDeviceName(entry.device());
   list.push_back({
       {"name", entry.name()},
-      {"kind", "buffer"},
+      {"kind", entry.has_arrays() ? "bundle" : "buffer"},
       {"shape", std::vector(layout.shape().begin(), layout.shape().end())},
       {"dtype", DTypeName(layout.dtype())},
       {"device", device},
       {"nbytes", layout.nbytes()},
       {"version", entry.version()},
+      {"durable", entry.durable()},
       {"holders", std::vector(entry.holders().begin(), entry.holders().end())},
   });
-  table.push_back({device, DTypeName(layout.dtype()), FormatDims(layout.shape()),
-                   FormatBytes(layout.nbytes()), absl::StrCat(entry.version()),
-                   FormatPids(entry.holders()), entry.name()});
+  if (entry.has_arrays()) list.back()["arrays"] = entry.arrays();
+  table.push_back(
+      {device, entry.has_arrays() ? "bundle" : DTypeName(layout.dtype()),
+       entry.has_arrays() ? absl::StrCat(entry.arrays(), " arrays") : FormatDims(layout.shape()),
+       FormatBytes(layout.nbytes()), absl::StrCat(entry.version()), entry.durable() ? "yes" : "no",
+       FormatPids(entry.holders()), entry.name()});
   return absl::OkStatus();
 }
 
@@ -111,7 +115,7 @@ absl::Status Add(const v1::Channel& channel, Json& list, Table& table) {
 absl::StatusOr<std::string> FormatListing(std::span<const v1::ListResponse> pages,
                                           std::span<const v1::Channel> channels, bool json) {
   Json list = Json::array();
-  Table buffers = {{"DEVICE", "DTYPE", "SHAPE", "SIZE", "VERSION", "HOLDERS", "NAME"}};
+  Table buffers = {{"DEVICE", "DTYPE", "SHAPE", "SIZE", "VERSION", "DURABLE", "HOLDERS", "NAME"}};
   Table streams = {{"DEVICE", "MODE", "SIZE", "DEPTH", "WRITERS", "READERS", "SLOWEST", "CHANNEL"}};
   for (const v1::ListResponse& page : pages) {
     for (const auto& entry : page.entries()) RETURN_IF_ERROR(Add(entry, list, buffers));

@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/admin.h"
+#include "server/file_commands.h"
 #include "server/serve.h"
 
 namespace bufsrv::server {
@@ -80,12 +81,23 @@ int Main(int argc, char** argv) {
   ServeOptions options;
   CLI::App& serve = add_command("serve", "Run the daemon");
   AddServeFlags(serve, options);
-  const CLI::App& stop = add_command("stop", "Stop the daemon. Every buffer is lost");
+  const CLI::App& stop =
+      add_command("stop", "Stop the daemon. Every buffer is lost, durable or not");
   std::string prefix;
   bool json = false;
   CLI::App& ls = add_command("ls", "List the named buffers, and the channels");
   ls.add_option("prefix", prefix, "Only names that start with this");
   ls.add_flag("--json", json, "Print JSON");
+  FileOptions file;
+  CLI::App& put = add_command("put", "Load a .npy or .safetensors file, or a model's folder");
+  CLI::App& get = add_command("get", "Write a name to a .npy or .safetensors file");
+  for (CLI::App* command : {&put, &get}) {
+    command->add_option("name", file.name, "The buffer's or bundle's name")->required();
+    command->add_option("file", file.path, "The path")->required();
+  }
+  put.add_option("--dtype", file.dtype, "Cast to this; in a bundle, only the floats");
+  put.add_option("--device", file.device, "cpu, cuda or cuda:N. Default: a GPU if there is one");
+  put.add_flag("--durable", file.durable, "Make it outlive a crash of the daemon");
 
   try {
     app.parse(argc, argv);
@@ -100,6 +112,8 @@ int Main(int argc, char** argv) {
     ASSIGN_OR_RETURN(const Address address, Address::Resolve(folder));
     if (serve.parsed()) return Serve(address, options);
     if (stop.parsed()) return StopDaemon(address);
+    if (put.parsed()) return PutFile(address, file);
+    if (get.parsed()) return GetFile(address, file);
     return PrintNames(address, prefix, json);
   }();
   if (status.ok()) return 0;

@@ -38,13 +38,23 @@ absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source) {
   return store.Resolve(read);
 }
 
+absl::StatusOr<View> ReadOperand(Store& store, const v1::Source& source) {
+  ASSIGN_OR_RETURN(View view, ReadSource(store, source));
+  if (view.is_bundle) {
+    return Invalid(source.has_name() ? Quote(source.name()) : "the source",
+                   " is a bundle; get it, and pass one of its arrays");
+  }
+  RETURN_IF_ERROR(store.Reach(view));
+  return view;
+}
+
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape) {
   ASSIGN_OR_RETURN(const DType parsed, ParseDType(dtype));
   return Layout::Contiguous(parsed, shape);
 }
 
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first) {
-  Target target;
+  Target target = {.durable = request.durable()};
   if (!request.dtype().empty()) {
     ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
   }
@@ -82,6 +92,8 @@ void Describe(const View& view, v1::Buffer& out) {
   out.set_id(block.id);
   out.set_device(NameOf(block.device));
   ToWire(view.layout, *out.mutable_layout());
+  if (view.is_bundle) out.set_arrays(block.traits.contents->entries().size());
+  out.set_durable(block.traits.durable);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);
     out.mutable_allocation()->set_size(allocation->size);
@@ -95,6 +107,16 @@ void Describe(const Entry& entry, v1::Buffer& out) {
   out.set_name(entry.name);
   out.set_version(entry.version);
   ToWire(entry.metadata, *out.mutable_metadata());
+}
+
+void Describe(const Entry& entry, v1::ListResponse::Entry& out) {
+  const Block& block = *entry.view.block;
+  out.set_name(entry.name);
+  ToWire(entry.view.layout, *out.mutable_layout());
+  out.set_device(NameOf(block.device));
+  out.set_version(entry.version);
+  if (entry.view.is_bundle) out.set_arrays(block.traits.contents->entries().size());
+  out.set_durable(block.traits.durable);
 }
 
 void Describe(const Attachment& attachment, v1::Endpoint& out) {

@@ -11,6 +11,8 @@ inline Holder ReadHolder(const v1::Holder& holder) {
   return {holder.session_id(), holder.hold_id()};
 }
 absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source);
+// The same for a conversion, which takes no bundle.
+absl::StatusOr<View> ReadOperand(Store& store, const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first);
 absl::Status CheckRingFormat(uint32_t format);
@@ -20,6 +22,7 @@ absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
 std::string NameOf(Device device);
 void Describe(const View& view, v1::Buffer& out);
 void Describe(const Entry& entry, v1::Buffer& out);
+void Describe(const Entry& entry, v1::ListResponse::Entry& out);
 void Describe(const Attachment& attachment, v1::Endpoint& out);
 void Describe(const Survey& survey, v1::SurveyResponse& out);
 void Describe(const ChannelFacts& channel, v1::Channel& out);

@@ -35,7 +35,8 @@ std::optional<Extent> Pool::Take(int64_t size) {
 Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
   // Idle allocations whose buffers the new one can take in future go early. Otherwise a stream of
   // buffers of varying size would leave one behind for each new record.
-  for (auto smaller = reusable_.lower_bound({allocation->size, 0}); smaller != reusable_.begin();) {
+  for (auto smaller = reusable_.lower_bound({allocation->size, 0});
+       !allocation->durable && smaller != reusable_.begin();) {
     if (LargestFit((--smaller)->first) < allocation->size) break;
     Allocation& outdone = *allocations_.at(smaller->second);
     if (outdone.size > kAllocationUnit) SetIdle(outdone, absl::InfinitePast());
@@ -47,7 +48,9 @@ Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
 
 Extent Pool::MoveIn(Allocation& allocation, int64_t size) {
   allocation.tenants = 1;
-  if (size <= kMaxSlabTenant) AddGap(allocation, size, allocation.size - size);
+  if (size <= kMaxSlabTenant && !allocation.durable) {
+    AddGap(allocation, size, allocation.size - size);
+  }
   return {&allocation, 0, size};
 }
 
@@ -73,8 +76,9 @@ void Pool::Return(const Extent& extent, bool retire, absl::Time now) {
   }
   while (!allocation.gaps.empty()) RemoveGap(allocation, allocation.gaps.begin()->first);
   if (allocation.tenants > 0) return;
-  if (allocation.retired_bytes == 0) reusable_.insert({allocation.size, allocation.id});
-  SetIdle(allocation, allocation.retired_bytes == 0 ? now : absl::InfinitePast());
+  const bool reusable = allocation.retired_bytes == 0 && !allocation.durable;
+  if (reusable) reusable_.insert({allocation.size, allocation.id});
+  SetIdle(allocation, reusable ? now : absl::InfinitePast());
 }
 
 std::vector<std::unique_ptr<Allocation>> Pool::RemoveIdleSince(absl::Time time) {

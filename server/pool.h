@@ -29,6 +29,8 @@ struct Allocation {
   uint64_t id;
   int64_t size;
   std::unique_ptr<Region> region;
+  // It has one tenant in its life, since after a restart nobody knows who still uses it.
+  bool durable = false;
 
   // The rest is guarded by whatever guards the pool.
   int64_t tenants = 0;

@@ -1,10 +1,6 @@
 #include "server/serve.h"
 
 #include <fcntl.h>
-#include <grpc/grpc.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/grpcpp.h>
-#include <poll.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
@@ -14,14 +10,11 @@
 #include <array>
 #include <csignal>
 
-#include "absl/time/clock.h"
+#include "common/session_socket.h"
 #include "common/status.h"
-#include "common/wire.h"
-#include "server/get_calls.h"
-#include "server/health.h"
+#include "server/keeper.h"
 #include "server/runtime_folder.h"
-#include "server/service.h"
-#include "server/session_server.h"
+#include "server/serving.h"
 
 namespace bufsrv::server {
 namespace {
@@ -47,28 +40,37 @@ absl::StatusOr<Fd> Detach() {
   return writing;
 }
 
-// Tells whoever started us that we are ready, and lets go of their output.
+// Lets go of the output of whoever started us.
+absl::Status WriteToLog(const Address& address, bool afresh) {
+  const Fd log(open(address.log_file().c_str(),
+                    O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (afresh ? O_TRUNC : 0),
+                    S_IRUSR | S_IWUSR));
+  if (log.valid() && dup2(log.get(), STDOUT_FILENO) >= 0 && dup2(log.get(), STDERR_FILENO) >= 0) {
+    return absl::OkStatus();
+  }
+  return SystemError(errno, "opening the log");
+}
+
 absl::Status ReportReady(const Address& address, const Fd& starter) {
   constexpr absl::string_view kReady = "ready\n";
-  const Fd log(open(address.log_file().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC,
-                    S_IRUSR | S_IWUSR));
-  if (!log.valid() || dup2(log.get(), STDOUT_FILENO) < 0 || dup2(log.get(), STDERR_FILENO) < 0 ||
-      (write(starter.get(), kReady.data(), kReady.size()) < 0 && errno != EPIPE)) {
-    return SystemError(errno, "opening the log");
+  RETURN_IF_ERROR(WriteToLog(address, /*afresh=*/false));
+  if (write(starter.get(), kReady.data(), kReady.size()) >= 0 || errno == EPIPE) {
+    return absl::OkStatus();
   }
-  return absl::OkStatus();
+  return SystemError(errno, "reporting that the daemon is ready");
 }
 
 // Returns the signals that stop the daemon, as a descriptor.
 Fd PrepareProcess() {
   umask(S_IRWXG | S_IRWXO);  // so that the sockets are private, whatever the folder's mode
-  // Each host allocation takes a descriptor, and each client two.
+  // Each host or durable allocation takes a descriptor, and each client two.
   if (rlimit files = {}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
   spdlog::set_default_logger(spdlog::stderr_logger_mt("bufsrv"));
 
+  std::signal(SIGCHLD, SIG_DFL);  // If our starter ignores it, a child's status would be lost.
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGTERM, SIGINT, SIGPIPE}) sigaddset(&signals, number);
@@ -77,41 +79,9 @@ Fd PrepareProcess() {
   return Fd(signalfd(-1, &signals, SFD_CLOEXEC));
 }
 
-// Returns why the daemon should stop.
-const char* AwaitStop(const Fd& signals, const ServeOptions& options, Store& store) {
-  std::array<pollfd, 2> fds = {
-      {{signals.get(), POLLIN, 0}, {options.supervised ? STDIN_FILENO : -1, POLLIN, 0}}};
-  const absl::Duration period =
-      std::clamp(options.idle_exit / 10, absl::Milliseconds(1), absl::Hours(24));
-  absl::Time busy_at = absl::Now();
-  for (uint64_t newest = 0;;) {
-    poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(period)));
-    if (fds[0].revents != 0) return "asked to";
-    if (char byte = 0; fds[1].revents != 0 && read(STDIN_FILENO, &byte, 1) <= 0) {
-      return "standard input has closed";
-    }
-    const uint64_t before = std::exchange(newest, store.holds().newest_session());
-    if (before != newest || store.holds().session_count() > 0 || !store.allocator().empty()) {
-      busy_at = absl::Now();
-    }
-    if (absl::Now() - busy_at >= options.idle_exit) return "idle";
-  }
-}
-
-void Configure(grpc::ServerBuilder& builder, const Address& address) {
-  builder.AddListeningPort(address.grpc_target(), grpc::InsecureServerCredentials());
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  // A paused client is not dead, so nothing may depend on its answering a ping.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  // Enough that a steady stream of requests starts no threads.
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
-}
-
 }  // namespace
 
-absl::Status Serve(const Address& address, ServeOptions options) {
+absl::Status Serve(const Address& address, const ServeOptions& options) {
   // Never closed: `bufsrv stop` takes the lock's release to mean that the process has gone.
   static Fd* const lock = new Fd;
   ASSIGN_OR_RETURN(*lock, ClaimFolder(address));
@@ -119,40 +89,23 @@ absl::Status Serve(const Address& address, ServeOptions options) {
   if (options.detach) {
     ASSIGN_OR_RETURN(starter, Detach());
   }
-  const Fd signals = PrepareProcess();
+  Fd signals = PrepareProcess();
+  ASSIGN_OR_RETURN(Fd listener, SessionSocket::Listen(address));
 
-  options.store.counter_file = lock->get();
-  options.store.on_gpu_failure = [](const absl::Status& status) {
-    spdlog::critical("exiting, because a CUDA context has failed: {}", status.ToString());
-    _exit(1);
+  const auto serve = [&](KeeperLink& link, KeptNames names) -> absl::Status {
+    *lock = Fd();
+    if (std::exchange(starter, Fd()).valid()) RETURN_IF_ERROR(WriteToLog(address, /*afresh=*/true));
+    return RunServingProcess(address, options,
+                             {link, std::move(names), std::move(signals), std::move(listener)});
   };
-  Store store(options.store);
-  SessionServer sessions(store);
-  Service service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
-
-  // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
-  grpc_init();
-  HealthService health;
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
-  Configure(builder, address);
-  builder.RegisterService(&service).RegisterService(&health);
-  std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
-  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server == nullptr) return Unavailable("cannot listen on ", Quote(address.grpc_socket()));
-  const GetCalls gets(service, std::move(queue), store);
-
-  // Last, because clients take this socket to mean that the daemon is ready.
-  absl::Status status = sessions.Start(address);
-  if (status.ok() && starter.valid()) status = ReportReady(address, std::exchange(starter, Fd()));
-  if (status.ok()) {
-    spdlog::info("bufsrv {} serves {} as pid {}", BUFSRV_VERSION, Printable(address.folder()),
-                 getpid());
-    spdlog::info("stopping: {}", AwaitStop(signals, options, store));
-  }
+  const auto on_ready = [&] {
+    return starter.valid() ? ReportReady(address, std::exchange(starter, Fd())) : absl::OkStatus();
+  };
+  absl::Status status = Keeper({address, signals.get(), options.supervised ? STDIN_FILENO : -1,
+                                listener.get(), serve, on_ready})
+                            .Run();
   RemoveSockets(address);
-  // Long enough for replies that are on their way. Then every waiting call is cancelled.
-  server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(50)));
+  unlink(address.pid_file().c_str());
   return status;
 }
 

@@ -1,4 +1,4 @@
-// `bufsrv serve`: the life of the daemon's process.
+// `bufsrv serve`: claims the folder, and sets the daemon's processes up.
 #ifndef BUFSRV_SERVER_SERVE_H_
 #define BUFSRV_SERVER_SERVE_H_
 
@@ -15,7 +15,7 @@ struct ServeOptions {
 };
 
 // Returns when the daemon has stopped. Call it before the process starts any thread.
-absl::Status Serve(const Address& address, ServeOptions options);
+absl::Status Serve(const Address& address, const ServeOptions& options);
 
 }  // namespace bufsrv::server
 

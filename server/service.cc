@@ -15,20 +15,81 @@ grpc::Status Service::Handle(absl::FunctionRef<absl::Status()> handler) {
   return ToGrpc(handler());
 }
 
+absl::Status Service::MakeBuffer(const Context& context, const v1::AllocateRequest& request,
+                                 const Layout& layout, std::shared_ptr<const Contents> contents,
+                                 v1::Buffer& response) {
+  const Holder holder = ReadHolder(request.holder());
+  ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
+  ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request.timeout_seconds()));
+  RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
+  const Patience patience = {timeout, [&] { return context.IsCancelled(); }};
+  ASSIGN_OR_RETURN(const View view, store_.Allocate(device, layout, patience,
+                                                    {request.durable(), std::move(contents)}));
+  if (request.zero()) RETURN_IF_ERROR(store_.Zero(view));
+  Describe(view, response);
+  return store_.holds().Grant(holder, view.block);
+}
+
 grpc::Status Service::Allocate(Context* context, const v1::AllocateRequest* request,
                                v1::Buffer* response) {
   return Handle([&]() -> absl::Status {
-    const Holder holder = ReadHolder(request->holder());
     ASSIGN_OR_RETURN(const Layout layout, ReadShape(request->dtype(), request->shape()));
-    ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request->device()));
-    ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request->timeout_seconds()));
-    RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
-    ASSIGN_OR_RETURN(
-        const View view,
-        store_.Allocate(device, layout, {timeout, [&] { return context->IsCancelled(); }}));
-    if (request->zero()) RETURN_IF_ERROR(store_.Zero(view));
-    Describe(view, *response);
-    return store_.holds().Grant(holder, view.block);
+    return MakeBuffer(*context, *request, layout, nullptr, *response);
+  });
+}
+
+grpc::Status Service::AllocateBundle(Context* context,
+                                     grpc::ServerReader<v1::AllocateBundleRequest>* reader,
+                                     v1::Buffer* response) {
+  return Handle([&]() -> absl::Status {
+    v1::AllocateBundleRequest request;
+    if (!reader->Read(&request) || !request.has_allocate()) {
+      return Invalid("the first message needs `allocate`");
+    }
+    const v1::AllocateRequest allocate = request.allocate();
+    std::vector<Contents::Entry> entries;
+    do {
+      RETURN_IF_ERROR(AppendPage(request.contents(), entries));
+    } while (reader->Read(&request));
+    ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
+    ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(DType::kUint8, {contents.bytes()}));
+    return MakeBuffer(*context, allocate, layout,
+                      std::make_shared<const Contents>(std::move(contents)), *response);
+  });
+}
+
+grpc::Status Service::GetContents(Context* /*context*/, const v1::Source* request,
+                                  grpc::ServerWriter<v1::Contents>* writer) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(View view, ReadSource(store_, *request));
+    if (!view.is_bundle) return Invalid("the source is not a bundle");
+    // So that a caller who stops reading holds no buffer.
+    const auto contents = std::exchange(view.block, nullptr)->traits.contents;
+    for (size_t index = 0; index < CountPages(*contents); ++index) {
+      v1::Contents page;
+      ToWire(*contents, index, page);
+      if (!writer->Write(page)) break;
+    }
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Claim(Context* /*context*/, const v1::ClaimRequest* request,
+                            v1::ClaimResponse* response) {
+  return Handle([&]() -> absl::Status {
+    // The claim first: whoever had it has published by the time that it is free.
+    ASSIGN_OR_RETURN(const bool granted,
+                     store_.holds().Claim(ReadHolder(request->holder()), request->name()));
+    const absl::StatusOr<EntryPtr> found = store_.catalog().Find(request->name());
+    if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
+    if (const EntryPtr entry = found.value_or(nullptr);
+        entry != nullptr && entry->origin == request->origin() &&
+        (entry->view.block->traits.durable || !request->durable())) {
+      response->set_version(entry->version);
+    } else if (granted) {
+      response->set_granted(true);
+    }
+    return absl::OkStatus();
   });
 }
 
@@ -36,9 +97,9 @@ grpc::Status Service::Publish(Context* /*context*/, const v1::PublishRequest* re
                               v1::PublishResponse* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(View view, ReadSource(store_, request->source()));
-    ASSIGN_OR_RETURN(
-        const EntryPtr entry,
-        store_.catalog().Publish(request->name(), std::move(view), FromWire(request->metadata())));
+    ASSIGN_OR_RETURN(const EntryPtr entry,
+                     store_.catalog().Publish(request->name(), std::move(view),
+                                              FromWire(request->metadata()), request->origin()));
     response->set_version(entry->version);
     return absl::OkStatus();
   });
@@ -61,10 +122,8 @@ grpc::Status Service::List(Context* /*context*/, const v1::ListRequest* request,
       v1::ListResponse page;
       for (const EntryPtr& entry : store_.catalog().List(request->prefix(), after, kPageEntries)) {
         v1::ListResponse::Entry& out = *page.add_entries();
-        out.set_name(after = entry->name);
-        ToWire(entry->view.layout, *out.mutable_layout());
-        out.set_device(NameOf(entry->view.block->device));
-        out.set_version(entry->version);
+        Describe(*entry, out);
+        after = entry->name;
         if (const auto pids = holders.find(entry->view.block->id); pids != holders.end()) {
           for (const int pid : pids->second) out.add_holders(pid);
         }
@@ -134,7 +193,7 @@ absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
   }
   std::vector<View> sources;
   for (const v1::Source& source : request.sources()) {
-    ASSIGN_OR_RETURN(View view, ReadSource(store_, source));
+    ASSIGN_OR_RETURN(View view, ReadOperand(store_, source));
     sources.push_back(std::move(view));
   }
   ASSIGN_OR_RETURN(const Target target, ReadTarget(request, sources.front()));
@@ -170,8 +229,8 @@ grpc::Status Service::Stack(Context* /*context*/, const v1::ConvertRequest* requ
 grpc::Status Service::Copy(Context* /*context*/, const v1::CopyRequest* request,
                            v1::CopyResponse* /*response*/) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const View src, ReadSource(store_, request->source()));
-    ASSIGN_OR_RETURN(const View dst, ReadSource(store_, request->destination()));
+    ASSIGN_OR_RETURN(const View src, ReadOperand(store_, request->source()));
+    ASSIGN_OR_RETURN(const View dst, ReadOperand(store_, request->destination()));
     ASSIGN_OR_RETURN(const Conversion how, FromWire(request->conversion()));
     return store_.Copy(AsOperand(src), AsOperand(dst), how);
   });
@@ -181,6 +240,7 @@ grpc::Status Service::Read(Context* /*context*/, const v1::ReadRequest* request,
                            grpc::ServerWriter<v1::ReadResponse>* writer) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
+    RETURN_IF_ERROR(store_.Reach(view));
     v1::ReadResponse response;
     Describe(view, *response.mutable_buffer());
     response.mutable_buffer()->clear_allocation();

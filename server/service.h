@@ -25,6 +25,13 @@ class Service final : public AsyncGets {
 
   grpc::Status Allocate(Context* context, const v1::AllocateRequest* request,
                         v1::Buffer* response) override;
+  grpc::Status AllocateBundle(Context* context,
+                              grpc::ServerReader<v1::AllocateBundleRequest>* reader,
+                              v1::Buffer* response) override;
+  grpc::Status GetContents(Context* context, const v1::Source* request,
+                           grpc::ServerWriter<v1::Contents>* writer) override;
+  grpc::Status Claim(Context* context, const v1::ClaimRequest* request,
+                     v1::ClaimResponse* response) override;
   grpc::Status Publish(Context* context, const v1::PublishRequest* request,
                        v1::PublishResponse* response) override;
   grpc::Status Delete(Context* context, const v1::DeleteRequest* request,
@@ -59,6 +66,9 @@ class Service final : public AsyncGets {
                     v1::StopResponse* response) override;
 
   grpc::Status Handle(absl::FunctionRef<absl::Status()> handler);
+  absl::Status MakeBuffer(const Context& context, const v1::AllocateRequest& request,
+                          const Layout& layout, std::shared_ptr<const Contents> contents,
+                          v1::Buffer& response);
   absl::Status MakeResult(const v1::ConvertRequest& request, bool stack, v1::Buffer& response);
 
   Store& store_;

@@ -69,9 +69,9 @@ SessionServer::~SessionServer() {
   if (thread_.joinable()) thread_.join();
 }
 
-absl::Status SessionServer::Start(const Address& address) {
+absl::Status SessionServer::Start(Fd listener) {
   absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(listener_, SessionSocket::Listen(address));
+  listener_ = std::move(listener);
   if (!stop_.valid() || !Poll(EPOLL_CTL_ADD, listener_.get(), kListener, false)) {
     return SystemError(errno, "epoll");
   }

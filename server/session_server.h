@@ -19,7 +19,7 @@ class SessionServer {
   // Ends every session.
   ~SessionServer();
 
-  absl::Status Start(const Address& address);
+  absl::Status Start(Fd listener);
   // Handles every message that has been sent so far.
   void CatchUp();
 

@@ -20,13 +20,17 @@ std::string Largest(std::vector<std::pair<int64_t, std::string>> sizes) {
   });
 }
 
+View Whole(const std::shared_ptr<Block>& block) {
+  return {block, block->layout, block->traits.contents != nullptr};
+}
+
 }  // namespace
 
 Store::Store(Options options)
     : options_(std::move(options)),
       counter_(options_.counter_file),
       allocator_(options_.memory, counter_),
-      catalog_(counter_),
+      catalog_(counter_, options_.journal),
       holds_(allocator_, counter_),
       tickets_(options_.ticket_ttl, counter_),
       channels_(catalog_, holds_, [this](Device device, const Layout& layout) {
@@ -39,7 +43,7 @@ absl::StatusOr<View> Store::Resolve(const Source& source) {
     ASSIGN_OR_RETURN(const EntryPtr entry, catalog_.Find(*name));
     view = entry->view;
   } else if (const auto block = allocator_.Find(std::get<uint64_t>(source.buffer))) {
-    view = View{block, block->layout};
+    view = Whole(block);
   } else {
     return absl::NotFoundError(
         "the buffer is gone: nothing holds it, and any reference to it has been opened before or"
@@ -52,14 +56,20 @@ absl::StatusOr<View> Store::Resolve(const Source& source) {
                      view->block->layout.nbytes());
     }
     view->layout = *source.layout;
+    view->is_bundle = false;
   }
   return *std::move(view);
 }
 
-absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout,
-                                     const Patience& patience) {
-  absl::StatusOr<std::shared_ptr<Block>> block = allocator_.Allocate(device, layout, patience);
-  if (block.ok()) return View{*std::move(block), layout};
+absl::Status Store::Reach(const View& view) {
+  const Allocation* allocation = view.block->extent.allocation;
+  return allocation != nullptr ? Watch(allocation->region->Reach()) : absl::OkStatus();
+}
+
+absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout, const Patience& patience,
+                                     Traits traits) {
+  const auto block = allocator_.Allocate(device, layout, patience, std::move(traits));
+  if (block.ok()) return Whole(*block);
   const absl::Status& status = block.status();
   if (absl::IsUnavailable(status)) return Watch(status);
   return absl::Status(status.code(), absl::StrCat(status.message(), ". ", DescribeHolders(device)));
@@ -99,7 +109,7 @@ absl::StatusOr<View> Store::AllocateResult(const View& source, absl::Span<const 
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
   RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
-  return Allocate(target.device.value_or(source.block->device), layout, {});
+  return Allocate(target.device.value_or(source.block->device), layout, {}, {target.durable});
 }
 
 absl::StatusOr<View> Store::Convert(const View& source, const Target& target,

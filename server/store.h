@@ -24,10 +24,11 @@ struct Source {
   std::optional<Layout> layout = {};
 };
 
-// What a conversion makes. Where they are not given, both come from the sources.
+// What a conversion makes. A dtype or a device that is not given comes from the sources.
 struct Target {
   std::optional<DType> dtype = {};
   std::optional<Device> device = {};
+  bool durable = false;
 };
 
 // Thread-safe.
@@ -37,6 +38,7 @@ class Store {
     Allocator::Options memory = {};
     absl::Duration ticket_ttl = absl::Minutes(10);
     int counter_file = -1;
+    Catalog::Journal journal = [](const std::string&, const Entry*) { return absl::OkStatus(); };
     // Called when a CUDA context has failed, after which nothing on that GPU can be served.
     std::function<void(const absl::Status&)> on_gpu_failure = [](const absl::Status&) {};
   };
@@ -49,11 +51,14 @@ class Store {
   Holds& holds() { return holds_; }
   Tickets& tickets() { return tickets_; }
 
-  // The only way from a request to a View, and so to a kernel.
+  // The only way from a request to a View.
   absl::StatusOr<View> Resolve(const Source& source);
+  // A View goes through this on its way to a kernel.
+  absl::Status Reach(const View& view);
 
   // `layout` is contiguous. A lack of memory names those who hold the most.
-  absl::StatusOr<View> Allocate(Device device, const Layout& layout, const Patience& patience);
+  absl::StatusOr<View> Allocate(Device device, const Layout& layout, const Patience& patience,
+                                Traits traits = {});
   absl::Status Zero(const View& view);
 
   absl::StatusOr<View> Convert(const View& source, const Target& target, const Conversion& how);

@@ -21,6 +21,7 @@ struct Keeper {
   virtual const Hold* hold() const { return nullptr; }
   virtual bool is_frame() const { return false; }
 
+  bool durable = false;
   // The work that the release follows.
   Stream release_stream;
   // Whether the address has been let out. Until then no GPU work can be queued on the memory.
@@ -37,12 +38,13 @@ struct Access {
   static Buffer MakeBuffer(Array array) { return Buffer(std::move(array)); }
   static void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata) {
     buffer.label_ = std::make_shared<Buffer::Label>(
-        Buffer::Label{std::move(name), version, std::move(metadata)});
+        Buffer::Label{std::move(name), version, std::move(metadata), buffer.keeper_->durable});
   }
 
   static Bundle MakeBundle(Buffer bytes, std::shared_ptr<const Contents> contents) {
     return {std::move(bytes), std::move(contents)};
   }
+  static const Contents& ContentsOf(const Bundle& bundle) { return *bundle.contents_; }
   static Buffer& BytesOf(Bundle& bundle) { return bundle.bytes_; }
 
   static const std::shared_ptr<Keeper>& KeeperOf(const Array& array) { return array.keeper_; }

@@ -1,10 +1,24 @@
 #include "bufsrv/bundle.h"
 
-#include "client/cpp/access.h"
+#include "client/cpp/sharing.h"
 #include "common/contents.h"
 #include "common/text.h"
 
 namespace bufsrv {
+
+absl::StatusOr<Bundle> Bundle::Open(const std::string& reference) {
+  return Annotate("opening a reference",
+                  internal::Only<Bundle>(internal::OpenReference(reference)));
+}
+
+absl::StatusOr<uint64_t> Bundle::Publish(const std::string& name, const Metadata& metadata,
+                                         Stream stream) {
+  return internal::Publish(bytes_, internal::Part::kBundle, name, metadata, stream);
+}
+
+absl::StatusOr<std::string> Bundle::Share(Stream stream) const {
+  return internal::Share(bytes_, internal::Part::kBundle, stream);
+}
 
 size_t Bundle::size() const { return contents_->entries().size(); }
 

@@ -5,21 +5,16 @@
 #include "client/cpp/channel/receiver.h"
 #include "client/cpp/channel/sender.h"
 #include "client/cpp/channel/warden.h"
-#include "client/cpp/session.h"
+#include "client/cpp/load.h"
+#include "client/cpp/put.h"
+#include "client/cpp/sharing.h"
 
 namespace bufsrv {
 namespace {
 
-using internal::Access;
 using internal::Interruption;
 using internal::Session;
 using internal::Stub;
-
-absl::StatusOr<double> TimeoutToWire(absl::Duration timeout) {
-  const double seconds = absl::ToDoubleSeconds(timeout);
-  RETURN_IF_ERROR(TimeoutFromWire(seconds).status());
-  return seconds;
-}
 
 // Fills in a source, and notes its GPU, whose default streams a call may name.
 absl::Status Describe(const Source& source, const Session& session, v1::Source& out, Device& gpu) {
@@ -29,6 +24,25 @@ absl::Status Describe(const Source& source, const Session& session, v1::Source& 
   }
   out.set_name(std::get<std::string>(source));
   return CheckName(out.name());
+}
+
+template <typename Wanted>
+absl::StatusOr<Wanted> Narrow(const std::string& name, absl::StatusOr<Stored> stored) {
+  RETURN_IF_ERROR(stored.status());
+  absl::StatusOr<Wanted> wanted = internal::Only<Wanted>(std::move(stored));
+  if (wanted.ok()) return wanted;
+  return Annotate("get: " + Quote(name), wanted.status());
+}
+
+absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
+  ASSIGN_OR_RETURN(Layout layout, FromWire(entry.layout()));
+  return Listing{entry.name(),
+                 std::move(layout),
+                 LocalDeviceName(entry.device()),
+                 entry.version(),
+                 {entry.holders().begin(), entry.holders().end()},
+                 entry.durable(),
+                 entry.has_arrays() ? std::optional<size_t>(entry.arrays()) : std::nullopt};
 }
 
 }  // namespace
@@ -58,23 +72,6 @@ class Client::Impl {
     }
   }
 
-  absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
-                                  const AllocateOptions& options, bool zero) {
-    RETURN_IF_ERROR(Layout::Contiguous(dtype, shape).status());
-    const Device device = options.device ? *options.device : Device::Current();
-    v1::AllocateRequest request;
-    ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(device));
-    ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
-    request.set_dtype(DTypeName(dtype));
-    request.mutable_shape()->Assign(shape.begin(), shape.end());
-    request.set_zero(zero);
-    request.set_timeout_seconds(timeout);
-    absl::StatusOr<Buffer> buffer = AcquireNew(session, &Stub::AsyncAllocate, request);
-    if (buffer.ok()) return buffer;
-    return Annotate(absl::StrCat(DTypeName(dtype), FormatDims(shape), " on ", device.ToString()),
-                    buffer.status());
-  }
-
   absl::StatusOr<Buffer> MakeResult(Session& session,
                                     Session::Method<v1::ConvertRequest, v1::Buffer> method,
                                     absl::Span<const Source> sources,
@@ -100,33 +97,19 @@ class Client::Impl {
     }
     ToWire(options.how, *request.mutable_conversion());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption_));
-    return AcquireNew(session, method, request);
+    request.set_durable(options.durable);
+    return session.AcquireNew([&] { return session.Acquire(method, request, interruption_); },
+                              interruption_);
   }
 
  private:
-  // Memory that the caller has let go of, but whose GPU work has yet to end, is as good as free. So
-  // a lack of memory waits for it, though not for ever: the work may depend on the caller.
-  template <typename Request>
-  absl::StatusOr<Buffer> AcquireNew(Session& session, Session::Method<Request, v1::Buffer> method,
-                                    Request& request) {
-    const bool had_pending = session.link().SendDueReleases();
-    absl::StatusOr<Buffer> buffer = session.Acquire(method, request, interruption_);
-    if (!had_pending || !absl::IsResourceExhausted(buffer.status())) return buffer;
-    const absl::Time deadline = absl::Now() + absl::Seconds(5);
-    while (session.link().SendDueReleases() && absl::Now() < deadline) {
-      RETURN_IF_ERROR(interruption_.Check());
-      absl::SleepFor(absl::Milliseconds(1));
-    }
-    return session.Acquire(method, request, interruption_);
-  }
-
   absl::StatusOr<std::shared_ptr<Session>> Attach() {
     RETURN_IF_ERROR(internal::CheckNotForked());
     if (closed_) return interruption_.Check();
     internal::Warden::Get().CatchUp();
     {
       absl::MutexLock lock(&mutex_);
-      if (session_ != nullptr && session_->link().alive()) return session_;
+      if (session_ != nullptr && session_->link().IsAliveNow()) return session_;
     }
     ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart());
     Replace(session);
@@ -177,54 +160,71 @@ void Client::Close() const { impl_->Close(); }
 absl::StatusOr<Buffer> Client::Empty(absl::Span<const int64_t> shape, DType dtype,
                                      const AllocateOptions& options) const {
   return impl_->Run("empty", [&](Session& session) {
-    return impl_->Allocate(session, shape, dtype, options, /*zero=*/false);
+    return internal::Allocate(session, shape, dtype, options, /*zero=*/false,
+                              impl_->interruption());
   });
 }
 
 absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtype,
                                      const AllocateOptions& options) const {
   return impl_->Run("zeros", [&](Session& session) {
-    return impl_->Allocate(session, shape, dtype, options, /*zero=*/true);
+    return internal::Allocate(session, shape, dtype, options, /*zero=*/true, impl_->interruption());
+  });
+}
+
+absl::StatusOr<Bundle> Client::Empty(absl::Span<const Field> fields,
+                                     const AllocateOptions& options) const {
+  return impl_->Run("empty", [&](Session& session) {
+    return internal::Allocate(session, Contents::Pack(fields), options, /*zero=*/false,
+                              impl_->interruption());
+  });
+}
+
+absl::StatusOr<Bundle> Client::Zeros(absl::Span<const Field> fields,
+                                     const AllocateOptions& options) const {
+  return impl_->Run("zeros", [&](Session& session) {
+    return internal::Allocate(session, Contents::Pack(fields), options, /*zero=*/true,
+                              impl_->interruption());
   });
 }
 
 absl::StatusOr<Buffer> Client::Put(const Array& array, const PutOptions& options) const {
-  return impl_->Run("put", [&](Session& session) -> absl::StatusOr<Buffer> {
-    RETURN_IF_ERROR(array.CheckUsable());
-    if (options.name) RETURN_IF_ERROR(CheckName(*options.name));
-    RETURN_IF_ERROR(CheckMetadata(options.metadata));
-    ASSIGN_OR_RETURN(const Layout layout,
-                     Layout::Contiguous(options.dtype.value_or(array.dtype()), array.shape()));
-    RETURN_IF_ERROR(kernels::CheckCopy(array.layout(), layout, {}));
-    const bool from_gpu = array.device().is_gpu();
-    const AllocateOptions where = {!options.device && from_gpu ? array.device() : options.device,
-                                   options.timeout};
+  return impl_->Run("put", [&](Session& session) {
+    return internal::Put(session, array, options, impl_->interruption());
+  });
+}
 
-    ASSIGN_OR_RETURN(internal::Fence written,
-                     internal::Fence::Mark(array.device(), options.stream));
-    ASSIGN_OR_RETURN(Buffer buffer, impl_->Allocate(session, layout.shape(), layout.dtype(), where,
-                                                    /*zero=*/false));
-    RETURN_IF_ERROR(written.Wait(impl_->interruption()));
-    RETURN_IF_ERROR(kernels::Copy(Access::AsOperand(array), Access::AsOperand(buffer), {}));
-    if (options.name) {
-      RETURN_IF_ERROR(internal::PublishFinished(buffer, *options.name, options.metadata,
-                                                impl_->interruption()));
-    } else {
-      Access::SetLabel(buffer, "", 0, options.metadata);
-    }
-    return buffer;
+absl::StatusOr<Bundle> Client::Put(const KeyedArrays& arrays, const PutOptions& options) const {
+  return impl_->Run("put", [&](Session& session) {
+    return internal::Put(session, arrays, options, impl_->interruption());
+  });
+}
+
+absl::StatusOr<Stored> Client::Load(const std::string& path, const std::string& name,
+                                    const LoadOptions& options) const {
+  return impl_->Run("load", [&](Session& session) {
+    return internal::Load(session, path, name, options, impl_->interruption());
   });
 }
 
 absl::StatusOr<Buffer> Client::Get(const std::string& name, const GetOptions& options) const {
-  return impl_->Run("get", [&](Session& session) -> absl::StatusOr<Buffer> {
+  return Narrow<Buffer>(name, GetEither(name, options));
+}
+
+absl::StatusOr<Bundle> Client::GetBundle(const std::string& name, const GetOptions& options) const {
+  return Narrow<Bundle>(name, GetEither(name, options));
+}
+
+absl::StatusOr<Stored> Client::GetEither(const std::string& name, const GetOptions& options) const {
+  return impl_->Run("get", [&](Session& session) -> absl::StatusOr<Stored> {
     RETURN_IF_ERROR(CheckName(name));
-    ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
+    ASSIGN_OR_RETURN(const double timeout, internal::TimeoutToWire(options.timeout));
     v1::GetRequest request;
     request.set_name(name);
     request.set_newer_than(options.newer_than);
     request.set_timeout_seconds(timeout);
-    return session.Get(std::move(request), impl_->interruption());
+    ASSIGN_OR_RETURN(Buffer buffer, session.Get(std::move(request), impl_->interruption()));
+    return internal::Complete(std::move(buffer), impl_->interruption());
   });
 }
 
@@ -242,15 +242,14 @@ absl::StatusOr<std::vector<Listing>> Client::List(const std::string& prefix) con
     if (!prefix.empty()) RETURN_IF_ERROR(CheckName(prefix));
     v1::ListRequest request;
     request.set_prefix(prefix);
-    ASSIGN_OR_RETURN(const v1::ListResponse response, session.List(request, impl_->interruption()));
+    ASSIGN_OR_RETURN(const std::vector<v1::ListResponse> pages,
+                     session.ReadAll(&Stub::AsyncList, request, impl_->interruption()));
     std::vector<Listing> listings;
-    for (const v1::ListResponse::Entry& entry : response.entries()) {
-      ASSIGN_OR_RETURN(Layout layout, FromWire(entry.layout()));
-      listings.push_back({entry.name(),
-                          std::move(layout),
-                          LocalDeviceName(entry.device()),
-                          entry.version(),
-                          {entry.holders().begin(), entry.holders().end()}});
+    for (const v1::ListResponse& page : pages) {
+      for (const v1::ListResponse::Entry& entry : page.entries()) {
+        ASSIGN_OR_RETURN(Listing listing, ReadListing(entry));
+        listings.push_back(std::move(listing));
+      }
     }
     return listings;
   });

@@ -107,17 +107,19 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
   std::shared_ptr<Region> region = SharedMappings::Get().FindOrAdd(key, nullptr);
   if (region == nullptr) {
     std::shared_ptr<Region> fresh;
-    if (device.is_gpu()) {
+    if (!allocation.ipc_handle().empty()) {
       ASSIGN_OR_RETURN(fresh, MapGpuMemory(device.index(), allocation.ipc_handle()));
-      GuardExit();
     } else {
       v1::SessionMessage message;
       message.set_map(hold);
-      ASSIGN_OR_RETURN(const Reply reply, Exchange(hold, message, interruption));
+      ASSIGN_OR_RETURN(Reply reply, Exchange(hold, message, interruption));
       if (!reply.descriptor.valid()) return NoDescriptor();
-      ASSIGN_OR_RETURN(fresh,
-                       MapHostMemory(reply.descriptor, static_cast<int64_t>(allocation.size())));
+      const auto size = static_cast<int64_t>(allocation.size());
+      ASSIGN_OR_RETURN(fresh, device.is_gpu()
+                                  ? MapVmmMemory(device.index(), std::move(reply.descriptor), size)
+                                  : MapHostMemory(reply.descriptor, size));
     }
+    if (device.is_gpu()) GuardExit();
     region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
   absl::MutexLock lock(&mutex_);
@@ -161,6 +163,11 @@ absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessa
 
 void Link::Send(const v1::SessionMessage& message, Fd descriptor) {
   if (!socket_.Send(message, std::move(descriptor))) Wake();
+}
+
+bool Link::IsAliveNow() const {
+  pollfd closed = {socket_.fd(), POLLRDHUP, 0};
+  return alive_ && poll(&closed, 1, 0) <= 0;
 }
 
 void Link::Wake() const { eventfd_write(wake_.get(), 1); }

@@ -32,6 +32,8 @@ class Link {
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
   bool alive() const { return alive_; }
+  // The same, at the cost of a system call, and without waiting for our thread to notice.
+  bool IsAliveNow() const;
 
   // Maps the allocation that a held buffer lies in, or finds it mapped.
   absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,

@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "absl/time/clock.h"
+
 namespace bufsrv::internal {
 namespace {
 
@@ -41,6 +43,12 @@ bool Call::Await() {
   return ok;
 }
 
+absl::Status Call::Outcome() const {
+  RETURN_IF_ERROR(ended_by_);
+  // gRPC may have reached the daemon's next run, whose refusal would only mislead.
+  return status.ok() || link_.IsAliveNow() ? FromGrpc(status) : DaemonGone();
+}
+
 Session::Session(Address address, std::shared_ptr<Link> link)
     : address_(std::move(address)),
       link_(std::move(link)),
@@ -75,12 +83,12 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address)
   Directory& sessions = directory();
   {
     absl::MutexLock lock(&sessions.mutex);
-    std::erase_if(sessions.kept, [](const auto& session) { return !session->link().alive(); });
+    std::erase_if(sessions.kept, [](const auto& session) { return !session->link().IsAliveNow(); });
     for (const std::shared_ptr<Session>& session : sessions.kept) {
       if (session->address().folder() == address.folder()) return session;
     }
     std::shared_ptr<Session> session = sessions.newest[address.folder()].lock();
-    if (session != nullptr && session->link().alive()) return session;
+    if (session != nullptr && session->link().IsAliveNow()) return session;
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, {}));
   absl::MutexLock lock(&sessions.mutex);
@@ -88,21 +96,40 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address)
   return session;
 }
 
-absl::StatusOr<v1::ListResponse> Session::List(const v1::ListRequest& request,
-                                               const Interruption& interruption) {
-  RETURN_IF_ERROR(link_->CatchUp(interruption));
-  Call call(*link_, interruption);
-  const auto reader = stub_->AsyncList(&call.context, request, &call.queue, &call);
-  v1::ListResponse all;
-  v1::ListResponse page;
-  while (call.Await()) {
-    all.MergeFrom(page);
-    reader->Read(&page, &call);
+absl::StatusOr<Buffer> Session::AcquireBundle(v1::AllocateRequest request, const Contents& contents,
+                                              const Interruption& interruption) {
+  const uint64_t hold = NewHold(*request.mutable_holder());
+  const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
+    RETURN_IF_ERROR(link_->CatchUp(interruption));
+    Call call(*link_, interruption);
+    v1::Buffer response;
+    const auto writer = stub_->AsyncAllocateBundle(&call.context, &response, &call.queue, &call);
+    v1::AllocateBundleRequest message;
+    *message.mutable_allocate() = std::move(request);
+    const size_t pages = CountPages(contents);
+    for (size_t page = 0; call.Await() && page < pages; ++page, message.Clear()) {
+      ToWire(contents, page, *message.mutable_contents());
+      page + 1 < pages ? writer->Write(message, &call) : writer->WriteLast(message, {}, &call);
+    }
+    writer->Finish(&call.status, &call);
+    call.Await();
+    RETURN_IF_ERROR(call.Outcome());
+    return response;
+  };
+  return Adopt(hold, ask(), interruption);
+}
+
+absl::StatusOr<Buffer> Session::AcquireNew(absl::FunctionRef<absl::StatusOr<Buffer>()> acquire,
+                                           const Interruption& interruption) {
+  const bool had_pending = link_->SendDueReleases();
+  absl::StatusOr<Buffer> buffer = acquire();
+  if (!had_pending || !absl::IsResourceExhausted(buffer.status())) return buffer;
+  const absl::Time deadline = absl::Now() + absl::Seconds(5);
+  while (link_->SendDueReleases() && absl::Now() < deadline) {
+    RETURN_IF_ERROR(interruption.Check());
+    absl::SleepFor(absl::Milliseconds(1));
   }
-  reader->Finish(&call.status, &call);
-  call.Await();
-  RETURN_IF_ERROR(call.Outcome());
-  return all;
+  return acquire();
 }
 
 uint64_t Session::NewHold(v1::Holder& holder) {
@@ -133,6 +160,7 @@ absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> re
   ASSIGN_OR_RETURN(hold->device, DeviceFromWire(facts.device()));
   ASSIGN_OR_RETURN(Layout layout, FromWire(facts.layout()));
   hold->nbytes = layout.nbytes();
+  hold->durable = facts.durable();
   if (facts.has_allocation()) {
     ASSIGN_OR_RETURN(hold->region, link_->Map(facts.allocation(), hold->device, id, interruption));
   }
@@ -158,8 +186,10 @@ Hold::~Hold() {
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {
   RETURN_IF_ERROR(buffer.CheckUsable());
   const Hold& hold = Hold::Of(buffer);
-  if (hold.session->link().daemon_id() != session.link().daemon_id()) {
-    if (!hold.session->link().alive()) return Unavailable("the buffer's daemon has stopped");
+  const bool survives =
+      hold.durable && hold.session->address().folder() == session.address().folder();
+  if (hold.session->link().daemon_id() != session.link().daemon_id() && !survives) {
+    if (!hold.session->link().IsAliveNow()) return Unavailable("the buffer's daemon has stopped");
     return Invalid("the buffer is from the daemon at ", Quote(hold.session->address().folder()),
                    "; use put to copy it to this one");
   }
@@ -168,17 +198,10 @@ absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::So
   return absl::OkStatus();
 }
 
-absl::Status PublishFinished(Buffer& buffer, const std::string& name, const Metadata& metadata,
-                             const Interruption& interruption) {
-  Session& session = *Hold::Of(buffer).session;
-  v1::PublishRequest request;
-  RETURN_IF_ERROR(DescribeSource(buffer, session, *request.mutable_source()));
-  request.set_name(name);
-  ToWire(metadata, *request.mutable_metadata());
-  ASSIGN_OR_RETURN(const v1::PublishResponse response,
-                   session.Ask(&Stub::AsyncPublish, request, interruption));
-  Access::SetLabel(buffer, name, response.version(), metadata);
-  return absl::OkStatus();
+absl::StatusOr<double> TimeoutToWire(absl::Duration timeout) {
+  const double seconds = absl::ToDoubleSeconds(timeout);
+  RETURN_IF_ERROR(TimeoutFromWire(seconds).status());
+  return seconds;
 }
 
 }  // namespace bufsrv::internal

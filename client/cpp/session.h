@@ -25,7 +25,7 @@ class Call {
   // Waits for the one operation that was started, and returns its `ok`.
   bool Await();
   // The call's outcome, once `status` has been filled in.
-  absl::Status Outcome() const { return ended_by_.ok() ? FromGrpc(status) : ended_by_; }
+  absl::Status Outcome() const;
 
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
@@ -83,8 +83,35 @@ class Session : public std::enable_shared_from_this<Session> {
   // The same for Get, by the session socket's short cut where that will do.
   absl::StatusOr<Buffer> Get(v1::GetRequest request, const Interruption& interruption);
 
-  absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request,
-                                        const Interruption& interruption);
+  // The same for a bundle that is yet to be made.
+  absl::StatusOr<Buffer> AcquireBundle(v1::AllocateRequest request, const Contents& contents,
+                                       const Interruption& interruption);
+
+  // Runs `acquire` for new memory. What the caller has let go of, but whose GPU work has yet to
+  // end, is as good as free. So a lack of memory waits for it, though not for ever: the work may
+  // depend on the caller.
+  absl::StatusOr<Buffer> AcquireNew(absl::FunctionRef<absl::StatusOr<Buffer>()> acquire,
+                                    const Interruption& interruption);
+
+  template <typename Request, typename Response>
+  using Streaming = std::unique_ptr<grpc::ClientAsyncReader<Response>> (Stub::*)(
+      grpc::ClientContext*, const Request&, grpc::CompletionQueue*, void*);
+
+  template <typename Request, typename Response>
+  absl::StatusOr<std::vector<Response>> ReadAll(Streaming<Request, Response> method,
+                                                const Request& request,
+                                                const Interruption& interruption) {
+    RETURN_IF_ERROR(link_->CatchUp(interruption));
+    Call call(*link_, interruption);
+    const auto reader = (*stub_.*method)(&call.context, request, &call.queue, &call);
+    std::vector<Response> pages;
+    while (call.Await()) reader->Read(&pages.emplace_back(), &call);
+    if (!pages.empty()) pages.pop_back();  // the read that found the end
+    reader->Finish(&call.status, &call);
+    call.Await();
+    RETURN_IF_ERROR(call.Outcome());
+    return pages;
+  }
 
   uint64_t NewHold() { return ++last_hold_; }
   uint64_t NewHold(v1::Holder& holder);
@@ -121,9 +148,7 @@ struct Hold final : Keeper {
 // Refers to the buffer's view in a request of `session`, which need not be its own.
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out);
 
-// Publishes the buffer, whose writes have finished, and labels it.
-absl::Status PublishFinished(Buffer& buffer, const std::string& name, const Metadata& metadata,
-                             const Interruption& interruption = {});
+absl::StatusOr<double> TimeoutToWire(absl::Duration timeout);
 
 }  // namespace bufsrv::internal
 

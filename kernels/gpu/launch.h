@@ -8,6 +8,9 @@
 
 namespace bufsrv::kernels {
 
+struct BatchParams;
+
+cudaError_t Start(const BatchParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const ElementParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const RowParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const TileParams& params, const Launch& launch, cudaStream_t stream);

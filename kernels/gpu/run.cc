@@ -7,6 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/gpu.h"
 #include "common/status.h"
+#include "kernels/gpu/batch_kernel.h"
 #include "kernels/gpu/launch.h"
 
 namespace bufsrv::kernels {
@@ -108,6 +109,26 @@ absl::Status EnqueueStack(const Queue& queue, const Problem& problem,
   RETURN_IF_ERROR(Upload(queue, item_shifts, shifts));
   if (shifts) plan.common().item_src = reinterpret_cast<const int64_t*>(shifts->data());
   return EnqueuePlan(queue, plan);
+}
+
+absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems) {
+  std::vector<BatchRun> runs;
+  for (const Problem& problem : problems) {
+    const int64_t bytes = problem.elements() * problem.widest();
+    if (problem.IsPlain() && problem.IsDense(&Dim::src) && problem.IsDense(&Dim::dst) &&
+        (BatchKernel::IsAligned(problem.src, problem.dst) || bytes <= BatchKernel::kBlockBytes)) {
+      runs.push_back({problem.src, problem.dst, bytes, 0});
+    } else {
+      RETURN_IF_ERROR(Enqueue(queue, problem));
+    }
+  }
+  if (runs.empty()) return absl::OkStatus();
+  const Launch launch = BatchKernel::Plan(runs);
+  std::optional<Scratch> table;
+  RETURN_IF_ERROR(Upload<BatchRun>(queue, runs, table));
+  BatchParams params = {nullptr, static_cast<uint32_t>(runs.size())};
+  if (table) params.runs = reinterpret_cast<const BatchRun*>(table->data());
+  return gpu::Check(Start(params, launch, queue.stream), "starting a kernel");
 }
 
 }  // namespace bufsrv::kernels

@@ -43,6 +43,10 @@ inline constexpr size_t kMaxStackItems = 32768;
 absl::Status EnqueueStack(const Queue& queue, const Problem& problem,
                           absl::Span<const int64_t> item_shifts);
 
+// One launch for all the problems that only move a run of bytes, and one for each of the rest. None
+// is empty.
+absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems);
+
 }  // namespace bufsrv::kernels
 
 #endif  // BUFSRV_KERNELS_GPU_RUN_H_

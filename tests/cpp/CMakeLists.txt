@@ -12,11 +12,15 @@ endfunction()
 
 include(GoogleTest)
 bufsrv_test(kernels_test
-  SOURCES emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
+  SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
   LIBRARIES bufsrv_kernels)
 bufsrv_test(store_test
   SOURCES channel_store_test.cc store_test.cc text_test.cc LIBRARIES bufsrv_store)
-bufsrv_test(client_test SOURCES channel_test.cc client_test.cc daemon.cc LIBRARIES bufsrv::client)
+# The fuzzer's entry point is here so that it is always compiled and linted.
+bufsrv_test(files_test
+  SOURCES files_test.cc ../fuzz/fuzz_headers.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
+bufsrv_test(client_test
+  SOURCES bundle_test.cc channel_test.cc client_test.cc daemon.cc LIBRARIES bufsrv::client)
 add_dependencies(client_test bufsrv)
 
 # With a build of the ring that stops at each step.

@@ -56,4 +56,8 @@ void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
   }
 }
 
+void Emulate(const kernels::BatchParams& params, const Launch& launch) {
+  RunBlocks<kernels::BatchKernel>(params, launch);
+}
+
 }  // namespace bufsrv::test

@@ -2,11 +2,13 @@
 #ifndef BUFSRV_TESTS_CPP_EMULATOR_H_
 #define BUFSRV_TESTS_CPP_EMULATOR_H_
 
+#include "kernels/gpu/batch_kernel.h"
 #include "kernels/gpu/plan.h"
 
 namespace bufsrv::test {
 
 void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts = {});
+void Emulate(const kernels::BatchParams& params, const kernels::Launch& launch);
 
 }  // namespace bufsrv::test
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -19,6 +20,7 @@ from bufsrv._program import PROGRAM
 
 ROOT = Path(__file__).resolve().parents[2]
 REQUIRE_GPU = os.environ.get("BUFSRV_REQUIRE_GPU") == "1"
+EFFORT = float(os.environ.get("BUFSRV_TEST_EFFORT", "1"))
 MIB = 1 << 20
 SLOW = 400_000_000  # cycles: about a fifth of a second
 
@@ -77,6 +79,13 @@ def write_slowly(tensor, stream, cycles=SLOW):
         torch.cuda._sleep(cycles)
         tensor.fill_(7)
     assert not stream.query()
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def command(*arguments, **options):

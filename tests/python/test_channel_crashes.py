@@ -8,11 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import MIB, ROOT, channels, drain, eventually
+from helpers import EFFORT, MIB, ROOT, channels, drain, eventually
 
 import bufsrv
-
-EFFORT = float(os.environ.get("BUFSRV_TEST_EFFORT", "1"))
 
 
 @pytest.mark.timeout(170 * max(EFFORT, 1))

@@ -11,16 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import MIB, PROGRAM, command, eventually
+from helpers import MIB, PROGRAM, command, eventually, is_running
 
 import bufsrv
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def can_connect(address):
@@ -55,21 +48,22 @@ def test_it_stops_cleanly_and_ends_every_wait(folder, how):
     assert held.numpy().tolist() == [1]
 
 
-def test_after_a_crash_it_starts_again_and_clients_reconnect(serve, folder, device):
+@pytest.mark.parametrize("victim", ["serving process", "keeper"])
+def test_after_a_crash_it_starts_again_and_clients_reconnect(serve, folder, device, victim):
     server, client = serve(folder)
-    old = client.put([1], "x", device=device)
+    old, pid = client.put([1], "x", device=device), server.pid
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(client.get, "never", timeout=None)
         time.sleep(0.1)
-        os.kill(server.pid, signal.SIGKILL)
+        os.kill(psutil.Process(pid).ppid() if victim == "keeper" else pid, signal.SIGKILL)
         assert isinstance(waiting.exception(), bufsrv.Unavailable)
-    eventually(lambda: not is_running(server.pid))
-    with pytest.raises(bufsrv.Unavailable):
-        client.list()
-    assert os.path.exists(f"{folder}/grpc.sock")
-
-    server.close()
-    serve(folder)
+    eventually(lambda: not is_running(pid))
+    if victim == "keeper":
+        with pytest.raises(bufsrv.Unavailable):
+            client.list()
+        assert os.path.exists(f"{folder}/grpc.sock")
+        server.close()
+        serve(folder)
     assert client.list() == []
     assert client.put([2], "x", device=device).version > old.version
     assert old.numpy().tolist() == [1]
@@ -112,6 +106,7 @@ def test_it_refuses_a_folder_that_is_not_private(folder):
         [],
         ["dance"],
         ["ls", "--nope"],
+        ["put", "name"],
         ["serve", "--memory-limit=lots"],
         ["serve", "--memory-limit=8"],
         ["serve", "--ticket-ttl=-1"],
@@ -130,7 +125,7 @@ def test_a_bad_server_keyword_is_named():
         bufsrv.Server(memory_limit="lots")
 
 
-@pytest.mark.parametrize("name", ["serve", "stop", "ls"])
+@pytest.mark.parametrize("name", ["serve", "stop", "ls", "put", "get"])
 def test_each_command_has_help(name):
     result = command(name, "--help")
     assert result.returncode == 0
@@ -151,7 +146,7 @@ def test_ls_prints_names_as_text(client, device):
     environment = os.environ | {"BUFSRV_ADDRESS": client.address}
     assert json.loads(command("ls", "--json", "a", env=environment).stdout) == [
         {"name": name, "kind": "buffer", "shape": [1, 3], "dtype": "int64", "device": device,
-         "nbytes": 24, "version": buf.version, "holders": [os.getpid()]}
+         "nbytes": 24, "version": buf.version, "durable": False, "holders": [os.getpid()]}
     ]  # fmt: skip
     header, first, second = command("ls", env=environment).stdout.splitlines()
     assert first.split()[:6] == [device, "int64", "(1,", "3)", "24", "B"]
@@ -174,12 +169,14 @@ def test_racing_clients_start_one_daemon_at_the_per_user_folder(folder, spawn):
             racer.send()
         assert {racer.result() for racer in racers} == {address}
         assert len(bufsrv.connect(address).list()) == 6
-        (daemon,) = [
+        found = [
             p for p in psutil.process_iter(["cmdline"]) if address in (p.info["cmdline"] or [])
         ]
+        daemon = psutil.Process(int(Path(address, "daemon.pid").read_text()))
+        assert set(found) == {daemon, daemon.parent()}
         assert "CUDA_VISIBLE_DEVICES" not in daemon.environ()
         assert "--idle-exit=60" in daemon.cmdline()
-        assert os.getsid(daemon.pid) == daemon.pid
+        assert os.getsid(daemon.pid) == daemon.ppid()
     finally:
         command("stop", "--address", address)
 

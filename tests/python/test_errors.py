@@ -59,7 +59,7 @@ def test_waits_time_out(client):
         (lambda c: c.empty((1.5,), "uint8"), "a size must be an integer"),
         (lambda c: c.empty(None, "uint8"), "a size must be an integer"),
         (lambda c: c.empty(1, "float31"), "'float31' is not supported; use one of bool"),
-        (lambda c: c.empty(1, None), "not a dtype"),
+        (lambda c: c.empty(1, None), "a shape and a dtype"),
         (lambda c: c.empty(1, np.dtype(">f4")), "big-endian"),
         (lambda c: c.empty(1, np.floating), "not a dtype"),
         (lambda c: c.empty(1, np.longdouble), "not supported"),

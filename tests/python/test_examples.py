@@ -55,13 +55,25 @@ def test_the_data_loader(mode, copies):
     assert sorted(float(line[2]) for line in lines if line[0] == "3")[copies - 1] < 0.1
 
 
+def test_the_weights_cache():
+    output = run(ROOT / "examples/weights_cache.py")
+    runs = re.findall(r"version (\d+) in .* answer (.*)", output)
+    assert runs == [runs[0]] * 3
+
+
+def test_the_trainer():
+    assert run(ROOT / "examples/trainer.py").count("has reached step 40") == 2
+
+
 @pytest.mark.gpu
 def test_grpcio_and_cupy_alone_open_a_buffer(client):
     client.put(np.arange(12, dtype=np.float32).reshape(3, 4))[1:, ::2].publish("x")
     assert run(ROOT / "examples/raw_grpc.py", client.address, "x") == "[[4.0, 6.0], [8.0, 10.0]]\n"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/channels.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/channels.md", "docs/weights.md"]
+)
 def test_the_samples_of_a_page_run_in_order(serve, page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bufsrv import _core, _dtypes, _exports
-from bufsrv._buffer import Buffer, Framed
-from bufsrv._errors import InvalidArgument, NotFound
-from bufsrv._imports import import_values
-from bufsrv._streams import handle_of
+from bufsrv._buffer import Buffer
+from bufsrv._errors import Error, InvalidArgument, NotFound
+from bufsrv._imports import import_values, is_tensor, tensor_capsule
+from bufsrv._shared import Shared, Unopened
 
 
-class Bundle(Framed, Mapping[str, Buffer]):
+class Bundle(Shared, Mapping[str, Buffer]):
     """A read-only mapping of keys to Buffers. Each of them keeps the whole bundle's memory."""
 
     __slots__ = ("__weakref__", "_handle", "_place")
@@ -51,76 +51,81 @@ class Bundle(Framed, Mapping[str, Buffer]):
 
     @property
     def device(self) -> str:
-        return self._handle.whole.device
+        return self._handle.device
 
     @property
     def nbytes(self) -> int:
         """With the padding that aligns each array."""
-        return self._handle.whole.nbytes
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        return self._handle.whole.metadata
-
-    def _export(self, export: Callable[[_core.Array], Any]) -> dict[str, Any]:
-        return {key: export(self._handle.get(key)) for key in self}
+        return self._handle.nbytes
 
     def torch(self) -> dict[str, Any]:
-        return self._export(_exports.to_torch)
+        return self._handle.export(_exports.to_torch)
 
     def cupy(self) -> dict[str, Any]:
-        return self._export(_exports.to_cupy)
+        return self._handle.export(_exports.to_cupy)
 
     def jax(self) -> dict[str, Any]:
-        return self._export(_exports.to_jax)
+        return self._handle.export(_exports.to_jax)
 
     def numpy(self) -> dict[str, Any]:
         """Views on the cpu, and copies from a GPU."""
-        return self._export(_exports.to_numpy)
-
-    def close(self, stream: Any = None) -> None:
-        """Lets go of the memory. Views stay valid; if there are none, it follows only `stream`."""
-        self._handle.whole.close(handle_of(stream))
-
-    def __enter__(self) -> Bundle:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        return self._handle.export(_exports.to_numpy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Buffer._of(self._handle.whole).__reduce__()
+        return _open_reference, (self._handle.share(),)
 
     def __repr__(self) -> str:
         keys = self._handle.keys()
         shown = ", ".join(map(repr, keys[:4])) + (f" and {len(keys) - 4} more" if keys[4:] else "")
-        closed = "" if self._handle.whole.usable else " closed"
-        return f"<bufsrv.Bundle of {shown or 'nothing'} on {self.device}{closed}>"
+        return f"<bufsrv.Bundle of {shown or 'nothing'} on {self.device}{self._label()}>"
+
+
+class _UnopenedBundle(Unopened, Bundle):  # type: ignore[misc]
+    pass
+
+
+def _open_reference(reference: bytes) -> Bundle:
+    # As for a Buffer.
+    try:
+        return Bundle._of(_core.Bundle.open(reference))
+    except Error as error:
+        return _UnopenedBundle((_open_reference, (reference,)), error)
 
 
 def wrap(handle: _core.Buffer | _core.Bundle) -> Buffer | Bundle:
     return Buffer._of(handle) if isinstance(handle, _core.Buffer) else Bundle._of(handle)
 
 
-def fields_of(specs: Mapping[str, Any]) -> list[tuple[str, Any, str]]:
-    """Reads {key: (shape, dtype)}."""
+def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | None]:
+    """For a dict of key to (shape, dtype), gives a list of fields and no dtype."""
+    if type(dtype) is str and type(shape) in (int, tuple):  # Asking about Mapping is slow.
+        return shape, dtype
+    if (dtype is None) != isinstance(shape, Mapping):
+        raise InvalidArgument(f"{operation} takes a shape and a dtype, or a dict of key to both")
+    if dtype is not None:
+        return shape, _dtypes.name_of(dtype)
     fields = []
-    for key, spec in specs.items():
+    for key, spec in shape.items():
         if not isinstance(spec, (tuple, list)) or len(spec) != 2:
             raise InvalidArgument(f"{key!r} must map to (shape, dtype), not to {spec!r}")
         fields.append((key, spec[0], _dtypes.name_of(spec[1])))
-    return fields
+    return fields, None
 
 
-def import_arrays(arrays: Mapping[str, Any], stream: int | None) -> list[tuple[str, _core.Array]]:
+def import_source(source: Any, stream: int | None) -> Any:
+    """What the extension copies from: an array, or for a dict a list of (key, array)."""
+    if is_tensor(source):
+        return tensor_capsule(source, stream, True)
+    if not isinstance(source, Mapping):
+        return import_values(source, stream)
     imported = []
-    for key, array in arrays.items():
-        if isinstance(array, Mapping):
+    for key, array in source.items():
+        if not is_tensor(array) and isinstance(array, Mapping):
             raise InvalidArgument(
                 f"{key!r} is a dict, and a bundle is flat; join the keys with '.'"
             )
         try:
-            imported.append((key, import_values(array, stream)))
+            imported.append((key, import_source(array, stream)))
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r}: {error}") from error
     return imported

@@ -7,10 +7,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
-from bufsrv import _core, _dtypes
-from bufsrv._bundle import fields_of, import_arrays, wrap
+from bufsrv import _core
+from bufsrv._bundle import import_source, shape_and_dtype, wrap
 from bufsrv._errors import EndOfStream, InvalidArgument, Timeout, WriterLost
-from bufsrv._imports import import_values, is_tensor, tensor_capsule
 from bufsrv._streams import handle_of
 
 Mode = Literal["broadcast", "queue", "latest"]
@@ -78,13 +77,7 @@ class Writer(_Endpoint):
         The source may be changed once this returns; with a `stream`, by work on that stream.
         """
         handle = handle_of(stream)
-        if is_tensor(array):
-            source = tensor_capsule(array, handle, True)
-        elif isinstance(array, Mapping):
-            source = import_arrays(array, handle)
-        else:
-            source = import_values(array, handle)
-        self._handle.send(source, metadata, timeout, handle)
+        self._handle.send(import_source(array, handle), metadata, timeout, handle)
 
     def loan(
         self,
@@ -98,12 +91,7 @@ class Writer(_Endpoint):
         """For a `with` block, which gets a slot to write in: a Buffer, or for a dict of key to
         (shape, dtype) a Bundle. The frame is sent when the block ends, unless it raises.
         """
-        if dtype is not None:
-            dtype = _dtypes.name_of(dtype)
-        elif isinstance(shape, Mapping):
-            shape = fields_of(shape)
-        else:
-            raise InvalidArgument("loan takes a shape and a dtype, or a dict of key to both")
+        shape, dtype = shape_and_dtype("loan", shape, dtype)
         return Loan(
             *self._handle.loan(shape, dtype, metadata, timeout, handle_of(stream), stream), self
         )

@@ -11,12 +11,15 @@ from typing import Any
 
 from bufsrv import _core, _dtypes
 from bufsrv._buffer import Buffer
+from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer
 from bufsrv._errors import InvalidArgument
-from bufsrv._imports import import_values
 from bufsrv._local import Rounding, pack_conversion
 from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
+
+# A Buffer, or a Bundle for a dict. The program knows which.
+Stored = Any
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Listing:
     nbytes: int
     version: int
     holders: tuple[int, ...]  # pids
+    durable: bool = False
+    arrays: int | None = None  # of a bundle, whose shape and dtype are those of its bytes
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,8 @@ class Client:
     """Thread-safe. If the daemon dies, calls raise Unavailable, and the next one connects again.
 
     `timeout` is in seconds, and None waits for ever. `stream` names the GPU work that a call
-    follows; None means all that this process has queued.
+    follows; None means all that this process has queued. A `durable` buffer, while it has a name,
+    outlives a crash of the daemon.
     """
 
     def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
@@ -74,17 +80,32 @@ class Client:
         return os.fsdecode(self._handle.address)
 
     def empty(
-        self, shape: Any, dtype: Any, device: Any = None, *, timeout: float | None = 0
-    ) -> Buffer:
-        """A new buffer with undefined contents. `timeout` is how long to wait for memory."""
-        name = _dtypes.name_of(dtype)
-        return Buffer._of(self._handle.allocate(shape, name, device, timeout, zero=False))
+        self,
+        shape: Any,
+        dtype: Any = None,
+        device: Any = None,
+        *,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Stored:
+        """A new Buffer with undefined contents, or for a dict of key to (shape, dtype) a Bundle.
+
+        `timeout` is how long to wait for memory.
+        """
+        shape, name = shape_and_dtype("empty", shape, dtype)
+        return wrap(self._handle.allocate(shape, name, device, timeout, bool(durable), zero=False))
 
     def zeros(
-        self, shape: Any, dtype: Any, device: Any = None, *, timeout: float | None = 0
-    ) -> Buffer:
-        name = _dtypes.name_of(dtype)
-        return Buffer._of(self._handle.allocate(shape, name, device, timeout, zero=True))
+        self,
+        shape: Any,
+        dtype: Any = None,
+        device: Any = None,
+        *,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Stored:
+        shape, name = shape_and_dtype("zeros", shape, dtype)
+        return wrap(self._handle.allocate(shape, name, device, timeout, bool(durable), zero=True))
 
     def put(
         self,
@@ -96,16 +117,40 @@ class Client:
         metadata: Mapping[str, str] | None = None,
         stream: Any = None,
         timeout: float | None = 0,
-    ) -> Buffer:
-        """Copies any array or nested list into a new buffer in C order, and perhaps names it."""
-        handle = handle_of(stream)
-        source = import_values(array, handle)
-        dtype = _optional_dtype(dtype)
-        return Buffer._of(self._handle.put(source, name, dtype, device, metadata, handle, timeout))
+        durable: bool = False,
+    ) -> Stored:
+        """Copies any array or nested list into a new Buffer in C order, and perhaps names it.
 
-    def get(self, name: str, *, timeout: float | None = 0, newer_than: int | None = None) -> Buffer:
+        A flat dict of them gives a Bundle, in which `dtype` is for the floats alone.
+        """
+        handle = handle_of(stream)
+        source = import_source(array, handle)
+        dtype = _optional_dtype(dtype)
+        return wrap(
+            self._handle.put(source, name, dtype, device, metadata, handle, timeout, bool(durable))
+        )
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        name: str,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+        durable: bool = False,
+    ) -> Stored:
+        """Reads a .npy file into a Buffer; or .safetensors, an index or a folder into a Bundle.
+
+        If the name has those same files already, or is about to, it returns that.
+        """
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            raise InvalidArgument(f"load takes a path, not {path!r}")
+        file = os.fsencode(os.path.expanduser(path))
+        return wrap(self._handle.load(file, name, _optional_dtype(dtype), device, bool(durable)))
+
+    def get(self, name: str, *, timeout: float | None = 0, newer_than: int | None = None) -> Stored:
         """Waits up to `timeout` for the name, or for a version of it above `newer_than`."""
-        return Buffer._of(self._handle.get(name, timeout, newer_than))
+        return wrap(self._handle.get(name, timeout, newer_than))
 
     def delete(self, name: str) -> None:
         """Removes a name, or a channel. Holders keep their buffers and frames."""
@@ -130,10 +175,11 @@ class Client:
         axis: int | None = None,
         rounding: Rounding = "trunc",
         stream: Any = None,
+        durable: bool = False,
     ) -> Buffer:
         """The daemon converts `src * scale + offset` into a new buffer in C order."""
         how = pack_conversion(scale, offset, axis, rounding)
-        return self._make([src], False, dtype, device, name, how, stream)
+        return self._make([src], False, dtype, device, name, how, stream, durable)
 
     def stack(
         self,
@@ -147,12 +193,13 @@ class Client:
         axis: int | None = None,
         rounding: Rounding = "trunc",
         stream: Any = None,
+        durable: bool = False,
     ) -> Buffer:
         """Like convert, for sources of one shape, along a new first axis that `axis` counts."""
         if isinstance(sources, str) or not isinstance(sources, Iterable):
             raise InvalidArgument(f"stack takes a list of Buffers or names, not {sources!r}")
         how = pack_conversion(scale, offset, axis, rounding)
-        return self._make(sources, True, dtype, device, name, how, stream)
+        return self._make(sources, True, dtype, device, name, how, stream, durable)
 
     def _make(
         self,
@@ -163,11 +210,14 @@ class Client:
         name: str | None,
         how: object,
         stream: Any,
+        durable: bool,
     ) -> Buffer:
         handles = [_source(source) for source in sources]
         dtype = _optional_dtype(dtype)
         return Buffer._of(
-            self._handle.convert(handles, stack, dtype, device, name, how, handle_of(stream))
+            self._handle.convert(
+                handles, stack, dtype, device, name, how, handle_of(stream), bool(durable)
+            )
         )
 
     def copy(
@@ -239,6 +289,8 @@ def _source(source: object) -> object:
         return source._handle
     if isinstance(source, str):
         return source
+    if isinstance(source, Bundle):
+        raise InvalidArgument("the source is a bundle; pass one of its arrays")
     raise InvalidArgument(
         f"the daemon works on Buffers and names, not on a {type(source).__name__};"
         " put it first, or use bufsrv.copy"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
 import tempfile
 import weakref
+from pathlib import Path
 
 from bufsrv._errors import InvalidArgument, Unavailable
 from bufsrv._program import PROGRAM
@@ -37,7 +39,7 @@ class Server:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self.pid: int = process.pid
+        self._pid = process.pid
         self._stop = weakref.finalize(self, _stop, process, temporary, os.getpid())
         assert process.stdout is not None
         # The daemon lets go of the pipe when it is ready, or when it fails.
@@ -46,6 +48,15 @@ class Server:
             error = InvalidArgument if process.wait() == _WRONG_USAGE else Unavailable
             self.close()
             raise error(f"the daemon did not start: {printed.strip()}")
+        self._pid = self.pid
+
+    @property
+    def pid(self) -> int:
+        """The process that serves and owns the memory. After a crash, another takes its place."""
+        with contextlib.suppress(OSError):
+            if self._stop.alive:
+                self._pid = int(Path(self.address, "daemon.pid").read_text())
+        return self._pid
 
     def close(self) -> None:
         """Stops the daemon. Every buffer is lost, though views that exist stay readable."""

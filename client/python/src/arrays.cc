@@ -5,7 +5,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "client/cpp/fence.h"
-#include "client/python/src/boundary.h"
+#include "client/python/src/sharing.h"
 #include "common/memory.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -114,39 +114,12 @@ absl::Status Follow(Device device, uintptr_t producer, Stream stream) {
 void BindBuffer(nb::module_& module) {
   nb::class_<Buffer, Array> buffer(module, "Buffer");
   BindViews(buffer);
-  buffer.def_prop_ro("name", &Buffer::name)
-      .def_prop_ro("version", &Buffer::version)
-      .def_prop_ro("metadata", &Buffer::metadata)
-      .def_static("open",
-                  [](const nb::bytes& reference) {
-                    const std::string bytes(reference.c_str(), reference.size());
-                    return Blocking([&] { return Buffer::Open(bytes); });
-                  })
-      .def(
-          "publish",
-          [](Buffer& self, nb::handle name, nb::handle metadata, Stream stream) {
-            const std::string text = ToText(name, "a name");
-            const Metadata pairs = ToMetadata(metadata);
-            Buffer published = self;
-            const uint64_t version =
-                Blocking([&] { return published.Publish(text, pairs, stream); });
-            if (self.CheckUsable().ok()) self = std::move(published);
-            return version;
-          },
-          "name"_a.none(), "metadata"_a.none(), "stream"_a.none())
-      .def("share",
-           [](Buffer self) {
-             const std::string reference =
-                 Blocking([kept = std::move(self)] { return kept.Share(); });
-             return nb::bytes(reference.data(), reference.size());
-           })
-      .def("ipc_handle",
-           [](const Buffer& self) {
-             const IpcHandle ipc = Unwrap(self.GetIpcHandle());
-             return std::tuple(nb::bytes(ipc.handle.data(), ipc.handle.size()), ipc.offset,
-                               ipc.allocation_size, ipc.device_uuid);
-           })
-      .def("close", &Buffer::Close, "stream"_a.none());
+  BindSharing(buffer);
+  buffer.def("ipc_handle", [](const Buffer& self) {
+    const IpcHandle ipc = Unwrap(self.GetIpcHandle());
+    return std::tuple(nb::bytes(ipc.handle.data(), ipc.handle.size()), ipc.offset,
+                      ipc.allocation_size, ipc.device_uuid);
+  });
 }
 
 }  // namespace

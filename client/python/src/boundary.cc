@@ -192,7 +192,7 @@ std::vector<Field> ToFields(nb::handle fields) {
 KeyedArrays ToKeyedArrays(nb::handle arrays) {
   KeyedArrays result;
   for (const nb::handle item : arrays) {
-    result.emplace_back(ToText(item[0], "a key"), nb::cast<const Array&>(item[1]));
+    result.emplace_back(ToText(item[0], "a key"), ToArray(item[1]));
   }
   return result;
 }

@@ -56,7 +56,7 @@ absl::Duration ToTimeout(nb::handle seconds);
 DType ToDType(nb::handle name);
 Device ToDevice(nb::handle name);
 std::vector<Field> ToFields(nb::handle fields);  // (key, shape, dtype) for each
-KeyedArrays ToKeyedArrays(nb::handle arrays);    // (key, Array) for each
+KeyedArrays ToKeyedArrays(nb::handle arrays);    // (key, Array or capsule) for each
 Conversion ToConversion(nb::handle how);         // None, or (scale, offset, axis, rounding)
 
 template <typename Convert>

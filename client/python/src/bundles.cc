@@ -1,17 +1,39 @@
 // Bundle.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
 #include "client/cpp/access.h"
-#include "client/python/src/boundary.h"
+#include "client/python/src/sharing.h"
+#include "common/contents.h"
 
 namespace bufsrv::python {
+namespace {
+
+// Entries that are the same array share one result, so that a framework sees one tensor.
+nb::typed<nb::dict, nb::str, nb::any> Export(const Bundle& bundle, const nb::callable& convert) {
+  const Bundle kept = bundle;  // `convert` may let another thread close it
+  Unwrap(kept.bytes().CheckUsable());
+  nb::dict results;
+  absl::flat_hash_map<int64_t, std::pair<const Layout*, nb::handle>> by_offset;
+  for (const auto& [key, layout] : internal::Access::ContentsOf(kept).entries()) {
+    auto& [known, result] = by_offset[layout.offset()];
+    nb::object made = nb::borrow(result);
+    if (known == nullptr || *known != layout) {
+      made = convert(Unwrap(internal::Access::WithLayout(kept.bytes(), layout)));
+      known = &layout;
+      result = made;
+    }
+    results[nb::cast(key)] = made;
+  }
+  return results;
+}
+
+}  // namespace
 
 void BindBundles(nb::module_& module) {
   using nb::literals::operator""_a;
-  nb::class_<Bundle>(module, "Bundle")
-      .def_prop_ro("size", &Bundle::size)
-      .def_prop_ro("whole", &internal::Access::BytesOf, "Its own bytes, so closing them closes it.")
+  nb::class_<Bundle> bundle(module, "Bundle");
+  BindSharing(bundle);
+  bundle.def_prop_ro("size", &Bundle::size)
+      .def_prop_ro("device", [](const Bundle& self) { return self.device().ToString(); })
+      .def_prop_ro("nbytes", [](const Bundle& self) { return self.bytes().nbytes(); })
       .def("keys",
            [](const Bundle& self) {
              nb::typed<nb::list, nb::str> keys = nb::list();
@@ -21,7 +43,10 @@ void BindBundles(nb::module_& module) {
       .def("contains", &Bundle::contains)
       .def(
           "get", [](const Bundle& self, const std::string& key) { return Unwrap(self.Get(key)); },
-          "key"_a);
+          "key"_a)
+      .def("export", Export,
+           nb::sig("def export(self, convert: collections.abc.Callable[[Buffer], typing.Any], /)"
+                   " -> dict[str, typing.Any]"));
 }
 
 }  // namespace bufsrv::python

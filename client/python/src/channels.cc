@@ -12,10 +12,9 @@ namespace bufsrv::python {
 namespace {
 
 using nb::literals::operator""_a;
-using Either = std::variant<Buffer, Bundle>;
 
 // A frame's release follows its stream, perhaps long after the program has dropped that object.
-Either Expose(const Buffer& buffer, std::optional<Bundle> bundle, nb::handle stream_object) {
+Stored Expose(const Buffer& buffer, std::optional<Bundle> bundle, nb::handle stream_object) {
   if (!stream_object.is_none()) {
     internal::Access::KeeperOf(buffer)->stream_owner = KeepAlive(nb::borrow(stream_object));
   }
@@ -39,7 +38,7 @@ void Send(const Writer& writer, nb::handle source, nb::handle metadata, nb::hand
 }
 
 // Without a dtype, `shape` has the fields of a bundle.
-std::tuple<OpenLoan, Either> Lend(const Writer& writer, nb::handle shape, nb::handle dtype,
+std::tuple<OpenLoan, Stored> Lend(const Writer& writer, nb::handle shape, nb::handle dtype,
                                   nb::handle metadata, nb::handle timeout, Stream stream,
                                   nb::handle stream_object) {
   const SendOptions options = {ToMetadata(metadata), ToTimeout(timeout), stream};
@@ -48,11 +47,11 @@ std::tuple<OpenLoan, Either> Lend(const Writer& writer, nb::handle shape, nb::ha
                   : Blocking([&, sizes = ToDims(shape, "a size"), type = ToDType(dtype)] {
                       return writer.Loan(sizes, type, options);
                     });
-  Either frame = Expose(loan.buffer(), loan.bundle(), stream_object);
+  Stored frame = Expose(loan.buffer(), loan.bundle(), stream_object);
   return {OpenLoan{std::move(loan)}, std::move(frame)};
 }
 
-std::tuple<Either, uint64_t, bool> Recv(const Reader& reader, nb::handle timeout, Stream stream,
+std::tuple<Stored, uint64_t, bool> Recv(const Reader& reader, nb::handle timeout, Stream stream,
                                         nb::handle stream_object) {
   const RecvOptions options = {ToTimeout(timeout), stream};
   const Frame frame = Blocking([&] { return reader.Recv(options); });

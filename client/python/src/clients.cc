@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bufsrv/client.h"
@@ -27,43 +28,65 @@ Client Connect(const nb::bytes& address, const nb::bytes& program) {
   return Blocking([&] { return Client::Connect(options); });
 }
 
-Buffer Allocate(const Client& client, nb::handle shape, nb::handle dtype, nb::handle device,
-                nb::handle timeout, bool zero) {
-  const Dims sizes = ToDims(shape, "a size");
-  const DType type = ToDType(dtype);
-  const AllocateOptions options = {UnlessNone(device, ToDevice), ToTimeout(timeout)};
-  return Blocking([&] {
+// Without a dtype, `shape` has the fields of a bundle.
+Stored Allocate(const Client& client, nb::handle shape, nb::handle dtype, nb::handle device,
+                nb::handle timeout, bool durable, bool zero) {
+  const AllocateOptions options = {UnlessNone(device, ToDevice), ToTimeout(timeout), durable};
+  if (dtype.is_none()) {
+    return Blocking([&, fields = ToFields(shape)] {
+      return zero ? client.Zeros(fields, options) : client.Empty(fields, options);
+    });
+  }
+  return Blocking([&, sizes = ToDims(shape, "a size"), type = ToDType(dtype)] {
     return zero ? client.Zeros(sizes, type, options) : client.Empty(sizes, type, options);
   });
 }
 
-Buffer Put(const Client& client, Array array, nb::handle name, nb::handle dtype, nb::handle device,
-           nb::handle metadata, Stream stream, nb::handle timeout) {
+// `source` is an Array, or a list for a bundle.
+Stored Put(const Client& client, nb::handle source, nb::handle name, nb::handle dtype,
+           nb::handle device, nb::handle metadata, Stream stream, nb::handle timeout,
+           bool durable) {
   const PutOptions options = {UnlessNone(name, ToName),
                               UnlessNone(dtype, ToDType),
                               UnlessNone(device, ToDevice),
                               ToMetadata(metadata),
                               stream,
-                              ToTimeout(timeout)};
-  return Blocking([&, kept = std::move(array)] { return client.Put(kept, options); });
+                              ToTimeout(timeout),
+                              durable};
+  if (nb::isinstance<nb::list>(source)) {
+    return Blocking([&, arrays = ToKeyedArrays(source)] { return client.Put(arrays, options); });
+  }
+  return Blocking([&, array = ToArray(source)] { return client.Put(array, options); });
 }
 
-Buffer Get(const Client& client, nb::handle name, nb::handle timeout, nb::handle newer_than) {
+Stored Load(const Client& client, const nb::bytes& path, nb::handle name, nb::handle dtype,
+            nb::handle device, bool durable) {
+  const LoadOptions options = {UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice), durable};
+  return Blocking([&, file = std::string(path.c_str(), path.size()), text = ToName(name)] {
+    return client.Load(file, text, options);
+  });
+}
+
+Stored Get(const Client& client, nb::handle name, nb::handle timeout, nb::handle newer_than) {
   const std::string text = ToName(name);
   const int64_t version = newer_than.is_none() ? 0 : ToInteger(newer_than, "newer_than");
   const GetOptions options = {ToTimeout(timeout),
                               static_cast<uint64_t>(std::max<int64_t>(version, 0))};
-  return Blocking([&] { return client.Get(text, options); });
+  return Blocking([&] { return client.GetEither(text, options); });
 }
 
 Buffer Convert(const Client& client, const nb::typed<nb::list, nb::object>& sources, bool stack,
-               nb::handle dtype, nb::handle device, nb::handle name, nb::handle how,
-               Stream stream) {
+               nb::handle dtype, nb::handle device, nb::handle name, nb::handle how, Stream stream,
+               bool durable) {
   std::vector<Source> inputs;
   inputs.reserve(sources.size());
   for (const nb::handle source : sources) inputs.push_back(ToSource(source));
-  const ConvertOptions options = {UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice),
-                                  UnlessNone(name, ToName), ToConversion(how), stream};
+  const ConvertOptions options = {UnlessNone(dtype, ToDType),
+                                  UnlessNone(device, ToDevice),
+                                  UnlessNone(name, ToName),
+                                  ToConversion(how),
+                                  stream,
+                                  durable};
   return Blocking([&] {
     return stack ? client.Stack(inputs, options) : client.Convert(inputs.front(), options);
   });
@@ -103,13 +126,14 @@ Reader OpenReader(const Client& client, nb::handle name, nb::handle timeout) {
 // Both give the fields of a Python dataclass, in order.
 auto List(const Client& client, nb::handle prefix) {
   const std::string text = ToText(prefix, "a prefix");
-  std::vector<
-      std::tuple<std::string, IntTuple, const char*, std::string, int64_t, uint64_t, IntTuple>>
+  std::vector<std::tuple<std::string, IntTuple, const char*, std::string, int64_t, uint64_t,
+                         IntTuple, bool, std::optional<size_t>>>
       rows;
   for (const Listing& item : Blocking([&] { return client.List(text); })) {
     rows.emplace_back(item.name, ToTuple(item.layout.shape()), DTypeName(item.layout.dtype()),
                       item.device, item.layout.nbytes(), item.version,
-                      ToTuple(Dims(item.holders.begin(), item.holders.end())));
+                      ToTuple(Dims(item.holders.begin(), item.holders.end())), item.durable,
+                      item.arrays);
   }
   return rows;
 }
@@ -132,9 +156,11 @@ void BindClients(nb::module_& module) {
       .def_static("connect", Connect, "address"_a, "program"_a)
       .def_prop_ro("address", [](const Client& self) { return nb::bytes(self.address().c_str()); })
       .def("allocate", Allocate, "shape"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "timeout"_a.none(), "zero"_a)
+           "timeout"_a.none(), "durable"_a, "zero"_a)
       .def("put", Put, "array"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none())
+           "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none(), "durable"_a)
+      .def("load", Load, "path"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
+           "durable"_a)
       .def("get", Get, "name"_a.none(), "timeout"_a.none(), "newer_than"_a.none())
       .def(
           "delete",
@@ -145,7 +171,7 @@ void BindClients(nb::module_& module) {
       .def("names", List, "prefix"_a.none())
       .def("stats", GetStats)
       .def("convert", Convert, "sources"_a, "stack"_a, "dtype"_a.none(), "device"_a.none(),
-           "name"_a.none(), "how"_a.none(), "stream"_a.none())
+           "name"_a.none(), "how"_a.none(), "stream"_a.none(), "durable"_a)
       .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
       .def("writer", OpenWriter, "name"_a.none(), "slot_bytes"_a.none(), "slots"_a.none(),
            "mode"_a.none(), "device"_a.none(), "reset"_a)

@@ -54,6 +54,12 @@ constexpr int ItemSize(DType dtype) {
 // False for bool.
 constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUint64; }
 
+// False for the complex types.
+constexpr bool IsFloat(DType dtype) {
+  return (dtype >= DType::kFloat16 && dtype <= DType::kFloat64) || dtype == DType::kFloat8E4M3Fn ||
+         dtype == DType::kFloat8E5M2;
+}
+
 constexpr bool IsComplex(DType dtype) {
   return dtype == DType::kComplex64 || dtype == DType::kComplex128;
 }

@@ -28,6 +28,8 @@ class Buffer : public Array {
   // Opens what Share() returned, in any process on this host. NotFound if the memory is gone.
   static absl::StatusOr<Buffer> Open(const std::string& reference);
 
+  // Whether, while it has a name, it outlives a crash of the daemon. Then it has no IPC handle.
+  bool durable() const { return label_->durable; }
   // Empty and 0 unless the buffer came from a name, or was published.
   const std::string& name() const { return label_->name; }
   uint64_t version() const { return label_->version; }
@@ -59,6 +61,7 @@ class Buffer : public Array {
     std::string name;
     uint64_t version;
     Metadata metadata;
+    bool durable;
   };
 
   explicit Buffer(Array array) : Array(std::move(array)) {}

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "bufsrv/buffer.h"
@@ -21,6 +22,9 @@ using KeyedArrays = std::vector<std::pair<std::string, Array>>;
 // order, starts on a 256-byte boundary, and keeps the whole bundle's memory.
 class Bundle {
  public:
+  // As Buffer::Open().
+  static absl::StatusOr<Bundle> Open(const std::string& reference);
+
   size_t size() const;
   // `index` is below size().
   const std::string& key(size_t index) const;
@@ -32,8 +36,14 @@ class Bundle {
   const Buffer& bytes() const { return bytes_; }
   Device device() const { return bytes_.device(); }
   const Metadata& metadata() const { return bytes_.metadata(); }
+  const std::string& name() const { return bytes_.name(); }
+  uint64_t version() const { return bytes_.version(); }
+  bool durable() const { return bytes_.durable(); }
 
-  // As Buffer::Close().
+  // As a Buffer's.
+  absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
+                                   Stream stream = {});
+  absl::StatusOr<std::string> Share(Stream stream = {}) const;
   void Close(Stream stream = {}) { bytes_.Close(stream); }
 
  private:
@@ -45,6 +55,9 @@ class Bundle {
   Buffer bytes_;
   std::shared_ptr<const Contents> contents_;
 };
+
+// What a name stands for.
+using Stored = std::variant<Buffer, Bundle>;
 
 }  // namespace bufsrv
 

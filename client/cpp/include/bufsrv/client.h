@@ -2,11 +2,11 @@
 //
 // A failure has one of these codes, and a message that names the operation and the cause:
 //   kNotFound           no such name; an expired reference
-//   kInvalidArgument    a bad shape, dtype, name or array; a closed Buffer or Client; past a limit
+//   kInvalidArgument    a bad shape, dtype, name, file or array; a closed object; past a limit
 //   kResourceExhausted  out of memory
 //   kDeadlineExceeded   a timeout ran out
 //   kUnavailable        no daemon, or it died; no such GPU; use after fork()
-//   kPermissionDenied   the daemon refuses this user
+//   kPermissionDenied   the daemon refuses this user; a file may not be read
 #ifndef BUFSRV_CLIENT_H_
 #define BUFSRV_CLIENT_H_
 
@@ -31,9 +31,11 @@ struct ConnectOptions {
 };
 
 // In all of these, no device means the source's GPU, else the caller's current GPU, else the CPU.
+// A durable buffer, while it has a name, outlives a crash of the daemon.
 struct AllocateOptions {
   std::optional<Device> device = {};
   absl::Duration timeout = {};  // how long to wait for memory
+  bool durable = false;
 };
 
 struct PutOptions {
@@ -43,6 +45,7 @@ struct PutOptions {
   Metadata metadata = {};
   Stream stream = {};
   absl::Duration timeout = {};  // how long to wait for memory
+  bool durable = false;
 };
 
 struct GetOptions {
@@ -56,6 +59,13 @@ struct ConvertOptions {
   std::optional<std::string> name = {};
   Conversion how = {};
   Stream stream = {};
+  bool durable = false;
+};
+
+struct LoadOptions {
+  std::optional<DType> dtype = {};
+  std::optional<Device> device = {};
+  bool durable = false;
 };
 
 // A buffer or a view of one, or a name.
@@ -67,6 +77,8 @@ struct Listing {
   std::string device;  // "cpu", "cuda:N", or the UUID of a GPU that this process does not see
   uint64_t version;
   std::vector<int> holders;  // pids
+  bool durable;
+  std::optional<size_t> arrays;  // set for a bundle, whose layout is that of its bytes
 };
 
 struct Usage {
@@ -96,7 +108,24 @@ class Client {
                                const AllocateOptions& options = {}) const;
   // Copies the array once, into C order, and returns when that is done.
   absl::StatusOr<Buffer> Put(const Array& array, const PutOptions& options = {}) const;
+
+  // The same for bundles. Put() casts only the floats to a `dtype`, and arrays that are the same
+  // memory stay so.
+  absl::StatusOr<Bundle> Empty(absl::Span<const Field> fields,
+                               const AllocateOptions& options = {}) const;
+  absl::StatusOr<Bundle> Zeros(absl::Span<const Field> fields,
+                               const AllocateOptions& options = {}) const;
+  absl::StatusOr<Bundle> Put(const KeyedArrays& arrays, const PutOptions& options = {}) const;
+
+  // Reads a .npy file into a Buffer; or a .safetensors file, a sharded index or a model's folder
+  // into a Bundle. If the name has those same files already, or is about to, it returns that.
+  absl::StatusOr<Stored> Load(const std::string& path, const std::string& name,
+                              const LoadOptions& options = {}) const;
+
+  // The first two refuse a name of the other kind.
   absl::StatusOr<Buffer> Get(const std::string& name, const GetOptions& options = {}) const;
+  absl::StatusOr<Bundle> GetBundle(const std::string& name, const GetOptions& options = {}) const;
+  absl::StatusOr<Stored> GetEither(const std::string& name, const GetOptions& options = {}) const;
   // Removes a name, or a channel.
   absl::Status Delete(const std::string& name) const;
   absl::StatusOr<std::vector<Listing>> List(const std::string& prefix = "") const;

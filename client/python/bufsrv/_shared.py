@@ -1,0 +1,88 @@
+"""What a Buffer and a Bundle have in common: a name, a reference, and a place in a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+from bufsrv._errors import Error
+from bufsrv._streams import handle_of
+
+_S = TypeVar("_S", bound="Shared")
+
+
+class Shared:
+    __slots__ = ()
+
+    _handle: Any
+    _place: tuple[int, bool]  # set by a reader
+
+    @property
+    def name(self) -> str | None:
+        """None unless it came from a name, or was published."""
+        return self._handle.name or None
+
+    @property
+    def version(self) -> int | None:
+        return self._handle.version or None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        metadata: dict[str, str] = self._handle.metadata
+        return metadata
+
+    @property
+    def durable(self) -> bool:
+        """Whether, while it has a name, it outlives a crash of the daemon."""
+        return bool(self._handle.durable)
+
+    @property
+    def sequence(self) -> int | None:
+        """Counts the frames of its writer from 0. None unless a reader returned this object."""
+        return self._place[0] if hasattr(self, "_place") else None
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether another reader has died holding this frame."""
+        return hasattr(self, "_place") and self._place[1]
+
+    def publish(
+        self, name: str, metadata: Mapping[str, str] | None = None, stream: Any = None
+    ) -> int:
+        """Waits for queued writes, makes this the name's newest version, and returns that."""
+        return int(self._handle.publish(name, metadata, handle_of(stream)))
+
+    def close(self, stream: Any = None) -> None:
+        """Lets go of the memory. Views stay valid; if there are none, it follows only `stream`."""
+        self._handle.close(handle_of(stream))
+
+    def __enter__(self: _S) -> _S:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _label(self) -> str:
+        name = f" name={self.name!r} version={self.version}" if self.name else ""
+        return name + " durable" * self.durable + " closed" * (not self._handle.usable)
+
+
+class Unopened:
+    """Mixed into a reference that did not open. It raises at first use, and can be passed on."""
+
+    def __init__(self, reduced: tuple[Any, ...], error: Error) -> None:
+        self._reduced = reduced
+        self._error = error.with_traceback(None)
+
+    @property
+    def _handle(self) -> NoReturn:
+        raise type(self._error)(*self._error.args)
+
+    def close(self, stream: Any = None) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.{type(self).__bases__[-1].__name__} that did not open: {self._error}>"

@@ -1,0 +1,137 @@
+#include "common/files/checkpoint.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "common/contents.h"
+#include "common/files/safetensors.h"
+#include "common/status.h"
+
+namespace bufsrv::files {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr absl::string_view kSuffix = ".safetensors";
+constexpr absl::string_view kIndexSuffix = ".safetensors.index.json";
+
+// The Hugging Face cache keeps a model's files in snapshots/REVISION, and names that in refs/main.
+fs::path Snapshot(const fs::path& folder) {
+  std::error_code ignored;
+  std::string revision;
+  if (fs::is_regular_file(folder / "refs/main", ignored)) {
+    std::ifstream refs(folder / "refs/main");
+    refs.width(256);
+    refs >> revision;
+  }
+  const fs::path snapshot = folder / "snapshots" / revision;
+  return !revision.empty() && fs::is_directory(snapshot, ignored) ? snapshot : folder;
+}
+
+absl::StatusOr<std::string> FindModel(const fs::path& folder) {
+  std::set<std::string> files;
+  std::set<std::string> indexes;
+  std::string pickle;
+  std::error_code error;
+  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
+       next.increment(error)) {
+    const std::string name = next->path().filename();
+    if (absl::StartsWith(name, ".")) continue;  // such as the "._" files of macOS
+    if (absl::EndsWithIgnoreCase(name, kSuffix)) files.insert(name);
+    if (absl::EndsWithIgnoreCase(name, kIndexSuffix)) indexes.insert(name);
+    if (absl::StartsWith(name, "pytorch_model") || absl::EndsWith(name, ".pt")) pickle = name;
+  }
+  if (error) return SystemError(error.value(), "listing it");
+  for (const char* usual : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (files.count(usual) + indexes.count(usual) > 0) return folder / usual;
+  }
+  const std::set<std::string>& found = indexes.empty() ? files : indexes;
+  if (found.empty()) {
+    return Invalid("the folder has no .safetensors file",
+                   pickle.empty() ? "" : ", and PyTorch's " + Quote(pickle) + " is never loaded");
+  }
+  if (indexes.empty() && absl::StrContains(*found.begin(), "-of-0")) {
+    return Invalid("the folder has the shard ", Quote(*found.begin()), " and no index");
+  }
+  if (found.size() == 1) return folder / *found.begin();
+  return Invalid("the folder has ", found.size(), " models, such as ", Quote(*found.begin()),
+                 " and ", Quote(*found.rbegin()), "; give the path of one");
+}
+
+absl::Status AddShard(const std::string& path, Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
+  const auto read = [&](int64_t position, int64_t bytes) { return file.Read(position, bytes); };
+  ASSIGN_OR_RETURN(Header header, ReadHeader(file.size(), read));
+  checkpoint.is_bundle = header.is_bundle;
+  absl::StrAppend(&checkpoint.stamp, file.stamp(), " ");
+  checkpoint.shards.push_back({std::move(file), std::move(header.arrays)});
+
+  header.metadata.merge(checkpoint.metadata);
+  checkpoint.metadata.clear();
+  std::multimap<size_t, const Metadata::value_type*> by_size;
+  for (const auto& pair : header.metadata)
+    by_size.emplace(pair.first.size() + pair.second.size(), &pair);
+  size_t total = 0;
+  for (const auto& [size, pair] : by_size) {
+    if ((total += size) <= kMaxMetadataBytes) checkpoint.metadata.insert(*pair);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const std::string& path,
+                                                             Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  if (file.size() == 0) return Invalid("the file is empty");
+  if (file.size() > kMaxJsonBytes) {
+    return Invalid("it has ", file.size(), " bytes and the limit for an index is ", kMaxJsonBytes);
+  }
+  checkpoint.stamp = file.stamp() + " ";
+  ASSIGN_OR_RETURN(const std::string text, file.Read(0, file.size()));
+  return ReadShardIndex(text);
+}
+
+absl::Status AddShards(const std::string& index, Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(const auto homes, ReadIndex(index, checkpoint));
+  std::map<std::string, std::set<std::string>> wanted;  // by shard
+  for (const auto& [key, shard] : homes) wanted[shard].insert(key);
+  std::set<std::string> unlisted;
+  for (auto& [shard, keys] : wanted) {
+    const std::string what = "its shard " + Quote(shard);
+    // Beside the index as it was named: in the Hugging Face cache it is a link to elsewhere.
+    RETURN_IF_ERROR(Annotate(what, AddShard(fs::path(index).replace_filename(shard), checkpoint)));
+    if (!checkpoint.is_bundle) return Invalid(what, " is not a .safetensors file");
+    // An array that the index puts elsewhere is stale. One that it does not mention is loaded.
+    std::vector<StoredArray> kept;
+    for (StoredArray& array : checkpoint.shards.back().arrays) {
+      const bool is_listed = homes.contains(array.key);
+      if (!is_listed && !unlisted.insert(array.key).second) {
+        return Invalid(Quote(array.key), " is in two shards, and not in the index");
+      }
+      if (!is_listed || keys.erase(array.key) > 0) kept.push_back(std::move(array));
+    }
+    checkpoint.shards.back().arrays = std::move(kept);
+    if (!keys.empty()) return Invalid(what, " lacks ", Quote(*keys.begin()));
+    RETURN_IF_ERROR(CheckArrayCount(homes.size() + unlisted.size()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
+  if (path.find('\0') != std::string::npos) return Invalid("the path ", Quote(path), " has a NUL");
+  std::string file = path;
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    ASSIGN_OR_RETURN(file, Annotate(QuotePath(path), FindModel(Snapshot(path))));
+  }
+  Checkpoint checkpoint;
+  const bool is_index = absl::EndsWithIgnoreCase(file, ".json");
+  RETURN_IF_ERROR(Annotate(QuotePath(file),
+                           is_index ? AddShards(file, checkpoint) : AddShard(file, checkpoint)));
+  return checkpoint;
+}
+
+}  // namespace bufsrv::files

@@ -1,0 +1,31 @@
+#ifndef BUFSRV_COMMON_FILES_CHECKPOINT_H_
+#define BUFSRV_COMMON_FILES_CHECKPOINT_H_
+
+#include <string>
+#include <vector>
+
+#include "common/files/header.h"
+#include "common/files/input_file.h"
+
+namespace bufsrv::files {
+
+// The files behind a path that a user gives to load: open, and with their headers checked.
+struct Checkpoint {
+  struct Shard {
+    InputFile file;
+    std::vector<StoredArray> arrays;
+  };
+
+  // `path` is a .safetensors or .npy file, a sharded index, or a model's folder. A failure names
+  // the file.
+  static absl::StatusOr<Checkpoint> Open(const std::string& path);
+
+  std::vector<Shard> shards;
+  bool is_bundle = true;   // otherwise there is one array
+  Metadata metadata = {};  // the shortest pairs, up to the limit for a name
+  std::string stamp = {};  // the same for the same unchanged files
+};
+
+}  // namespace bufsrv::files
+
+#endif  // BUFSRV_COMMON_FILES_CHECKPOINT_H_

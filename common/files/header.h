@@ -1,0 +1,42 @@
+// What a .safetensors or .npy file holds, and where. The parsers take any bytes, and touch no file.
+#ifndef BUFSRV_COMMON_FILES_HEADER_H_
+#define BUFSRV_COMMON_FILES_HEADER_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "bufsrv/layout.h"
+#include "common/text.h"
+
+namespace bufsrv::files {
+
+struct StoredArray {
+  std::string key;  // empty in a .npy file
+  Layout layout;    // in C order, from 0
+  int64_t position;
+  bool fortran = false;  // the file has it with its axes reversed
+  bool big_endian = false;
+};
+
+struct Header {
+  std::vector<StoredArray> arrays;  // each lies within the file
+  Metadata metadata = {};           // of any size
+  bool is_bundle = true;
+};
+
+// Is asked only for bytes that the file has.
+using ReadAt = absl::FunctionRef<absl::StatusOr<std::string>(int64_t position, int64_t bytes)>;
+
+// Tells the format by the file's first bytes. A failure names the cause, and not the file.
+absl::StatusOr<Header> ReadHeader(int64_t file_bytes, ReadAt read);
+
+// The unsigned number that up to 8 bytes spell, the lowest first; and the reverse.
+uint64_t FromLittleEndian(absl::string_view bytes);
+std::string ToLittleEndian(uint64_t number, size_t bytes);
+
+absl::Status Truncated(uint64_t needed, int64_t file_bytes);
+
+}  // namespace bufsrv::files
+
+#endif  // BUFSRV_COMMON_FILES_HEADER_H_

@@ -1,0 +1,32 @@
+#ifndef BUFSRV_COMMON_FILES_OUTPUT_FILE_H_
+#define BUFSRV_COMMON_FILES_OUTPUT_FILE_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/fd.h"
+
+namespace bufsrv::files {
+
+// A file that appears whole or not at all. Until Commit() it has no name, where the file system
+// allows that, so that even a killed process leaves nothing behind. No failure names the file.
+class OutputFile {
+ public:
+  explicit OutputFile(std::string path) : path_(std::move(path)) {}
+  OutputFile(OutputFile&&) = delete;
+  ~OutputFile();
+
+  absl::Status Open();
+  absl::Status Write(int64_t position, absl::string_view bytes) const;
+  // Puts it on the disk, and in the place of whatever the path had.
+  absl::Status Commit();
+
+ private:
+  const std::string path_;
+  std::string draft_;  // its name meanwhile, if it has one
+  Fd fd_;
+};
+
+}  // namespace bufsrv::files
+
+#endif  // BUFSRV_COMMON_FILES_OUTPUT_FILE_H_

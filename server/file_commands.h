@@ -1,0 +1,26 @@
+// `bufsrv put` and `bufsrv get`. They are clients like any other.
+#ifndef BUFSRV_SERVER_FILE_COMMANDS_H_
+#define BUFSRV_SERVER_FILE_COMMANDS_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/address.h"
+
+namespace bufsrv::server {
+
+struct FileOptions {
+  std::string name;
+  std::string path;
+  // These three are for put. An empty one is not given.
+  std::string dtype;
+  std::string device;
+  bool durable = false;
+};
+
+absl::Status PutFile(const Address& address, const FileOptions& options);
+absl::Status GetFile(const Address& address, const FileOptions& options);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_FILE_COMMANDS_H_

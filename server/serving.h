@@ -1,0 +1,23 @@
+// The life of the serving process, which owns the memory and answers the clients.
+#ifndef BUFSRV_SERVER_SERVING_H_
+#define BUFSRV_SERVER_SERVING_H_
+
+#include "server/keeper_link.h"
+#include "server/serve.h"
+
+namespace bufsrv::server {
+
+// What it takes over from its keeper.
+struct Inheritance {
+  KeeperLink& link;
+  KeptNames names;
+  Fd signals;   // a signalfd: time to stop
+  Fd listener;  // of the session socket
+};
+
+// Returns when it has stopped.
+absl::Status RunServingProcess(const Address& address, ServeOptions options, Inheritance given);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_SERVING_H_
