@@ -11,6 +11,14 @@ absl::Status CheckArrayCount(size_t count) {
                  kMaxBundleArrays);
 }
 
+absl::StatusOr<Contents::Entry> Contents::Place(std::string key, absl::Span<const int64_t> shape,
+                                                DType dtype, int64_t offset) {
+  absl::StatusOr<Layout> layout = Layout::Contiguous(dtype, shape);
+  if (layout.ok()) layout = Layout::Strided(dtype, shape, layout->strides(), offset);
+  if (!layout.ok()) return Annotate(Quote(key), layout.status());
+  return Entry{std::move(key), *std::move(layout)};
+}
+
 absl::StatusOr<Contents> Contents::Of(std::vector<Entry> entries) {
   RETURN_IF_ERROR(CheckArrayCount(entries.size()));
   Contents contents;
@@ -38,15 +46,10 @@ absl::StatusOr<Contents> Contents::Pack(absl::Span<const Field> fields,
   for (const Field& field : fields) {
     const size_t index = entries.size();
     const bool tied = index < same_as.size() && same_as[index] < index;
-    absl::StatusOr<Layout> layout = Layout::Contiguous(field.dtype, field.shape);
-    if (layout.ok()) {
-      layout =
-          Layout::Strided(field.dtype, field.shape, layout->strides(),
-                          tied ? entries[same_as[index]].layout.offset() : RoundUpToAlignment(end));
-    }
-    if (!layout.ok()) return Annotate(Quote(field.key), layout.status());
-    end = std::max(end, layout->extent().end);
-    entries.push_back({field.key, *std::move(layout)});
+    const int64_t offset = tied ? entries[same_as[index]].layout.offset() : RoundUpToAlignment(end);
+    ASSIGN_OR_RETURN(Entry entry, Place(field.key, field.shape, field.dtype, offset));
+    end = std::max(end, entry.layout.extent().end);
+    entries.push_back(std::move(entry));
   }
   return Of(std::move(entries));
 }

@@ -27,6 +27,8 @@ class Contents {
     Layout layout;  // C order, at an offset
   };
 
+  static absl::StatusOr<Entry> Place(std::string key, absl::Span<const int64_t> shape, DType dtype,
+                                     int64_t offset);
   // A key follows the rules for a name, and comes once. Entries may share their bytes.
   static absl::StatusOr<Contents> Of(std::vector<Entry> entries);
   // Lays the arrays out one after another. If `same_as[i]` is below i, array i lies where that one

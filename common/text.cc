@@ -55,6 +55,9 @@ absl::Status CheckName(absl::string_view name) {
     return Invalid("the name ", Quote(name), " has ", name.size(), " bytes; a name has 1 to ",
                    kMaxNameBytes);
   }
+  if (std::all_of(name.begin(), name.end(), [](char c) { return c >= ' ' && c <= '~'; })) {
+    return absl::OkStatus();
+  }
   for (absl::string_view rest = name; !rest.empty();) {
     const char32_t code = TakeCharacter(rest);
     if (code == kMalformed) return Invalid("the name ", Quote(name), " is not UTF-8");

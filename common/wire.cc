@@ -10,6 +10,12 @@ namespace {
 
 constexpr size_t kPageEntries = 2000;  // under gRPC's default of 4 MiB, whatever the keys
 
+std::optional<std::string> TakeLine(absl::string_view& text) {
+  const size_t end = text.find('\n');
+  if (end == absl::string_view::npos) return std::nullopt;
+  return std::string(std::exchange(text, text.substr(end + 1)).substr(0, end));
+}
+
 }  // namespace
 
 void ToWire(const Layout& layout, v1::Layout& out) {
@@ -37,20 +43,33 @@ size_t CountPages(const Contents& contents) { return contents.entries().size() /
 void ToWire(const Contents& contents, size_t page, v1::Contents& out) {
   for (const auto& [key, layout] :
        absl::MakeSpan(contents.entries()).subspan(page * kPageEntries, kPageEntries)) {
-    v1::Contents::Entry& entry = *out.add_entries();
-    entry.set_key(key);
-    ToWire(layout, *entry.mutable_layout());
+    out.mutable_keys()->append(key).push_back('\n');
+    out.mutable_dtypes()->append(DTypeName(layout.dtype())).push_back('\n');
+    out.add_ranks(layout.rank());
+    for (const int64_t size : layout.shape()) out.add_sizes(size);
+    out.add_offsets(layout.offset());
   }
 }
 
 absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries) {
-  RETURN_IF_ERROR(CheckArrayCount(entries.size() + page.entries_size()));
-  for (const v1::Contents::Entry& entry : page.entries()) {
-    absl::StatusOr<Layout> layout = FromWire(entry.layout());
-    if (!layout.ok()) return Annotate(Quote(entry.key()), layout.status());
-    entries.push_back({entry.key(), *std::move(layout)});
+  RETURN_IF_ERROR(CheckArrayCount(entries.size() + page.ranks_size()));
+  const auto uneven = [] { return Invalid("the columns of the contents differ in length"); };
+  if (page.offsets_size() != page.ranks_size()) return uneven();
+  absl::string_view keys = page.keys();
+  absl::string_view dtypes = page.dtypes();
+  absl::Span<const int64_t> sizes = page.sizes();
+  for (int index = 0; index < page.ranks_size(); ++index) {
+    std::optional<std::string> key = TakeLine(keys);
+    const std::optional<std::string> type = TakeLine(dtypes);
+    const size_t rank = page.ranks(index);
+    if (!key || !type || rank > sizes.size()) return uneven();
+    ASSIGN_OR_RETURN(const DType dtype, ParseDType(*type));
+    ASSIGN_OR_RETURN(Contents::Entry entry, Contents::Place(*std::move(key), sizes.first(rank),
+                                                            dtype, page.offsets(index)));
+    entries.push_back(std::move(entry));
+    sizes.remove_prefix(rank);
   }
-  return absl::OkStatus();
+  return keys.empty() && dtypes.empty() && sizes.empty() ? absl::OkStatus() : uneven();
 }
 
 void ToWire(const Conversion& conversion, v1::Conversion& out) {

@@ -179,7 +179,7 @@ def test_the_largest_bundle(client):
 
 
 REFUSALS = {
-    "'a' is a dict, and a bundle is flat": lambda c: c.put({"a": {"b": [1]}}, "b"),
+    "'a': it is a dict, and a bundle is flat": lambda c: c.put({"a": {"b": [1]}}, "b"),
     "'state': cannot view a NoneType": lambda c: c.put({"a": [1], "state": None}, "b"),
     "a key must be a str": lambda c: c.put({0: [1]}, "b"),
     "a key: .* control": lambda c: c.put({"a\n": [1]}, "b"),

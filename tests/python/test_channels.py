@@ -412,7 +412,7 @@ REFUSALS = {
     "has 72 bytes and a slot has 64": lambda c, w: w.loan({"a": (8, int), "b": (1, float)}),
     "has 33 arrays and the limit is 32": lambda c, w: w.send({str(i): [] for i in range(33)}),
     "4097 bytes and the limit is 4096": lambda c, w: w.send(1, metadata={"k": "v" * 4096}),
-    "'a' is a dict, and a bundle is flat": lambda c, w: w.send({"a": {"b": 1}}),
+    "'a': it is a dict, and a bundle is flat": lambda c, w: w.send({"a": {"b": 1}}),
     "'a': cannot view a str": lambda c, w: w.send({"a": "text"}),
     "a key must be a str": lambda c, w: w.send({1: 1}),
     "a key: ": lambda c, w: w.send({"": 1}),

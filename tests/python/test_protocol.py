@@ -167,6 +167,36 @@ def test_other_malformed_requests_are_refused(client, raw):
     assert [item.name for item in client.list()] == ["x"]
 
 
+def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw):
+    client.put({"a": [[1, 2]], "b": 1.5}, "x", device="cpu")
+    (page,) = raw("GetContents", name="x")
+    good = {
+        "keys": "a\nb\n",
+        "dtypes": "int64\nfloat64\n",
+        "ranks": [2, 0],
+        "sizes": [1, 2],
+        "offsets": [0, 256],
+    }
+    assert page == type(page)(**good)
+
+    def allocate(**changes):
+        message = {"allocate": {"device": "cpu"}, "contents": good | changes}
+        return code_of(raw, "AllocateBundle", [message])
+
+    assert allocate() == grpc.StatusCode.UNAVAILABLE  # It lacks only a session.
+    for column, values in {
+        "keys": ["a\n", "a\nb", "a\na\n", "a\n\n", "a\nb\nc\n"],
+        "dtypes": ["", "int64\nwhat\n"],
+        "ranks": [[2], [2, 1], [2**32 - 1, 0], [1, 0]],
+        "sizes": [[1, -2], [2**40, 2**40]],
+        "offsets": [[0], [0, 8], [0, -256], [0, 2**63 - 256]],
+    }.items():
+        for value in values:
+            assert allocate(**{column: value}) == INVALID, (column, value)
+    assert code_of(raw, "AllocateBundle", []) == INVALID
+    assert code_of(raw, "GetContents", name="x", layout={"dtype": "uint8"}) == INVALID
+
+
 def test_random_views_touch_nothing_but_their_buffer(serve, raw_example, device):
     server, client = serve()
     before, _, after = (

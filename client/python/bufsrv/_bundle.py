@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -59,7 +60,9 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return self._handle.nbytes
 
     def torch(self) -> dict[str, Any]:
-        return self._handle.export(_exports.to_torch)
+        import torch
+
+        return self._handle.export(torch.from_dlpack, as_capsules=True)
 
     def cupy(self) -> dict[str, Any]:
         return self._handle.export(_exports.to_cupy)
@@ -119,13 +122,15 @@ def import_source(source: Any, stream: int | None) -> Any:
     if not isinstance(source, Mapping):
         return import_values(source, stream)
     imported = []
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
     for key, array in source.items():
-        if not is_tensor(array) and isinstance(array, Mapping):
-            raise InvalidArgument(
-                f"{key!r} is a dict, and a bundle is flat; join the keys with '.'"
-            )
         try:
-            imported.append((key, import_source(array, stream)))
+            if isinstance(array, tensor_type):
+                imported.append((key, tensor_capsule(array, stream, True)))
+            elif not isinstance(array, Mapping):
+                imported.append((key, import_values(array, stream)))
+            else:
+                raise InvalidArgument("it is a dict, and a bundle is flat; join the keys with '.'")
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r}: {error}") from error
     return imported

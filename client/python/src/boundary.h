@@ -74,6 +74,8 @@ void BindBundles(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 
+// Of the old kind, which every framework takes.
+nb::object ToCapsule(const Array& array);
 // Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
 Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false);
 

@@ -1,4 +1,5 @@
 // Bundle.
+#include "absl/cleanup/cleanup.h"
 #include "client/cpp/access.h"
 #include "client/python/src/sharing.h"
 #include "common/contents.h"
@@ -7,16 +8,23 @@ namespace bufsrv::python {
 namespace {
 
 // Entries that are the same array share one result, so that a framework sees one tensor.
-nb::typed<nb::dict, nb::str, nb::any> Export(const Bundle& bundle, const nb::callable& convert) {
+nb::typed<nb::dict, nb::str, nb::any> Export(const Bundle& bundle, const nb::callable& convert,
+                                             bool as_capsules) {
   const Bundle kept = bundle;  // `convert` may let another thread close it
   Unwrap(kept.bytes().CheckUsable());
+  // Otherwise the results so far would be searched for cycles again and again.
+  const absl::Cleanup resume = [was_on = PyGC_Disable()] {
+    if (was_on != 0) PyGC_Enable();
+  };
   nb::dict results;
   absl::flat_hash_map<int64_t, std::pair<const Layout*, nb::handle>> by_offset;
+  by_offset.reserve(kept.size());
   for (const auto& [key, layout] : internal::Access::ContentsOf(kept).entries()) {
     auto& [known, result] = by_offset[layout.offset()];
     nb::object made = nb::borrow(result);
     if (known == nullptr || *known != layout) {
-      made = convert(Unwrap(internal::Access::WithLayout(kept.bytes(), layout)));
+      Buffer entry = Unwrap(internal::Access::WithLayout(kept.bytes(), layout));
+      made = convert(as_capsules ? ToCapsule(entry) : nb::cast(std::move(entry)));
       known = &layout;
       result = made;
     }
@@ -44,9 +52,7 @@ void BindBundles(nb::module_& module) {
       .def(
           "get", [](const Bundle& self, const std::string& key) { return Unwrap(self.Get(key)); },
           "key"_a)
-      .def("export", Export,
-           nb::sig("def export(self, convert: collections.abc.Callable[[Buffer], typing.Any], /)"
-                   " -> dict[str, typing.Any]"));
+      .def("export", Export, "convert"_a, "as_capsules"_a = false);
 }
 
 }  // namespace bufsrv::python

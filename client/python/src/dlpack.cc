@@ -149,6 +149,11 @@ void CheckExportable(const Array& array, bool negative_strides) {
 
 }  // namespace
 
+nb::object ToCapsule(const Array& array) {
+  CheckExportable(array, /*negative_strides=*/false);
+  return Export<DLManagedTensor>(array);
+}
+
 Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
   if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensor>) != 0) {
     return Import<DLManagedTensor>(capsule, source, readonly);
