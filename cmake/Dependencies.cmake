@@ -9,6 +9,11 @@ endmacro()
 
 find_package(CUDAToolkit 12.5 REQUIRED)
 find_package(Threads REQUIRED)
+find_path(BUFSRV_NVTX_FOLDER nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NOT BUFSRV_NVTX_FOLDER)
+  message(FATAL_ERROR "NVTX was not found. Run: sudo apt-get install "
+                      "cuda-nvtx-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR}")
+endif()
 
 # A conda environment on the PATH often has a Protobuf and an Abseil that the system's gRPC was not
 # built with. To use another prefix's, name it in CMAKE_PREFIX_PATH.
@@ -21,6 +26,7 @@ endif()
 bufsrv_require(gRPC "libgrpc++-dev protobuf-compiler-grpc" CONFIG)
 bufsrv_require(CLI11 libcli11-dev CONFIG)
 bufsrv_require(nlohmann_json nlohmann-json3-dev CONFIG)
+bufsrv_require(prometheus-cpp prometheus-cpp-dev CONFIG)
 bufsrv_require(spdlog libspdlog-dev CONFIG)
 if(BUFSRV_TESTS)
   bufsrv_require(GTest "libgtest-dev libgmock-dev" CONFIG)

@@ -1,9 +1,10 @@
 # Values and devices. The kernels link this alone.
 add_library(bufsrv_base STATIC
   chunks.cc contents.cc device.cc dtype.cc gpu.cc gpu_memory.cc host_memory.cc layout.cc status.cc
-  text.cc vmm_memory.cc)
+  text.cc trace.cc vmm_memory.cc)
 target_include_directories(bufsrv_base PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
+target_include_directories(bufsrv_base SYSTEM PRIVATE "${BUFSRV_NVTX_FOLDER}")
 target_link_libraries(bufsrv_base PUBLIC
   absl::flat_hash_map absl::int128 absl::statusor absl::str_format absl::synchronization absl::time
   CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
@@ -14,7 +15,7 @@ add_library(bufsrv_ring STATIC
 target_link_libraries(bufsrv_ring PUBLIC bufsrv_base)
 
 # What the daemon and its clients say to each other.
-add_library(bufsrv_wire STATIC address.cc envelope.cc rpc.cc session_socket.cc wire.cc)
+add_library(bufsrv_wire STATIC address.cc envelope.cc rpc.cc session_socket.cc trust.cc wire.cc)
 target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)
 
 # The formats that load reads and `bufsrv get` writes.

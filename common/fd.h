@@ -23,6 +23,7 @@ class Fd {
 
   bool valid() const { return fd_ >= 0; }
   int get() const { return fd_; }
+  int Release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;

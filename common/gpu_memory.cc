@@ -50,7 +50,7 @@ class GpuSource final : public MemorySource {
     return AllocateVmmMemory(index_, bytes);
   }
 
-  int64_t DefaultLimit() override {
+  int64_t TotalBytes() override {
     size_t total = 0;
     gpu::driver().device_total_mem(&total, index_);
     return static_cast<int64_t>(total);

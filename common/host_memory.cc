@@ -33,7 +33,7 @@ class HostRegion final : public Region {
 };
 
 // The machine's memory, or the container's share of it.
-int64_t TotalBytes() {
+int64_t MachineBytes() {
   int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const char* path :
        {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
@@ -55,11 +55,10 @@ class HostSource final : public MemorySource {
     return HostRegion::Map(number, bytes, std::move(fd));
   }
 
-  // A memfd of any size succeeds and the OOM killer comes later, so there must be a limit.
-  int64_t DefaultLimit() override { return TotalBytes() / 2; }
+  int64_t TotalBytes() override { return MachineBytes(); }
 
   // Pages are taken when first touched, so only the limit can refuse a request.
-  int64_t FreeBytes() override { return TotalBytes(); }
+  int64_t FreeBytes() override { return MachineBytes(); }
 };
 
 }  // namespace

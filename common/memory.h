@@ -39,8 +39,8 @@ class MemorySource {
   virtual absl::StatusOr<std::unique_ptr<Region>> AllocateDurable(int64_t bytes) {
     return Allocate(bytes);
   }
-  // The most that the daemon may take unless it is told otherwise. Makes no CUDA context.
-  virtual int64_t DefaultLimit() = 0;
+  // Of the GPU, or of the host or its container. Makes no CUDA context.
+  virtual int64_t TotalBytes() = 0;
   // What the device could still give to anyone.
   virtual int64_t FreeBytes() = 0;
 };

@@ -8,31 +8,33 @@
 #include "common/envelope.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/trust.h"
 
 namespace bufsrv {
 namespace {
 
-absl::StatusOr<Fd> Open(const Address& address, int (*attach)(int, const sockaddr*, socklen_t)) {
+absl::StatusOr<Fd> Open(const std::string& path, int type,
+                        int (*attach)(int, const sockaddr*, socklen_t)) {
   sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = {}};
-  address.session_socket().copy(name.sun_path, sizeof name.sun_path - 1);
-  Fd fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  path.copy(name.sun_path, sizeof name.sun_path - 1);
+  Fd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd.valid() || attach(fd.get(), reinterpret_cast<sockaddr*>(&name), sizeof name) != 0) {
     const int error = errno;
-    return SystemError(error, Quote(address.session_socket()));
+    return SystemError(error, QuotePath(path));
   }
   return fd;
 }
 
 }  // namespace
 
-absl::StatusOr<Fd> SessionSocket::Listen(const Address& address) {
-  ASSIGN_OR_RETURN(Fd fd, Open(address, bind));
+absl::StatusOr<Fd> ListenAt(const std::string& path, int type) {
+  ASSIGN_OR_RETURN(Fd fd, Open(path, type, bind));
   if (listen(fd.get(), SOMAXCONN) != 0) return SystemError(errno, "listen");
   return fd;
 }
 
 absl::StatusOr<Fd> SessionSocket::Connect(const Address& address) {
-  absl::StatusOr<Fd> fd = Open(address, connect);
+  absl::StatusOr<Fd> fd = Open(address.session_socket(), SOCK_SEQPACKET, connect);
   if (absl::IsUnavailable(fd.status())) {
     return Unavailable("no daemon answers at ", Quote(address.folder()),
                        "; start one with `bufsrv serve --address FOLDER` (", fd.status().message(),
@@ -41,16 +43,10 @@ absl::StatusOr<Fd> SessionSocket::Connect(const Address& address) {
   if (absl::IsPermissionDenied(fd.status())) {
     return absl::PermissionDeniedError(
         absl::StrCat("uid ", geteuid(), " may not use the daemon at ", Quote(address.folder()),
-                     "; run as the user who started it"));
+                     "; run as its user, or join the group that it was started with (--group)"));
   }
+  if (fd.ok()) RETURN_IF_ERROR(CheckDaemon(fd->get(), address));
   return fd;
-}
-
-ucred SessionSocket::Peer() const {
-  ucred peer = {.pid = 0, .uid = static_cast<uid_t>(-1), .gid = static_cast<gid_t>(-1)};
-  socklen_t size = sizeof peer;
-  getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  return peer;
 }
 
 bool SessionSocket::Send(const v1::SessionMessage& message, Fd descriptor) {

@@ -17,16 +17,18 @@ namespace bufsrv {
 
 inline constexpr size_t kMaxPacketBytes = 4096;
 
+// `type` is SOCK_SEQPACKET or SOCK_STREAM. The socket does not block.
+absl::StatusOr<Fd> ListenAt(const std::string& path, int type);
+
 // Never blocks: what a paused peer does not take waits in an outbox. Thread-safe.
 class SessionSocket {
  public:
-  static absl::StatusOr<Fd> Listen(const Address& address);
+  // Refuses a daemon that is not to be trusted.
   static absl::StatusOr<Fd> Connect(const Address& address);
 
   explicit SessionSocket(Fd fd) : fd_(std::move(fd)) {}
 
   int fd() const { return fd_.get(); }
-  ucred Peer() const;
 
   // Both return whether the outbox is empty. If it is not, call Flush() when fd() is writable.
   // Messages to a peer that has gone are dropped; Receive() reports that.

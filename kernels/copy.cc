@@ -7,6 +7,7 @@
 
 #include "common/gpu.h"
 #include "common/status.h"
+#include "common/trace.h"
 #include "kernels/cpu.h"
 #include "kernels/gpu/lane.h"
 #include "kernels/transfer.h"
@@ -92,12 +93,14 @@ absl::Status CheckCopy(const Layout& src, const Layout& dst, const Conversion& h
 }
 
 absl::Status Copy(const Operand& src, const Operand& dst, const Conversion& how) {
+  const Trace trace("convert");
   ASSIGN_OR_RETURN(const Problem problem, MakeProblem(src, dst, how));
   return Run(problem, src.device, dst.device, Interferes(src, dst, problem));
 }
 
 absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversion& how,
                           uintptr_t stream) {
+  const Trace trace("queue a conversion");
   ASSIGN_OR_RETURN(const Problem problem, MakeProblem(src, dst, how));
   if (problem.elements() == 0) return absl::OkStatus();
   const Queue queue = {dst.device.index(), gpu::AsStream(stream)};
@@ -111,6 +114,7 @@ absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversi
 }
 
 absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const Conversion& how) {
+  const Trace trace("stack");
   for (size_t first = 0; first < sources.size();) {
     // The first source, broadcast along the stack, describes all that are like it.
     const Operand& source = sources[first];
@@ -132,6 +136,7 @@ absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const 
 }
 
 absl::Status CopyEach(absl::Span<const Pair> pairs) {
+  const Trace trace("copy a bundle");
   std::vector<Problem> within_gpu;
   for (const auto& [src, dst] : pairs) {
     ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));

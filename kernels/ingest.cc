@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "common/status.h"
+#include "common/trace.h"
 #include "kernels/cpu.h"
 #include "kernels/gpu/lane.h"
 #include "kernels/parallel.h"
@@ -14,6 +15,7 @@ static_assert(kMaxIntakeBytes <= Lane::kStageBytes);
 
 absl::Status Ingest(absl::Span<const Intake> pieces, std::byte* base, Device device,
                     absl::FunctionRef<absl::Status(int64_t, std::byte*)> read) {
+  const Trace trace("load");
   const auto stage = [&](int64_t index, std::byte* memory) -> absl::StatusOr<Problem> {
     const auto& [dtype, target] = pieces[index];
     ASSIGN_OR_RETURN(const Layout dense, Layout::Contiguous(dtype, target.shape()));

@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/trace.h"
 
 namespace bufsrv::server {
 
@@ -30,19 +31,28 @@ Allocator::Shelf& Allocator::ShelfOf(Device device) {
     return found->second;
   }
   std::unique_ptr<MemorySource> source = options_.open_source(device);
-  const int64_t limit = options_.limit_bytes ? *options_.limit_bytes : source->DefaultLimit();
-  Shelf shelf = {std::move(source), Pool(limit / 128), {.limit_bytes = limit}};
+  const int64_t total = source->TotalBytes();
+  // A memfd of any size succeeds and the OOM killer comes later, so the host needs a margin.
+  const int64_t limit =
+      options_.limit.For(device, total).value_or(device.is_gpu() ? total : total / 2);
+  Shelf shelf = {std::move(source),
+                 Pool(limit / 128),
+                 {.limit_bytes = limit},
+                 options_.client_limit.For(device, total)};
   return shelves_.emplace(device.index(), std::move(shelf)).first->second;
 }
 
 absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const Layout& layout,
-                                                           const Patience& patience,
-                                                           Traits traits) {
+                                                           Patience patience, Traits traits) {
   const int64_t size = RoundUpToAlignment(layout.nbytes());
   absl::MutexLock lock(&mutex_);
   Extent extent;
   if (size > 0) {
-    ASSIGN_OR_RETURN(extent, Take(ShelfOf(device), size, traits.durable, patience));
+    Shelf& shelf = ShelfOf(device);
+    RETURN_IF_ERROR(Charge(shelf, traits.maker, size, patience));
+    absl::StatusOr<Extent> taken = Take(shelf, size, traits.durable, patience);
+    if (!taken.ok()) Refund(shelf, traits.maker, size);
+    ASSIGN_OR_RETURN(extent, std::move(taken));
   }
   return Track(new Block{counter_.Next(), device, layout, extent, std::move(traits)});
 }
@@ -68,6 +78,38 @@ std::shared_ptr<Block> Allocator::Track(Block* block) {
   });
   blocks_[block->id] = shared;
   return shared;
+}
+
+absl::Status Allocator::Charge(Shelf& shelf, uint64_t maker, int64_t size, Patience& patience) {
+  if (maker == 0 || !shelf.client_limit) return absl::OkStatus();
+  const int64_t limit = *shelf.client_limit;
+  const auto made = [&] { return shelf.made_by.contains(maker) ? shelf.made_by[maker] : 0; };
+  const bool waits = size <= limit && patience.timeout > absl::ZeroDuration();
+  for (const absl::Time deadline = absl::Now() + patience.timeout; made() + size > limit;) {
+    if (!waits || patience.cancelled() || absl::Now() >= deadline) {
+      return {
+          waits ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
+          absl::StrCat("no room for ", FormatBytes(size),
+                       ": the live buffers that this client has made have ", FormatBytes(made()),
+                       ", and its limit is ", FormatBytes(limit), " (see --client-limit)")};
+    }
+    AwaitRoom(deadline);
+    patience.timeout = std::max(deadline - absl::Now(), absl::Nanoseconds(1));
+  }
+  shelf.made_by[maker] += size;
+  return absl::OkStatus();
+}
+
+void Allocator::Refund(Shelf& shelf, uint64_t maker, int64_t size) {
+  const auto found = shelf.made_by.find(maker);
+  if (found != shelf.made_by.end() && (found->second -= size) == 0) shelf.made_by.erase(found);
+  room_changed_.SignalAll();
+}
+
+void Allocator::AwaitRoom(absl::Time deadline) {
+  const Trace trace("wait for memory");
+  // Nothing tells us when another program frees memory, or when the caller gives up.
+  room_changed_.WaitWithDeadline(&mutex_, std::min(deadline, absl::Now() + absl::Milliseconds(50)));
 }
 
 absl::StatusOr<Extent> Allocator::TryTake(Shelf& shelf, int64_t size, bool durable) {
@@ -108,9 +150,7 @@ absl::StatusOr<Extent> Allocator::Take(Shelf& shelf, int64_t size, bool durable,
       shelf.pressed = true;
       janitor_needed_.Signal();
     }
-    // Nothing tells us when another program frees memory, or when the caller gives up.
-    room_changed_.WaitWithDeadline(&mutex_,
-                                   std::min(deadline, absl::Now() + absl::Milliseconds(50)));
+    AwaitRoom(deadline);
     extent = TryTake(shelf, size, durable);
   }
   if (!absl::IsResourceExhausted(extent.status())) return extent;
@@ -142,7 +182,7 @@ void Allocator::Return(const Block& block) {
   if (block.retire) shelf.usage.retired_bytes += block.extent.size;
   shelf.pool.Return(block.extent, block.retire, absl::Now());
   Schedule(shelf);
-  room_changed_.SignalAll();
+  Refund(shelf, block.traits.maker, block.extent.size);
 }
 
 std::shared_ptr<Block> Allocator::Find(uint64_t id) {

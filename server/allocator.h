@@ -14,6 +14,7 @@
 #include "bufsrv/layout.h"
 #include "server/counter.h"
 #include "server/pool.h"
+#include "server/quota.h"
 
 namespace bufsrv::server {
 
@@ -21,6 +22,7 @@ namespace bufsrv::server {
 struct Traits {
   bool durable = false;
   std::shared_ptr<const Contents> contents = nullptr;  // of a bundle
+  uint64_t maker = 0;  // the session whose limit it counts against, if any
 };
 
 // The memory of one buffer. It goes back to the pool with its last reference.
@@ -57,7 +59,8 @@ struct Usage {
 class Allocator {
  public:
   struct Options {
-    std::optional<int64_t> limit_bytes = {};  // of each device
+    Quota limit = {};
+    Quota client_limit = {};  // on the live buffers that one session has made
     absl::Duration pool_ttl = absl::Seconds(3);
     // How long a request that is short of memory waits for clients to unmap idle allocations.
     absl::Duration unmap_wait = absl::Seconds(2);
@@ -76,7 +79,7 @@ class Allocator {
 
   // ResourceExhausted if there is no room, or DeadlineExceeded if it waited for some.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
-                                                  const Patience& patience, Traits traits = {});
+                                                  Patience patience, Traits traits = {});
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout, Traits traits,
                                std::unique_ptr<Allocation> allocation);
@@ -95,6 +98,8 @@ class Allocator {
     std::unique_ptr<MemorySource> source;
     Pool pool;
     Usage usage;
+    std::optional<int64_t> client_limit;
+    absl::flat_hash_map<uint64_t, int64_t> made_by = {};  // bytes, under a client limit
     int64_t leaving = 0;   // allocations that were given up and are not yet freed
     bool pressed = false;  // give up every idle allocation, urgently
   };
@@ -105,6 +110,12 @@ class Allocator {
   };
 
   Shelf& ShelfOf(Device device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Counts bytes against a session's limit, once they fit; and takes that back, with a signal
+  // that there is room.
+  absl::Status Charge(Shelf& shelf, uint64_t maker, int64_t size, Patience& patience)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Refund(Shelf& shelf, uint64_t maker, int64_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitRoom(absl::Time deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Extent> TryTake(Shelf& shelf, int64_t size, bool durable)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Extent> Take(Shelf& shelf, int64_t size, bool durable, const Patience& patience)

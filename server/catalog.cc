@@ -42,7 +42,11 @@ absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Me
   if (origin.size() > 1 << 20)
     return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
   absl::MutexLock changing(&changes_mutex_);
-  if (absl::MutexLock lock(&mutex_); channels_.contains(name)) return IsChannel(name);
+  {
+    absl::MutexLock lock(&mutex_);
+    if (channels_.contains(name)) return IsChannel(name);
+    RETURN_IF_ERROR(CheckRoomFor(name));
+  }
   auto entry = std::make_shared<const Entry>(
       Entry{std::move(view), name, counter_.Next(), std::move(metadata), std::move(origin)});
   RETURN_IF_ERROR(Record(name, entry.get()));
@@ -86,6 +90,40 @@ std::vector<EntryPtr> Catalog::List(const std::string& prefix, const std::string
   return page;
 }
 
+std::vector<EntryPtr> Catalog::Largest(size_t count, std::optional<Device> device) {
+  constexpr size_t kPageEntries = 4096;  // Others may have the lock in between.
+  std::multimap<int64_t, EntryPtr, std::greater<>> largest;
+  for (auto page = List("", "", kPageEntries); !page.empty();
+       page = List("", page.back()->name, kPageEntries)) {
+    for (const EntryPtr& entry : page) {
+      const int64_t bytes = entry->view.layout.nbytes();
+      const bool is_outdone =
+          largest.size() == count && (count == 0 || bytes <= largest.rbegin()->first);
+      if (is_outdone || device.value_or(entry->view.block->device) != entry->view.block->device)
+        continue;
+      largest.emplace(bytes, entry);
+      if (largest.size() > count) largest.erase(std::prev(largest.end()));
+    }
+  }
+  std::vector<EntryPtr> entries;
+  entries.reserve(largest.size());
+  for (auto& [bytes, entry] : largest) entries.push_back(std::move(entry));
+  return entries;
+}
+
+int64_t Catalog::size() {
+  absl::MutexLock lock(&mutex_);
+  return std::ssize(entries_) + std::ssize(channels_);
+}
+
+absl::Status Catalog::CheckRoomFor(const std::string& name) const {
+  if (std::ssize(entries_) + std::ssize(channels_) < max_names_ || entries_.contains(name)) {
+    return absl::OkStatus();
+  }
+  return Invalid("there is no room for the name ", Quote(name), ": the limit is ", max_names_,
+                 " names (see --max-names); delete some");
+}
+
 absl::Status Catalog::CheckNoBuffer(const std::string& name) {
   absl::MutexLock lock(&mutex_);
   return entries_.contains(name) ? IsBuffer(name) : absl::OkStatus();
@@ -95,6 +133,7 @@ absl::Status Catalog::ReserveForChannel(const std::string& name) {
   absl::MutexLock changing(&changes_mutex_);
   absl::MutexLock lock(&mutex_);
   if (entries_.contains(name)) return IsBuffer(name);
+  RETURN_IF_ERROR(CheckRoomFor(name));
   channels_.insert(name);
   return absl::OkStatus();
 }

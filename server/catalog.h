@@ -40,7 +40,8 @@ class Catalog {
   // longer has a durable one. A failure prevents the change.
   using Journal = std::function<absl::Status(const std::string& name, const Entry* entry)>;
 
-  Catalog(Counter& counter, Journal journal) : counter_(counter), journal_(std::move(journal)) {}
+  Catalog(Counter& counter, Journal journal, int64_t max_names)
+      : counter_(counter), journal_(std::move(journal)), max_names_(max_names) {}
 
   absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata,
                                    std::string origin = {});
@@ -50,6 +51,9 @@ class Catalog {
   absl::Status Delete(const std::string& name);
   // Up to `limit` entries with the prefix, whose names come after `after`.
   std::vector<EntryPtr> List(const std::string& prefix, const std::string& after, size_t limit);
+  // The entries with the most bytes, on one device or on any, the largest first.
+  std::vector<EntryPtr> Largest(size_t count, std::optional<Device> device);
+  int64_t size();  // with the channels
 
   // Buffers and channels share one set of names.
   absl::Status CheckNoBuffer(const std::string& name);
@@ -68,12 +72,14 @@ class Catalog {
     std::function<void(EntryPtr)> ready;
   };
 
+  absl::Status CheckRoomFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Tells the journal, if it has to know.
   absl::Status Record(const std::string& name, const Entry* entry)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(changes_mutex_) ABSL_LOCKS_EXCLUDED(mutex_);
 
   Counter& counter_;
   const Journal journal_;
+  const int64_t max_names_;
   // Held through each change, so that the journal has them in order and readers never wait for it.
   absl::Mutex changes_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   absl::Mutex mutex_;

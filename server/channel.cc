@@ -177,6 +177,8 @@ ChannelFacts Channel::Facts() const {
     for (const auto& block : part.slots) facts.bytes += block ? block->extent.size : 0;
   }
   const std::vector<ring::Ring> rings = Rings();
+  facts.frames = dropped_rings_frames_;
+  for (const WriterFacts& writer : facts.writers) facts.frames += writer.sent;
   for (const ring::Ring& ring : rings) facts.depth += ring::Backlog(ring);
   ring::ForEachSeat(seating_.seated(), [&](int seat) {
     ReaderFacts reader = {pids_[seat], 0, 0, (seating_.attached() & Only(seat)) == 0};
@@ -217,6 +219,7 @@ WriterFacts Channel::FactsOf(const Part& part) const {
 void Channel::DropRing(Part& part) {
   if (!part.has_ring()) return;
   const ring::Ring ring = RingOf(part);
+  dropped_rings_frames_ += ring.header().head.Load();
   ring.header().gone.Store(1);
   ring.header().room.RingAgain();
   // A frame that is still held keeps its own share of its slot.

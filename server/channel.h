@@ -56,6 +56,7 @@ struct ChannelFacts {
   Device device;
   int64_t bytes = 0;
   int64_t depth = 0;
+  uint64_t frames = 0;
   std::vector<WriterFacts> writers = {};
   std::vector<ReaderFacts> readers = {};  // the slowest first
 };
@@ -130,6 +131,7 @@ class Channel {
   std::map<uint64_t, Part> parts_;  // by writer
   uint64_t last_writer_ = 0;
   int open_writers_ = 0;
+  uint64_t dropped_rings_frames_ = 0;
   uint64_t epoch_ = 0;
   uint64_t version_ = 0;
   bool deleted_ = false;

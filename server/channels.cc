@@ -18,11 +18,12 @@ Fd Channels::DescriptorOf(uint32_t page) {
   return pages_.DescriptorOf(page);
 }
 
-absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(Device device, int64_t slot_bytes) {
+absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const Holder& writer, Device device,
+                                                              int64_t slot_bytes) {
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(DType::kUint8, {slot_bytes + ring::kMaxPadding}));
   for (;;) {
-    absl::StatusOr<View> view = allocate_(device, layout);
+    absl::StatusOr<View> view = allocate_(device, layout, writer.session);
     if (view.ok()) return std::move(view->block);
     mutex_.Lock();
     const bool more_is_coming = absl::Now() < last_drop_ + absl::Milliseconds(500);
@@ -79,7 +80,7 @@ absl::StatusOr<Attachment> Channels::OpenWriter(const WriterRequest& request) {
   }
   std::vector<std::shared_ptr<Block>> slots(request.slots);
   for (std::shared_ptr<Block>& slot : slots) {
-    auto block = AllocateSlot(request.device, request.slot_bytes);
+    auto block = AllocateSlot(request.holder, request.device, request.slot_bytes);
     if (!block.ok()) {
       return Annotate(absl::StrCat(request.slots, " slots of ", FormatBytes(request.slot_bytes)),
                       block.status());
@@ -117,7 +118,7 @@ absl::Status Channels::ReplaceSlot(const Holder& writer, int index) {
   };
   // The old memory goes first, since there may be no room for both.
   ASSIGN_OR_RETURN(const auto wanted, set(nullptr));
-  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AllocateSlot(wanted.first, wanted.second));
+  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AllocateSlot(writer, wanted.first, wanted.second));
   return set(std::move(block)).status();
 }
 

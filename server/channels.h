@@ -36,7 +36,7 @@ struct Attachment {
 // An endpoint goes by its Holder. Thread-safe.
 class Channels {
  public:
-  using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&)>;
+  using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, uint64_t maker)>;
   // Runs under our lock, so it must not block or call back.
   using Answer = std::function<void(const absl::StatusOr<Attachment>&)>;
 
@@ -78,7 +78,8 @@ class Channels {
 
   static Key KeyOf(const Holder& holder) { return {holder.session, holder.hold}; }
 
-  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(Device device, int64_t slot_bytes)
+  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const Holder& writer, Device device,
+                                                      int64_t slot_bytes)
       ABSL_LOCKS_EXCLUDED(mutex_);
   // Returns the pid of a holder that may become an endpoint.
   absl::StatusOr<int> Admit(const Holder& holder) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -99,7 +99,9 @@ class GetCalls::Call {
   absl::Status Answer(const Entry& entry) {
     // A Hold is a session of its own. Nothing tells us that the caller's kernels have ended, so it
     // ends as a death does.
-    if (is_hold_) own_session_ = store_.holds().OpenSession(request_.pid());
+    if (is_hold_) {
+      ASSIGN_OR_RETURN(own_session_, store_.holds().OpenSession(request_.pid()));
+    }
     const Holder holder = is_hold_ ? Holder{own_session_, 0} : ReadHolder(request_.holder());
     RETURN_IF_ERROR(store_.holds().Grant(holder, entry.view.block));
     v1::Buffer buffer;

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 #include "common/status.h"
 
 namespace bufsrv::server {
@@ -13,8 +15,17 @@ absl::Status Ended(uint64_t session) {
 
 }  // namespace
 
-uint64_t Holds::OpenSession(int pid) {
+absl::StatusOr<uint64_t> Holds::OpenSession(int pid) {
   absl::MutexLock lock(&mutex_);
+  if (std::ssize(sessions_) >= max_sessions_) {
+    absl::flat_hash_map<int, int> counts;
+    std::pair<int, int> most = {0, 0};
+    for (const auto& [id, session] : sessions_)
+      most = std::max(most, {++counts[session.pid], session.pid});
+    return Invalid("the daemon has ", max_sessions_,
+                   " clients, which is the limit (see --max-clients); pid ", most.second, " has ",
+                   most.first, " of them");
+  }
   newest_session_ = counter_.Next();
   sessions_[newest_session_].pid = pid;
   return newest_session_;
@@ -106,6 +117,24 @@ absl::flat_hash_map<uint64_t, absl::btree_set<int>> Holds::PidsByBlock() {
   absl::flat_hash_map<uint64_t, absl::btree_set<int>> pids;
   ForEach([&](uint64_t /*session*/, int pid, const Block& block) { pids[block.id].insert(pid); });
   return pids;
+}
+
+std::vector<Holding> Holds::ByProcess() {
+  absl::flat_hash_set<std::pair<int, uint64_t>> counted;
+  absl::flat_hash_map<std::pair<int, int>, size_t> places;
+  std::vector<Holding> holdings;
+  ForEach([&](uint64_t /*session*/, int pid, const Block& block) {
+    if (!counted.emplace(pid, block.id).second) return;
+    const auto [place, is_new] =
+        places.emplace(std::pair(pid, block.device.index()), holdings.size());
+    if (is_new) holdings.push_back({pid, block.device});
+    ++holdings[place->second].buffers;
+    holdings[place->second].bytes += block.extent.size;
+  });
+  std::sort(holdings.begin(), holdings.end(), [](const Holding& a, const Holding& b) {
+    return std::pair(b.bytes, a.pid) < std::pair(a.bytes, b.pid);
+  });
+  return holdings;
 }
 
 int64_t Holds::session_count() {

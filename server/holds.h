@@ -19,12 +19,21 @@ struct Holder {
   uint64_t hold;
 };
 
+// What one process holds on one device.
+struct Holding {
+  int pid;
+  Device device;
+  int64_t buffers = 0;
+  int64_t bytes = 0;
+};
+
 // Thread-safe.
 class Holds {
  public:
-  Holds(Allocator& allocator, Counter& counter) : allocator_(allocator), counter_(counter) {}
+  Holds(Allocator& allocator, Counter& counter, int64_t max_sessions)
+      : allocator_(allocator), counter_(counter), max_sessions_(max_sessions) {}
 
-  uint64_t OpenSession(int pid);
+  absl::StatusOr<uint64_t> OpenSession(int pid);
   // Releases what the session still holds, and marks that memory for retirement. Returns how many
   // holds there were.
   size_t EndSession(uint64_t session);
@@ -46,6 +55,8 @@ class Holds {
   void ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit);
   // For each block that is held, its holders' pids in order.
   absl::flat_hash_map<uint64_t, absl::btree_set<int>> PidsByBlock();
+  // The largest first.
+  std::vector<Holding> ByProcess();
   int64_t session_count();
   // Changes whenever a session opens.
   uint64_t newest_session();
@@ -62,6 +73,7 @@ class Holds {
 
   Allocator& allocator_;
   Counter& counter_;
+  const int64_t max_sessions_;
   absl::Mutex mutex_;
   absl::flat_hash_map<uint64_t, Session> sessions_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> claimed_ ABSL_GUARDED_BY(mutex_);

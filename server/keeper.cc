@@ -42,7 +42,9 @@ absl::Status Keeper::Run() {
       continue;
     }
     // Giving up would lose the names. But clients must not wait for what may never come.
-    while (Fd(accept(options_.listener, nullptr, nullptr)).valid()) {
+    for (const int listener : options_.listeners) {
+      while (Fd(accept(listener, nullptr, nullptr)).valid()) {
+      }
     }
     Await(-1, pause);
     if (stopping_) return absl::OkStatus();

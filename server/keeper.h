@@ -4,6 +4,7 @@
 #ifndef BUFSRV_SERVER_KEEPER_H_
 #define BUFSRV_SERVER_KEEPER_H_
 
+#include <array>
 #include <functional>
 
 #include "absl/time/time.h"
@@ -16,9 +17,9 @@ class Keeper {
  public:
   struct Options {
     const Address& address;
-    int signals;   // a signalfd: time to stop
-    int lifeline;  // its end means the same; may be -1
-    int listener;  // of the session socket, where clients wait during a restart
+    int signals;                   // a signalfd: time to stop
+    int lifeline;                  // its end means the same; may be -1
+    std::array<int, 2> listeners;  // where clients wait during a restart
     // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
     std::function<absl::Status(KeeperLink&, KeptNames)> serve;
     // Runs when the first child is ready.

@@ -54,7 +54,8 @@ absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int6
 }
 
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first) {
-  Target target = {.durable = request.durable()};
+  Target target = {
+      .traits = {.durable = request.durable(), .maker = request.holder().session_id()}};
   if (!request.dtype().empty()) {
     ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
   }
@@ -143,6 +144,7 @@ void Describe(const ChannelFacts& channel, v1::Channel& out) {
   out.set_device(NameOf(channel.device));
   out.set_bytes(channel.bytes);
   out.set_depth(channel.depth);
+  out.set_frames(channel.frames);
   for (const WriterFacts& writer : channel.writers) Describe(writer, *out.add_writers());
   for (const ReaderFacts& reader : channel.readers) {
     v1::Channel::Reader& described = *out.add_readers();
@@ -150,6 +152,42 @@ void Describe(const ChannelFacts& channel, v1::Channel& out) {
     described.set_lag(reader.lag);
     described.set_held(reader.held);
     described.set_closed(reader.closed);
+  }
+}
+
+void Describe(Store& store, size_t largest, v1::StatsResponse& out) {
+  absl::flat_hash_map<int, absl::flat_hash_set<uint64_t>> sessions;
+  store.holds().ForEach([&](uint64_t session, int /*pid*/, const Block& block) {
+    sessions[block.device.index()].insert(session);
+  });
+  for (const Device device : store.devices()) {
+    const Usage usage = store.allocator().UsageOf(device);
+    v1::StatsResponse::Device& described = *out.add_devices();
+    described.set_device(NameOf(device));
+    described.set_buffers(usage.buffers);
+    described.set_clients(std::ssize(sessions[device.index()]));
+    described.set_used_bytes(usage.used_bytes);
+    described.set_retired_bytes(usage.retired_bytes);
+    described.set_reserved_bytes(usage.reserved_bytes);
+    described.set_limit_bytes(usage.limit_bytes);
+  }
+  out.set_clients(store.holds().session_count());
+  out.set_names(store.catalog().size());
+  out.set_references(store.tickets().size());
+  out.set_pid(getpid());
+  out.set_version(BUFSRV_VERSION);
+  out.set_uptime_seconds(absl::ToDoubleSeconds(absl::Now() - store.started()));
+  if (largest == 0) return;
+  for (const EntryPtr& entry : store.catalog().Largest(largest, std::nullopt)) {
+    Describe(*entry, *out.add_largest_names());
+  }
+  for (const Holding& holding : store.holds().ByProcess()) {
+    if (largest-- == 0) break;
+    v1::StatsResponse::Process& process = *out.add_largest_processes();
+    process.set_pid(holding.pid);
+    process.set_device(NameOf(holding.device));
+    process.set_buffers(holding.buffers);
+    process.set_bytes(holding.bytes);
   }
 }
 

@@ -27,6 +27,9 @@ void Describe(const Attachment& attachment, v1::Endpoint& out);
 void Describe(const Survey& survey, v1::SurveyResponse& out);
 void Describe(const ChannelFacts& channel, v1::Channel& out);
 
+// `largest` is a StatsRequest's.
+void Describe(Store& store, size_t largest, v1::StatsResponse& out);
+
 }  // namespace bufsrv::server
 
 #endif  // BUFSRV_SERVER_MESSAGES_H_

@@ -13,16 +13,10 @@
 
 namespace bufsrv::server {
 
-absl::StatusOr<Fd> ClaimFolder(const Address& address) {
-  const std::string& folder = address.folder();
-  const std::string quoted = Quote(folder);
-  std::error_code ignored;
-  std::filesystem::create_directories(std::filesystem::path(folder).parent_path(), ignored);
+absl::Status CheckFolder(const Address& address) {
+  const std::string quoted = QuotePath(address.folder());
   struct stat facts = {};
-  if ((mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) ||
-      lstat(folder.c_str(), &facts) != 0) {
-    return SystemError(errno, "making the folder " + quoted);
-  }
+  if (lstat(address.folder().c_str(), &facts) != 0) return SystemError(errno, quoted);
   if (!S_ISDIR(facts.st_mode)) {
     return Invalid(quoted, S_ISLNK(facts.st_mode) ? " is a symbolic link" : " is a file",
                    "; the address must be a folder");
@@ -33,7 +27,18 @@ absl::StatusOr<Fd> ClaimFolder(const Address& address) {
         quoted,
         " is another user's, or others can write to it; use a folder of your own, with mode 700"));
   }
+  return absl::OkStatus();
+}
 
+absl::StatusOr<Fd> ClaimFolder(const Address& address) {
+  const std::string& folder = address.folder();
+  const std::string quoted = QuotePath(folder);
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(folder).parent_path(), ignored);
+  if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
+    return SystemError(errno, "making the folder " + quoted);
+  }
+  RETURN_IF_ERROR(CheckFolder(address));
   Fd lock(open(address.lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW,
                S_IRUSR | S_IWUSR));
   if (!lock.valid() || flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
@@ -42,6 +47,20 @@ absl::StatusOr<Fd> ClaimFolder(const Address& address) {
   }
   RemoveSockets(address);
   return lock;
+}
+
+absl::Status OpenToGroup(const Address& address, gid_t group) {
+  const std::pair<std::string, mode_t> modes[] = {{address.session_socket(), 0660},
+                                                  {address.grpc_socket(), 0660},
+                                                  {address.lock_file(), 0640},
+                                                  {address.folder(), 0750}};
+  for (const auto& [path, mode] : modes) {
+    if (chown(path.c_str(), -1, group) != 0 || chmod(path.c_str(), mode) != 0) {
+      return SystemError(errno, absl::StrCat("opening the folder to gid ", group,
+                                             ", which the daemon's user must be in"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 void RemoveSockets(const Address& address) {

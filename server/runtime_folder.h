@@ -8,9 +8,15 @@
 
 namespace bufsrv::server {
 
-// Makes the folder if need be, checks that it is this user's alone, locks it, and removes the
-// sockets that a dead daemon left. The lock lasts until the returned file is closed.
+// Whether the folder, which exists, is this user's alone. A failure says how to mend it.
+absl::Status CheckFolder(const Address& address);
+
+// Makes the folder if need be, checks it, locks it, and removes the sockets that a dead daemon
+// left. The lock lasts until the returned file is closed.
 absl::StatusOr<Fd> ClaimFolder(const Address& address);
+
+// Lets a group's members reach the sockets, which exist.
+absl::Status OpenToGroup(const Address& address, gid_t group);
 
 void RemoveSockets(const Address& address);
 

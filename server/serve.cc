@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 #include <array>
 #include <csignal>
@@ -60,6 +61,21 @@ absl::Status ReportReady(const Address& address, const Fd& starter) {
   return SystemError(errno, "reporting that the daemon is ready");
 }
 
+// systemd's protocol is one datagram, to a socket that the environment names.
+void NotifySystemd(absl::string_view state) {
+  const char* const variable = std::getenv("NOTIFY_SOCKET");
+  const absl::string_view path = variable != nullptr ? variable : "";
+  sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = {}};
+  if (path.empty() || path.size() >= sizeof name.sun_path) return;
+  path.copy(name.sun_path, path.size());
+  if (path.front() == '@') name.sun_path[0] = '\0';  // an abstract address
+  const Fd fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (sendto(fd.get(), state.data(), state.size(), MSG_NOSIGNAL, reinterpret_cast<sockaddr*>(&name),
+             offsetof(sockaddr_un, sun_path) + path.size()) < 0) {
+    spdlog::warn("{}", std::string(SystemError(errno, "notifying systemd").message()));
+  }
+}
+
 // Returns the signals that stop the daemon, as a descriptor.
 Fd PrepareProcess() {
   umask(S_IRWXG | S_IRWXO);  // so that the sockets are private, whatever the folder's mode
@@ -90,19 +106,28 @@ absl::Status Serve(const Address& address, const ServeOptions& options) {
     ASSIGN_OR_RETURN(starter, Detach());
   }
   Fd signals = PrepareProcess();
-  ASSIGN_OR_RETURN(Fd listener, SessionSocket::Listen(address));
+  spdlog::set_level(spdlog::level::from_str(options.log_level));
+  ASSIGN_OR_RETURN(Fd requests, ListenAt(address.grpc_socket(), SOCK_STREAM));
+  ASSIGN_OR_RETURN(Fd sessions, ListenAt(address.session_socket(), SOCK_SEQPACKET));
+  if (options.group) RETURN_IF_ERROR(OpenToGroup(address, *options.group));
 
   const auto serve = [&](KeeperLink& link, KeptNames names) -> absl::Status {
     *lock = Fd();
     if (std::exchange(starter, Fd()).valid()) RETURN_IF_ERROR(WriteToLog(address, /*afresh=*/true));
-    return RunServingProcess(address, options,
-                             {link, std::move(names), std::move(signals), std::move(listener)});
+    return RunServingProcess(
+        address, options,
+        {link, std::move(names), std::move(signals), std::move(requests), std::move(sessions)});
   };
   const auto on_ready = [&] {
+    NotifySystemd("READY=1");
     return starter.valid() ? ReportReady(address, std::exchange(starter, Fd())) : absl::OkStatus();
   };
-  absl::Status status = Keeper({address, signals.get(), options.supervised ? STDIN_FILENO : -1,
-                                listener.get(), serve, on_ready})
+  absl::Status status = Keeper({address,
+                                signals.get(),
+                                options.supervised ? STDIN_FILENO : -1,
+                                {requests.get(), sessions.get()},
+                                serve,
+                                on_ready})
                             .Run();
   RemoveSockets(address);
   unlink(address.pid_file().c_str());

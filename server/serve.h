@@ -10,6 +10,10 @@ namespace bufsrv::server {
 struct ServeOptions {
   Store::Options store;
   absl::Duration idle_exit = absl::InfiniteDuration();
+  std::optional<std::vector<std::string>> devices;  // as --devices lists them
+  std::optional<gid_t> group;
+  std::optional<int> metrics_port;
+  std::string log_level = "info";
   bool detach = false;
   bool supervised = false;
 };

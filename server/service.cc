@@ -1,7 +1,7 @@
 #include "server/service.h"
 
-#include "absl/container/flat_hash_set.h"
-#include "common/gpu.h"
+#include <spdlog/spdlog.h>
+
 #include "common/rpc.h"
 #include "common/status.h"
 #include "common/wire.h"
@@ -10,9 +10,23 @@
 
 namespace bufsrv::server {
 
+namespace {
+
+void AddHolders(const absl::flat_hash_map<uint64_t, absl::btree_set<int>>& pids_by_block,
+                const Entry& entry, v1::ListResponse::Entry& out) {
+  if (const auto pids = pids_by_block.find(entry.view.block->id); pids != pids_by_block.end()) {
+    for (const int pid : pids->second) out.add_holders(pid);
+  }
+}
+
+}  // namespace
+
 grpc::Status Service::Handle(absl::FunctionRef<absl::Status()> handler) {
   catch_up_();
-  return ToGrpc(handler());
+  const absl::Status status = handler();
+  ++outcomes_[status.raw_code()];
+  if (!status.ok()) spdlog::debug("refused a request: {}", Printable(status.message()));
+  return ToGrpc(status);
 }
 
 absl::Status Service::MakeBuffer(const Context& context, const v1::AllocateRequest& request,
@@ -23,8 +37,9 @@ absl::Status Service::MakeBuffer(const Context& context, const v1::AllocateReque
   ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request.timeout_seconds()));
   RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
   const Patience patience = {timeout, [&] { return context.IsCancelled(); }};
-  ASSIGN_OR_RETURN(const View view, store_.Allocate(device, layout, patience,
-                                                    {request.durable(), std::move(contents)}));
+  ASSIGN_OR_RETURN(const View view,
+                   store_.Allocate(device, layout, patience,
+                                   {request.durable(), std::move(contents), holder.session}));
   if (request.zero()) RETURN_IF_ERROR(store_.Zero(view));
   Describe(view, response);
   return store_.holds().Grant(holder, view.block);
@@ -124,35 +139,30 @@ grpc::Status Service::List(Context* /*context*/, const v1::ListRequest* request,
         v1::ListResponse::Entry& out = *page.add_entries();
         Describe(*entry, out);
         after = entry->name;
-        if (const auto pids = holders.find(entry->view.block->id); pids != holders.end()) {
-          for (const int pid : pids->second) out.add_holders(pid);
-        }
+        AddHolders(holders, *entry, out);
       }
       if (page.entries().empty() || !writer->Write(page)) return absl::OkStatus();
     }
   });
 }
 
-grpc::Status Service::Stats(Context* /*context*/, const v1::StatsRequest* /*request*/,
+grpc::Status Service::Stat(Context* /*context*/, const v1::StatRequest* request,
+                           v1::ListResponse::Entry* response) {
+  return Handle([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const EntryPtr entry, store_.catalog().Find(request->name()));
+    Describe(*entry, *response);
+    ToWire(entry->metadata, *response->mutable_metadata());
+    const auto holders = store_.holds().PidsByBlock();
+    AddHolders(holders, *entry, *response);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status Service::Stats(Context* /*context*/, const v1::StatsRequest* request,
                             v1::StatsResponse* response) {
   return Handle([&] {
-    absl::flat_hash_map<int, absl::flat_hash_set<uint64_t>> sessions;
-    store_.holds().ForEach([&](uint64_t session, int /*pid*/, const Block& block) {
-      sessions[block.device.index()].insert(session);
-    });
-    for (int index = -1; index < gpu::Count(); ++index) {
-      const Device device = index < 0 ? Device::Cpu() : Device::Cuda(index);
-      const Usage usage = store_.allocator().UsageOf(device);
-      v1::StatsResponse::Device& out = *response->add_devices();
-      out.set_device(NameOf(device));
-      out.set_buffers(usage.buffers);
-      out.set_clients(std::ssize(sessions[device.index()]));
-      out.set_used_bytes(usage.used_bytes);
-      out.set_retired_bytes(usage.retired_bytes);
-      out.set_reserved_bytes(usage.reserved_bytes);
-      out.set_limit_bytes(usage.limit_bytes);
-    }
-    response->set_clients(store_.holds().session_count());
+    constexpr uint32_t kMostShown = 10'000;
+    Describe(store_, std::min(request->largest(), kMostShown), *response);
     return absl::OkStatus();
   });
 }
@@ -161,7 +171,8 @@ grpc::Status Service::Share(Context* /*context*/, const v1::ShareRequest* reques
                             v1::ShareResponse* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(View view, store_.Resolve({request->buffer_id()}));
-    response->set_ticket(store_.tickets().Issue(std::move(view.block)));
+    ASSIGN_OR_RETURN(const uint64_t ticket, store_.tickets().Issue(std::move(view.block)));
+    response->set_ticket(ticket);
     return absl::OkStatus();
   });
 }

@@ -2,6 +2,8 @@
 #ifndef BUFSRV_SERVER_SERVICE_H_
 #define BUFSRV_SERVER_SERVICE_H_
 
+#include <array>
+#include <atomic>
 #include <functional>
 
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
@@ -19,6 +21,10 @@ class Service final : public AsyncGets {
   // and a client expects its next request to see them.
   Service(Store& store, std::function<void()> catch_up, std::function<void()> stop)
       : store_(store), catch_up_(std::move(catch_up)), stop_(std::move(stop)) {}
+
+  // How many requests have ended with each code, Get and Hold aside.
+  using Outcomes = std::array<std::atomic<uint64_t>, 17>;
+  const Outcomes& outcomes() const { return outcomes_; }
 
  private:
   using Context = grpc::ServerContext;
@@ -38,6 +44,8 @@ class Service final : public AsyncGets {
                       v1::DeleteResponse* response) override;
   grpc::Status List(Context* context, const v1::ListRequest* request,
                     grpc::ServerWriter<v1::ListResponse>* writer) override;
+  grpc::Status Stat(Context* context, const v1::StatRequest* request,
+                    v1::ListResponse::Entry* response) override;
   grpc::Status Stats(Context* context, const v1::StatsRequest* request,
                      v1::StatsResponse* response) override;
   grpc::Status Share(Context* context, const v1::ShareRequest* request,
@@ -74,6 +82,7 @@ class Service final : public AsyncGets {
   Store& store_;
   const std::function<void()> catch_up_;
   const std::function<void()> stop_;
+  Outcomes outcomes_ = {};
 };
 
 }  // namespace bufsrv::server

@@ -4,17 +4,22 @@
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/server_posix.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 
 #include <csignal>
 
+#include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
+#include "common/gpu.h"
 #include "common/status.h"
 #include "common/wire.h"
+#include "server/door.h"
 #include "server/durable.h"
 #include "server/get_calls.h"
 #include "server/health.h"
+#include "server/metrics.h"
 #include "server/runtime_folder.h"
 #include "server/service.h"
 #include "server/session_server.h"
@@ -22,13 +27,19 @@
 namespace bufsrv::server {
 namespace {
 
-// Returns why the daemon should stop.
-const char* AwaitStop(const Fd& signals, absl::Duration idle_exit, Store& store) {
-  pollfd asked = {signals.get(), POLLIN, 0};
+// Lets clients in, and returns why the daemon should stop.
+const char* AcceptUntilStop(std::array<Door, 2>& doors, const Fd& signals, absl::Duration idle_exit,
+                            Store& store) {
+  std::array<pollfd, 3> fds = {
+      {{doors[0].fd(), POLLIN, 0}, {doors[1].fd(), POLLIN, 0}, {signals.get(), POLLIN, 0}}};
   const absl::Duration period = std::clamp(idle_exit / 10, absl::Milliseconds(1), absl::Hours(24));
   absl::Time busy_at = absl::Now();
   for (uint64_t newest = 0;;) {
-    if (poll(&asked, 1, static_cast<int>(absl::ToInt64Milliseconds(period))) > 0) return "asked to";
+    poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(period)));
+    if (fds.back().revents != 0) return "asked to";
+    for (size_t index = 0; index < doors.size(); ++index) {
+      if (fds[index].revents != 0) doors[index].Accept();
+    }
     const uint64_t before = std::exchange(newest, store.holds().newest_session());
     if (before != newest || store.holds().session_count() > 0 || !store.allocator().empty()) {
       busy_at = absl::Now();
@@ -37,8 +48,27 @@ const char* AwaitStop(const Fd& signals, absl::Duration idle_exit, Store& store)
   }
 }
 
-void Configure(grpc::ServerBuilder& builder, const Address& address) {
-  builder.AddListeningPort(address.grpc_target(), grpc::InsecureServerCredentials());
+// The flags that name GPUs are checked here, since the keeper must not start the driver.
+absl::Status ResolveGpus(ServeOptions& options) {
+  for (const Quota* quota : {&options.store.memory.limit, &options.store.memory.client_limit}) {
+    if (quota->last_gpu() >= 0)
+      RETURN_IF_ERROR(Annotate("a limit", gpu::CheckIndex(quota->last_gpu())));
+  }
+  if (!options.devices) return absl::OkStatus();
+  std::set<int>& gpus = options.store.gpus.emplace();
+  for (const std::string& name : *options.devices) {
+    const bool is_index = !name.empty() && absl::ascii_isdigit(name.front());
+    ASSIGN_OR_RETURN(
+        const Device device,
+        Annotate("--devices", name.starts_with("GPU-")
+                                  ? DeviceFromWire(name)
+                                  : Device::Parse(absl::StrCat(is_index ? "cuda:" : "", name))));
+    if (device.is_gpu()) gpus.insert(device.index());
+  }
+  return absl::OkStatus();
+}
+
+void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // A paused client is not dead, so nothing may depend on its answering a ping.
@@ -51,6 +81,7 @@ void Configure(grpc::ServerBuilder& builder, const Address& address) {
 }  // namespace
 
 absl::Status RunServingProcess(const Address& address, ServeOptions options, Inheritance given) {
+  RETURN_IF_ERROR(ResolveGpus(options));
   const Fd counter(open(address.lock_file().c_str(), O_RDWR | O_CLOEXEC));
   options.store.counter_file = counter.get();
   options.store.journal = std::bind_front(TellKeeper, std::ref(given.link));
@@ -62,28 +93,37 @@ absl::Status RunServingProcess(const Address& address, ServeOptions options, Inh
   RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.link));
   SessionServer sessions(store);
   Service service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
+  RETURN_IF_ERROR(sessions.Start());
+  std::shared_ptr<void> metrics;
+  if (options.metrics_port) {
+    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics_port, store, service));
+  }
 
   // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
   grpc_init();
   HealthService health;
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  Configure(builder, address);
+  Configure(builder);
   builder.RegisterService(&service).RegisterService(&health);
   std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server == nullptr) return Unavailable("cannot listen on ", Quote(address.grpc_socket()));
+  if (server == nullptr) return Unavailable("gRPC did not start");
   const GetCalls gets(service, std::move(queue), store);
 
-  // Last, because clients take their welcome to mean that the daemon is ready.
-  absl::Status status = sessions.Start(std::move(given.listener));
+  const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
+    if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
+  };
+  std::array<Door, 2> doors = {Door(std::move(given.requests), options.group, greet_grpc),
+                               Door(std::move(given.sessions), options.group,
+                                    std::bind_front(&SessionServer::Greet, &sessions))};
   keeper::Note note;
   note.set_ready(true);
-  if (status.ok()) status = given.link.Tell(note);
+  absl::Status status = given.link.Tell(note);
   if (status.ok()) {
     spdlog::info("bufsrv {} serves {} as pid {}", BUFSRV_VERSION, Printable(address.folder()),
                  getpid());
-    spdlog::info("stopping: {}", AwaitStop(given.signals, options.idle_exit, store));
+    spdlog::info("stopping: {}", AcceptUntilStop(doors, given.signals, options.idle_exit, store));
     note.set_stopping(true);
     status = given.link.Tell(note);
     RemoveSockets(address);

@@ -12,7 +12,8 @@ struct Inheritance {
   KeeperLink& link;
   KeptNames names;
   Fd signals;   // a signalfd: time to stop
-  Fd listener;  // of the session socket
+  Fd requests;  // the two listening sockets
+  Fd sessions;
 };
 
 // Returns when it has stopped.

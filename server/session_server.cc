@@ -10,12 +10,11 @@
 #include <random>
 
 #include "common/status.h"
+#include "common/trust.h"
 #include "server/messages.h"
 
 namespace bufsrv::server {
 namespace {
-
-constexpr uint64_t kListener = 0;  // no session has this id
 
 uint64_t RandomId() {
   std::random_device random;
@@ -53,8 +52,7 @@ SessionServer::SessionServer(Store& store)
     : store_(store),
       daemon_id_(RandomId()),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
-      stop_(eventfd(0, EFD_CLOEXEC)),
-      spare_(eventfd(0, EFD_CLOEXEC)) {
+      stop_(eventfd(0, EFD_CLOEXEC)) {
   store_.allocator().SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
     v1::SessionMessage message;
     message.mutable_unmap()->set_allocation_id(allocation);
@@ -69,12 +67,8 @@ SessionServer::~SessionServer() {
   if (thread_.joinable()) thread_.join();
 }
 
-absl::Status SessionServer::Start(Fd listener) {
-  absl::MutexLock lock(&mutex_);
-  listener_ = std::move(listener);
-  if (!stop_.valid() || !Poll(EPOLL_CTL_ADD, listener_.get(), kListener, false)) {
-    return SystemError(errno, "epoll");
-  }
+absl::Status SessionServer::Start() {
+  if (!stop_.valid() || !epoll_.valid()) return SystemError(errno, "epoll");
   thread_ = std::thread([this] { Run(); });
   return absl::OkStatus();
 }
@@ -97,10 +91,6 @@ void SessionServer::CatchUp() {
     const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < ready; ++i) {
       const uint64_t session = events[i].data.u64;
-      if (session == kListener) {
-        Accept();
-        continue;
-      }
       const std::shared_ptr<SessionSocket> socket = SocketOf(session);
       if ((events[i].events & EPOLLOUT) != 0) {
         // In this order, so that a message which another thread queues meanwhile is not stranded.
@@ -108,9 +98,9 @@ void SessionServer::CatchUp() {
         if (!socket->Flush()) Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
       }
       if (Serve(session, *socket)) continue;
-      if (const size_t held = store_.holds().EndSession(session); held > 0) {
-        spdlog::info("pid {} ended while it held {} buffers", socket->Peer().pid, held);
-      }
+      const size_t held = store_.holds().EndSession(session);
+      spdlog::log(held > 0 ? spdlog::level::info : spdlog::level::debug,
+                  "pid {} ended while it held {} buffers", PeerOf(socket->fd()).pid, held);
       store_.channels().EndSession(session);
       Poll(EPOLL_CTL_DEL, socket->fd(), session, false);
       absl::MutexLock sockets_lock(&sockets_mutex_);
@@ -120,39 +110,32 @@ void SessionServer::CatchUp() {
   }
 }
 
-void SessionServer::Accept() {
-  const auto accept_one = [listener = listener_.get()] {
-    return Fd(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  };
-  Fd fd = accept_one();
-  if (!fd.valid()) {
-    if (errno != EMFILE && errno != ENFILE) return;
-    spdlog::warn("refused a client: the daemon has run out of file descriptors");
-    spare_ = Fd();
-    accept_one();
-    spare_ = Fd(eventfd(0, EFD_CLOEXEC));
-    return;
-  }
-  auto socket = std::make_shared<SessionSocket>(std::move(fd));
-  const ucred peer = socket->Peer();
+void SessionServer::Greet(Fd fd, const absl::Status& allowed) {
+  const auto socket = std::make_shared<SessionSocket>(std::move(fd));
+  const ucred peer = PeerOf(socket->fd());
+  CatchUp();  // so that clients who have left do not count against the limit
+  const absl::StatusOr<uint64_t> session =
+      allowed.ok() ? store_.holds().OpenSession(peer.pid) : allowed;
   v1::SessionMessage message;
-  if (peer.uid != geteuid() && peer.uid != 0) {
-    message.set_refused(
-        absl::StrCat("the daemon serves uid ", geteuid(), " and not uid ", peer.uid));
+  if (!session.ok()) {
+    message.set_refused(std::string(session.status().message()));
+    message.set_at_limit(allowed.ok());
+    if (allowed.ok()) spdlog::warn("refused pid {}: {}", peer.pid, message.refused());
     socket->Send(message);
     return;
   }
-  const uint64_t session = store_.holds().OpenSession(peer.pid);
-  if (!Poll(EPOLL_CTL_ADD, socket->fd(), session, false)) {
-    store_.holds().EndSession(session);
+  spdlog::debug("pid {} of uid {} has connected", peer.pid, peer.uid);
+  message.mutable_welcome()->set_session_id(*session);
+  message.mutable_welcome()->set_daemon_id(daemon_id_);
+  absl::MutexLock lock(&mutex_);
+  if (!Poll(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
+    store_.holds().EndSession(*session);
     return;
   }
   sockets_mutex_.Lock();
-  sockets_.emplace(session, std::move(socket));
+  sockets_.emplace(*session, socket);
   sockets_mutex_.Unlock();
-  message.mutable_welcome()->set_session_id(session);
-  message.mutable_welcome()->set_daemon_id(daemon_id_);
-  Send(session, message);
+  Send(*session, message);
 }
 
 bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {

@@ -19,13 +19,14 @@ class SessionServer {
   // Ends every session.
   ~SessionServer();
 
-  absl::Status Start(Fd listener);
+  absl::Status Start();
+  // A Door::Greet.
+  void Greet(Fd fd, const absl::Status& allowed);
   // Handles every message that has been sent so far.
   void CatchUp();
 
  private:
   void Run();
-  void Accept() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // False if the session has ended.
   bool Serve(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor);
@@ -40,8 +41,6 @@ class SessionServer {
   Fd epoll_;
   Fd stop_;
   absl::Mutex mutex_;
-  Fd listener_ ABSL_GUARDED_BY(mutex_);
-  Fd spare_ ABSL_GUARDED_BY(mutex_);  // closed to make room for refusing a client
   absl::Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
       ABSL_GUARDED_BY(sockets_mutex_);

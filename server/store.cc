@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "common/gpu.h"
 #include "common/status.h"
@@ -11,9 +10,11 @@
 namespace bufsrv::server {
 namespace {
 
+constexpr int kShown = 5;
+
 std::string Largest(std::vector<std::pair<int64_t, std::string>> sizes) {
   if (sizes.empty()) return "none";
-  const auto shown = sizes.begin() + std::min<int64_t>(std::ssize(sizes), 5);
+  const auto shown = sizes.begin() + std::min<int64_t>(std::ssize(sizes), kShown);
   std::partial_sort(sizes.begin(), shown, sizes.end(), std::greater());
   return absl::StrJoin(sizes.begin(), shown, ", ", [](std::string* out, const auto& item) {
     absl::StrAppend(out, item.second, " (", FormatBytes(item.first), ")");
@@ -30,12 +31,21 @@ Store::Store(Options options)
     : options_(std::move(options)),
       counter_(options_.counter_file),
       allocator_(options_.memory, counter_),
-      catalog_(counter_, options_.journal),
-      holds_(allocator_, counter_),
-      tickets_(options_.ticket_ttl, counter_),
-      channels_(catalog_, holds_, [this](Device device, const Layout& layout) {
-        return Allocate(device, layout, {});
+      catalog_(counter_, options_.journal, options_.max_names),
+      holds_(allocator_, counter_, options_.max_clients),
+      tickets_(options_.ticket_ttl, options_.max_references, counter_),
+      channels_(catalog_, holds_, [this](Device device, const Layout& layout, uint64_t maker) {
+        return Allocate(device, layout, {}, {.maker = maker});
       }) {}
+
+std::vector<Device> Store::devices() const {
+  std::vector<Device> served = {Device::Cpu()};
+  // Without a GPU to serve, the driver is not even started.
+  for (int index = 0; options_.gpus != std::set<int>() && index < gpu::Count(); ++index) {
+    if (!options_.gpus || options_.gpus->contains(index)) served.push_back(Device::Cuda(index));
+  }
+  return served;
+}
 
 absl::StatusOr<View> Store::Resolve(const Source& source) {
   std::optional<View> view;
@@ -68,6 +78,10 @@ absl::Status Store::Reach(const View& view) {
 
 absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout, const Patience& patience,
                                      Traits traits) {
+  if (device.is_gpu() && options_.gpus && !options_.gpus->contains(device.index())) {
+    return Unavailable("the daemon does not serve the GPU that it calls ", device.ToString(),
+                       " (see --devices); use another device");
+  }
   const auto block = allocator_.Allocate(device, layout, patience, std::move(traits));
   if (block.ok()) return Whole(*block);
   const absl::Status& status = block.status();
@@ -77,23 +91,17 @@ absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout, const 
 
 std::string Store::DescribeHolders(Device device) {
   std::vector<std::pair<int64_t, std::string>> names;
-  for (const EntryPtr& entry : catalog_.List("", "", SIZE_MAX)) {
-    const Block& block = *entry->view.block;
-    if (block.device == device) names.emplace_back(block.extent.size, Quote(entry->name));
+  for (const EntryPtr& entry : catalog_.Largest(kShown, device)) {
+    names.emplace_back(entry->view.layout.nbytes(), Quote(entry->name));
   }
   for (const ChannelFacts& channel : channels_.List("")) {
     if (channel.device == device) names.emplace_back(channel.bytes, Quote(channel.name));
   }
-  absl::flat_hash_set<std::pair<int, uint64_t>> counted;
-  absl::flat_hash_map<int, int64_t> held;
-  holds_.ForEach([&](uint64_t /*session*/, int pid, const Block& block) {
-    if (block.device == device && counted.emplace(pid, block.id).second) {
-      held[pid] += block.extent.size;
-    }
-  });
   std::vector<std::pair<int64_t, std::string>> pids;
-  pids.reserve(held.size());
-  for (const auto& [pid, bytes] : held) pids.emplace_back(bytes, absl::StrCat("pid ", pid));
+  for (const Holding& holding : holds_.ByProcess()) {
+    if (holding.device == device)
+      pids.emplace_back(holding.bytes, absl::StrCat("pid ", holding.pid));
+  }
   return absl::StrCat("Largest names: ", Largest(std::move(names)),
                       ". Largest holders: ", Largest(std::move(pids)));
 }
@@ -109,7 +117,7 @@ absl::StatusOr<View> Store::AllocateResult(const View& source, absl::Span<const 
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
   RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
-  return Allocate(target.device.value_or(source.block->device), layout, {}, {target.durable});
+  return Allocate(target.device.value_or(source.block->device), layout, {}, target.traits);
 }
 
 absl::StatusOr<View> Store::Convert(const View& source, const Target& target,

@@ -4,9 +4,11 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 
+#include "absl/time/clock.h"
 #include "absl/types/span.h"
 #include "bufsrv/conversion.h"
 #include "kernels/copy.h"
@@ -28,7 +30,7 @@ struct Source {
 struct Target {
   std::optional<DType> dtype = {};
   std::optional<Device> device = {};
-  bool durable = false;
+  Traits traits = {};
 };
 
 // Thread-safe.
@@ -37,6 +39,10 @@ class Store {
   struct Options {
     Allocator::Options memory = {};
     absl::Duration ticket_ttl = absl::Minutes(10);
+    int64_t max_clients = 4096;
+    int64_t max_names = 4'000'000;
+    int64_t max_references = 1'000'000;
+    std::optional<std::set<int>> gpus = {};  // those that it serves; by default all
     int counter_file = -1;
     Catalog::Journal journal = [](const std::string&, const Entry*) { return absl::OkStatus(); };
     // Called when a CUDA context has failed, after which nothing on that GPU can be served.
@@ -50,6 +56,9 @@ class Store {
   Channels& channels() { return channels_; }
   Holds& holds() { return holds_; }
   Tickets& tickets() { return tickets_; }
+
+  std::vector<Device> devices() const;
+  absl::Time started() const { return started_; }
 
   // The only way from a request to a View.
   absl::StatusOr<View> Resolve(const Source& source);
@@ -75,6 +84,7 @@ class Store {
   absl::Status Watch(absl::Status status) const;
 
   const Options options_;
+  const absl::Time started_ = absl::Now();
   Counter counter_;
   Allocator allocator_;
   Catalog catalog_;

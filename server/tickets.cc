@@ -1,11 +1,12 @@
 #include "server/tickets.h"
 
 #include "absl/time/clock.h"
+#include "common/status.h"
 
 namespace bufsrv::server {
 
-Tickets::Tickets(absl::Duration ttl, Counter& counter)
-    : ttl_(ttl), counter_(counter), expirer_([this] { Expire(); }) {}
+Tickets::Tickets(absl::Duration ttl, int64_t most, Counter& counter)
+    : ttl_(ttl), most_(most), counter_(counter), expirer_([this] { Expire(); }) {}
 
 Tickets::~Tickets() {
   {
@@ -16,8 +17,18 @@ Tickets::~Tickets() {
   expirer_.join();
 }
 
-uint64_t Tickets::Issue(std::shared_ptr<Block> block) {
+int64_t Tickets::size() {
   absl::MutexLock lock(&mutex_);
+  return std::ssize(tickets_);
+}
+
+absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block) {
+  absl::MutexLock lock(&mutex_);
+  if (std::ssize(tickets_) >= most_) {
+    return Invalid(most_,
+                   " references have yet to be opened, which is the limit (see --max-references);",
+                   " open them, or wait for --ticket-ttl");
+  }
   const uint64_t id = counter_.Next();
   tickets_.emplace(id, Ticket{std::move(block), absl::Now() + ttl_});
   if (!has_alarm_) wake_.Signal();

@@ -13,10 +13,11 @@ namespace bufsrv::server {
 // Keeps a buffer while a reference to it travels from one process to another. Thread-safe.
 class Tickets {
  public:
-  Tickets(absl::Duration ttl, Counter& counter);
+  Tickets(absl::Duration ttl, int64_t most, Counter& counter);
   ~Tickets();
 
-  uint64_t Issue(std::shared_ptr<Block> block);
+  int64_t size();
+  absl::StatusOr<uint64_t> Issue(std::shared_ptr<Block> block);
   // Does nothing if the ticket is used up, has expired, or is another block's.
   void Redeem(uint64_t ticket, const Block& block);
 
@@ -29,6 +30,7 @@ class Tickets {
   void Expire();
 
   const absl::Duration ttl_;
+  const int64_t most_;
   Counter& counter_;
   absl::Mutex mutex_;
   absl::CondVar wake_;

@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "common/gpu.h"
 #include "common/status.h"
+#include "common/trace.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -125,6 +126,7 @@ absl::StatusOr<bool> Fence::HasEnded() {
 
 absl::Status Fence::Wait(const Interruption& interruption) {
   if (events_.empty()) return absl::OkStatus();
+  const Trace trace("wait for the GPU");
   // cudaEventSynchronize cannot be interrupted. Sleeping for a sixteenth of the time so far adds
   // about that share to the wait.
   constexpr absl::Duration kSpin = absl::Milliseconds(1);

@@ -68,25 +68,21 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Open(const Address& address,
   ASSIGN_OR_RETURN(Fd socket, OpenUninherited([&] { return SessionSocket::Connect(address); }));
   auto link = std::make_shared<Link>(std::move(socket));
   if (!link->wake_.valid()) return SystemError(errno, "eventfd");
-  RETURN_IF_ERROR(link->AwaitWelcome(address, interruption));
+  RETURN_IF_ERROR(link->AwaitWelcome(interruption));
 
   RETURN_IF_ERROR(StartThread([link] { link->Run(); }));
   return link;
 }
 
-absl::Status Link::AwaitWelcome(const Address& address, const Interruption& interruption) {
-  // Anyone can make a folder under /tmp first.
-  if (const uid_t owner = socket_.Peer().uid; address.is_per_user() && owner != geteuid()) {
-    return absl::PermissionDeniedError(
-        absl::StrCat("the daemon at ", Quote(address.folder()), " is uid ", owner,
-                     "'s; set BUFSRV_ADDRESS to a folder of your own"));
-  }
+absl::Status Link::AwaitWelcome(const Interruption& interruption) {
   v1::SessionMessage message;
   while (!message.has_welcome()) {
+    if (message.at_limit()) return Invalid(message.refused());
     if (message.has_refused()) return absl::PermissionDeniedError(message.refused());
     Fd ignored;
     const absl::StatusOr<bool> received = socket_.Receive(message, ignored);
-    if (!received.ok()) return Unavailable("the daemon is stopping, or can take no more clients");
+    if (!received.ok())
+      return Unavailable("the daemon is stopping, or has run out of file descriptors");
     if (*received) continue;
     AwaitReady(socket_.fd(), POLLIN);
     RETURN_IF_ERROR(interruption.Check());

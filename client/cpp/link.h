@@ -74,7 +74,7 @@ class Link {
     Fence fence;
   };
 
-  absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
+  absl::Status AwaitWelcome(const Interruption& interruption);
   void ReadMessages();
   void Wake() const;
 

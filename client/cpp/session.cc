@@ -1,10 +1,13 @@
 #include "client/cpp/session.h"
 
 #include <grpc/grpc.h>
+#include <sys/eventfd.h>
 
+#include <array>
 #include <map>
 
 #include "absl/time/clock.h"
+#include "common/trace.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -20,6 +23,16 @@ Directory& directory() {
   return *instance;
 }
 
+// gRPC aborts the process if it cannot open the few that it needs to start.
+absl::Status CheckSpareDescriptors() {
+  std::array<Fd, 12> spare;
+  for (Fd& each : spare) {
+    each = Fd(eventfd(0, EFD_CLOEXEC));
+    if (!each.valid()) return NoDescriptor();
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Call::~Call() {
@@ -30,6 +43,7 @@ Call::~Call() {
 }
 
 bool Call::Await() {
+  const Trace trace("wait for the daemon");
   void* tag = nullptr;
   bool ok = false;
   const gpr_timespec slice =
@@ -66,6 +80,7 @@ Session::~Session() {
 absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
                                                        const Interruption& interruption) {
   RETURN_IF_ERROR(CheckNotForked());
+  RETURN_IF_ERROR(CheckSpareDescriptors());
   // gRPC stays up from here on. Otherwise closing the last session would shut it down, on threads
   // that race with the process's exit.
   [[maybe_unused]] static const bool started = (grpc_init(), true);

@@ -19,7 +19,7 @@ using server::Parting;
 class ChannelsTest : public testing::Test {
  protected:
   uint64_t OpenSession() {
-    const uint64_t session = store_.holds().OpenSession(1);
+    const uint64_t session = Must(store_.holds().OpenSession(1));
     const auto board = Must(HostMemory()->Allocate(sizeof(ring::Board)));
     channels_.SetBoard(session, Fd(dup(board->descriptor())));
     return session;
@@ -129,7 +129,7 @@ TEST_F(ChannelsTest, ARequestThatWasGivenUpAttachesNothing) {
 }
 
 TEST_F(ChannelsTest, ABoardThatCouldShrinkIsRefused) {
-  const uint64_t session = store_.holds().OpenSession(1);
+  const uint64_t session = Must(store_.holds().OpenSession(1));
   Fd unsealed(memfd_create("board", MFD_CLOEXEC));
   ASSERT_EQ(ftruncate(unsealed.get(), sizeof(ring::Board)), 0);
   channels_.SetBoard(session, std::move(unsealed));

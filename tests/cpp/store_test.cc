@@ -30,7 +30,7 @@ class FlakyMemory : public MemorySource {
     if (absl::Status status = fault_(); !status.ok()) return status;
     return host_->Allocate(bytes);
   }
-  int64_t DefaultLimit() override { return host_->DefaultLimit(); }
+  int64_t TotalBytes() override { return host_->TotalBytes(); }
   int64_t FreeBytes() override { return host_->FreeBytes(); }
 
  private:
@@ -52,9 +52,9 @@ TEST(AllocatorTest, RandomUseNeverOverlapsAndEndsWhereItBegan) {
         return random() % 8 == 0 ? absl::ResourceExhaustedError("injected") : absl::OkStatus();
       });
     };
-    Store store(
-        {.memory = {
-             .limit_bytes = 64 * kMib, .pool_ttl = absl::Milliseconds(1), .open_source = open}});
+    Store store({.memory = {.limit = server::Quota(64 * kMib),
+                            .pool_ttl = absl::Milliseconds(1),
+                            .open_source = open}});
     std::map<const std::byte*, View> live;
     int64_t used = 0;
     for (int step = 0; step < 3000; ++step) {
@@ -102,15 +102,15 @@ TEST(AllocatorTest, SmallBuffersFillASlabAndTheirGapsMerge) {
 }
 
 TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
-  Store store({.memory = {.limit_bytes = 4 * kMib,
+  Store store({.memory = {.limit = server::Quota(4 * kMib),
                           .pool_ttl = absl::Milliseconds(1),
                           .unmap_wait = absl::Milliseconds(100)}});
   std::atomic<int> calm = 0;
   std::atomic<int> urgent = 0;
   store.allocator().SetNotify(
       [&](uint64_t, uint64_t, bool is_urgent) { ++(is_urgent ? urgent : calm); });
-  const uint64_t answering = store.holds().OpenSession(1);
-  const uint64_t dying = store.holds().OpenSession(2);
+  const uint64_t answering = Must(store.holds().OpenSession(1));
+  const uint64_t dying = Must(store.holds().OpenSession(2));
   uint64_t allocation = 0;
   {
     const View view = Must(Allocate(store, 4 * kMib));
@@ -135,7 +135,7 @@ TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
 
 TEST(HoldsTest, AReleaseThatOvertakesItsGrantLeaksNothing) {
   Store store({});
-  const uint64_t session = store.holds().OpenSession(1);
+  const uint64_t session = Must(store.holds().OpenSession(1));
   store.holds().Release({session, 7});
   EXPECT_FALSE(store.holds().Grant({session, 7}, Must(Allocate(store, 1)).block).ok());
   EXPECT_EQ(UsageOf(store).buffers, 0);
@@ -143,7 +143,7 @@ TEST(HoldsTest, AReleaseThatOvertakesItsGrantLeaksNothing) {
 
 TEST(HoldsTest, ADeadSessionIsRefused) {
   Store store({});
-  const uint64_t session = store.holds().OpenSession(1);
+  const uint64_t session = Must(store.holds().OpenSession(1));
   ASSERT_OK(store.holds().Grant({session, 1}, Must(Allocate(store, 1)).block));
   EXPECT_EQ(store.holds().EndSession(session), 1);
   EXPECT_THAT(store.holds().Grant({session, 2}, Must(Allocate(store, 1)).block),

@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/channel/warden.h"
+#include "common/trace.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -113,6 +114,7 @@ absl::StatusOr<bool> Endpoint::Await(const Presence& presence, ring::Bell& bell,
     return outlook == ring::Outlook::kReady;
   }
   const nanoseconds limit = absl::ToChronoNanoseconds(timeout);
+  const Trace trace("wait on a channel");
   const nanoseconds slice = absl::ToChronoNanoseconds(Interruption::kWaitSlice);
   const nanoseconds spin = last_wait_was_short_ ? kLongSpin : kBriefSpin;
   const Clock::time_point start = Clock::now();

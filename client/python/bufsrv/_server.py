@@ -29,6 +29,8 @@ class Server:
         self.address: str = temporary or os.path.abspath(address or "")
         arguments = [PROGRAM, "serve", "--supervised", f"--address={self.address}"]
         for key, value in flags.items():
+            if isinstance(value, (list, tuple)):
+                value = ",".join(map(str, value))
             if value is not None and value is not False:
                 arguments.append(f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}")
         # In a session of its own, so that Ctrl-C lets this process finish with it first.

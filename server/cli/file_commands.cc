@@ -1,4 +1,4 @@
-#include "server/file_commands.h"
+#include "server/cli/file_commands.h"
 
 #include <filesystem>
 

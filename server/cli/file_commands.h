@@ -1,6 +1,6 @@
 // `bufsrv put` and `bufsrv get`. They are clients like any other.
-#ifndef BUFSRV_SERVER_FILE_COMMANDS_H_
-#define BUFSRV_SERVER_FILE_COMMANDS_H_
+#ifndef BUFSRV_SERVER_CLI_FILE_COMMANDS_H_
+#define BUFSRV_SERVER_CLI_FILE_COMMANDS_H_
 
 #include <string>
 
@@ -23,4 +23,4 @@ absl::Status GetFile(const Address& address, const FileOptions& options);
 
 }  // namespace bufsrv::server
 
-#endif  // BUFSRV_SERVER_FILE_COMMANDS_H_
+#endif  // BUFSRV_SERVER_CLI_FILE_COMMANDS_H_

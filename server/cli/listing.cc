@@ -1,9 +1,7 @@
-#include "server/listing.h"
+#include "server/cli/listing.h"
 
-#include <nlohmann/json.hpp>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "common/wire.h"
@@ -11,34 +9,22 @@
 namespace bufsrv::server {
 namespace {
 
-using Json = nlohmann::ordered_json;
-using Table = std::vector<std::vector<std::string>>;
-
-// The name goes last, since its width on a terminal cannot be known.
-std::string Format(const Table& table) {
-  std::vector<size_t> widths(table.front().size() - 1);
-  for (const auto& line : table) {
-    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], line[i].size());
-  }
-  std::string text;
-  for (const auto& line : table) {
-    for (size_t i = 0; i < widths.size(); ++i) {
-      absl::StrAppendFormat(&text, "%-*s  ", widths[i], line[i]);
-    }
-    absl::StrAppend(&text, Printable(line.back()), "\n");
-  }
-  return text;
-}
-
 template <typename Pids>
 std::string FormatPids(const Pids& pids) {
   return pids.empty() ? "-" : absl::StrJoin(pids, ",");
 }
 
-absl::Status Add(const v1::ListResponse::Entry& entry, Json& list, Table& table) {
+const char* StateName(v1::Writer::State state) {
+  if (state == v1::Writer::STATE_OPEN) return "open";
+  return state == v1::Writer::STATE_CLOSED ? "closed" : "lost";
+}
+
+}  // namespace
+
+absl::Status Overview::Add(const v1::ListResponse::Entry& entry) {
   ASSIGN_OR_RETURN(const Layout layout, FromWire(entry.layout()));
   const std::string device = LocalDeviceName(entry.device());
-  list.push_back({
+  json.push_back({
       {"name", entry.name()},
       {"kind", entry.has_arrays() ? "bundle" : "buffer"},
       {"shape", std::vector(layout.shape().begin(), layout.shape().end())},
@@ -49,8 +35,8 @@ absl::Status Add(const v1::ListResponse::Entry& entry, Json& list, Table& table)
       {"durable", entry.durable()},
       {"holders", std::vector(entry.holders().begin(), entry.holders().end())},
   });
-  if (entry.has_arrays()) list.back()["arrays"] = entry.arrays();
-  table.push_back(
+  if (entry.has_arrays()) json.back()["arrays"] = entry.arrays();
+  buffers.push_back(
       {device, entry.has_arrays() ? "bundle" : DTypeName(layout.dtype()),
        entry.has_arrays() ? absl::StrCat(entry.arrays(), " arrays") : FormatDims(layout.shape()),
        FormatBytes(layout.nbytes()), absl::StrCat(entry.version()), entry.durable() ? "yes" : "no",
@@ -58,12 +44,7 @@ absl::Status Add(const v1::ListResponse::Entry& entry, Json& list, Table& table)
   return absl::OkStatus();
 }
 
-const char* StateName(v1::Writer::State state) {
-  if (state == v1::Writer::STATE_OPEN) return "open";
-  return state == v1::Writer::STATE_CLOSED ? "closed" : "lost";
-}
-
-absl::Status Add(const v1::Channel& channel, Json& list, Table& table) {
+absl::Status Overview::Add(const v1::Channel& channel) {
   ASSIGN_OR_RETURN(const Mode mode, FromWire(channel.mode()));
   Json writers = Json::array();
   std::vector<int> writer_pids;
@@ -93,37 +74,63 @@ absl::Status Add(const v1::Channel& channel, Json& list, Table& table) {
         absl::StrCat(reader.pid(), " (", reader.lag(), " behind, ", reader.held(), " held)");
   }
   const std::string device = LocalDeviceName(channel.device());
-  list.push_back({
+  json.push_back({
       {"name", channel.name()},
       {"kind", "channel"},
       {"mode", ModeName(mode)},
       {"device", device},
       {"nbytes", channel.bytes()},
       {"depth", channel.depth()},
+      {"frames", channel.frames()},
       {"writers", writers},
       {"readers", readers},
       {"slowest_reader", slowest},
   });
-  table.push_back({device, ModeName(mode), FormatBytes(channel.bytes()),
-                   absl::StrCat(channel.depth()), FormatPids(writer_pids), FormatPids(reader_pids),
-                   slowest_text, channel.name()});
+  channels.push_back({device, ModeName(mode), FormatBytes(channel.bytes()),
+                      absl::StrCat(channel.depth()), FormatPids(writer_pids),
+                      FormatPids(reader_pids), slowest_text, channel.name()});
   return absl::OkStatus();
 }
 
-}  // namespace
+std::string Overview::Text() const {
+  if (channels.size() == 1) return Format(buffers);
+  return (buffers.size() == 1 ? "" : Format(buffers) + "\n") + Format(channels);
+}
 
-absl::StatusOr<std::string> FormatListing(std::span<const v1::ListResponse> pages,
-                                          std::span<const v1::Channel> channels, bool json) {
-  Json list = Json::array();
-  Table buffers = {{"DEVICE", "DTYPE", "SHAPE", "SIZE", "VERSION", "DURABLE", "HOLDERS", "NAME"}};
-  Table streams = {{"DEVICE", "MODE", "SIZE", "DEPTH", "WRITERS", "READERS", "SLOWEST", "CHANNEL"}};
-  for (const v1::ListResponse& page : pages) {
-    for (const auto& entry : page.entries()) RETURN_IF_ERROR(Add(entry, list, buffers));
+Json DaemonAsJson(const v1::StatsResponse& stats) {
+  Json devices = Json::object();
+  for (const v1::StatsResponse::Device& device : stats.devices()) {
+    devices[LocalDeviceName(device.device())] = {
+        {"buffers", device.buffers()},
+        {"clients", device.clients()},
+        {"used_bytes", device.used_bytes()},
+        {"retired_bytes", device.retired_bytes()},
+        {"reserved_bytes", device.reserved_bytes()},
+        {"limit_bytes", device.limit_bytes()},
+    };
   }
-  for (const v1::Channel& channel : channels) RETURN_IF_ERROR(Add(channel, list, streams));
-  if (json) return list.dump(2, ' ', /*ensure_ascii=*/true) + "\n";
-  if (channels.empty()) return Format(buffers);
-  return (pages.empty() ? "" : Format(buffers) + "\n") + Format(streams);
+  return {{"version", stats.version()},
+          {"pid", stats.pid()},
+          {"uptime_seconds", stats.uptime_seconds()},
+          {"clients", stats.clients()},
+          {"names", stats.names()},
+          {"references", stats.references()},
+          {"devices", devices}};
+}
+
+std::string DaemonAsText(const v1::StatsResponse& stats) {
+  Table table = {{"USED", "RETIRED", "RESERVED", "LIMIT", "BUFFERS", "CLIENTS", "DEVICE"}};
+  for (const v1::StatsResponse::Device& device : stats.devices()) {
+    table.push_back({FormatBytes(device.used_bytes()), FormatBytes(device.retired_bytes()),
+                     FormatBytes(device.reserved_bytes()), FormatBytes(device.limit_bytes()),
+                     absl::StrCat(device.buffers()), absl::StrCat(device.clients()),
+                     LocalDeviceName(device.device())});
+  }
+  const absl::Duration uptime = absl::Seconds(static_cast<int64_t>(stats.uptime_seconds()));
+  return absl::StrCat("bufsrv ", Printable(stats.version()), ", pid ", stats.pid(), ", up ",
+                      absl::FormatDuration(uptime), ": ", stats.clients(), " clients, ",
+                      stats.names(), " names, ", stats.references(), " references\n\n",
+                      Format(table));
 }
 
 }  // namespace bufsrv::server

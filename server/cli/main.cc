@@ -2,67 +2,20 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
-#include "absl/strings/numbers.h"
 #include "absl/synchronization/mutex.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/admin.h"
-#include "server/file_commands.h"
-#include "server/serve.h"
+#include "server/cli/admin.h"
+#include "server/cli/doctor.h"
+#include "server/cli/file_commands.h"
+#include "server/cli/serve_flags.h"
+#include "server/cli/top.h"
 
 namespace bufsrv::server {
 namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
-
-void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& value,
-                 const std::string& help) {
-  const auto parse = [&value, flag](const std::string& text) {
-    double seconds = 0;
-    const bool parsed = absl::SimpleAtod(text, &seconds)
-                            ? (value = absl::Seconds(seconds), seconds > 0)
-                            : absl::ParseDuration(text, &value);
-    if (!parsed || value <= absl::ZeroDuration()) {
-      throw CLI::ValidationError(flag,
-                                 Quote(text) + " is not a time above 0, like 30, 500ms or 10m");
-    }
-  };
-  command.add_option_function<std::string>(flag, parse, help)
-      ->type_name("TIME")
-      ->default_str(absl::FormatDuration(value));
-}
-
-void AddServeFlags(CLI::App& serve, ServeOptions& options) {
-  const auto parse_limit = [&options](const std::string& text) {
-    const absl::StatusOr<int64_t> bytes = ParseBytes(text);
-    if (!bytes.ok()) {
-      throw CLI::ValidationError("--memory-limit", std::string(bytes.status().message()));
-    }
-    if (*bytes < kAllocationUnit) {
-      throw CLI::ValidationError("--memory-limit",
-                                 Quote(text) + " is less than one allocation, 2MiB");
-    }
-    options.store.memory.limit_bytes = *bytes;
-  };
-  serve
-      .add_option_function<std::string>(
-          "--memory-limit", parse_limit,
-          "The most to take from each device, like 8GiB. Default: all of a GPU, half of the host")
-      ->type_name("SIZE");
-  AddDuration(serve, "--ticket-ttl", options.store.ticket_ttl,
-              "How long an unopened reference keeps its buffer");
-  AddDuration(serve, "--pool-ttl", options.store.memory.pool_ttl,
-              "How long unused memory is kept for reuse");
-  AddDuration(serve, "--idle-exit", options.idle_exit,
-              "Exit after this long with no clients and nothing stored");
-  CLI::Option* detach = serve.add_flag("--detach", options.detach,
-                                       "Return once ready, and log to ADDRESS/daemon.log");
-  serve
-      .add_flag("--supervised", options.supervised,
-                "Print 'ready', log to ADDRESS/daemon.log, and stop when standard input closes")
-      ->excludes(detach);
-}
 
 int Main(int argc, char** argv) {
   CLI::App app("Owns GPU and host buffers, and shares them between processes.", "bufsrv");
@@ -87,7 +40,27 @@ int Main(int argc, char** argv) {
   bool json = false;
   CLI::App& ls = add_command("ls", "List the named buffers, and the channels");
   ls.add_option("prefix", prefix, "Only names that start with this");
-  ls.add_flag("--json", json, "Print JSON");
+  std::optional<std::string> name;
+  CLI::App& stat = add_command("stat", "Describe a name, or with none the daemon");
+  stat.add_option_function<std::string>(
+      "name", [&](const std::string& text) { name = text; }, "A buffer, a bundle or a channel");
+  std::vector<std::string> names;
+  CLI::App& rm = add_command("rm", "Delete names. Their holders keep the memory");
+  rm.add_option("names", names, "Buffers, bundles or channels")
+      ->required()
+      ->allow_extra_args(false)
+      ->take_all()
+      ->expected(1, -1);
+  TopOptions pace;
+  CLI::App& top =
+      add_command("top", "Show memory by device, name and process, and each channel's rate");
+  AddDuration(top, "--interval", pace.interval, "The time between two views");
+  top.add_option("-n,--count", pace.count,
+                 "Stop after this many. Default: never on a terminal, else 1")
+      ->check(CLI::PositiveNumber);
+  CLI::App& doctor = add_command("doctor", "Check the driver, the folder and a round trip of data");
+  for (CLI::App* command : {&ls, &stat, &top, &doctor})
+    command->add_flag("--json", json, "Print JSON");
   FileOptions file;
   CLI::App& put = add_command("put", "Load a .npy or .safetensors file, or a model's folder");
   CLI::App& get = add_command("get", "Write a name to a .npy or .safetensors file");
@@ -112,6 +85,10 @@ int Main(int argc, char** argv) {
     ASSIGN_OR_RETURN(const Address address, Address::Resolve(folder));
     if (serve.parsed()) return Serve(address, options);
     if (stop.parsed()) return StopDaemon(address);
+    if (stat.parsed()) return name ? PrintName(address, *name, json) : PrintDaemon(address, json);
+    if (rm.parsed()) return RemoveNames(address, names);
+    if (top.parsed()) return RunTop(address, pace, json);
+    if (doctor.parsed()) return RunDoctor(address, json);
     if (put.parsed()) return PutFile(address, file);
     if (get.parsed()) return GetFile(address, file);
     return PrintNames(address, prefix, json);

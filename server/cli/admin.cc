@@ -1,0 +1,111 @@
+#include "server/cli/admin.h"
+
+#include "absl/strings/str_join.h"
+#include "common/wire.h"
+#include "server/cli/connection.h"
+#include "server/cli/listing.h"
+#include "server/runtime_folder.h"
+
+namespace bufsrv::server {
+namespace {
+
+using Stub = Connection::Stub;
+
+// Adds a bundle's arrays to the JSON, and returns them as text.
+absl::StatusOr<std::string> AddContents(const Connection& daemon, const std::string& name,
+                                        Json& json) {
+  v1::Source source;
+  source.set_name(name);
+  ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::GetContents, source));
+  std::vector<Contents::Entry> entries;
+  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
+  Table table = {{"DTYPE", "SHAPE", "OFFSET", "KEY"}};
+  Json& contents = json["contents"] = Json::array();
+  for (const auto& [key, layout] : entries) {
+    contents.push_back({{"key", key},
+                        {"shape", std::vector(layout.shape().begin(), layout.shape().end())},
+                        {"dtype", DTypeName(layout.dtype())},
+                        {"offset", layout.offset()}});
+    table.push_back({DTypeName(layout.dtype()), FormatDims(layout.shape()),
+                     absl::StrCat(layout.offset()), key});
+  }
+  return Format(table);
+}
+
+}  // namespace
+
+absl::Status StopDaemon(const Address& address) {
+  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  // The daemon may be gone before it has answered.
+  absl::Status status = daemon.Ask(&Stub::Stop, v1::StopRequest()).status();
+  if (!status.ok() && !absl::IsUnavailable(status)) return status;
+  if (AwaitUnclaimed(address, Connection::kPatience)) return absl::OkStatus();
+  return absl::DeadlineExceededError("the daemon is still running after " +
+                                     absl::FormatDuration(Connection::kPatience));
+}
+
+absl::Status PrintNames(const Address& address, const std::string& prefix, bool json) {
+  if (!IsUtf8(prefix)) return Invalid("the prefix ", Quote(prefix), " is not UTF-8");
+  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  v1::ListRequest request;
+  request.set_prefix(prefix);
+  ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::List, request));
+  ASSIGN_OR_RETURN(const auto channels, daemon.ReadAll(&Stub::ListChannels, request));
+  Overview overview;
+  for (const v1::ListResponse& page : pages) {
+    for (const auto& entry : page.entries()) RETURN_IF_ERROR(overview.Add(entry));
+  }
+  for (const v1::Channel& channel : channels) RETURN_IF_ERROR(overview.Add(channel));
+  return Print(json ? Format(overview.json) : overview.Text());
+}
+
+absl::Status PrintName(const Address& address, const std::string& name, bool json) {
+  RETURN_IF_ERROR(CheckName(name));
+  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  Overview overview;
+  v1::ListRequest similar;
+  similar.set_prefix(name);
+  ASSIGN_OR_RETURN(const auto channels, daemon.ReadAll(&Stub::ListChannels, similar));
+  if (!channels.empty() && channels.front().name() == name) {
+    RETURN_IF_ERROR(overview.Add(channels.front()));
+    return Print(json ? Format(overview.json.front()) : overview.Text());
+  }
+  v1::StatRequest request;
+  request.set_name(name);
+  ASSIGN_OR_RETURN(const v1::ListResponse::Entry entry, daemon.Ask(&Stub::Stat, request));
+  RETURN_IF_ERROR(overview.Add(entry));
+  Json& described = overview.json.front();
+  std::string text = overview.Text();
+  const Metadata metadata = FromWire(entry.metadata());
+  described["metadata"] = metadata;
+  if (!metadata.empty()) text += "\nMETADATA\n";
+  for (const auto& [key, value] : metadata)
+    absl::StrAppend(&text, Printable(key), ": ", Printable(value), "\n");
+  if (entry.has_arrays()) {
+    ASSIGN_OR_RETURN(const std::string contents, AddContents(daemon, name, described));
+    absl::StrAppend(&text, "\n", contents);
+  }
+  return Print(json ? Format(described) : text);
+}
+
+absl::Status PrintDaemon(const Address& address, bool json) {
+  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const v1::StatsResponse stats, daemon.Ask(&Stub::Stats, v1::StatsRequest()));
+  return Print(json ? Format(DaemonAsJson(stats)) : DaemonAsText(stats));
+}
+
+absl::Status RemoveNames(const Address& address, const std::vector<std::string>& names) {
+  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  std::vector<std::string> failures;
+  for (const std::string& name : names) {
+    v1::DeleteRequest request;
+    request.set_name(name);
+    absl::Status status = CheckName(name);
+    if (status.ok()) status = daemon.Ask(&Stub::Delete, request).status();
+    if (!status.ok()) failures.emplace_back(status.message());
+    if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) break;
+  }
+  return failures.empty() ? absl::OkStatus() : Invalid(absl::StrJoin(failures, "\nbufsrv: "));
+}
+
+}  // namespace bufsrv::server

@@ -1,0 +1,29 @@
+// How the commands show names, channels and the daemon.
+#ifndef BUFSRV_SERVER_CLI_LISTING_H_
+#define BUFSRV_SERVER_CLI_LISTING_H_
+
+#include <string>
+
+#include "bufsrv/v1/bufsrv.pb.h"
+#include "server/cli/output.h"
+
+namespace bufsrv::server {
+
+// Names and channels, in both forms.
+struct Overview {
+  absl::Status Add(const v1::ListResponse::Entry& entry);
+  absl::Status Add(const v1::Channel& channel);
+  std::string Text() const;
+
+  Json json = Json::array();
+  Table buffers = {{"DEVICE", "DTYPE", "SHAPE", "SIZE", "VERSION", "DURABLE", "HOLDERS", "NAME"}};
+  Table channels = {
+      {"DEVICE", "MODE", "SIZE", "DEPTH", "WRITERS", "READERS", "SLOWEST", "CHANNEL"}};
+};
+
+Json DaemonAsJson(const v1::StatsResponse& stats);
+std::string DaemonAsText(const v1::StatsResponse& stats);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_CLI_LISTING_H_

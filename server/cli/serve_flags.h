@@ -1,0 +1,18 @@
+#ifndef BUFSRV_SERVER_CLI_SERVE_FLAGS_H_
+#define BUFSRV_SERVER_CLI_SERVE_FLAGS_H_
+
+#include <CLI/CLI.hpp>
+
+#include "server/serve.h"
+
+namespace bufsrv::server {
+
+// Takes "30", "500ms" or "10m".
+void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& value,
+                 const std::string& help);
+
+void AddServeFlags(CLI::App& serve, ServeOptions& options);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_CLI_SERVE_FLAGS_H_

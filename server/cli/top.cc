@@ -1,0 +1,130 @@
+#include "server/cli/top.h"
+
+#include <sys/ioctl.h>
+
+#include <fstream>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "common/wire.h"
+#include "server/cli/connection.h"
+#include "server/cli/listing.h"
+
+namespace bufsrv::server {
+namespace {
+
+using Stub = Connection::Stub;
+
+struct Sample {
+  absl::Time time;
+  v1::StatsResponse stats;
+  std::vector<v1::Channel> channels;
+};
+
+// Each has a connection of its own, so that the view goes on after a restart.
+absl::StatusOr<Sample> TakeSample(const Address& address, int rows) {
+  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  Sample sample;
+  v1::StatsRequest request;
+  request.set_largest(rows);
+  ASSIGN_OR_RETURN(sample.stats, daemon.Ask(&Stub::Stats, request));
+  ASSIGN_OR_RETURN(sample.channels, daemon.ReadAll(&Stub::ListChannels, v1::ListRequest()));
+  sample.time = absl::Now();
+  return sample;
+}
+
+std::string CommandOf(int pid) {
+  std::string command;
+  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/comm")), command);
+  return pid == 0 ? "(in another pid namespace)" : command;
+}
+
+absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool as_json) {
+  Overview names;
+  Table by_name = {{"SIZE", "DEVICE", "NAME"}};
+  for (const auto& entry : now.stats.largest_names()) {
+    RETURN_IF_ERROR(names.Add(entry));
+    names.json.back().erase("holders");
+    by_name.push_back(
+        {FormatBytes(names.json.back()["nbytes"]), LocalDeviceName(entry.device()), entry.name()});
+  }
+
+  Json processes = Json::array();
+  Table by_process = {{"HOLDS", "DEVICE", "BUFFERS", "PID", "PROCESS"}};
+  for (const auto& process : now.stats.largest_processes()) {
+    const std::string device = LocalDeviceName(process.device());
+    processes.push_back({{"pid", process.pid()},
+                         {"device", device},
+                         {"buffers", process.buffers()},
+                         {"nbytes", process.bytes()}});
+    by_process.push_back({FormatBytes(process.bytes()), device, absl::StrCat(process.buffers()),
+                          absl::StrCat(process.pid()), CommandOf(process.pid())});
+  }
+
+  std::map<std::string, uint64_t> earlier;
+  for (const v1::Channel& channel : before.channels) earlier[channel.name()] = channel.frames();
+  Overview channels;
+  Table by_channel = {{"SIZE", "DEVICE", "MODE", "FRAMES/S", "LAG", "SLOWEST", "CHANNEL"}};
+  for (const v1::Channel& channel : now.channels) {
+    RETURN_IF_ERROR(channels.Add(channel));
+    // A lower count than before is that of a new channel of the same name.
+    const uint64_t base = earlier[channel.name()] <= channel.frames() ? earlier[channel.name()] : 0;
+    const double rate = static_cast<double>(channel.frames() - base) /
+                        absl::ToDoubleSeconds(now.time - before.time);
+    Json& described = channels.json.back();
+    described["frames_per_second"] = rate;
+    by_channel.push_back({FormatBytes(channel.bytes()), described["device"], described["mode"],
+                          absl::StrFormat("%.1f", rate), absl::StrCat(channel.depth()),
+                          channel.readers().empty() ? "-" : absl::StrCat(channel.readers(0).pid()),
+                          channel.name()});
+  }
+
+  if (as_json) {
+    Json json = DaemonAsJson(now.stats);
+    json.update(
+        {{"largest_names", names.json}, {"processes", processes}, {"channels", channels.json}});
+    return Format(json, /*on_one_line=*/true);
+  }
+  std::string text = DaemonAsText(now.stats);
+  for (const Table* table : {&by_name, &by_process, &by_channel}) {
+    if (table->size() > 1) absl::StrAppend(&text, "\n", Format(*table));
+  }
+  return text;
+}
+
+// Draws over the last view, with wrapping off. It leaves no mode set, so Ctrl-C needs no handler.
+std::string Redraw(const std::string& text, int height) {
+  std::string screen = "\033[H\033[?7l";
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    if (--height > 0) absl::StrAppend(&screen, "\033[K", line, "\n");
+  }
+  return screen + "\033[J\033[?7h";
+}
+
+}  // namespace
+
+absl::Status RunTop(const Address& address, const TopOptions& options, bool json) {
+  const bool live = !json && isatty(STDOUT_FILENO) != 0;
+  const int64_t count = options.count > 0 ? options.count : live ? INT64_MAX : 1;
+  ASSIGN_OR_RETURN(Sample before, TakeSample(address, 0));
+  for (int64_t view = 0; view < count; ++view) {
+    absl::SleepFor(view == 0 && live ? std::min(options.interval, absl::Milliseconds(200))
+                                     : options.interval);
+    winsize window = {};
+    const int height = live && ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row > 0
+                           ? window.ws_row
+                           : 80;
+    const int rows = std::max((height - 10 - before.stats.devices_size()) / 3, 1);
+    absl::StatusOr<Sample> now = TakeSample(address, rows);
+    if (absl::IsUnavailable(now.status())) now = TakeSample(address, rows);  // It may have crashed.
+    RETURN_IF_ERROR(now.status());
+    ASSIGN_OR_RETURN(const std::string text, Render(before, *now, json));
+    RETURN_IF_ERROR(
+        Print(live ? Redraw(text, height) : absl::StrCat(view > 0 && !json ? "\n" : "", text)));
+    before = *std::move(now);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bufsrv::server
