@@ -1,4 +1,4 @@
-"""The two clients of compose.yaml: `produce` shares a buffer and a stream, and `consume` checks them."""
+"""The clients of compose.yaml: `produce` shares buffers and a stream, and `consume` checks them."""
 
 import sys
 

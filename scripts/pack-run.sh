@@ -21,7 +21,8 @@ for name in "$@"; do
       for program in bin/*_test; do step "$program" --gtest_brief=1; done
       ;;
     python)
-      step python3 -m pytest -q
+      step python3 -m pytest -q --ignore tests/python/test_soak.py
+      BUFSRV_SOAK_SECONDS=120 step python3 -m pytest -q -s -m gpu tests/python/test_soak.py
       ;;
     sanitizer)
       for tool in memcheck racecheck; do
@@ -30,7 +31,7 @@ for name in "$@"; do
       done
       ;;
     bench)
-      for program in sharing channels weights conversions calls cpu; do step python3 bench/$program.py; done
+      for program in sharing channels weights conversions calls cpu scale; do step python3 bench/$program.py; done
       ;;
     *)
       echo "unknown step: $name" >&2

@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -16,6 +17,21 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
+
+// CLI11 would read the name "[a,b]" in a list as two. No name has this character, which prevents
+// that.
+constexpr const char* kShield = "\1";
+
+// Backwards, as CLI11 takes them.
+std::vector<std::string> Arguments(int argc, char** argv) {
+  std::vector<std::string> arguments;
+  for (int index = argc - 1; index > 0; --index) {
+    const bool is_name =
+        absl::string_view(argv[1]) == "rm" && absl::string_view(argv[index - 1]) != "--address";
+    arguments.push_back(absl::StrCat(argv[index], is_name && argv[index][0] == '[' ? kShield : ""));
+  }
+  return arguments;
+}
 
 int Main(int argc, char** argv) {
   CLI::App app("Owns GPU and host buffers, and shares them between processes.", "bufsrv");
@@ -48,9 +64,8 @@ int Main(int argc, char** argv) {
   CLI::App& rm = add_command("rm", "Delete names. Their holders keep the memory");
   rm.add_option("names", names, "Buffers, bundles or channels")
       ->required()
-      ->allow_extra_args(false)
-      ->take_all()
-      ->expected(1, -1);
+      ->transform(
+          [](const std::string& text) { return std::string(absl::StripSuffix(text, kShield)); });
   TopOptions pace;
   CLI::App& top =
       add_command("top", "Show memory by device, name and process, and each channel's rate");
@@ -73,7 +88,7 @@ int Main(int argc, char** argv) {
   put.add_flag("--durable", file.durable, "Make it outlive a crash of the daemon");
 
   try {
-    app.parse(argc, argv);
+    app.parse(Arguments(argc, argv));
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

@@ -15,10 +15,8 @@ bufsrv_test(kernels_test
   SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
   LIBRARIES bufsrv_kernels)
 bufsrv_test(store_test
-  SOURCES channel_store_test.cc store_test.cc text_test.cc LIBRARIES bufsrv_store)
-# The fuzzer's entry point is here so that it is always compiled and linted.
-bufsrv_test(files_test
-  SOURCES files_test.cc ../fuzz/fuzz_headers.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
+  SOURCES channel_store_test.cc model_test.cc store_test.cc text_test.cc LIBRARIES bufsrv_store)
+bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
   SOURCES bundle_test.cc channel_test.cc client_test.cc daemon.cc LIBRARIES bufsrv::client)
 add_dependencies(client_test bufsrv)
@@ -41,3 +39,9 @@ foreach(call GetLastError EventCreateWithFlags EventRecord EventQuery StreamCrea
              StreamQuery StreamWaitEvent StreamIsCapturing HostRegister HostGetDevicePointer)
   target_link_options(fence_test PRIVATE "LINKER:--wrap=cuda${call}")
 endforeach()
+
+# Beside the programs, so that scripts/pack takes it along.
+add_library(nvtx_recorder MODULE nvtx_recorder.cc)
+target_include_directories(nvtx_recorder SYSTEM PRIVATE "${BUFSRV_NVTX_FOLDER}")
+set_target_properties(nvtx_recorder PROPERTIES
+  PREFIX "" SUFFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")

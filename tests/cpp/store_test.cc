@@ -8,6 +8,7 @@
 #include <random>
 
 #include "absl/time/clock.h"
+#include "tests/cpp/flaky_memory.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
@@ -20,23 +21,6 @@ using server::View;
 
 constexpr int64_t kMib = 1 << 20;
 constexpr Device kCpu = Device::Cpu();
-
-// Host memory that fails on request.
-class FlakyMemory : public MemorySource {
- public:
-  explicit FlakyMemory(std::function<absl::Status()> fault) : fault_(std::move(fault)) {}
-
-  absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
-    if (absl::Status status = fault_(); !status.ok()) return status;
-    return host_->Allocate(bytes);
-  }
-  int64_t TotalBytes() override { return host_->TotalBytes(); }
-  int64_t FreeBytes() override { return host_->FreeBytes(); }
-
- private:
-  const std::function<absl::Status()> fault_;
-  const std::unique_ptr<MemorySource> host_ = HostMemory();
-};
 
 absl::StatusOr<View> Allocate(Store& store, int64_t bytes, absl::Duration timeout = {}) {
   return store.Allocate(kCpu, Must(Layout::Contiguous(DType::kUint8, {bytes})), {timeout});

@@ -94,9 +94,13 @@ def command(*arguments, **options):
     )
 
 
+def report(client, *arguments):
+    """What a command prints as JSON."""
+    return json.loads(command(*arguments, "--json", "--address", client.address).stdout)
+
+
 def channels(client):
-    listed = json.loads(command("ls", "--json", "--address", client.address).stdout)
-    return [item for item in listed if item["kind"] == "channel"]
+    return [item for item in report(client, "ls") if item["kind"] == "channel"]
 
 
 def drain(reader):

@@ -393,6 +393,7 @@ def test_ls_shows_endpoints_depth_and_the_slowest_reader(client, device, spawn):
     assert listed.pop("nbytes") >= 4000
     assert listed == {
         "name": name, "kind": "channel", "mode": "broadcast", "device": device, "depth": 2,
+        "frames": 3,
         "writers": [
             {"pid": os.getpid(), "state": "open", "slots": 4, "slot_bytes": 1000, "sent": 3},
         ],

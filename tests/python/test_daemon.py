@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import stat
 import subprocess
 import time
@@ -109,6 +110,15 @@ def test_it_refuses_a_folder_that_is_not_private(folder):
         ["put", "name"],
         ["serve", "--memory-limit=lots"],
         ["serve", "--memory-limit=8"],
+        ["serve", "--memory-limit=101%"],
+        ["serve", "--memory-limit=1,5G"],
+        ["serve", "--client-limit=gpu=1G"],
+        ["serve", "--max-names=0"],
+        ["serve", "--group=no such group"],
+        ["serve", "--log-level=loud"],
+        ["serve", "--metrics-port=65536"],
+        ["rm"],
+        ["top", "-n", "0"],
         ["serve", "--ticket-ttl=-1"],
         ["serve", "--ticket-ttl=nan"],
         ["serve", "--pool-ttl=soon"],
@@ -125,14 +135,16 @@ def test_a_bad_server_keyword_is_named():
         bufsrv.Server(memory_limit="lots")
 
 
-@pytest.mark.parametrize("name", ["serve", "stop", "ls", "put", "get"])
+@pytest.mark.parametrize(
+    "name", ["serve", "stop", "ls", "stat", "put", "get", "rm", "top", "doctor"]
+)
 def test_each_command_has_help(name):
     result = command(name, "--help")
     assert result.returncode == 0
     assert "--address" in result.stdout
 
 
-@pytest.mark.parametrize("name", ["stop", "ls"])
+@pytest.mark.parametrize("name", ["stop", "ls", "stat", "top"])
 def test_commands_fail_without_a_daemon(folder, name):
     result = command(name, "--address", folder)
     assert result.returncode == 1
@@ -189,6 +201,20 @@ def test_it_exits_when_idle_but_not_while_it_stores_something(folder):
         with bufsrv.connect(folder) as client:
             client.delete("x")
         eventually(lambda: not is_running(server.pid))
+
+
+@pytest.mark.parametrize("prefix", ["", "@"])
+def test_it_tells_systemd_when_it_is_ready(folder, prefix):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"{prefix}{folder}/notify".replace("@", "\0"))
+        systemd.settimeout(20)
+        environment = os.environ | {"NOTIFY_SOCKET": f"{prefix}{folder}/notify"}
+        with subprocess.Popen([PROGRAM, "serve", "--address", folder], env=environment) as daemon:
+            try:
+                assert systemd.recv(100) == b"READY=1"
+                assert can_connect(folder)
+            finally:
+                daemon.terminate()
 
 
 def test_a_private_daemon_ends_with_its_killed_parent(folder, spawn):

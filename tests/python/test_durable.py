@@ -6,6 +6,7 @@ import pickle
 import random
 import resource
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -128,16 +129,21 @@ def test_a_call_made_during_the_restart_waits_for_it(serve):
         assert ls.stdout.read().endswith(b" x\n")
 
 
-def test_the_keeper_tries_until_a_start_succeeds(serve, folder):
-    server, client = serve(folder)
+def test_the_keeper_tries_until_a_start_succeeds(serve):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    server, client = serve(metrics_port=address[1])
     client.put([1], "x", device="cpu", durable=True)
-    os.unlink(f"{folder}/grpc.sock")
-    os.mkdir(f"{folder}/grpc.sock")
-    crash(server)
-    with pytest.raises(bufsrv.Unavailable):
-        bufsrv.connect(folder)
-    os.rmdir(f"{folder}/grpc.sock")
-    assert bufsrv.connect(folder).get("x").numpy() == 1
+    serving = psutil.Process(server.pid)
+    keeper = serving.parent()
+    keeper.suspend()
+    serving.kill()
+    eventually(lambda: not is_running(serving.pid) and len(serving.threads()) == 1)
+    with socket.create_server(address):  # The next one cannot have its port.
+        keeper.resume()
+        with pytest.raises(bufsrv.Unavailable):
+            bufsrv.connect(server.address)
+    assert bufsrv.connect(server.address).get("x").numpy() == 1
 
 
 @pytest.mark.parametrize("end", ["stop", "SIGTERM", "the keeper's death"])

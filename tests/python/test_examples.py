@@ -72,7 +72,7 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/channels.md", "docs/weights.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "api", "channels", "weights"))]
 )
 def test_the_samples_of_a_page_run_in_order(serve, page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -18,6 +18,20 @@ def test_the_package_runs_the_program():
     assert printed == f"bufsrv {bufsrv.__version__}\n"
 
 
+@pytest.mark.skipif(not BUILD.exists(), reason="needs the source")
+def test_a_missing_dependency_gives_the_line_that_installs_it(tmp_path):
+    arguments = ["cmake", "-S", ROOT, "-B", tmp_path, "-DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON"]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    assert "sudo apt-get install libspdlog-dev" in " ".join(result.stderr.split())
+
+
+def test_the_module_exports_only_its_init_symbol():
+    if not shutil.which("nm"):
+        pytest.skip("needs nm")
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", bufsrv._core.__file__])
+    assert symbols.split()[2::3] == [b"PyInit__core"]
+
+
 @pytest.mark.skipif(not BUILD.exists(), reason="needs the build folder")
 def test_the_example_builds_against_the_installed_library(client, tmp_path):
     prefix, build = tmp_path / "prefix", tmp_path / "build"

@@ -1,0 +1,154 @@
+// A libFuzzer target; see scripts/fuzz. The input is a series of requests and session packets from
+// one client: for each, a byte for its kind, a byte for its length, and that many bytes of
+// Protobuf. Whatever they are, the daemon's side must survive, and end with nothing held.
+#include <spdlog/spdlog.h>
+
+#include <array>
+
+#include "common/envelope.h"
+#include "common/wire.h"
+#include "server/service.h"
+#include "server/session_server.h"
+
+namespace bufsrv::test {
+namespace {
+
+namespace pb = google::protobuf;
+using Rpcs = v1::BufferService::Service;
+
+server::Store::Options Options() {
+  return {.memory = {.limit = server::Quota(8 << 20), .unmap_wait = {}}, .gpus = std::set<int>()};
+}
+
+class Daemon {
+ public:
+  Daemon() {
+    std::array<int, 2> ends = {};
+    socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data());
+    client_.emplace(Fd(ends[0]));
+    sessions_.Greet(Fd(ends[1]), absl::OkStatus());
+    session_ = store_.holds().newest_session();
+  }
+
+  ~Daemon() {
+    client_.reset();
+    sessions_.CatchUp();
+    for (const auto& entry : store_.catalog().List("", "", SIZE_MAX)) {
+      store_.catalog().Delete(entry->name).IgnoreError();
+    }
+    for (const auto& channel : store_.channels().List("")) store_.channels().Delete(channel.name);
+    if (store_.holds().session_count() > 0 ||
+        (!store_.allocator().empty() && store_.tickets().size() == 0)) {
+      std::abort();
+    }
+  }
+
+  void Take(int kind, const std::string& bytes) {
+    switch (kind % 16) {
+      case 0:
+        return Call(&Rpcs::Allocate, bytes);
+      case 1:
+        return Call(&Rpcs::Publish, bytes);
+      case 2:
+        return Call(&Rpcs::Delete, bytes);
+      case 3:
+        return Call(&Rpcs::Share, bytes);
+      case 4:
+        return Call(&Rpcs::Open, bytes);
+      case 5:
+        return Call(&Rpcs::Convert, bytes);
+      case 6:
+        return Call(&Rpcs::Stack, bytes);
+      case 7:
+        return Call(&Rpcs::Copy, bytes);
+      case 8:
+        return Call(&Rpcs::OpenWriter, bytes);
+      case 9:
+        return Call(&Rpcs::Survey, bytes);
+      case 10:
+        return Call(&Rpcs::ReplaceSlot, bytes);
+      case 11:
+        return Call(&Rpcs::Claim, bytes);
+      case 12:
+        return Call(&Rpcs::Stat, bytes), Call(&Rpcs::Stats, bytes);
+      case 13:
+        return ReadContents(bytes);
+      default:
+        return SendPacket(bytes, /*with_board=*/kind % 16 == 15);
+    }
+  }
+
+ private:
+  // No fuzzer would guess an id, so small numbers stand for those that exist. And nothing may wait.
+  // NOLINTNEXTLINE(misc-no-recursion): as deep as the messages nest.
+  void Aim(pb::Message& message) const {
+    const pb::Reflection& access = *message.GetReflection();
+    std::vector<const pb::FieldDescriptor*> fields;
+    access.ListFields(message, &fields);
+    for (const pb::FieldDescriptor* field : fields) {
+      if (field->name() == "session_id") {
+        access.SetUInt64(&message, field, session_);
+      } else if (field->name() == "id" || field->name() == "buffer_id" ||
+                 field->name() == "ticket") {
+        access.SetUInt64(&message, field, session_ + access.GetUInt64(message, field));
+      } else if (field->name() == "timeout_seconds" && access.GetDouble(message, field) > 0) {
+        access.ClearField(&message, field);
+      } else if (field->message_type() != nullptr && !field->is_repeated()) {
+        Aim(*access.MutableMessage(&message, field));
+      } else if (field->message_type() != nullptr && !field->is_map()) {
+        for (int index = 0; index < access.FieldSize(message, field); ++index) {
+          Aim(*access.MutableRepeatedMessage(&message, field, index));
+        }
+      }
+    }
+  }
+
+  template <typename Request, typename Response>
+  void Call(grpc::Status (Rpcs::*method)(grpc::ServerContext*, const Request*, Response*),
+            const std::string& bytes) {
+    Request request;
+    if (!request.ParseFromString(bytes)) return;
+    Aim(request);
+    grpc::ServerContext context;
+    Response response;
+    (static_cast<Rpcs&>(service_).*method)(&context, &request, &response);
+  }
+
+  static void ReadContents(const std::string& bytes) {
+    v1::Contents page;
+    std::vector<Contents::Entry> entries;
+    if (page.ParseFromString(bytes) && AppendPage(page, entries).ok()) {
+      Contents::Of(std::move(entries)).IgnoreError();
+    }
+  }
+
+  void SendPacket(const std::string& bytes, bool with_board) {
+    if (!client_) return;
+    const auto board =
+        with_board ? HostMemory()->Allocate(sizeof(ring::Board)).value_or(nullptr) : nullptr;
+    SendWith(client_->fd(), bytes, board != nullptr ? board->descriptor() : -1);
+    sessions_.CatchUp();
+    v1::SessionMessage reply;
+    for (Fd descriptor; client_->Receive(reply, descriptor).value_or(false);) {
+    }
+  }
+
+  server::Store store_{Options()};
+  server::SessionServer sessions_{store_};
+  server::Service service_{store_, [] {}, [] {}};
+  std::optional<SessionSocket> client_;
+  uint64_t session_ = 0;
+};
+
+}  // namespace
+}  // namespace bufsrv::test
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  spdlog::set_level(spdlog::level::off);
+  bufsrv::test::Daemon daemon;
+  for (size_t at = 0; at + 2 <= size; at += 2 + data[at + 1]) {
+    const size_t length = std::min<size_t>(data[at + 1], size - at - 2);
+    daemon.Take(data[at], {reinterpret_cast<const char*>(data + at + 2), length});
+  }
+  return 0;
+}

@@ -1,0 +1,70 @@
+"""Writes the fuzzers' first inputs, into a folder for each. scripts/fuzz runs it."""
+
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from bufsrv.v1 import bufsrv_pb2 as rpc
+from bufsrv.v1 import session_pb2
+
+
+def holder(hold):
+    return {"session_id": 1, "hold_id": hold}
+
+
+def packet(**fields):
+    return 15 if "board" in fields else 14, session_pb2.SessionMessage(**fields)
+
+
+VIEW = {"dtype": "int16", "shape": [3, 2], "strides": [2, -6], "offset": 6}
+SOURCE = {"name": "x", "layout": VIEW}
+HOW = {"scale": [1, 2], "axis": 1, "rounding": 1}
+SERIES = {
+    "buffers": [
+        (0, rpc.AllocateRequest(holder=holder(1), device="cpu", dtype="float32", shape=[2, 3])),
+        (1, rpc.PublishRequest(source={"id": 2}, name="x", metadata={"k": "v"})),
+        (
+            5,
+            rpc.ConvertRequest(holder=holder(2), sources=[SOURCE], dtype="float16", conversion=HOW),
+        ),
+        (6, rpc.ConvertRequest(name="y", sources=[SOURCE, SOURCE], durable=True)),
+        (7, rpc.CopyRequest(source=SOURCE, destination=SOURCE, conversion=HOW)),
+        (3, rpc.ShareRequest(buffer_id=2)),
+        (4, rpc.OpenRequest(holder=holder(3), source={"id": 2, "layout": VIEW}, ticket=9)),
+        (11, rpc.ClaimRequest(holder=holder(4), name="x", origin=b"o")),
+        (12, rpc.StatRequest(name="x")),
+        (13, rpc.Contents(keys="a\n", dtypes="int8\n", ranks=[1], sizes=[2], offsets=[256])),
+        packet(get={"holder": holder(5), "name": "x"}),
+        packet(map=5),
+        packet(release=1),
+        packet(unmapped=1),
+        (2, rpc.DeleteRequest(name="x")),
+    ],
+    "channels": [
+        packet(board=True),
+        packet(open_reader={"hold_id": 1, "format": 1, "name": "c", "wait": True}),
+        (
+            8,
+            rpc.OpenWriterRequest(
+                holder=holder(2), format=1, name="c", slots=2, mode=1, device="cpu"
+            ),
+        ),
+        (9, rpc.Holder(**holder(1))),
+        (10, rpc.ReplaceSlotRequest(holder=holder(2), slot=1)),
+        packet(page={"hold_id": 3, "page": 2}),
+        packet(detach={"hold_id": 2, "reason": 1}),
+        packet(progress={"hold_id": 1, "passed_writer": 1}),
+        packet(release=1),
+    ],
+}
+
+for name in ("safetensors", "npy", "index", "messages"):
+    Path(name).mkdir(exist_ok=True)
+arrays = {"a": np.ones((2, 3), "f2"), "b": np.ones(0, "?"), "c": np.ones((), "i8")}
+save_file(arrays, "safetensors/seed", {"k": "v"})
+np.save("npy/seed", np.ones((2, 3), ">c8").T)
+Path("index/seed").write_text('{"metadata": {"size": 1}, "weight_map": {"a": "x/y", "b": "z"}}')
+for name, series in SERIES.items():
+    parts = [bytes([kind, each.ByteSize()]) + each.SerializeToString() for kind, each in series]
+    Path("messages", name).write_bytes(b"".join(parts))
