@@ -114,6 +114,9 @@ void SessionServer::Greet(Fd fd, const absl::Status& allowed) {
   const auto socket = std::make_shared<SessionSocket>(std::move(fd));
   const ucred peer = PeerOf(socket->fd());
   CatchUp();  // so that clients who have left do not count against the limit
+  absl::MutexLock lock(&mutex_);
+  // A command connects only to see who we are, and must not show up as a client.
+  if (pollfd closed = {socket->fd(), POLLRDHUP, 0}; poll(&closed, 1, 0) > 0) return;
   const absl::StatusOr<uint64_t> session =
       allowed.ok() ? store_.holds().OpenSession(peer.pid) : allowed;
   v1::SessionMessage message;
@@ -127,7 +130,6 @@ void SessionServer::Greet(Fd fd, const absl::Status& allowed) {
   spdlog::debug("pid {} of uid {} has connected", peer.pid, peer.uid);
   message.mutable_welcome()->set_session_id(*session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
-  absl::MutexLock lock(&mutex_);
   if (!Poll(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
     store_.holds().EndSession(*session);
     return;
