@@ -16,3 +16,5 @@ add_executable(bufsrv
 target_link_libraries(bufsrv PRIVATE
   bufsrv_client bufsrv_files bufsrv_handlers bufsrv_health_proto bufsrv_keeper_proto CLI11::CLI11
   gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull)
+# Little time is spent in these sources, and they compile far sooner this way.
+target_compile_options(bufsrv PRIVATE -O1)

@@ -102,7 +102,10 @@ absl::Status Allocator::Charge(Shelf& shelf, uint64_t maker, int64_t size, Patie
 
 void Allocator::Refund(Shelf& shelf, uint64_t maker, int64_t size) {
   const auto found = shelf.made_by.find(maker);
-  if (found != shelf.made_by.end() && (found->second -= size) == 0) shelf.made_by.erase(found);
+  if (found != shelf.made_by.end()) {
+    found->second -= size;
+    if (found->second == 0) shelf.made_by.erase(found);
+  }
   room_changed_.SignalAll();
 }
 

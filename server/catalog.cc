@@ -39,8 +39,9 @@ absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Me
                                           std::string origin) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckMetadata(metadata));
-  if (origin.size() > 1 << 20)
+  if (origin.size() > 1 << 20) {
     return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
+  }
   absl::MutexLock changing(&changes_mutex_);
   {
     absl::MutexLock lock(&mutex_);
@@ -99,8 +100,9 @@ std::vector<EntryPtr> Catalog::Largest(size_t count, std::optional<Device> devic
       const int64_t bytes = entry->view.layout.nbytes();
       const bool is_outdone =
           largest.size() == count && (count == 0 || bytes <= largest.rbegin()->first);
-      if (is_outdone || device.value_or(entry->view.block->device) != entry->view.block->device)
+      if (is_outdone || device.value_or(entry->view.block->device) != entry->view.block->device) {
         continue;
+      }
       largest.emplace(bytes, entry);
       if (largest.size() > count) largest.erase(std::prev(largest.end()));
     }

@@ -20,8 +20,9 @@ absl::StatusOr<uint64_t> Holds::OpenSession(int pid) {
   if (std::ssize(sessions_) >= max_sessions_) {
     absl::flat_hash_map<int, int> counts;
     std::pair<int, int> most = {0, 0};
-    for (const auto& [id, session] : sessions_)
+    for (const auto& [id, session] : sessions_) {
       most = std::max(most, {++counts[session.pid], session.pid});
+    }
     return Invalid("the daemon has ", max_sessions_,
                    " clients, which is the limit (see --max-clients); pid ", most.second, " has ",
                    most.first, " of them");

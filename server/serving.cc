@@ -51,8 +51,9 @@ const char* AcceptUntilStop(std::array<Door, 2>& doors, const Fd& signals, absl:
 // The flags that name GPUs are checked here, since the keeper must not start the driver.
 absl::Status ResolveGpus(ServeOptions& options) {
   for (const Quota* quota : {&options.store.memory.limit, &options.store.memory.client_limit}) {
-    if (quota->last_gpu() >= 0)
+    if (quota->last_gpu() >= 0) {
       RETURN_IF_ERROR(Annotate("a limit", gpu::CheckIndex(quota->last_gpu())));
+    }
   }
   if (!options.devices) return absl::OkStatus();
   std::set<int>& gpus = options.store.gpus.emplace();

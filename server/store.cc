@@ -99,8 +99,9 @@ std::string Store::DescribeHolders(Device device) {
   }
   std::vector<std::pair<int64_t, std::string>> pids;
   for (const Holding& holding : holds_.ByProcess()) {
-    if (holding.device == device)
+    if (holding.device == device) {
       pids.emplace_back(holding.bytes, absl::StrCat("pid ", holding.pid));
+    }
   }
   return absl::StrCat("Largest names: ", Largest(std::move(names)),
                       ". Largest holders: ", Largest(std::move(pids)));

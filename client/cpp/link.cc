@@ -81,8 +81,9 @@ absl::Status Link::AwaitWelcome(const Interruption& interruption) {
     if (message.has_refused()) return absl::PermissionDeniedError(message.refused());
     Fd ignored;
     const absl::StatusOr<bool> received = socket_.Receive(message, ignored);
-    if (!received.ok())
+    if (!received.ok()) {
       return Unavailable("the daemon is stopping, or has run out of file descriptors");
+    }
     if (*received) continue;
     AwaitReady(socket_.fd(), POLLIN);
     RETURN_IF_ERROR(interruption.Check());

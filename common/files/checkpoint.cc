@@ -72,11 +72,13 @@ absl::Status AddShard(const std::string& path, Checkpoint& checkpoint) {
   header.metadata.merge(checkpoint.metadata);
   checkpoint.metadata.clear();
   std::multimap<size_t, const Metadata::value_type*> by_size;
-  for (const auto& pair : header.metadata)
+  for (const auto& pair : header.metadata) {
     by_size.emplace(pair.first.size() + pair.second.size(), &pair);
+  }
   size_t total = 0;
   for (const auto& [size, pair] : by_size) {
-    if ((total += size) <= kMaxMetadataBytes) checkpoint.metadata.insert(*pair);
+    total += size;
+    if (total <= kMaxMetadataBytes) checkpoint.metadata.insert(*pair);
   }
   return absl::OkStatus();
 }

@@ -93,8 +93,9 @@ absl::StatusOr<StoredArray> ReadDict(absl::string_view text, int64_t position) {
     if (!read) return in.Malformed();
   }
   if (!in.AtEnd()) return in.Malformed();
-  if (!descr || !fortran || !shape)
+  if (!descr || !fortran || !shape) {
     return Invalid("its header needs descr, fortran_order and shape");
+  }
   ASSIGN_OR_RETURN(const DType dtype, ReadType(*descr));
   ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(dtype, *shape));
   return StoredArray{"", std::move(layout), position, *fortran, descr->front() == '>'};

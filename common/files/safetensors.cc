@@ -51,8 +51,9 @@ absl::Status ReadField(JsonPath path, const JsonValue& value, Draft& draft) {
   if (path.size() != 2 || !numbers || number == nullptr || *number > INT64_MAX) {
     return Invalid("its ", path[0], " is not a list of whole numbers from 0 to 2^63");
   }
-  if (numbers->size() == kMaxRank)
+  if (numbers->size() == kMaxRank) {
     return Invalid("its ", path[0], " has over ", kMaxRank, " numbers");
+  }
   numbers->push_back(static_cast<int64_t>(*number));
   return absl::OkStatus();
 }
@@ -152,8 +153,9 @@ absl::StatusOr<Header> ReadSafetensorsHeader(int64_t file_bytes, ReadAt read) {
   absl::flat_hash_set<absl::string_view> keys;
   header.arrays.reserve(drafts.size());
   for (const Draft& draft : drafts) {
-    if (!keys.insert(draft.key).second)
+    if (!keys.insert(draft.key).second) {
       return Invalid("the key ", Quote(draft.key), " comes twice");
+    }
     absl::StatusOr<StoredArray> array = Finish(draft);
     if (!array.ok()) return Annotate(Quote(draft.key), array.status());
     header.arrays.push_back(*std::move(array));
@@ -213,8 +215,9 @@ absl::StatusOr<std::map<std::string, std::string>> ReadShardIndex(const std::str
     }
     return CheckArrayCount(shards.size());
   }));
-  if (shards.empty())
+  if (shards.empty()) {
     return Invalid("it has no weight_map, so it is not the index of a checkpoint");
+  }
   return shards;
 }
 

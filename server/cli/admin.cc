@@ -79,8 +79,9 @@ absl::Status PrintName(const Address& address, const std::string& name, bool jso
   const Metadata metadata = FromWire(entry.metadata());
   described["metadata"] = metadata;
   if (!metadata.empty()) text += "\nMETADATA\n";
-  for (const auto& [key, value] : metadata)
+  for (const auto& [key, value] : metadata) {
     absl::StrAppend(&text, Printable(key), ": ", Printable(value), "\n");
+  }
   if (entry.has_arrays()) {
     ASSIGN_OR_RETURN(const std::string contents, AddContents(daemon, name, described));
     absl::StrAppend(&text, "\n", contents);

@@ -72,8 +72,9 @@ Finding CheckAddress(const Address& address, bool answers) {
   if (status.ok()) return {"folder", Finding::kOk, quoted + " is private to this user"};
   const bool others_write =
       (own.permissions() & (fs::perms::group_write | fs::perms::others_write)) != fs::perms::none;
-  if (answers && !others_write)
+  if (answers && !others_write) {
     return {"folder", Finding::kOk, quoted + " is shared with this user"};
+  }
   return {"folder", Finding::kFailed, std::string(status.message()),
           "if it is yours, `chmod go-w` it; otherwise give another --address"};
 }
@@ -93,9 +94,10 @@ Finding Judge(const absl::StatusOr<v1::StatsResponse>& stats) {
     return {"daemon", Finding::kFailed, why,
             "send SIGCONT or SIGKILL to the pid in the folder's daemon.pid"};
   }
-  if (!stats.ok())
+  if (!stats.ok()) {
     return {"daemon", Finding::kFailed, why,
             "run as a user whom it serves, or give another --address"};
+  }
   const std::string detail =
       absl::StrCat("version ", Printable(stats->version()), ", pid ", stats->pid());
   if (stats->version() == BUFSRV_VERSION) return {"daemon", Finding::kOk, detail};

@@ -74,8 +74,9 @@ int Main(int argc, char** argv) {
                  "Stop after this many. Default: never on a terminal, else 1")
       ->check(CLI::PositiveNumber);
   CLI::App& doctor = add_command("doctor", "Check the driver, the folder and a round trip of data");
-  for (CLI::App* command : {&ls, &stat, &top, &doctor})
+  for (CLI::App* command : {&ls, &stat, &top, &doctor}) {
     command->add_flag("--json", json, "Print JSON");
+  }
   FileOptions file;
   CLI::App& put = add_command("put", "Load a .npy or .safetensors file, or a model's folder");
   CLI::App& get = add_command("get", "Write a name to a .npy or .safetensors file");

@@ -8,8 +8,9 @@
 namespace {
 
 int Record(const char* line) {
-  if (const char* path = std::getenv("NVTX_RECORD"))
+  if (const char* path = std::getenv("NVTX_RECORD")) {
     std::ofstream(path, std::ios::app) << line << '\n';
+  }
   return 0;
 }
 

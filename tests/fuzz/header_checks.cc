@@ -71,7 +71,7 @@ bool CheckIndex(absl::string_view bytes) {
   const auto shards = files::ReadShardIndex(std::string(bytes));
   if (!IsTaken(shards)) return false;
   for (const auto& [key, shard] : *shards) {
-    Require(!shard.starts_with("/") && !shard.starts_with("../") && shard.find('\0') > shard.size(),
+    Require(!shard.starts_with('/') && !shard.starts_with("../") && shard.find('\0') > shard.size(),
             "a shard is in the index's folder");
   }
   return true;

@@ -8,8 +8,10 @@ namespace bufsrv::python {
 namespace {
 
 // Entries that are the same array share one result, so that a framework sees one tensor.
-nb::typed<nb::dict, nb::str, nb::any> Export(const Bundle& bundle, const nb::callable& convert,
-                                             bool as_capsules) {
+nb::typed<nb::dict, nb::str, nb::any> Export(
+    const Bundle& bundle, const nb::typed<nb::callable, nb::any(nb::any)>& convert,
+    bool as_capsules) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
   const Bundle kept = bundle;  // `convert` may let another thread close it
   Unwrap(kept.bytes().CheckUsable());
   // Otherwise the results so far would be searched for cycles again and again.
