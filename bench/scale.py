@@ -38,13 +38,15 @@ def with_sessions(server: bufsrv.Server, client: bufsrv.Client, count: int) -> F
 
 
 def with_names(server: bufsrv.Server, client: bufsrv.Client, count: int) -> Figures:
+    source = client.zeros(1024, "uint8", "cpu")
+
     def fill() -> None:
         for index in range(count):
-            client.empty(1024, "uint8", "cpu").publish(f"buffer/{index}")
+            client.convert(source, device="cpu", name=f"buffer/{index}")
 
     rng, resident = random.Random(0), psutil.Process(server.pid).memory_info().rss
     return {
-        "make and `publish`": seconds_each(fill, count),
+        "`convert` to a new name": seconds_each(fill, count),
         "daemon RAM": (psutil.Process(server.pid).memory_info().rss - resident) / count,
         "`get`": median_seconds(lambda: client.get(f"buffer/{rng.randrange(count)}"), 20_000),
         "`list`": seconds_each(client.list, count),
