@@ -7,6 +7,7 @@ process itself never connects.
 """
 
 import contextlib
+import faulthandler
 import mmap
 import multiprocessing
 import os
@@ -169,7 +170,8 @@ def soak(clients, folder):
     while last is None or paused or (steps == last).any():
         time.sleep(rng.uniform(0, 0.2))
         now, seat = time.monotonic(), rng.randrange(CLIENTS)
-        assert all(client.is_alive() for client in clients), "a client has failed"
+        ended = [client.exitcode for client in clients if not client.is_alive()]
+        assert not ended, f"clients have ended with {ended}"
         for each in np.flatnonzero(steps != seen):
             moved[each], seen[each] = now, steps[each]
         assert now - min(moved) < PATIENCE, "a client hangs"
@@ -191,6 +193,7 @@ def soak(clients, folder):
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
     living = []
     with tempfile.TemporaryDirectory() as scratch:
         try:
