@@ -16,17 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.multiprocessing
 
 import bufsrv
-from common import cpu_seconds, hardware, micros, percentile, table, verdict
+from common import PROCESSES, cpu_seconds, hardware, micros, percentile, table, verdict
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if GPU else "cpu"
 SIZES = {"4 KiB": 4 << 10, "6 MiB": 6 << 20, "256 MiB": 256 << 20}
 FRAME = 6 << 20
 ROUNDS = 2000
-SPAWN = torch.multiprocessing.get_context("spawn")
 
 # The clock, time.perf_counter(), is the same in every process.
 Next = Callable[[], torch.Tensor]
@@ -79,9 +77,9 @@ def consume(source: Any, work: Callable[[Next, Any], None], pipe: Any) -> None:
 @contextlib.contextmanager
 def consumers(sources: list[Any], work: Callable[[Next, Any], None]) -> Iterator[list[Any]]:
     """Gives a pipe from each, and kills them at the end."""
-    pipes = [SPAWN.Pipe() for _ in sources]
+    pipes = [PROCESSES.Pipe() for _ in sources]
     processes = [
-        SPAWN.Process(target=consume, args=(source, work, pipe[1]))
+        PROCESSES.Process(target=consume, args=(source, work, pipe[1]))
         for source, pipe in zip(sources, pipes, strict=True)
     ]
     for process in processes:
@@ -118,7 +116,7 @@ def through_queues(
     work: Any, reuse: bool, slots: int = 8, readers: int = 1
 ) -> Iterator[tuple[Put, list[Any]]]:
     """Where each frame is awaited, a tensor can be used again, which spares mapping a new one."""
-    queues = [SPAWN.Queue(slots) for _ in range(readers)]
+    queues = [PROCESSES.Queue(slots) for _ in range(readers)]
     tensors: dict[int, torch.Tensor] = {}
 
     def put(size: int, fill: bool) -> None:
@@ -231,8 +229,8 @@ def recovery(client: bufsrv.Client) -> None:
     freed, told = [], []
     for _ in range(5):
         with client.writer("bench", FRAME, slots=1, reset=True) as writer:
-            ours, theirs = SPAWN.Pipe()
-            victim = SPAWN.Process(target=consume, args=(client.address, hold_all, theirs))
+            ours, theirs = PROCESSES.Pipe()
+            victim = PROCESSES.Process(target=consume, args=(client.address, hold_all, theirs))
             victim.start()
             writer.send([1])
             ours.recv(), ours.recv()
@@ -240,7 +238,7 @@ def recovery(client: bufsrv.Client) -> None:
             victim.kill()
             writer.loan(FRAME, "uint8")
             freed.append(time.perf_counter() - start)
-        victim = SPAWN.Process(target=write_one, args=(client.address,))
+        victim = PROCESSES.Process(target=write_one, args=(client.address,))
         victim.start()
         with client.reader("doomed") as reader, contextlib.suppress(bufsrv.WriterLost):
             reader.recv()

@@ -7,6 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
+import torch.multiprocessing
+
+# Like "spawn", without importing PyTorch again for each process.
+PROCESSES = torch.multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "torch.multiprocessing", "bufsrv"])
 
 
 def hardware() -> str:

@@ -12,15 +12,13 @@ import time
 from typing import Any
 
 import torch
-import torch.multiprocessing
 from safetensors.torch import load_file, save_file
 
 import bufsrv
-from common import hardware, median_seconds, table, verdict
+from common import PROCESSES, hardware, median_seconds, table, verdict
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if GPU else "cpu"
-SPAWN = torch.multiprocessing.get_context("spawn")
 State = dict[str, torch.Tensor]
 
 
@@ -58,8 +56,8 @@ def attach(address: str, queue: Any, pipe: Any) -> None:
 def attach_seconds(address: str, state: State | None) -> float:
     times: list[float] = []
     for _ in range(5):
-        queue, (ours, theirs) = SPAWN.Queue() if state else None, SPAWN.Pipe()
-        process = SPAWN.Process(target=attach, args=(address, queue, theirs))
+        queue, (ours, theirs) = PROCESSES.Queue() if state else None, PROCESSES.Pipe()
+        process = PROCESSES.Process(target=attach, args=(address, queue, theirs))
         process.start()
         ours.recv()
         ours.send(time.perf_counter())

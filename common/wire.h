@@ -2,6 +2,7 @@
 #ifndef BUFSRV_COMMON_WIRE_H_
 #define BUFSRV_COMMON_WIRE_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -44,6 +45,10 @@ absl::StatusOr<Mode> FromWire(v1::Mode mode);
 
 // "cpu" or a GPU's UUID, since two processes may number their GPUs differently.
 absl::StatusOr<std::string> DeviceToWire(Device device);
+// Without one, this thread's current device.
+inline absl::StatusOr<std::string> DeviceToWire(std::optional<Device> device) {
+  return DeviceToWire(device ? *device : Device::Current());
+}
 absl::StatusOr<Device> DeviceFromWire(const std::string& device);
 // "cuda:N" in this process's numbering, or the UUID of a GPU that it does not see.
 std::string LocalDeviceName(const std::string& device);

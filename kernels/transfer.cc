@@ -51,19 +51,23 @@ absl::Status Await(const Lane::Stage& stage) {
 }
 
 // The driver copies pageable memory through one staging buffer on one thread. Here each of several
-// threads takes pieces in the host array's order, and has a lane of its own.
+// threads takes tasks, and has a lane of its own.
 template <typename Worker>
-absl::Status Pipeline(Problem problem, Side host, int gpu, Worker worker) {
-  problem.SortBy(host);
-  const int64_t piece_elements = Lane::kStageBytes / problem.narrowest();
-  const Pieces pieces(std::move(problem), piece_elements);
-  Tasks tasks(pieces.size());
+absl::Status Pipeline(int64_t count, int gpu, Worker worker) {
+  Tasks tasks(count);
   return tasks.Run([&] {
     return Lane::Run(gpu, [&](Lane& lane) -> absl::Status {
       ASSIGN_OR_RETURN(const Lane::Stages stages, lane.stages());
-      return worker(lane, stages, pieces, tasks);
+      return worker(lane, stages, tasks);
     });
   });
+}
+
+// Each fills a stage. They come in the host array's order.
+Pieces StagePieces(Problem problem, Side host) {
+  problem.SortBy(host);
+  const int64_t elements = Lane::kStageBytes / problem.narrowest();
+  return {std::move(problem), elements};
 }
 
 // If the host's side is pinned and already looks like the wire, nothing is staged. Returns nothing
@@ -101,42 +105,33 @@ void EnablePeerAccess(int gpu, int peer) {
 absl::Status HostToGpu(Problem problem, int gpu) {
   const bool convert_first = problem.Narrows();
   if (auto done = CrossDirectly(problem, &Dim::src, gpu, convert_first)) return *std::move(done);
-  const auto worker = [&](Lane& lane, Lane::Stages stages, const Pieces& pieces, Tasks& tasks) {
-    while (const auto task = tasks.Take()) {
-      std::swap(stages[0], stages[1]);
-      const Problem::Steps steps = pieces[*task].Through(stages[0].pinned, convert_first);
-      RETURN_IF_ERROR(Await(stages[0]));
-      RunOnThisThread(steps.first);
-      RETURN_IF_ERROR(Land(lane.queue(), steps.second));
-      RETURN_IF_ERROR(Record(lane, stages[0]));
-    }
-    return absl::OkStatus();
-  };
-  return Pipeline(std::move(problem), &Dim::src, gpu, worker);
+  const Pieces pieces = StagePieces(std::move(problem), &Dim::src);
+  return StagesToGpu(pieces.size(), gpu, [&](int64_t index, std::byte* pinned) {
+    Problem::Steps steps = pieces[index].Through(pinned, convert_first);
+    RunOnThisThread(steps.first);
+    return absl::StatusOr<Problem>(std::move(steps.second));
+  });
 }
 
 absl::Status StagesToGpu(int64_t count, int gpu,
                          absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage) {
-  Tasks tasks(count);
-  return tasks.Run([&] {
-    return Lane::Run(gpu, [&](Lane& lane) -> absl::Status {
-      ASSIGN_OR_RETURN(Lane::Stages stages, lane.stages());
-      while (const auto task = tasks.Take()) {
-        std::swap(stages[0], stages[1]);
-        RETURN_IF_ERROR(Await(stages[0]));
-        ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
-        RETURN_IF_ERROR(Land(lane.queue(), problem));
-        RETURN_IF_ERROR(Record(lane, stages[0]));
-      }
-      return absl::OkStatus();
-    });
+  return Pipeline(count, gpu, [&](Lane& lane, Lane::Stages stages, Tasks& tasks) -> absl::Status {
+    while (const auto task = tasks.Take()) {
+      std::swap(stages[0], stages[1]);
+      RETURN_IF_ERROR(Await(stages[0]));
+      ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
+      RETURN_IF_ERROR(Land(lane.queue(), problem));
+      RETURN_IF_ERROR(Record(lane, stages[0]));
+    }
+    return absl::OkStatus();
   });
 }
 
 absl::Status GpuToHost(Problem problem, int gpu) {
   const bool convert_first = ItemSize(problem.to) <= ItemSize(problem.from);
   if (auto done = CrossDirectly(problem, &Dim::dst, gpu, convert_first)) return *std::move(done);
-  const auto worker = [&](Lane& lane, Lane::Stages stages, const Pieces& pieces, Tasks& tasks) {
+  const Pieces pieces = StagePieces(std::move(problem), &Dim::dst);
+  return Pipeline(pieces.size(), gpu, [&](Lane& lane, Lane::Stages stages, Tasks& tasks) {
     std::optional<Problem> crossing;  // its bytes are on their way to stages[1]
     do {
       std::optional<Problem> next;
@@ -154,8 +149,7 @@ absl::Status GpuToHost(Problem problem, int gpu) {
       std::swap(stages[0], stages[1]);
     } while (crossing);
     return absl::OkStatus();
-  };
-  return Pipeline(std::move(problem), &Dim::dst, gpu, worker);
+  });
 }
 
 absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu) {

@@ -134,11 +134,11 @@ absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, const LoadOpt
   for (const auto& [file, arrays] : checkpoint.shards) {
     for (const StoredArray& array : arrays) {
       const DType own = array.layout.dtype();
-      casts |= options.dtype.value_or(own) != own && (IsFloat(own) || !checkpoint.is_bundle);
+      casts |= own !=
+               (checkpoint.is_bundle ? EntryType(own, options.dtype) : options.dtype.value_or(own));
     }
   }
-  ASSIGN_OR_RETURN(const std::string device,
-                   DeviceToWire(options.device ? *options.device : Device::Current()));
+  ASSIGN_OR_RETURN(const std::string device, DeviceToWire(options.device));
   return absl::StrCat(checkpoint.stamp, device, " ",
                       casts && options.dtype ? DTypeName(*options.dtype) : "");
 }

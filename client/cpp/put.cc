@@ -10,8 +10,7 @@ namespace {
 
 absl::StatusOr<v1::AllocateRequest> MakeRequest(const AllocateOptions& options, bool zero) {
   v1::AllocateRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_device(),
-                   DeviceToWire(options.device ? *options.device : Device::Current()));
+  ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(options.device));
   ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
   request.set_timeout_seconds(timeout);
   request.set_zero(zero);

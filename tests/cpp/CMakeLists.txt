@@ -40,8 +40,11 @@ foreach(call GetLastError EventCreateWithFlags EventRecord EventQuery StreamCrea
   target_link_options(fence_test PRIVATE "LINKER:--wrap=cuda${call}")
 endforeach()
 
-# Beside the programs, so that scripts/pack takes it along.
-add_library(nvtx_recorder MODULE nvtx_recorder.cc)
-target_include_directories(nvtx_recorder SYSTEM PRIVATE "${BUFSRV_NVTX_FOLDER}")
-set_target_properties(nvtx_recorder PROPERTIES
-  PREFIX "" SUFFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+# Beside the programs, so that scripts/pack takes them along.
+foreach(plugin fault_injector nvtx_recorder)
+  add_library(${plugin} MODULE ${plugin}.cc)
+  target_include_directories(${plugin} SYSTEM PRIVATE
+    "${BUFSRV_NVTX_FOLDER}" ${CUDAToolkit_INCLUDE_DIRS})
+  set_target_properties(${plugin} PROPERTIES
+    PREFIX "" SUFFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+endforeach()

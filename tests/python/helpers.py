@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import select
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -92,6 +93,11 @@ def command(*arguments, **options):
     return subprocess.run(
         [PROGRAM, *arguments], capture_output=True, text=True, timeout=60, **options
     )
+
+
+def built(name):
+    """A program or plugin of the build, which a pack has on the PATH."""
+    return shutil.which(name) or str(ROOT / "build/dev/bin" / name)
 
 
 def report(client, *arguments):

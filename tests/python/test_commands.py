@@ -6,7 +6,6 @@ import os
 import pickle
 import pty
 import re
-import shutil
 import signal
 import struct
 import subprocess
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import HAVE_GPU, MIB, PROGRAM, ROOT, command, eventually, report
+from helpers import HAVE_GPU, MIB, PROGRAM, built, command, eventually, report
 from prometheus_client.parser import text_string_to_metric_families
 
 import bufsrv
@@ -199,13 +198,15 @@ def test_metrics_are_opt_in_on_loopback_and_keep_names_as_text(serve, device):
 
 
 def test_a_profiler_sees_conversions_and_waits(client, spawn, tmp_path):
-    tool = shutil.which("nvtx_recorder") or ROOT / "build/dev/bin/nvtx_recorder"
     code = """
         writer, reader = client.writer("c", 8, device="cpu"), client.reader("c")
         reader.wait(0.01)
         writer.send(1)
     """
-    environment = {"NVTX_INJECTION64_PATH": str(tool), "NVTX_RECORD": str(tmp_path / "ranges")}
+    environment = {
+        "NVTX_INJECTION64_PATH": built("nvtx_recorder"),
+        "NVTX_RECORD": str(tmp_path / "ranges"),
+    }
     spawn(client.address, code, env=environment).finish()
     ranges = (tmp_path / "ranges").read_text().splitlines()
     assert {"wait for the daemon", "wait on a channel", "convert"} <= set(ranges)

@@ -14,7 +14,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from helpers import EFFORT, MIB, PROGRAM, command, eventually, is_running
+from helpers import EFFORT, MIB, PROGRAM, built, command, eventually, is_running
 
 import bufsrv
 
@@ -90,6 +90,32 @@ def test_a_holder_goes_on_as_if_nothing_had_happened(serve, device):
     assert not any(each.numpy().any() for each in fresh)
     with pytest.raises(bufsrv.Unavailable, match="only by a name"):
         buf.publish("late")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["convert", "zeros", "durable"])
+def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path, call):
+    trigger = tmp_path / "fault"
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_INJECTION64_PATH", built("fault_injector"))
+        patch.setenv("FAULT_TRIGGER", str(trigger))
+        server, client = serve()
+    buf = client.put([1, 2], "x", device="cuda", metadata={"k": "v"}, durable=True)
+    tensor, expected, pid = buf.torch(), facts(buf), server.pid
+    trigger.touch()
+    eventually(lambda: not trigger.exists() or server.pid != pid)
+    calls = {
+        "convert": lambda: client.convert("x"),
+        "zeros": lambda: client.zeros(1, "int8", "cuda"),
+        "durable": lambda: client.empty(1, "int8", "cuda", durable=True),
+    }
+    with contextlib.suppress(bufsrv.Unavailable):
+        calls[call]()
+    eventually(lambda: server.pid != pid)
+    trigger.unlink(missing_ok=True)
+    assert facts(client.get("x")) == expected
+    tensor += 10
+    assert client.convert("x").numpy().tolist() == [11, 12]
 
 
 def test_restored_memory_counts_against_the_limit_and_comes_back(serve, device):

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import HAVE_GPU, ROOT, need
+from helpers import HAVE_GPU, ROOT, built, need
 
 
 def run(*arguments, address=""):
@@ -34,9 +33,7 @@ def test_the_photo_demo():
 
 
 def test_the_video_pipeline():
-    output = run(
-        ROOT / "examples/video.py", shutil.which("camera") or ROOT / "build/dev/bin/camera"
-    )
+    output = run(ROOT / "examples/video.py", built("camera"))
     assert "'every' saw 300 frames and skipped 0" in output
     seen, skipped = map(
         int, re.search(r"'newest' saw (\d+) frames and skipped (\d+)", output).groups()

@@ -16,8 +16,7 @@ absl::StatusOr<Writer> Sender::Open(std::shared_ptr<Session> session, const std:
                                     const Interruption& interruption) {
   RETURN_IF_ERROR(CheckName(name));
   v1::OpenWriterRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_device(),
-                   DeviceToWire(options.device ? *options.device : Device::Current()));
+  ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(options.device));
   ASSIGN_OR_RETURN(const auto presence, Presence::Prepare(std::move(session)));
   *request.mutable_holder() = presence->holder();
   request.set_format(ring::kFormat);

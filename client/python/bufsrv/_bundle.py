@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bufsrv import _core, _dtypes, _exports
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
-from bufsrv._imports import import_values, is_tensor, tensor_capsule
+from bufsrv._imports import import_values, tensor_capsule, tensor_type
 from bufsrv._shared import Shared, Unopened
 
 
@@ -117,15 +116,15 @@ def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | 
 
 def import_source(source: Any, stream: int | None) -> Any:
     """What the extension copies from: an array, or for a dict a list of (key, array)."""
-    if is_tensor(source):
+    tensor = tensor_type()
+    if isinstance(source, tensor):
         return tensor_capsule(source, stream, True)
     if not isinstance(source, Mapping):
         return import_values(source, stream)
     imported = []
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
     for key, array in source.items():
         try:
-            if isinstance(array, tensor_type):
+            if isinstance(array, tensor):
                 imported.append((key, tensor_capsule(array, stream, True)))
             elif not isinstance(array, Mapping):
                 imported.append((key, import_values(array, stream)))

@@ -62,8 +62,13 @@ def import_values(obj: Any, stream: int | None) -> _core.Array:
     return import_array(obj, stream, may_copy=True)
 
 
+def tensor_type() -> Any:
+    """For isinstance(). Until PyTorch is imported, nothing is a tensor."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
 def is_tensor(obj: object) -> bool:
-    return isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(obj, tensor_type())
 
 
 def tensor_capsule(tensor: Any, stream: int | None, may_copy: bool) -> Any:
