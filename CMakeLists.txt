@@ -10,6 +10,7 @@ include(cmake/FindNvcc.cmake)
 project(bufsrv VERSION 0.1.0 LANGUAGES C CXX CUDA)
 
 option(BUFSRV_TESTS "Build the C++ tests, benchmarks and examples" OFF)
+option(BUFSRV_UNITY "Compile sources together: a quicker first build, slower rebuilds" ON)
 option(BUFSRV_WERROR "Treat warnings as errors" OFF)
 set(BUFSRV_SANITIZE "" CACHE STRING "Sanitizers for host code, as -fsanitize takes them")
 

@@ -24,3 +24,11 @@ if(BUFSRV_SANITIZE)
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${BUFSRV_SANITIZE};-fno-sanitize-recover=all>")
   add_link_options("-fsanitize=${BUFSRV_SANITIZE}")
 endif()
+
+# Compiles each target's sources as one or two files. The headers of gRPC, Protobuf and GoogleTest
+# cost more than the sources do. So names must be unique within a target, private ones too.
+function(bufsrv_compile_together)
+  if(BUFSRV_UNITY)
+    set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+  endif()
+endfunction()

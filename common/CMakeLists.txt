@@ -24,3 +24,5 @@ add_library(bufsrv_files STATIC
   files/output_file.cc files/safetensors.cc)
 target_link_libraries(bufsrv_files
   PUBLIC bufsrv_base PRIVATE "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")
+
+bufsrv_compile_together(bufsrv_base bufsrv_files bufsrv_ring bufsrv_wire)

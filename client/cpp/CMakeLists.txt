@@ -9,3 +9,4 @@ target_include_directories(bufsrv_client PUBLIC
 target_compile_features(bufsrv_client PUBLIC cxx_std_20)
 target_link_libraries(bufsrv_client
   PUBLIC bufsrv_base PRIVATE bufsrv_files bufsrv_kernels bufsrv_ring bufsrv_wire)
+bufsrv_compile_together(bufsrv_client)

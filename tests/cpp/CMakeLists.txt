@@ -7,6 +7,7 @@ function(bufsrv_test name)
   target_link_libraries(${name} PRIVATE bufsrv_test_support ${arg_LIBRARIES})
   # Tests spend their time in the libraries, and compile far sooner this way.
   target_compile_options(${name} PRIVATE -O1)
+  bufsrv_compile_together(${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 endfunction()
 
