@@ -1,3 +1,7 @@
+#include <unistd.h>
+
+#include <array>
+#include <bit>
 #include <cstring>
 
 #include "common/gpu.h"
@@ -67,6 +71,26 @@ class GpuSource final : public MemorySource {
   const int index_;
 };
 
+// The driver refuses a handle that has this process's pid, though in another pid namespace that is
+// another process's. The handle is opaque, so each word that could be the pid is tried with a
+// value that no process has. A change to any other word leaves the refusal as it was.
+cudaError_t Open(void** data, const cudaIpcMemHandle_t& handle) {
+  constexpr uint32_t kNoPid = 1 << 30;
+  cudaError_t result = cudaIpcOpenMemHandle(data, handle, cudaIpcMemLazyEnablePeerAccess);
+  const auto words = std::bit_cast<std::array<uint32_t, sizeof handle / sizeof(uint32_t)>>(handle);
+  for (size_t index = 0; index < words.size() && result == cudaErrorDeviceUninitialized; ++index) {
+    if (words[index] != static_cast<uint32_t>(getpid())) continue;
+    auto changed = words;
+    changed[index] |= kNoPid;
+    cudaGetLastError();
+    if (cudaIpcOpenMemHandle(data, std::bit_cast<cudaIpcMemHandle_t>(changed),
+                             cudaIpcMemLazyEnablePeerAccess) == cudaSuccess) {
+      result = cudaSuccess;
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 std::unique_ptr<MemorySource> GpuMemory(int index) { return std::make_unique<GpuSource>(index); }
@@ -79,8 +103,7 @@ absl::StatusOr<std::unique_ptr<Region>> MapGpuMemory(int index, const std::strin
   std::memcpy(&handle, ipc_handle.data(), sizeof handle);
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   void* data = nullptr;
-  RETURN_IF_ERROR(gpu::Check(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess),
-                             "cudaIpcOpenMemHandle"));
+  RETURN_IF_ERROR(gpu::Check(Open(&data, handle), "cudaIpcOpenMemHandle"));
   return std::make_unique<GpuRegion>(index, data, cudaIpcCloseMemHandle);
 }
 
