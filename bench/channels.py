@@ -35,10 +35,14 @@ def finish() -> None:
         torch.cuda.synchronize()
 
 
+def touch(tensor: torch.Tensor) -> None:
+    tensor[:1024].max()  # one kernel, where a sum of bytes would take a cast too
+
+
 def note_arrivals(take: Next, pipe: Any, kernel: bool) -> None:
     while len(tensor := take()):
         if kernel:
-            tensor[:1024].sum()
+            touch(tensor)
             finish()
         now = time.perf_counter()
         del tensor
@@ -49,7 +53,7 @@ def touch_all(take: Next, pipe: Any) -> None:
     """Replies to each empty tensor, once all before it have been touched."""
     while True:
         while len(tensor := take()):
-            tensor[:1024].sum()
+            touch(tensor)
             del tensor
         finish()
         pipe.send(time.perf_counter())
@@ -176,7 +180,7 @@ def rate(route: Any, frames: int) -> float:
 
 def compare_streams(client: bufsrv.Client) -> None:
     rows, verdicts = [], []
-    for slots, readers, target in ((8, 1, 8), (32, 1, 15), (8, 4, 10)):
+    for slots, readers, target in ((8, 1, 8), (32, 1, 15), (8, 4, 10), (32, 4, 10)):
         ours = rate(through_channel(client, touch_all, FRAME, slots, readers), 5 * ROUNDS)
         theirs = rate(through_queues(touch_all, False, slots, readers), ROUNDS // 2)
         rows.append([slots, readers, f"{ours:,.0f}/s", f"{theirs:,.0f}/s", f"{ours / theirs:.1f}x"])
@@ -192,16 +196,13 @@ def compare_streams(client: bufsrv.Client) -> None:
 def from_cpp(address: str) -> None:
     program = shutil.which("frames") or Path(__file__).parents[1] / "build/dev/bin/frames"
     environment = os.environ | {"BUFSRV_ADDRESS": address}
-    result = json.loads(subprocess.check_output([program, DEVICE], env=environment))
-    median, slow = result.pop("latency")
+    (median, slow), *rates = json.loads(subprocess.check_output([program, DEVICE], env=environment))
     print(table(["C++, from `Loan` to the reader", "p99"], [[micros(median), micros(slow)]]))
-    rows = [
-        [slots, f"{a:,.0f}/s", f"{b:,.0f}/s", f"{a / b:.0%}"] for slots, (a, b) in result.items()
-    ]
-    print(table(["slots", "channel, from C++", "bare ring", "share"], rows))
+    rows = [[*case, f"{a:,.0f}/s", f"{b:,.0f}/s", f"{a / b:.0%}"] for *case, a, b in rates]
+    print(table(["slots", "readers", "channel, from C++", "bare ring", "share"], rows))
     verdict("from C++ a frame comes within 3 µs", median < 3e-6)
     if GPU:
-        verdict("the stream has 90% of the ring's", all(a >= 0.9 * b for a, b in result.values()))
+        verdict("the stream has 90% of the ring's", all(a >= 0.9 * b for *_, a, b in rates))
 
 
 def waiting(client: bufsrv.Client) -> None:

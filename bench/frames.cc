@@ -24,6 +24,13 @@ namespace {
 
 constexpr int64_t kFrameBytes = kFrameWords * sizeof(uint32_t);
 constexpr uint32_t kPings = 100'000;
+constexpr int kMaxReaders = 4;
+
+struct Traffic {
+  int slots;
+  int readers;
+  uint32_t frames;
+};
 
 void Must(const absl::Status& status) {
   if (status.ok()) return;
@@ -49,11 +56,13 @@ T* Shared(size_t count = 1) {
 }
 
 // Each runs in a child, since neither CUDA nor a connection survives a fork.
-void RunPair(const std::function<void()>& writer, const std::function<void()>& reader) {
-  for (const auto* side : {&writer, &reader}) {
+void RunSides(bool gpu, const std::function<void()>& writer, int readers,
+              const std::function<void(int)>& reader) {
+  for (int side = 0; side <= readers; ++side) {
     if (fork() != 0) continue;
     alarm(120);
-    (*side)();
+    if (gpu) Must(cudaSetDevice(0));
+    side < readers ? reader(side) : writer();
     std::_Exit(0);
   }
   for (int status = 0; wait(&status) > 0;) {
@@ -82,7 +91,7 @@ std::array<double, 2> Latency(Device device) {
       AwaitCount(*received, ping + 1);
     }
   };
-  const auto read = [&] {
+  const auto read = [&](int /*number*/) {
     const Reader reader = Must(Must(Client::Connect()).OpenReader("ping"));
     // A reader whose waits are this short spins.
     for (uint32_t ping = 0; ping < kPings; *received = ++ping) {
@@ -90,7 +99,7 @@ std::array<double, 2> Latency(Device device) {
       if (frame.data() != nullptr) came[ping] = Now();
     }
   };
-  RunPair(write, read);
+  RunSides(device.is_gpu(), write, 1, read);
   std::transform(came, came + kPings, sent, came, std::minus());
   std::sort(came, came + kPings);
   return {came[kPings / 2], came[kPings - kPings / 100]};
@@ -108,38 +117,50 @@ double TimeReader(bool gpu, uint32_t frames, const std::function<void(uint32_t)>
   return (frames - 1 - warm) / (Now() - start);
 }
 
-double ChannelRate(Device device, int slots, uint32_t frames) {
-  auto* const rate = Shared<double>();
+// That of the slowest reader.
+double Rate(bool gpu, const std::function<void()>& write, int readers,
+            const std::function<double(int)>& read) {
+  auto* const rates = Shared<double>(readers);
+  RunSides(gpu, write, readers, [&](int reader) { rates[reader] = read(reader); });
+  return *std::min_element(rates, rates + readers);
+}
+
+double ChannelRate(Device device, Traffic traffic) {
   const auto write = [&] {
     const Writer writer =
         Must(Must(Client::Connect())
-                 .OpenWriter("stream", kFrameBytes, {.slots = slots, .device = device}));
-    for (uint32_t number = 0; number < frames; ++number) {
+                 .OpenWriter("stream", kFrameBytes, {.slots = traffic.slots, .device = device}));
+    Must(writer.WaitReaders(traffic.readers));
+    for (uint32_t number = 0; number < traffic.frames; ++number) {
       Loan loan = Must(writer.Loan({kFrameWords}, DType::kUint32));
       Fill(device.is_gpu(), loan.data(), number);
       Must(std::move(loan).Publish());
     }
     Must(writer.Close());
   };
-  const auto read = [&] {
+  const auto read = [&](int /*number*/) {
     const Reader reader = Must(Must(Client::Connect()).OpenReader("stream"));
-    *rate = TimeReader(device.is_gpu(), frames, [&](uint32_t number) {
+    const double rate = TimeReader(device.is_gpu(), traffic.frames, [&](uint32_t number) {
       Verify(device.is_gpu(), Must(reader.Recv()).data(), number);
     });
     Must(reader.Close());
+    return rate;
   };
-  RunPair(write, read);
-  return *rate;
+  return Rate(device.is_gpu(), write, traffic.readers, read);
 }
 
-// The least that works: two counters in a shared page, which the GPU writes and the CPU spins on.
+// The least that works: a counter for each side in a shared page, which the GPU writes and the CPU
+// spins on.
 class BareRing {
  public:
   BareRing(bool gpu, int slots) : gpu_(gpu), slots_(slots) {
     if (!gpu) memory_ = Shared<uint32_t>(slots * kFrameWords);
   }
 
-  void Write(uint32_t frames) {
+  void Write(uint32_t frames, int readers) {
+    const auto await_readers = [&](int64_t count) {
+      for (int reader = 0; reader < readers; ++reader) AwaitCount(page_->read[reader].count, count);
+    };
     if (gpu_) {
       Must(cudaMalloc(&memory_, slots_ * kFrameBytes));
       Must(cudaIpcGetMemHandle(&page_->handle, memory_));
@@ -147,14 +168,14 @@ class BareRing {
     }
     page_->ready = 1;
     for (uint32_t number = 0; number < frames; ++number) {
-      AwaitCount(page_->read, int64_t{number} + 1 - slots_);
+      await_readers(int64_t{number} + 1 - slots_);
       Fill(gpu_, SlotOf(number), number);
       Post(page_->written, number + 1);
     }
-    AwaitCount(page_->read, frames);
+    await_readers(frames);
   }
 
-  double Read(uint32_t frames) {
+  double Read(uint32_t frames, int reader) {
     AwaitCount(page_->ready, 1);
     if (gpu_) {
       Must(cudaIpcOpenMemHandle(&memory_, page_->handle, cudaIpcMemLazyEnablePeerAccess));
@@ -163,14 +184,17 @@ class BareRing {
     return TimeReader(gpu_, frames, [&](uint32_t number) {
       AwaitCount(page_->written, number + 1);
       Verify(gpu_, SlotOf(number), number);
-      Post(page_->read, number + 1);
+      Post(page_->read[reader].count, number + 1);
     });
   }
 
  private:
   struct alignas(4096) Page {
     alignas(64) std::atomic<uint32_t> written;
-    alignas(64) std::atomic<uint32_t> read;
+    struct alignas(64) Read {
+      std::atomic<uint32_t> count;
+    };
+    std::array<Read, kMaxReaders> read;
     std::atomic<uint32_t> ready;
     cudaIpcMemHandle_t handle;
   };
@@ -194,31 +218,33 @@ class BareRing {
   void* memory_ = nullptr;
 };
 
-double BareRate(bool gpu, int slots, uint32_t frames) {
-  auto* const rate = Shared<double>();
-  BareRing ring(gpu, slots);
-  RunPair([&] { ring.Write(frames); }, [&] { *rate = ring.Read(frames); });
-  return *rate;
+double BareRate(bool gpu, Traffic traffic) {
+  BareRing ring(gpu, traffic.slots);
+  return Rate(
+      gpu, [&] { ring.Write(traffic.frames, traffic.readers); }, traffic.readers,
+      [&](int reader) { return ring.Read(traffic.frames, reader); });
 }
 
 void Run(bool gpu) {
   const Device device = gpu ? Device::Cuda(0) : Device::Cpu();
   const uint32_t frames = gpu ? 20'000 : 2'000;
   const auto [median, slow] = Latency(device);
-  std::cout << R"({"latency": [)" << median << ", " << slow << "]";
-  for (const int slots : {8, 32}) {
+  std::cout << "[[" << median << ", " << slow << "]";
+  for (const Traffic traffic :
+       {Traffic{8, 1, frames}, {32, 1, frames}, {8, kMaxReaders, frames / 4}}) {
     // They take turns, and the median of each counts.
-    std::array<double, 5> channel = {};
-    std::array<double, 5> bare = {};
+    std::array<double, 3> channel = {};
+    std::array<double, 3> bare = {};
     for (size_t round = 0; round < channel.size(); ++round) {
-      channel[round] = ChannelRate(device, slots, frames);
-      bare[round] = BareRate(gpu, slots, frames);
+      channel[round] = ChannelRate(device, traffic);
+      bare[round] = BareRate(gpu, traffic);
     }
     std::ranges::sort(channel);
     std::ranges::sort(bare);
-    std::cout << ", \"" << slots << "\": [" << channel[2] << ", " << bare[2] << "]";
+    std::cout << ", [" << traffic.slots << ", " << traffic.readers << ", " << channel[1] << ", "
+              << bare[1] << "]";
   }
-  std::cout << "}\n";
+  std::cout << "]\n";
 }
 
 }  // namespace

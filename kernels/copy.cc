@@ -135,9 +135,10 @@ absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const 
   return absl::OkStatus();
 }
 
-absl::Status CopyEach(absl::Span<const Pair> pairs) {
+absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile) {
   const Trace trace("copy a bundle");
   std::vector<Problem> within_gpu;
+  if (!pairs.empty() && pairs.front().dst.device.is_gpu()) within_gpu.reserve(pairs.size());
   for (const auto& [src, dst] : pairs) {
     ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
     if (src.device == dst.device && dst.device.is_gpu() && problem.elements() > 0) {
@@ -146,9 +147,11 @@ absl::Status CopyEach(absl::Span<const Pair> pairs) {
       RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
     }
   }
-  if (within_gpu.empty()) return absl::OkStatus();
-  return Lane::Run(pairs.front().dst.device.index(),
-                   [&](Lane& lane) { return EnqueueEach(lane.queue(), within_gpu); });
+  if (within_gpu.empty()) return meanwhile();
+  return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) {
+    RETURN_IF_ERROR(EnqueueEach(lane.queue(), within_gpu));
+    return meanwhile();
+  });
 }
 
 absl::Status Zero(std::byte* data, int64_t bytes, Device device) {

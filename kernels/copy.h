@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "bufsrv/conversion.h"
@@ -40,7 +41,8 @@ struct Pair {
   Operand src;
   Operand dst;
 };
-absl::Status CopyEach(absl::Span<const Pair> pairs);
+// `meanwhile` runs while the GPU works.
+absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile);
 
 // Returns when the work is done.
 absl::Status Zero(std::byte* data, int64_t bytes, Device device);

@@ -5,7 +5,7 @@ add_library(bufsrv_store STATIC
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
 # What reads the clients' messages.
-add_library(bufsrv_handlers STATIC get_calls.cc messages.cc service.cc session_server.cc)
+add_library(bufsrv_handlers STATIC get_calls.cc messages.cc service.cc session_server.cc shortcuts.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
 add_executable(bufsrv
@@ -18,3 +18,5 @@ target_link_libraries(bufsrv PRIVATE
   gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull)
 # Little time is spent in these sources, and they compile far sooner this way.
 target_compile_options(bufsrv PRIVATE -O1)
+
+bufsrv_compile_together(bufsrv bufsrv_handlers bufsrv_store)

@@ -57,6 +57,24 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const 
   return Track(new Block{counter_.Next(), device, layout, extent, std::move(traits)});
 }
 
+std::shared_ptr<Block> Allocator::TakePooled(Device device, const Layout& layout, uint64_t maker) {
+  const int64_t size = RoundUpToAlignment(layout.nbytes());
+  Patience none;
+  absl::MutexLock lock(&mutex_);
+  const auto found = shelves_.find(device.index());
+  if (size == 0 || found == shelves_.end()) return nullptr;
+  Shelf& shelf = found->second;
+  if (!Charge(shelf, maker, size, none).ok()) return nullptr;
+  const std::optional<Extent> extent = shelf.pool.Take(size);
+  if (!extent) return Refund(shelf, maker, size), nullptr;
+  return Track(new Block{counter_.Next(), device, layout, *extent, {.maker = maker}});
+}
+
+bool Allocator::has_used_a_gpu() {
+  absl::MutexLock lock(&mutex_);
+  return shelves_.size() > shelves_.count(Device::Cpu().index());
+}
+
 std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout& layout,
                                         Traits traits, std::unique_ptr<Allocation> allocation) {
   absl::MutexLock lock(&mutex_);

@@ -21,7 +21,6 @@ namespace bufsrv::server {
 // What sets a buffer apart from a plain one.
 struct Traits {
   bool durable = false;
-  std::shared_ptr<const Contents> contents = nullptr;  // of a bundle
   uint64_t maker = 0;  // the session whose limit it counts against, if any
 };
 
@@ -39,6 +38,8 @@ struct Block {
   const Traits traits;
   // Set when a holder dies, since its kernels may outlive it.
   std::atomic<bool> retire = false;
+  // A bundle's table. It is set once, soon after the block is made.
+  std::atomic<std::shared_ptr<const Contents>> contents = {};
 };
 
 // How long a request may wait, and whether its caller has gone.
@@ -80,6 +81,9 @@ class Allocator {
   // ResourceExhausted if there is no room, or DeadlineExceeded if it waited for some.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
                                                   Patience patience, Traits traits = {});
+  // Null unless the pool has the room, and `maker` is within its limit. It never waits.
+  std::shared_ptr<Block> TakePooled(Device device, const Layout& layout, uint64_t maker);
+  bool has_used_a_gpu();
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout, Traits traits,
                                std::unique_ptr<Allocation> allocation);

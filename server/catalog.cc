@@ -20,13 +20,15 @@ absl::Status IsBuffer(const std::string& name) {
 
 }  // namespace
 
+bool Catalog::IsDurable(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = entries_.find(name);
+  return found != entries_.end() && found->second->view.block->traits.durable;
+}
+
 absl::Status Catalog::Record(const std::string& name, const Entry* entry) {
   if (entry != nullptr && entry->view.block->traits.durable) return journal_(name, entry);
-  mutex_.Lock();
-  const auto old = entries_.find(name);
-  const bool was_durable = old != entries_.end() && old->second->view.block->traits.durable;
-  mutex_.Unlock();
-  return was_durable ? journal_(name, nullptr) : absl::OkStatus();
+  return IsDurable(name) ? journal_(name, nullptr) : absl::OkStatus();
 }
 
 void Catalog::Restore(Entry entry) {
@@ -37,12 +39,29 @@ void Catalog::Restore(Entry entry) {
 
 absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata,
                                           std::string origin) {
+  absl::MutexLock changing(&changes_mutex_);
+  return Replace(name, std::move(view), std::move(metadata), std::move(origin));
+}
+
+EntryPtr Catalog::PublishAtOnce(const std::string& name, View view, Metadata metadata,
+                                std::string origin) {
+  if (view.block->traits.durable || !changes_mutex_.TryLock()) return nullptr;
+  EntryPtr entry;
+  if (!IsDurable(name)) {
+    entry =
+        Replace(name, std::move(view), std::move(metadata), std::move(origin)).value_or(nullptr);
+  }
+  changes_mutex_.Unlock();
+  return entry;
+}
+
+absl::StatusOr<EntryPtr> Catalog::Replace(const std::string& name, View view, Metadata metadata,
+                                          std::string origin) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckMetadata(metadata));
   if (origin.size() > 1 << 20) {
     return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
   }
-  absl::MutexLock changing(&changes_mutex_);
   {
     absl::MutexLock lock(&mutex_);
     if (channels_.contains(name)) return IsChannel(name);

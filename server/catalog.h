@@ -45,6 +45,8 @@ class Catalog {
 
   absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata,
                                    std::string origin = {});
+  // Null if Publish() would fail, or might wait for the journal.
+  EntryPtr PublishAtOnce(const std::string& name, View view, Metadata metadata, std::string origin);
   // Puts back an entry from before a restart.
   void Restore(Entry entry);
   absl::StatusOr<EntryPtr> Find(const std::string& name);
@@ -73,6 +75,10 @@ class Catalog {
   };
 
   absl::Status CheckRoomFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<EntryPtr> Replace(const std::string& name, View view, Metadata metadata,
+                                   std::string origin)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changes_mutex_);
+  bool IsDurable(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
   // Tells the journal, if it has to know.
   absl::Status Record(const std::string& name, const Entry* entry)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(changes_mutex_) ABSL_LOCKS_EXCLUDED(mutex_);

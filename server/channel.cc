@@ -67,8 +67,14 @@ void Channel::EndWriter(uint64_t id, Parting parting) {
   Part& part = found->second;
   const ring::Ring ring = RingOf(part);
   ring.header().ended.Store(1);
+  --open_writers_;
+  // Without this writer the stream would have ended by now, so it ends it.
+  if (parting == Parting::kWithdrawn && open_writers_ == 0 && end_is_due_)
+    parting = Parting::kClosed;
+  if (parting != Parting::kWithdrawn)
+    end_is_due_ = parting == Parting::kClosed && open_writers_ > 0;
+  if (open_writers_ == 0 && parting == Parting::kClosed) ++epoch_;
   part.facts.end = parting;
-  if (--open_writers_ == 0 && parting == Parting::kClosed) ++epoch_;
   if (parting == Parting::kWithdrawn) {
     DropRing(part);
     parts_.erase(found);

@@ -131,6 +131,7 @@ class Channel {
   std::map<uint64_t, Part> parts_;  // by writer
   uint64_t last_writer_ = 0;
   int open_writers_ = 0;
+  bool end_is_due_ = false;  // The last writer to leave has closed, while others were open.
   uint64_t dropped_rings_frames_ = 0;
   uint64_t epoch_ = 0;
   uint64_t version_ = 0;

@@ -25,17 +25,19 @@ absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, All
   const keeper::Record& record = kept.record;
   // Several names may stand for views of one buffer.
   if (auto block = allocator.Find(record.buffer().id())) return block;
-  Traits traits = {.durable = true};
+  std::shared_ptr<const Contents> table;
   if (record.buffer().has_arrays()) {
     std::vector<Contents::Entry> entries;
     for (const v1::Contents& page : record.contents()) RETURN_IF_ERROR(AppendPage(page, entries));
     ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-    traits.contents = std::make_shared<const Contents>(std::move(contents));
+    table = std::make_shared<const Contents>(std::move(contents));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));
-  return allocator.Adopt(record.buffer().id(), device, whole, std::move(traits),
-                         std::move(allocation));
+  std::shared_ptr<Block> block = allocator.Adopt(record.buffer().id(), device, whole,
+                                                 {.durable = true}, std::move(allocation));
+  block->contents = std::move(table);
+  return block;
 }
 
 absl::Status RestoreName(Kept& kept, Store& store, KeeperLink& link) {
@@ -70,9 +72,9 @@ absl::Status TellKeeper(KeeperLink& link, const std::string& name, const Entry* 
   Describe(*entry, *record.mutable_buffer());
   ToWire(block.layout, *record.mutable_whole());
   record.set_origin(entry->origin);
-  for (size_t page = 0; entry->view.is_bundle && page < CountPages(*block.traits.contents);
-       ++page) {
-    ToWire(*block.traits.contents, page, *record.add_contents());
+  const std::shared_ptr<const Contents> contents = block.contents;
+  for (size_t page = 0; entry->view.is_bundle && page < CountPages(*contents); ++page) {
+    ToWire(*contents, page, *record.add_contents());
   }
   const Allocation* allocation = block.extent.allocation;
   return link.Tell(note, allocation != nullptr ? allocation->region->descriptor() : -1);

@@ -93,7 +93,7 @@ void Describe(const View& view, v1::Buffer& out) {
   out.set_id(block.id);
   out.set_device(NameOf(block.device));
   ToWire(view.layout, *out.mutable_layout());
-  if (view.is_bundle) out.set_arrays(block.traits.contents->entries().size());
+  if (view.is_bundle) out.set_arrays(block.contents.load()->entries().size());
   out.set_durable(block.traits.durable);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);
@@ -116,7 +116,7 @@ void Describe(const Entry& entry, v1::ListResponse::Entry& out) {
   ToWire(entry.view.layout, *out.mutable_layout());
   out.set_device(NameOf(block.device));
   out.set_version(entry.version);
-  if (entry.view.is_bundle) out.set_arrays(block.traits.contents->entries().size());
+  if (entry.view.is_bundle) out.set_arrays(block.contents.load()->entries().size());
   out.set_durable(block.traits.durable);
 }
 

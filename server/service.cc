@@ -29,47 +29,37 @@ grpc::Status Service::Handle(absl::FunctionRef<absl::Status()> handler) {
   return ToGrpc(status);
 }
 
-absl::Status Service::MakeBuffer(const Context& context, const v1::AllocateRequest& request,
-                                 const Layout& layout, std::shared_ptr<const Contents> contents,
-                                 v1::Buffer& response) {
-  const Holder holder = ReadHolder(request.holder());
-  ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
-  ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request.timeout_seconds()));
-  RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
-  const Patience patience = {timeout, [&] { return context.IsCancelled(); }};
-  ASSIGN_OR_RETURN(const View view,
-                   store_.Allocate(device, layout, patience,
-                                   {request.durable(), std::move(contents), holder.session}));
-  if (request.zero()) RETURN_IF_ERROR(store_.Zero(view));
-  Describe(view, response);
-  return store_.holds().Grant(holder, view.block);
-}
-
 grpc::Status Service::Allocate(Context* context, const v1::AllocateRequest* request,
                                v1::Buffer* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const Layout layout, ReadShape(request->dtype(), request->shape()));
-    return MakeBuffer(*context, *request, layout, nullptr, *response);
+    const Holder holder = ReadHolder(request->holder());
+    ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request->device()));
+    ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request->timeout_seconds()));
+    RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
+    const Patience patience = {timeout, [&] { return context->IsCancelled(); }};
+    ASSIGN_OR_RETURN(const View view, store_.Allocate(device, layout, patience,
+                                                      {request->durable(), holder.session}));
+    if (request->zero()) RETURN_IF_ERROR(store_.Zero(view));
+    Describe(view, *response);
+    return store_.holds().Grant(holder, view.block);
   });
 }
 
-grpc::Status Service::AllocateBundle(Context* context,
-                                     grpc::ServerReader<v1::AllocateBundleRequest>* reader,
-                                     v1::Buffer* response) {
+grpc::Status Service::MakeBundle(Context* context,
+                                 grpc::ServerReader<v1::MakeBundleRequest>* reader,
+                                 v1::MakeBundleResponse* /*response*/) {
   return Handle([&]() -> absl::Status {
-    v1::AllocateBundleRequest request;
-    if (!reader->Read(&request) || !request.has_allocate()) {
-      return Invalid("the first message needs `allocate`");
-    }
-    const v1::AllocateRequest allocate = request.allocate();
+    v1::MakeBundleRequest request;
+    if (!reader->Read(&request)) return Invalid("the call needs a message");
+    const uint64_t id = request.buffer_id();
     std::vector<Contents::Entry> entries;
     do {
       RETURN_IF_ERROR(AppendPage(request.contents(), entries));
     } while (reader->Read(&request));
+    if (context->IsCancelled()) return absl::CancelledError();
     ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-    ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(DType::kUint8, {contents.bytes()}));
-    return MakeBuffer(*context, allocate, layout,
-                      std::make_shared<const Contents>(std::move(contents)), *response);
+    return store_.MakeBundle(id, std::move(contents));
   });
 }
 
@@ -79,7 +69,7 @@ grpc::Status Service::GetContents(Context* /*context*/, const v1::Source* reques
     ASSIGN_OR_RETURN(View view, ReadSource(store_, *request));
     if (!view.is_bundle) return Invalid("the source is not a bundle");
     // So that a caller who stops reading holds no buffer.
-    const auto contents = std::exchange(view.block, nullptr)->traits.contents;
+    const auto contents = std::exchange(view.block, nullptr)->contents.load();
     for (size_t index = 0; index < CountPages(*contents); ++index) {
       v1::Contents page;
       ToWire(*contents, index, page);

@@ -22,7 +22,7 @@ class Service final : public AsyncGets {
   Service(Store& store, std::function<void()> catch_up, std::function<void()> stop)
       : store_(store), catch_up_(std::move(catch_up)), stop_(std::move(stop)) {}
 
-  // How many requests have ended with each code, Get and Hold aside.
+  // How many requests have ended with each code, Get, Hold and short cuts aside.
   using Outcomes = std::array<std::atomic<uint64_t>, 17>;
   const Outcomes& outcomes() const { return outcomes_; }
 
@@ -31,9 +31,8 @@ class Service final : public AsyncGets {
 
   grpc::Status Allocate(Context* context, const v1::AllocateRequest* request,
                         v1::Buffer* response) override;
-  grpc::Status AllocateBundle(Context* context,
-                              grpc::ServerReader<v1::AllocateBundleRequest>* reader,
-                              v1::Buffer* response) override;
+  grpc::Status MakeBundle(Context* context, grpc::ServerReader<v1::MakeBundleRequest>* reader,
+                          v1::MakeBundleResponse* response) override;
   grpc::Status GetContents(Context* context, const v1::Source* request,
                            grpc::ServerWriter<v1::Contents>* writer) override;
   grpc::Status Claim(Context* context, const v1::ClaimRequest* request,
@@ -74,9 +73,6 @@ class Service final : public AsyncGets {
                     v1::StopResponse* response) override;
 
   grpc::Status Handle(absl::FunctionRef<absl::Status()> handler);
-  absl::Status MakeBuffer(const Context& context, const v1::AllocateRequest& request,
-                          const Layout& layout, std::shared_ptr<const Contents> contents,
-                          v1::Buffer& response);
   absl::Status MakeResult(const v1::ConvertRequest& request, bool stack, v1::Buffer& response);
 
   Store& store_;

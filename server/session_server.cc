@@ -12,6 +12,7 @@
 #include "common/status.h"
 #include "common/trust.h"
 #include "server/messages.h"
+#include "server/shortcuts.h"
 
 namespace bufsrv::server {
 namespace {
@@ -31,19 +32,6 @@ Parting ReadParting(const v1::SessionMessage::Detach& detach) {
   if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return Parting::kClosed;
   const bool withdrawn = detach.reason() == v1::SessionMessage::Detach::REASON_WITHDRAWN;
   return withdrawn ? Parting::kWithdrawn : Parting::kLost;
-}
-
-v1::SessionMessage AnswerGet(Store& store, uint64_t session, const v1::GetRequest& request) {
-  v1::SessionMessage message = ReplyTo(request.holder().hold_id());
-  v1::SessionMessage::Reply& reply = *message.mutable_reply();
-  const EntryPtr entry = store.catalog().Find(request.name()).value_or(nullptr);
-  if (entry == nullptr || entry->version <= request.newer_than()) return message;
-  Describe(*entry, *reply.mutable_buffer());
-  if (message.ByteSizeLong() > kMaxPacketBytes ||
-      !store.holds().Grant({session, reply.hold_id()}, entry->view.block).ok()) {
-    reply.clear_buffer();
-  }
-  return message;
 }
 
 }  // namespace
@@ -166,7 +154,10 @@ void SessionServer::Handle(uint64_t session, const v1::SessionMessage& message, 
       return Send(session, ReplyTo(message.map()),
                   store_.holds().DescriptorOf({session, message.map()}));
     case Kind::kGet:
-      return Send(session, AnswerGet(store_, session, message.get()));
+    case Kind::kAllocate:
+    case Kind::kOpen:
+    case Kind::kPublish:
+      return Send(session, TakeShortcut(store_, session, message));
     case Kind::kBoard:
       return channels.SetBoard(session, std::move(descriptor));
     case Kind::kPage:

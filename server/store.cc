@@ -22,7 +22,7 @@ std::string Largest(std::vector<std::pair<int64_t, std::string>> sizes) {
 }
 
 View Whole(const std::shared_ptr<Block>& block) {
-  return {block, block->layout, block->traits.contents != nullptr};
+  return {block, block->layout, block->contents.load() != nullptr};
 }
 
 }  // namespace
@@ -111,6 +111,21 @@ absl::Status Store::Zero(const View& view) {
   const Block& block = *view.block;
   if (block.data() == nullptr) return absl::OkStatus();
   return Watch(kernels::Zero(block.data(), block.extent.size, block.device));
+}
+
+absl::Status Store::MakeBundle(uint64_t id, Contents contents) {
+  ASSIGN_OR_RETURN(const View view, Resolve({id}));
+  ASSIGN_OR_RETURN(const Layout bytes, Layout::Contiguous(DType::kUint8, {contents.bytes()}));
+  if (view.layout != bytes) {
+    return Invalid("these arrays need a buffer of uint8(", contents.bytes(), ",), not of ",
+                   DTypeName(view.layout.dtype()), FormatDims(view.layout.shape()));
+  }
+  std::shared_ptr<const Contents> none;
+  if (!view.block->contents.compare_exchange_strong(
+          none, std::make_shared<const Contents>(std::move(contents)))) {
+    return Invalid("the buffer is a bundle already");
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<View> Store::AllocateResult(const View& source, absl::Span<const int64_t> shape,

@@ -69,6 +69,7 @@ class Store {
   absl::StatusOr<View> Allocate(Device device, const Layout& layout, const Patience& patience,
                                 Traits traits = {});
   absl::Status Zero(const View& view);
+  absl::Status MakeBundle(uint64_t id, Contents contents);
 
   absl::StatusOr<View> Convert(const View& source, const Target& target, const Conversion& how);
   absl::StatusOr<View> Stack(absl::Span<const View> sources, const Target& target,

@@ -9,6 +9,11 @@
 #include "common/status.h"
 #include "kernels/copy.h"
 
+namespace bufsrv {
+class Client;
+struct AllocateOptions;
+}  // namespace bufsrv
+
 namespace bufsrv::internal {
 
 struct Hold;
@@ -44,6 +49,9 @@ struct Access {
   static Bundle MakeBundle(Buffer bytes, std::shared_ptr<const Contents> contents) {
     return {std::move(bytes), std::move(contents)};
   }
+  // Unlike Client::Empty(), this takes the arrays' places, so some may be tied.
+  static absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::StatusOr<Contents> contents,
+                                            const AllocateOptions& options);
   static const Contents& ContentsOf(const Bundle& bundle) { return *bundle.contents_; }
   static Buffer& BytesOf(Bundle& bundle) { return bundle.bytes_; }
 

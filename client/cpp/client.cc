@@ -174,9 +174,15 @@ absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtyp
 
 absl::StatusOr<Bundle> Client::Empty(absl::Span<const Field> fields,
                                      const AllocateOptions& options) const {
-  return impl_->Run("empty", [&](Session& session) {
-    return internal::Allocate(session, Contents::Pack(fields), options, /*zero=*/false,
-                              impl_->interruption());
+  return internal::Access::EmptyBundle(*this, Contents::Pack(fields), options);
+}
+
+absl::StatusOr<Bundle> internal::Access::EmptyBundle(const Client& client,
+                                                     absl::StatusOr<Contents> contents,
+                                                     const AllocateOptions& options) {
+  return client.impl_->Run("empty", [&](Session& session) {
+    return Allocate(session, std::move(contents), options, /*zero=*/false,
+                    client.impl_->interruption());
   });
 }
 

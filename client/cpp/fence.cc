@@ -4,8 +4,8 @@
 #include <map>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "client/cpp/light_mutex.h"
 #include "common/gpu.h"
 #include "common/status.h"
 #include "common/trace.h"
@@ -14,7 +14,7 @@ namespace bufsrv::internal {
 namespace {
 
 struct EventPool {
-  absl::Mutex mutex;
+  LightMutex mutex;
   std::map<int, std::vector<cudaEvent_t>> spare ABSL_GUARDED_BY(mutex);
 };
 
@@ -40,6 +40,14 @@ bool IsCapturing(cudaStream_t stream) {
   return result == cudaErrorStreamCaptureImplicit || status != cudaStreamCaptureStatusNone;
 }
 
+// The event's context is current.
+absl::StatusOr<bool> IsReached(cudaEvent_t event) {
+  const cudaError_t result = cudaEventQuery(event);
+  if (result == cudaErrorNotReady) return false;
+  RETURN_IF_ERROR(gpu::Check(result, "this process's GPU work has failed"));
+  return true;
+}
+
 absl::Status DuringCapture() {
   return Invalid("this call waits for the GPU, which cannot be done during a CUDA graph capture");
 }
@@ -50,7 +58,7 @@ int GpuFor(Device device) { return device.is_gpu() ? device.index() : Device::Cu
 
 void Fence::ReturnToPool::operator()(CUevent_st* event) const {
   EventPool& pool = event_pool();
-  absl::MutexLock lock(&pool.mutex);
+  LightLock lock(&pool.mutex);
   pool.spare[gpu].push_back(event);
 }
 
@@ -58,7 +66,7 @@ absl::StatusOr<Fence::Event> Fence::TakeEvent(int gpu) {
   cudaEvent_t event = nullptr;
   {
     EventPool& pool = event_pool();
-    absl::MutexLock lock(&pool.mutex);
+    LightLock lock(&pool.mutex);
     if (std::vector<cudaEvent_t>& spare = pool.spare[gpu]; !spare.empty()) {
       event = spare.back();
       spare.pop_back();
@@ -83,9 +91,7 @@ absl::Status Fence::MarkEverything() {
   if (hooks().capturing()) return DuringCapture();
   CUcontext current = nullptr;
   gpu::driver().ctx_get_current(&current);
-  if (current != nullptr && CurrentPrimary() < 0) {
-    RETURN_IF_ERROR(gpu::Check(gpu::driver().ctx_synchronize(), "waiting for the current context"));
-  }
+  bool current_is_marked = current == nullptr;
   for (int index = 0; index < gpu::Count(); ++index) {
     if (!gpu::HasPrimaryContext(index)) continue;
     ASSIGN_OR_RETURN(CUcontext context, gpu::PrimaryContext(index));
@@ -96,9 +102,11 @@ absl::Status Fence::MarkEverything() {
     const CUresult result = gpu::driver().ctx_record_event(context, event.get());
     if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return DuringCapture();
     RETURN_IF_ERROR(gpu::Check(result, "marking queued GPU work"));
-    events_.push_back(std::move(event));
+    RETURN_IF_ERROR(KeepIfPending(std::move(event)));
+    current_is_marked |= context == current;
   }
-  return absl::OkStatus();
+  if (current_is_marked) return absl::OkStatus();
+  return gpu::Check(gpu::driver().ctx_synchronize(), "waiting for the current context");
 }
 
 absl::Status Fence::MarkStream(int gpu, uintptr_t handle) {
@@ -110,16 +118,20 @@ absl::Status Fence::MarkStream(int gpu, uintptr_t handle) {
   if (index < 0) return gpu::Check(cudaStreamSynchronize(stream), "waiting for the stream");
   ASSIGN_OR_RETURN(Event event, TakeEvent(index));
   RETURN_IF_ERROR(gpu::Check(cudaEventRecord(event.get(), stream), "marking the stream"));
-  events_.push_back(std::move(event));
+  return KeepIfPending(std::move(event));
+}
+
+absl::Status Fence::KeepIfPending(Event event) {
+  ASSIGN_OR_RETURN(const bool reached, IsReached(event.get()));
+  if (!reached) events_.push_back(std::move(event));
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Fence::HasEnded() {
   for (; !events_.empty(); events_.pop_back()) {
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(events_.back().get_deleter().gpu));
-    const cudaError_t result = cudaEventQuery(events_.back().get());
-    if (result == cudaErrorNotReady) return false;
-    RETURN_IF_ERROR(gpu::Check(result, "this process's GPU work has failed"));
+    ASSIGN_OR_RETURN(const bool reached, IsReached(events_.back().get()));
+    if (!reached) return false;
   }
   return true;
 }

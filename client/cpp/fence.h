@@ -25,11 +25,13 @@ class Fence {
   // at any time, and our mark with it.
   static absl::StatusOr<Fence> Mark(Device device, Stream stream);
 
+  // As of the last look, which Mark() takes too.
+  bool pending() const { return !events_.empty(); }
   // An error means that a context has failed, and so that its work will never run.
   absl::StatusOr<bool> HasEnded();
   absl::Status Wait(const Interruption& interruption);
 
-  // A GPU that has work yet to end. HasEnded() has returned false.
+  // A GPU that has work yet to end. It is pending.
   int gpu() const { return events_.back().get_deleter().gpu; }
 
   // Makes later work on `stream` follow the marked work, without waiting for it here.
@@ -45,6 +47,7 @@ class Fence {
   static absl::StatusOr<Event> TakeEvent(int gpu);
   absl::Status MarkEverything();
   absl::Status MarkStream(int gpu, uintptr_t handle);
+  absl::Status KeepIfPending(Event event);
 
   absl::InlinedVector<Event, 1> events_;
 };

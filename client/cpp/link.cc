@@ -179,8 +179,7 @@ void Link::ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Devic
                             Stream stream) {
   absl::StatusOr<Fence> fence = Fence::Mark(device, stream);
   // If the context has failed, no work of ours is running. After any other failure we try again.
-  const bool must_wait =
-      fence.ok() ? !fence->HasEnded().value_or(true) : !absl::IsUnavailable(fence.status());
+  const bool must_wait = fence.ok() ? fence->pending() : !absl::IsUnavailable(fence.status());
   if (!must_wait) {
     region.reset();
     return Release(hold);

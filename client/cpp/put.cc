@@ -8,14 +8,42 @@
 namespace bufsrv::internal {
 namespace {
 
-absl::StatusOr<v1::AllocateRequest> MakeRequest(const AllocateOptions& options, bool zero) {
+// `what` names the array or the bundle, for a failure.
+absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape, DType dtype,
+                               const AllocateOptions& options, bool zero,
+                               const Interruption& interruption,
+                               absl::FunctionRef<std::string()> what) {
   v1::AllocateRequest request;
   ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(options.device));
   ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
   request.set_timeout_seconds(timeout);
   request.set_zero(zero);
   request.set_durable(options.durable);
-  return request;
+  request.set_dtype(DTypeName(dtype));
+  request.mutable_shape()->Assign(shape.begin(), shape.end());
+  absl::StatusOr<Buffer> buffer =
+      session.AcquireNew([&] { return session.Allocate(request, interruption); }, interruption);
+  if (buffer.ok()) return buffer;
+  return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(request.device())), buffer.status());
+}
+
+// The daemon knows only its bytes, until SendTable().
+absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<Contents> contents,
+                                     const AllocateOptions& options, bool zero,
+                                     const Interruption& interruption) {
+  RETURN_IF_ERROR(contents.status());
+  const auto what = [&] {
+    return absl::StrCat("a bundle of ", contents->entries().size(), " arrays");
+  };
+  ASSIGN_OR_RETURN(Buffer bytes, Request(session, {contents->bytes()}, DType::kUint8, options, zero,
+                                         interruption, what));
+  return Access::MakeBundle(std::move(bytes),
+                            std::make_shared<const Contents>(*std::move(contents)));
+}
+
+absl::Status SendTable(Session& session, const Bundle& bundle, const Interruption& interruption) {
+  return session.MakeBundle(Hold::Of(bundle.bytes()).facts.id(), Access::ContentsOf(bundle),
+                            interruption);
 }
 
 absl::Status CheckLabel(const PutOptions& options) {
@@ -61,31 +89,17 @@ absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shap
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption) {
   RETURN_IF_ERROR(Layout::Contiguous(dtype, shape).status());
-  ASSIGN_OR_RETURN(v1::AllocateRequest request, MakeRequest(options, zero));
-  request.set_dtype(DTypeName(dtype));
-  request.mutable_shape()->Assign(shape.begin(), shape.end());
-  absl::StatusOr<Buffer> buffer = session.AcquireNew(
-      [&] { return session.Acquire(&Stub::AsyncAllocate, request, interruption); }, interruption);
-  if (buffer.ok()) return buffer;
-  return Annotate(
-      absl::StrCat(DTypeName(dtype), FormatDims(shape), " on ", LocalDeviceName(request.device())),
-      buffer.status());
+  return Request(session, shape, dtype, options, zero, interruption,
+                 [&] { return absl::StrCat(DTypeName(dtype), FormatDims(shape)); });
 }
 
 absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<Contents> contents,
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption) {
-  RETURN_IF_ERROR(contents.status());
-  ASSIGN_OR_RETURN(const v1::AllocateRequest request, MakeRequest(options, zero));
-  absl::StatusOr<Buffer> bytes = session.AcquireNew(
-      [&] { return session.AcquireBundle(request, *contents, interruption); }, interruption);
-  if (!bytes.ok()) {
-    return Annotate(absl::StrCat("a bundle of ", contents->entries().size(), " arrays on ",
-                                 LocalDeviceName(request.device())),
-                    bytes.status());
-  }
-  return Access::MakeBundle(*std::move(bytes),
-                            std::make_shared<const Contents>(*std::move(contents)));
+  ASSIGN_OR_RETURN(Bundle bundle,
+                   RequestBundle(session, std::move(contents), options, zero, interruption));
+  RETURN_IF_ERROR(SendTable(session, bundle, interruption));
+  return bundle;
 }
 
 absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOptions& options,
@@ -122,10 +136,12 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
   const std::vector<size_t> ties = FindTies(arrays);
 
   ASSIGN_OR_RETURN(Fence written, Fence::Mark(gpu, options.stream));
-  ASSIGN_OR_RETURN(Bundle bundle, Allocate(session, Contents::Pack(fields, ties),
-                                           Placement(options, gpu), /*zero=*/false, interruption));
+  ASSIGN_OR_RETURN(Bundle bundle,
+                   RequestBundle(session, Contents::Pack(fields, ties), Placement(options, gpu),
+                                 /*zero=*/false, interruption));
   Buffer& bytes = Access::BytesOf(bundle);
   std::vector<kernels::Pair> pairs;
+  pairs.reserve(arrays.size());
   for (size_t index = 0; index < arrays.size(); ++index) {
     const Layout& target = Access::ContentsOf(bundle).entries()[index].layout;
     if (ties[index] != index || target.elements() == 0) continue;
@@ -133,7 +149,8 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
                      {Access::AsOperand(bytes).base, target, bytes.device()}});
   }
   RETURN_IF_ERROR(written.Wait(interruption));
-  RETURN_IF_ERROR(kernels::CopyEach(pairs));
+  RETURN_IF_ERROR(
+      kernels::CopyEach(pairs, [&] { return SendTable(session, bundle, interruption); }));
   RETURN_IF_ERROR(Label(bytes, Part::kBundle, options, interruption));
   return bundle;
 }

@@ -111,27 +111,21 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address)
   return session;
 }
 
-absl::StatusOr<Buffer> Session::AcquireBundle(v1::AllocateRequest request, const Contents& contents,
-                                              const Interruption& interruption) {
-  const uint64_t hold = NewHold(*request.mutable_holder());
-  const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
-    RETURN_IF_ERROR(link_->CatchUp(interruption));
-    Call call(*link_, interruption);
-    v1::Buffer response;
-    const auto writer = stub_->AsyncAllocateBundle(&call.context, &response, &call.queue, &call);
-    v1::AllocateBundleRequest message;
-    *message.mutable_allocate() = std::move(request);
-    const size_t pages = CountPages(contents);
-    for (size_t page = 0; call.Await() && page < pages; ++page, message.Clear()) {
-      ToWire(contents, page, *message.mutable_contents());
-      page + 1 < pages ? writer->Write(message, &call) : writer->WriteLast(message, {}, &call);
-    }
-    writer->Finish(&call.status, &call);
-    call.Await();
-    RETURN_IF_ERROR(call.Outcome());
-    return response;
-  };
-  return Adopt(hold, ask(), interruption);
+absl::Status Session::MakeBundle(uint64_t buffer, const Contents& contents,
+                                 const Interruption& interruption) {
+  Call call(*link_, interruption);
+  v1::MakeBundleResponse response;
+  const auto writer = stub_->AsyncMakeBundle(&call.context, &response, &call.queue, &call);
+  v1::MakeBundleRequest message;
+  message.set_buffer_id(buffer);
+  const size_t pages = CountPages(contents);
+  for (size_t page = 0; call.Await() && page < pages; ++page, message.Clear()) {
+    ToWire(contents, page, *message.mutable_contents());
+    page + 1 < pages ? writer->Write(message, &call) : writer->WriteLast(message, {}, &call);
+  }
+  writer->Finish(&call.status, &call);
+  call.Await();
+  return call.Outcome();
 }
 
 absl::StatusOr<Buffer> Session::AcquireNew(absl::FunctionRef<absl::StatusOr<Buffer>()> acquire,
@@ -153,17 +147,60 @@ uint64_t Session::NewHold(v1::Holder& holder) {
   return holder.hold_id();
 }
 
-absl::StatusOr<Buffer> Session::Get(v1::GetRequest request, const Interruption& interruption) {
+absl::StatusOr<v1::SessionMessage::Reply> Session::TryShortcut(uint64_t hold,
+                                                               const v1::SessionMessage& message,
+                                                               const Interruption& interruption) {
+  if (message.ByteSizeLong() > kMaxPacketBytes) return v1::SessionMessage::Reply();
+  RETURN_IF_ERROR(link_->CatchUp(interruption));
+  ASSIGN_OR_RETURN(Link::Reply reply, link_->Exchange(hold, message, interruption));
+  return std::move(reply.message);
+}
+
+template <typename Request>
+absl::StatusOr<Buffer> Session::AcquireSoon(Method<Request, v1::Buffer> method, Request& request,
+                                            const v1::SessionMessage& message,
+                                            const Interruption& interruption) {
   const uint64_t hold = NewHold(*request.mutable_holder());
-  v1::SessionMessage message;
-  *message.mutable_get() = std::move(request);
   const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
-    RETURN_IF_ERROR(link_->CatchUp(interruption));
-    ASSIGN_OR_RETURN(Link::Reply reply, link_->Exchange(hold, message, interruption));
-    if (reply.message.has_buffer()) return std::move(*reply.message.mutable_buffer());
-    return Ask(&Stub::AsyncGet, message.get(), interruption);
+    ASSIGN_OR_RETURN(v1::SessionMessage::Reply reply, TryShortcut(hold, message, interruption));
+    if (reply.has_buffer()) return std::move(*reply.mutable_buffer());
+    return Ask(method, request, interruption);
   };
   return Adopt(hold, ask(), interruption);
+}
+
+absl::StatusOr<Buffer> Session::Get(v1::GetRequest request, const Interruption& interruption) {
+  v1::SessionMessage message;
+  *message.mutable_get() = std::move(request);
+  return AcquireSoon(&Stub::AsyncGet, *message.mutable_get(), message, interruption);
+}
+
+absl::StatusOr<Buffer> Session::Allocate(v1::AllocateRequest request,
+                                         const Interruption& interruption) {
+  if (request.zero() || request.durable())
+    return Acquire(&Stub::AsyncAllocate, request, interruption);
+  v1::SessionMessage message;
+  *message.mutable_allocate() = std::move(request);
+  return AcquireSoon(&Stub::AsyncAllocate, *message.mutable_allocate(), message, interruption);
+}
+
+absl::StatusOr<Buffer> Session::OpenBuffer(v1::OpenRequest request,
+                                           const Interruption& interruption) {
+  v1::SessionMessage message;
+  *message.mutable_open() = std::move(request);
+  return AcquireSoon(&Stub::AsyncOpen, *message.mutable_open(), message, interruption);
+}
+
+absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
+                                                     const Interruption& interruption) {
+  v1::SessionMessage message;
+  v1::SessionMessage::Publish& publish = *message.mutable_publish();
+  publish.set_hold_id(NewHold());
+  *publish.mutable_request() = std::move(request);
+  ASSIGN_OR_RETURN(const v1::SessionMessage::Reply reply,
+                   TryShortcut(publish.hold_id(), message, interruption));
+  if (reply.has_published()) return reply.published();
+  return Ask(&Stub::AsyncPublish, publish.request(), interruption);
 }
 
 absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,

@@ -80,12 +80,15 @@ class Session : public std::enable_shared_from_this<Session> {
     return Adopt(hold, Ask(method, request, interruption), interruption);
   }
 
-  // The same for Get, by the session socket's short cut where that will do.
+  // The same, by the session socket's short cut where that will do.
   absl::StatusOr<Buffer> Get(v1::GetRequest request, const Interruption& interruption);
+  absl::StatusOr<Buffer> Allocate(v1::AllocateRequest request, const Interruption& interruption);
+  absl::StatusOr<Buffer> OpenBuffer(v1::OpenRequest request, const Interruption& interruption);
+  absl::StatusOr<v1::PublishResponse> Publish(v1::PublishRequest request,
+                                              const Interruption& interruption);
 
-  // The same for a bundle that is yet to be made.
-  absl::StatusOr<Buffer> AcquireBundle(v1::AllocateRequest request, const Contents& contents,
-                                       const Interruption& interruption);
+  absl::Status MakeBundle(uint64_t buffer, const Contents& contents,
+                          const Interruption& interruption);
 
   // Runs `acquire` for new memory. What the caller has let go of, but whose GPU work has yet to
   // end, is as good as free. So a lack of memory waits for it, though not for ever: the work may
@@ -117,6 +120,15 @@ class Session : public std::enable_shared_from_this<Session> {
   uint64_t NewHold(v1::Holder& holder);
 
  private:
+  // Empty if the daemon wants the RPC.
+  absl::StatusOr<v1::SessionMessage::Reply> TryShortcut(uint64_t hold,
+                                                        const v1::SessionMessage& message,
+                                                        const Interruption& interruption);
+  // `request` lies in `message`.
+  template <typename Request>
+  absl::StatusOr<Buffer> AcquireSoon(Method<Request, v1::Buffer> method, Request& request,
+                                     const v1::SessionMessage& message,
+                                     const Interruption& interruption);
   absl::StatusOr<Buffer> Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
                                const Interruption& interruption);
 

@@ -47,7 +47,7 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
   ToWire(metadata, *request.mutable_metadata());
   request.set_origin(origin);
   ASSIGN_OR_RETURN(const v1::PublishResponse response,
-                   AboutHeld(session->Ask(&Stub::AsyncPublish, request, interruption)));
+                   AboutHeld(session->Publish(std::move(request), interruption)));
   Access::SetLabel(buffer, name, response.version(), metadata);
   return absl::OkStatus();
 }
@@ -97,7 +97,7 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
   request.mutable_source()->set_id(described.id());
   if (described.has_layout()) *request.mutable_source()->mutable_layout() = described.layout();
   request.set_ticket(parsed.ticket());
-  ASSIGN_OR_RETURN(Buffer buffer, session->Acquire(&Stub::AsyncOpen, request));
+  ASSIGN_OR_RETURN(Buffer buffer, session->OpenBuffer(std::move(request), {}));
   Access::SetLabel(buffer, described.name(), described.version(), FromWire(described.metadata()));
   return Complete(std::move(buffer), {});
 }

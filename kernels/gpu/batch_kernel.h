@@ -23,9 +23,11 @@ struct BatchParams {
 class BatchKernel {
  public:
   using Params = BatchParams;
-  static constexpr uint32_t kThreads = 256;
-  // Enough that the search of the table is a small part of a block's time.
-  static constexpr uint32_t kBlockBytes = 64 << 10;
+  static constexpr uint32_t kThreads = 128;
+  // Small blocks keep the addresses in flight close together, which the memory likes.
+  static constexpr uint32_t kBlockBytes = 8 << 10;
+  // A longer run that is not aligned is worth a launch of the row kernel.
+  static constexpr int64_t kMaxUnalignedBytes = 64 << 10;
 
   // Whether a run moves in vectors. Any other moves a byte at a time.
   static BUFSRV_INLINE bool IsAligned(const std::byte* src, const std::byte* dst) {

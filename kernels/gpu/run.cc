@@ -116,7 +116,8 @@ absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems)
   for (const Problem& problem : problems) {
     const int64_t bytes = problem.elements() * problem.widest();
     if (problem.IsPlain() && problem.IsDense(&Dim::src) && problem.IsDense(&Dim::dst) &&
-        (BatchKernel::IsAligned(problem.src, problem.dst) || bytes <= BatchKernel::kBlockBytes)) {
+        (BatchKernel::IsAligned(problem.src, problem.dst) ||
+         bytes <= BatchKernel::kMaxUnalignedBytes)) {
       runs.push_back({problem.src, problem.dst, bytes, 0});
     } else {
       RETURN_IF_ERROR(Enqueue(queue, problem));

@@ -119,6 +119,23 @@ TEST_F(ChannelsTest, AReaderThatWithdrawsLeavesTheFramesForTheNext) {
   EXPECT_EQ(Must(channels_.SurveyFor({session, 3})).writers.size(), 1);
 }
 
+TEST_F(ChannelsTest, AWriterThatWithdrawsNeitherEndsTheStreamNorHidesItsEnd) {
+  const uint64_t session = OpenSession();
+  uint64_t hold = 0;
+  for (const Parting parting : {Parting::kClosed, Parting::kLost, Parting::kWithdrawn}) {
+    const Holder first = {session, ++hold};
+    const Holder second = {session, ++hold};
+    const Holder reader = {session, ++hold};
+    ASSERT_OK(OpenWriter(first));
+    ASSERT_OK(OpenWriter(second));
+    ASSERT_OK(OpenReader(reader));
+    const uint64_t epoch = Must(channels_.SurveyFor(reader)).epoch;
+    channels_.Detach(first, parting);
+    channels_.Detach(second, Parting::kWithdrawn);
+    EXPECT_EQ(Must(channels_.SurveyFor(reader)).epoch - epoch, parting == Parting::kClosed ? 1 : 0);
+  }
+}
+
 TEST_F(ChannelsTest, ARequestThatWasGivenUpAttachesNothing) {
   const uint64_t session = OpenSession();
   store_.holds().Release({session, 1});

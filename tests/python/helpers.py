@@ -95,6 +95,19 @@ def command(*arguments, **options):
     )
 
 
+def run_python(*arguments, address=""):
+    environment = os.environ | {"BUFSRV_ADDRESS": address}
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        timeout=170,
+    )
+    assert result.returncode == 0
+    return result.stdout
+
+
 def built(name):
     """A program or plugin of the build, which a pack has on the PATH."""
     return shutil.which(name) or str(ROOT / "build/dev/bin" / name)

@@ -82,7 +82,7 @@ def test_loans_are_sent_in_the_order_that_they_end(client, writer):
     with out.loan((), "int64") as first, out.loan((), "int64") as second:
         first.torch().fill_(1)
         second.torch().fill_(2)
-    assert drain(reader) == [2, 1]
+    assert [reader.recv().numpy() for _ in range(2)] == [2, 1]
 
 
 def test_a_dict_fills_the_slot_to_the_last_byte(client, writer, device):

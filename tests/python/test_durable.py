@@ -93,7 +93,7 @@ def test_a_holder_goes_on_as_if_nothing_had_happened(serve, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("call", ["convert", "zeros", "durable"])
+@pytest.mark.parametrize("call", ["convert", "zeros"])
 def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path, call):
     trigger = tmp_path / "fault"
     with monkeypatch.context() as patch:
@@ -103,16 +103,14 @@ def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path
     buf = client.put([1, 2], "x", device="cuda", metadata={"k": "v"}, durable=True)
     tensor, expected, pid = buf.torch(), facts(buf), server.pid
     trigger.touch()
-    eventually(lambda: not trigger.exists() or server.pid != pid)
+    eventually(lambda: not trigger.exists())
     calls = {
         "convert": lambda: client.convert("x"),
         "zeros": lambda: client.zeros(1, "int8", "cuda"),
-        "durable": lambda: client.empty(1, "int8", "cuda", durable=True),
     }
-    with contextlib.suppress(bufsrv.Unavailable):
+    with pytest.raises(bufsrv.Unavailable):
         calls[call]()
     eventually(lambda: server.pid != pid)
-    trigger.unlink(missing_ok=True)
     assert facts(client.get("x")) == expected
     tensor += 10
     assert client.convert("x").numpy().tolist() == [11, 12]

@@ -1,30 +1,14 @@
 """The examples, and the samples in the docs."""
 
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from helpers import HAVE_GPU, ROOT, built, need
-
-
-def run(*arguments, address=""):
-    environment = os.environ | {"BUFSRV_ADDRESS": address}
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        stdout=subprocess.PIPE,
-        text=True,
-        env=environment,
-        timeout=170,
-    )
-    assert result.returncode == 0
-    return result.stdout
+from helpers import HAVE_GPU, ROOT, built, need, run_python
 
 
 def test_the_photo_demo():
-    output = run(ROOT / "examples/photo.py")
+    output = run_python(ROOT / "examples/photo.py")
     frameworks = ["PyTorch", "JAX", "CuPy", "Numba", "PyCUDA"] if HAVE_GPU else ["PyTorch", "NumPy"]
     for name in frameworks:
         need(name.lower().replace("pytorch", "torch"))
@@ -33,7 +17,7 @@ def test_the_photo_demo():
 
 
 def test_the_video_pipeline():
-    output = run(ROOT / "examples/video.py", built("camera"))
+    output = run_python(ROOT / "examples/video.py", built("camera"))
     assert "'every' saw 300 frames and skipped 0" in output
     seen, skipped = map(
         int, re.search(r"'newest' saw (\d+) frames and skipped (\d+)", output).groups()
@@ -45,7 +29,7 @@ def test_the_video_pipeline():
 @pytest.mark.parametrize(("mode", "copies"), [("broadcast", 3), ("queue", 1)])
 def test_the_data_loader(mode, copies):
     lines = re.findall(
-        r"epoch (.): (\d+) samples, error (.*)", run(ROOT / "examples/loader.py", mode)
+        r"epoch (.): (\d+) samples, error (.*)", run_python(ROOT / "examples/loader.py", mode)
     )
     for epoch in "0123":
         assert sum(int(line[1]) for line in lines if line[0] == epoch) == 2048 * copies
@@ -53,19 +37,22 @@ def test_the_data_loader(mode, copies):
 
 
 def test_the_weights_cache():
-    output = run(ROOT / "examples/weights_cache.py")
+    output = run_python(ROOT / "examples/weights_cache.py")
     runs = re.findall(r"version (\d+) in .* answer (.*)", output)
     assert runs == [runs[0]] * 3
 
 
 def test_the_trainer():
-    assert run(ROOT / "examples/trainer.py").count("has reached step 40") == 2
+    assert run_python(ROOT / "examples/trainer.py").count("has reached step 40") == 2
 
 
 @pytest.mark.gpu
 def test_grpcio_and_cupy_alone_open_a_buffer(client):
     client.put(np.arange(12, dtype=np.float32).reshape(3, 4))[1:, ::2].publish("x")
-    assert run(ROOT / "examples/raw_grpc.py", client.address, "x") == "[[4.0, 6.0], [8.0, 10.0]]\n"
+    assert (
+        run_python(ROOT / "examples/raw_grpc.py", client.address, "x")
+        == "[[4.0, 6.0], [8.0, 10.0]]\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,4 +61,4 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
 def test_the_samples_of_a_page_run_in_order(serve, page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples
-    run("-c", "\n".join(samples), address=serve()[0].address)
+    run_python("-c", "\n".join(samples), address=serve()[0].address)

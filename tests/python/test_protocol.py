@@ -179,11 +179,13 @@ def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw):
     }
     assert page == type(page)(**good)
 
-    def allocate(**changes):
-        message = {"allocate": {"device": "cpu"}, "contents": good | changes}
-        return code_of(raw, "AllocateBundle", [message])
+    client.zeros(264, "uint8", "cpu").publish("bytes")
+    client.zeros(33, "int64", "cpu").publish("words")
+    ids = {n: next(raw("Read", source={"name": n})).buffer.id for n in ("bytes", "words")}
 
-    assert allocate() == grpc.StatusCode.UNAVAILABLE  # It lacks only a session.
+    def make(name="bytes", **changes):
+        return code_of(raw, "MakeBundle", [{"buffer_id": ids[name], "contents": good | changes}])
+
     for column, values in {
         "keys": ["a\n", "a\nb", "a\na\n", "a\n\n", "a\nb\nc\n"],
         "dtypes": ["", "int64\nwhat\n"],
@@ -192,8 +194,9 @@ def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw):
         "offsets": [[0], [0, 8], [0, -256], [0, 2**63 - 256]],
     }.items():
         for value in values:
-            assert allocate(**{column: value}) == INVALID, (column, value)
-    assert code_of(raw, "AllocateBundle", []) == INVALID
+            assert make(**{column: value}) == INVALID, (column, value)
+    assert code_of(raw, "MakeBundle", []) == make("words") == make(offsets=[0, 512]) == INVALID
+    assert [make(), make()] == [grpc.StatusCode.OK, INVALID]
     assert code_of(raw, "GetContents", name="x", layout={"dtype": "uint8"}) == INVALID
 
 

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 
 // A sleeper wakes in about 10 us, so a wait spins first: briefly, or for longer if the last wait
 // was that short. After the brief spin it yields, in case the peer needs this core.
-constexpr nanoseconds kBriefSpin = 5us;
+constexpr nanoseconds kBriefSpin = 10us;
 constexpr nanoseconds kLongSpin = 200us;
 // For a GPU, as in Fence::Wait().
 constexpr nanoseconds kPendingSpin = 1ms;
@@ -44,14 +44,14 @@ Endpoint::Endpoint(const char* role, std::string name, const std::shared_ptr<Pre
 }
 
 void Endpoint::Begin() {
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   if (!ended_) *reason_ = Parting::REASON_CLOSED;
 }
 
 Endpoint::Shares Endpoint::End(Parting::Reason reason, const absl::Status& why) {
   Shares shares;
   {
-    absl::MutexLock lock(&mutex_);
+    LightLock lock(&mutex_);
     if (ended_) return shares;
     why_ended_ = why;
     ended_ = true;
@@ -93,7 +93,7 @@ absl::Status Endpoint::CheckOpen() const { return why_ended_; }
 absl::StatusOr<std::shared_ptr<Presence>> Endpoint::Enter(std::shared_ptr<void>* farewell) {
   RETURN_IF_ERROR(CheckNotForked());
   Warden::Get().CatchUp();
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
   RETURN_IF_ERROR(CheckChannel(*shares_.presence));
   if (farewell != nullptr) *farewell = shares_.farewell;

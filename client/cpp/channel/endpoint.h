@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/channel/presence.h"
+#include "client/cpp/light_mutex.h"
 
 namespace bufsrv::internal {
 
@@ -61,7 +62,7 @@ class Endpoint {
   const Interruption& interruption() const { return interruption_; }
   ring::ChannelPage& page() const { return *page_; }
 
-  mutable absl::Mutex mutex_;
+  mutable LightMutex mutex_;
 
  private:
   struct Shares {

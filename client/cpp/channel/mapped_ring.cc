@@ -28,33 +28,33 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
     if (id == 0 || HoldOf(slot) != nullptr) continue;
     v1::OpenRequest request;
     request.mutable_source()->set_id(id);
-    const absl::StatusOr<Buffer> buffer = session.Acquire(&Stub::AsyncOpen, request, interruption);
+    const absl::StatusOr<Buffer> buffer = session.OpenBuffer(std::move(request), interruption);
     if (absl::IsNotFound(buffer.status())) {
       if (ring_.header().gone.Load() != 0) break;
       if (ring_.slot(slot).buffer.Load() != id) continue;
     }
     RETURN_IF_ERROR(buffer.status());
     std::shared_ptr<const Hold> hold(Access::KeeperOf(*buffer), &Hold::Of(*buffer));
-    absl::MutexLock lock(&mutex_);
+    LightLock lock(&mutex_);
     if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.
   }
   return absl::OkStatus();
 }
 
 std::shared_ptr<const Hold> MappedRing::HoldOf(int slot) {
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   return IsCurrent(slot) ? holds_[slot] : nullptr;
 }
 
 void MappedRing::Forget(int slot) {
   std::shared_ptr<const Hold> dropped;  // after the lock
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   dropped.swap(holds_[slot]);
 }
 
 void MappedRing::Prune(bool all) {
   std::vector<std::shared_ptr<const Hold>> dropped;  // after the lock
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   finished_ |= all || ring_.header().gone.Load() != 0;
   for (int slot = 0; slot < ring_.slots(); ++slot) {
     if (finished_ || !IsCurrent(slot)) dropped.push_back(std::move(holds_[slot]));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/cpp/channel/presence.h"
+#include "client/cpp/light_mutex.h"
 #include "common/ring/description.h"
 
 namespace bufsrv::internal {
@@ -35,7 +36,7 @@ class MappedRing {
   const std::shared_ptr<ring::ChannelPage> channel_;
   const std::shared_ptr<Region> page_;
   const ring::Ring ring_;
-  absl::Mutex mutex_;
+  LightMutex mutex_;
   std::vector<std::shared_ptr<const Hold>> holds_ ABSL_GUARDED_BY(mutex_);
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -5,8 +5,8 @@
 #include <map>
 #include <memory>
 
-#include "absl/synchronization/mutex.h"
 #include "client/cpp/fence.h"
+#include "client/cpp/light_mutex.h"
 #include "common/gpu.h"
 #include "common/memory.h"
 #include "common/ring/gate.h"
@@ -43,7 +43,7 @@ class OwnBoard {
 
   std::atomic<ring::Board*> board_ = nullptr;
   std::atomic<uint32_t> last_mark_ = 0;
-  absl::Mutex mutex_;
+  LightMutex mutex_;
   std::unique_ptr<Region> region_ ABSL_GUARDED_BY(mutex_);
   bool pinned_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<int, Route> routes_ ABSL_GUARDED_BY(mutex_);  // `words` is 0 if pinning failed

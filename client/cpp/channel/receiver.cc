@@ -60,7 +60,7 @@ Receiver::Receiver(std::string name, const std::shared_ptr<Presence>& presence, 
 
 std::vector<std::shared_ptr<MappedRing>> Receiver::Rings() {
   std::vector<std::shared_ptr<MappedRing>> rings;
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   for (const auto& [id, feed] : feeds_) {
     if (feed.ring != nullptr) rings.push_back(feed.ring);
   }
@@ -70,14 +70,14 @@ std::vector<std::shared_ptr<MappedRing>> Receiver::Rings() {
 void Receiver::LetGo() {
   for (const std::shared_ptr<MappedRing>& ring : Rings()) ring->Prune(/*all=*/true);
   page().frames.Ring();
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   feeds_.clear();
 }
 
 void Receiver::Prune() {
   const auto rings = Rings();  // outlive the lock
   for (const std::shared_ptr<MappedRing>& ring : rings) ring->Prune(/*all=*/false);
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   for (auto next = feeds_.begin(); next != feeds_.end();) {
     Feed& feed = next->second;
     if (feed.ring != nullptr && feed.ring->ring().header().gone.Load() != 0) {
@@ -128,7 +128,7 @@ absl::Status Receiver::Survey(const Presence& presence, const Interruption& inte
     }
   }
 
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
   // Another thread may know better.
   if (survey.version() < surveyed_version_) return absl::OkStatus();
@@ -218,7 +218,7 @@ absl::StatusOr<Outlook> Receiver::Look(const std::shared_ptr<Presence>& presence
   }
   for (int refreshes = 0;;) {
     {
-      absl::MutexLock lock(&mutex_);
+      LightLock lock(&mutex_);
       RETURN_IF_ERROR(CheckOpen());
       const auto [kind, feed] = FindNext(*presence);
       if (kind == Next::kNothing) return Outlook::kNothing;
@@ -250,7 +250,7 @@ absl::StatusOr<Outlook> Receiver::Look(const std::shared_ptr<Presence>& presence
 
 bool Receiver::HoldsEverySlot() {
   bool any = false;
-  absl::MutexLock lock(&mutex_);
+  LightLock lock(&mutex_);
   for (const auto& [id, feed] : feeds_) {
     if (!IsOpen(feed.writer) || !feed.consumer) continue;
     if (!feed.consumer->HoldsEverySlot()) return false;

@@ -56,7 +56,7 @@ absl::Status Sender::WaitReaders(int count, absl::Duration timeout) {
   ASSIGN_OR_RETURN(const auto presence, Enter());
   int attached = 0;
   const auto look = [&]() -> absl::StatusOr<Outlook> {
-    absl::MutexLock lock(&mutex_);
+    LightLock lock(&mutex_);
     RETURN_IF_ERROR(CheckOpen());
     attached = std::popcount(page().attached.Load());
     return attached >= count ? Outlook::kReady : Outlook::kNothing;
@@ -73,7 +73,7 @@ absl::StatusOr<int> Sender::AwaitSlot(const Presence& presence, absl::Duration t
     for (;;) {
       uint32_t missing = 0;
       {
-        absl::MutexLock lock(&mutex_);
+        LightLock lock(&mutex_);
         RETURN_IF_ERROR(CheckOpen());
         const ring::Producer::Vacancy vacancy = producer_.Acquire();
         slot = vacancy.slot;
@@ -81,7 +81,7 @@ absl::StatusOr<int> Sender::AwaitSlot(const Presence& presence, absl::Duration t
         if (vacancy.outlook != Outlook::kPending || missing == 0) return vacancy.outlook;
       }
       ASSIGN_OR_RETURN(auto board, presence.MapBoard(missing, interruption()));
-      absl::MutexLock lock(&mutex_);
+      LightLock lock(&mutex_);
       if (!producer_.boards().Add(missing, std::move(board))) return Outlook::kPending;
     }
   };
@@ -181,7 +181,7 @@ absl::Status Sender::Publish(Loan loan) {
     written.gate().Store(ring::kOpen);
   }
   {
-    absl::MutexLock lock(&mutex_);
+    LightLock lock(&mutex_);
     producer_.Publish(written.slot);
   }
   page().frames.Ring();

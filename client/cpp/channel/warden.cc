@@ -51,13 +51,12 @@ std::vector<std::shared_ptr<Endpoint>> Warden::endpoints() {
 
 absl::Status Warden::OpenAfterWork(const Lease& lease, Stream stream) {
   absl::StatusOr<Fence> fence = Fence::Mark(lease.presence->device(), stream);
-  const absl::StatusOr<bool> ended = fence.ok() ? fence->HasEnded() : fence.status();
-  if (absl::IsUnavailable(ended.status())) {
+  if (absl::IsUnavailable(fence.status())) {
     lease.presence->Detach(Parting::REASON_LOST);
-    Fail(ended.status());
+    Fail(fence.status());
   }
-  RETURN_IF_ERROR(ended.status());
-  if (*ended) return lease.Open(), absl::OkStatus();
+  RETURN_IF_ERROR(fence.status());
+  if (!fence->pending()) return lease.Open(), absl::OkStatus();
   OwnBoard& board = OwnBoard::Get();
   const uint32_t mark = board.NewMark();
   const bool on_board = board.WriteAfter(*fence, stream, mark).ok();

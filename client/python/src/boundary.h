@@ -73,6 +73,7 @@ void BindDlpack(nb::module_& module);
 void BindBundles(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
+void BindCluster(nb::module_& module);
 
 // Of the old kind, which every framework takes.
 nb::object ToCapsule(const Array& array);

@@ -15,4 +15,5 @@ NB_MODULE(_core, module) {
   BindBundles(module);
   BindChannels(module);
   BindClients(module);
+  BindCluster(module);
 }

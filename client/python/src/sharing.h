@@ -38,12 +38,14 @@ void BindSharing(nb::class_<T, Bases...>& type) {
             return version;
           },
           "name"_a.none(), "metadata"_a.none(), "stream"_a.none())
-      .def("share",
-           [](T self) {
-             const std::string reference =
-                 Blocking([kept = std::move(self)] { return kept.Share(); });
-             return nb::bytes(reference.data(), reference.size());
-           })
+      .def(
+          "share",
+          [](T self, Stream stream) {
+            const std::string reference =
+                Blocking([stream, kept = std::move(self)] { return kept.Share(stream); });
+            return nb::bytes(reference.data(), reference.size());
+          },
+          "stream"_a = nb::none())
       .def("close", &T::Close, "stream"_a.none());
 }
 

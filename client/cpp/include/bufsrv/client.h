@@ -149,6 +149,7 @@ class Client {
   void Close() const;
 
  private:
+  friend struct internal::Access;
   class Impl;
 
   explicit Client(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -1,0 +1,76 @@
+// What bufsrv.ray needs to rebuild a Buffer or a Bundle in another daemon.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bufsrv/client.h"
+#include "client/cpp/access.h"
+#include "client/python/src/boundary.h"
+#include "common/contents.h"
+#include "common/gpu.h"
+
+namespace bufsrv::python {
+namespace {
+
+using internal::Access;
+using nb::literals::operator""_a;
+
+// A key, a shape, a dtype and an offset for each array.
+using Table = std::vector<std::tuple<std::string, std::vector<int64_t>, std::string, int64_t>>;
+
+Table TableOf(const Bundle& bundle) {
+  Table table;
+  table.reserve(bundle.size());
+  for (const auto& [key, layout] : Access::ContentsOf(bundle).entries()) {
+    table.emplace_back(key, std::vector(layout.shape().begin(), layout.shape().end()),
+                       DTypeName(layout.dtype()), layout.offset());
+  }
+  return table;
+}
+
+Bundle EmptyBundle(const Client& client, const Table& table, nb::handle device,
+                   nb::handle timeout) {
+  const AllocateOptions options = {ToDevice(device), ToTimeout(timeout)};
+  std::vector<Contents::Entry> entries;
+  entries.reserve(table.size());
+  for (const auto& [key, shape, dtype, offset] : table) {
+    entries.push_back(Unwrap(Contents::Place(key, shape, Unwrap(ParseDType(dtype)), offset)));
+  }
+  return Blocking(
+      [&] { return Access::EmptyBundle(client, Contents::Of(std::move(entries)), options); });
+}
+
+// "cpu" or a GPU's UUID, which mean the same to every process of a machine.
+std::string PlaceOf(nb::handle name) {
+  const Device device = name.is_none() ? Device::Current() : ToDevice(name);
+  if (!device.is_gpu()) return "cpu";
+  Unwrap(gpu::CheckIndex(device.index()));
+  return gpu::Uuid(device.index());
+}
+
+// None for a GPU that this process does not see.
+std::optional<std::string> DeviceAt(const std::string& place) {
+  if (place == "cpu") return place;
+  const absl::StatusOr<int> index = gpu::IndexOf(place);
+  return index.ok() ? std::optional(Device::Cuda(*index).ToString()) : std::nullopt;
+}
+
+}  // namespace
+
+void BindCluster(nb::module_& module) {
+  module.def("table_of", TableOf)
+      .def("bytes_of", [](const Bundle& bundle) { return bundle.bytes(); })
+      .def("empty_bundle", EmptyBundle, "client"_a, "table"_a, "device"_a, "timeout"_a)
+      .def("set_label", Access::SetLabel)
+      .def("set_label",
+           [](Bundle& bundle, std::string name, uint64_t version, Metadata metadata) {
+             Access::SetLabel(Access::BytesOf(bundle), std::move(name), version,
+                              std::move(metadata));
+           })
+      .def("place_of", PlaceOf, "device"_a.none())
+      .def("device_at", DeviceAt);
+}
+
+}  // namespace bufsrv::python
