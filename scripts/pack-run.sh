@@ -2,7 +2,7 @@
 # Runs a folder that scripts/pack made. Each step runs under a time limit, whether or not an earlier
 # one failed.
 #
-#   run [STEP...]       cpp, python, sanitizer, bench; the default is all four
+#   run [STEP...]       cpp, python, sanitizer, bench, ray; the default is the first four
 #   run -- COMMAND...   any command, with the packed wheel installed
 set -uo pipefail
 cd "$(dirname "$0")"
@@ -21,7 +21,7 @@ for name in "$@"; do
       for program in bin/*_test; do step "$program" --gtest_brief=1; done
       ;;
     python)
-      step python3 -m pytest -q --ignore tests/python/test_soak.py
+      step python3 -m pytest -q --ignore tests/python/test_soak.py --ignore tests/python/cluster
       BUFSRV_SOAK_SECONDS=120 step python3 -m pytest -q -s -m gpu tests/python/test_soak.py
       ;;
     sanitizer)
@@ -32,6 +32,10 @@ for name in "$@"; do
       ;;
     bench)
       for program in sharing channels weights conversions calls cpu scale; do step python3 bench/$program.py; done
+      ;;
+    ray)
+      step scripts/loopback-only python3 -m pytest -q tests/python/cluster
+      step scripts/loopback-only python3 bench/cluster.py
       ;;
     *)
       echo "unknown step: $name" >&2

@@ -1,5 +1,7 @@
 """Share GPU and host arrays between processes, zero-copy."""
 
+import importlib
+
 from bufsrv import _core
 from bufsrv._array import Array
 from bufsrv._buffer import Buffer, IpcHandle
@@ -51,3 +53,10 @@ __all__ = [
 # Tracebacks and pickles then name the public path.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> object:
+    """`bufsrv.ray` works without an import of its own."""
+    if name == "ray":
+        return importlib.import_module("bufsrv.ray")
+    raise AttributeError(f"module 'bufsrv' has no attribute {name!r}")

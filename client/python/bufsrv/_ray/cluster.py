@@ -1,0 +1,90 @@
+"""What agents and workers agree on: where a node's agent and its directory are, and its errors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError, TaskCancelledError
+
+from bufsrv._errors import Error, Timeout, Unavailable
+
+NAMESPACE = "bufsrv"
+
+
+def agent_name(node: str) -> str:
+    return f"agent-{node}"
+
+
+def find_agent(node: str) -> Any:
+    try:
+        return ray.get_actor(agent_name(node), namespace=NAMESPACE)
+    except ValueError:
+        raise lost(node, "it has no agent") from None
+
+
+def node_folder() -> Path:
+    """Beside Ray's own sockets and logs."""
+    context = ray.get_runtime_context()
+    session = Path(context.get_temp_dir(), context.get_session_name())
+    return session / f"bufsrv-{context.get_node_id()[:8]}"
+
+
+def lost(node: str, why: str) -> Unavailable:
+    return Unavailable(f"the Ray node {node} is lost, and with it what was shared there ({why})")
+
+
+@contextlib.contextmanager
+def calling(node: str) -> Iterator[None]:
+    """Gives the failure of a call to that node's agent as one of bufsrv's own errors."""
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, Error):
+            # The cause itself would make a cycle, whose frames would keep the caller's refs.
+            raise type(error.cause)(*error.cause.args) from None
+        raise Unavailable(f"the agent of the Ray node {node} failed: {error.cause!r}") from error
+    except GetTimeoutError:
+        raise Timeout("the data has yet to come; the transfer goes on, so ask again") from None
+    except TaskCancelledError:
+        raise
+    except RayError as error:
+        raise lost(node, type(error).__name__) from error
+
+
+class Directory:
+    """A file for each complete copy on this node, with a reference to it.
+
+    It spares workers a call to the agent. Unlike a name in the daemon, a file holds no memory, so
+    an agent that is killed leaks none.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "copies"
+
+    def reset(self) -> None:
+        self._folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self._folder.mkdir(exist_ok=True)
+        for path in self._folder.iterdir():
+            path.unlink()
+
+    def add(self, key: str, place: str, reference: bytes) -> None:
+        # Without the file, as on a full disk, workers ask the agent.
+        with contextlib.suppress(OSError):
+            draft = self._folder / "draft"
+            draft.write_bytes(reference)
+            draft.replace(self._folder / f"{key}.{place}")
+
+    def remove(self, key: str, place: str) -> None:
+        with contextlib.suppress(OSError):
+            (self._folder / f"{key}.{place}").unlink()
+
+    def find(self, key: str, place: str) -> bytes | None:
+        try:
+            with open(f"{self._folder}/{key}.{place}", "rb", buffering=0) as file:
+                return file.read()
+        except OSError:
+            return None

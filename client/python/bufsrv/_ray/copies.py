@@ -1,0 +1,86 @@
+"""A Buffer or a Bundle as an agent holds it, and how to make its like in another daemon."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bufsrv import _core
+from bufsrv._buffer import Buffer
+from bufsrv._bundle import Bundle, wrap
+from bufsrv._client import Client
+from bufsrv._errors import NotFound, Timeout, Unavailable
+
+# Plain values, so that agents of different releases understand each other.
+Description = dict[str, Any]
+
+# An old version may be on its way out, through Ray's reference counting.
+_WAIT_FOR_MEMORY_SECONDS = 2
+
+
+_BUNDLE, _BUFFER = b"B", b"A"
+
+
+def make_reference(stored: Buffer | Bundle, stream: int | None = None) -> bytes:
+    """Unlike a pickle, it raises when it does not open."""
+    return (_BUNDLE if isinstance(stored, Bundle) else _BUFFER) + stored._handle.share(stream)
+
+
+def open_reference(reference: bytes) -> Buffer | Bundle:
+    if reference.startswith(_BUNDLE):
+        return Bundle._of(_core.Bundle.open(reference[1:]))
+    return Buffer._of(_core.Buffer.open(reference[1:]))
+
+
+class Copy:
+    """Holds the memory, so its reference opens for as long as this lives."""
+
+    def __init__(self, reference: bytes) -> None:
+        self.reference = reference
+        self._stored = open_reference(reference)
+        self.place = _core.place_of(self._stored.device)
+
+    def is_intact(self) -> bool:
+        """Not after its daemon has died, unless it has a durable name."""
+        try:
+            self._stored = open_reference(self.reference)
+        except (NotFound, Unavailable):
+            return False
+        return True
+
+    @property
+    def payload(self) -> Buffer:
+        return payload_of(self._stored)
+
+    def describe(self) -> Description:
+        stored = self._stored
+        label = {"label": (stored.name or "", stored.version or 0, stored.metadata)}
+        if isinstance(stored, Bundle):
+            return label | {"table": _core.table_of(stored._handle)}
+        return label | {"shape": stored.shape, "dtype": stored.dtype}
+
+
+def payload_of(stored: Buffer | Bundle) -> Buffer:
+    """A bundle moves as its bytes, so tied entries move once and stay tied."""
+    return Buffer._of(_core.bytes_of(stored._handle)) if isinstance(stored, Bundle) else stored
+
+
+def make_room(client: Client, description: Description, place: str) -> Buffer | Bundle:
+    device = _core.device_at(place)
+    if device is None:
+        raise Unavailable(f"this node's agent does not see the GPU {place}")
+
+    def allocate(timeout: float) -> Buffer | Bundle:
+        if "table" in description:
+            return wrap(_core.empty_bundle(client._handle, description["table"], device, timeout))
+        return client.empty(description["shape"], description["dtype"], device, timeout=timeout)
+
+    try:
+        stored = allocate(_WAIT_FOR_MEMORY_SECONDS)
+    except Timeout:
+        stored = allocate(0)  # for its OutOfMemory
+    _core.set_label(stored._handle, *description["label"])
+    return stored
+
+
+def seal(stored: Buffer | Bundle) -> Copy:
+    return Copy(make_reference(stored))

@@ -1,0 +1,48 @@
+"""The daemon of one Ray node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from bufsrv._client import Client
+from bufsrv._errors import Unavailable
+from bufsrv._server import Server
+
+_LONGEST_ADDRESS = 94  # that leaves room for a socket's name
+_START_SECONDS = 5
+
+
+class NodeDaemon:
+    """The one that $BUFSRV_ADDRESS names, else one that ends with this process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._existing = os.environ.get("BUFSRV_ADDRESS")
+        fits = len(os.fsencode(folder)) <= _LONGEST_ADDRESS
+        self._folder = folder if fits else Path(tempfile.gettempdir(), folder.name)
+        self._server: Server | None = None
+        self._lock = threading.Lock()
+
+    def connect(self) -> Client:
+        """Starts our own, if it is not running."""
+        if self._existing:
+            return Client(self._existing)
+        with self._lock:
+            if self._server is not None:
+                with contextlib.suppress(Unavailable):
+                    return Client(self._folder)
+            self._server = self._start()
+            return Client(self._folder)
+
+    def _start(self) -> Server:
+        # The daemon of an agent that was killed may still have the folder.
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(Unavailable):
+                return Server(self._folder)
+            time.sleep(0.05)
+        return Server(self._folder)

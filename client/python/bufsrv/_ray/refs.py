@@ -1,0 +1,203 @@
+"""What a task, an actor or a driver calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from bufsrv import _core
+from bufsrv._buffer import Buffer
+from bufsrv._bundle import Bundle
+from bufsrv._client import Client, Stored
+from bufsrv._errors import Error, InvalidArgument, NotFound, Unavailable
+from bufsrv._ray import cluster, copies
+from bufsrv._ray.agent import Agent
+from bufsrv._ray.mover import ChunkMover
+from bufsrv._streams import handle_of
+
+_LEASE_SECONDS = 5
+
+
+class Whereabouts(NamedTuple):
+    """Finds shared data, and does not keep it."""
+
+    key: str
+    origin: str  # a node's id
+    agent: str  # the id of that node's actor, which another replaces after ray.kill()
+    place: str  # there
+
+
+class _Node:
+    """The cluster, as this process sees it from its node."""
+
+    def __init__(self) -> None:
+        self.id = ray.get_runtime_context().get_node_id()
+        self.directory = cluster.Directory(cluster.node_folder())
+        self._origins: dict[str, Any] = {}  # agents, by id
+
+    @functools.cached_property
+    def _agent(self) -> Any:
+        with contextlib.suppress(Unavailable):
+            return cluster.find_agent(self.id)
+        options = ray.remote(Agent).options(
+            name=cluster.agent_name(self.id),
+            namespace=cluster.NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self.id, soft=False),
+            num_cpus=0,
+            max_restarts=-1,
+            max_concurrency=100_000,
+            enable_task_events=False,
+            runtime_env={"env_vars": dict(ChunkMover.ENVIRONMENT)},
+        )
+        return options.remote()
+
+    def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """Calls this node's agent, which the first call starts."""
+
+        def call() -> Any:
+            # Ray sends the call again if the agent restarts, or is restarting.
+            remote = getattr(self._agent, method).options(max_task_retries=3)
+            return ray.get(remote.remote(*arguments), timeout=timeout)
+
+        with cluster.calling(self.id):
+            try:
+                return call()
+            except ray.exceptions.ActorDiedError:  # for good, as after ray.kill()
+                del self._agent
+                return call()
+
+    def ask_for_token(self, where: Whereabouts) -> Any:
+        if where.agent not in self._origins:
+            self._origins[where.agent] = cluster.find_agent(where.origin)
+        return self._origins[where.agent].lease.remote(where.key)
+
+
+@functools.lru_cache(maxsize=1)
+def _node_of(worker: str) -> _Node:
+    return _Node()
+
+
+def _node() -> _Node:
+    if ray.util.client.ray.is_connected():
+        raise Unavailable("a Ray Client is on no node; call bufsrv.ray from a task or an actor")
+    if not ray.is_initialized():
+        raise Unavailable("this process is not on a Ray cluster; call ray.init() first")
+    # A driver gets a new id with each ray.init().
+    return _node_of(ray.get_runtime_context().get_worker_id())
+
+
+class Ref:
+    """Keeps shared data alive, and passes to any task or actor. fetch() gives the data.
+
+    If a process that has borrowed a Ray object is killed, the owner never hears whom it had passed
+    the object to, and frees it. So no token is both kept and passed on: each pickle has a new one,
+    and each process that unpickles a Ref asks the origin for its own.
+    """
+
+    __slots__ = ("_lease", "_tokens", "_where")
+
+    _where: Whereabouts
+    _tokens: list[Any]
+    _lease: Any  # the ObjectRef of a token
+
+    def __init__(self) -> None:
+        raise TypeError("refs come from bufsrv.ray.share()")
+
+    @classmethod
+    def _of(cls, where: Whereabouts, tokens: list[Any]) -> Ref:
+        ref = object.__new__(cls)
+        ref._where, ref._tokens = where, tokens
+        return ref
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # On another thread, since Ray's serializer is running on this one and is not reentrant.
+        with ThreadPoolExecutor(1) as other:
+            tokens = other.submit(_new_tokens, self._where).result()
+        return _unpickle, (tuple(self._where), tokens or self._tokens)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and self._where == other._where
+
+    def __hash__(self) -> int:
+        return hash(self._where)
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.ray.Ref {self._where.key} from the node {self._where.origin[:8]}>"
+
+
+def _new_tokens(where: Whereabouts) -> Any:
+    """It does not see the Ref, which a failure's frames would keep in a cycle."""
+    with contextlib.suppress(Error, ray.exceptions.RayError):
+        return ray.get(_node().ask_for_token(where), timeout=_LEASE_SECONDS)
+
+
+def _unpickle(where: tuple[str, ...], tokens: list[Any]) -> Ref:
+    ref = Ref._of(Whereabouts(*where), tokens)
+    with contextlib.suppress(Error):  # fetch() reports it
+        ref._lease = _node().ask_for_token(ref._where)
+    return ref
+
+
+def connect() -> Client:
+    """A new connection to the daemon of this Ray node.
+
+    That is the one that the node's $BUFSRV_ADDRESS names. Otherwise the first call on a node
+    starts one, which runs until the cluster stops.
+    """
+    return Client(_node().ask("address"))
+
+
+def share(buffer: Buffer | Bundle, *, stream: Any = None) -> Ref:
+    """Waits for queued writes, and makes the data available to the whole cluster. No copy is made.
+
+    The data lives while Ray counts a reference to the result, and this node lives.
+    """
+    if not isinstance(buffer, (Buffer, Bundle)):
+        raise InvalidArgument(
+            f"share takes a Buffer or a Bundle, not a {type(buffer).__name__};"
+            " make one with bufsrv.ray.connect().put(array)"
+        )
+    node = _node()
+    key, place = uuid.uuid4().hex, _core.place_of(buffer.device)
+    agent, tokens = node.ask("adopt", key, copies.make_reference(buffer, handle_of(stream)))
+    return Ref._of(Whereabouts(key, node.id, agent, place), tokens)
+
+
+def fetch(ref: Ref, device: Any = None, *, timeout: float | None = None) -> Stored:
+    """The data, in this node's daemon. It crosses the network once for the whole node.
+
+    Without a `device`, it stays on the host or on its own GPU if this process can use that, and
+    otherwise comes to the current GPU.
+    """
+    if not isinstance(ref, Ref):
+        hint = "; ray.get() it first" if isinstance(ref, ray.ObjectRef) else ""
+        raise InvalidArgument(
+            f"fetch takes what bufsrv.ray.share() returns, not a {type(ref).__name__}{hint}"
+        )
+    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout >= 0):
+        raise InvalidArgument(f"fetch: the timeout must be None, or 0 or more, not {timeout!r}")
+    try:
+        return fetch_from(ref._where, device, None if timeout == math.inf else timeout)
+    except Error as error:
+        raise type(error)(f"fetch: {error}") from error.__cause__
+
+
+def fetch_from(where: Whereabouts, device: Any, timeout: float | None) -> Stored:
+    node = _node()
+    key, origin, _, place = where
+    stays = place == "cpu" or (origin == node.id and _core.device_at(place) is not None)
+    if device is not None or not stays:
+        place = _core.place_of(device)
+    if (reference := node.directory.find(key, place)) is not None:
+        with contextlib.suppress(NotFound, Unavailable):  # The agent knows why, or mends it.
+            return copies.open_reference(reference)
+    return copies.open_reference(node.ask("fetch", key, origin, place, timeout=timeout))

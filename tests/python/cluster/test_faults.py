@@ -1,0 +1,122 @@
+"""Deaths in the middle of a transfer, and a destination with no room."""
+
+import os
+import signal
+
+import pytest
+import ray
+from helpers import MIB, eventually, is_running
+from nodes import run
+from probes import SIZE, check_pattern, count_transfers, make, pattern, stalled
+
+import bufsrv
+from bufsrv._ray.cluster import find_agent
+from bufsrv.ray import connect, fetch, share
+
+
+def test_a_worker_killed_in_mid_fetch_costs_the_others_nothing(nodes, device):
+    ref, victim, sent = make(device), nodes.there.new_worker(), count_transfers(nodes.here)
+    pid = run(victim, os.getpid)
+    with stalled(nodes.there) as waiting:
+        victim.run.remote(check_pattern, ref)
+        eventually(waiting)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(bufsrv.Timeout, match="the transfer goes on"):
+            nodes.there.run(lambda ref: fetch(ref, timeout=0.1), ref)
+    assert (nodes.there.run(check_pattern, ref), sent()) == (device, 1)
+
+
+def test_a_ref_that_goes_in_mid_transfer_leaves_nothing(nodes):
+    ref = nodes.there.run(make)
+    with stalled(nodes.here) as waiting:
+        with pytest.raises(bufsrv.Timeout):
+            fetch(ref, timeout=0)
+        eventually(waiting)
+        del ref
+        eventually(lambda: not nodes.there.in_agent(lambda agent: [*agent._items]))
+
+
+def test_the_source_nodes_death_ends_its_transfers_and_frees_its_copies(nodes, device):
+    source = nodes.add()
+    done, moving = source.run(make, device, MIB), source.run(make, device)
+    view = fetch(done)
+    with stalled(nodes.there) as waiting:
+        result = nodes.there.worker().run.remote(check_pattern, moving)
+        eventually(waiting)
+        nodes.kill(source)
+        with pytest.raises(bufsrv.Unavailable, match=f"node {source.id} is lost"):
+            ray.get(result, timeout=60)
+    eventually(lambda: nodes.there.used_bytes() == 0)
+    assert (view.numpy() == pattern(MIB)).all()
+    del view
+    eventually(lambda: nodes.here.used_bytes() == 0)
+    for ref in (done, moving):
+        with pytest.raises(bufsrv.Unavailable, match="is lost"):
+            nodes.there.run(check_pattern, ref)
+
+
+def test_a_full_destination_says_so_and_succeeds_once_there_is_room(nodes, serve, device):
+    server, client = serve(memory_limit="80MiB")
+    small = nodes.add(server.address)
+    try:
+        assert small.address == server.address
+        client.empty(SIZE, "uint8", device).publish("hog")
+        ref = make(device)
+        with pytest.raises(bufsrv.OutOfMemory, match="Largest names: 'hog'"):
+            small.run(check_pattern, ref)
+        assert client.stats().buffers == 1
+        client.delete("hog")
+        assert small.run(check_pattern, ref) == device
+    finally:
+        nodes.kill(small)
+    eventually(lambda: client.stats().buffers == 0)  # That daemon is not the node's to end.
+
+
+def test_a_destinations_agent_restarts_and_the_fetch_goes_on(nodes):
+    ref, pid = make(), nodes.there.agent_pid()
+    with stalled(nodes.there) as waiting:
+        result = nodes.there.worker().run.remote(check_pattern, ref)
+        eventually(waiting)
+        os.kill(pid, signal.SIGKILL)
+        assert ray.get(result, timeout=60) == "cpu"
+
+
+def kill_daemon(node):
+    pid = node.daemon_pid()
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not is_running(pid))
+
+
+def test_a_copy_comes_again_after_its_daemon_has_crashed(nodes):
+    ref, sent = make(size=MIB), count_transfers(nodes.here)
+    nodes.there.run(check_pattern, ref)
+    kill_daemon(nodes.there)
+    assert (nodes.there.run(check_pattern, ref), sent()) == ("cpu", 2)
+
+
+def test_data_that_was_read_after_its_daemons_crash_is_not_delivered(nodes):
+    ref = make()
+    durable = share(connect().put(pattern(MIB), "kept", device="cpu", durable=True))
+    with stalled(nodes.there) as waiting:
+        result = nodes.there.worker().run.remote(check_pattern, ref)
+        eventually(waiting)
+        kill_daemon(nodes.here)
+    with pytest.raises(bufsrv.Unavailable, match="has stopped since the data was shared"):
+        ray.get(result, timeout=60)
+    with pytest.raises(bufsrv.Unavailable, match="has stopped since the data was shared"):
+        fetch(ref)
+    assert nodes.there.run(check_pattern, durable) == "cpu"
+    connect().delete("kept")
+
+
+def test_the_next_call_replaces_an_agent_that_was_killed_for_good(nodes):
+    old = nodes.there.run(make, "cpu", MIB)
+    fetch(old)
+    assert ray.get(old._lease)
+    ray.kill(find_agent(nodes.there.id))
+    eventually(lambda: nodes.here.used_bytes() == 0)
+    new = nodes.there.run(make, "cpu", MIB)
+    assert check_pattern(new) == "cpu"
+    assert ray.get(new._lease)  # from the new agent
+    with pytest.raises(bufsrv.NotFound, match="restarted"):
+        fetch(old)
