@@ -7,7 +7,7 @@ import numpy as np
 
 from bufsrv._ray.refs import connect, fetch, share
 
-SIZE = 64 << 20
+SIZE = 64 << 20  # eight chunks
 
 
 def pattern(nbytes):

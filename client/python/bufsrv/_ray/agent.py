@@ -26,7 +26,7 @@ from bufsrv._ray.daemon import NodeDaemon
 from bufsrv._ray.mover import ChunkMover, Mover
 
 # With the mover's own limits, this bounds the host memory of a destination.
-_INCOMING_TRANSFERS = 4
+_INCOMING_TRANSFERS = 3
 _THREADS = 32
 
 

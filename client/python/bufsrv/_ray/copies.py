@@ -6,7 +6,7 @@ from typing import Any
 
 from bufsrv import _core
 from bufsrv._buffer import Buffer
-from bufsrv._bundle import Bundle, wrap
+from bufsrv._bundle import Bundle
 from bufsrv._client import Client
 from bufsrv._errors import NotFound, Timeout, Unavailable
 
@@ -71,8 +71,13 @@ def make_room(client: Client, description: Description, place: str) -> Buffer | 
 
     def allocate(timeout: float) -> Buffer | Bundle:
         if "table" in description:
-            return wrap(_core.empty_bundle(client._handle, description["table"], device, timeout))
-        return client.empty(description["shape"], description["dtype"], device, timeout=timeout)
+            return Bundle._of(
+                _core.empty_bundle(client._handle, description["table"], device, timeout)
+            )
+        buffer: Buffer = client.empty(
+            description["shape"], description["dtype"], device, timeout=timeout
+        )
+        return buffer
 
     try:
         stored = allocate(_WAIT_FOR_MEMORY_SECONDS)

@@ -25,18 +25,25 @@ class NodeDaemon:
         fits = len(os.fsencode(folder)) <= _LONGEST_ADDRESS
         self._folder = folder if fits else Path(tempfile.gettempdir(), folder.name)
         self._server: Server | None = None
+        self._client: Client | None = None
         self._lock = threading.Lock()
 
     def connect(self) -> Client:
-        """Starts our own, if it is not running."""
-        if self._existing:
-            return Client(self._existing)
+        """Starts our own, if it is not running. One client serves all, and so do its mappings."""
         with self._lock:
-            if self._server is not None:
+            if self._client is not None:
                 with contextlib.suppress(Unavailable):
-                    return Client(self._folder)
-            self._server = self._start()
-            return Client(self._folder)
+                    self._client.stats()
+                    return self._client
+            self._client = Client(self._existing) if self._existing else self._connect_to_ours()
+            return self._client
+
+    def _connect_to_ours(self) -> Client:
+        if self._server is not None:
+            with contextlib.suppress(Unavailable):
+                return Client(self._folder)
+        self._server = self._start()
+        return Client(self._folder)
 
     def _start(self) -> Server:
         # The daemon of an agent that was killed may still have the folder.

@@ -38,16 +38,16 @@ class ChunkMover:
     until its next, and the number of turns bounds the source's memory.
     """
 
-    CHUNK_BYTES = 4 << 20
-    LANES = 4  # of a transfer
-    TURNS = 16  # of a source, in all its transfers
+    CHUNK_BYTES = 8 << 20  # Ray passes up to 10 MiB in a reply.
+    LANES = 3  # of a transfer
+    TURNS = 9  # of a source, in all its transfers
     TURN_SECONDS = 10  # for a lane that has died
 
     # For the agent's process. Chunks then stay out of the object store, which frees lazily, and
     # reuse the heap's pages.
     ENVIRONMENT = (
         ("RAY_max_direct_call_object_size", str(2 * CHUNK_BYTES)),
-        ("MALLOC_MMAP_THRESHOLD_", str(8 * CHUNK_BYTES)),
+        ("MALLOC_MMAP_THRESHOLD_", str(4 * CHUNK_BYTES)),
         ("MALLOC_TRIM_THRESHOLD_", str(16 * CHUNK_BYTES)),
     )
 
