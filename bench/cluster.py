@@ -106,7 +106,10 @@ def repeat_fetch(readers: list[Any], device: str) -> None:
 
 
 def host_memory(cluster: Cluster, readers: list[Any], device: str) -> None:
-    """How far each node's agent and raylet grow, the object store included and the buffer not."""
+    """How far each node's agent and raylet grow, the object store included.
+
+    The buffers are left out, and so is the CUDA context that an agent's first transfer makes.
+    """
 
     def size(raylet: psutil.Process) -> int:
         agents = [each for each in raylet.children() if each.cmdline()[0].startswith("ray::Agent")]
@@ -118,6 +121,8 @@ def host_memory(cluster: Cluster, readers: list[Any], device: str) -> None:
 
     nodes = [cluster.head_node, *cluster.worker_nodes]
     raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in nodes]
+    small = bufsrv.ray.share(bufsrv.ray.connect().zeros(1, "uint8", device))
+    ray.get(readers[0].fetch_seconds.remote(small, 1))
     refs = [bufsrv.ray.share(bufsrv.ray.connect().zeros(GIB, "uint8", device)) for _ in readers]
     before = peaks = [size(each) for each in raylets]
     pending = [each.fetch_seconds.remote(refs[index], 1) for index, each in enumerate(readers)]
@@ -128,7 +133,7 @@ def host_memory(cluster: Cluster, readers: list[Any], device: str) -> None:
     row = [f"4 x 1 GiB at once, on {device}", *(f"{each / MIB:.0f} MiB" for each in growth)]
     print(table(["host memory to move", "at the source", "at the destination"], [row]))
     verdict("each is under 512 MiB", max(growth) < 512 * MIB)
-    del refs
+    del refs, small
     settle(readers)
 
 

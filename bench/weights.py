@@ -9,6 +9,7 @@ import signal
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,6 +69,15 @@ def attach_seconds(address: str, state: State | None) -> float:
     return statistics.median(times)
 
 
+def show_kernels(put: Callable[[], object], plain: float) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        put()
+    kernels = [each for each in profile.key_averages() if "bufsrv::" in each.key]
+    seconds = sum(each.device_time_total for each in kernels) / 1e6
+    row = [sum(each.count for each in kernels), millis(seconds), f"{plain / seconds:.0%}"]
+    print(table(["launches of `put`", "on the GPU", "of a plain copy's bandwidth"], [row]))
+
+
 def compare(client: bufsrv.Client, path: str) -> None:
     state = make_state()
     save_file(state, path)
@@ -100,6 +110,8 @@ def compare(client: bufsrv.Client, path: str) -> None:
     print(table(["work", "bufsrv", "peer", "its time", "faster by"], shown))
     for work, a, peer, b, target in rows if GPU else []:
         verdict(f"{work} is {target}x as fast as {peer}", b >= target * a)
+    if GPU:
+        show_kernels(lambda: client.put(state), plain)
 
 
 def many_entries(client: bufsrv.Client, path: str) -> None:

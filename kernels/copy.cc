@@ -137,18 +137,33 @@ absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const 
 
 absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile) {
   const Trace trace("copy a bundle");
-  std::vector<Problem> within_gpu;
-  if (!pairs.empty() && pairs.front().dst.device.is_gpu()) within_gpu.reserve(pairs.size());
-  for (const auto& [src, dst] : pairs) {
-    ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
-    if (src.device == dst.device && dst.device.is_gpu() && problem.elements() > 0) {
-      within_gpu.push_back(std::move(problem));
-    } else {
+  if (pairs.empty() || !pairs.front().dst.device.is_gpu()) {
+    for (const auto& [src, dst] : pairs) {
+      ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
       RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
     }
+    return meanwhile();
   }
-  if (within_gpu.empty()) return meanwhile();
-  return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) {
+  return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) -> absl::Status {
+    // Once there is this much, the GPU starts on it while the rest is planned.
+    constexpr int64_t kHeadStartBytes = int64_t{1} << 30;
+    int64_t planned = 0;
+    std::vector<Problem> within_gpu;
+    within_gpu.reserve(pairs.size());
+    for (const auto& [src, dst] : pairs) {
+      ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
+      if (src.device != dst.device || problem.elements() == 0) {
+        RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
+        continue;
+      }
+      const bool has_started = planned >= kHeadStartBytes;
+      planned += problem.elements() * problem.widest();
+      within_gpu.push_back(std::move(problem));
+      if (!has_started && planned >= kHeadStartBytes) {
+        RETURN_IF_ERROR(EnqueueEach(lane.queue(), within_gpu));
+        within_gpu.clear();
+      }
+    }
     RETURN_IF_ERROR(EnqueueEach(lane.queue(), within_gpu));
     return meanwhile();
   });

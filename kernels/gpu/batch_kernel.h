@@ -25,7 +25,7 @@ class BatchKernel {
   using Params = BatchParams;
   static constexpr uint32_t kThreads = 128;
   // Small blocks keep the addresses in flight close together, which the memory likes.
-  static constexpr uint32_t kBlockBytes = 8 << 10;
+  static constexpr uint32_t kBlockBytes = 4 << 10;
   // A longer run that is not aligned is worth a launch of the row kernel.
   static constexpr int64_t kMaxUnalignedBytes = 64 << 10;
 
@@ -58,7 +58,7 @@ class BatchKernel {
     const auto bytes = static_cast<uint32_t>(Min<int64_t>(run->bytes - start, kBlockBytes));
     const uint32_t in_units = IsAligned(src, dst) ? bytes - bytes % sizeof(Unit) : 0;
 
-    constexpr uint32_t kInFlight = 4;
+    constexpr uint32_t kInFlight = 2;
     constexpr uint32_t kStep = kThreads * sizeof(Unit);
     for (uint32_t at = thread.index * sizeof(Unit); at < in_units; at += kInFlight * kStep) {
       Unit units[kInFlight] = {};

@@ -63,6 +63,30 @@ def test_tied_entries_stay_tied_and_others_apart(client, device, dtype):
     assert again["a"].ptr == again["same"].ptr != pointers[0]
 
 
+def test_tensors_of_any_kind_give_their_values_or_a_refusal_with_their_key(client, device):
+    waves = torch.tensor([[1 + 2j, 3 - 4j]] * 2, device=device)
+    tensors = {
+        "scalar": waves[0, 0], "none": waves[:0], "conj": waves.conj(), "neg": waves.conj().imag,
+        "steps": waves.real.T, "wide": waves[:1].expand(3, 2), "grad": waves.abs().requires_grad_(),
+        "parameter": torch.nn.Parameter(waves.imag), "bool": waves.real > 2,
+        "bfloat16": waves.real.bfloat16(), "fp8": waves.real.to(torch.float8_e5m2),
+    }  # fmt: skip
+    for key, tensor in client.put(tensors, device=device).torch().items():
+        assert (tensor.dtype, tensor.tolist()) == (tensors[key].dtype, tensors[key].tolist())
+    freed = waves.clone()
+    freed.untyped_storage().resize_(0)
+    for bad in (waves.to_sparse(), waves.to("meta"), waves.view(torch.bits8), freed):
+        with pytest.raises(bufsrv.InvalidArgument, match="'bad': "):
+            client.put({"good": waves, "bad": bad}, device=device)
+
+
+@pytest.mark.gpu
+def test_a_large_bundle_is_whole_though_its_copy_starts_early(client):
+    tensors = {str(i): torch.full((75 * MIB + i,), i, device="cuda").int() for i in range(6)}
+    for key, tensor in client.put(tensors).torch().items():
+        assert torch.equal(tensor, tensors[key])
+
+
 def test_a_dtype_is_for_the_floats_alone(client, device):
     arrays = {"f": [1.5], "i": [300], "b": [True], "c": [1j]}
     bundle = client.put(arrays, dtype="float16", device=device)

@@ -121,10 +121,12 @@ def import_source(source: Any, stream: int | None) -> Any:
         return tensor_capsule(source, stream, True)
     if not isinstance(source, Mapping):
         return import_values(source, stream)
-    imported = []
+    imported, direct = [], _core.can_exchange(tensor)
     for key, array in source.items():
         try:
-            if isinstance(array, tensor):
+            if direct and type(array) is tensor and not (array.is_conj() or array.is_neg()):
+                imported.append((key, array))  # A capsule for each would double the time.
+            elif isinstance(array, tensor):
                 imported.append((key, tensor_capsule(array, stream, True)))
             elif not isinstance(array, Mapping):
                 imported.append((key, import_values(array, stream)))

@@ -189,14 +189,6 @@ std::vector<Field> ToFields(nb::handle fields) {
   return result;
 }
 
-KeyedArrays ToKeyedArrays(nb::handle arrays) {
-  KeyedArrays result;
-  for (const nb::handle item : arrays) {
-    result.emplace_back(ToText(item[0], "a key"), ToArray(item[1]));
-  }
-  return result;
-}
-
 Conversion ToConversion(nb::handle how) {
   if (how.is_none()) return {};
   const std::string rounding = ToText(how[3], "rounding");

@@ -56,7 +56,6 @@ absl::Duration ToTimeout(nb::handle seconds);
 DType ToDType(nb::handle name);
 Device ToDevice(nb::handle name);
 std::vector<Field> ToFields(nb::handle fields);  // (key, shape, dtype) for each
-KeyedArrays ToKeyedArrays(nb::handle arrays);    // (key, Array or capsule) for each
 Conversion ToConversion(nb::handle how);         // None, or (scale, offset, axis, rounding)
 
 template <typename Convert>
@@ -84,6 +83,9 @@ Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = fa
 inline Array ToArray(nb::handle array) {
   return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
 }
+
+// From a list of (key, array), where the array is what ToArray takes, or its type can_exchange.
+KeyedArrays ToKeyedArrays(nb::handle arrays);
 
 }  // namespace bufsrv::python
 

@@ -5,6 +5,7 @@
 
 #include "client/python/src/boundary.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace bufsrv::python {
 namespace {
@@ -57,6 +58,28 @@ absl::StatusOr<Device> ReadDevice(DLDevice device) {
                  static_cast<int>(device.device_type), ")");
 }
 
+absl::StatusOr<Array> ReadTensor(const DLTensor& tensor, std::shared_ptr<void> owner,
+                                 bool readonly) {
+  ASSIGN_OR_RETURN(Layout layout, ReadLayout(tensor));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(tensor.device));
+  void* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  return readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
+                                std::move(owner))
+                  : Array::Wrap(data, std::move(layout), device, std::move(owner));
+}
+
+// DLPack's table of C functions for that type, if it can describe an array without a capsule.
+const DLPackExchangeAPI* FindExchange(nb::handle type) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* const api =
+      static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  const bool usable = api->header.version.major == DLPACK_MAJOR_VERSION &&
+                      api->dltensor_from_py_object_no_sync != nullptr;
+  return usable ? api : nullptr;
+}
+
 template <typename Managed>
 Array Import(nb::handle capsule, nb::handle source, bool readonly) {
   auto* const managed =
@@ -72,13 +95,7 @@ Array Import(nb::handle capsule, nb::handle source, bool readonly) {
       managed, [kept = source.is_valid() ? KeepAlive(nb::borrow(source)) : nullptr](Managed* done) {
         if (done->deleter != nullptr && Py_IsInitialized() != 0) done->deleter(done);
       });
-  const DLTensor& tensor = managed->dl_tensor;
-  Layout layout = Unwrap(ReadLayout(tensor));
-  const Device device = Unwrap(ReadDevice(tensor.device));
-  void* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-  return Unwrap(readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
-                                       std::move(owner))
-                         : Array::Wrap(data, std::move(layout), device, std::move(owner)));
+  return Unwrap(ReadTensor(managed->dl_tensor, std::move(owner), readonly));
 }
 
 // Holds nothing of Python's directly, so it can be deleted anywhere.
@@ -164,8 +181,36 @@ Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
   Raise(Invalid("this is not a DLPack capsule, or it has been consumed"));
 }
 
+KeyedArrays ToKeyedArrays(nb::handle arrays) {
+  const std::shared_ptr<void> owner = KeepAlive(nb::borrow(arrays));
+  const DLPackExchangeAPI* exchange = nullptr;
+  nb::handle its_type;
+  KeyedArrays result;
+  result.reserve(nb::len(arrays));
+  for (const nb::handle item : arrays) {
+    std::string key = ToText(item[0], "a key");
+    const nb::object array = item[1];
+    if (!array.type().is(its_type)) exchange = FindExchange(its_type = array.type());
+    if (exchange == nullptr) {
+      result.emplace_back(std::move(key), ToArray(array));
+      continue;
+    }
+    DLTensor tensor;
+    if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+      const nb::python_error error;
+      Raise(Invalid(Quote(key),
+                    ": the tensor is not a plain strided array: ", nb::str(error.value()).c_str()));
+    }
+    absl::StatusOr<Array> read = ReadTensor(tensor, owner, /*readonly=*/false);
+    if (!read.ok()) Raise(Annotate(Quote(key), read.status()));
+    result.emplace_back(std::move(key), *std::move(read));
+  }
+  return result;
+}
+
 void BindDlpack(nb::module_& module) {
   using nb::literals::operator""_a;
+  module.def("can_exchange", [](nb::handle type) { return FindExchange(type) != nullptr; });
   module.def("from_capsule", FromCapsule, "capsule"_a, "source"_a, "readonly"_a);
   module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);
   module.def(

@@ -44,8 +44,8 @@ def test_the_source_nodes_death_ends_its_transfers_and_frees_its_copies(nodes, d
         result = nodes.there.worker().run.remote(check_pattern, moving)
         eventually(waiting)
         nodes.kill(source)
-        with pytest.raises(bufsrv.Unavailable, match=f"node {source.id} is lost"):
-            ray.get(result, timeout=60)
+    with pytest.raises(bufsrv.Unavailable, match=f"node {source.id} is lost"):
+        ray.get(result, timeout=60)
     eventually(lambda: nodes.there.used_bytes() == 0)
     assert (view.numpy() == pattern(MIB)).all()
     del view

@@ -44,9 +44,10 @@ class ChunkMover:
     TURN_SECONDS = 10  # for a lane that has died
 
     # For the agent's process. Chunks then stay out of the object store, which frees lazily, and
-    # reuse the heap's pages.
+    # reuse the pages of one heap.
     ENVIRONMENT = (
         ("RAY_max_direct_call_object_size", str(2 * CHUNK_BYTES)),
+        ("MALLOC_ARENA_MAX", "1"),
         ("MALLOC_MMAP_THRESHOLD_", str(4 * CHUNK_BYTES)),
         ("MALLOC_TRIM_THRESHOLD_", str(16 * CHUNK_BYTES)),
     )
