@@ -15,7 +15,7 @@
 
 namespace bufsrv {
 
-inline constexpr size_t kMaxPacketBytes = 4096;
+inline constexpr size_t kMaxPacketBytes = 32 << 10;
 
 // `type` is SOCK_SEQPACKET or SOCK_STREAM. The socket does not block.
 absl::StatusOr<Fd> ListenAt(const std::string& path, int type);

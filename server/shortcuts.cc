@@ -9,13 +9,26 @@ namespace {
 
 using Reply = v1::SessionMessage::Reply;
 
+bool Fits(const Reply& reply) {
+  constexpr size_t kEnvelopeBytes = 8;
+  return reply.ByteSizeLong() + kEnvelopeBytes <= kMaxPacketBytes;
+}
+
+void AddContentsIfTheyFit(const Contents& contents, Reply& reply) {
+  constexpr size_t kMostArrays = 1000;  // More seldom fit, and trying holds up other sessions.
+  if (contents.entries().size() > kMostArrays || CountPages(contents) > 1) return;
+  ToWire(contents, 0, *reply.mutable_buffer()->mutable_contents());
+  if (!Fits(reply)) reply.mutable_buffer()->clear_contents();
+}
+
 // Keeps the buffer that the reply describes, if the session can have it.
 bool Grant(Store& store, uint64_t session, const View& view, Reply& reply) {
-  constexpr size_t kEnvelopeBytes = 8;
-  const bool granted = reply.ByteSizeLong() + kEnvelopeBytes <= kMaxPacketBytes &&
-                       store.holds().Grant({session, reply.hold_id()}, view.block).ok();
-  if (!granted) reply.clear_buffer();
-  return granted;
+  if (!Fits(reply) || !store.holds().Grant({session, reply.hold_id()}, view.block).ok()) {
+    reply.clear_buffer();
+    return false;
+  }
+  if (view.is_bundle) AddContentsIfTheyFit(*view.block->contents.load(), reply);
+  return true;
 }
 
 void Get(Store& store, uint64_t session, const v1::GetRequest& request, Reply& reply) {

@@ -213,6 +213,13 @@ absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> re
   ASSIGN_OR_RETURN(Layout layout, FromWire(facts.layout()));
   hold->nbytes = layout.nbytes();
   hold->durable = facts.durable();
+  if (facts.has_contents()) {
+    const std::unique_ptr<v1::Contents> page(facts.release_contents());
+    std::vector<Contents::Entry> entries;
+    RETURN_IF_ERROR(AppendPage(*page, entries));
+    ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
+    hold->contents = std::make_shared<const Contents>(std::move(contents));
+  }
   if (facts.has_allocation()) {
     ASSIGN_OR_RETURN(hold->region, link_->Map(facts.allocation(), hold->device, id, interruption));
   }

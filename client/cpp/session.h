@@ -151,8 +151,9 @@ struct Hold final : Keeper {
 
   const std::shared_ptr<Session> session;
   const uint64_t id;
-  v1::Buffer facts;    // as the daemon sent them, less the metadata
-  int64_t nbytes = 0;  // of the array that they describe
+  v1::Buffer facts;                          // as the daemon sent them, less the metadata
+  std::shared_ptr<const Contents> contents;  // a bundle's, if they came with the facts
+  int64_t nbytes = 0;                        // of the array that they describe
   Device device = Device::Cpu();
   std::shared_ptr<Region> region;
 };

@@ -105,6 +105,7 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
 absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption) {
   const Hold& hold = Hold::Of(buffer);
   if (!hold.facts.has_arrays()) return Stored(std::move(buffer));
+  if (hold.contents != nullptr) return Stored(Access::MakeBundle(std::move(buffer), hold.contents));
   v1::Source source;
   source.set_id(hold.facts.id());
   ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,

@@ -87,6 +87,14 @@ def test_a_large_bundle_is_whole_though_its_copy_starts_early(client):
         assert torch.equal(tensor, tensors[key])
 
 
+@pytest.mark.parametrize(("count", "key_length"), [(300, 60), (300, 120), (1001, 1)])
+def test_a_table_arrives_whether_or_not_it_fits_a_packet(client, count, key_length):
+    arrays = {str(index).zfill(key_length): [index] for index in range(count)}
+    made = client.put(arrays, "b", device="cpu")
+    for bundle in (client.get("b"), pickle.loads(pickle.dumps(made))):
+        assert {key: each.tolist() for key, each in bundle.numpy().items()} == arrays
+
+
 def test_a_dtype_is_for_the_floats_alone(client, device):
     arrays = {"f": [1.5], "i": [300], "b": [True], "c": [1j]}
     bundle = client.put(arrays, dtype="float16", device=device)

@@ -73,3 +73,22 @@ def test_many_destinations_take_turns_and_a_dead_one_gives_its_turns_back(client
 
     assert 1 < asyncio.run(broadcast()) <= SmallMover.TURNS
     assert all(target.numpy().tolist() == list(range(512)) for target in targets)
+
+
+def test_one_destinations_transfers_share_its_room_and_a_small_one_is_not_last(client):
+    sources = [client.put(np.arange(size), device="cpu") for size in [8192] * 5 + [1]]
+    ended = []
+
+    async def gather():
+        here, there = SmallMover(), SmallMover()
+        here.TURN_SECONDS = 1000  # No turn is left to expire.
+
+        async def move(source):
+            target = client.empty(source.shape, "int64", "cpu")
+            await there.pull(target, Network(here, source))
+            ended.append(target.numpy().tolist())
+
+        await asyncio.wait_for(asyncio.gather(*map(move, sources)), 60)
+
+    asyncio.run(gather())
+    assert ended == [[0], *[list(range(8192))] * 5]

@@ -232,7 +232,7 @@ def test_garbage_on_either_socket_costs_only_its_sender(serve):
     for name, kind in [("session", socket.SOCK_SEQPACKET), ("grpc", socket.SOCK_STREAM)] * 50:
         with socket.socket(socket.AF_UNIX, kind) as peer:
             peer.connect(f"{server.address}/{name}.sock")
-            data = rng.randbytes(rng.choice([1, 2, 3, 9, 5000]))
+            data = rng.randbytes(rng.choice([1, 2, 3, 9, 5000, 40_000]))
             socket.send_fds(peer, [data], [0, 1][: rng.randint(0, 2)])
     with grpc.insecure_channel(f"unix:{server.address}/grpc.sock") as channel:
         for method in ("Get", "Allocate", "Convert", "Copy", "Publish", "Open") * 20:

@@ -25,8 +25,6 @@ from bufsrv._ray.copies import Copy, Description
 from bufsrv._ray.daemon import NodeDaemon
 from bufsrv._ray.mover import ChunkMover, Mover
 
-# With the mover's own limits, this bounds the host memory of a destination.
-_INCOMING_TRANSFERS = 3
 _THREADS = 32
 
 
@@ -62,7 +60,6 @@ class Agent:
         self._items: dict[str, _Item] = {}
         self._origins: dict[str, Any] = {}  # the agents that we watch, by node
         self._background: set[asyncio.Task[None]] = set()
-        self._incoming = asyncio.Semaphore(_INCOMING_TRANSFERS)
         self._mover: Mover = ChunkMover()
         folder = cluster.node_folder()
         self._directory = cluster.Directory(folder)
@@ -204,9 +201,8 @@ class Agent:
             return await asyncio.to_thread(self._duplicate, await self._original(key), place)
         if item.held:
             return await asyncio.to_thread(self._duplicate, next(iter(item.held.values())), place)
-        async with self._incoming:
-            with cluster.calling(item.origin):
-                return await self._pull(key, item.origin, place)
+        with cluster.calling(item.origin):
+            return await self._pull(key, item.origin, place)
 
     def _make_room(self, description: Description, place: str) -> Any:
         return copies.make_room(self._daemon.connect(), description, place)

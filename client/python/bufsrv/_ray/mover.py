@@ -35,12 +35,12 @@ class ChunkMover:
     """Asks for chunks through Ray's calls, in several lanes at a time.
 
     A source does not hear when its reply has left. So a lane has a turn there from one request
-    until its next, and the number of turns bounds the source's memory.
+    until its next message, and the number of turns bounds the source's memory.
     """
 
     CHUNK_BYTES = 8 << 20  # Ray passes up to 10 MiB in a reply.
-    LANES = 3  # of a transfer
-    TURNS = 9  # of a source, in all its transfers
+    LANES = 6  # of a transfer
+    TURNS = 12  # of a source, and of a destination, in all their transfers
     TURN_SECONDS = 10  # for a lane that has died
 
     # For the agent's process. Chunks then stay out of the object store, which frees lazily, and
@@ -54,6 +54,7 @@ class ChunkMover:
 
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(self.TURNS)
+        self._room = asyncio.Semaphore(self.TURNS)
         self._expiries: dict[bytes, asyncio.TimerHandle] = {}  # by lane
 
     async def pull(self, target: Array, peer: Peer) -> None:
@@ -66,9 +67,12 @@ class ChunkMover:
             asked = False
             try:
                 for index in indices:
-                    asked = True
-                    data = await peer(lane, index)
-                    await asyncio.to_thread(_local.copy, data, _bytes_of(target[index]))
+                    if asked and self._room.locked():
+                        peer(lane, None)  # The lanes that have the room may need its turn.
+                    async with self._room:
+                        asked = True
+                        part = _bytes_of(target[index])
+                        await asyncio.to_thread(_local.copy, await peer(lane, index), part)
             finally:
                 if asked:
                     peer(lane, None)
