@@ -54,7 +54,7 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const 
     if (!taken.ok()) Refund(shelf, traits.maker, size);
     ASSIGN_OR_RETURN(extent, std::move(taken));
   }
-  return Track(new Block{counter_.Next(), device, layout, extent, std::move(traits)});
+  return Track(new Block{counter_.Next(), device, layout, extent, traits});
 }
 
 std::shared_ptr<Block> Allocator::TakePooled(Device device, const Layout& layout, uint64_t maker) {
@@ -83,7 +83,7 @@ std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout
     shelf.usage.reserved_bytes += allocation->size;
     extent = shelf.pool.Add(std::move(allocation), RoundUpToAlignment(layout.nbytes()));
   }
-  return Track(new Block{id, device, layout, extent, std::move(traits)});
+  return Track(new Block{id, device, layout, extent, traits});
 }
 
 std::shared_ptr<Block> Allocator::Track(Block* block) {

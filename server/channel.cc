@@ -69,10 +69,12 @@ void Channel::EndWriter(uint64_t id, Parting parting) {
   ring.header().ended.Store(1);
   --open_writers_;
   // Without this writer the stream would have ended by now, so it ends it.
-  if (parting == Parting::kWithdrawn && open_writers_ == 0 && end_is_due_)
+  if (parting == Parting::kWithdrawn && open_writers_ == 0 && end_is_due_) {
     parting = Parting::kClosed;
-  if (parting != Parting::kWithdrawn)
+  }
+  if (parting != Parting::kWithdrawn) {
     end_is_due_ = parting == Parting::kClosed && open_writers_ > 0;
+  }
   if (open_writers_ == 0 && parting == Parting::kClosed) ++epoch_;
   part.facts.end = parting;
   if (parting == Parting::kWithdrawn) {

@@ -82,7 +82,7 @@ absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout, const 
     return Unavailable("the daemon does not serve the GPU that it calls ", device.ToString(),
                        " (see --devices); use another device");
   }
-  const auto block = allocator_.Allocate(device, layout, patience, std::move(traits));
+  const auto block = allocator_.Allocate(device, layout, patience, traits);
   if (block.ok()) return Whole(*block);
   const absl::Status& status = block.status();
   if (absl::IsUnavailable(status)) return Watch(status);

@@ -177,8 +177,9 @@ absl::StatusOr<Buffer> Session::Get(v1::GetRequest request, const Interruption& 
 
 absl::StatusOr<Buffer> Session::Allocate(v1::AllocateRequest request,
                                          const Interruption& interruption) {
-  if (request.zero() || request.durable())
+  if (request.zero() || request.durable()) {
     return Acquire(&Stub::AsyncAllocate, request, interruption);
+  }
   v1::SessionMessage message;
   *message.mutable_allocate() = std::move(request);
   return AcquireSoon(&Stub::AsyncAllocate, *message.mutable_allocate(), message, interruption);

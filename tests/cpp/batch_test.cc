@@ -90,7 +90,7 @@ TEST_P(BatchTest, CopyEachCopiesRandomRuns) {
           {{source_->data(), batch.from[i], device_}, {result_->data(), batch.to[i], device_}});
     }
     // A failure of the other work is reported, and the copy still ends first.
-    const absl::Status other = seed % 2 == 0 ? absl::OkStatus() : absl::CancelledError();
+    absl::Status other = seed % 2 == 0 ? absl::OkStatus() : absl::CancelledError();
     ASSERT_EQ(kernels::CopyEach(pairs, [&] { return other; }), other);
     ASSERT_TRUE(Result() == batch.expected) << "seed " << seed;
   }
