@@ -26,11 +26,11 @@ def with_sessions(server: bufsrv.Server, client: bufsrv.Client, count: int) -> F
     def connect() -> None:
         for _ in range(count):
             clients.append(bufsrv.connect(server.address))
-            clients[-1].put([1], device="cpu")
+            clients[-1].zeros(1, "uint8", "cpu")  # an RPC, so that it has both connections
 
     resident = psutil.Process(server.pid).memory_info().rss
     return {
-        "connect and `put`": seconds_each(connect, count),
+        "connect and `zeros`": seconds_each(connect, count),
         "`get`": median_seconds(lambda: client.get("x"), 5000),
         "`put`": median_seconds(lambda: client.put([1], "x", device="cpu"), 2000),
         "daemon RAM": (psutil.Process(server.pid).memory_info().rss - resident) / count,

@@ -25,6 +25,10 @@ class Actor:
     def give(self, function, *arguments):
         return function(*arguments)
 
+    def put_for(self, other):
+        ref = ray.put(make_state("cpu"), _tensor_transport="bufsrv")
+        return ray.get(other.check.remote(ref, "cpu"))
+
     def check(self, state, device):
         expected = make_state(device)
         assert state["nested"].pop(1) == expected["nested"].pop(1)
@@ -54,9 +58,7 @@ def test_a_result_with_no_tensor_and_one_that_cannot_be_copied(nodes, actors):
 
 
 def test_put_and_a_target_and_a_timeout(nodes, actors):
-    assert ray.get(
-        actors[1].check.remote(ray.put(make_state("cpu"), _tensor_transport="bufsrv"), "cpu")
-    )
+    assert ray.get(actors[0].put_for.remote(actors[1]))
     ref, target = actors[1].give.remote(torch.ones, 8 * MIB), torch.zeros(8 * MIB)
     ray.wait([ref])
     ray.experimental.set_target_for_ref(ref, [target])
