@@ -115,21 +115,25 @@ def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | 
 
 
 def import_source(source: Any, stream: int | None) -> Any:
-    """What the extension copies from: an array, or for a dict a list of (key, array)."""
+    """What the extension copies from: an array, or for a dict a list of keys and arrays in turn.
+
+    A tuple for each of many pairs would set off Python's garbage collector.
+    """
     tensor = tensor_type()
     if isinstance(source, tensor):
         return tensor_capsule(source, stream, True)
     if not isinstance(source, Mapping):
         return import_values(source, stream)
-    imported, direct = [], _core.can_exchange(tensor)
+    imported: list[Any] = []
+    direct = _core.can_exchange(tensor)
     for key, array in source.items():
         try:
             if direct and type(array) is tensor and not (array.is_conj() or array.is_neg()):
-                imported.append((key, array))  # A capsule for each would double the time.
+                imported += key, array  # A capsule for each would double the time.
             elif isinstance(array, tensor):
-                imported.append((key, tensor_capsule(array, stream, True)))
+                imported += key, tensor_capsule(array, stream, True)
             elif not isinstance(array, Mapping):
-                imported.append((key, import_values(array, stream)))
+                imported += key, import_values(array, stream)
             else:
                 raise InvalidArgument("it is a dict, and a bundle is flat; join the keys with '.'")
         except InvalidArgument as error:

@@ -84,7 +84,7 @@ inline Array ToArray(nb::handle array) {
   return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
 }
 
-// From a list of (key, array), where the array is what ToArray takes, or its type can_exchange.
+// From a list of keys and arrays in turn. An array is what ToArray takes, or its type can_exchange.
 KeyedArrays ToKeyedArrays(nb::handle arrays);
 
 }  // namespace bufsrv::python

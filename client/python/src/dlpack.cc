@@ -186,10 +186,11 @@ KeyedArrays ToKeyedArrays(nb::handle arrays) {
   const DLPackExchangeAPI* exchange = nullptr;
   nb::handle its_type;
   KeyedArrays result;
-  result.reserve(nb::len(arrays));
-  for (const nb::handle item : arrays) {
-    std::string key = ToText(item[0], "a key");
-    const nb::object array = item[1];
+  const auto items = nb::cast<nb::list>(arrays);
+  result.reserve(items.size() / 2);
+  for (size_t index = 0; index + 1 < items.size(); index += 2) {
+    std::string key = ToText(items[index], "a key");
+    const nb::object array = items[index + 1];
     if (!array.type().is(its_type)) exchange = FindExchange(its_type = array.type());
     if (exchange == nullptr) {
       result.emplace_back(std::move(key), ToArray(array));

@@ -151,6 +151,14 @@ def test_the_last_reference_frees_every_copy_but_not_a_view(nodes):
             node.run(lambda: fetch(pickle.loads(stale)))
 
 
+def test_a_node_relays_its_copy_by_sharing_it(nodes):
+    first = share(connect().put(pattern(MIB), device="cpu"))
+    second = nodes.there.run(lambda ref: share(fetch(ref)), first)
+    del first
+    eventually(lambda: nodes.here.used_bytes() == 0)
+    assert (check_pattern(second), nodes.there.used_bytes()) == ("cpu", MIB)
+
+
 def test_a_buffer_of_another_daemon_on_the_node_is_shared_where_it_lies(nodes, client):
     buf = client.put(pattern(MIB), device="cpu")
     ref = share(buf)
