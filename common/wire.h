@@ -13,6 +13,7 @@
 #include "bufsrv/mode.h"
 #include "bufsrv/v1/bufsrv.pb.h"
 #include "common/contents.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace bufsrv {
@@ -28,6 +29,19 @@ absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
 size_t CountPages(const Contents& contents);
 void ToWire(const Contents& contents, size_t page, v1::Contents& out);
 absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries);
+
+// From all of its pages.
+template <typename Pages>
+absl::StatusOr<std::shared_ptr<const Contents>> ContentsFromWire(const Pages& pages) {
+  size_t count = 0;
+  for (const v1::Contents& page : pages) count += page.ranks_size();
+  RETURN_IF_ERROR(CheckArrayCount(count));
+  std::vector<Contents::Entry> entries;
+  entries.reserve(count);
+  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
+  ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
+  return std::make_shared<const Contents>(std::move(contents));
+}
 
 void ToWire(const Conversion& conversion, v1::Conversion& out);
 absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion);

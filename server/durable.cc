@@ -27,10 +27,7 @@ absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, All
   if (auto block = allocator.Find(record.buffer().id())) return block;
   std::shared_ptr<const Contents> table;
   if (record.buffer().has_arrays()) {
-    std::vector<Contents::Entry> entries;
-    for (const v1::Contents& page : record.contents()) RETURN_IF_ERROR(AppendPage(page, entries));
-    ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-    table = std::make_shared<const Contents>(std::move(contents));
+    ASSIGN_OR_RETURN(table, ContentsFromWire(record.contents()));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));

@@ -216,10 +216,7 @@ absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> re
   hold->durable = facts.durable();
   if (facts.has_contents()) {
     const std::unique_ptr<v1::Contents> page(facts.release_contents());
-    std::vector<Contents::Entry> entries;
-    RETURN_IF_ERROR(AppendPage(*page, entries));
-    ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-    hold->contents = std::make_shared<const Contents>(std::move(contents));
+    ASSIGN_OR_RETURN(hold->contents, ContentsFromWire(absl::MakeConstSpan(page.get(), 1)));
   }
   if (facts.has_allocation()) {
     ASSIGN_OR_RETURN(hold->region, link_->Map(facts.allocation(), hold->device, id, interruption));

@@ -110,12 +110,8 @@ absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption)
   source.set_id(hold.facts.id());
   ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,
                    hold.session->ReadAll(&Stub::AsyncGetContents, source, interruption));
-  std::vector<Contents::Entry> entries;
-  entries.reserve(hold.facts.arrays());
-  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
-  ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-  return Stored(
-      Access::MakeBundle(std::move(buffer), std::make_shared<const Contents>(std::move(contents))));
+  ASSIGN_OR_RETURN(auto contents, ContentsFromWire(pages));
+  return Stored(Access::MakeBundle(std::move(buffer), std::move(contents)));
 }
 
 }  // namespace bufsrv::internal

@@ -2,6 +2,7 @@ import importlib
 import json
 import os
 import pickle
+import re
 import select
 import shutil
 import subprocess
@@ -106,6 +107,12 @@ def run_python(*arguments, address=""):
     )
     assert result.returncode == 0
     return result.stdout
+
+
+def run_samples(page, address=""):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert samples
+    run_python("-c", "\n".join(samples), address=address)
 
 
 def built(name):

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import HAVE_GPU, ROOT, built, need, run_python
+from helpers import HAVE_GPU, ROOT, built, need, run_python, run_samples
 
 
 def test_the_photo_demo():
@@ -59,6 +59,4 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
     "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "api", "channels", "weights"))]
 )
 def test_the_samples_of_a_page_run_in_order(serve, page):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert samples
-    run_python("-c", "\n".join(samples), address=serve()[0].address)
+    run_samples(page, serve()[0].address)

@@ -9,7 +9,7 @@
 #include "client/cpp/access.h"
 #include "client/python/src/boundary.h"
 #include "common/contents.h"
-#include "common/gpu.h"
+#include "common/wire.h"
 
 namespace bufsrv::python {
 namespace {
@@ -44,17 +44,13 @@ Bundle EmptyBundle(const Client& client, const Table& table, nb::handle device,
 
 // "cpu" or a GPU's UUID, which mean the same to every process of a machine.
 std::string PlaceOf(nb::handle name) {
-  const Device device = name.is_none() ? Device::Current() : ToDevice(name);
-  if (!device.is_gpu()) return "cpu";
-  Unwrap(gpu::CheckIndex(device.index()));
-  return gpu::Uuid(device.index());
+  return Unwrap(DeviceToWire(name.is_none() ? Device::Current() : ToDevice(name)));
 }
 
 // None for a GPU that this process does not see.
 std::optional<std::string> DeviceAt(const std::string& place) {
-  if (place == "cpu") return place;
-  const absl::StatusOr<int> index = gpu::IndexOf(place);
-  return index.ok() ? std::optional(Device::Cuda(*index).ToString()) : std::nullopt;
+  const absl::StatusOr<Device> device = DeviceFromWire(place);
+  return device.ok() ? std::optional(device->ToString()) : std::nullopt;
 }
 
 }  // namespace

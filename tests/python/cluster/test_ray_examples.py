@@ -1,8 +1,6 @@
 """These start clusters of their own."""
 
-import re
-
-from helpers import ROOT, run_python
+from helpers import ROOT, run_python, run_samples
 
 
 def test_the_trainer():
@@ -12,6 +10,4 @@ def test_the_trainer():
 
 
 def test_the_samples_of_the_page_run_in_order():
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.DOTALL)
-    assert samples
-    run_python("-c", "\n".join(samples))
+    run_samples("docs/ray.md")
