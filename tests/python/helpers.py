@@ -120,6 +120,26 @@ def built(name):
     return shutil.which(name) or str(ROOT / "build/dev/bin" / name)
 
 
+def build_examples(examples, scratch, address):
+    """Installs the build in scratch/prefix, and builds a folder of C++ examples against that.
+
+    Returns a function that starts one of them as a client of `address`.
+    """
+    prefix, build = scratch / "prefix", scratch / "build"
+    source = shutil.copytree(examples, scratch / "source")
+    cmake = shutil.which("cmake")
+    # Without this Python's own folder, where a conda environment has another Protobuf.
+    path = [part for part in os.get_exec_path() if part != os.path.dirname(sys.executable)]
+    environment = os.environ | {"PATH": os.pathsep.join(path), "BUFSRV_ADDRESS": address}
+    for step in (
+        [cmake, "--install", ROOT / "build/dev", "--prefix", prefix],
+        [cmake, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"],
+        [cmake, "--build", build],
+    ):
+        subprocess.run(step, env=environment, check=True)
+    return lambda name: subprocess.Popen([build / name], env=environment)
+
+
 def report(client, *arguments):
     """What a command prints as JSON."""
     return json.loads(command(*arguments, "--json", "--address", client.address).stdout)

@@ -1,12 +1,11 @@
 """The installed program, and the installed C++ library."""
 
-import os
 import shutil
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, build_examples
 
 import bufsrv
 
@@ -34,21 +33,10 @@ def test_the_module_exports_only_its_init_symbol():
 
 @pytest.mark.skipif(not BUILD.exists(), reason="needs the build folder")
 def test_the_example_builds_against_the_installed_library(client, tmp_path):
-    prefix, build = tmp_path / "prefix", tmp_path / "build"
-    source = shutil.copytree(ROOT / "examples", tmp_path / "source")
-    cmake = shutil.which("cmake")
-    # Without this Python's own folder, where a conda environment has another Protobuf.
-    path = [part for part in os.get_exec_path() if part != os.path.dirname(sys.executable)]
-    environment = os.environ | {"PATH": os.pathsep.join(path), "BUFSRV_ADDRESS": client.address}
-    for step in (
-        [cmake, "--install", BUILD, "--prefix", prefix],
-        [cmake, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"],
-        [cmake, "--build", build],
-        [build / "hello"],
-    ):
-        subprocess.run(step, env=environment, check=True)
+    run = build_examples(ROOT / "examples", tmp_path, client.address)
+    assert run("hello").wait(60) == 0
     assert client.get("scaled").numpy().ravel().tolist() == pytest.approx(
         [0, 0.2, 0.4, 0.6, 0.8, 1]
     )
-    for header in (prefix / "include/bufsrv").iterdir():
+    for header in (tmp_path / "prefix/include/bufsrv").iterdir():
         assert not any(word in header.read_text() for word in ("<grpc", ".pb.h", "<cuda"))
