@@ -17,7 +17,7 @@
 
 #include "bench/frame_work.h"
 #include "bufsrv/client.h"
-#include "common/gpu.h"
+#include "common/memory/cuda_driver.h"
 
 namespace bufsrv::bench {
 namespace {

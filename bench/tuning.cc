@@ -12,8 +12,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "common/gpu.h"
-#include "common/status.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
 #include "kernels/gpu/run.h"
 
 namespace bufsrv::kernels {

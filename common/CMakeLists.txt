@@ -1,7 +1,7 @@
 # Values and devices. The kernels link this alone.
 add_library(bufsrv_base STATIC
-  chunks.cc contents.cc device.cc dtype.cc gpu.cc gpu_memory.cc host_memory.cc layout.cc status.cc
-  text.cc trace.cc vmm_memory.cc)
+  core/chunks.cc core/bundle_table.cc core/device.cc core/dtype.cc memory/cuda_driver.cc memory/ipc_memory.cc memory/host_memory.cc core/layout.cc util/status.cc
+  util/text.cc util/trace.cc memory/vmm_memory.cc)
 target_include_directories(bufsrv_base PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_include_directories(bufsrv_base SYSTEM PRIVATE "${BUFSRV_NVTX_FOLDER}")
@@ -11,11 +11,11 @@ target_link_libraries(bufsrv_base PUBLIC
 
 # A channel's shared memory, and the steps that each party takes in it.
 add_library(bufsrv_ring STATIC
-  ring/consumer.cc ring/description.cc ring/producer.cc ring/upkeep.cc ring/word.cc)
+  ring/reader.cc ring/description.cc ring/writer.cc ring/upkeep.cc ring/word.cc)
 target_link_libraries(bufsrv_ring PUBLIC bufsrv_base)
 
 # What the daemon and its clients say to each other.
-add_library(bufsrv_wire STATIC address.cc envelope.cc rpc.cc session_socket.cc trust.cc wire.cc)
+add_library(bufsrv_wire STATIC wire/address.cc wire/envelope.cc wire/rpc.cc wire/session_socket.cc wire/trust.cc wire/messages.cc)
 target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)
 
 # The formats that load reads and `bufsrv get` writes.

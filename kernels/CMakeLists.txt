@@ -1,10 +1,10 @@
 add_library(bufsrv_kernels STATIC
-  copy.cc cpu.cc cpu_batch.cc ingest.cc loop.cc parallel.cc problem.cc transfer.cc
+  copy.cc cpu/run.cc cpu/batch.cc ingest.cc plan/loop.cc cpu/parallel.cc plan/problem.cc gpu/transfer.cc
   gpu/lane.cc gpu/plan.cc gpu/run.cc gpu/tile_plan.cc
   gpu/batch_kernel.cu gpu/element_kernel.cu gpu/row_kernel.cu gpu/tile_kernel.cu)
 target_link_libraries(bufsrv_kernels PUBLIC bufsrv_base)
 
 # Neither changes a result. Without them the compiler does not vectorize a comparison or a rounding.
-set_source_files_properties(cpu_batch.cc PROPERTIES
+set_source_files_properties(cpu/batch.cc PROPERTIES
   COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno")
 target_compile_options(bufsrv_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")

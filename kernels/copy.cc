@@ -5,12 +5,12 @@
 #include <new>
 #include <vector>
 
-#include "common/gpu.h"
-#include "common/status.h"
-#include "common/trace.h"
-#include "kernels/cpu.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
+#include "common/util/trace.h"
+#include "kernels/cpu/run.h"
 #include "kernels/gpu/lane.h"
-#include "kernels/transfer.h"
+#include "kernels/gpu/transfer.h"
 
 namespace bufsrv::kernels {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <vector>
 
-#include "common/status.h"
-#include "common/trace.h"
-#include "kernels/cpu.h"
+#include "common/util/status.h"
+#include "common/util/trace.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/run.h"
 #include "kernels/gpu/lane.h"
-#include "kernels/parallel.h"
-#include "kernels/transfer.h"
+#include "kernels/gpu/transfer.h"
 
 namespace bufsrv::kernels {
 

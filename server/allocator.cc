@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
-#include "common/status.h"
-#include "common/text.h"
-#include "common/trace.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
+#include "common/util/trace.h"
 
 namespace bufsrv::server {
 

@@ -1,7 +1,7 @@
 #include "server/byte_streams.h"
 
-#include "common/chunks.h"
-#include "common/status.h"
+#include "common/core/chunks.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 namespace {

@@ -1,6 +1,6 @@
 #include "server/catalog.h"
 
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 namespace {

@@ -11,7 +11,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
-#include "common/text.h"
+#include "common/util/text.h"
 #include "server/allocator.h"
 
 namespace bufsrv::server {

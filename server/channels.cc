@@ -2,7 +2,7 @@
 
 #include "absl/time/clock.h"
 #include "common/ring/description.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 

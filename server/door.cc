@@ -6,7 +6,7 @@
 #include <cerrno>
 
 #include "absl/time/clock.h"
-#include "common/trust.h"
+#include "common/wire/trust.h"
 
 namespace bufsrv::server {
 

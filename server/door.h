@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "common/fd.h"
+#include "common/util/fd.h"
 
 namespace bufsrv::server {
 

@@ -2,9 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/gpu.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
 #include "server/messages.h"
 
 namespace bufsrv::server {

@@ -3,9 +3,9 @@
 #include <grpcpp/alarm.h>
 
 #include "absl/time/clock.h"
-#include "common/rpc.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+#include "common/wire/rpc.h"
 #include "server/messages.h"
 
 namespace bufsrv::server {

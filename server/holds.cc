@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 namespace {

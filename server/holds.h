@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
-#include "common/fd.h"
+#include "common/util/fd.h"
 #include "server/allocator.h"
 
 namespace bufsrv::server {

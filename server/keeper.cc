@@ -12,7 +12,7 @@
 #include <cstdio>
 #include <fstream>
 
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 namespace {

@@ -8,7 +8,7 @@
 #include <functional>
 
 #include "absl/time/time.h"
-#include "common/address.h"
+#include "common/wire/address.h"
 #include "server/keeper_link.h"
 
 namespace bufsrv::server {

@@ -5,8 +5,8 @@
 #include <cerrno>
 #include <span>
 
-#include "common/envelope.h"
-#include "common/status.h"
+#include "common/util/status.h"
+#include "common/wire/envelope.h"
 
 namespace bufsrv::server {
 namespace {

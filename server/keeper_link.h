@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "common/fd.h"
+#include "common/util/fd.h"
 #include "keeper/keeper.pb.h"
 
 namespace bufsrv::server {

@@ -1,7 +1,7 @@
 #include "server/messages.h"
 
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
 
 namespace bufsrv::server {
 namespace {

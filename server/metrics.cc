@@ -7,8 +7,8 @@
 
 #include <map>
 
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
 #include "server/messages.h"
 
 namespace bufsrv::server {

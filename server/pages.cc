@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "common/ring/gate.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 

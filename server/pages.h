@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
-#include "common/memory.h"
+#include "common/memory/memory.h"
 
 namespace bufsrv::server {
 

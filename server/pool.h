@@ -14,8 +14,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/time.h"
-#include "common/contents.h"
-#include "common/memory.h"
+#include "common/core/bundle_table.h"
+#include "common/memory/memory.h"
 
 namespace bufsrv::server {
 

@@ -3,8 +3,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 #include "server/pool.h"
 
 namespace bufsrv::server {

@@ -8,8 +8,8 @@
 #include <filesystem>
 
 #include "absl/time/clock.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::server {
 

@@ -3,8 +3,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/address.h"
-#include "common/fd.h"
+#include "common/util/fd.h"
+#include "common/wire/address.h"
 
 namespace bufsrv::server {
 

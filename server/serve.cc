@@ -11,8 +11,8 @@
 #include <array>
 #include <csignal>
 
-#include "common/session_socket.h"
-#include "common/status.h"
+#include "common/util/status.h"
+#include "common/wire/session_socket.h"
 #include "server/keeper.h"
 #include "server/runtime_folder.h"
 #include "server/serving.h"

@@ -2,7 +2,7 @@
 #ifndef BUFSRV_SERVER_SERVE_H_
 #define BUFSRV_SERVER_SERVE_H_
 
-#include "common/address.h"
+#include "common/wire/address.h"
 #include "server/store.h"
 
 namespace bufsrv::server {

@@ -2,9 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/rpc.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+#include "common/wire/rpc.h"
 #include "server/byte_streams.h"
 #include "server/messages.h"
 

@@ -12,9 +12,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
-#include "common/gpu.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
 #include "server/door.h"
 #include "server/durable.h"
 #include "server/get_calls.h"

@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <random>
 
-#include "common/status.h"
-#include "common/trust.h"
+#include "common/util/status.h"
+#include "common/wire/trust.h"
 #include "server/messages.h"
 #include "server/shortcuts.h"
 

@@ -7,7 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "common/session_socket.h"
+#include "common/wire/session_socket.h"
 #include "server/store.h"
 
 namespace bufsrv::server {

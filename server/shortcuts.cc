@@ -1,7 +1,7 @@
 #include "server/shortcuts.h"
 
-#include "common/session_socket.h"
-#include "common/wire.h"
+#include "common/wire/messages.h"
+#include "common/wire/session_socket.h"
 #include "server/messages.h"
 
 namespace bufsrv::server {

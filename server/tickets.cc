@@ -1,7 +1,7 @@
 #include "server/tickets.h"
 
 #include "absl/time/clock.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::server {
 

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "bufsrv/bundle.h"
-#include "common/status.h"
+#include "common/util/status.h"
 #include "kernels/copy.h"
 
 namespace bufsrv {

@@ -2,7 +2,7 @@
 
 #include "client/cpp/access.h"
 #include "client/cpp/fence.h"
-#include "common/gpu.h"
+#include "common/memory/cuda_driver.h"
 
 namespace bufsrv {
 namespace {

@@ -11,9 +11,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "common/fd.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/fd.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::internal {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "common/address.h"
+#include "common/wire/address.h"
 
 namespace bufsrv::internal {
 

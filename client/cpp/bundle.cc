@@ -1,8 +1,8 @@
 #include "bufsrv/bundle.h"
 
 #include "client/cpp/sharing.h"
-#include "common/contents.h"
-#include "common/text.h"
+#include "common/core/bundle_table.h"
+#include "common/util/text.h"
 
 namespace bufsrv {
 

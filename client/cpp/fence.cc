@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "client/cpp/light_mutex.h"
-#include "common/gpu.h"
-#include "common/status.h"
-#include "common/trace.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/mutex.h"
+#include "common/util/status.h"
+#include "common/util/trace.h"
 
 namespace bufsrv::internal {
 namespace {

@@ -7,8 +7,8 @@
 #include <array>
 
 #include "absl/time/clock.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::internal {
 namespace {

@@ -11,8 +11,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/fence.h"
-#include "common/memory.h"
-#include "common/session_socket.h"
+#include "common/memory/memory.h"
+#include "common/wire/session_socket.h"
 
 namespace bufsrv::internal {
 

@@ -9,7 +9,7 @@
 #include "client/cpp/progress.h"
 #include "client/cpp/put.h"
 #include "client/cpp/sharing.h"
-#include "common/chunks.h"
+#include "common/core/chunks.h"
 #include "common/files/checkpoint.h"
 #include "kernels/ingest.h"
 

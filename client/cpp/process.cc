@@ -9,7 +9,7 @@
 #include <set>
 
 #include "absl/synchronization/mutex.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::internal {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/fd.h"
+#include "common/util/fd.h"
 
 namespace bufsrv::internal {
 

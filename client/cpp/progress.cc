@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "common/text.h"
+#include "common/util/text.h"
 
 namespace bufsrv::internal {
 

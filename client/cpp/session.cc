@@ -7,7 +7,7 @@
 #include <map>
 
 #include "absl/time/clock.h"
-#include "common/trace.h"
+#include "common/util/trace.h"
 
 namespace bufsrv::internal {
 namespace {

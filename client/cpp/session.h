@@ -8,8 +8,8 @@
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "client/cpp/access.h"
 #include "client/cpp/link.h"
-#include "common/rpc.h"
-#include "common/wire.h"
+#include "common/wire/messages.h"
+#include "common/wire/rpc.h"
 
 namespace bufsrv::internal {
 

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "common/contents.h"
+#include "common/core/bundle_table.h"
 #include "common/files/safetensors.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::files {
 namespace {

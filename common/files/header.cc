@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "common/files/npy.h"
 #include "common/files/safetensors.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::files {
 namespace {

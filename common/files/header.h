@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "bufsrv/layout.h"
-#include "common/text.h"
+#include "common/util/text.h"
 
 namespace bufsrv::files {
 

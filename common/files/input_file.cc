@@ -6,7 +6,7 @@
 #include <cerrno>
 
 #include "absl/time/clock.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::files {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/fd.h"
+#include "common/util/fd.h"
 
 namespace bufsrv::files {
 

@@ -7,7 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::files {
 namespace {

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <random>
 
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::files {
 namespace {

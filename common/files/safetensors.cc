@@ -8,9 +8,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "common/contents.h"
+#include "common/core/bundle_table.h"
 #include "common/files/json.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::files {
 namespace {

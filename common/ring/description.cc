@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "common/ring/pages.h"
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::ring {
 namespace {

@@ -6,8 +6,8 @@
 #include <memory>
 #include <span>
 
-#include "common/contents.h"
-#include "common/text.h"
+#include "common/core/bundle_table.h"
+#include "common/util/text.h"
 
 namespace bufsrv::ring {
 

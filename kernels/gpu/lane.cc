@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "common/gpu.h"
-#include "common/status.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
 
 namespace bufsrv::kernels {
 

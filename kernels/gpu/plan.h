@@ -8,7 +8,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/gpu/params.h"
-#include "kernels/loop.h"
+#include "kernels/plan/loop.h"
 
 namespace bufsrv::kernels {
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
-#include "common/gpu.h"
-#include "common/status.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
 #include "kernels/gpu/batch_kernel.h"
 #include "kernels/gpu/launch.h"
 

@@ -1,7 +1,7 @@
 #include "server/cli/admin.h"
 
 #include "absl/strings/str_join.h"
-#include "common/wire.h"
+#include "common/wire/messages.h"
 #include "server/cli/connection.h"
 #include "server/cli/listing.h"
 #include "server/runtime_folder.h"

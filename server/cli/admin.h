@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/address.h"
+#include "common/wire/address.h"
 
 namespace bufsrv::server {
 

@@ -6,9 +6,9 @@
 
 #include "absl/time/clock.h"
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
-#include "common/rpc.h"
-#include "common/session_socket.h"
-#include "common/status.h"
+#include "common/util/status.h"
+#include "common/wire/rpc.h"
+#include "common/wire/session_socket.h"
 
 namespace bufsrv::server {
 

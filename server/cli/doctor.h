@@ -3,7 +3,7 @@
 #define BUFSRV_SERVER_CLI_DOCTOR_H_
 
 #include "absl/status/status.h"
-#include "common/address.h"
+#include "common/wire/address.h"
 
 namespace bufsrv::server {
 

@@ -4,12 +4,12 @@
 
 #include "absl/strings/match.h"
 #include "bufsrv/client.h"
-#include "common/chunks.h"
+#include "common/core/chunks.h"
 #include "common/files/npy.h"
 #include "common/files/output_file.h"
 #include "common/files/safetensors.h"
-#include "common/session_socket.h"
-#include "common/status.h"
+#include "common/util/status.h"
+#include "common/wire/session_socket.h"
 
 namespace bufsrv::server {
 namespace {

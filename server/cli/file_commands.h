@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "common/address.h"
+#include "common/wire/address.h"
 
 namespace bufsrv::server {
 

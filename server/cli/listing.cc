@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
 
 namespace bufsrv::server {
 namespace {

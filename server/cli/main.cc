@@ -4,8 +4,8 @@
 
 #include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 #include "server/cli/admin.h"
 #include "server/cli/doctor.h"
 #include "server/cli/file_commands.h"

@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::server {
 

@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "common/text.h"
+#include "common/util/text.h"
 
 namespace bufsrv::server {
 namespace {

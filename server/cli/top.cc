@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "common/wire.h"
+#include "common/wire/messages.h"
 #include "server/cli/connection.h"
 #include "server/cli/listing.h"
 

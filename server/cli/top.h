@@ -4,7 +4,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "common/address.h"
+#include "common/wire/address.h"
 
 namespace bufsrv::server {
 

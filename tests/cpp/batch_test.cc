@@ -1,7 +1,7 @@
 // Many copies at once: the batch kernel, and Ingest().
 #include <random>
 
-#include "common/memory.h"
+#include "common/memory/memory.h"
 #include "kernels/gpu/batch_kernel.h"
 #include "kernels/ingest.h"
 #include "tests/cpp/emulator.h"

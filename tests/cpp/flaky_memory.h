@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "common/memory.h"
+#include "common/memory/memory.h"
 
 namespace bufsrv::test {
 

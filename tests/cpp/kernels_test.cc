@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "common/gpu.h"
+#include "common/memory/cuda_driver.h"
 #include "kernels/copy.h"
 #include "kernels/gpu/plan.h"
 #include "tests/cpp/reference.h"

@@ -11,9 +11,9 @@
 #include <random>
 #include <vector>
 
-#include "common/ring/consumer.h"
-#include "common/ring/producer.h"
+#include "common/ring/reader.h"
 #include "common/ring/upkeep.h"
+#include "common/ring/writer.h"
 
 namespace bufsrv::test {
 

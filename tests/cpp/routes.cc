@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "common/gpu.h"
-#include "common/status.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
 #include "kernels/copy.h"
-#include "kernels/transfer.h"
+#include "kernels/gpu/transfer.h"
 #include "tests/cpp/emulator.h"
 #include "tests/cpp/reference.h"
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
-#include "common/gpu.h"
+#include "common/memory/cuda_driver.h"
 
 namespace bufsrv::test {
 

@@ -1,4 +1,4 @@
-#include "common/text.h"
+#include "common/util/text.h"
 
 #include <random>
 

@@ -5,8 +5,8 @@
 
 #include <array>
 
-#include "common/envelope.h"
-#include "common/wire.h"
+#include "common/wire/envelope.h"
+#include "common/wire/messages.h"
 #include "server/service.h"
 #include "server/session_server.h"
 

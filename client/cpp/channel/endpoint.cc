@@ -8,7 +8,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/channel/warden.h"
-#include "common/trace.h"
+#include "common/util/trace.h"
 
 namespace bufsrv::internal {
 namespace {

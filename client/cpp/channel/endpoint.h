@@ -8,7 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/channel/presence.h"
-#include "client/cpp/light_mutex.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv::internal {
 

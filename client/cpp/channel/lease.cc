@@ -1,7 +1,7 @@
 #include "client/cpp/channel/lease.h"
 
 #include "client/cpp/channel/warden.h"
-#include "common/gpu.h"
+#include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "client/cpp/channel/presence.h"
-#include "client/cpp/light_mutex.h"
 #include "common/ring/description.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv::internal {
 

@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "common/status.h"
+#include "common/util/status.h"
 
 namespace bufsrv::internal {
 

@@ -6,10 +6,10 @@
 #include <memory>
 
 #include "client/cpp/fence.h"
-#include "client/cpp/light_mutex.h"
-#include "common/gpu.h"
-#include "common/memory.h"
+#include "common/memory/cuda_driver.h"
+#include "common/memory/memory.h"
 #include "common/ring/gate.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv::internal {
 

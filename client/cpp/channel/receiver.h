@@ -9,7 +9,7 @@
 #include "bufsrv/channel.h"
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/lease.h"
-#include "common/ring/consumer.h"
+#include "common/ring/reader.h"
 
 namespace bufsrv::internal {
 

@@ -7,7 +7,7 @@
 #include "bufsrv/channel.h"
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/mapped_ring.h"
-#include "common/ring/producer.h"
+#include "common/ring/writer.h"
 
 namespace bufsrv::internal {
 

@@ -6,9 +6,9 @@
 
 #include "client/cpp/fence.h"
 #include "client/python/src/sharing.h"
-#include "common/memory.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/memory/memory.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "client/cpp/process.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {

@@ -2,7 +2,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/access.h"
 #include "client/python/src/sharing.h"
-#include "common/contents.h"
+#include "common/core/bundle_table.h"
 
 namespace bufsrv::python {
 namespace {

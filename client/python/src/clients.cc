@@ -8,8 +8,8 @@
 
 #include "bufsrv/client.h"
 #include "client/python/src/boundary.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {

@@ -8,8 +8,8 @@
 #include "bufsrv/client.h"
 #include "client/cpp/access.h"
 #include "client/python/src/boundary.h"
-#include "common/contents.h"
-#include "common/wire.h"
+#include "common/core/bundle_table.h"
+#include "common/wire/messages.h"
 
 namespace bufsrv::python {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "client/python/src/boundary.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {

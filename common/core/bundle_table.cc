@@ -1,0 +1,62 @@
+#include "common/core/bundle_table.h"
+
+#include "common/util/status.h"
+#include "common/util/text.h"
+
+namespace bufsrv {
+
+absl::Status CheckArrayCount(size_t count) {
+  if (count <= kMaxBundleArrays) return absl::OkStatus();
+  return Invalid("there are ", count, " arrays or more, and the limit for a bundle is ",
+                 kMaxBundleArrays);
+}
+
+absl::StatusOr<Contents::Entry> Contents::Place(std::string key, absl::Span<const int64_t> shape,
+                                                DType dtype, int64_t offset) {
+  absl::StatusOr<Layout> layout = Layout::Contiguous(dtype, shape);
+  if (layout.ok()) layout = Layout::Strided(dtype, shape, layout->strides(), offset);
+  if (!layout.ok()) return Annotate(Quote(key), layout.status());
+  return Entry{std::move(key), *std::move(layout)};
+}
+
+absl::StatusOr<Contents> Contents::Of(std::vector<Entry> entries) {
+  RETURN_IF_ERROR(CheckArrayCount(entries.size()));
+  Contents contents;
+  contents.entries_ = std::move(entries);
+  contents.by_key_.reserve(contents.entries_.size());
+  for (const auto& [key, layout] : contents.entries_) {
+    RETURN_IF_ERROR(Annotate("a key", CheckName(key)));
+    if (!layout.IsContiguous() || layout.offset() < 0 || layout.offset() % kBufferAlignment != 0) {
+      return Invalid(Quote(key), " is not in C order at a multiple of ", kBufferAlignment,
+                     " bytes");
+    }
+    if (!contents.by_key_.emplace(key, &layout).second) {
+      return Invalid("the key ", Quote(key), " comes twice");
+    }
+    contents.bytes_ = std::max(contents.bytes_, layout.extent().end);
+  }
+  return contents;
+}
+
+absl::StatusOr<Contents> Contents::Pack(absl::Span<const Field> fields,
+                                        absl::Span<const size_t> same_as) {
+  std::vector<Entry> entries;
+  entries.reserve(fields.size());
+  int64_t end = 0;
+  for (const Field& field : fields) {
+    const size_t index = entries.size();
+    const bool tied = index < same_as.size() && same_as[index] < index;
+    const int64_t offset = tied ? entries[same_as[index]].layout.offset() : RoundUpToAlignment(end);
+    ASSIGN_OR_RETURN(Entry entry, Place(field.key, field.shape, field.dtype, offset));
+    end = std::max(end, entry.layout.extent().end);
+    entries.push_back(std::move(entry));
+  }
+  return Of(std::move(entries));
+}
+
+const Layout* Contents::Find(absl::string_view key) const {
+  const auto found = by_key_.find(key);
+  return found != by_key_.end() ? found->second : nullptr;
+}
+
+}  // namespace bufsrv

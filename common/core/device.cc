@@ -1,0 +1,32 @@
+#include "bufsrv/device.h"
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
+
+namespace bufsrv {
+
+absl::StatusOr<Device> Device::Parse(const std::string& text) {
+  if (text == "cpu") return Cpu();
+  int index = 0;
+  absl::string_view rest = text;
+  if (text == "cuda") {
+    index = std::max(Current().index(), 0);
+  } else if (!absl::ConsumePrefix(&rest, "cuda:") || !absl::SimpleAtoi(rest, &index) || index < 0) {
+    return Invalid("the device ", Quote(text), " is unknown; use 'cpu', 'cuda' or 'cuda:N'");
+  }
+  RETURN_IF_ERROR(gpu::CheckIndex(index));
+  return Cuda(index);
+}
+
+Device Device::Current() {
+  if (gpu::Count() == 0) return Cpu();
+  CUdevice current = 0;
+  return Cuda(gpu::driver().ctx_get_device(&current) == CUDA_SUCCESS ? current : 0);
+}
+
+std::string Device::ToString() const { return is_gpu() ? absl::StrCat("cuda:", index_) : "cpu"; }
+
+}  // namespace bufsrv

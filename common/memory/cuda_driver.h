@@ -1,0 +1,97 @@
+// The one door to the CUDA driver. Nothing links libcuda, so a build runs with or without it.
+#ifndef BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_
+#define BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "bufsrv/device.h"
+
+namespace bufsrv::gpu {
+
+// The driver calls that the runtime API has no equal for.
+struct Driver {
+  decltype(&cuInit) init;
+  decltype(&cuGetErrorString) get_error_string;
+  decltype(&cuDeviceGetCount) device_get_count;
+  decltype(&cuDeviceGetUuid) device_get_uuid;
+  decltype(&cuDeviceTotalMem) device_total_mem;
+  decltype(&cuDevicePrimaryCtxRetain) primary_retain;
+  decltype(&cuDevicePrimaryCtxGetState) primary_get_state;
+  decltype(&cuCtxGetCurrent) ctx_get_current;
+  decltype(&cuCtxGetDevice) ctx_get_device;
+  decltype(&cuCtxPushCurrent) ctx_push;
+  decltype(&cuCtxPopCurrent) ctx_pop;
+  decltype(&cuCtxRecordEvent) ctx_record_event;
+  decltype(&cuCtxSynchronize) ctx_synchronize;
+  decltype(&cuStreamGetCtx) stream_get_ctx;
+  decltype(&cuStreamWriteValue32) stream_write_value;
+  decltype(&cuMemCreate) mem_create;
+  decltype(&cuMemRelease) mem_release;
+  decltype(&cuMemExportToShareableHandle) mem_export;
+  decltype(&cuMemImportFromShareableHandle) mem_import;
+  decltype(&cuMemAddressReserve) mem_reserve;
+  decltype(&cuMemAddressFree) mem_free_address;
+  decltype(&cuMemMap) mem_map;
+  decltype(&cuMemUnmap) mem_unmap;
+  decltype(&cuMemSetAccess) mem_set_access;
+  decltype(&cuPointerGetAttributes) pointer_get_attributes;
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
+};
+
+// Valid once Active() or CheckIndex() has succeeded.
+const Driver& driver();
+
+// Whether anything in this process has initialized CUDA. Does not initialize it.
+bool Active();
+
+// These initialize the driver, but make no context.
+int Count();
+absl::Status CheckIndex(int index);
+std::string Uuid(int index);  // as nvidia-smi prints it: "GPU-xxxxxxxx-xxxx-..."
+absl::StatusOr<int> IndexOf(const std::string& uuid);
+// InvalidArgument unless `pointer` is device memory.
+absl::StatusOr<int> IndexOf(const void* pointer);
+
+// Whether `pointer` is page-locked host memory.
+bool IsPinned(const void* pointer);
+
+// Makes the context on first use, and keeps it for the life of the process.
+absl::StatusOr<CUcontext> PrimaryContext(int index);
+bool HasPrimaryContext(int index);
+
+absl::Status Check(CUresult result, absl::string_view what);
+absl::Status Check(cudaError_t result, absl::string_view what);
+
+// Makes a context current, and puts the caller's back afterwards. Meanwhile the thread is in the
+// relaxed capture mode, so that our calls do not break a graph capture.
+class Scope {
+ public:
+  static absl::StatusOr<Scope> Enter(int index);
+  static absl::StatusOr<Scope> Enter(CUcontext context);
+  Scope(Scope&& other) noexcept;
+  Scope& operator=(Scope&&) = delete;
+  ~Scope();
+
+ private:
+  Scope() = default;
+
+  bool entered_ = true;
+  bool pushed_ = false;
+  CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// The context whose work `stream` names, when it is used with memory on GPU `index`.
+absl::StatusOr<CUcontext> ContextOf(cudaStream_t stream, int index);
+
+inline cudaStream_t AsStream(uintptr_t handle) {
+  return reinterpret_cast<cudaStream_t>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace bufsrv::gpu
+
+#endif  // BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_

@@ -1,0 +1,77 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+
+#include "common/memory/memory.h"
+#include "common/util/status.h"
+
+namespace bufsrv {
+namespace {
+
+class HostRegion final : public Region {
+ public:
+  // Maps `fd`. The region keeps `owned`, which is either that descriptor or none.
+  static absl::StatusOr<std::unique_ptr<Region>> Map(int fd, int64_t bytes, Fd owned) {
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (data == MAP_FAILED) return SystemError(errno, "mapping host memory");
+    return std::make_unique<HostRegion>(data, bytes, std::move(owned));
+  }
+
+  HostRegion(void* data, int64_t bytes, Fd fd) : data_(data), bytes_(bytes), fd_(std::move(fd)) {}
+  ~HostRegion() override { munmap(data_, bytes_); }
+
+  std::byte* data() const override { return static_cast<std::byte*>(data_); }
+  int descriptor() const override { return fd_.get(); }
+
+ private:
+  void* const data_;
+  const int64_t bytes_;
+  const Fd fd_;
+};
+
+// The machine's memory, or the container's share of it.
+int64_t MachineBytes() {
+  int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit) total = std::min(total, limit);
+  }
+  return total;
+}
+
+class HostSource final : public MemorySource {
+ public:
+  absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
+    Fd fd(memfd_create("bufsrv", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    const int number = fd.get();
+    // Sealed, so that no client can shrink the file under the others' mappings.
+    if (!fd.valid() || ftruncate(number, bytes) != 0 ||
+        fcntl(number, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+      return SystemError(errno, "making host memory");
+    }
+    return HostRegion::Map(number, bytes, std::move(fd));
+  }
+
+  int64_t TotalBytes() override { return MachineBytes(); }
+
+  // Pages are taken when first touched, so only the limit can refuse a request.
+  int64_t FreeBytes() override { return MachineBytes(); }
+};
+
+}  // namespace
+
+std::unique_ptr<MemorySource> HostMemory() { return std::make_unique<HostSource>(); }
+
+absl::StatusOr<std::unique_ptr<Region>> AdoptHostMemory(Fd descriptor, int64_t bytes) {
+  const int number = descriptor.get();
+  return HostRegion::Map(number, bytes, std::move(descriptor));
+}
+
+absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes) {
+  return HostRegion::Map(descriptor.get(), bytes, Fd());
+}
+
+}  // namespace bufsrv

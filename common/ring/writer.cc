@@ -1,0 +1,111 @@
+#include "common/ring/writer.h"
+
+#include <algorithm>
+
+namespace bufsrv::ring {
+
+Producer::Vacancy Producer::Acquire() {
+  saw_pending_ = false;
+  const int index = ring_.mode() == Mode::kLatest ? FindOldest() : FindConsumed();
+  if (index < 0) return {saw_pending_ ? Outlook::kPending : Outlook::kNothing, -1};
+  ring_.slot(index).lent.Store(kHeld);
+  return {Outlook::kReady, last_ = index};
+}
+
+uint64_t Producer::Publish(int index) {
+  Slot& slot = ring_.slot(index);
+  slot.stamp.Store(ring_.channel().stamps.Increment());
+  slot.number.Store(head_ + 1);
+  if (ring_.mode() == Mode::kQueue) {
+    slot.claim.Store(Claim{.state = Claim::kWaiting, .sequence = head_}.Pack());
+  }
+  ring_.slot(static_cast<int>(head_ % ring_.slots())).order.Store(index);
+  ring_.header().head.Store(head_ + 1);
+  return head_++;
+}
+
+uint64_t Producer::FirstOwed() const {
+  // The floor first: the daemon lifts it only after it has attached the reader that replaces it.
+  uint64_t first = ring_.header().floor.Load();
+  ForEachSeat(ring_.channel().attached.Load(),
+              [&](int seat) { first = std::min(first, ring_.cursor(seat).Load()); });
+  return first;
+}
+
+bool Producer::Passes(const Word& gate) {
+  const uint64_t value = gate.Load();
+  if (boards_.IsOpen(value)) return true;
+  saw_pending_ |= IsToken(value);
+  return false;
+}
+
+bool Producer::IsOursToWrite(int index) {
+  return Passes(ring_.slot(index).lent) && Passes(ring_.slot(index).written);
+}
+
+bool Producer::IsUnheld(int index) {
+  bool unheld = true;
+  ForEachSeat(ring_.channel().seated.Load(),
+              [&](int seat) { unheld = unheld && Passes(ring_.hold(seat, index)); });
+  return unheld;
+}
+
+int Producer::FindConsumed() {
+  const bool queue = ring_.mode() == Mode::kQueue;
+  // Cursors before holds: a reader records its hold, and then moves its cursor.
+  const uint64_t first_owed = queue ? 0 : FirstOwed();
+  for (int i = 1; i <= ring_.slots(); ++i) {
+    const int index = (last_ + i) % ring_.slots();
+    if (queue ? Reclaim(index)
+              : ring_.slot(index).number.Load() <= first_owed && IsOursToWrite(index) &&
+                    IsUnheld(index)) {
+      return index;
+    }
+  }
+  return -1;
+}
+
+bool Producer::Reclaim(int index) {
+  Word& word = ring_.slot(index).claim;
+  const Claim claim = Claim::Unpack(word.Load());
+  if (claim.state == Claim::kFree) return IsOursToWrite(index);
+  // The daemon too opens a hold, after it has returned the frame. Then the claim has changed.
+  return claim.state == Claim::kTaken && IsOursToWrite(index) &&
+         Passes(ring_.hold(claim.seat, index)) && word.Replace(claim.Pack(), Claim().Pack());
+}
+
+int Producer::FindOldest() {
+  // Each round that fails has seen a reader take a slot.
+  for (int round = 0; round <= ring_.slots(); ++round) {
+    int oldest = -1;
+    uint64_t oldest_number = 0;
+    uint64_t newest_finished = 0;
+    bool unfinished = false;
+    for (int index = 0; index < ring_.slots(); ++index) {
+      const uint64_t number = ring_.slot(index).number.Load();
+      if (!Passes(ring_.slot(index).written)) {
+        unfinished = true;
+        continue;
+      }
+      newest_finished = std::max(newest_finished, number);
+      if ((oldest < 0 || number < oldest_number) && Passes(ring_.slot(index).lent) &&
+          IsUnheld(index)) {
+        oldest = index;
+        oldest_number = number;
+      }
+    }
+    if (oldest < 0 || oldest_number == 0) return oldest;
+    // A writer that ran ahead of its GPU would otherwise overwrite each frame as it finished.
+    if (unfinished && oldest_number == newest_finished) return -1;
+
+    // A reader records its hold and then looks at the number, so one of us sees the other.
+    ring_.slot(oldest).number.Store(0);
+    if (IsUnheld(oldest)) return oldest;
+    ring_.slot(oldest).number.Store(oldest_number);
+    ring_.channel().frames.Ring();
+  }
+  saw_pending_ = true;  // so that the caller looks again
+  return -1;
+}
+
+}  // namespace bufsrv::ring

@@ -1,0 +1,38 @@
+// Checks and formats text that users supply or read.
+#ifndef BUFSRV_COMMON_UTIL_TEXT_H_
+#define BUFSRV_COMMON_UTIL_TEXT_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace bufsrv {
+
+inline constexpr size_t kMaxNameBytes = 1024;
+inline constexpr size_t kMaxMetadataBytes = size_t{64} << 10;
+
+using Metadata = std::map<std::string, std::string>;
+
+bool IsUtf8(absl::string_view text);
+absl::Status CheckName(absl::string_view name);
+absl::Status CheckMetadata(const Metadata& metadata, size_t limit = kMaxMetadataBytes);
+
+// Makes any bytes safe for a terminal or a log line, by escaping control characters, characters
+// that reorder text, and whatever is not UTF-8.
+std::string Printable(absl::string_view text);
+// Printable, shortened if long, and in quotes: for messages.
+std::string Quote(absl::string_view text);
+// The same, but whole: a path's end matters most.
+std::string QuotePath(absl::string_view path);
+
+// "512 B", "1.5 GiB".
+std::string FormatBytes(int64_t bytes);
+// "4096", "8G", "8GiB", "1.5 gb". Every unit is a power of 1,024.
+absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_UTIL_TEXT_H_

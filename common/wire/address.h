@@ -1,0 +1,35 @@
+// An address is a daemon's runtime folder. This names the files in it.
+#ifndef BUFSRV_COMMON_WIRE_ADDRESS_H_
+#define BUFSRV_COMMON_WIRE_ADDRESS_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace bufsrv {
+
+class Address {
+ public:
+  // An empty `folder` means $BUFSRV_ADDRESS, else the per-user folder.
+  static absl::StatusOr<Address> Resolve(const std::string& folder);
+
+  const std::string& folder() const { return folder_; }  // absolute
+  bool is_per_user() const;
+
+  std::string grpc_socket() const { return folder_ + "/grpc.sock"; }
+  std::string session_socket() const { return folder_ + "/session.sock"; }
+  std::string lock_file() const { return folder_ + "/daemon.lock"; }
+  std::string pid_file() const { return folder_ + "/daemon.pid"; }
+  std::string log_file() const { return folder_ + "/daemon.log"; }
+  // grpc_socket() as gRPC names it.
+  std::string grpc_target() const;
+
+ private:
+  explicit Address(std::string folder) : folder_(std::move(folder)) {}
+
+  std::string folder_;
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_WIRE_ADDRESS_H_

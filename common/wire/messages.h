@@ -1,0 +1,75 @@
+// Translates between the protocol's messages and bufsrv's value types. What is read is checked.
+#ifndef BUFSRV_COMMON_WIRE_MESSAGES_H_
+#define BUFSRV_COMMON_WIRE_MESSAGES_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "bufsrv/conversion.h"
+#include "bufsrv/device.h"
+#include "bufsrv/layout.h"
+#include "bufsrv/mode.h"
+#include "bufsrv/v1/bufsrv.pb.h"
+#include "common/core/bundle_table.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
+
+namespace bufsrv {
+
+// The largest request or reply, in both directions.
+inline constexpr int kMaxMessageBytes = 64 << 20;
+inline constexpr int kMaxStackSources = 65536;
+
+void ToWire(const Layout& layout, v1::Layout& out);
+absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
+
+// A bundle's table goes in pages, of which there is at least one.
+size_t CountPages(const Contents& contents);
+void ToWire(const Contents& contents, size_t page, v1::Contents& out);
+absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries);
+
+// From all of its pages.
+template <typename Pages>
+absl::StatusOr<std::shared_ptr<const Contents>> ContentsFromWire(const Pages& pages) {
+  size_t count = 0;
+  for (const v1::Contents& page : pages) count += page.ranks_size();
+  RETURN_IF_ERROR(CheckArrayCount(count));
+  std::vector<Contents::Entry> entries;
+  entries.reserve(count);
+  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
+  ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
+  return std::make_shared<const Contents>(std::move(contents));
+}
+
+void ToWire(const Conversion& conversion, v1::Conversion& out);
+absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion);
+
+using WireMetadata = google::protobuf::Map<std::string, std::string>;
+inline void ToWire(const Metadata& metadata, WireMetadata& out) {
+  out.insert(metadata.begin(), metadata.end());
+}
+inline Metadata FromWire(const WireMetadata& metadata) {
+  return {metadata.begin(), metadata.end()};
+}
+
+inline v1::Mode ToWire(Mode mode) { return static_cast<v1::Mode>(mode); }
+absl::StatusOr<Mode> FromWire(v1::Mode mode);
+
+// "cpu" or a GPU's UUID, since two processes may number their GPUs differently.
+absl::StatusOr<std::string> DeviceToWire(Device device);
+// Without one, this thread's current device.
+inline absl::StatusOr<std::string> DeviceToWire(std::optional<Device> device) {
+  return DeviceToWire(device ? *device : Device::Current());
+}
+absl::StatusOr<Device> DeviceFromWire(const std::string& device);
+// "cuda:N" in this process's numbering, or the UUID of a GPU that it does not see.
+std::string LocalDeviceName(const std::string& device);
+
+// Seconds on the wire; infinity waits for ever.
+absl::StatusOr<absl::Duration> TimeoutFromWire(double seconds);
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_WIRE_MESSAGES_H_

@@ -1,0 +1,54 @@
+// One end of a session: the Unix socket that carries what gRPC cannot. See session.proto.
+#ifndef BUFSRV_COMMON_WIRE_SESSION_SOCKET_H_
+#define BUFSRV_COMMON_WIRE_SESSION_SOCKET_H_
+
+#include <sys/socket.h>
+
+#include <deque>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "bufsrv/v1/session.pb.h"
+#include "common/util/fd.h"
+#include "common/wire/address.h"
+
+namespace bufsrv {
+
+inline constexpr size_t kMaxPacketBytes = 32 << 10;
+
+// `type` is SOCK_SEQPACKET or SOCK_STREAM. The socket does not block.
+absl::StatusOr<Fd> ListenAt(const std::string& path, int type);
+
+// Never blocks: what a paused peer does not take waits in an outbox. Thread-safe.
+class SessionSocket {
+ public:
+  // Refuses a daemon that is not to be trusted.
+  static absl::StatusOr<Fd> Connect(const Address& address);
+
+  explicit SessionSocket(Fd fd) : fd_(std::move(fd)) {}
+
+  int fd() const { return fd_.get(); }
+
+  // Both return whether the outbox is empty. If it is not, call Flush() when fd() is writable.
+  // Messages to a peer that has gone are dropped; Receive() reports that.
+  bool Send(const v1::SessionMessage& message, Fd descriptor = Fd());
+  bool Flush();
+
+  // False if nothing is waiting. Unavailable once the peer has closed or has sent garbage.
+  absl::StatusOr<bool> Receive(v1::SessionMessage& message, Fd& descriptor) const;
+
+ private:
+  struct Packet {
+    std::string bytes;
+    Fd descriptor;
+  };
+
+  const Fd fd_;
+  absl::Mutex mutex_;
+  std::deque<Packet> outbox_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_WIRE_SESSION_SOCKET_H_

@@ -1,0 +1,133 @@
+#include "kernels/cpu/run.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "kernels/cpu/batch.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/plan/loop.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+bool IsMemcpy(const Cast& cast, const Dim& dim) {
+  return cast.via == Cast::Via::kBits && dim.src == cast.from_size && dim.dst == cast.to_size;
+}
+
+// Batches run along one axis. If that axis strides through memory, a second one goes inside each
+// batch's range, so that the cache lines that a batch touched are used again at once.
+class Walk {
+ public:
+  explicit Walk(const Loop& loop)
+      : loop_(loop), convert_(ChooseBatchFunction(loop.cast)), outer_(AxesOf(loop)) {
+    constexpr int64_t kShort = 16;
+    const bool short_rows =
+        outer_.size() > 1 && outer_[0].dim.size < kShort && outer_[1].dim.size > outer_[0].dim.size;
+    along_ = Take(outer_, outer_.begin() + (short_rows ? 1 : 0));
+    auto* const nearest = NearestInSource(outer_);
+    if (short_rows) {
+      across_ = Take(outer_, outer_.begin());
+    } else if (nearest != outer_.end() && std::abs(nearest->dim.src) < std::abs(along_.dim.src)) {
+      across_ = Take(outer_, nearest);
+      tiled_ = std::abs(along_.dim.src) >= kCacheLine && across_.dim.src == loop.cast.from_size &&
+               !loop.cast.from_pair;
+      if (std::abs(along_.dim.src) >= kCacheLine) batch_ = kTransposedBatch;
+    }
+    if (IsMemcpy(loop.cast, along_.dim)) {
+      batch_ = along_.dim.size;
+      if (across_.dim.size == 1) across_ = Take(outer_, outer_.begin());
+    }
+  }
+
+  void Run() const { Visit(static_cast<int>(outer_.size()) - 1, loop_.src, loop_.dst, 0); }
+
+ private:
+  static constexpr int64_t kCacheLine = 64;
+  static constexpr int64_t kTransposedBatch = 128;
+
+  // NOLINTNEXTLINE(misc-no-recursion): at most kMaxRank deep.
+  void Visit(int level, const std::byte* src, std::byte* dst, int64_t position) const {
+    if (level >= 0) {
+      const Axis& axis = outer_[level];
+      for (int64_t i = 0; i < axis.dim.size; ++i) {
+        Visit(level - 1, src + i * axis.dim.src, dst + i * axis.dim.dst,
+              position + i * axis.position);
+      }
+      return;
+    }
+    const Dim& x = along_.dim;
+    for (int64_t i = 0; i < x.size; i += batch_) {
+      Batch batch = {src + i * x.src,
+                     dst + i * x.dst,
+                     {std::min(batch_, x.size - i), x.src, x.dst},
+                     position + i * along_.position,
+                     along_.position};
+      tiled_ ? SweepInTiles(batch) : Sweep(batch, across_.dim.size);
+    }
+  }
+
+  // Moves `batch` across, `steps` times.
+  void Sweep(Batch& batch, int64_t steps) const {
+    const bool is_memcpy = IsMemcpy(loop_.cast, batch.dim);
+    for (int64_t j = 0; j < steps; ++j) {
+      if (is_memcpy) {
+        std::memmove(batch.dst, batch.src, batch.dim.size * batch.dim.src);
+      } else {
+        convert_(loop_, batch);
+      }
+      batch.src += across_.dim.src;
+      batch.dst += across_.dim.dst;
+      batch.position += across_.position;
+    }
+  }
+
+  // Rows that are a power of two apart fall into the same few cache sets, so a tile's rows are
+  // first copied next to each other.
+  void SweepInTiles(Batch& batch) const {
+    constexpr int64_t kRowBytes = 4 * kCacheLine;
+    constexpr int64_t kPitch = kRowBytes + kCacheLine;
+    alignas(kCacheLine) std::byte tile[kTransposedBatch * kPitch];
+    const int64_t item_size = across_.dim.src;
+    const std::byte* const src = batch.src;
+    const int64_t stride = std::exchange(batch.dim.src, kPitch);
+    for (int64_t j = 0; j < across_.dim.size; j += kRowBytes / item_size) {
+      const int64_t steps = std::min(kRowBytes / item_size, across_.dim.size - j);
+      for (int64_t i = 0; i < batch.dim.size; ++i) {
+        std::memcpy(tile + i * kPitch, src + i * stride + j * item_size, steps * item_size);
+      }
+      batch.src = tile;
+      Sweep(batch, steps);
+    }
+  }
+
+  const Loop& loop_;
+  const BatchFunction convert_;
+  Axes outer_;  // the innermost first
+  Axis along_ = {};
+  Axis across_ = kNoAxis;
+  int64_t batch_ = kMaxBatch;
+  bool tiled_ = false;
+};
+
+}  // namespace
+
+void RunOnThisThread(const Problem& problem) {
+  const Loop loop = MakeLoop(problem);
+  Walk(loop).Run();
+}
+
+void RunOnCpu(Problem problem) {
+  constexpr int64_t kPieceBytes = 4 << 20;
+  const int64_t piece_elements = kPieceBytes / problem.widest();
+  problem.SortForCutting();
+  const Pieces pieces(std::move(problem), piece_elements);
+  Tasks tasks(pieces.size());
+  const auto worker = [&] {
+    while (const auto task = tasks.Take()) RunOnThisThread(pieces[*task]);
+    return absl::OkStatus();
+  };
+  tasks.Run(worker).IgnoreError();
+}
+
+}  // namespace bufsrv::kernels

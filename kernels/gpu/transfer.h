@@ -1,0 +1,23 @@
+// Conversions between two devices. Data crosses in the narrower of the two types. Each call
+// returns when the work is done.
+#ifndef BUFSRV_KERNELS_GPU_TRANSFER_H_
+#define BUFSRV_KERNELS_GPU_TRANSFER_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/plan/problem.h"
+
+namespace bufsrv::kernels {
+
+absl::Status HostToGpu(Problem problem, int gpu);
+absl::Status GpuToHost(Problem problem, int gpu);
+absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu);
+
+// `stage(i, pinned)` puts the source of the i-th problem in a Lane's stage, dense and in the order
+// of its dims, and returns that problem. It runs on any thread.
+absl::Status StagesToGpu(int64_t count, int gpu,
+                         absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage);
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_TRANSFER_H_
