@@ -1,16 +1,16 @@
 # The rules. Tests drive these without a socket.
 add_library(bufsrv_store STATIC
-  allocator.cc byte_streams.cc catalog.cc channel.cc channels.cc counter.cc holds.cc pages.cc
-  pool.cc quota.cc store.cc tickets.cc)
+  memory/allocator.cc store/byte_streams.cc store/catalog.cc channel/channel.cc channel/channels.cc memory/counter.cc store/holds.cc channel/pages.cc
+  memory/pool.cc memory/quota.cc store/store.cc store/tickets.cc)
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
 # What reads the clients' messages.
-add_library(bufsrv_handlers STATIC get_calls.cc messages.cc service.cc session_server.cc shortcuts.cc)
+add_library(bufsrv_handlers STATIC rpc/get_calls.cc rpc/messages.cc rpc/grpc_handlers.cc rpc/session_handlers.cc rpc/shortcuts.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
 add_executable(bufsrv
-  door.cc durable.cc health.cc keeper.cc keeper_link.cc metrics.cc runtime_folder.cc serve.cc
-  serving.cc
+  rpc/listener.cc process/durable.cc rpc/health.cc process/keeper.cc process/keeper_socket.cc rpc/metrics.cc process/runtime_folder.cc process/startup.cc
+  process/serving_process.cc
   cli/admin.cc cli/doctor.cc cli/file_commands.cc cli/listing.cc cli/main.cc cli/output.cc
   cli/serve_flags.cc cli/top.cc)
 target_link_libraries(bufsrv PRIVATE

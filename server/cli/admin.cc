@@ -2,9 +2,9 @@
 
 #include "absl/strings/str_join.h"
 #include "common/wire/messages.h"
-#include "server/cli/connection.h"
+#include "server/cli/admin_client.h"
 #include "server/cli/listing.h"
-#include "server/runtime_folder.h"
+#include "server/process/runtime_folder.h"
 
 namespace bufsrv::server {
 namespace {

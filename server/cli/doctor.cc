@@ -12,9 +12,9 @@
 #include "common/memory/cuda_driver.h"
 #include "common/wire/messages.h"
 #include "server/cli/admin.h"
-#include "server/cli/connection.h"
+#include "server/cli/admin_client.h"
 #include "server/cli/output.h"
-#include "server/runtime_folder.h"
+#include "server/process/runtime_folder.h"
 
 namespace bufsrv::server {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "server/serve.h"
+#include "server/process/startup.h"
 
 namespace bufsrv::server {
 

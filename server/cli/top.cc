@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "common/wire/messages.h"
-#include "server/cli/connection.h"
+#include "server/cli/admin_client.h"
 #include "server/cli/listing.h"
 
 namespace bufsrv::server {

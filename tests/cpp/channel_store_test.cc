@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/cpp/flaky_memory.h"
 #include "tests/cpp/support.h"
 

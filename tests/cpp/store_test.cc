@@ -1,5 +1,5 @@
 // The daemon's rules, without a socket.
-#include "server/store.h"
+#include "server/store/store.h"
 
 #include <sys/mman.h>
 

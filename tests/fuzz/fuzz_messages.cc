@@ -7,8 +7,8 @@
 
 #include "common/wire/envelope.h"
 #include "common/wire/messages.h"
-#include "server/service.h"
-#include "server/session_server.h"
+#include "server/rpc/grpc_handlers.h"
+#include "server/rpc/session_handlers.h"
 
 namespace bufsrv::test {
 namespace {

@@ -1,0 +1,113 @@
+// Every channel, and the endpoints that sessions have on them.
+#ifndef BUFSRV_SERVER_CHANNEL_CHANNELS_H_
+#define BUFSRV_SERVER_CHANNEL_CHANNELS_H_
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "server/channel/channel.h"
+#include "server/store/catalog.h"
+#include "server/store/holds.h"
+
+namespace bufsrv::server {
+
+struct WriterRequest {
+  Holder holder;
+  std::string name;
+  int64_t slot_bytes;
+  int64_t slots;
+  Mode mode;
+  Device device;
+  bool reset;
+};
+
+// What a new endpoint is told.
+struct Attachment {
+  Mode mode;
+  Device device;
+  uint32_t page;
+  uint32_t board;
+  std::variant<int, RingFacts> role;  // a reader's seat, or a writer's ring
+};
+
+// An endpoint goes by its Holder. Thread-safe.
+class Channels {
+ public:
+  using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, uint64_t maker)>;
+  // Runs under our lock, so it must not block or call back.
+  using Answer = std::function<void(const absl::StatusOr<Attachment>&)>;
+
+  Channels(Catalog& catalog, Holds& holds, Allocate allocate)
+      : catalog_(catalog), holds_(holds), allocate_(std::move(allocate)) {}
+
+  void SetBoard(uint64_t session, Fd descriptor);
+  Fd DescriptorOf(uint32_t page);
+
+  absl::StatusOr<Attachment> OpenWriter(const WriterRequest& request);
+  absl::Status ReplaceSlot(const Holder& writer, int index);
+
+  // With `wait`, an absent channel's answer comes when it is made, and before its first frame.
+  void OpenReader(const Holder& holder, const std::string& name, bool wait, Answer answer);
+  absl::StatusOr<Survey> SurveyFor(const Holder& reader);
+  void NoteProgress(const Holder& reader, uint64_t passed_writer);
+
+  // Each of these ignores a holder that is no endpoint. Call the last two after those of Holds.
+  void Detach(const Holder& holder, Parting parting);
+  // An endpoint that had not detached is lost.
+  void Release(const Holder& holder);
+  void EndSession(uint64_t session);
+
+  // False if there is no such channel.
+  bool Delete(const std::string& name);
+  std::vector<ChannelFacts> List(const std::string& prefix);
+
+ private:
+  using Key = std::pair<uint64_t, uint64_t>;  // session, hold
+  struct Endpoint {
+    std::shared_ptr<Channel> channel;
+    uint64_t writer = 0;  // 0 for a reader
+    int seat = 0;
+  };
+  struct Waiter {
+    std::string name;
+    Answer answer;
+  };
+
+  static Key KeyOf(const Holder& holder) { return {holder.session, holder.hold}; }
+
+  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const Holder& writer, Device device,
+                                                      int64_t slot_bytes)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  // Returns the pid of a holder that may become an endpoint.
+  absl::StatusOr<int> Admit(const Holder& holder) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckWriter(const WriterRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<std::shared_ptr<Channel>> FindOrMake(const WriterRequest& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Attachment> AttachReader(const Holder& holder, std::shared_ptr<Channel> channel)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Endpoint> Find(const Holder& holder, bool writer)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Removes the endpoints and the waiters with keys in this closed range.
+  void Remove(Key first, Key last) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Gives up the channel's name, if it is over.
+  void Collect(const Channel& channel) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Catalog& catalog_;
+  Holds& holds_;
+  const Allocate allocate_;
+
+  absl::Mutex mutex_;
+  Pages pages_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_drop_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  absl::flat_hash_map<uint64_t, PagePtr> boards_ ABSL_GUARDED_BY(mutex_);  // by session
+  std::map<std::string, std::shared_ptr<Channel>> named_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_CHANNEL_CHANNELS_H_

@@ -1,0 +1,74 @@
+#ifndef BUFSRV_SERVER_CLI_ADMIN_CLIENT_H_
+#define BUFSRV_SERVER_CLI_ADMIN_CLIENT_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "bufsrv/v1/bufsrv.grpc.pb.h"
+#include "common/util/status.h"
+#include "common/wire/rpc.h"
+#include "common/wire/session_socket.h"
+
+namespace bufsrv::server {
+
+// A command's way to the daemon. It opens no session, so it works at the limit on clients, and maps
+// nothing.
+class Connection {
+ public:
+  using Stub = v1::BufferService::Stub;
+  static constexpr absl::Duration kPatience = absl::Seconds(30);
+
+  static absl::StatusOr<Connection> Open(const Address& address,
+                                         absl::Duration patience = kPatience) {
+    // This checks who the daemon is, and its errors say what is wrong. gRPC's would not.
+    RETURN_IF_ERROR(SessionSocket::Connect(address).status());
+    return Connection(v1::BufferService::NewStub(OpenChannel(address)), patience);
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                            Response*),
+                               const Request& request) const {
+    Response response;
+    RETURN_IF_ERROR(Outcome((*stub_.*method)(Context().get(), request, &response)));
+    return response;
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<std::vector<Response>> ReadAll(
+      std::unique_ptr<grpc::ClientReader<Response>> (Stub::*method)(grpc::ClientContext*,
+                                                                    const Request&),
+      const Request& request) const {
+    const auto context = Context();
+    const auto reader = (*stub_.*method)(context.get(), request);
+    std::vector<Response> all;
+    for (Response message; reader->Read(&message);) all.push_back(message);
+    RETURN_IF_ERROR(Outcome(reader->Finish()));
+    return all;
+  }
+
+ private:
+  Connection(std::unique_ptr<Stub> stub, absl::Duration patience)
+      : stub_(std::move(stub)), patience_(patience) {}
+
+  std::unique_ptr<grpc::ClientContext> Context() const {
+    auto context = std::make_unique<grpc::ClientContext>();
+    context->set_deadline(absl::ToChronoTime(absl::Now() + patience_));
+    return context;
+  }
+
+  absl::Status Outcome(const grpc::Status& status) const {
+    if (status.error_code() != grpc::DEADLINE_EXCEEDED) return FromGrpc(status);
+    return absl::DeadlineExceededError(absl::StrCat("the daemon gave no answer within ",
+                                                    absl::FormatDuration(patience_),
+                                                    "; it may be paused"));
+  }
+
+  std::unique_ptr<Stub> stub_;
+  absl::Duration patience_;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_CLI_ADMIN_CLIENT_H_

@@ -1,0 +1,119 @@
+#include "server/memory/pool.h"
+
+#include <algorithm>
+
+namespace bufsrv::server {
+
+int64_t Pool::AllocationSizeFor(int64_t size) {
+  return (size + kAllocationUnit - 1) / kAllocationUnit * kAllocationUnit;
+}
+
+int64_t Pool::LargestFit(int64_t size) const {
+  const int64_t needed = AllocationSizeFor(size);
+  if (size <= kMaxSlabTenant) return needed;
+  return needed + std::max(needed / 8, std::min(needed, cheap_bytes_));
+}
+
+std::optional<Extent> Pool::Take(int64_t size) {
+  if (const auto gap = gaps_.lower_bound({size, 0, 0});
+      size <= kMaxSlabTenant && gap != gaps_.end()) {
+    const auto [gap_size, id, offset] = *gap;
+    Allocation& slab = *allocations_.at(id);
+    RemoveGap(slab, offset);
+    AddGap(slab, offset + size, gap_size - size);
+    ++slab.tenants;
+    return Extent{&slab, offset, size};
+  }
+  const auto fit = reusable_.lower_bound({size, 0});
+  if (fit == reusable_.end() || fit->first > LargestFit(size)) return std::nullopt;
+  Allocation& allocation = *allocations_.at(fit->second);
+  reusable_.erase(fit);
+  idle_.erase({allocation.idle_since, allocation.id});
+  return MoveIn(allocation, size);
+}
+
+Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
+  // Idle allocations whose buffers the new one can take in future go early. Otherwise a stream of
+  // buffers of varying size would leave one behind for each new record.
+  for (auto smaller = reusable_.lower_bound({allocation->size, 0});
+       !allocation->durable && smaller != reusable_.begin();) {
+    if (LargestFit((--smaller)->first) < allocation->size) break;
+    Allocation& outdone = *allocations_.at(smaller->second);
+    if (outdone.size > kAllocationUnit) SetIdle(outdone, absl::InfinitePast());
+  }
+  Allocation& added = *allocation;
+  allocations_.emplace(added.id, std::move(allocation));
+  return MoveIn(added, size);
+}
+
+Extent Pool::MoveIn(Allocation& allocation, int64_t size) {
+  allocation.tenants = 1;
+  if (size <= kMaxSlabTenant && !allocation.durable) {
+    AddGap(allocation, size, allocation.size - size);
+  }
+  return {&allocation, 0, size};
+}
+
+void Pool::Return(const Extent& extent, bool retire, absl::Time now) {
+  Allocation& allocation = *extent.allocation;
+  --allocation.tenants;
+  if (retire) allocation.retired_bytes += extent.size;
+  if (allocation.tenants > 0 && allocation.retired_bytes == 0) {
+    int64_t begin = extent.offset;
+    int64_t end = begin + extent.size;
+    if (const auto after = allocation.gaps.find(end); after != allocation.gaps.end()) {
+      end += after->second;
+      RemoveGap(allocation, after->first);
+    }
+    if (const auto next = allocation.gaps.lower_bound(begin); next != allocation.gaps.begin()) {
+      if (const auto [offset, size] = *std::prev(next); offset + size == begin) {
+        begin = offset;
+        RemoveGap(allocation, offset);
+      }
+    }
+    AddGap(allocation, begin, end - begin);
+    return;
+  }
+  while (!allocation.gaps.empty()) RemoveGap(allocation, allocation.gaps.begin()->first);
+  if (allocation.tenants > 0) return;
+  const bool reusable = allocation.retired_bytes == 0 && !allocation.durable;
+  if (reusable) reusable_.insert({allocation.size, allocation.id});
+  SetIdle(allocation, reusable ? now : absl::InfinitePast());
+}
+
+std::vector<std::unique_ptr<Allocation>> Pool::RemoveIdleSince(absl::Time time) {
+  std::vector<std::unique_ptr<Allocation>> removed;
+  while (!idle_.empty() && idle_.begin()->first <= time) {
+    removed.push_back(std::move(allocations_.extract(idle_.begin()->second).mapped()));
+    reusable_.erase({removed.back()->size, removed.back()->id});
+    idle_.erase(idle_.begin());
+  }
+  return removed;
+}
+
+absl::Time Pool::OldestIdle() const {
+  return idle_.empty() ? absl::InfiniteFuture() : idle_.begin()->first;
+}
+
+void Pool::ForgetSession(uint64_t session) {
+  for (const auto& [id, allocation] : allocations_) allocation->mapped_by.erase(session);
+}
+
+void Pool::AddGap(Allocation& allocation, int64_t offset, int64_t size) {
+  if (size == 0) return;
+  allocation.gaps[offset] = size;
+  gaps_.insert({size, allocation.id, offset});
+}
+
+void Pool::RemoveGap(Allocation& allocation, int64_t offset) {
+  gaps_.erase({allocation.gaps.at(offset), allocation.id, offset});
+  allocation.gaps.erase(offset);
+}
+
+void Pool::SetIdle(Allocation& allocation, absl::Time since) {
+  idle_.erase({allocation.idle_since, allocation.id});
+  allocation.idle_since = since;
+  idle_.insert({since, allocation.id});
+}
+
+}  // namespace bufsrv::server

@@ -1,0 +1,87 @@
+// The books of one device's memory. No locks, no clock and no driver calls.
+#ifndef BUFSRV_SERVER_MEMORY_POOL_H_
+#define BUFSRV_SERVER_MEMORY_POOL_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/time/time.h"
+#include "common/core/bundle_table.h"
+#include "common/memory/memory.h"
+
+namespace bufsrv::server {
+
+// The driver shares whole 2 MiB pages, so a smaller allocation would expose its neighbours.
+inline constexpr int64_t kAllocationUnit = 2 << 20;
+// Buffers up to this size share slabs of one unit. A larger one has an allocation to itself.
+inline constexpr int64_t kMaxSlabTenant = kAllocationUnit / 2;
+
+struct Allocation {
+  // These never change.
+  uint64_t id;
+  int64_t size;
+  std::unique_ptr<Region> region;
+  // It has one tenant in its life, since after a restart nobody knows who still uses it.
+  bool durable = false;
+
+  // The rest is guarded by whatever guards the pool.
+  int64_t tenants = 0;
+  int64_t retired_bytes = 0;                    // if there are any, it takes no new tenant
+  absl::btree_map<int64_t, int64_t> gaps = {};  // of a slab in use: offset to size
+  absl::Time idle_since = {};
+  absl::flat_hash_set<uint64_t> mapped_by = {};  // sessions
+};
+
+struct Extent {
+  Allocation* allocation = nullptr;
+  int64_t offset = 0;
+  int64_t size = 0;
+};
+
+// Sizes are multiples of kBufferAlignment.
+class Pool {
+ public:
+  // A buffer takes an idle allocation that is at most 1/8 too large, or too large by no more than
+  // both its own size and `cheap_bytes`.
+  explicit Pool(int64_t cheap_bytes) : cheap_bytes_(cheap_bytes) {}
+
+  static int64_t AllocationSizeFor(int64_t size);
+
+  std::optional<Extent> Take(int64_t size);
+  // Adds a new allocation, with a first tenant.
+  Extent Add(std::unique_ptr<Allocation> allocation, int64_t size);
+  // A retired extent is never taken again.
+  void Return(const Extent& extent, bool retire, absl::Time now);
+
+  // Removes the allocations that have had no tenant since `time`.
+  std::vector<std::unique_ptr<Allocation>> RemoveIdleSince(absl::Time time);
+  // The earliest time for which that would remove any; infinite if none is idle.
+  absl::Time OldestIdle() const;
+
+  void ForgetSession(uint64_t session);
+
+ private:
+  int64_t LargestFit(int64_t size) const;
+  Extent MoveIn(Allocation& allocation, int64_t size);
+  void AddGap(Allocation& allocation, int64_t offset, int64_t size);
+  void RemoveGap(Allocation& allocation, int64_t offset);
+  void SetIdle(Allocation& allocation, absl::Time since);
+
+  const int64_t cheap_bytes_;
+  absl::flat_hash_map<uint64_t, std::unique_ptr<Allocation>> allocations_;
+  absl::btree_set<std::tuple<int64_t, uint64_t, int64_t>> gaps_;  // size, allocation, offset
+  absl::btree_set<std::pair<int64_t, uint64_t>> reusable_;        // size, allocation
+  absl::btree_set<std::pair<absl::Time, uint64_t>> idle_;         // since, allocation
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_MEMORY_POOL_H_

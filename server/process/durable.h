@@ -1,0 +1,18 @@
+// Translates between the catalog's durable entries and the keeper's records.
+#ifndef BUFSRV_SERVER_PROCESS_DURABLE_H_
+#define BUFSRV_SERVER_PROCESS_DURABLE_H_
+
+#include "server/process/keeper_socket.h"
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+
+// A Catalog::Journal.
+absl::Status TellKeeper(KeeperLink& link, const std::string& name, const Entry* entry);
+
+// Fills a new store. A name whose GPU has gone is logged and forgotten.
+absl::Status RestoreNames(KeptNames names, Store& store, KeeperLink& link);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_PROCESS_DURABLE_H_

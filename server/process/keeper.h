@@ -1,0 +1,53 @@
+// The process that `bufsrv serve` starts as. It forks the serving process, and forks it again when
+// it dies. It has no thread and never touches CUDA, so a fork is safe, and brings the durable names
+// along.
+#ifndef BUFSRV_SERVER_PROCESS_KEEPER_H_
+#define BUFSRV_SERVER_PROCESS_KEEPER_H_
+
+#include <array>
+#include <functional>
+
+#include "absl/time/time.h"
+#include "common/wire/address.h"
+#include "server/process/keeper_socket.h"
+
+namespace bufsrv::server {
+
+class Keeper {
+ public:
+  struct Options {
+    const Address& address;
+    int signals;                   // a signalfd: time to stop
+    int lifeline;                  // its end means the same; may be -1
+    std::array<int, 2> listeners;  // where clients wait during a restart
+    // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
+    std::function<absl::Status(KeeperLink&, KeptNames)> serve;
+    // Runs when the first child is ready.
+    std::function<absl::Status()> on_ready;
+  };
+
+  explicit Keeper(Options options) : options_(std::move(options)) {}
+
+  // Returns when the daemon has stopped, or if the first child does not start.
+  absl::Status Run();
+
+ private:
+  // Returns once the child has gone. It was `ready` if it ever served.
+  absl::Status RunChild(bool& ready);
+  [[noreturn]] void BeChild(pid_t keeper, Fd socket);
+  // Takes the child's notes until it ends. Returns why it could not start, if it says so.
+  absl::Status Attend(const KeeperLink& link, pid_t child, bool& ready);
+  bool Keep(keeper::Record record, Fd descriptor);
+  // Waits for `fd`, which may be -1, and for a reason to stop. Returns whether `fd` is readable.
+  bool Await(int fd, absl::Duration limit);
+  void WritePid(pid_t child) const;
+
+  const Options options_;
+  KeptNames names_;
+  bool started_ = false;
+  bool stopping_ = false;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_PROCESS_KEEPER_H_

@@ -1,0 +1,43 @@
+#ifndef BUFSRV_SERVER_PROCESS_KEEPER_SOCKET_H_
+#define BUFSRV_SERVER_PROCESS_KEEPER_SOCKET_H_
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/util/fd.h"
+#include "keeper/keeper.pb.h"
+
+namespace bufsrv::server {
+
+// What the keeper has of a durable name.
+struct Kept {
+  keeper::Record record;
+  Fd descriptor;  // invalid if the buffer has no bytes
+};
+using KeptNames = std::map<std::string, Kept>;
+
+// One end of the stream socket between the serving process and its keeper. Every call blocks.
+class KeeperLink {
+ public:
+  explicit KeeperLink(Fd socket) : socket_(std::move(socket)) {}
+
+  int fd() const { return socket_.get(); }
+
+  // For the serving process. Returns when the keeper has taken the note. Thread-safe.
+  absl::Status Tell(const keeper::Note& note, int descriptor = -1);
+
+  // For the keeper, which answers each note. False once the other end has closed; a note that was
+  // cut short is dropped.
+  bool Listen(keeper::Note& note, Fd& descriptor) const;
+  void Answer(bool taken) const;
+
+ private:
+  const Fd socket_;
+  absl::Mutex mutex_;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_PROCESS_KEEPER_SOCKET_H_

@@ -1,0 +1,83 @@
+#include "server/process/runtime_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "absl/time/clock.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
+
+namespace bufsrv::server {
+
+absl::Status CheckFolder(const Address& address) {
+  const std::string quoted = QuotePath(address.folder());
+  struct stat facts = {};
+  if (lstat(address.folder().c_str(), &facts) != 0) return SystemError(errno, quoted);
+  if (!S_ISDIR(facts.st_mode)) {
+    return Invalid(quoted, S_ISLNK(facts.st_mode) ? " is a symbolic link" : " is a file",
+                   "; the address must be a folder");
+  }
+  // Whoever can write there can put sockets of their own in place of ours.
+  if (facts.st_uid != geteuid() || (facts.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        quoted,
+        " is another user's, or others can write to it; use a folder of your own, with mode 700"));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Fd> ClaimFolder(const Address& address) {
+  const std::string& folder = address.folder();
+  const std::string quoted = QuotePath(folder);
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(folder).parent_path(), ignored);
+  if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
+    return SystemError(errno, "making the folder " + quoted);
+  }
+  RETURN_IF_ERROR(CheckFolder(address));
+  Fd lock(open(address.lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW,
+               S_IRUSR | S_IWUSR));
+  if (!lock.valid() || flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return SystemError(errno, "locking " + quoted);
+    return Unavailable("a daemon is already running at ", quoted, "; `bufsrv stop` ends it");
+  }
+  RemoveSockets(address);
+  return lock;
+}
+
+absl::Status OpenToGroup(const Address& address, gid_t group) {
+  const std::pair<std::string, mode_t> modes[] = {{address.session_socket(), 0660},
+                                                  {address.grpc_socket(), 0660},
+                                                  {address.lock_file(), 0640},
+                                                  {address.folder(), 0750}};
+  for (const auto& [path, mode] : modes) {
+    if (chown(path.c_str(), -1, group) != 0 || chmod(path.c_str(), mode) != 0) {
+      return SystemError(errno, absl::StrCat("opening the folder to gid ", group,
+                                             ", which the daemon's user must be in"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void RemoveSockets(const Address& address) {
+  for (const std::string& path : {address.session_socket(), address.grpc_socket()}) {
+    std::error_code ignored;
+    if (std::filesystem::is_socket(path, ignored)) unlink(path.c_str());
+  }
+}
+
+bool AwaitUnclaimed(const Address& address, absl::Duration timeout) {
+  const Fd lock(open(address.lock_file().c_str(), O_RDONLY | O_CLOEXEC));
+  const absl::Time deadline = absl::Now() + timeout;
+  while (lock.valid() && flock(lock.get(), LOCK_SH | LOCK_NB) != 0) {
+    if (absl::Now() > deadline) return false;
+    absl::SleepFor(absl::Milliseconds(5));
+  }
+  return true;
+}
+
+}  // namespace bufsrv::server

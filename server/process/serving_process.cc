@@ -1,0 +1,137 @@
+#include "server/process/serving_process.h"
+
+#include <fcntl.h>
+#include <grpc/grpc.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/server_posix.h>
+#include <poll.h>
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+
+#include "absl/strings/ascii.h"
+#include "absl/time/clock.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+#include "server/process/durable.h"
+#include "server/process/runtime_folder.h"
+#include "server/rpc/get_calls.h"
+#include "server/rpc/grpc_handlers.h"
+#include "server/rpc/health.h"
+#include "server/rpc/listener.h"
+#include "server/rpc/metrics.h"
+#include "server/rpc/session_handlers.h"
+
+namespace bufsrv::server {
+namespace {
+
+// Lets clients in, and returns why the daemon should stop.
+const char* AcceptUntilStop(std::array<Door, 2>& doors, const Fd& signals, absl::Duration idle_exit,
+                            Store& store) {
+  std::array<pollfd, 3> fds = {
+      {{doors[0].fd(), POLLIN, 0}, {doors[1].fd(), POLLIN, 0}, {signals.get(), POLLIN, 0}}};
+  const absl::Duration period = std::clamp(idle_exit / 10, absl::Milliseconds(1), absl::Hours(24));
+  absl::Time busy_at = absl::Now();
+  for (uint64_t newest = 0;;) {
+    poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(period)));
+    if (fds.back().revents != 0) return "asked to";
+    for (size_t index = 0; index < doors.size(); ++index) {
+      if (fds[index].revents != 0) doors[index].Accept();
+    }
+    const uint64_t before = std::exchange(newest, store.holds().newest_session());
+    if (before != newest || store.holds().session_count() > 0 || !store.allocator().empty()) {
+      busy_at = absl::Now();
+    }
+    if (absl::Now() - busy_at >= idle_exit) return "idle";
+  }
+}
+
+// The flags that name GPUs are checked here, since the keeper must not start the driver.
+absl::Status ResolveGpus(ServeOptions& options) {
+  for (const Quota* quota : {&options.store.memory.limit, &options.store.memory.client_limit}) {
+    if (quota->last_gpu() >= 0) {
+      RETURN_IF_ERROR(Annotate("a limit", gpu::CheckIndex(quota->last_gpu())));
+    }
+  }
+  if (!options.devices) return absl::OkStatus();
+  std::set<int>& gpus = options.store.gpus.emplace();
+  for (const std::string& name : *options.devices) {
+    const bool is_index = !name.empty() && absl::ascii_isdigit(name.front());
+    ASSIGN_OR_RETURN(
+        const Device device,
+        Annotate("--devices", name.starts_with("GPU-")
+                                  ? DeviceFromWire(name)
+                                  : Device::Parse(absl::StrCat(is_index ? "cuda:" : "", name))));
+    if (device.is_gpu()) gpus.insert(device.index());
+  }
+  return absl::OkStatus();
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // A paused client is not dead, so nothing may depend on its answering a ping.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  // Enough that a steady stream of requests starts no threads.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
+}
+
+}  // namespace
+
+absl::Status RunServingProcess(const Address& address, ServeOptions options, Inheritance given) {
+  RETURN_IF_ERROR(ResolveGpus(options));
+  const Fd counter(open(address.lock_file().c_str(), O_RDWR | O_CLOEXEC));
+  options.store.counter_file = counter.get();
+  options.store.journal = std::bind_front(TellKeeper, std::ref(given.link));
+  options.store.on_gpu_failure = [](const absl::Status& status) {
+    spdlog::critical("exiting, because a CUDA context has failed: {}", status.ToString());
+    _exit(1);
+  };
+  Store store(options.store);
+  RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.link));
+  SessionServer sessions(store);
+  Service service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
+  RETURN_IF_ERROR(sessions.Start());
+  std::shared_ptr<void> metrics;
+  if (options.metrics_port) {
+    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics_port, store, service));
+  }
+
+  // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
+  grpc_init();
+  HealthService health;
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  builder.RegisterService(&service).RegisterService(&health);
+  std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server == nullptr) return Unavailable("gRPC did not start");
+  const GetCalls gets(service, std::move(queue), store);
+
+  const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
+    if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
+  };
+  std::array<Door, 2> doors = {Door(std::move(given.requests), options.group, greet_grpc),
+                               Door(std::move(given.sessions), options.group,
+                                    std::bind_front(&SessionServer::Greet, &sessions))};
+  keeper::Note note;
+  note.set_ready(true);
+  absl::Status status = given.link.Tell(note);
+  if (status.ok()) {
+    spdlog::info("bufsrv {} serves {} as pid {}", BUFSRV_VERSION, Printable(address.folder()),
+                 getpid());
+    spdlog::info("stopping: {}", AcceptUntilStop(doors, given.signals, options.idle_exit, store));
+    note.set_stopping(true);
+    status = given.link.Tell(note);
+    RemoveSockets(address);
+  }
+  // Long enough for replies that are on their way. Then every waiting call is cancelled.
+  server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(50)));
+  return status;
+}
+
+}  // namespace bufsrv::server

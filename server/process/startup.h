@@ -1,0 +1,26 @@
+// `bufsrv serve`: claims the folder, and sets the daemon's processes up.
+#ifndef BUFSRV_SERVER_PROCESS_STARTUP_H_
+#define BUFSRV_SERVER_PROCESS_STARTUP_H_
+
+#include "common/wire/address.h"
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+
+struct ServeOptions {
+  Store::Options store;
+  absl::Duration idle_exit = absl::InfiniteDuration();
+  std::optional<std::vector<std::string>> devices;  // as --devices lists them
+  std::optional<gid_t> group;
+  std::optional<int> metrics_port;
+  std::string log_level = "info";
+  bool detach = false;
+  bool supervised = false;
+};
+
+// Returns when the daemon has stopped. Call it before the process starts any thread.
+absl::Status Serve(const Address& address, const ServeOptions& options);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_PROCESS_STARTUP_H_

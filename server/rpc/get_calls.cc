@@ -1,0 +1,176 @@
+#include "server/rpc/get_calls.h"
+
+#include <grpcpp/alarm.h>
+
+#include "absl/time/clock.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+#include "common/wire/rpc.h"
+#include "server/rpc/messages.h"
+
+namespace bufsrv::server {
+
+// Deletes itself after its last event.
+class GetCalls::Call {
+ public:
+  // A tag of the completion queue.
+  struct Event {
+    Call* call;
+    void (Call::*handle)(bool ok);
+  };
+
+  static void Await(GetCalls& owner, bool is_hold) { (new Call(owner, is_hold))->Listen(); }
+
+  static void Dispatch(const Event& event, bool ok) {
+    Call* const call = event.call;
+    (call->*event.handle)(ok);
+    if (--call->pending_ == 0) {
+      --call->owner_.calls_;
+      delete call;
+    }
+  }
+
+ private:
+  Call(GetCalls& owner, bool is_hold) : owner_(owner), store_(owner.store_), is_hold_(is_hold) {}
+
+  void* Expect(Event& event) {
+    ++pending_;
+    return &event;
+  }
+
+  void Listen() {
+    ++owner_.calls_;
+    context_.AsyncNotifyWhenDone(&done_);  // comes only if the call starts
+    grpc::ServerCompletionQueue* queue = owner_.queue_.get();
+    if (is_hold_) {
+      owner_.service_.RequestHold(&context_, &request_, &stream_, queue, queue, Expect(started_));
+    } else {
+      owner_.service_.RequestGet(&context_, &request_, &reply_, queue, queue, Expect(started_));
+    }
+  }
+
+  void OnStarted(bool ok) {
+    if (!ok) return;
+    Expect(done_);
+    if (const absl::Status status = Look(); !status.ok()) Fail(status);
+    Await(owner_, is_hold_);
+  }
+
+  absl::Status Look() {
+    if (is_hold_ && request_.has_holder()) return Invalid("Hold takes no holder");
+    ASSIGN_OR_RETURN(timeout_, TimeoutFromWire(request_.timeout_seconds()));
+    const absl::StatusOr<EntryPtr> entry = store_.catalog().Find(request_.name());
+    if (entry.ok() && (*entry)->version > request_.newer_than()) return Answer(**entry);
+    if (absl::IsInvalidArgument(entry.status())) return entry.status();
+    if (timeout_ == absl::ZeroDuration()) return entry.ok() ? TimedOut() : entry.status();
+
+    // Whatever ends the wait cancels the alarm, so that the rest happens on our thread.
+    constexpr absl::Duration kLongest = absl::Hours(24 * 365 * 50);
+    alarm_.emplace().Set(owner_.queue_.get(),
+                         absl::ToChronoTime(absl::Now() + std::min(timeout_, kLongest)),
+                         Expect(woken_));
+    watch_ = store_.catalog().Watch(request_.name(), request_.newer_than(), [this](EntryPtr found) {
+      found_ = std::move(found);
+      Wake();
+    });
+    return absl::OkStatus();
+  }
+
+  void Wake() {
+    if (alarm_) alarm_->Cancel();
+  }
+
+  void OnWoken(bool /*ok*/) {
+    store_.catalog().Unwatch(watch_);
+    const EntryPtr found = std::move(found_);
+    if (ended_) return;
+    if (const absl::Status status = found ? Answer(*found) : TimedOut(); !status.ok()) Fail(status);
+  }
+
+  absl::Status TimedOut() const {
+    const std::string version = request_.newer_than() > 0
+                                    ? absl::StrCat(" with a version above ", request_.newer_than())
+                                    : "";
+    return absl::DeadlineExceededError(
+        absl::StrCat("nothing named ", Quote(request_.name()), version, " was published within ",
+                     absl::FormatDuration(timeout_), "; wait longer, or check the publisher"));
+  }
+
+  absl::Status Answer(const Entry& entry) {
+    // A Hold is a session of its own. Nothing tells us that the caller's kernels have ended, so it
+    // ends as a death does.
+    if (is_hold_) {
+      ASSIGN_OR_RETURN(own_session_, store_.holds().OpenSession(request_.pid()));
+    }
+    const Holder holder = is_hold_ ? Holder{own_session_, 0} : ReadHolder(request_.holder());
+    RETURN_IF_ERROR(store_.holds().Grant(holder, entry.view.block));
+    v1::Buffer buffer;
+    Describe(entry, buffer);
+    if (is_hold_) {
+      stream_.Write(buffer, Expect(sent_));
+    } else {
+      reply_.Finish(buffer, grpc::Status::OK, Expect(sent_));
+    }
+    return absl::OkStatus();
+  }
+
+  void Fail(const absl::Status& status) {
+    if (is_hold_) {
+      stream_.Finish(ToGrpc(status), Expect(sent_));
+    } else {
+      reply_.FinishWithError(ToGrpc(status), Expect(sent_));
+    }
+  }
+
+  void OnSent(bool /*ok*/) {}
+
+  void OnDone(bool /*ok*/) {
+    ended_ = true;
+    Wake();
+    if (is_hold_) store_.holds().EndSession(own_session_);
+  }
+
+  GetCalls& owner_;
+  Store& store_;
+  const bool is_hold_;
+  Event started_ = {this, &Call::OnStarted};
+  Event woken_ = {this, &Call::OnWoken};
+  Event sent_ = {this, &Call::OnSent};
+  Event done_ = {this, &Call::OnDone};
+  int pending_ = 0;
+  bool ended_ = false;
+
+  grpc::ServerContext context_;
+  v1::GetRequest request_;
+  grpc::ServerAsyncResponseWriter<v1::Buffer> reply_{&context_};
+  grpc::ServerAsyncWriter<v1::Buffer> stream_{&context_};
+
+  absl::Duration timeout_;
+  std::optional<grpc::Alarm> alarm_;
+  Catalog::WatchId watch_;
+  EntryPtr found_;  // set by the publisher's thread, under the catalog's lock
+  uint64_t own_session_ = 0;
+};
+
+GetCalls::GetCalls(AsyncGets& service, std::unique_ptr<grpc::ServerCompletionQueue> queue,
+                   Store& store)
+    : service_(service), queue_(std::move(queue)), store_(store), thread_([this] { Run(); }) {}
+
+GetCalls::~GetCalls() {
+  thread_.join();
+  queue_->Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue_->Next(&tag, &ok);) {
+  }
+}
+
+void GetCalls::Run() {
+  Call::Await(*this, /*is_hold=*/false);
+  Call::Await(*this, /*is_hold=*/true);
+  void* tag = nullptr;
+  for (bool ok = false; calls_ > 0 && queue_->Next(&tag, &ok);) {
+    Call::Dispatch(*static_cast<Call::Event*>(tag), ok);
+  }
+}
+
+}  // namespace bufsrv::server

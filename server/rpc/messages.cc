@@ -1,0 +1,194 @@
+#include "server/rpc/messages.h"
+
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+
+namespace bufsrv::server {
+namespace {
+
+void Describe(const RingFacts& ring, v1::Ring& out) {
+  out.set_page(ring.page);
+  out.set_slots(ring.slots);
+  out.set_board(ring.board);
+}
+
+void Describe(const WriterFacts& writer, v1::Writer& out) {
+  out.set_id(writer.id);
+  out.set_pid(writer.pid);
+  if (writer.end) {
+    out.set_state(writer.end == Parting::kLost ? v1::Writer::STATE_LOST : v1::Writer::STATE_CLOSED);
+  }
+  out.set_epoch(writer.epoch);
+  if (writer.ring) Describe(*writer.ring, *out.mutable_ring());
+  out.set_slot_bytes(writer.slot_bytes);
+  out.set_sent(writer.sent);
+}
+
+}  // namespace
+
+absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source) {
+  if (source.buffer_case() == v1::Source::BUFFER_NOT_SET) {
+    return Invalid("a source needs a name or an id");
+  }
+  Source read = {source.id()};
+  if (source.has_name()) read.buffer = source.name();
+  if (source.has_layout()) {
+    ASSIGN_OR_RETURN(read.layout, FromWire(source.layout()));
+  }
+  return store.Resolve(read);
+}
+
+absl::StatusOr<View> ReadOperand(Store& store, const v1::Source& source) {
+  ASSIGN_OR_RETURN(View view, ReadSource(store, source));
+  if (view.is_bundle) {
+    return Invalid(source.has_name() ? Quote(source.name()) : "the source",
+                   " is a bundle; get it, and pass one of its arrays");
+  }
+  RETURN_IF_ERROR(store.Reach(view));
+  return view;
+}
+
+absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape) {
+  ASSIGN_OR_RETURN(const DType parsed, ParseDType(dtype));
+  return Layout::Contiguous(parsed, shape);
+}
+
+absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first) {
+  Target target = {
+      .traits = {.durable = request.durable(), .maker = request.holder().session_id()}};
+  if (!request.dtype().empty()) {
+    ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
+  }
+  const bool falls_back = request.device().empty() && !first.block->device.is_gpu();
+  if (const std::string& device = falls_back ? request.fallback_device() : request.device();
+      !device.empty()) {
+    ASSIGN_OR_RETURN(target.device, DeviceFromWire(device));
+  }
+  return target;
+}
+
+absl::Status CheckRingFormat(uint32_t format) {
+  if (format == ring::kFormat) return absl::OkStatus();
+  return Unavailable("the client's channels have the format ", format, " and the daemon's have ",
+                     ring::kFormat, "; upgrade the daemon");
+}
+
+absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
+  RETURN_IF_ERROR(CheckRingFormat(request.format()));
+  ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
+  ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
+  return WriterRequest{.holder = ReadHolder(request.holder()),
+                       .name = request.name(),
+                       .slot_bytes = request.slot_bytes(),
+                       .slots = request.slots(),
+                       .mode = mode,
+                       .device = device,
+                       .reset = request.reset()};
+}
+
+std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }
+
+void Describe(const View& view, v1::Buffer& out) {
+  const Block& block = *view.block;
+  out.set_id(block.id);
+  out.set_device(NameOf(block.device));
+  ToWire(view.layout, *out.mutable_layout());
+  if (view.is_bundle) out.set_arrays(block.contents.load()->entries().size());
+  out.set_durable(block.traits.durable);
+  if (const Allocation* allocation = block.extent.allocation) {
+    out.mutable_allocation()->set_id(allocation->id);
+    out.mutable_allocation()->set_size(allocation->size);
+    out.mutable_allocation()->set_ipc_handle(allocation->region->ipc_handle());
+    out.set_allocation_offset(block.extent.offset);
+  }
+}
+
+void Describe(const Entry& entry, v1::Buffer& out) {
+  Describe(entry.view, out);
+  out.set_name(entry.name);
+  out.set_version(entry.version);
+  ToWire(entry.metadata, *out.mutable_metadata());
+}
+
+void Describe(const Entry& entry, v1::ListResponse::Entry& out) {
+  const Block& block = *entry.view.block;
+  out.set_name(entry.name);
+  ToWire(entry.view.layout, *out.mutable_layout());
+  out.set_device(NameOf(block.device));
+  out.set_version(entry.version);
+  if (entry.view.is_bundle) out.set_arrays(block.contents.load()->entries().size());
+  out.set_durable(block.traits.durable);
+}
+
+void Describe(const Attachment& attachment, v1::Endpoint& out) {
+  out.set_mode(ToWire(attachment.mode));
+  out.set_device(NameOf(attachment.device));
+  out.set_page(attachment.page);
+  out.set_board(attachment.board);
+  if (const auto* ring = std::get_if<RingFacts>(&attachment.role)) {
+    Describe(*ring, *out.mutable_ring());
+  } else {
+    out.set_seat(std::get<int>(attachment.role));
+  }
+}
+
+void Describe(const Survey& survey, v1::SurveyResponse& out) {
+  out.set_version(survey.version);
+  out.set_epoch(survey.epoch);
+  for (const WriterFacts& writer : survey.writers) Describe(writer, *out.add_writers());
+}
+
+void Describe(const ChannelFacts& channel, v1::Channel& out) {
+  out.set_name(channel.name);
+  out.set_mode(ToWire(channel.mode));
+  out.set_device(NameOf(channel.device));
+  out.set_bytes(channel.bytes);
+  out.set_depth(channel.depth);
+  out.set_frames(channel.frames);
+  for (const WriterFacts& writer : channel.writers) Describe(writer, *out.add_writers());
+  for (const ReaderFacts& reader : channel.readers) {
+    v1::Channel::Reader& described = *out.add_readers();
+    described.set_pid(reader.pid);
+    described.set_lag(reader.lag);
+    described.set_held(reader.held);
+    described.set_closed(reader.closed);
+  }
+}
+
+void Describe(Store& store, size_t largest, v1::StatsResponse& out) {
+  absl::flat_hash_map<int, absl::flat_hash_set<uint64_t>> sessions;
+  store.holds().ForEach([&](uint64_t session, int /*pid*/, const Block& block) {
+    sessions[block.device.index()].insert(session);
+  });
+  for (const Device device : store.devices()) {
+    const Usage usage = store.allocator().UsageOf(device);
+    v1::StatsResponse::Device& described = *out.add_devices();
+    described.set_device(NameOf(device));
+    described.set_buffers(usage.buffers);
+    described.set_clients(std::ssize(sessions[device.index()]));
+    described.set_used_bytes(usage.used_bytes);
+    described.set_retired_bytes(usage.retired_bytes);
+    described.set_reserved_bytes(usage.reserved_bytes);
+    described.set_limit_bytes(usage.limit_bytes);
+  }
+  out.set_clients(store.holds().session_count());
+  out.set_names(store.catalog().size());
+  out.set_references(store.tickets().size());
+  out.set_pid(getpid());
+  out.set_version(BUFSRV_VERSION);
+  out.set_uptime_seconds(absl::ToDoubleSeconds(absl::Now() - store.started()));
+  if (largest == 0) return;
+  for (const EntryPtr& entry : store.catalog().Largest(largest, std::nullopt)) {
+    Describe(*entry, *out.add_largest_names());
+  }
+  for (const Holding& holding : store.holds().ByProcess()) {
+    if (largest-- == 0) break;
+    v1::StatsResponse::Process& process = *out.add_largest_processes();
+    process.set_pid(holding.pid);
+    process.set_device(NameOf(holding.device));
+    process.set_buffers(holding.buffers);
+    process.set_bytes(holding.bytes);
+  }
+}
+
+}  // namespace bufsrv::server

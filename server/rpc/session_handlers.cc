@@ -1,0 +1,214 @@
+#include "server/rpc/session_handlers.h"
+
+#include <poll.h>
+#include <spdlog/spdlog.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+#include <cerrno>
+#include <random>
+
+#include "common/util/status.h"
+#include "common/wire/trust.h"
+#include "server/rpc/messages.h"
+#include "server/rpc/shortcuts.h"
+
+namespace bufsrv::server {
+namespace {
+
+uint64_t RandomId() {
+  std::random_device random;
+  return uint64_t{random()} << 32 | random();
+}
+
+v1::SessionMessage ReplyTo(uint64_t hold) {
+  v1::SessionMessage message;
+  message.mutable_reply()->set_hold_id(hold);
+  return message;
+}
+
+Parting ReadParting(const v1::SessionMessage::Detach& detach) {
+  if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return Parting::kClosed;
+  const bool withdrawn = detach.reason() == v1::SessionMessage::Detach::REASON_WITHDRAWN;
+  return withdrawn ? Parting::kWithdrawn : Parting::kLost;
+}
+
+}  // namespace
+
+SessionServer::SessionServer(Store& store)
+    : store_(store),
+      daemon_id_(RandomId()),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      stop_(eventfd(0, EFD_CLOEXEC)) {
+  store_.allocator().SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
+    v1::SessionMessage message;
+    message.mutable_unmap()->set_allocation_id(allocation);
+    message.mutable_unmap()->set_urgent(urgent);
+    Send(session, message);
+  });
+}
+
+SessionServer::~SessionServer() {
+  store_.allocator().SetNotify(nullptr);
+  eventfd_write(stop_.get(), 1);
+  if (thread_.joinable()) thread_.join();
+}
+
+absl::Status SessionServer::Start() {
+  if (!stop_.valid() || !epoll_.valid()) return SystemError(errno, "epoll");
+  thread_ = std::thread([this] { Run(); });
+  return absl::OkStatus();
+}
+
+void SessionServer::Run() {
+  std::array<pollfd, 2> fds = {{{epoll_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
+  while (fds[1].revents == 0) {
+    if (poll(fds.data(), fds.size(), -1) > 0) CatchUp();
+  }
+}
+
+void SessionServer::CatchUp() {
+  absl::MutexLock lock(&mutex_);
+  std::array<epoll_event, 64> events;
+  sockets_mutex_.Lock();
+  const size_t count = sockets_.size();
+  sockets_mutex_.Unlock();
+  // epoll takes the ready sockets in turn, so this many rounds reach them all.
+  for (size_t rounds = count / events.size() + 1; rounds > 0; --rounds) {
+    const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+    for (int i = 0; i < ready; ++i) {
+      const uint64_t session = events[i].data.u64;
+      const std::shared_ptr<SessionSocket> socket = SocketOf(session);
+      if ((events[i].events & EPOLLOUT) != 0) {
+        // In this order, so that a message which another thread queues meanwhile is not stranded.
+        Poll(EPOLL_CTL_MOD, socket->fd(), session, false);
+        if (!socket->Flush()) Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
+      }
+      if (Serve(session, *socket)) continue;
+      const size_t held = store_.holds().EndSession(session);
+      spdlog::log(held > 0 ? spdlog::level::info : spdlog::level::debug,
+                  "pid {} ended while it held {} buffers", PeerOf(socket->fd()).pid, held);
+      store_.channels().EndSession(session);
+      Poll(EPOLL_CTL_DEL, socket->fd(), session, false);
+      absl::MutexLock sockets_lock(&sockets_mutex_);
+      sockets_.erase(session);
+    }
+    if (ready < static_cast<int>(events.size())) break;
+  }
+}
+
+void SessionServer::Greet(Fd fd, const absl::Status& allowed) {
+  const auto socket = std::make_shared<SessionSocket>(std::move(fd));
+  const ucred peer = PeerOf(socket->fd());
+  CatchUp();  // so that clients who have left do not count against the limit
+  absl::MutexLock lock(&mutex_);
+  // A command connects only to see who we are, and must not show up as a client.
+  if (pollfd closed = {socket->fd(), POLLRDHUP, 0}; poll(&closed, 1, 0) > 0) return;
+  const absl::StatusOr<uint64_t> session =
+      allowed.ok() ? store_.holds().OpenSession(peer.pid) : allowed;
+  v1::SessionMessage message;
+  if (!session.ok()) {
+    message.set_refused(std::string(session.status().message()));
+    message.set_at_limit(allowed.ok());
+    if (allowed.ok()) spdlog::warn("refused pid {}: {}", peer.pid, message.refused());
+    socket->Send(message);
+    return;
+  }
+  spdlog::debug("pid {} of uid {} has connected", peer.pid, peer.uid);
+  message.mutable_welcome()->set_session_id(*session);
+  message.mutable_welcome()->set_daemon_id(daemon_id_);
+  if (!Poll(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
+    store_.holds().EndSession(*session);
+    return;
+  }
+  sockets_mutex_.Lock();
+  sockets_.emplace(*session, socket);
+  sockets_mutex_.Unlock();
+  Send(*session, message);
+}
+
+bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {
+  // More than a socket holds, so that this catches up, but no client can keep us here.
+  constexpr int kMaxMessages = 4096;
+  v1::SessionMessage message;
+  for (int i = 0; i < kMaxMessages; ++i) {
+    Fd descriptor;
+    const absl::StatusOr<bool> received = socket.Receive(message, descriptor);
+    if (!received.value_or(false)) return received.ok();
+    Handle(session, message, std::move(descriptor));
+  }
+  return true;
+}
+
+void SessionServer::Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+  using Kind = v1::SessionMessage;
+  Channels& channels = store_.channels();
+  switch (message.kind_case()) {
+    case Kind::kRelease:
+      store_.holds().Release({session, message.release()});
+      return channels.Release({session, message.release()});
+    case Kind::kUnmapped:
+      return store_.allocator().NoteUnmapped(message.unmapped(), session);
+    case Kind::kMap:
+      return Send(session, ReplyTo(message.map()),
+                  store_.holds().DescriptorOf({session, message.map()}));
+    case Kind::kGet:
+    case Kind::kAllocate:
+    case Kind::kOpen:
+    case Kind::kPublish:
+      return Send(session, TakeShortcut(store_, session, message));
+    case Kind::kBoard:
+      return channels.SetBoard(session, std::move(descriptor));
+    case Kind::kPage:
+      return Send(session, ReplyTo(message.page().hold_id()),
+                  channels.DescriptorOf(message.page().page()));
+    case Kind::kOpenReader:
+      return OpenReader(session, message.open_reader());
+    case Kind::kDetach:
+      return channels.Detach({session, message.detach().hold_id()}, ReadParting(message.detach()));
+    case Kind::kProgress:
+      return channels.NoteProgress({session, message.progress().hold_id()},
+                                   message.progress().passed_writer());
+    default:
+      return;
+  }
+}
+
+void SessionServer::OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request) {
+  const auto answer = [this, session,
+                       hold = request.hold_id()](const absl::StatusOr<Attachment>& attachment) {
+    v1::SessionMessage message = ReplyTo(hold);
+    v1::SessionMessage::Reply& reply = *message.mutable_reply();
+    if (attachment.ok()) Describe(*attachment, *reply.mutable_endpoint());
+    reply.set_error_code(attachment.status().raw_code());
+    reply.set_error(std::string(attachment.status().message()));
+    Send(session, message);
+  };
+  if (const absl::Status status = CheckRingFormat(request.format()); !status.ok()) {
+    return answer(status);
+  }
+  store_.channels().OpenReader({session, request.hold_id()}, request.name(), request.wait(),
+                               answer);
+}
+
+std::shared_ptr<SessionSocket> SessionServer::SocketOf(uint64_t session) {
+  absl::MutexLock lock(&sockets_mutex_);
+  const auto found = sockets_.find(session);
+  return found != sockets_.end() ? found->second : nullptr;
+}
+
+void SessionServer::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+  const std::shared_ptr<SessionSocket> socket = SocketOf(session);
+  if (socket != nullptr && !socket->Send(message, std::move(descriptor))) {
+    Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
+  }
+}
+
+bool SessionServer::Poll(int operation, int fd, uint64_t key, bool writing) const {
+  epoll_event event = {.events = EPOLLIN | (writing ? uint32_t{EPOLLOUT} : 0),
+                       .data = {.u64 = key}};
+  return epoll_ctl(epoll_.get(), operation, fd, &event) == 0;
+}
+
+}  // namespace bufsrv::server

@@ -1,0 +1,52 @@
+// The daemon's end of every session socket.
+#ifndef BUFSRV_SERVER_RPC_SESSION_HANDLERS_H_
+#define BUFSRV_SERVER_RPC_SESSION_HANDLERS_H_
+
+#include <memory>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "common/wire/session_socket.h"
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+
+// Thread-safe.
+class SessionServer {
+ public:
+  explicit SessionServer(Store& store);
+  // Ends every session.
+  ~SessionServer();
+
+  absl::Status Start();
+  // A Door::Greet.
+  void Greet(Fd fd, const absl::Status& allowed);
+  // Handles every message that has been sent so far.
+  void CatchUp();
+
+ private:
+  void Run();
+  // False if the session has ended.
+  bool Serve(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor);
+  void OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request);
+  std::shared_ptr<SessionSocket> SocketOf(uint64_t session);
+  // Takes no lock that is held while the store runs, so the store may call it.
+  void Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor = Fd());
+  bool Poll(int operation, int fd, uint64_t key, bool writing) const;
+
+  Store& store_;
+  const uint64_t daemon_id_;
+  Fd epoll_;
+  Fd stop_;
+  absl::Mutex mutex_;
+  absl::Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
+  absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
+      ABSL_GUARDED_BY(sockets_mutex_);
+  std::thread thread_;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_RPC_SESSION_HANDLERS_H_

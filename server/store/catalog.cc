@@ -1,0 +1,185 @@
+#include "server/store/catalog.h"
+
+#include "common/util/status.h"
+
+namespace bufsrv::server {
+namespace {
+
+absl::Status NoSuchName(const std::string& name) {
+  return absl::NotFoundError(
+      absl::StrCat("nothing is named ", Quote(name), "; `bufsrv ls` shows the names"));
+}
+
+absl::Status IsChannel(const std::string& name) {
+  return Invalid(Quote(name), " is a channel; use a reader or a writer, or delete it first");
+}
+
+absl::Status IsBuffer(const std::string& name) {
+  return Invalid(Quote(name), " is a buffer and not a channel; use get, or delete it first");
+}
+
+}  // namespace
+
+bool Catalog::IsDurable(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = entries_.find(name);
+  return found != entries_.end() && found->second->view.block->traits.durable;
+}
+
+absl::Status Catalog::Record(const std::string& name, const Entry* entry) {
+  if (entry != nullptr && entry->view.block->traits.durable) return journal_(name, entry);
+  return IsDurable(name) ? journal_(name, nullptr) : absl::OkStatus();
+}
+
+void Catalog::Restore(Entry entry) {
+  const auto restored = std::make_shared<const Entry>(std::move(entry));
+  absl::MutexLock lock(&mutex_);
+  entries_[restored->name] = restored;
+}
+
+absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata,
+                                          std::string origin) {
+  absl::MutexLock changing(&changes_mutex_);
+  return Replace(name, std::move(view), std::move(metadata), std::move(origin));
+}
+
+EntryPtr Catalog::PublishAtOnce(const std::string& name, View view, Metadata metadata,
+                                std::string origin) {
+  if (view.block->traits.durable || !changes_mutex_.TryLock()) return nullptr;
+  EntryPtr entry;
+  if (!IsDurable(name)) {
+    entry =
+        Replace(name, std::move(view), std::move(metadata), std::move(origin)).value_or(nullptr);
+  }
+  changes_mutex_.Unlock();
+  return entry;
+}
+
+absl::StatusOr<EntryPtr> Catalog::Replace(const std::string& name, View view, Metadata metadata,
+                                          std::string origin) {
+  RETURN_IF_ERROR(CheckName(name));
+  RETURN_IF_ERROR(CheckMetadata(metadata));
+  if (origin.size() > 1 << 20) {
+    return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
+  }
+  {
+    absl::MutexLock lock(&mutex_);
+    if (channels_.contains(name)) return IsChannel(name);
+    RETURN_IF_ERROR(CheckRoomFor(name));
+  }
+  auto entry = std::make_shared<const Entry>(
+      Entry{std::move(view), name, counter_.Next(), std::move(metadata), std::move(origin)});
+  RETURN_IF_ERROR(Record(name, entry.get()));
+  EntryPtr old;  // A large bundle takes a while to destroy, so that comes after the lock.
+  absl::MutexLock lock(&mutex_);
+  old = std::exchange(entries_[name], entry);
+  for (auto watcher = watchers_.lower_bound({name, 0});
+       watcher != watchers_.end() && watcher->first.first == name;) {
+    const bool satisfied = entry->version > watcher->second.newer_than;
+    if (satisfied) watcher->second.ready(entry);
+    watcher = satisfied ? watchers_.erase(watcher) : std::next(watcher);
+  }
+  return entry;
+}
+
+absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
+  RETURN_IF_ERROR(CheckName(name));
+  absl::MutexLock lock(&mutex_);
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return channels_.contains(name) ? IsChannel(name) : NoSuchName(name);
+  return found->second;
+}
+
+absl::Status Catalog::Delete(const std::string& name) {
+  RETURN_IF_ERROR(CheckName(name));
+  absl::MutexLock changing(&changes_mutex_);
+  RETURN_IF_ERROR(Record(name, nullptr));
+  absl::MutexLock lock(&mutex_);
+  return entries_.erase(name) > 0 ? absl::OkStatus() : NoSuchName(name);
+}
+
+std::vector<EntryPtr> Catalog::List(const std::string& prefix, const std::string& after,
+                                    size_t limit) {
+  std::vector<EntryPtr> page;
+  absl::MutexLock lock(&mutex_);
+  for (auto entry = after < prefix ? entries_.lower_bound(prefix) : entries_.upper_bound(after);
+       entry != entries_.end() && entry->first.starts_with(prefix) && page.size() < limit;
+       ++entry) {
+    page.push_back(entry->second);
+  }
+  return page;
+}
+
+std::vector<EntryPtr> Catalog::Largest(size_t count, std::optional<Device> device) {
+  constexpr size_t kPageEntries = 4096;  // Others may have the lock in between.
+  std::multimap<int64_t, EntryPtr, std::greater<>> largest;
+  for (auto page = List("", "", kPageEntries); !page.empty();
+       page = List("", page.back()->name, kPageEntries)) {
+    for (const EntryPtr& entry : page) {
+      const int64_t bytes = entry->view.layout.nbytes();
+      const bool is_outdone =
+          largest.size() == count && (count == 0 || bytes <= largest.rbegin()->first);
+      if (is_outdone || device.value_or(entry->view.block->device) != entry->view.block->device) {
+        continue;
+      }
+      largest.emplace(bytes, entry);
+      if (largest.size() > count) largest.erase(std::prev(largest.end()));
+    }
+  }
+  std::vector<EntryPtr> entries;
+  entries.reserve(largest.size());
+  for (auto& [bytes, entry] : largest) entries.push_back(std::move(entry));
+  return entries;
+}
+
+int64_t Catalog::size() {
+  absl::MutexLock lock(&mutex_);
+  return std::ssize(entries_) + std::ssize(channels_);
+}
+
+absl::Status Catalog::CheckRoomFor(const std::string& name) const {
+  if (std::ssize(entries_) + std::ssize(channels_) < max_names_ || entries_.contains(name)) {
+    return absl::OkStatus();
+  }
+  return Invalid("there is no room for the name ", Quote(name), ": the limit is ", max_names_,
+                 " names (see --max-names); delete some");
+}
+
+absl::Status Catalog::CheckNoBuffer(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  return entries_.contains(name) ? IsBuffer(name) : absl::OkStatus();
+}
+
+absl::Status Catalog::ReserveForChannel(const std::string& name) {
+  absl::MutexLock changing(&changes_mutex_);
+  absl::MutexLock lock(&mutex_);
+  if (entries_.contains(name)) return IsBuffer(name);
+  RETURN_IF_ERROR(CheckRoomFor(name));
+  channels_.insert(name);
+  return absl::OkStatus();
+}
+
+void Catalog::Unreserve(const std::string& name) {
+  absl::MutexLock lock(&mutex_);
+  channels_.erase(name);
+}
+
+Catalog::WatchId Catalog::Watch(const std::string& name, uint64_t newer_than,
+                                std::function<void(EntryPtr)> ready) {
+  WatchId id = {name, counter_.Next()};
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = entries_.find(name);
+      found != entries_.end() && found->second->version > newer_than) {
+    ready(found->second);
+  } else {
+    watchers_.emplace(id, Watcher{newer_than, std::move(ready)});
+  }
+  return id;
+}
+
+void Catalog::Unwatch(const WatchId& id) {
+  absl::MutexLock lock(&mutex_);
+  watchers_.erase(id);
+}
+
+}  // namespace bufsrv::server
