@@ -1,8 +1,8 @@
 add_library(bufsrv_client STATIC
-  array.cc autostart.cc buffer.cc bundle.cc channel.cc client.cc fence.cc link.cc load.cc
-  process.cc progress.cc put.cc session.cc sharing.cc
+  buffer/array.cc session/autostart.cc buffer/buffer.cc buffer/bundle.cc channel/channel.cc client.cc runtime/fence.cc session/connection.cc buffer/load.cc
+  runtime/process.cc buffer/progress.cc buffer/put.cc session/session.cc buffer/sharing.cc
   channel/endpoint.cc channel/lease.cc channel/mapped_ring.cc channel/own_board.cc
-  channel/presence.cc channel/receiver.cc channel/sender.cc channel/warden.cc)
+  channel/attachment.cc channel/reader.cc channel/writer.cc channel/open_endpoints.cc)
 add_library(bufsrv::client ALIAS bufsrv_client)
 target_include_directories(bufsrv_client PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")

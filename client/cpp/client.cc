@@ -1,13 +1,13 @@
 #include "bufsrv/client.h"
 
 #include "absl/time/clock.h"
-#include "client/cpp/autostart.h"
-#include "client/cpp/channel/receiver.h"
-#include "client/cpp/channel/sender.h"
-#include "client/cpp/channel/warden.h"
-#include "client/cpp/load.h"
-#include "client/cpp/put.h"
-#include "client/cpp/sharing.h"
+#include "client/cpp/buffer/load.h"
+#include "client/cpp/buffer/put.h"
+#include "client/cpp/buffer/sharing.h"
+#include "client/cpp/channel/open_endpoints.h"
+#include "client/cpp/channel/reader.h"
+#include "client/cpp/channel/writer.h"
+#include "client/cpp/session/autostart.h"
 
 namespace bufsrv {
 namespace {

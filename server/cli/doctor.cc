@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_format.h"
 #include "bufsrv/client.h"
-#include "client/cpp/autostart.h"
-#include "client/cpp/process.h"
+#include "client/cpp/runtime/process.h"
+#include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
 #include "common/wire/messages.h"
 #include "server/cli/admin.h"

@@ -6,8 +6,8 @@
 #include <chrono>
 
 #include "absl/time/clock.h"
+#include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/own_board.h"
-#include "client/cpp/channel/warden.h"
 #include "common/util/trace.h"
 
 namespace bufsrv::internal {

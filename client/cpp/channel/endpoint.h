@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "client/cpp/channel/presence.h"
+#include "client/cpp/channel/attachment.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::internal {

@@ -1,6 +1,6 @@
 #include "client/cpp/channel/lease.h"
 
-#include "client/cpp/channel/warden.h"
+#include "client/cpp/channel/open_endpoints.h"
 #include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "client/cpp/channel/presence.h"
+#include "client/cpp/channel/attachment.h"
 #include "common/ring/description.h"
 #include "common/util/mutex.h"
 

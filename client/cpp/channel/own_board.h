@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "client/cpp/fence.h"
+#include "client/cpp/runtime/fence.h"
 #include "common/memory/cuda_driver.h"
 #include "common/memory/memory.h"
 #include "common/ring/gate.h"

@@ -4,7 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
-#include "client/cpp/fence.h"
+#include "client/cpp/runtime/fence.h"
 #include "client/python/src/sharing.h"
 #include "common/memory/memory.h"
 #include "common/util/status.h"

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "client/cpp/process.h"
+#include "client/cpp/runtime/process.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 

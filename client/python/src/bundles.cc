@@ -1,6 +1,6 @@
 // Bundle.
 #include "absl/cleanup/cleanup.h"
-#include "client/cpp/access.h"
+#include "client/cpp/buffer/access.h"
 #include "client/python/src/sharing.h"
 #include "common/core/bundle_table.h"
 

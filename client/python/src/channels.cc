@@ -4,8 +4,8 @@
 #include <nanobind/stl/variant.h>
 
 #include "bufsrv/channel.h"
-#include "client/cpp/access.h"
-#include "client/cpp/process.h"
+#include "client/cpp/buffer/access.h"
+#include "client/cpp/runtime/process.h"
 #include "client/python/src/boundary.h"
 
 namespace bufsrv::python {

@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bufsrv/client.h"
-#include "client/cpp/access.h"
+#include "client/cpp/buffer/access.h"
 #include "client/python/src/boundary.h"
 #include "common/core/bundle_table.h"
 #include "common/wire/messages.h"

@@ -1,0 +1,87 @@
+#include "bufsrv/array.h"
+
+#include "client/cpp/buffer/access.h"
+#include "client/cpp/runtime/fence.h"
+#include "common/memory/cuda_driver.h"
+
+namespace bufsrv {
+namespace {
+
+using internal::Access;
+
+struct Borrowed final : internal::Keeper {
+  explicit Borrowed(std::shared_ptr<void> owner) : owner(std::move(owner)) {}
+
+  std::shared_ptr<void> owner;
+};
+
+absl::Status CheckedCopy(const Array& src, const Array& dst, const Conversion& how, Stream stream) {
+  RETURN_IF_ERROR(src.CheckUsable());
+  RETURN_IF_ERROR(dst.CheckUsable());
+  if (dst.readonly()) return Invalid("the destination is read-only");
+  if (stream && dst.device().is_gpu() && src.device() == dst.device()) {
+    Access::KeeperOf(src)->exposed = true;
+    Access::KeeperOf(dst)->exposed = true;
+    return kernels::CopyOnStream(Access::AsOperand(src), Access::AsOperand(dst), how, *stream);
+  }
+  RETURN_IF_ERROR(internal::AwaitWork(src.device().is_gpu() ? src.device() : dst.device(), stream));
+  return kernels::Copy(Access::AsOperand(src), Access::AsOperand(dst), how);
+}
+
+}  // namespace
+
+absl::StatusOr<Array> Array::Wrap(void* base, Layout layout, Device device,
+                                  std::shared_ptr<void> owner) {
+  auto* const bytes = static_cast<std::byte*>(base);
+  if (const auto [begin, end] = layout.extent(); begin < end) {
+    if (base == nullptr) return Invalid("the array has elements, but its pointer is null");
+    if (device.is_gpu()) {
+      ASSIGN_OR_RETURN(const int index, gpu::IndexOf(bytes + begin));
+      if (!gpu::IndexOf(bytes + end - 1).ok()) {
+        return Invalid("the array's shape and strides reach past the end of device memory");
+      }
+      device = Device::Cuda(index);
+    }
+  }
+  return Array(bytes, std::move(layout), device, std::make_shared<Borrowed>(std::move(owner)));
+}
+
+absl::StatusOr<Array> Array::Wrap(const void* base, Layout layout, Device device,
+                                  std::shared_ptr<void> owner) {
+  absl::StatusOr<Array> array =
+      Wrap(const_cast<void*>(base), std::move(layout), device, std::move(owner));
+  if (array.ok()) array->readonly_ = true;
+  return array;
+}
+
+void* Array::data() const {
+  if (keeper_ == nullptr || layout_.elements() == 0) return nullptr;
+  keeper_->exposed.store(true, std::memory_order_relaxed);
+  return base_ + layout_.offset();
+}
+
+absl::Status Array::CheckUsable() const {
+  return keeper_ != nullptr ? keeper_->CheckUsable() : Invalid("the buffer is closed");
+}
+
+absl::StatusOr<Array> Array::Index(absl::Span<const Subscript> subscripts) const {
+  return Access::WithLayout(*this, layout_.Index(subscripts));
+}
+
+absl::StatusOr<Array> Array::Permute(absl::Span<const int64_t> axes) const {
+  return Access::WithLayout(*this, layout_.Permute(axes));
+}
+
+absl::StatusOr<Array> Array::Reshape(absl::Span<const int64_t> shape) const {
+  return Access::WithLayout(*this, layout_.Reshape(shape));
+}
+
+absl::StatusOr<Array> Array::View(DType dtype) const {
+  return Access::WithLayout(*this, layout_.View(dtype));
+}
+
+absl::Status Copy(const Array& src, const Array& dst, const Conversion& how, Stream stream) {
+  return Annotate("copy", CheckedCopy(src, dst, how, stream));
+}
+
+}  // namespace bufsrv

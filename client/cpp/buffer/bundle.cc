@@ -1,0 +1,35 @@
+#include "bufsrv/bundle.h"
+
+#include "client/cpp/buffer/sharing.h"
+#include "common/core/bundle_table.h"
+#include "common/util/text.h"
+
+namespace bufsrv {
+
+absl::StatusOr<Bundle> Bundle::Open(const std::string& reference) {
+  return Annotate("opening a reference",
+                  internal::Only<Bundle>(internal::OpenReference(reference)));
+}
+
+absl::StatusOr<uint64_t> Bundle::Publish(const std::string& name, const Metadata& metadata,
+                                         Stream stream) {
+  return internal::Publish(bytes_, internal::Part::kBundle, name, metadata, stream);
+}
+
+absl::StatusOr<std::string> Bundle::Share(Stream stream) const {
+  return internal::Share(bytes_, internal::Part::kBundle, stream);
+}
+
+size_t Bundle::size() const { return contents_->entries().size(); }
+
+const std::string& Bundle::key(size_t index) const { return contents_->entries()[index].key; }
+
+bool Bundle::contains(const std::string& key) const { return contents_->Find(key) != nullptr; }
+
+absl::StatusOr<Buffer> Bundle::Get(const std::string& key) const {
+  const Layout* layout = contents_->Find(key);
+  if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
+  return internal::Access::WithLayout(bytes_, *layout);
+}
+
+}  // namespace bufsrv

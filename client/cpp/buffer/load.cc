@@ -1,0 +1,187 @@
+#include "client/cpp/buffer/load.h"
+
+#include <algorithm>
+#include <numeric>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "client/cpp/buffer/progress.h"
+#include "client/cpp/buffer/put.h"
+#include "client/cpp/buffer/sharing.h"
+#include "common/core/chunks.h"
+#include "common/files/checkpoint.h"
+#include "kernels/ingest.h"
+
+namespace bufsrv::internal {
+namespace {
+
+using files::Checkpoint;
+using files::StoredArray;
+
+// Where an Intake's bytes are.
+struct Stretch {
+  const files::InputFile* file;
+  int64_t position;
+  int64_t bytes;
+  int swap_width;  // 1 if they are in our order
+};
+
+struct Plan {
+  std::vector<kernels::Intake> intakes;
+  std::vector<Stretch> stretches;
+  int64_t bytes = 0;
+};
+
+absl::Status AddToPlan(const files::InputFile& file, const StoredArray& array, Layout target,
+                       Plan& plan) {
+  if (target.elements() == 0) return absl::OkStatus();
+  if (array.fortran) {
+    Dims reversed(target.rank());
+    std::iota(reversed.rbegin(), reversed.rend(), 0);
+    ASSIGN_OR_RETURN(target, target.Permute(reversed));
+  }
+  const DType dtype = array.layout.dtype();
+  const int swap_width = array.big_endian ? ItemSize(dtype) / (IsComplex(dtype) ? 2 : 1) : 1;
+  const int64_t most = kernels::kMaxIntakeBytes / ItemSize(dtype) * ItemSize(target.dtype());
+  int64_t position = array.position;
+  plan.bytes += array.layout.nbytes();
+  return ForEachChunk(target, most, [&](const Layout& chunk) {
+    const int64_t bytes = chunk.elements() * ItemSize(dtype);
+    plan.intakes.push_back({dtype, chunk});
+    plan.stretches.push_back({&file, std::exchange(position, position + bytes), bytes, swap_width});
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ReadStretch(const Stretch& stretch, std::byte* into) {
+  if (const absl::Status status = stretch.file->Read(stretch.position, stretch.bytes, into);
+      !status.ok()) {
+    return Annotate(QuotePath(stretch.file->path()), status);
+  }
+  for (int64_t at = 0; stretch.swap_width > 1 && at < stretch.bytes; at += stretch.swap_width) {
+    std::reverse(into + at, into + at + stretch.swap_width);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunPlan(const Plan& plan, const Buffer& memory, const std::string& name,
+                     const Interruption& interruption) {
+  const Progress progress(name, plan.bytes);
+  const std::thread::id caller = std::this_thread::get_id();
+  absl::Time looked = absl::Now();
+  std::atomic<int64_t> done = 0;
+  const auto read = [&](int64_t index, std::byte* into) {
+    RETURN_IF_ERROR(ReadStretch(plan.stretches[index], into));
+    done += plan.stretches[index].bytes;
+    if (std::this_thread::get_id() != caller || absl::Now() < looked + Interruption::kWaitSlice) {
+      return absl::OkStatus();
+    }
+    looked = absl::Now();
+    progress.Show(done);
+    return interruption.Check();
+  };
+  return kernels::Ingest(plan.intakes, Access::AsOperand(memory).base, memory.device(), read);
+}
+
+absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
+                                const LoadOptions& options, const Interruption& interruption) {
+  const AllocateOptions where = {.device = options.device, .durable = options.durable};
+  if (!checkpoint.is_bundle) {
+    const Layout& stored = checkpoint.shards.front().arrays.front().layout;
+    ASSIGN_OR_RETURN(const Layout layout,
+                     Layout::Contiguous(options.dtype.value_or(stored.dtype()), stored.shape()));
+    RETURN_IF_ERROR(kernels::CheckCopy(stored, layout, {}));
+    return Allocate(session, layout.shape(), layout.dtype(), where, /*zero=*/false, interruption);
+  }
+  std::vector<Field> fields;
+  for (const Checkpoint::Shard& shard : checkpoint.shards) {
+    for (const auto& array : shard.arrays) {
+      fields.push_back(
+          {array.key, array.layout.shape(), EntryType(array.layout.dtype(), options.dtype)});
+    }
+  }
+  return Allocate(session, Contents::Pack(fields), where, /*zero=*/false, interruption);
+}
+
+Buffer& MemoryOf(Stored& stored) {
+  auto* const bundle = std::get_if<Bundle>(&stored);
+  return bundle != nullptr ? Access::BytesOf(*bundle) : std::get<Buffer>(stored);
+}
+
+absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::string& name,
+                  const Interruption& interruption) {
+  const auto* const bundle = std::get_if<Bundle>(&stored);
+  const Buffer& memory = MemoryOf(stored);
+  Plan plan;
+  for (const auto& [file, arrays] : checkpoint.shards) {
+    for (const StoredArray& array : arrays) {
+      const Layout& target =
+          bundle != nullptr ? *Access::ContentsOf(*bundle).Find(array.key) : memory.layout();
+      RETURN_IF_ERROR(AddToPlan(file, array, target, plan));
+    }
+  }
+  RETURN_IF_ERROR(RunPlan(plan, memory, name, interruption));
+  for (const auto& [file, arrays] : checkpoint.shards) {
+    RETURN_IF_ERROR(Annotate(QuotePath(file.path()), file.CheckUnchanged()));
+  }
+  return absl::OkStatus();
+}
+
+// The same for two loads that would give the same result.
+absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, const LoadOptions& options) {
+  bool casts = false;
+  for (const auto& [file, arrays] : checkpoint.shards) {
+    for (const StoredArray& array : arrays) {
+      const DType own = array.layout.dtype();
+      casts |= own !=
+               (checkpoint.is_bundle ? EntryType(own, options.dtype) : options.dtype.value_or(own));
+    }
+  }
+  ASSIGN_OR_RETURN(const std::string device, DeviceToWire(options.device));
+  return absl::StrCat(checkpoint.stamp, device, " ",
+                      casts && options.dtype ? DTypeName(*options.dtype) : "");
+}
+
+}  // namespace
+
+absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std::string& name,
+                            const LoadOptions& options, const Interruption& interruption) {
+  RETURN_IF_ERROR(CheckName(name));
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
+  v1::ClaimRequest claim;
+  claim.set_name(name);
+  claim.set_durable(options.durable);
+  ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, options));
+
+  for (absl::Duration nap = absl::Milliseconds(1);;
+       nap = std::min(2 * nap, Interruption::kWaitSlice)) {
+    const uint64_t hold = session.NewHold(*claim.mutable_holder());
+    const absl::Cleanup release = [&] { session.link().Release(hold); };
+    ASSIGN_OR_RETURN(const v1::ClaimResponse answer,
+                     session.Ask(&Stub::AsyncClaim, claim, interruption));
+    if (answer.granted()) {
+      ASSIGN_OR_RETURN(Stored stored, Annotate(QuotePath(path), MakeRoom(session, checkpoint,
+                                                                         options, interruption)));
+      RETURN_IF_ERROR(Fill(stored, checkpoint, name, interruption));
+      RETURN_IF_ERROR(PublishFinished(MemoryOf(stored),
+                                      checkpoint.is_bundle ? Part::kBundle : Part::kView, name,
+                                      checkpoint.metadata, interruption, claim.origin()));
+      return stored;
+    }
+    if (answer.has_version()) {
+      v1::GetRequest request;
+      request.set_name(name);
+      absl::StatusOr<Buffer> found = session.Get(std::move(request), interruption);
+      // The name may have changed since the answer.
+      if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
+      if (found.ok() && found->version() == answer.version()) {
+        return Complete(*std::move(found), interruption);
+      }
+    }
+    absl::SleepFor(nap);
+    RETURN_IF_ERROR(interruption.Check());
+  }
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,158 @@
+#include "client/cpp/buffer/put.h"
+
+#include <map>
+#include <tuple>
+
+#include "client/cpp/buffer/sharing.h"
+
+namespace bufsrv::internal {
+namespace {
+
+// `what` names the array or the bundle, for a failure.
+absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape, DType dtype,
+                               const AllocateOptions& options, bool zero,
+                               const Interruption& interruption,
+                               absl::FunctionRef<std::string()> what) {
+  v1::AllocateRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(options.device));
+  ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
+  request.set_timeout_seconds(timeout);
+  request.set_zero(zero);
+  request.set_durable(options.durable);
+  request.set_dtype(DTypeName(dtype));
+  request.mutable_shape()->Assign(shape.begin(), shape.end());
+  absl::StatusOr<Buffer> buffer =
+      session.AcquireNew([&] { return session.Allocate(request, interruption); }, interruption);
+  if (buffer.ok()) return buffer;
+  return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(request.device())), buffer.status());
+}
+
+// The daemon knows only its bytes, until SendTable().
+absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<Contents> contents,
+                                     const AllocateOptions& options, bool zero,
+                                     const Interruption& interruption) {
+  RETURN_IF_ERROR(contents.status());
+  const auto what = [&] {
+    return absl::StrCat("a bundle of ", contents->entries().size(), " arrays");
+  };
+  ASSIGN_OR_RETURN(Buffer bytes, Request(session, {contents->bytes()}, DType::kUint8, options, zero,
+                                         interruption, what));
+  return Access::MakeBundle(std::move(bytes),
+                            std::make_shared<const Contents>(*std::move(contents)));
+}
+
+absl::Status SendTable(Session& session, const Bundle& bundle, const Interruption& interruption) {
+  return session.MakeBundle(Hold::Of(bundle.bytes()).facts.id(), Access::ContentsOf(bundle),
+                            interruption);
+}
+
+absl::Status CheckLabel(const PutOptions& options) {
+  if (options.name) RETURN_IF_ERROR(CheckName(*options.name));
+  return CheckMetadata(options.metadata);
+}
+
+AllocateOptions Placement(const PutOptions& options, Device source) {
+  return {!options.device && source.is_gpu() ? source : options.device, options.timeout,
+          options.durable};
+}
+
+absl::Status Label(Buffer& buffer, Part part, const PutOptions& options,
+                   const Interruption& interruption) {
+  if (options.name) {
+    return PublishFinished(buffer, part, *options.name, options.metadata, interruption);
+  }
+  Access::SetLabel(buffer, "", 0, options.metadata);
+  return absl::OkStatus();
+}
+
+// For each array, the first whose copy in C order has the same bytes.
+std::vector<size_t> FindTies(const KeyedArrays& arrays) {
+  using Identity = std::tuple<int, const std::byte*, DType, Dims, Dims>;
+  absl::flat_hash_map<Identity, size_t> firsts;
+  firsts.reserve(arrays.size());
+  std::vector<size_t> ties;
+  ties.reserve(arrays.size());
+  for (const auto& [key, array] : arrays) {
+    const auto [base, layout, device] = Access::AsOperand(array);
+    const bool flat = layout.IsContiguous();
+    const Identity identity = {
+        device.index(), layout.elements() > 0 ? base + layout.offset() : nullptr, layout.dtype(),
+        flat ? Dims{layout.elements()} : layout.shape(), flat ? Dims() : layout.strides()};
+    ties.push_back(firsts.emplace(identity, ties.size()).first->second);
+  }
+  return ties;
+}
+
+}  // namespace
+
+absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
+                                const AllocateOptions& options, bool zero,
+                                const Interruption& interruption) {
+  RETURN_IF_ERROR(Layout::Contiguous(dtype, shape).status());
+  return Request(session, shape, dtype, options, zero, interruption,
+                 [&] { return absl::StrCat(DTypeName(dtype), FormatDims(shape)); });
+}
+
+absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<Contents> contents,
+                                const AllocateOptions& options, bool zero,
+                                const Interruption& interruption) {
+  ASSIGN_OR_RETURN(Bundle bundle,
+                   RequestBundle(session, std::move(contents), options, zero, interruption));
+  RETURN_IF_ERROR(SendTable(session, bundle, interruption));
+  return bundle;
+}
+
+absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOptions& options,
+                           const Interruption& interruption) {
+  RETURN_IF_ERROR(array.CheckUsable());
+  RETURN_IF_ERROR(CheckLabel(options));
+  ASSIGN_OR_RETURN(const Layout layout,
+                   Layout::Contiguous(options.dtype.value_or(array.dtype()), array.shape()));
+  RETURN_IF_ERROR(kernels::CheckCopy(array.layout(), layout, {}));
+
+  ASSIGN_OR_RETURN(Fence written, Fence::Mark(array.device(), options.stream));
+  ASSIGN_OR_RETURN(Buffer buffer,
+                   Allocate(session, layout.shape(), layout.dtype(),
+                            Placement(options, array.device()), /*zero=*/false, interruption));
+  RETURN_IF_ERROR(written.Wait(interruption));
+  RETURN_IF_ERROR(kernels::Copy(Access::AsOperand(array), Access::AsOperand(buffer), {}));
+  RETURN_IF_ERROR(Label(buffer, Part::kView, options, interruption));
+  return buffer;
+}
+
+absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const PutOptions& options,
+                           const Interruption& interruption) {
+  RETURN_IF_ERROR(CheckLabel(options));
+  std::vector<Field> fields;
+  fields.reserve(arrays.size());
+  Device gpu = Device::Cpu();  // the first that has a source
+  for (const auto& [key, array] : arrays) {
+    if (const absl::Status status = array.CheckUsable(); !status.ok()) {
+      return Annotate(Quote(key), status);
+    }
+    fields.push_back({key, array.shape(), EntryType(array.dtype(), options.dtype)});
+    if (!gpu.is_gpu()) gpu = array.device();
+  }
+  const std::vector<size_t> ties = FindTies(arrays);
+
+  ASSIGN_OR_RETURN(Fence written, Fence::Mark(gpu, options.stream));
+  ASSIGN_OR_RETURN(Bundle bundle,
+                   RequestBundle(session, Contents::Pack(fields, ties), Placement(options, gpu),
+                                 /*zero=*/false, interruption));
+  Buffer& bytes = Access::BytesOf(bundle);
+  std::vector<kernels::Pair> pairs;
+  pairs.reserve(arrays.size());
+  for (size_t index = 0; index < arrays.size(); ++index) {
+    const Layout& target = Access::ContentsOf(bundle).entries()[index].layout;
+    if (ties[index] != index || target.elements() == 0) continue;
+    pairs.push_back({Access::AsOperand(arrays[index].second),
+                     {Access::AsOperand(bytes).base, target, bytes.device()}});
+  }
+  RETURN_IF_ERROR(written.Wait(interruption));
+  RETURN_IF_ERROR(
+      kernels::CopyEach(pairs, [&] { return SendTable(session, bundle, interruption); }));
+  RETURN_IF_ERROR(Label(bytes, Part::kBundle, options, interruption));
+  return bundle;
+}
+
+}  // namespace bufsrv::internal

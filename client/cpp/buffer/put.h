@@ -1,0 +1,29 @@
+// Makes buffers and bundles: empty, or copied from the caller's arrays.
+#ifndef BUFSRV_CLIENT_CPP_BUFFER_PUT_H_
+#define BUFSRV_CLIENT_CPP_BUFFER_PUT_H_
+
+#include "bufsrv/client.h"
+#include "client/cpp/session/session.h"
+
+namespace bufsrv::internal {
+
+absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
+                                const AllocateOptions& options, bool zero,
+                                const Interruption& interruption);
+absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<Contents> contents,
+                                const AllocateOptions& options, bool zero,
+                                const Interruption& interruption);
+
+absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOptions& options,
+                           const Interruption& interruption);
+absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const PutOptions& options,
+                           const Interruption& interruption);
+
+// A bundle's dtype is for its floats alone.
+inline DType EntryType(DType own, std::optional<DType> wanted) {
+  return IsFloat(own) ? wanted.value_or(own) : own;
+}
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_BUFFER_PUT_H_

@@ -1,0 +1,117 @@
+#include "client/cpp/buffer/sharing.h"
+
+namespace bufsrv::internal {
+namespace {
+
+absl::Status CheckShareable(const Buffer& buffer) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  if (!Access::KeeperOf(buffer)->is_frame()) return absl::OkStatus();
+  return Invalid("a frame's memory goes back to its channel; copy it with put, or send it on");
+}
+
+// A durable buffer goes on with the daemon's next run.
+absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Hold& hold) {
+  if (!hold.durable || hold.session->link().IsAliveNow()) return hold.session;
+  return Session::Shared(hold.session->address());
+}
+
+// For a request about a buffer that we hold, which can be gone for one reason only.
+template <typename Response>
+absl::StatusOr<Response> AboutHeld(absl::StatusOr<Response> response) {
+  if (!absl::IsNotFound(response.status())) return response;
+  return Unavailable("the daemon has restarted, and a durable buffer outlives that only by a name");
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& name,
+                                 const Metadata& metadata, Stream stream) {
+  return Doing("publish", [&]() -> absl::StatusOr<uint64_t> {
+    RETURN_IF_ERROR(CheckShareable(buffer));
+    RETURN_IF_ERROR(CheckName(name));
+    RETURN_IF_ERROR(CheckMetadata(metadata));
+    RETURN_IF_ERROR(AwaitWork(buffer.device(), stream));
+    RETURN_IF_ERROR(PublishFinished(buffer, part, name, metadata, {}));
+    return buffer.version();
+  });
+}
+
+absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
+                             const Metadata& metadata, const Interruption& interruption,
+                             const std::string& origin) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(Hold::Of(buffer)));
+  v1::PublishRequest request;
+  RETURN_IF_ERROR(DescribeSource(buffer, *session, *request.mutable_source()));
+  if (part == Part::kBundle) request.mutable_source()->clear_layout();
+  request.set_name(name);
+  ToWire(metadata, *request.mutable_metadata());
+  request.set_origin(origin);
+  ASSIGN_OR_RETURN(const v1::PublishResponse response,
+                   AboutHeld(session->Publish(std::move(request), interruption)));
+  Access::SetLabel(buffer, name, response.version(), metadata);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream) {
+  return Doing("making a reference", [&]() -> absl::StatusOr<std::string> {
+    RETURN_IF_ERROR(CheckShareable(buffer));
+    RETURN_IF_ERROR(AwaitWork(buffer.device(), stream));
+    const Hold& hold = Hold::Of(buffer);
+    ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(hold));
+    v1::ShareRequest request;
+    request.set_buffer_id(hold.facts.id());
+    ASSIGN_OR_RETURN(const v1::ShareResponse response,
+                     AboutHeld(session->Ask(&Stub::AsyncShare, request)));
+
+    v1::Reference reference;
+    reference.set_address(session->address().folder());
+    reference.set_daemon_id(session->link().daemon_id());
+    reference.set_ticket(response.ticket());
+    v1::Buffer& described = *reference.mutable_buffer();
+    described.set_id(hold.facts.id());
+    described.set_device(hold.facts.device());
+    if (part == Part::kView) ToWire(buffer.layout(), *described.mutable_layout());
+    described.set_name(buffer.name());
+    described.set_version(buffer.version());
+    ToWire(buffer.metadata(), *described.mutable_metadata());
+    described.set_durable(hold.durable);
+    return reference.SerializeAsString();
+  });
+}
+
+absl::StatusOr<Stored> OpenReference(const std::string& reference) {
+  v1::Reference parsed;
+  if (!parsed.ParseFromString(reference) || !parsed.has_buffer() || parsed.address().empty()) {
+    return Invalid("these bytes are not a reference to a buffer");
+  }
+  const v1::Buffer& described = parsed.buffer();
+  ASSIGN_OR_RETURN(const Address address, Address::Resolve(parsed.address()));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Session::Shared(address));
+  if (session->link().daemon_id() != parsed.daemon_id() && !described.durable()) {
+    return absl::NotFoundError("the daemon has restarted since it was made");
+  }
+  // Before the ticket is used up, so that a process without that GPU can pass the reference on.
+  RETURN_IF_ERROR(DeviceFromWire(described.device()).status());
+
+  v1::OpenRequest request;
+  request.mutable_source()->set_id(described.id());
+  if (described.has_layout()) *request.mutable_source()->mutable_layout() = described.layout();
+  request.set_ticket(parsed.ticket());
+  ASSIGN_OR_RETURN(Buffer buffer, session->OpenBuffer(std::move(request), {}));
+  Access::SetLabel(buffer, described.name(), described.version(), FromWire(described.metadata()));
+  return Complete(std::move(buffer), {});
+}
+
+absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption) {
+  const Hold& hold = Hold::Of(buffer);
+  if (!hold.facts.has_arrays()) return Stored(std::move(buffer));
+  if (hold.contents != nullptr) return Stored(Access::MakeBundle(std::move(buffer), hold.contents));
+  v1::Source source;
+  source.set_id(hold.facts.id());
+  ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,
+                   hold.session->ReadAll(&Stub::AsyncGetContents, source, interruption));
+  ASSIGN_OR_RETURN(auto contents, ContentsFromWire(pages));
+  return Stored(Access::MakeBundle(std::move(buffer), std::move(contents)));
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,41 @@
+// Names and references, for a Buffer and a Bundle alike.
+#ifndef BUFSRV_CLIENT_CPP_BUFFER_SHARING_H_
+#define BUFSRV_CLIENT_CPP_BUFFER_SHARING_H_
+
+#include <string>
+
+#include "client/cpp/session/session.h"
+
+namespace bufsrv::internal {
+
+// What a Buffer stands for here.
+enum class Part : uint8_t {
+  kView,
+  kBundle,  // it is a Bundle's bytes
+};
+
+// Waits for the work that `stream` names, and then does as PublishFinished().
+absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& name,
+                                 const Metadata& metadata, Stream stream);
+// Publishes the buffer, whose writes have finished, and labels it. `origin` is a PublishRequest's.
+absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
+                             const Metadata& metadata, const Interruption& interruption,
+                             const std::string& origin = {});
+
+absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream);
+absl::StatusOr<Stored> OpenReference(const std::string& reference);
+
+// Takes a buffer as the daemon has just given it, and if that is a bundle, fetches its table.
+absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption);
+
+template <typename Wanted>
+absl::StatusOr<Wanted> Only(absl::StatusOr<Stored> stored) {
+  RETURN_IF_ERROR(stored.status());
+  if (auto* wanted = std::get_if<Wanted>(&*stored)) return std::move(*wanted);
+  return std::is_same_v<Wanted, Buffer> ? Invalid("it is a bundle; use GetBundle or Bundle::Open")
+                                        : Invalid("it is not a bundle; use Get or Buffer::Open");
+}
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_BUFFER_SHARING_H_

@@ -1,0 +1,85 @@
+#include "client/cpp/channel/attachment.h"
+
+#include "client/cpp/channel/own_board.h"
+
+namespace bufsrv::internal {
+namespace {
+
+absl::StatusOr<Fd> AskForPage(Session& session, uint32_t page, const Interruption& interruption) {
+  const uint64_t id = session.NewHold();
+  v1::SessionMessage message;
+  message.mutable_page()->set_hold_id(id);
+  message.mutable_page()->set_page(page);
+  ASSIGN_OR_RETURN(Link::Reply reply, session.link().Exchange(id, message, interruption));
+  return std::move(reply.descriptor);
+}
+
+template <typename T>
+std::shared_ptr<T> As(const std::shared_ptr<Region>& region) {
+  return {region, region != nullptr ? reinterpret_cast<T*>(region->data()) : nullptr};
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Presence>> Presence::Prepare(std::shared_ptr<Session> session) {
+  // The daemon keeps the first that a session sends.
+  ASSIGN_OR_RETURN(Fd board, OwnBoard::Get().Share());
+  v1::SessionMessage message;
+  message.set_board(true);
+  session->link().Send(message, std::move(board));
+  return std::make_shared<Presence>(std::move(session));
+}
+
+Presence::Presence(std::shared_ptr<Session> session) : session_(std::move(session)) {
+  session_->NewHold(holder_);
+}
+
+Presence::~Presence() {
+  if (!detached_) Detach(Parting::REASON_WITHDRAWN);
+  session_->link().Release(holder_.hold_id());
+}
+
+absl::Status Presence::Attach(const v1::Endpoint& endpoint, const Interruption& interruption) {
+  ASSIGN_OR_RETURN(mode_, FromWire(endpoint.mode()));
+  ASSIGN_OR_RETURN(device_, DeviceFromWire(endpoint.device()));
+  board_ = endpoint.board();
+  ASSIGN_OR_RETURN(const auto region,
+                   MapPage(endpoint.page(), sizeof(ring::ChannelPage), interruption));
+  if (region == nullptr) return NoDescriptor();
+  page_ = As<ring::ChannelPage>(region);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Region>> Presence::MapPage(uint32_t page, size_t bytes,
+                                                          const Interruption& interruption) const {
+  ASSIGN_OR_RETURN(const Fd descriptor, AskForPage(*session_, page, interruption));
+  if (!descriptor.valid()) return nullptr;
+  return MapHostMemory(descriptor, static_cast<int64_t>(bytes));
+}
+
+absl::StatusOr<std::shared_ptr<ring::Board>> Presence::MapBoard(
+    uint32_t page, const Interruption& interruption) const {
+  ASSIGN_OR_RETURN(const auto region, MapPage(page, sizeof(ring::Board), interruption));
+  return As<ring::Board>(region);
+}
+
+void Presence::Detach(Parting::Reason reason) {
+  v1::SessionMessage message;
+  message.mutable_detach()->set_hold_id(holder_.hold_id());
+  message.mutable_detach()->set_reason(reason);
+  session_->link().Send(message);
+  detached_ = true;
+}
+
+void Presence::ReportProgress(uint64_t passed_writer) const {
+  v1::SessionMessage message;
+  message.mutable_progress()->set_hold_id(holder_.hold_id());
+  message.mutable_progress()->set_passed_writer(passed_writer);
+  session_->link().Send(message);
+}
+
+absl::Status AwaitDaemon(Session& session, const Interruption& interruption) {
+  return AskForPage(session, 0, interruption).status();
+}
+
+}  // namespace bufsrv::internal

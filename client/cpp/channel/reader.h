@@ -1,0 +1,83 @@
+// The working part of a Reader: it merges the writers' rings into one stream.
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_READER_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_READER_H_
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "bufsrv/channel.h"
+#include "client/cpp/channel/endpoint.h"
+#include "client/cpp/channel/lease.h"
+#include "common/ring/reader.h"
+
+namespace bufsrv::internal {
+
+class Receiver final : public Endpoint {
+ public:
+  static absl::StatusOr<Reader> Open(std::shared_ptr<Session> session, const std::string& name,
+                                     const ReaderOptions& options,
+                                     const Interruption& interruption);
+  Receiver(std::string name, const std::shared_ptr<Presence>& presence, int seat);
+
+  absl::StatusOr<Frame> Recv(const RecvOptions& options);
+  absl::StatusOr<bool> Wait(absl::Duration timeout);
+  uint64_t dropped() const { return dropped_; }
+
+  void Prune() override;
+
+  using Endpoint::Named;
+
+ private:
+  // One writer's frames.
+  struct Feed {
+    v1::Writer writer;
+    std::shared_ptr<MappedRing> ring = {};  // both are unset once it is gone
+    std::optional<ring::Consumer> consumer = {};
+    ring::Offer offer = {};  // from the last look
+    bool loss_told = false;
+    // Its end has been reported. In a queue it stays, since its frames may return.
+    bool passed = false;
+  };
+  // What comes next in the stream.
+  struct Next {
+    enum Kind : uint8_t { kNothing, kPending, kFrame, kLoss, kEnd };
+    Kind kind = kNothing;
+    Feed* feed = nullptr;
+  };
+  // A frame that has been taken.
+  struct Taken {
+    Lease lease;
+    ring::Offer offer;
+  };
+
+  void LetGo() override;
+  std::vector<std::shared_ptr<MappedRing>> Rings();
+
+  // Learns of writers that have come or ended, and maps their memory.
+  absl::Status Refresh(const Presence& presence, const Interruption& interruption);
+  absl::Status Survey(const Presence& presence, const Interruption& interruption);
+
+  // Without `taken`, it takes nothing. The end of the stream and a lost writer are failures.
+  absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Presence>& presence,
+                                     std::optional<Taken>* taken);
+  Next FindNext(const Presence& presence) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Passes the epoch's writers that have ended, and have no more for us.
+  void PassDrained(const Presence& presence, uint64_t epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool HoldsEverySlot();
+
+  const int seat_;
+  const Mode mode_;
+  std::atomic<uint64_t> dropped_ = 0;
+  std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
+
+  std::map<uint64_t, Feed> feeds_ ABSL_GUARDED_BY(mutex_);  // by writer
+  uint64_t surveyed_version_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t newest_writer_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t open_epoch_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_READER_H_

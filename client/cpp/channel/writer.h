@@ -1,0 +1,49 @@
+// The working part of a Writer.
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
+
+#include <memory>
+
+#include "bufsrv/channel.h"
+#include "client/cpp/channel/endpoint.h"
+#include "client/cpp/channel/mapped_ring.h"
+#include "common/ring/writer.h"
+
+namespace bufsrv::internal {
+
+class Sender final : public Endpoint, public std::enable_shared_from_this<Sender> {
+ public:
+  static absl::StatusOr<Writer> Open(std::shared_ptr<Session> session, const std::string& name,
+                                     int64_t slot_bytes, const WriterOptions& options,
+                                     const Interruption& interruption);
+  Sender(std::string name, const std::shared_ptr<Presence>& presence,
+         std::shared_ptr<MappedRing> ring, int64_t slot_bytes);
+
+  absl::Status WaitReaders(int count, absl::Duration timeout);
+  absl::StatusOr<Loan> Lend(const absl::StatusOr<ring::Description>& frame,
+                            const SendOptions& options);
+  absl::Status Publish(Loan loan);
+  // `arrays` are the frame's, in order.
+  absl::Status Send(absl::Span<const Array* const> arrays,
+                    const absl::StatusOr<ring::Description>& frame, const SendOptions& options);
+
+  void Prune() override { ring_->Prune(/*all=*/false); }
+
+  using Endpoint::Named;
+
+ private:
+  void LetGo() override;
+
+  absl::StatusOr<int> AwaitSlot(const Presence& presence, absl::Duration timeout);
+  absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Presence& presence, int slot);
+  bool HoldsEverySlot() const;
+  std::string DescribeHolders() const;
+
+  const std::shared_ptr<MappedRing> ring_;
+  const int64_t slot_bytes_;
+  ring::Producer producer_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_

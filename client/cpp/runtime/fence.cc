@@ -1,0 +1,179 @@
+#include "client/cpp/runtime/fence.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "common/memory/cuda_driver.h"
+#include "common/util/mutex.h"
+#include "common/util/status.h"
+#include "common/util/trace.h"
+
+namespace bufsrv::internal {
+namespace {
+
+struct EventPool {
+  LightMutex mutex;
+  std::map<int, std::vector<cudaEvent_t>> spare ABSL_GUARDED_BY(mutex);
+};
+
+EventPool& event_pool() {
+  static auto* const pool = new EventPool;
+  return *pool;
+}
+
+// The GPU whose primary context is current, or -1 if some other context is.
+int CurrentPrimary() {
+  CUcontext current = nullptr;
+  gpu::driver().ctx_get_current(&current);
+  const int index = Device::Current().index();
+  return gpu::HasPrimaryContext(index) && gpu::PrimaryContext(index).value_or(nullptr) == current
+             ? index
+             : -1;
+}
+
+bool IsCapturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaError_t result = cudaStreamIsCapturing(stream, &status);
+  gpu::Check(result, "").IgnoreError();
+  return result == cudaErrorStreamCaptureImplicit || status != cudaStreamCaptureStatusNone;
+}
+
+// The event's context is current.
+absl::StatusOr<bool> IsReached(cudaEvent_t event) {
+  const cudaError_t result = cudaEventQuery(event);
+  if (result == cudaErrorNotReady) return false;
+  RETURN_IF_ERROR(gpu::Check(result, "this process's GPU work has failed"));
+  return true;
+}
+
+absl::Status DuringCapture() {
+  return Invalid("this call waits for the GPU, which cannot be done during a CUDA graph capture");
+}
+
+int GpuFor(Device device) { return device.is_gpu() ? device.index() : Device::Current().index(); }
+
+}  // namespace
+
+void Fence::ReturnToPool::operator()(CUevent_st* event) const {
+  EventPool& pool = event_pool();
+  LightLock lock(&pool.mutex);
+  pool.spare[gpu].push_back(event);
+}
+
+absl::StatusOr<Fence::Event> Fence::TakeEvent(int gpu) {
+  cudaEvent_t event = nullptr;
+  {
+    EventPool& pool = event_pool();
+    LightLock lock(&pool.mutex);
+    if (std::vector<cudaEvent_t>& spare = pool.spare[gpu]; !spare.empty()) {
+      event = spare.back();
+      spare.pop_back();
+    }
+  }
+  if (event == nullptr) {
+    RETURN_IF_ERROR(
+        gpu::Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event"));
+    GuardExit();
+  }
+  return Event(event, {gpu});
+}
+
+absl::StatusOr<Fence> Fence::Mark(Device device, Stream stream) {
+  Fence fence;
+  if (!gpu::Active() || gpu::Count() == 0) return fence;
+  RETURN_IF_ERROR(stream ? fence.MarkStream(GpuFor(device), *stream) : fence.MarkEverything());
+  return fence;
+}
+
+absl::Status Fence::MarkEverything() {
+  if (hooks().capturing()) return DuringCapture();
+  CUcontext current = nullptr;
+  gpu::driver().ctx_get_current(&current);
+  bool current_is_marked = current == nullptr;
+  for (int index = 0; index < gpu::Count(); ++index) {
+    if (!gpu::HasPrimaryContext(index)) continue;
+    ASSIGN_OR_RETURN(CUcontext context, gpu::PrimaryContext(index));
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
+    // CUDA will tell us this much: that a stream which blocks with the default one is capturing.
+    if (IsCapturing(cudaStreamLegacy)) return DuringCapture();
+    ASSIGN_OR_RETURN(Event event, TakeEvent(index));
+    const CUresult result = gpu::driver().ctx_record_event(context, event.get());
+    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return DuringCapture();
+    RETURN_IF_ERROR(gpu::Check(result, "marking queued GPU work"));
+    RETURN_IF_ERROR(KeepIfPending(std::move(event)));
+    current_is_marked |= context == current;
+  }
+  if (current_is_marked) return absl::OkStatus();
+  return gpu::Check(gpu::driver().ctx_synchronize(), "waiting for the current context");
+}
+
+absl::Status Fence::MarkStream(int gpu, uintptr_t handle) {
+  cudaStream_t stream = gpu::AsStream(handle);
+  ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(stream, gpu));
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
+  if (IsCapturing(stream)) return DuringCapture();
+  const int index = CurrentPrimary();
+  if (index < 0) return gpu::Check(cudaStreamSynchronize(stream), "waiting for the stream");
+  ASSIGN_OR_RETURN(Event event, TakeEvent(index));
+  RETURN_IF_ERROR(gpu::Check(cudaEventRecord(event.get(), stream), "marking the stream"));
+  return KeepIfPending(std::move(event));
+}
+
+absl::Status Fence::KeepIfPending(Event event) {
+  ASSIGN_OR_RETURN(const bool reached, IsReached(event.get()));
+  if (!reached) events_.push_back(std::move(event));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Fence::HasEnded() {
+  for (; !events_.empty(); events_.pop_back()) {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(events_.back().get_deleter().gpu));
+    ASSIGN_OR_RETURN(const bool reached, IsReached(events_.back().get()));
+    if (!reached) return false;
+  }
+  return true;
+}
+
+absl::Status Fence::Wait(const Interruption& interruption) {
+  if (events_.empty()) return absl::OkStatus();
+  const Trace trace("wait for the GPU");
+  // cudaEventSynchronize cannot be interrupted. Sleeping for a sixteenth of the time so far adds
+  // about that share to the wait.
+  constexpr absl::Duration kSpin = absl::Milliseconds(1);
+  const absl::Time start = absl::Now();
+  for (absl::Time looked = start;;) {
+    ASSIGN_OR_RETURN(const bool ended, HasEnded());
+    if (ended) return absl::OkStatus();
+    const absl::Time now = absl::Now();
+    if (now - looked > Interruption::kWaitSlice) {
+      RETURN_IF_ERROR(interruption.Check());
+      looked = now;
+    }
+    if (now - start > kSpin) absl::SleepFor(std::min((now - start) / 16, kSpin));
+  }
+}
+
+absl::Status Fence::Precede(Device device, uintptr_t stream) const {
+  for (const Event& event : events_) {
+    ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(gpu::AsStream(stream), GpuFor(device)));
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
+    RETURN_IF_ERROR(gpu::Check(cudaStreamWaitEvent(gpu::AsStream(stream), event.get()),
+                               "ordering two streams"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AwaitWork(Device device, Stream stream, const Interruption& interruption) {
+  ASSIGN_OR_RETURN(Fence fence, Fence::Mark(device, stream));
+  return fence.Wait(interruption);
+}
+
+bool LooksIdle(int gpu) {
+  const auto scope = gpu::Scope::Enter(gpu);
+  return !scope.ok() ||
+         (!IsCapturing(cudaStreamLegacy) && cudaStreamQuery(cudaStreamLegacy) != cudaErrorNotReady);
+}
+
+}  // namespace bufsrv::internal
