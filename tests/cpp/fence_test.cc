@@ -1,5 +1,5 @@
 // Channels in host memory, in a process whose GPU work is simulated, so that a test decides when
-// it ends. tests/python/test_gpu_channels.py has the same cases on a real GPU.
+// it ends. tests/python/channels/test_gpu_channels.py has the same cases on a real GPU.
 #include <future>
 
 #include "absl/time/clock.h"

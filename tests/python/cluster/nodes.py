@@ -86,7 +86,11 @@ class Nodes:
     def add(self, address="", **options):
         # A worker that gets a test's function must be able to import its module.
         folder = Path(__file__).parent
-        path = [str(folder), str(folder.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        path = [
+            str(folder),
+            str(folder.parent / "support"),
+            *filter(None, [os.environ.get("PYTHONPATH")]),
+        ]
         with mock.patch.dict(os.environ, BUFSRV_ADDRESS=address, PYTHONPATH=":".join(path)):
             node = self.cluster.add_node(
                 num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=200 << 20, **options

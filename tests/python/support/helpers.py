@@ -20,7 +20,7 @@ import torch
 import bufsrv
 from bufsrv._program import PROGRAM
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 REQUIRE_GPU = os.environ.get("BUFSRV_REQUIRE_GPU") == "1"
 EFFORT = float(os.environ.get("BUFSRV_TEST_EFFORT", "1"))
 MIB = 1 << 20

@@ -20,7 +20,7 @@ def test_a_soak_leaves_the_daemon_as_it_was(serve, device):
         return daemon.num_fds(), daemon.parent().num_fds(), daemon.num_threads()
 
     before, resident = footprint(), daemon.memory_info().rss
-    soak = [sys.executable, ROOT / "tests/python/soak.py", server.address, device]
+    soak = [sys.executable, ROOT / "tests/python/support/soak.py", server.address, device]
     subprocess.run([*soak, str(SECONDS), "1"], check=True)
 
     eventually(lambda: client.stats().clients == 1)

@@ -21,7 +21,13 @@ def test_random_kills_tear_nothing_lose_nothing_and_leak_nothing(serve, device, 
     eventually(lambda: client.stats().reserved_bytes == 0)
     daemon = psutil.Process(server.pid)
     descriptors = daemon.num_fds()
-    storm = [sys.executable, ROOT / "tests/python/crash_storm.py", server.address, device, mode]
+    storm = [
+        sys.executable,
+        ROOT / "tests/python/support/crash_storm.py",
+        server.address,
+        device,
+        mode,
+    ]
     subprocess.run([*storm, str(round(20 * EFFORT)), "1"], check=True)
     eventually(lambda: client.stats().reserved_bytes == 0 and daemon.num_fds() <= descriptors)
     assert channels(client) == []
