@@ -8,6 +8,7 @@
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
 #include "client/cpp/session/autostart.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv {
 namespace {
@@ -68,7 +69,7 @@ class Client::Impl {
     closed_ = true;
     if (internal::IsForked()) return;
     if (const std::shared_ptr<Session> session = Replace(nullptr)) {
-      internal::CloseEndpoints(session.get(), internal::Parting::REASON_CLOSED).IgnoreError();
+      internal::CloseEndpoints(session.get(), EndReason::kClosed).IgnoreError();
     }
   }
 
@@ -108,8 +109,8 @@ class Client::Impl {
     if (closed_) return interruption_.Check();
     internal::Warden::Get().CatchUp();
     {
-      absl::MutexLock lock(&mutex_);
-      if (session_ != nullptr && session_->link().IsAliveNow()) return session_;
+      MutexLock lock(&mutex_);
+      if (session_ != nullptr && session_->connection().IsAliveNow()) return session_;
     }
     ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart());
     Replace(session);
@@ -118,7 +119,7 @@ class Client::Impl {
 
   // Returns the old one.
   std::shared_ptr<Session> Replace(std::shared_ptr<Session> session) {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     return std::exchange(session_, closed_ ? nullptr : std::move(session));
   }
 
@@ -142,7 +143,7 @@ class Client::Impl {
   const std::string program_;
   std::atomic<bool> closed_ = false;
   const Interruption interruption_{closed_, "client"};
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -174,14 +175,14 @@ absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtyp
 
 absl::StatusOr<Bundle> Client::Empty(absl::Span<const Field> fields,
                                      const AllocateOptions& options) const {
-  return internal::Access::EmptyBundle(*this, Contents::Pack(fields), options);
+  return internal::Access::EmptyBundle(*this, BundleTable::Pack(fields), options);
 }
 
 absl::StatusOr<Bundle> internal::Access::EmptyBundle(const Client& client,
-                                                     absl::StatusOr<Contents> contents,
+                                                     absl::StatusOr<BundleTable> table,
                                                      const AllocateOptions& options) {
   return client.impl_->Run("empty", [&](Session& session) {
-    return Allocate(session, std::move(contents), options, /*zero=*/false,
+    return Allocate(session, std::move(table), options, /*zero=*/false,
                     client.impl_->interruption());
   });
 }
@@ -189,7 +190,7 @@ absl::StatusOr<Bundle> internal::Access::EmptyBundle(const Client& client,
 absl::StatusOr<Bundle> Client::Zeros(absl::Span<const Field> fields,
                                      const AllocateOptions& options) const {
   return impl_->Run("zeros", [&](Session& session) {
-    return internal::Allocate(session, Contents::Pack(fields), options, /*zero=*/true,
+    return internal::Allocate(session, BundleTable::Pack(fields), options, /*zero=*/true,
                               impl_->interruption());
   });
 }
@@ -309,16 +310,16 @@ absl::Status Client::Copy(const Source& src, const Source& dst, const Conversion
 absl::StatusOr<Writer> Client::OpenWriter(const std::string& name, int64_t slot_bytes,
                                           const WriterOptions& options) const {
   return impl_->Run("writer", [&](Session& session) {
-    return internal::Sender::Open(session.shared_from_this(), name, slot_bytes, options,
-                                  impl_->interruption());
+    return internal::WriterImpl::Open(session.shared_from_this(), name, slot_bytes, options,
+                                      impl_->interruption());
   });
 }
 
 absl::StatusOr<Reader> Client::OpenReader(const std::string& name,
                                           const ReaderOptions& options) const {
   return impl_->Run("reader", [&](Session& session) {
-    return internal::Receiver::Open(session.shared_from_this(), name, options,
-                                    impl_->interruption());
+    return internal::ReaderImpl::Open(session.shared_from_this(), name, options,
+                                      impl_->interruption());
   });
 }
 

@@ -11,35 +11,36 @@ absl::Status CheckArrayCount(size_t count) {
                  kMaxBundleArrays);
 }
 
-absl::StatusOr<Contents::Entry> Contents::Place(std::string key, absl::Span<const int64_t> shape,
-                                                DType dtype, int64_t offset) {
+absl::StatusOr<BundleTable::Entry> BundleTable::Place(std::string key,
+                                                      absl::Span<const int64_t> shape, DType dtype,
+                                                      int64_t offset) {
   absl::StatusOr<Layout> layout = Layout::Contiguous(dtype, shape);
   if (layout.ok()) layout = Layout::Strided(dtype, shape, layout->strides(), offset);
   if (!layout.ok()) return Annotate(Quote(key), layout.status());
   return Entry{std::move(key), *std::move(layout)};
 }
 
-absl::StatusOr<Contents> Contents::Of(std::vector<Entry> entries) {
+absl::StatusOr<BundleTable> BundleTable::Of(std::vector<Entry> entries) {
   RETURN_IF_ERROR(CheckArrayCount(entries.size()));
-  Contents contents;
-  contents.entries_ = std::move(entries);
-  contents.by_key_.reserve(contents.entries_.size());
-  for (const auto& [key, layout] : contents.entries_) {
+  BundleTable table;
+  table.entries_ = std::move(entries);
+  table.by_key_.reserve(table.entries_.size());
+  for (const auto& [key, layout] : table.entries_) {
     RETURN_IF_ERROR(Annotate("a key", CheckName(key)));
     if (!layout.IsContiguous() || layout.offset() < 0 || layout.offset() % kBufferAlignment != 0) {
       return Invalid(Quote(key), " is not in C order at a multiple of ", kBufferAlignment,
                      " bytes");
     }
-    if (!contents.by_key_.emplace(key, &layout).second) {
+    if (!table.by_key_.emplace(key, &layout).second) {
       return Invalid("the key ", Quote(key), " comes twice");
     }
-    contents.bytes_ = std::max(contents.bytes_, layout.extent().end);
+    table.bytes_ = std::max(table.bytes_, layout.extent().end);
   }
-  return contents;
+  return table;
 }
 
-absl::StatusOr<Contents> Contents::Pack(absl::Span<const Field> fields,
-                                        absl::Span<const size_t> same_as) {
+absl::StatusOr<BundleTable> BundleTable::Pack(absl::Span<const Field> fields,
+                                              absl::Span<const size_t> same_as) {
   std::vector<Entry> entries;
   entries.reserve(fields.size());
   int64_t end = 0;
@@ -54,7 +55,7 @@ absl::StatusOr<Contents> Contents::Pack(absl::Span<const Field> fields,
   return Of(std::move(entries));
 }
 
-const Layout* Contents::Find(absl::string_view key) const {
+const Layout* BundleTable::Find(absl::string_view key) const {
   const auto found = by_key_.find(key);
   return found != by_key_.end() ? found->second : nullptr;
 }

@@ -20,7 +20,7 @@ constexpr int64_t RoundUpToAlignment(int64_t bytes) {
 inline constexpr size_t kMaxBundleArrays = 200'000;
 absl::Status CheckArrayCount(size_t count);
 
-class Contents {
+class BundleTable {
  public:
   struct Entry {
     std::string key;
@@ -30,14 +30,14 @@ class Contents {
   static absl::StatusOr<Entry> Place(std::string key, absl::Span<const int64_t> shape, DType dtype,
                                      int64_t offset);
   // A key follows the rules for a name, and comes once. Entries may share their bytes.
-  static absl::StatusOr<Contents> Of(std::vector<Entry> entries);
+  static absl::StatusOr<BundleTable> Of(std::vector<Entry> entries);
   // Lays the arrays out one after another. If `same_as[i]` is below i, array i lies where that one
   // does, and is no larger.
-  static absl::StatusOr<Contents> Pack(absl::Span<const Field> fields,
-                                       absl::Span<const size_t> same_as = {});
+  static absl::StatusOr<BundleTable> Pack(absl::Span<const Field> fields,
+                                          absl::Span<const size_t> same_as = {});
 
-  Contents(Contents&&) = default;
-  Contents& operator=(Contents&&) = default;
+  BundleTable(BundleTable&&) = default;
+  BundleTable& operator=(BundleTable&&) = default;
 
   const std::vector<Entry>& entries() const { return entries_; }
   // Null if there is no such key.
@@ -46,7 +46,7 @@ class Contents {
   int64_t bytes() const { return bytes_; }
 
  private:
-  Contents() = default;
+  BundleTable() = default;
 
   std::vector<Entry> entries_;
   absl::flat_hash_map<absl::string_view, const Layout*> by_key_;  // both point into entries_

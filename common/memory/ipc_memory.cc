@@ -11,12 +11,12 @@
 namespace bufsrv {
 namespace {
 
-class GpuRegion final : public Region {
+class IpcRegion final : public Region {
  public:
   using Free = cudaError_t (*)(void*);
 
-  GpuRegion(int index, void* data, Free free) : index_(index), data_(data), free_(free) {}
-  ~GpuRegion() override {
+  IpcRegion(int index, void* data, Free free) : index_(index), data_(data), free_(free) {}
+  ~IpcRegion() override {
     // A failure here means that the context has failed or is going, and the memory goes with it.
     if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) {
       gpu::Check(free_(data_), "giving GPU memory back").IgnoreError();
@@ -37,15 +37,15 @@ class GpuRegion final : public Region {
   cudaIpcMemHandle_t handle_ = {};
 };
 
-class GpuSource final : public MemorySource {
+class IpcSource final : public MemorySource {
  public:
-  explicit GpuSource(int index) : index_(index) {}
+  explicit IpcSource(int index) : index_(index) {}
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
     void* data = nullptr;
     RETURN_IF_ERROR(gpu::Check(cudaMalloc(&data, bytes), "cudaMalloc"));
-    auto region = std::make_unique<GpuRegion>(index_, data, cudaFree);
+    auto region = std::make_unique<IpcRegion>(index_, data, cudaFree);
     RETURN_IF_ERROR(region->Export());
     return region;
   }
@@ -93,9 +93,9 @@ cudaError_t Open(void** data, const cudaIpcMemHandle_t& handle) {
 
 }  // namespace
 
-std::unique_ptr<MemorySource> GpuMemory(int index) { return std::make_unique<GpuSource>(index); }
+std::unique_ptr<MemorySource> IpcMemory(int index) { return std::make_unique<IpcSource>(index); }
 
-absl::StatusOr<std::unique_ptr<Region>> MapGpuMemory(int index, const std::string& ipc_handle) {
+absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::string& ipc_handle) {
   cudaIpcMemHandle_t handle;
   if (ipc_handle.size() != sizeof handle) {
     return Invalid("an IPC handle has ", sizeof handle, " bytes, not ", ipc_handle.size());
@@ -104,7 +104,7 @@ absl::StatusOr<std::unique_ptr<Region>> MapGpuMemory(int index, const std::strin
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   void* data = nullptr;
   RETURN_IF_ERROR(gpu::Check(Open(&data, handle), "cudaIpcOpenMemHandle"));
-  return std::make_unique<GpuRegion>(index, data, cudaIpcCloseMemHandle);
+  return std::make_unique<IpcRegion>(index, data, cudaIpcCloseMemHandle);
 }
 
 }  // namespace bufsrv

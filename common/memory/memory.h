@@ -21,7 +21,7 @@ class Region {
   virtual ~Region() = default;
 
   // Comes before data(), for a region that was adopted. Thread-safe.
-  virtual absl::Status Reach() { return absl::OkStatus(); }
+  virtual absl::Status EnsureMapped() { return absl::OkStatus(); }
   virtual std::byte* data() const = 0;
   // What another process needs to map it. Each kind of memory has one of the two.
   virtual std::string ipc_handle() const { return {}; }
@@ -46,17 +46,17 @@ class MemorySource {
 };
 
 std::unique_ptr<MemorySource> HostMemory();
-std::unique_ptr<MemorySource> GpuMemory(int index);
+std::unique_ptr<MemorySource> IpcMemory(int index);
 
 // A client's side of Region::descriptor() and Region::ipc_handle().
 absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes);
-absl::StatusOr<std::unique_ptr<Region>> MapGpuMemory(int index, const std::string& ipc_handle);
+absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::string& ipc_handle);
 absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes);
 
 absl::StatusOr<std::unique_ptr<Region>> AllocateVmmMemory(int index, int64_t bytes);
 
-// A restarted daemon's side of durable memory. On a GPU it is mapped only by Reach(), so that it
-// can be served without a CUDA context.
+// A restarted daemon's side of durable memory. On a GPU it is mapped only by EnsureMapped(), so
+// that it can be served without a CUDA context.
 absl::StatusOr<std::unique_ptr<Region>> AdoptHostMemory(Fd descriptor, int64_t bytes);
 std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes);
 

@@ -2,9 +2,9 @@
 #include <atomic>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/synchronization/mutex.h"
 #include "common/memory/cuda_driver.h"
 #include "common/memory/memory.h"
+#include "common/util/mutex.h"
 #include "common/util/status.h"
 
 namespace bufsrv {
@@ -36,8 +36,8 @@ class VmmRegion final : public Region {
     }
   }
 
-  absl::Status Reach() override {
-    absl::MutexLock lock(&mutex_);
+  absl::Status EnsureMapped() override {
+    MutexLock lock(&mutex_);
     if (address_ != 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
     CUmemGenericAllocationHandle handle = 0;
@@ -75,7 +75,7 @@ class VmmRegion final : public Region {
   const int index_;
   Fd descriptor_;
   const int64_t bytes_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::atomic<CUdeviceptr> address_ = 0;
 };
 
@@ -104,7 +104,7 @@ std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes) 
 
 absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes) {
   auto region = std::make_unique<VmmRegion>(index, std::move(descriptor), bytes);
-  RETURN_IF_ERROR(region->Reach());
+  RETURN_IF_ERROR(region->EnsureMapped());
   // Starts the runtime, as every other kind of mapping does: callers rely on its exit handler.
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   cudaPointerAttributes ignored;

@@ -86,28 +86,28 @@ absl::StatusOr<Description> Description::Of(absl::Span<const Field> fields, Meta
   if (fields.size() > kMaxFrameArrays) {
     return Invalid("the frame has ", fields.size(), " arrays and the limit is ", kMaxFrameArrays);
   }
-  ASSIGN_OR_RETURN(Contents contents, Contents::Pack(fields));
-  ASSIGN_OR_RETURN(Layout bytes, Layout::Contiguous(DType::kUint8, {contents.bytes()}));
+  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields));
+  ASSIGN_OR_RETURN(Layout bytes, Layout::Contiguous(DType::kUint8, {table.bytes()}));
   ASSIGN_OR_RETURN(Description description, Of(std::move(bytes), std::move(metadata)));
-  description.contents = std::make_shared<const Contents>(std::move(contents));
+  description.table = std::make_shared<const BundleTable>(std::move(table));
   return description;
 }
 
 int64_t Description::payload() const {
-  if (contents == nullptr) return layout.nbytes();
+  if (table == nullptr) return layout.nbytes();
   int64_t bytes = 0;
-  for (const Contents::Entry& entry : contents->entries()) bytes += entry.layout.nbytes();
+  for (const BundleTable::Entry& entry : table->entries()) bytes += entry.layout.nbytes();
   return bytes;
 }
 
 void Description::Write(std::span<std::byte> bytes) const {
   Output out(bytes.data());
-  out.Number(contents != nullptr ? 1 : 0);
-  if (contents == nullptr) {
+  out.Number(table != nullptr ? 1 : 0);
+  if (table == nullptr) {
     out.Array("", layout);
   } else {
-    out.Number(contents->entries().size());
-    for (const auto& [key, array] : contents->entries()) out.Array(key, array);
+    out.Number(table->entries().size());
+    for (const auto& [key, array] : table->entries()) out.Array(key, array);
   }
   out.Number(metadata.size());
   for (const auto& [key, value] : metadata) {

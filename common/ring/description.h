@@ -29,7 +29,7 @@ struct Description {
   int64_t payload() const;
 
   Layout layout;                             // in C order; of a bundle, its bytes
-  std::shared_ptr<const Contents> contents;  // null unless it is a bundle
+  std::shared_ptr<const BundleTable> table;  // null unless it is a bundle
   Metadata metadata;
 };
 

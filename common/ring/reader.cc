@@ -4,7 +4,7 @@
 
 namespace bufsrv::ring {
 
-Offer Consumer::Peek(bool writer_lost) {
+Offer Reader::Peek(bool writer_lost) {
   if (ring_.mode() == Mode::kLatest) {
     const Offer offer = PeekNewest();
     return writer_lost && offer.outlook == Outlook::kPending ? Offer() : offer;
@@ -17,19 +17,19 @@ Offer Consumer::Peek(bool writer_lost) {
   return {};
 }
 
-Offer Consumer::Inspect(int index, uint64_t sequence, Claim claim) {
+Offer Reader::Inspect(int index, uint64_t sequence, Claim claim) {
   const Slot& slot = ring_.slot(index);
   const bool finished = boards_.IsOpen(slot.written.Load());
   return {finished ? Outlook::kReady : Outlook::kPending, index, sequence, slot.stamp.Load(),
           claim};
 }
 
-Offer Consumer::PeekNext() {
+Offer Reader::PeekNext() {
   const uint64_t cursor = ring_.cursor(seat_).Load();
   return cursor < ring_.header().head.Load() ? Inspect(ring_.SlotOf(cursor), cursor) : Offer();
 }
 
-Offer Consumer::PeekReturned() {
+Offer Reader::PeekReturned() {
   const uint64_t returns = ring_.header().returns.Load();
   Offer oldest;
   if (returns == returns_seen_) return oldest;
@@ -45,7 +45,7 @@ Offer Consumer::PeekReturned() {
   return oldest;
 }
 
-Offer Consumer::PeekQueue() {
+Offer Reader::PeekQueue() {
   if (const Offer offer = PeekReturned(); offer.outlook != Outlook::kNothing) return offer;
   RingHeader& header = ring_.header();
   const uint64_t head = header.head.Load();
@@ -62,7 +62,7 @@ Offer Consumer::PeekQueue() {
   return {};
 }
 
-Offer Consumer::PeekNewest() {
+Offer Reader::PeekNewest() {
   const uint64_t head = ring_.header().head.Load();
   const uint64_t oldest =
       std::max(ring_.cursor(seat_).Load(), head - std::min<uint64_t>(head, ring_.slots()));
@@ -78,7 +78,7 @@ Offer Consumer::PeekNewest() {
   return none;
 }
 
-bool Consumer::Take(const Offer& offer) {
+bool Reader::Take(const Offer& offer) {
   Word& hold = ring_.hold(seat_, offer.slot);
   Slot& slot = ring_.slot(offer.slot);
   hold.Store(kHeld);
@@ -98,14 +98,14 @@ bool Consumer::Take(const Offer& offer) {
   return taken;
 }
 
-uint64_t Consumer::SkipTo(uint64_t sequence) {
+uint64_t Reader::SkipTo(uint64_t sequence) {
   const uint64_t cursor = ring_.cursor(seat_).Load();
   if (cursor >= sequence) return 0;
   ring_.cursor(seat_).Store(sequence);
   return sequence - cursor;
 }
 
-bool Consumer::HoldsEverySlot() const {
+bool Reader::HoldsEverySlot() const {
   for (int index = 0; index < ring_.slots(); ++index) {
     if (ring_.hold(seat_, index).Load() != kHeld) return false;
   }

@@ -17,9 +17,9 @@ struct Offer {
 };
 
 // One reader's steps in one ring. Not thread-safe.
-class Consumer {
+class Reader {
  public:
-  Consumer(Ring ring, int seat) : ring_(ring), seat_(seat) {}
+  Reader(Ring ring, int seat) : ring_(ring), seat_(seat) {}
 
   Boards& boards() { return boards_; }
 

@@ -4,7 +4,7 @@
 
 namespace bufsrv::ring {
 
-Producer::Vacancy Producer::Acquire() {
+Writer::Vacancy Writer::Acquire() {
   saw_pending_ = false;
   const int index = ring_.mode() == Mode::kLatest ? FindOldest() : FindConsumed();
   if (index < 0) return {saw_pending_ ? Outlook::kPending : Outlook::kNothing, -1};
@@ -12,7 +12,7 @@ Producer::Vacancy Producer::Acquire() {
   return {Outlook::kReady, last_ = index};
 }
 
-uint64_t Producer::Publish(int index) {
+uint64_t Writer::Publish(int index) {
   Slot& slot = ring_.slot(index);
   slot.stamp.Store(ring_.channel().stamps.Increment());
   slot.number.Store(head_ + 1);
@@ -24,7 +24,7 @@ uint64_t Producer::Publish(int index) {
   return head_++;
 }
 
-uint64_t Producer::FirstOwed() const {
+uint64_t Writer::FirstOwed() const {
   // The floor first: the daemon lifts it only after it has attached the reader that replaces it.
   uint64_t first = ring_.header().floor.Load();
   ForEachSeat(ring_.channel().attached.Load(),
@@ -32,25 +32,25 @@ uint64_t Producer::FirstOwed() const {
   return first;
 }
 
-bool Producer::Passes(const Word& gate) {
+bool Writer::Passes(const Word& gate) {
   const uint64_t value = gate.Load();
   if (boards_.IsOpen(value)) return true;
   saw_pending_ |= IsToken(value);
   return false;
 }
 
-bool Producer::IsOursToWrite(int index) {
+bool Writer::IsOursToWrite(int index) {
   return Passes(ring_.slot(index).lent) && Passes(ring_.slot(index).written);
 }
 
-bool Producer::IsUnheld(int index) {
+bool Writer::IsUnheld(int index) {
   bool unheld = true;
   ForEachSeat(ring_.channel().seated.Load(),
               [&](int seat) { unheld = unheld && Passes(ring_.hold(seat, index)); });
   return unheld;
 }
 
-int Producer::FindConsumed() {
+int Writer::FindConsumed() {
   const bool queue = ring_.mode() == Mode::kQueue;
   // Cursors before holds: a reader records its hold, and then moves its cursor.
   const uint64_t first_owed = queue ? 0 : FirstOwed();
@@ -65,7 +65,7 @@ int Producer::FindConsumed() {
   return -1;
 }
 
-bool Producer::Reclaim(int index) {
+bool Writer::Reclaim(int index) {
   Word& word = ring_.slot(index).claim;
   const Claim claim = Claim::Unpack(word.Load());
   if (claim.state == Claim::kFree) return IsOursToWrite(index);
@@ -74,7 +74,7 @@ bool Producer::Reclaim(int index) {
          Passes(ring_.hold(claim.seat, index)) && word.Replace(claim.Pack(), Claim().Pack());
 }
 
-int Producer::FindOldest() {
+int Writer::FindOldest() {
   // Each round that fails has seen a reader take a slot.
   for (int round = 0; round <= ring_.slots(); ++round) {
     int oldest = -1;

@@ -6,9 +6,9 @@
 namespace bufsrv::ring {
 
 // The writer's steps in its ring. Not thread-safe.
-class Producer {
+class Writer {
  public:
-  explicit Producer(Ring ring) : ring_(ring) {}
+  explicit Writer(Ring ring) : ring_(ring) {}
 
   Boards& boards() { return boards_; }
 

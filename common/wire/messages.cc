@@ -38,11 +38,11 @@ absl::StatusOr<Layout> FromWire(const v1::Layout& layout) {
   return Layout::Strided(dtype, dense.shape(), dense.strides(), offset);
 }
 
-size_t CountPages(const Contents& contents) { return contents.entries().size() / kPageEntries + 1; }
+size_t CountPages(const BundleTable& table) { return table.entries().size() / kPageEntries + 1; }
 
-void ToWire(const Contents& contents, size_t page, v1::Contents& out) {
+void ToWire(const BundleTable& table, size_t page, v1::Contents& out) {
   for (const auto& [key, layout] :
-       absl::MakeSpan(contents.entries()).subspan(page * kPageEntries, kPageEntries)) {
+       absl::MakeSpan(table.entries()).subspan(page * kPageEntries, kPageEntries)) {
     out.mutable_keys()->append(key).push_back('\n');
     out.mutable_dtypes()->append(DTypeName(layout.dtype())).push_back('\n');
     out.add_ranks(layout.rank());
@@ -51,7 +51,7 @@ void ToWire(const Contents& contents, size_t page, v1::Contents& out) {
   }
 }
 
-absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries) {
+absl::Status AppendPage(const v1::Contents& page, std::vector<BundleTable::Entry>& entries) {
   RETURN_IF_ERROR(CheckArrayCount(entries.size() + page.ranks_size()));
   const auto uneven = [] { return Invalid("the columns of the contents differ in length"); };
   if (page.offsets_size() != page.ranks_size()) return uneven();
@@ -64,8 +64,9 @@ absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& 
     const size_t rank = page.ranks(index);
     if (!key || !type || rank > sizes.size()) return uneven();
     ASSIGN_OR_RETURN(const DType dtype, ParseDType(*type));
-    ASSIGN_OR_RETURN(Contents::Entry entry, Contents::Place(*std::move(key), sizes.first(rank),
-                                                            dtype, page.offsets(index)));
+    ASSIGN_OR_RETURN(
+        BundleTable::Entry entry,
+        BundleTable::Place(*std::move(key), sizes.first(rank), dtype, page.offsets(index)));
     entries.push_back(std::move(entry));
     sizes.remove_prefix(rank);
   }

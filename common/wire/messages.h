@@ -26,21 +26,21 @@ void ToWire(const Layout& layout, v1::Layout& out);
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
 
 // A bundle's table goes in pages, of which there is at least one.
-size_t CountPages(const Contents& contents);
-void ToWire(const Contents& contents, size_t page, v1::Contents& out);
-absl::Status AppendPage(const v1::Contents& page, std::vector<Contents::Entry>& entries);
+size_t CountPages(const BundleTable& table);
+void ToWire(const BundleTable& table, size_t page, v1::Contents& out);
+absl::Status AppendPage(const v1::Contents& page, std::vector<BundleTable::Entry>& entries);
 
 // From all of its pages.
 template <typename Pages>
-absl::StatusOr<std::shared_ptr<const Contents>> ContentsFromWire(const Pages& pages) {
+absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(const Pages& pages) {
   size_t count = 0;
   for (const v1::Contents& page : pages) count += page.ranks_size();
   RETURN_IF_ERROR(CheckArrayCount(count));
-  std::vector<Contents::Entry> entries;
+  std::vector<BundleTable::Entry> entries;
   entries.reserve(count);
   for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
-  ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-  return std::make_shared<const Contents>(std::move(contents));
+  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
+  return std::make_shared<const BundleTable>(std::move(table));
 }
 
 void ToWire(const Conversion& conversion, v1::Conversion& out);

@@ -51,14 +51,14 @@ absl::StatusOr<Fd> SessionSocket::Connect(const Address& address) {
 
 bool SessionSocket::Send(const v1::SessionMessage& message, Fd descriptor) {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     outbox_.push_back({message.SerializeAsString(), std::move(descriptor)});
   }
   return Flush();
 }
 
 bool SessionSocket::Flush() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (; !outbox_.empty(); outbox_.pop_front()) {
     const Packet& packet = outbox_.front();
     if (SendWith(fd(), packet.bytes, packet.descriptor.get()) >= 0) continue;

@@ -8,9 +8,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "bufsrv/v1/session.pb.h"
 #include "common/util/fd.h"
+#include "common/util/mutex.h"
 #include "common/wire/address.h"
 
 namespace bufsrv {
@@ -45,7 +45,7 @@ class SessionSocket {
   };
 
   const Fd fd_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::deque<Packet> outbox_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv::kernels {
 namespace {
@@ -25,12 +25,12 @@ absl::Status Tasks::Run(absl::FunctionRef<absl::Status()> worker) {
   const int64_t wanted = ThreadsFor(count_);
   if (wanted == 1) return worker();
 
-  absl::Mutex mutex;
+  Mutex mutex;
   absl::Status result;
   auto work = [&] {
     const absl::Status status = worker();
     if (!status.ok()) next_ = count_;
-    absl::MutexLock lock(&mutex);
+    MutexLock lock(&mutex);
     result.Update(status);
   };
   // Not std::thread: at the limit of threads it throws, and this just does with fewer.

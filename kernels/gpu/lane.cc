@@ -3,20 +3,20 @@
 #include <map>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
 #include "common/memory/cuda_driver.h"
+#include "common/util/mutex.h"
 #include "common/util/status.h"
 
 namespace bufsrv::kernels {
 
 absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
-  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
+  static Mutex mutex;
   static auto* const idle = new std::map<int, std::vector<Lane*>>;
 
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(gpu));
   Lane* lane = nullptr;
   {
-    absl::MutexLock lock(&mutex);
+    MutexLock lock(&mutex);
     if (std::vector<Lane*>& lanes = (*idle)[gpu]; !lanes.empty()) {
       lane = lanes.back();
       lanes.pop_back();
@@ -31,7 +31,7 @@ absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
   absl::Status status = work(*lane);
   // After a failure too: the caller is about to let go of the arrays.
   status.Update(gpu::Check(cudaStreamSynchronize(lane->queue_.stream), "converting on the GPU"));
-  absl::MutexLock lock(&mutex);
+  MutexLock lock(&mutex);
   (*idle)[gpu].push_back(lane);
   return status;
 }

@@ -4,8 +4,8 @@
 #include <optional>
 #include <utility>
 
-#include "absl/synchronization/mutex.h"
 #include "common/memory/cuda_driver.h"
+#include "common/util/mutex.h"
 #include "common/util/status.h"
 #include "kernels/gpu/batch_kernel.h"
 #include "kernels/gpu/launch.h"
@@ -15,9 +15,9 @@ namespace {
 
 // A pool of our own, because the default one's settings are the program's.
 absl::StatusOr<cudaMemPool_t> ScratchPool(int gpu) {
-  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
+  static Mutex mutex;
   static auto* const pools = new std::map<int, cudaMemPool_t>;
-  absl::MutexLock lock(&mutex);
+  MutexLock lock(&mutex);
   cudaMemPool_t& pool = (*pools)[gpu];
   if (pool == nullptr) {
     cudaMemPoolProps properties = {};

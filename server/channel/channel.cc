@@ -22,7 +22,7 @@ Channel::Channel(std::string name, Mode mode, Device device, PagePtr page, absl:
 
 bool Channel::IsOver() const {
   const auto has_ring = [](const auto& entry) { return entry.second.has_ring(); };
-  return deleted_ || (!HasOpenEndpoints() && std::ranges::none_of(parts_, has_ring));
+  return deleted_ || (!HasOpenEndpoints() && std::ranges::none_of(writers_, has_ring));
 }
 
 absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
@@ -35,7 +35,7 @@ absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
     return Invalid("the channel ", Quote(name_), " has ", kMaxWriters,
                    " writers, which is the limit; close one");
   }
-  if (parts_.size() >= kMaxRememberedWriters) {
+  if (writers_.size() >= kMaxRememberedWriters) {
     return Invalid("a reader of ", Quote(name_), " is ", kMaxRememberedWriters,
                    " writers behind, which is the limit; `bufsrv ls` shows the readers");
   }
@@ -45,15 +45,15 @@ absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
 uint64_t Channel::AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
                             std::vector<std::shared_ptr<Block>> slots) {
   const uint64_t id = ++last_writer_;
-  Part& part = parts_[id] = {.facts = {id, pid, epoch_, slot_bytes},
-                             .page = std::move(page),
-                             .board = std::move(board),
-                             .slots = std::move(slots),
-                             .audience = seating_.attached(),
-                             .unclaimed = seating_.attached() == 0};
-  const ring::Ring ring = RingOf(part);
+  WriterRecord& writer = writers_[id] = {.facts = {id, pid, epoch_, slot_bytes},
+                                         .page = std::move(page),
+                                         .board = std::move(board),
+                                         .slots = std::move(slots),
+                                         .audience = seating_.attached(),
+                                         .unclaimed = seating_.attached() == 0};
+  const ring::Ring ring = RingOf(writer);
   for (int index = 0; index < ring.slots(); ++index) {
-    ring.slot(index).buffer.Store(part.slots[index]->id);
+    ring.slot(index).buffer.Store(writer.slots[index]->id);
   }
   seating_.Prepare(ring);
   ++open_writers_;
@@ -61,28 +61,28 @@ uint64_t Channel::AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr b
   return id;
 }
 
-void Channel::EndWriter(uint64_t id, Parting parting) {
-  const auto found = parts_.find(id);
-  if (found == parts_.end() || found->second.facts.end) return;
-  Part& part = found->second;
-  const ring::Ring ring = RingOf(part);
+void Channel::EndWriter(uint64_t id, EndReason reason) {
+  const auto found = writers_.find(id);
+  if (found == writers_.end() || found->second.facts.end) return;
+  WriterRecord& writer = found->second;
+  const ring::Ring ring = RingOf(writer);
   ring.header().ended.Store(1);
   --open_writers_;
   // Without this writer the stream would have ended by now, so it ends it.
-  if (parting == Parting::kWithdrawn && open_writers_ == 0 && end_is_due_) {
-    parting = Parting::kClosed;
+  if (reason == EndReason::kWithdrawn && open_writers_ == 0 && end_is_due_) {
+    reason = EndReason::kClosed;
   }
-  if (parting != Parting::kWithdrawn) {
-    end_is_due_ = parting == Parting::kClosed && open_writers_ > 0;
+  if (reason != EndReason::kWithdrawn) {
+    end_is_due_ = reason == EndReason::kClosed && open_writers_ > 0;
   }
-  if (open_writers_ == 0 && parting == Parting::kClosed) ++epoch_;
-  part.facts.end = parting;
-  if (parting == Parting::kWithdrawn) {
-    DropRing(part);
-    parts_.erase(found);
-  } else if (mode_ == Mode::kLatest && part.unclaimed && ring::Backlog(ring) > 0) {
+  if (open_writers_ == 0 && reason == EndReason::kClosed) ++epoch_;
+  writer.facts.end = reason;
+  if (reason == EndReason::kWithdrawn) {
+    DropRing(writer);
+    writers_.erase(found);
+  } else if (mode_ == Mode::kLatest && writer.unclaimed && ring::Backlog(ring) > 0) {
     // Or a writer that restarts with nobody reading would leave a ring each time.
-    for (auto& [other_id, other] : parts_) {
+    for (auto& [other_id, other] : writers_) {
       if (other_id != id && other.facts.end) other.unclaimed = false;
     }
   }
@@ -91,21 +91,21 @@ void Channel::EndWriter(uint64_t id, Parting parting) {
 }
 
 absl::StatusOr<int64_t> Channel::SetSlot(uint64_t id, int index, std::shared_ptr<Block> block) {
-  const auto found = parts_.find(id);
-  if (found == parts_.end() || found->second.facts.end) {
+  const auto found = writers_.find(id);
+  if (found == writers_.end() || found->second.facts.end) {
     return absl::NotFoundError("the writer has ended, or its channel has been deleted");
   }
-  Part& part = found->second;
-  if (index < 0 || index >= std::ssize(part.slots)) return Invalid("there is no slot ", index);
-  ring::Slot& slot = RingOf(part).slot(index);
+  WriterRecord& writer = found->second;
+  if (index < 0 || index >= std::ssize(writer.slots)) return Invalid("there is no slot ", index);
+  ring::Slot& slot = RingOf(writer).slot(index);
   slot.buffer.Store(block != nullptr ? block->id : 0);
   slot.tainted.Store(block != nullptr ? 0 : 1);
-  if (const auto old = std::exchange(part.slots[index], std::move(block))) {
+  if (const auto old = std::exchange(writer.slots[index], std::move(block))) {
     old->retire = true;
     last_drop_ = absl::Now();
   }
   Announce();
-  return part.facts.slot_bytes;
+  return writer.facts.slot_bytes;
 }
 
 absl::StatusOr<int> Channel::AddReader(int pid) {
@@ -115,48 +115,48 @@ absl::StatusOr<int> Channel::AddReader(int pid) {
   }
   const int seat = seating_.Attach(Rings(), pid);
   pids_[seat] = pid;
-  for (auto& [id, part] : parts_) {
-    if (part.unclaimed || !part.facts.end || (mode_ == Mode::kQueue && part.has_ring())) {
-      part.audience |= Only(seat);
+  for (auto& [id, writer] : writers_) {
+    if (writer.unclaimed || !writer.facts.end || (mode_ == Mode::kQueue && writer.has_ring())) {
+      writer.audience |= Only(seat);
     }
-    part.unclaimed = false;
+    writer.unclaimed = false;
   }
   return seat;
 }
 
-void Channel::EndReader(int seat, Parting parting) {
+void Channel::EndReader(int seat, EndReason reason) {
   const std::vector<ring::Ring> rings = Rings();
   if ((seating_.attached() & Only(seat)) != 0) {
-    const bool withdrawn = parting == Parting::kWithdrawn;
+    const bool withdrawn = reason == EndReason::kWithdrawn;
     seating_.Detach(rings, seat, /*keep_frames=*/withdrawn);
-    for (auto& [id, part] : parts_) {
-      const bool was_owed = (part.audience & Only(seat)) != 0;
-      part.unclaimed = seating_.attached() == 0 && (!part.facts.end || (withdrawn && was_owed));
-      part.audience &= ~Only(seat);
+    for (auto& [id, writer] : writers_) {
+      const bool was_owed = (writer.audience & Only(seat)) != 0;
+      writer.unclaimed = seating_.attached() == 0 && (!writer.facts.end || (withdrawn && was_owed));
+      writer.audience &= ~Only(seat);
     }
   }
-  if (parting == Parting::kLost) Seating::Repair(rings, seat);
+  if (reason == EndReason::kLost) Seating::Repair(rings, seat);
   Collect();
 }
 
 void Channel::RemoveReader(int seat) {
-  EndReader(seat, Parting::kLost);
+  EndReader(seat, EndReason::kLost);
   seating_.Vacate(seat);
 }
 
 void Channel::NoteProgress(int seat, uint64_t passed_writer) {
-  if (const auto found = parts_.find(passed_writer);
-      found != parts_.end() && found->second.facts.end) {
+  if (const auto found = writers_.find(passed_writer);
+      found != writers_.end() && found->second.facts.end) {
     found->second.audience &= ~Only(seat);
   }
   Collect();
 }
 
 void Channel::Reset() {
-  for (auto& [id, part] : parts_) {
-    if (!part.facts.end) continue;
-    DropRing(part);
-    part.unclaimed = false;
+  for (auto& [id, writer] : writers_) {
+    if (!writer.facts.end) continue;
+    DropRing(writer);
+    writer.unclaimed = false;
   }
   Collect();
   Announce();
@@ -165,24 +165,24 @@ void Channel::Reset() {
 void Channel::Delete() {
   deleted_ = true;
   shared_.deleted.Store(1);
-  for (auto& [id, part] : parts_) DropRing(part);
-  parts_.clear();
+  for (auto& [id, writer] : writers_) DropRing(writer);
+  writers_.clear();
   Announce();
 }
 
 Survey Channel::SurveyFor(int seat) const {
   Survey survey = {version_, epoch_, {}};
-  for (const auto& [id, part] : parts_) {
-    if ((part.audience & Only(seat)) != 0) survey.writers.push_back(FactsOf(part));
+  for (const auto& [id, writer] : writers_) {
+    if ((writer.audience & Only(seat)) != 0) survey.writers.push_back(FactsOf(writer));
   }
   return survey;
 }
 
 ChannelFacts Channel::Facts() const {
   ChannelFacts facts = {name_, mode_, device_};
-  for (const auto& [id, part] : parts_) {
-    if (part.has_ring()) facts.writers.push_back(FactsOf(part));
-    for (const auto& block : part.slots) facts.bytes += block ? block->extent.size : 0;
+  for (const auto& [id, writer] : writers_) {
+    if (writer.has_ring()) facts.writers.push_back(FactsOf(writer));
+    for (const auto& block : writer.slots) facts.bytes += block ? block->extent.size : 0;
   }
   const std::vector<ring::Ring> rings = Rings();
   facts.frames = dropped_rings_frames_;
@@ -203,51 +203,51 @@ ChannelFacts Channel::Facts() const {
   return facts;
 }
 
-ring::Ring Channel::RingOf(const Part& part) const {
-  return {shared_, part.page->region->data(), static_cast<int>(part.slots.size()), mode_};
+ring::Ring Channel::RingOf(const WriterRecord& writer) const {
+  return {shared_, writer.page->region->data(), static_cast<int>(writer.slots.size()), mode_};
 }
 
 std::vector<ring::Ring> Channel::Rings() const {
   std::vector<ring::Ring> rings;
-  for (const auto& [id, part] : parts_) {
-    if (part.has_ring()) rings.push_back(RingOf(part));
+  for (const auto& [id, writer] : writers_) {
+    if (writer.has_ring()) rings.push_back(RingOf(writer));
   }
   return rings;
 }
 
-WriterFacts Channel::FactsOf(const Part& part) const {
-  WriterFacts facts = part.facts;
-  if (part.has_ring()) {
-    facts.ring = {part.page->id, static_cast<int>(part.slots.size()), part.board->id};
-    facts.sent = RingOf(part).header().head.Load();
+WriterFacts Channel::FactsOf(const WriterRecord& writer) const {
+  WriterFacts facts = writer.facts;
+  if (writer.has_ring()) {
+    facts.ring = {writer.page->id, static_cast<int>(writer.slots.size()), writer.board->id};
+    facts.sent = RingOf(writer).header().head.Load();
   }
   return facts;
 }
 
-void Channel::DropRing(Part& part) {
-  if (!part.has_ring()) return;
-  const ring::Ring ring = RingOf(part);
+void Channel::DropRing(WriterRecord& writer) {
+  if (!writer.has_ring()) return;
+  const ring::Ring ring = RingOf(writer);
   dropped_rings_frames_ += ring.header().head.Load();
   ring.header().gone.Store(1);
   ring.header().room.RingAgain();
   // A frame that is still held keeps its own share of its slot.
-  part.slots.clear();
-  part.page.reset();
-  part.board.reset();
+  writer.slots.clear();
+  writer.page.reset();
+  writer.board.reset();
   last_drop_ = absl::Now();
 }
 
 void Channel::Collect() {
   bool dropped = false;
-  for (auto next = parts_.begin(); next != parts_.end();) {
-    Part& part = next->second;
-    const bool awaited = part.audience != 0 || part.unclaimed;
-    if (part.facts.end && part.has_ring() &&
-        ((!awaited && mode_ != Mode::kQueue) || seating_.IsDrained(RingOf(part)))) {
-      DropRing(part);
+  for (auto next = writers_.begin(); next != writers_.end();) {
+    WriterRecord& writer = next->second;
+    const bool awaited = writer.audience != 0 || writer.unclaimed;
+    if (writer.facts.end && writer.has_ring() &&
+        ((!awaited && mode_ != Mode::kQueue) || seating_.IsDrained(RingOf(writer)))) {
+      DropRing(writer);
       dropped = true;
     }
-    next = awaited || part.has_ring() ? std::next(next) : parts_.erase(next);
+    next = awaited || writer.has_ring() ? std::next(next) : writers_.erase(next);
   }
   if (dropped) Announce();
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "common/ring/end_reason.h"
 #include "common/ring/upkeep.h"
 #include "server/channel/pages.h"
 #include "server/memory/allocator.h"
@@ -17,9 +18,6 @@ namespace bufsrv::server {
 inline constexpr int kMaxWriters = 64;
 // Counting those that have ended, while a reader has yet to hear of it.
 inline constexpr size_t kMaxRememberedWriters = 10'000;
-
-// How an endpoint ends. See Detach in session.proto.
-enum class Parting : uint8_t { kClosed, kLost, kWithdrawn };
 
 struct RingFacts {
   uint32_t page;
@@ -32,7 +30,7 @@ struct WriterFacts {
   int pid;
   uint64_t epoch;
   int64_t slot_bytes;
-  std::optional<Parting> end = {};
+  std::optional<EndReason> end = {};
   std::optional<RingFacts> ring = {};
   uint64_t sent = 0;
 };
@@ -79,13 +77,13 @@ class Channel {
   // `page` has Ring::BytesFor() that many slots. Returns the writer's id.
   uint64_t AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
                      std::vector<std::shared_ptr<Block>> slots);
-  void EndWriter(uint64_t id, Parting parting);
+  void EndWriter(uint64_t id, EndReason reason);
   // Gives an open writer's slot other memory, or none. Returns the writer's slot_bytes.
   absl::StatusOr<int64_t> SetSlot(uint64_t id, int index, std::shared_ptr<Block> block);
 
   // Returns its seat.
   absl::StatusOr<int> AddReader(int pid);
-  void EndReader(int seat, Parting parting);
+  void EndReader(int seat, EndReason reason);
   // The reader has ended, and will never touch the pages again.
   void RemoveReader(int seat);
   // The reader has got further with writers that have ended. `passed_writer` may be 0.
@@ -99,8 +97,8 @@ class Channel {
   ChannelFacts Facts() const;
 
  private:
-  // A writer's part in the stream, which outlasts the writer.
-  struct Part {
+  // A writer's writer in the stream, which outlasts the writer.
+  struct WriterRecord {
     WriterFacts facts;
     PagePtr page;
     PagePtr board;
@@ -111,10 +109,10 @@ class Channel {
     bool has_ring() const { return !slots.empty(); }
   };
 
-  ring::Ring RingOf(const Part& part) const;
+  ring::Ring RingOf(const WriterRecord& writer) const;
   std::vector<ring::Ring> Rings() const;
-  WriterFacts FactsOf(const Part& part) const;
-  void DropRing(Part& part);
+  WriterFacts FactsOf(const WriterRecord& writer) const;
+  void DropRing(WriterRecord& writer);
   // Drops the rings and the parts that nobody needs.
   void Collect();
   // Makes the endpoints look again.
@@ -128,7 +126,7 @@ class Channel {
   absl::Time& last_drop_;
   ring::Seating seating_;
   std::array<int, ring::kSeats> pids_ = {};
-  std::map<uint64_t, Part> parts_;  // by writer
+  std::map<uint64_t, WriterRecord> writers_;  // by writer
   uint64_t last_writer_ = 0;
   int open_writers_ = 0;
   bool end_is_due_ = false;  // The last writer to leave has closed, while others were open.

@@ -7,19 +7,19 @@
 namespace bufsrv::server {
 
 void Channels::SetBoard(uint64_t session, Fd descriptor) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (PagePtr board = pages_.AdoptBoard(std::move(descriptor))) {
     boards_.emplace(session, std::move(board));
   }
 }
 
 Fd Channels::DescriptorOf(uint32_t page) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return pages_.DescriptorOf(page);
 }
 
-absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const Holder& writer, Device device,
-                                                              int64_t slot_bytes) {
+absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& writer,
+                                                              Device device, int64_t slot_bytes) {
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(DType::kUint8, {slot_bytes + ring::kMaxPadding}));
   for (;;) {
@@ -33,12 +33,12 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const Holder& writ
   }
 }
 
-absl::StatusOr<int> Channels::Admit(const Holder& holder) {
-  ASSIGN_OR_RETURN(const int pid, holds_.PidOfUnused(holder));
-  if (endpoints_.contains(KeyOf(holder)) || waiters_.contains(KeyOf(holder))) {
-    return Invalid("hold id ", holder.hold, " has been used before");
+absl::StatusOr<int> Channels::Admit(const RequestId& id) {
+  ASSIGN_OR_RETURN(const int pid, holds_.PidOfUnused(id));
+  if (endpoints_.contains(KeyOf(id)) || waiters_.contains(KeyOf(id))) {
+    return Invalid("hold id ", id.number, " has been used before");
   }
-  if (!boards_.contains(holder.session)) {
+  if (!boards_.contains(id.session)) {
     return absl::ResourceExhaustedError(
         "the session's board has not come; the daemon may have run out of file descriptors");
   }
@@ -53,7 +53,7 @@ absl::Status Channels::CheckWriter(const WriterRequest& request) {
   if (request.slot_bytes < 0 || request.slot_bytes > int64_t{1} << 48) {
     return Invalid("slot_bytes is ", request.slot_bytes, "; it must be 0 to 2^48");
   }
-  RETURN_IF_ERROR(Admit(request.holder).status());
+  RETURN_IF_ERROR(Admit(request.id).status());
   const auto found = named_.find(request.name);
   if (found == named_.end()) return catalog_.CheckNoBuffer(request.name);
   const std::shared_ptr<Channel> channel = found->second;
@@ -73,14 +73,14 @@ absl::StatusOr<std::shared_ptr<Channel>> Channels::FindOrMake(const WriterReques
              request.name, request.mode, request.device, std::move(page), last_drop_);
 }
 
-absl::StatusOr<Attachment> Channels::OpenWriter(const WriterRequest& request) {
+absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request) {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     RETURN_IF_ERROR(CheckWriter(request));
   }
   std::vector<std::shared_ptr<Block>> slots(request.slots);
   for (std::shared_ptr<Block>& slot : slots) {
-    auto block = AllocateSlot(request.holder, request.device, request.slot_bytes);
+    auto block = AllocateSlot(request.id, request.device, request.slot_bytes);
     if (!block.ok()) {
       return Annotate(absl::StrCat(request.slots, " slots of ", FormatBytes(request.slot_bytes)),
                       block.status());
@@ -88,16 +88,16 @@ absl::StatusOr<Attachment> Channels::OpenWriter(const WriterRequest& request) {
     slot = *std::move(block);
   }
 
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckWriter(request));
-  ASSIGN_OR_RETURN(const int pid, Admit(request.holder));
+  ASSIGN_OR_RETURN(const int pid, Admit(request.id));
   ASSIGN_OR_RETURN(PagePtr page, pages_.Make(ring::Ring::BytesFor(request.slots)));
   ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, FindOrMake(request));
-  const PagePtr& board = boards_.at(request.holder.session);
+  const PagePtr& board = boards_.at(request.id.session);
   const RingFacts ring = {page->id, static_cast<int>(request.slots), board->id};
   const uint64_t id =
       channel->AddWriter(pid, request.slot_bytes, std::move(page), board, std::move(slots));
-  endpoints_[KeyOf(request.holder)] = {.channel = channel, .writer = id};
+  endpoints_[KeyOf(request.id)] = {.channel = channel, .writer = id};
 
   for (auto next = waiters_.begin(); next != waiters_.end();) {
     const auto current = next++;
@@ -105,12 +105,12 @@ absl::StatusOr<Attachment> Channels::OpenWriter(const WriterRequest& request) {
     const auto waiter = waiters_.extract(current);
     waiter.mapped().answer(AttachReader({waiter.key().first, waiter.key().second}, channel));
   }
-  return Attachment{request.mode, request.device, channel->page_id(), ring.board, ring};
+  return EndpointFacts{request.mode, request.device, channel->page_id(), ring.board, ring};
 }
 
-absl::Status Channels::ReplaceSlot(const Holder& writer, int index) {
+absl::Status Channels::ReplaceSlot(const RequestId& writer, int index) {
   const auto set = [&](std::shared_ptr<Block> block) -> absl::StatusOr<std::pair<Device, int64_t>> {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Endpoint endpoint, Find(writer, /*writer=*/true));
     Channel& channel = *endpoint.channel;
     ASSIGN_OR_RETURN(int64_t bytes, channel.SetSlot(endpoint.writer, index, std::move(block)));
@@ -122,68 +122,68 @@ absl::Status Channels::ReplaceSlot(const Holder& writer, int index) {
   return set(std::move(block)).status();
 }
 
-absl::StatusOr<Attachment> Channels::AttachReader(const Holder& holder,
-                                                  std::shared_ptr<Channel> channel) {
-  ASSIGN_OR_RETURN(const int pid, Admit(holder));
+absl::StatusOr<EndpointFacts> Channels::AttachReader(const RequestId& id,
+                                                     std::shared_ptr<Channel> channel) {
+  ASSIGN_OR_RETURN(const int pid, Admit(id));
   ASSIGN_OR_RETURN(const int seat, channel->AddReader(pid));
-  const Attachment attachment = {channel->mode(), channel->device(), channel->page_id(),
-                                 boards_.at(holder.session)->id, seat};
-  endpoints_[KeyOf(holder)] = {.channel = std::move(channel), .seat = seat};
+  const EndpointFacts attachment = {channel->mode(), channel->device(), channel->page_id(),
+                                    boards_.at(id.session)->id, seat};
+  endpoints_[KeyOf(id)] = {.channel = std::move(channel), .seat = seat};
   return attachment;
 }
 
-void Channels::OpenReader(const Holder& holder, const std::string& name, bool wait, Answer answer) {
-  absl::MutexLock lock(&mutex_);
+void Channels::OpenReader(const RequestId& id, const std::string& name, bool wait, Answer answer) {
+  MutexLock lock(&mutex_);
   if (const auto found = named_.find(name); found != named_.end()) {
-    return answer(AttachReader(holder, found->second));
+    return answer(AttachReader(id, found->second));
   }
   absl::Status status = CheckName(name);
   status.Update(catalog_.CheckNoBuffer(name));
-  status.Update(Admit(holder).status());
+  status.Update(Admit(id).status());
   if (!wait) status.Update(absl::DeadlineExceededError("there is no such channel"));
   if (!status.ok()) return answer(status);
-  waiters_[KeyOf(holder)] = {name, std::move(answer)};
+  waiters_[KeyOf(id)] = {name, std::move(answer)};
 }
 
-absl::StatusOr<Channels::Endpoint> Channels::Find(const Holder& holder, bool writer) {
-  const auto found = endpoints_.find(KeyOf(holder));
+absl::StatusOr<Channels::Endpoint> Channels::Find(const RequestId& id, bool writer) {
+  const auto found = endpoints_.find(KeyOf(id));
   if (found == endpoints_.end() || (found->second.writer != 0) != writer) {
-    return Invalid("hold id ", holder.hold, " is not a ", writer ? "writer" : "reader");
+    return Invalid("hold id ", id.number, " is not a ", writer ? "writer" : "reader");
   }
   return found->second;
 }
 
-absl::StatusOr<Survey> Channels::SurveyFor(const Holder& reader) {
-  absl::MutexLock lock(&mutex_);
+absl::StatusOr<Survey> Channels::SurveyFor(const RequestId& reader) {
+  MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const Endpoint endpoint, Find(reader, /*writer=*/false));
   return endpoint.channel->SurveyFor(endpoint.seat);
 }
 
-void Channels::NoteProgress(const Holder& reader, uint64_t passed_writer) {
-  absl::MutexLock lock(&mutex_);
+void Channels::NoteProgress(const RequestId& reader, uint64_t passed_writer) {
+  MutexLock lock(&mutex_);
   if (const absl::StatusOr<Endpoint> endpoint = Find(reader, /*writer=*/false); endpoint.ok()) {
     endpoint->channel->NoteProgress(endpoint->seat, passed_writer);
     Collect(*endpoint->channel);
   }
 }
 
-void Channels::Detach(const Holder& holder, Parting parting) {
-  absl::MutexLock lock(&mutex_);
-  waiters_.erase(KeyOf(holder));
-  const auto found = endpoints_.find(KeyOf(holder));
+void Channels::Detach(const RequestId& id, EndReason reason) {
+  MutexLock lock(&mutex_);
+  waiters_.erase(KeyOf(id));
+  const auto found = endpoints_.find(KeyOf(id));
   if (found == endpoints_.end()) return;
   const auto& [channel, writer, seat] = found->second;
-  writer != 0 ? channel->EndWriter(writer, parting) : channel->EndReader(seat, parting);
+  writer != 0 ? channel->EndWriter(writer, reason) : channel->EndReader(seat, reason);
   Collect(*channel);
 }
 
-void Channels::Release(const Holder& holder) {
-  absl::MutexLock lock(&mutex_);
-  Remove(KeyOf(holder), KeyOf(holder));
+void Channels::Release(const RequestId& id) {
+  MutexLock lock(&mutex_);
+  Remove(KeyOf(id), KeyOf(id));
 }
 
 void Channels::EndSession(uint64_t session) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   Remove({session, 0}, {session, UINT64_MAX});
   boards_.erase(session);
 }
@@ -193,13 +193,13 @@ void Channels::Remove(Key first, Key last) {
   for (auto next = endpoints_.lower_bound(first); next != endpoints_.end() && next->first <= last;
        next = endpoints_.erase(next)) {
     const auto& [channel, writer, seat] = next->second;
-    writer != 0 ? channel->EndWriter(writer, Parting::kLost) : channel->RemoveReader(seat);
+    writer != 0 ? channel->EndWriter(writer, EndReason::kLost) : channel->RemoveReader(seat);
     Collect(*channel);
   }
 }
 
 bool Channels::Delete(const std::string& name) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto found = named_.find(name);
   if (found == named_.end()) return false;
   const std::shared_ptr<Channel> channel = found->second;
@@ -217,7 +217,7 @@ void Channels::Collect(const Channel& channel) {
 
 std::vector<ChannelFacts> Channels::List(const std::string& prefix) {
   std::vector<ChannelFacts> list;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (auto next = named_.lower_bound(prefix);
        next != named_.end() && next->first.starts_with(prefix); ++next) {
     list.push_back(next->second->Facts());

@@ -8,6 +8,7 @@
 #include <string>
 #include <variant>
 
+#include "common/util/mutex.h"
 #include "server/channel/channel.h"
 #include "server/store/catalog.h"
 #include "server/store/holds.h"
@@ -15,7 +16,7 @@
 namespace bufsrv::server {
 
 struct WriterRequest {
-  Holder holder;
+  RequestId id;
   std::string name;
   int64_t slot_bytes;
   int64_t slots;
@@ -25,7 +26,7 @@ struct WriterRequest {
 };
 
 // What a new endpoint is told.
-struct Attachment {
+struct EndpointFacts {
   Mode mode;
   Device device;
   uint32_t page;
@@ -33,12 +34,12 @@ struct Attachment {
   std::variant<int, RingFacts> role;  // a reader's seat, or a writer's ring
 };
 
-// An endpoint goes by its Holder. Thread-safe.
+// An endpoint goes by its RequestId. Thread-safe.
 class Channels {
  public:
   using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, uint64_t maker)>;
   // Runs under our lock, so it must not block or call back.
-  using Answer = std::function<void(const absl::StatusOr<Attachment>&)>;
+  using Answer = std::function<void(const absl::StatusOr<EndpointFacts>&)>;
 
   Channels(Catalog& catalog, Holds& holds, Allocate allocate)
       : catalog_(catalog), holds_(holds), allocate_(std::move(allocate)) {}
@@ -46,18 +47,18 @@ class Channels {
   void SetBoard(uint64_t session, Fd descriptor);
   Fd DescriptorOf(uint32_t page);
 
-  absl::StatusOr<Attachment> OpenWriter(const WriterRequest& request);
-  absl::Status ReplaceSlot(const Holder& writer, int index);
+  absl::StatusOr<EndpointFacts> OpenWriter(const WriterRequest& request);
+  absl::Status ReplaceSlot(const RequestId& writer, int index);
 
   // With `wait`, an absent channel's answer comes when it is made, and before its first frame.
-  void OpenReader(const Holder& holder, const std::string& name, bool wait, Answer answer);
-  absl::StatusOr<Survey> SurveyFor(const Holder& reader);
-  void NoteProgress(const Holder& reader, uint64_t passed_writer);
+  void OpenReader(const RequestId& id, const std::string& name, bool wait, Answer answer);
+  absl::StatusOr<Survey> SurveyFor(const RequestId& reader);
+  void NoteProgress(const RequestId& reader, uint64_t passed_writer);
 
-  // Each of these ignores a holder that is no endpoint. Call the last two after those of Holds.
-  void Detach(const Holder& holder, Parting parting);
+  // Each of these ignores a id that is no endpoint. Call the last two after those of Holds.
+  void Detach(const RequestId& id, EndReason reason);
   // An endpoint that had not detached is lost.
-  void Release(const Holder& holder);
+  void Release(const RequestId& id);
   void EndSession(uint64_t session);
 
   // False if there is no such channel.
@@ -76,19 +77,19 @@ class Channels {
     Answer answer;
   };
 
-  static Key KeyOf(const Holder& holder) { return {holder.session, holder.hold}; }
+  static Key KeyOf(const RequestId& id) { return {id.session, id.number}; }
 
-  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const Holder& writer, Device device,
+  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const RequestId& writer, Device device,
                                                       int64_t slot_bytes)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  // Returns the pid of a holder that may become an endpoint.
-  absl::StatusOr<int> Admit(const Holder& holder) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns the pid of a id that may become an endpoint.
+  absl::StatusOr<int> Admit(const RequestId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckWriter(const WriterRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::shared_ptr<Channel>> FindOrMake(const WriterRequest& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Attachment> AttachReader(const Holder& holder, std::shared_ptr<Channel> channel)
+  absl::StatusOr<EndpointFacts> AttachReader(const RequestId& id, std::shared_ptr<Channel> channel)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Endpoint> Find(const Holder& holder, bool writer)
+  absl::StatusOr<Endpoint> Find(const RequestId& id, bool writer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Removes the endpoints and the waiters with keys in this closed range.
   void Remove(Key first, Key last) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -99,7 +100,7 @@ class Channels {
   Holds& holds_;
   const Allocate allocate_;
 
-  absl::Mutex mutex_;
+  Mutex mutex_;
   Pages pages_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_drop_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::flat_hash_map<uint64_t, PagePtr> boards_ ABSL_GUARDED_BY(mutex_);  // by session

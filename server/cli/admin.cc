@@ -9,23 +9,23 @@
 namespace bufsrv::server {
 namespace {
 
-using Stub = Connection::Stub;
+using Stub = AdminClient::Stub;
 
 // Adds a bundle's arrays to the JSON, and returns them as text.
-absl::StatusOr<std::string> AddContents(const Connection& daemon, const std::string& name,
-                                        Json& json) {
+absl::StatusOr<std::string> AddTable(const AdminClient& daemon, const std::string& name,
+                                     Json& json) {
   v1::Source source;
   source.set_name(name);
   ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::GetContents, source));
-  std::vector<Contents::Entry> entries;
+  std::vector<BundleTable::Entry> entries;
   for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
   Table table = {{"DTYPE", "SHAPE", "OFFSET", "KEY"}};
-  Json& contents = json["contents"] = Json::array();
+  Json& rows = json["contents"] = Json::array();
   for (const auto& [key, layout] : entries) {
-    contents.push_back({{"key", key},
-                        {"shape", std::vector(layout.shape().begin(), layout.shape().end())},
-                        {"dtype", DTypeName(layout.dtype())},
-                        {"offset", layout.offset()}});
+    rows.push_back({{"key", key},
+                    {"shape", std::vector(layout.shape().begin(), layout.shape().end())},
+                    {"dtype", DTypeName(layout.dtype())},
+                    {"offset", layout.offset()}});
     table.push_back({DTypeName(layout.dtype()), FormatDims(layout.shape()),
                      absl::StrCat(layout.offset()), key});
   }
@@ -35,18 +35,18 @@ absl::StatusOr<std::string> AddContents(const Connection& daemon, const std::str
 }  // namespace
 
 absl::Status StopDaemon(const Address& address) {
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   // The daemon may be gone before it has answered.
   absl::Status status = daemon.Ask(&Stub::Stop, v1::StopRequest()).status();
   if (!status.ok() && !absl::IsUnavailable(status)) return status;
-  if (AwaitUnclaimed(address, Connection::kPatience)) return absl::OkStatus();
+  if (AwaitUnclaimed(address, AdminClient::kPatience)) return absl::OkStatus();
   return absl::DeadlineExceededError("the daemon is still running after " +
-                                     absl::FormatDuration(Connection::kPatience));
+                                     absl::FormatDuration(AdminClient::kPatience));
 }
 
 absl::Status PrintNames(const Address& address, const std::string& prefix, bool json) {
   if (!IsUtf8(prefix)) return Invalid("the prefix ", Quote(prefix), " is not UTF-8");
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   v1::ListRequest request;
   request.set_prefix(prefix);
   ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::List, request));
@@ -61,7 +61,7 @@ absl::Status PrintNames(const Address& address, const std::string& prefix, bool 
 
 absl::Status PrintName(const Address& address, const std::string& name, bool json) {
   RETURN_IF_ERROR(CheckName(name));
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   Overview overview;
   v1::ListRequest similar;
   similar.set_prefix(name);
@@ -83,20 +83,20 @@ absl::Status PrintName(const Address& address, const std::string& name, bool jso
     absl::StrAppend(&text, Printable(key), ": ", Printable(value), "\n");
   }
   if (entry.has_arrays()) {
-    ASSIGN_OR_RETURN(const std::string contents, AddContents(daemon, name, described));
-    absl::StrAppend(&text, "\n", contents);
+    ASSIGN_OR_RETURN(const std::string table, AddTable(daemon, name, described));
+    absl::StrAppend(&text, "\n", table);
   }
   return Print(json ? Format(described) : text);
 }
 
 absl::Status PrintDaemon(const Address& address, bool json) {
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   ASSIGN_OR_RETURN(const v1::StatsResponse stats, daemon.Ask(&Stub::Stats, v1::StatsRequest()));
   return Print(json ? Format(DaemonAsJson(stats)) : DaemonAsText(stats));
 }
 
 absl::Status RemoveNames(const Address& address, const std::vector<std::string>& names) {
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   std::vector<std::string> failures;
   for (const std::string& name : names) {
     v1::DeleteRequest request;

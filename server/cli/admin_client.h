@@ -14,16 +14,16 @@ namespace bufsrv::server {
 
 // A command's way to the daemon. It opens no session, so it works at the limit on clients, and maps
 // nothing.
-class Connection {
+class AdminClient {
  public:
   using Stub = v1::BufferService::Stub;
   static constexpr absl::Duration kPatience = absl::Seconds(30);
 
-  static absl::StatusOr<Connection> Open(const Address& address,
-                                         absl::Duration patience = kPatience) {
+  static absl::StatusOr<AdminClient> Open(const Address& address,
+                                          absl::Duration patience = kPatience) {
     // This checks who the daemon is, and its errors say what is wrong. gRPC's would not.
     RETURN_IF_ERROR(SessionSocket::Connect(address).status());
-    return Connection(v1::BufferService::NewStub(OpenChannel(address)), patience);
+    return AdminClient(v1::BufferService::NewStub(OpenChannel(address)), patience);
   }
 
   template <typename Request, typename Response>
@@ -49,7 +49,7 @@ class Connection {
   }
 
  private:
-  Connection(std::unique_ptr<Stub> stub, absl::Duration patience)
+  AdminClient(std::unique_ptr<Stub> stub, absl::Duration patience)
       : stub_(std::move(stub)), patience_(patience) {}
 
   std::unique_ptr<grpc::ClientContext> Context() const {

@@ -80,8 +80,8 @@ Finding CheckAddress(const Address& address, bool answers) {
 }
 
 absl::StatusOr<v1::StatsResponse> AskDaemon(const Address& address) {
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address, absl::Seconds(5)));
-  return daemon.Ask(&Connection::Stub::Stats, v1::StatsRequest());
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address, absl::Seconds(5)));
+  return daemon.Ask(&AdminClient::Stub::Stats, v1::StatsRequest());
 }
 
 Finding Judge(const absl::StatusOr<v1::StatsResponse>& stats) {

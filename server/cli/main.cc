@@ -47,7 +47,7 @@ int Main(int argc, char** argv) {
     return command;
   };
 
-  ServeOptions options;
+  DaemonOptions options;
   CLI::App& serve = add_command("serve", "Run the daemon");
   AddServeFlags(serve, options);
   const CLI::App& stop =
@@ -99,7 +99,7 @@ int Main(int argc, char** argv) {
 
   const absl::Status status = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const Address address, Address::Resolve(folder));
-    if (serve.parsed()) return Serve(address, options);
+    if (serve.parsed()) return RunDaemon(address, options);
     if (stop.parsed()) return StopDaemon(address);
     if (stat.parsed()) return name ? PrintName(address, *name, json) : PrintDaemon(address, json);
     if (rm.parsed()) return RemoveNames(address, names);

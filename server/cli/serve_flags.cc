@@ -70,7 +70,7 @@ void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& val
       ->default_str(absl::FormatDuration(value));
 }
 
-void AddServeFlags(CLI::App& serve, ServeOptions& options) {
+void AddServeFlags(CLI::App& serve, DaemonOptions& options) {
   AddLimits(serve, options.store);
   AddList(serve, "--devices", "LIST",
           "The GPUs to serve, by index or UUID; or cpu for none. Default: all",

@@ -11,7 +11,7 @@ namespace bufsrv::server {
 void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& value,
                  const std::string& help);
 
-void AddServeFlags(CLI::App& serve, ServeOptions& options);
+void AddServeFlags(CLI::App& serve, DaemonOptions& options);
 
 }  // namespace bufsrv::server
 

@@ -14,7 +14,7 @@
 namespace bufsrv::server {
 namespace {
 
-using Stub = Connection::Stub;
+using Stub = AdminClient::Stub;
 
 struct Sample {
   absl::Time time;
@@ -24,7 +24,7 @@ struct Sample {
 
 // Each has a connection of its own, so that the view goes on after a restart.
 absl::StatusOr<Sample> TakeSample(const Address& address, int rows) {
-  ASSIGN_OR_RETURN(const Connection daemon, Connection::Open(address));
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   Sample sample;
   v1::StatsRequest request;
   request.set_largest(rows);

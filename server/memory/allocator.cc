@@ -14,7 +14,7 @@ Allocator::Allocator(Options options, Counter& counter)
 
 Allocator::~Allocator() {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     stopping_ = true;
     janitor_needed_.Signal();
   }
@@ -22,7 +22,7 @@ Allocator::~Allocator() {
 }
 
 void Allocator::SetNotify(Notify notify) {
-  absl::MutexLock lock(&notify_mutex_);
+  MutexLock lock(&notify_mutex_);
   notify_ = std::move(notify);
 }
 
@@ -45,7 +45,7 @@ Allocator::Shelf& Allocator::ShelfOf(Device device) {
 absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const Layout& layout,
                                                            Patience patience, Traits traits) {
   const int64_t size = RoundUpToAlignment(layout.nbytes());
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   Extent extent;
   if (size > 0) {
     Shelf& shelf = ShelfOf(device);
@@ -60,7 +60,7 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const 
 std::shared_ptr<Block> Allocator::TakePooled(Device device, const Layout& layout, uint64_t maker) {
   const int64_t size = RoundUpToAlignment(layout.nbytes());
   Patience none;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto found = shelves_.find(device.index());
   if (size == 0 || found == shelves_.end()) return nullptr;
   Shelf& shelf = found->second;
@@ -71,13 +71,13 @@ std::shared_ptr<Block> Allocator::TakePooled(Device device, const Layout& layout
 }
 
 bool Allocator::has_used_a_gpu() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return shelves_.size() > shelves_.count(Device::Cpu().index());
 }
 
 std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout& layout,
                                         Traits traits, std::unique_ptr<Allocation> allocation) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   Extent extent;
   if (Shelf& shelf = ShelfOf(device); allocation != nullptr) {
     shelf.usage.reserved_bytes += allocation->size;
@@ -194,7 +194,7 @@ absl::StatusOr<Extent> Allocator::Take(Shelf& shelf, int64_t size, bool durable,
 }
 
 void Allocator::Return(const Block& block) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   blocks_.erase(block.id);
   Shelf& shelf = ShelfOf(block.device);
   --shelf.usage.buffers;
@@ -207,28 +207,28 @@ void Allocator::Return(const Block& block) {
 }
 
 std::shared_ptr<Block> Allocator::Find(uint64_t id) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto found = blocks_.find(id);
   return found != blocks_.end() ? found->second.lock() : nullptr;
 }
 
 Usage Allocator::UsageOf(Device device) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return ShelfOf(device).usage;
 }
 
 bool Allocator::empty() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return blocks_.empty();
 }
 
 void Allocator::NoteMapped(const Block& block, uint64_t session) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (block.extent.allocation != nullptr) block.extent.allocation->mapped_by.insert(session);
 }
 
 void Allocator::NoteUnmapped(uint64_t allocation, uint64_t session) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (const auto found = leaving_.find(allocation); found != leaving_.end()) {
     found->second.allocation->mapped_by.erase(session);
     janitor_needed_.Signal();
@@ -236,7 +236,7 @@ void Allocator::NoteUnmapped(uint64_t allocation, uint64_t session) {
 }
 
 void Allocator::ForgetSession(uint64_t session) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (auto& [index, shelf] : shelves_) shelf.pool.ForgetSession(session);
   for (auto& [id, leaving] : leaving_) leaving.allocation->mapped_by.erase(session);
   janitor_needed_.Signal();
@@ -277,7 +277,7 @@ bool Allocator::Sweep() {
 
   mutex_.Unlock();
   {
-    absl::MutexLock lock(&notify_mutex_);
+    MutexLock lock(&notify_mutex_);
     for (const auto& notice : notices) {
       if (notify_) std::apply(notify_, notice);
     }
@@ -294,7 +294,7 @@ bool Allocator::Sweep() {
 }
 
 void Allocator::RunJanitor() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   while (!stopping_) {
     if (Sweep()) continue;
     janitor_wakes_ = absl::InfiniteFuture();

@@ -9,9 +9,9 @@
 #include <optional>
 #include <thread>
 
-#include "absl/synchronization/mutex.h"
 #include "bufsrv/device.h"
 #include "bufsrv/layout.h"
+#include "common/util/mutex.h"
 #include "server/memory/counter.h"
 #include "server/memory/pool.h"
 #include "server/memory/quota.h"
@@ -39,7 +39,7 @@ struct Block {
   // Set when a holder dies, since its kernels may outlive it.
   std::atomic<bool> retire = false;
   // A bundle's table. It is set once, soon after the block is made.
-  std::atomic<std::shared_ptr<const Contents>> contents = {};
+  std::atomic<std::shared_ptr<const BundleTable>> table = {};
 };
 
 // How long a request may wait, and whether its caller has gone.
@@ -66,7 +66,7 @@ class Allocator {
     // How long a request that is short of memory waits for clients to unmap idle allocations.
     absl::Duration unmap_wait = absl::Seconds(2);
     std::function<std::unique_ptr<MemorySource>(Device)> open_source = [](Device device) {
-      return device.is_gpu() ? GpuMemory(device.index()) : HostMemory();
+      return device.is_gpu() ? IpcMemory(device.index()) : HostMemory();
     };
   };
   // Asks a session to unmap an allocation. It must not block.
@@ -135,12 +135,12 @@ class Allocator {
   const Options options_;
   Counter& counter_;
 
-  absl::Mutex notify_mutex_;
+  Mutex notify_mutex_;
   Notify notify_ ABSL_GUARDED_BY(notify_mutex_);
 
-  absl::Mutex mutex_;
-  absl::CondVar room_changed_;
-  absl::CondVar janitor_needed_;
+  Mutex mutex_;
+  CondVar room_changed_;
+  CondVar janitor_needed_;
   std::map<int, Shelf> shelves_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, Leaving> leaving_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> blocks_ ABSL_GUARDED_BY(mutex_);

@@ -21,7 +21,7 @@ Counter::Counter(int file) : file_(file) {
 }
 
 uint64_t Counter::Next() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (++last_ > recorded_) {
     constexpr uint64_t kNumbersPerWrite = 1 << 20;
     const std::string line = absl::StrCat(last_ + kNumbersPerWrite, "\n");

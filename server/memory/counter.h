@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "absl/synchronization/mutex.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv::server {
 
@@ -19,7 +19,7 @@ class Counter {
 
  private:
   const int file_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   uint64_t last_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t recorded_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -25,26 +25,26 @@ absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, All
   const keeper::Record& record = kept.record;
   // Several names may stand for views of one buffer.
   if (auto block = allocator.Find(record.buffer().id())) return block;
-  std::shared_ptr<const Contents> table;
+  std::shared_ptr<const BundleTable> table;
   if (record.buffer().has_arrays()) {
-    ASSIGN_OR_RETURN(table, ContentsFromWire(record.contents()));
+    ASSIGN_OR_RETURN(table, TableFromWire(record.contents()));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));
   std::shared_ptr<Block> block = allocator.Adopt(record.buffer().id(), device, whole,
                                                  {.durable = true}, std::move(allocation));
-  block->contents = std::move(table);
+  block->table = std::move(table);
   return block;
 }
 
-absl::Status RestoreName(Kept& kept, Store& store, KeeperLink& link) {
+absl::Status RestoreName(Kept& kept, Store& store, KeeperSocket& keeper) {
   const v1::Buffer& buffer = kept.record.buffer();
   const absl::StatusOr<Device> device = DeviceFromWire(buffer.device());
   if (!device.ok()) {
     // A driver that does not start may do so next time.
     RETURN_IF_ERROR(gpu::CheckIndex(0));
     spdlog::error("{} is lost: {}", Quote(buffer.name()), std::string(device.status().message()));
-    return TellKeeper(link, buffer.name(), nullptr);
+    return TellKeeper(keeper, buffer.name(), nullptr);
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AdoptBlock(kept, *device, store.allocator()));
   ASSIGN_OR_RETURN(Layout layout, FromWire(buffer.layout()));
@@ -58,31 +58,31 @@ absl::Status RestoreName(Kept& kept, Store& store, KeeperLink& link) {
 
 }  // namespace
 
-absl::Status TellKeeper(KeeperLink& link, const std::string& name, const Entry* entry) {
+absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Entry* entry) {
   keeper::Note note;
   if (entry == nullptr) {
     note.set_forget(name);
-    return link.Tell(note);
+    return keeper.Tell(note);
   }
   keeper::Record& record = *note.mutable_keep();
   const Block& block = *entry->view.block;
   Describe(*entry, *record.mutable_buffer());
   ToWire(block.layout, *record.mutable_whole());
   record.set_origin(entry->origin);
-  const std::shared_ptr<const Contents> contents = block.contents;
-  for (size_t page = 0; entry->view.is_bundle && page < CountPages(*contents); ++page) {
-    ToWire(*contents, page, *record.add_contents());
+  const std::shared_ptr<const BundleTable> table = block.table;
+  for (size_t page = 0; entry->view.is_bundle && page < CountPages(*table); ++page) {
+    ToWire(*table, page, *record.add_contents());
   }
   const Allocation* allocation = block.extent.allocation;
-  return link.Tell(note, allocation != nullptr ? allocation->region->descriptor() : -1);
+  return keeper.Tell(note, allocation != nullptr ? allocation->region->descriptor() : -1);
 }
 
-absl::Status RestoreNames(KeptNames names, Store& store, KeeperLink& link) {
-  // Bundles first, since the record of one of their arrays has no contents.
+absl::Status RestoreNames(KeptNames names, Store& store, KeeperSocket& keeper) {
+  // Bundles first, since the record of one of their arrays has no table.
   for (const bool bundles : {true, false}) {
     for (auto& [name, kept] : names) {
       if (kept.record.buffer().has_arrays() != bundles) continue;
-      RETURN_IF_ERROR(Annotate("restoring " + Quote(name), RestoreName(kept, store, link)));
+      RETURN_IF_ERROR(Annotate("restoring " + Quote(name), RestoreName(kept, store, keeper)));
     }
   }
   return absl::OkStatus();

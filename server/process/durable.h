@@ -8,10 +8,10 @@
 namespace bufsrv::server {
 
 // A Catalog::Journal.
-absl::Status TellKeeper(KeeperLink& link, const std::string& name, const Entry* entry);
+absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Entry* entry);
 
 // Fills a new store. A name whose GPU has gone is logged and forgotten.
-absl::Status RestoreNames(KeptNames names, Store& store, KeeperLink& link);
+absl::Status RestoreNames(KeptNames names, Store& store, KeeperSocket& keeper);
 
 }  // namespace bufsrv::server
 

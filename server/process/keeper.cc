@@ -68,7 +68,7 @@ absl::Status Keeper::RunChild(bool& ready) {
   }
   theirs = Fd();
   WritePid(child);
-  absl::Status status = Attend(KeeperLink(std::move(ours)), child, ready);
+  absl::Status status = Attend(KeeperSocket(std::move(ours)), child, ready);
   status.Update(Reap(child));
   return status;
 }
@@ -76,29 +76,29 @@ absl::Status Keeper::RunChild(bool& ready) {
 void Keeper::BeChild(pid_t keeper, Fd socket) {
   // The folder's lock goes with the keeper, so we must not serve without it.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != keeper) _exit(1);
-  KeeperLink link(std::move(socket));
-  const absl::Status status = options_.serve(link, std::move(names_));
+  KeeperSocket to_keeper(std::move(socket));
+  const absl::Status status = options_.serve(to_keeper, std::move(names_));
   if (!status.ok()) {
     keeper::Note note;
     note.set_failed(std::string(status.message()));
-    link.Tell(note).IgnoreError();
+    to_keeper.Tell(note).IgnoreError();
   }
   std::exit(status.ok() ? 0 : 1);
 }
 
-absl::Status Keeper::Attend(const KeeperLink& link, pid_t child, bool& ready) {
+absl::Status Keeper::Attend(const KeeperSocket& socket, pid_t child, bool& ready) {
   absl::Status status;
   for (bool told = false;;) {
     if (stopping_ && !std::exchange(told, true)) {
       kill(child, SIGTERM);
       kill(child, SIGCONT);
     }
-    if (!Await(link.fd(), absl::Hours(24))) continue;
+    if (!Await(socket.fd(), absl::Hours(24))) continue;
     keeper::Note note;
     Fd descriptor;
-    if (!link.Listen(note, descriptor)) return status;
+    if (!socket.Listen(note, descriptor)) return status;
     if (note.has_forget()) names_.erase(note.forget());
-    link.Answer(!note.has_keep() || Keep(std::move(*note.mutable_keep()), std::move(descriptor)));
+    socket.Answer(!note.has_keep() || Keep(std::move(*note.mutable_keep()), std::move(descriptor)));
     if (note.has_failed()) status = Unavailable(note.failed());
     ready |= note.ready();
     if (note.ready() && !std::exchange(started_, true)) status = options_.on_ready();

@@ -21,7 +21,7 @@ class Keeper {
     int lifeline;                  // its end means the same; may be -1
     std::array<int, 2> listeners;  // where clients wait during a restart
     // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
-    std::function<absl::Status(KeeperLink&, KeptNames)> serve;
+    std::function<absl::Status(KeeperSocket&, KeptNames)> serve;
     // Runs when the first child is ready.
     std::function<absl::Status()> on_ready;
   };
@@ -36,7 +36,7 @@ class Keeper {
   absl::Status RunChild(bool& ready);
   [[noreturn]] void BeChild(pid_t keeper, Fd socket);
   // Takes the child's notes until it ends. Returns why it could not start, if it says so.
-  absl::Status Attend(const KeeperLink& link, pid_t child, bool& ready);
+  absl::Status Attend(const KeeperSocket& socket, pid_t child, bool& ready);
   bool Keep(keeper::Record record, Fd descriptor);
   // Waits for `fd`, which may be -1, and for a reason to stop. Returns whether `fd` is readable.
   bool Await(int fd, absl::Duration limit);

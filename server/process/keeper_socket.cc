@@ -41,10 +41,10 @@ bool ReceiveAll(int socket, std::span<char> bytes, Fd& descriptor) {
 
 }  // namespace
 
-absl::Status KeeperLink::Tell(const keeper::Note& note, int descriptor) {
+absl::Status KeeperSocket::Tell(const keeper::Note& note, int descriptor) {
   const std::string bytes = note.SerializeAsString();
   uint64_t size = bytes.size();
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   // If this fails, as when too many descriptors are in flight, nothing has been sent.
   if (!SendAll(fd(), BytesOf(size), descriptor)) return SystemError(errno, "telling the keeper");
   bool taken = false;
@@ -57,13 +57,13 @@ absl::Status KeeperLink::Tell(const keeper::Note& note, int descriptor) {
       "-n`");
 }
 
-bool KeeperLink::Listen(keeper::Note& note, Fd& descriptor) const {
+bool KeeperSocket::Listen(keeper::Note& note, Fd& descriptor) const {
   uint64_t size = 0;
   if (!ReceiveAll(fd(), BytesOf(size), descriptor)) return false;
   std::string bytes(size, '\0');
   return ReceiveAll(fd(), bytes, descriptor) && note.ParseFromString(bytes);
 }
 
-void KeeperLink::Answer(bool taken) const { SendAll(fd(), BytesOf(taken)); }
+void KeeperSocket::Answer(bool taken) const { SendAll(fd(), BytesOf(taken)); }
 
 }  // namespace bufsrv::server

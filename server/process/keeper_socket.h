@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "common/util/fd.h"
+#include "common/util/mutex.h"
 #include "keeper/keeper.pb.h"
 
 namespace bufsrv::server {
@@ -19,9 +19,9 @@ struct Kept {
 using KeptNames = std::map<std::string, Kept>;
 
 // One end of the stream socket between the serving process and its keeper. Every call blocks.
-class KeeperLink {
+class KeeperSocket {
  public:
-  explicit KeeperLink(Fd socket) : socket_(std::move(socket)) {}
+  explicit KeeperSocket(Fd socket) : socket_(std::move(socket)) {}
 
   int fd() const { return socket_.get(); }
 
@@ -35,7 +35,7 @@ class KeeperLink {
 
  private:
   const Fd socket_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
 };
 
 }  // namespace bufsrv::server

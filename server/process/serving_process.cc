@@ -28,17 +28,17 @@ namespace bufsrv::server {
 namespace {
 
 // Lets clients in, and returns why the daemon should stop.
-const char* AcceptUntilStop(std::array<Door, 2>& doors, const Fd& signals, absl::Duration idle_exit,
-                            Store& store) {
+const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Fd& signals,
+                            absl::Duration idle_exit, Store& store) {
   std::array<pollfd, 3> fds = {
-      {{doors[0].fd(), POLLIN, 0}, {doors[1].fd(), POLLIN, 0}, {signals.get(), POLLIN, 0}}};
+      {{listeners[0].fd(), POLLIN, 0}, {listeners[1].fd(), POLLIN, 0}, {signals.get(), POLLIN, 0}}};
   const absl::Duration period = std::clamp(idle_exit / 10, absl::Milliseconds(1), absl::Hours(24));
   absl::Time busy_at = absl::Now();
   for (uint64_t newest = 0;;) {
     poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(period)));
     if (fds.back().revents != 0) return "asked to";
-    for (size_t index = 0; index < doors.size(); ++index) {
-      if (fds[index].revents != 0) doors[index].Accept();
+    for (size_t index = 0; index < listeners.size(); ++index) {
+      if (fds[index].revents != 0) listeners[index].Accept();
     }
     const uint64_t before = std::exchange(newest, store.holds().newest_session());
     if (before != newest || store.holds().session_count() > 0 || !store.allocator().empty()) {
@@ -49,7 +49,7 @@ const char* AcceptUntilStop(std::array<Door, 2>& doors, const Fd& signals, absl:
 }
 
 // The flags that name GPUs are checked here, since the keeper must not start the driver.
-absl::Status ResolveGpus(ServeOptions& options) {
+absl::Status ResolveGpus(DaemonOptions& options) {
   for (const Quota* quota : {&options.store.memory.limit, &options.store.memory.client_limit}) {
     if (quota->last_gpu() >= 0) {
       RETURN_IF_ERROR(Annotate("a limit", gpu::CheckIndex(quota->last_gpu())));
@@ -81,19 +81,19 @@ void Configure(grpc::ServerBuilder& builder) {
 
 }  // namespace
 
-absl::Status RunServingProcess(const Address& address, ServeOptions options, Inheritance given) {
+absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given) {
   RETURN_IF_ERROR(ResolveGpus(options));
   const Fd counter(open(address.lock_file().c_str(), O_RDWR | O_CLOEXEC));
   options.store.counter_file = counter.get();
-  options.store.journal = std::bind_front(TellKeeper, std::ref(given.link));
+  options.store.journal = std::bind_front(TellKeeper, std::ref(given.keeper));
   options.store.on_gpu_failure = [](const absl::Status& status) {
     spdlog::critical("exiting, because a CUDA context has failed: {}", status.ToString());
     _exit(1);
   };
   Store store(options.store);
-  RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.link));
-  SessionServer sessions(store);
-  Service service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
+  RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.keeper));
+  SessionHandlers sessions(store);
+  GrpcHandlers service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
   RETURN_IF_ERROR(sessions.Start());
   std::shared_ptr<void> metrics;
   if (options.metrics_port) {
@@ -115,18 +115,20 @@ absl::Status RunServingProcess(const Address& address, ServeOptions options, Inh
   const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
     if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
   };
-  std::array<Door, 2> doors = {Door(std::move(given.requests), options.group, greet_grpc),
-                               Door(std::move(given.sessions), options.group,
-                                    std::bind_front(&SessionServer::Greet, &sessions))};
+  std::array<Listener, 2> listeners = {
+      Listener(std::move(given.requests), options.group, greet_grpc),
+      Listener(std::move(given.sessions), options.group,
+               std::bind_front(&SessionHandlers::Greet, &sessions))};
   keeper::Note note;
   note.set_ready(true);
-  absl::Status status = given.link.Tell(note);
+  absl::Status status = given.keeper.Tell(note);
   if (status.ok()) {
     spdlog::info("bufsrv {} serves {} as pid {}", BUFSRV_VERSION, Printable(address.folder()),
                  getpid());
-    spdlog::info("stopping: {}", AcceptUntilStop(doors, given.signals, options.idle_exit, store));
+    spdlog::info("stopping: {}",
+                 AcceptUntilStop(listeners, given.signals, options.idle_exit, store));
     note.set_stopping(true);
-    status = given.link.Tell(note);
+    status = given.keeper.Tell(note);
     RemoveSockets(address);
   }
   // Long enough for replies that are on their way. Then every waiting call is cancelled.

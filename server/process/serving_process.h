@@ -9,7 +9,7 @@ namespace bufsrv::server {
 
 // What it takes over from its keeper.
 struct Inheritance {
-  KeeperLink& link;
+  KeeperSocket& keeper;
   KeptNames names;
   Fd signals;   // a signalfd: time to stop
   Fd requests;  // the two listening sockets
@@ -17,7 +17,7 @@ struct Inheritance {
 };
 
 // Returns when it has stopped.
-absl::Status RunServingProcess(const Address& address, ServeOptions options, Inheritance given);
+absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given);
 
 }  // namespace bufsrv::server
 

@@ -97,7 +97,7 @@ Fd PrepareProcess() {
 
 }  // namespace
 
-absl::Status Serve(const Address& address, const ServeOptions& options) {
+absl::Status RunDaemon(const Address& address, const DaemonOptions& options) {
   // Never closed: `bufsrv stop` takes the lock's release to mean that the process has gone.
   static Fd* const lock = new Fd;
   ASSIGN_OR_RETURN(*lock, ClaimFolder(address));
@@ -111,12 +111,12 @@ absl::Status Serve(const Address& address, const ServeOptions& options) {
   ASSIGN_OR_RETURN(Fd sessions, ListenAt(address.session_socket(), SOCK_SEQPACKET));
   if (options.group) RETURN_IF_ERROR(OpenToGroup(address, *options.group));
 
-  const auto serve = [&](KeeperLink& link, KeptNames names) -> absl::Status {
+  const auto serve = [&](KeeperSocket& keeper, KeptNames names) -> absl::Status {
     *lock = Fd();
     if (std::exchange(starter, Fd()).valid()) RETURN_IF_ERROR(WriteToLog(address, /*afresh=*/true));
     return RunServingProcess(
         address, options,
-        {link, std::move(names), std::move(signals), std::move(requests), std::move(sessions)});
+        {keeper, std::move(names), std::move(signals), std::move(requests), std::move(sessions)});
   };
   const auto on_ready = [&] {
     NotifySystemd("READY=1");

@@ -7,7 +7,7 @@
 
 namespace bufsrv::server {
 
-struct ServeOptions {
+struct DaemonOptions {
   Store::Options store;
   absl::Duration idle_exit = absl::InfiniteDuration();
   std::optional<std::vector<std::string>> devices;  // as --devices lists them
@@ -19,7 +19,7 @@ struct ServeOptions {
 };
 
 // Returns when the daemon has stopped. Call it before the process starts any thread.
-absl::Status Serve(const Address& address, const ServeOptions& options);
+absl::Status RunDaemon(const Address& address, const DaemonOptions& options);
 
 }  // namespace bufsrv::server
 

@@ -102,7 +102,8 @@ class GetCalls::Call {
     if (is_hold_) {
       ASSIGN_OR_RETURN(own_session_, store_.holds().OpenSession(request_.pid()));
     }
-    const Holder holder = is_hold_ ? Holder{own_session_, 0} : ReadHolder(request_.holder());
+    const RequestId holder =
+        is_hold_ ? RequestId{own_session_, 0} : ReadRequestId(request_.holder());
     RETURN_IF_ERROR(store_.holds().Grant(holder, entry.view.block));
     v1::Buffer buffer;
     Describe(entry, buffer);

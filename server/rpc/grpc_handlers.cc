@@ -21,7 +21,7 @@ void AddHolders(const absl::flat_hash_map<uint64_t, absl::btree_set<int>>& pids_
 
 }  // namespace
 
-grpc::Status Service::Handle(absl::FunctionRef<absl::Status()> handler) {
+grpc::Status GrpcHandlers::Handle(absl::FunctionRef<absl::Status()> handler) {
   catch_up_();
   const absl::Status status = handler();
   ++outcomes_[status.raw_code()];
@@ -29,11 +29,11 @@ grpc::Status Service::Handle(absl::FunctionRef<absl::Status()> handler) {
   return ToGrpc(status);
 }
 
-grpc::Status Service::Allocate(Context* context, const v1::AllocateRequest* request,
-                               v1::Buffer* response) {
+grpc::Status GrpcHandlers::Allocate(Context* context, const v1::AllocateRequest* request,
+                                    v1::Buffer* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const Layout layout, ReadShape(request->dtype(), request->shape()));
-    const Holder holder = ReadHolder(request->holder());
+    const RequestId holder = ReadRequestId(request->holder());
     ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request->device()));
     ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request->timeout_seconds()));
     RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
@@ -46,45 +46,45 @@ grpc::Status Service::Allocate(Context* context, const v1::AllocateRequest* requ
   });
 }
 
-grpc::Status Service::MakeBundle(Context* context,
-                                 grpc::ServerReader<v1::MakeBundleRequest>* reader,
-                                 v1::MakeBundleResponse* /*response*/) {
+grpc::Status GrpcHandlers::MakeBundle(Context* context,
+                                      grpc::ServerReader<v1::MakeBundleRequest>* reader,
+                                      v1::MakeBundleResponse* /*response*/) {
   return Handle([&]() -> absl::Status {
     v1::MakeBundleRequest request;
     if (!reader->Read(&request)) return Invalid("the call needs a message");
     const uint64_t id = request.buffer_id();
-    std::vector<Contents::Entry> entries;
+    std::vector<BundleTable::Entry> entries;
     do {
       RETURN_IF_ERROR(AppendPage(request.contents(), entries));
     } while (reader->Read(&request));
     if (context->IsCancelled()) return absl::CancelledError();
-    ASSIGN_OR_RETURN(Contents contents, Contents::Of(std::move(entries)));
-    return store_.MakeBundle(id, std::move(contents));
+    ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
+    return store_.MakeBundle(id, std::move(table));
   });
 }
 
-grpc::Status Service::GetContents(Context* /*context*/, const v1::Source* request,
-                                  grpc::ServerWriter<v1::Contents>* writer) {
+grpc::Status GrpcHandlers::GetContents(Context* /*context*/, const v1::Source* request,
+                                       grpc::ServerWriter<v1::Contents>* writer) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(View view, ReadSource(store_, *request));
     if (!view.is_bundle) return Invalid("the source is not a bundle");
     // So that a caller who stops reading holds no buffer.
-    const auto contents = std::exchange(view.block, nullptr)->contents.load();
-    for (size_t index = 0; index < CountPages(*contents); ++index) {
+    const auto table = std::exchange(view.block, nullptr)->table.load();
+    for (size_t index = 0; index < CountPages(*table); ++index) {
       v1::Contents page;
-      ToWire(*contents, index, page);
+      ToWire(*table, index, page);
       if (!writer->Write(page)) break;
     }
     return absl::OkStatus();
   });
 }
 
-grpc::Status Service::Claim(Context* /*context*/, const v1::ClaimRequest* request,
-                            v1::ClaimResponse* response) {
+grpc::Status GrpcHandlers::Claim(Context* /*context*/, const v1::ClaimRequest* request,
+                                 v1::ClaimResponse* response) {
   return Handle([&]() -> absl::Status {
     // The claim first: whoever had it has published by the time that it is free.
     ASSIGN_OR_RETURN(const bool granted,
-                     store_.holds().Claim(ReadHolder(request->holder()), request->name()));
+                     store_.holds().Claim(ReadRequestId(request->holder()), request->name()));
     const absl::StatusOr<EntryPtr> found = store_.catalog().Find(request->name());
     if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
     if (const EntryPtr entry = found.value_or(nullptr);
@@ -98,8 +98,8 @@ grpc::Status Service::Claim(Context* /*context*/, const v1::ClaimRequest* reques
   });
 }
 
-grpc::Status Service::Publish(Context* /*context*/, const v1::PublishRequest* request,
-                              v1::PublishResponse* response) {
+grpc::Status GrpcHandlers::Publish(Context* /*context*/, const v1::PublishRequest* request,
+                                   v1::PublishResponse* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(View view, ReadSource(store_, request->source()));
     ASSIGN_OR_RETURN(const EntryPtr entry,
@@ -110,16 +110,16 @@ grpc::Status Service::Publish(Context* /*context*/, const v1::PublishRequest* re
   });
 }
 
-grpc::Status Service::Delete(Context* /*context*/, const v1::DeleteRequest* request,
-                             v1::DeleteResponse* /*response*/) {
+grpc::Status GrpcHandlers::Delete(Context* /*context*/, const v1::DeleteRequest* request,
+                                  v1::DeleteResponse* /*response*/) {
   return Handle([&] {
     const std::string& name = request->name();
     return store_.channels().Delete(name) ? absl::OkStatus() : store_.catalog().Delete(name);
   });
 }
 
-grpc::Status Service::List(Context* /*context*/, const v1::ListRequest* request,
-                           grpc::ServerWriter<v1::ListResponse>* writer) {
+grpc::Status GrpcHandlers::List(Context* /*context*/, const v1::ListRequest* request,
+                                grpc::ServerWriter<v1::ListResponse>* writer) {
   return Handle([&] {
     constexpr size_t kPageEntries = 500;
     const auto holders = store_.holds().PidsByBlock();
@@ -136,8 +136,8 @@ grpc::Status Service::List(Context* /*context*/, const v1::ListRequest* request,
   });
 }
 
-grpc::Status Service::Stat(Context* /*context*/, const v1::StatRequest* request,
-                           v1::ListResponse::Entry* response) {
+grpc::Status GrpcHandlers::Stat(Context* /*context*/, const v1::StatRequest* request,
+                                v1::ListResponse::Entry* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const EntryPtr entry, store_.catalog().Find(request->name()));
     Describe(*entry, *response);
@@ -148,8 +148,8 @@ grpc::Status Service::Stat(Context* /*context*/, const v1::StatRequest* request,
   });
 }
 
-grpc::Status Service::Stats(Context* /*context*/, const v1::StatsRequest* request,
-                            v1::StatsResponse* response) {
+grpc::Status GrpcHandlers::Stats(Context* /*context*/, const v1::StatsRequest* request,
+                                 v1::StatsResponse* response) {
   return Handle([&] {
     constexpr uint32_t kMostShown = 10'000;
     Describe(store_, std::min(request->largest(), kMostShown), *response);
@@ -157,8 +157,8 @@ grpc::Status Service::Stats(Context* /*context*/, const v1::StatsRequest* reques
   });
 }
 
-grpc::Status Service::Share(Context* /*context*/, const v1::ShareRequest* request,
-                            v1::ShareResponse* response) {
+grpc::Status GrpcHandlers::Share(Context* /*context*/, const v1::ShareRequest* request,
+                                 v1::ShareResponse* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(View view, store_.Resolve({request->buffer_id()}));
     ASSIGN_OR_RETURN(const uint64_t ticket, store_.tickets().Issue(std::move(view.block)));
@@ -167,19 +167,19 @@ grpc::Status Service::Share(Context* /*context*/, const v1::ShareRequest* reques
   });
 }
 
-grpc::Status Service::Open(Context* /*context*/, const v1::OpenRequest* request,
-                           v1::Buffer* response) {
+grpc::Status GrpcHandlers::Open(Context* /*context*/, const v1::OpenRequest* request,
+                                v1::Buffer* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
-    RETURN_IF_ERROR(store_.holds().Grant(ReadHolder(request->holder()), view.block));
+    RETURN_IF_ERROR(store_.holds().Grant(ReadRequestId(request->holder()), view.block));
     store_.tickets().Redeem(request->ticket(), *view.block);
     Describe(view, *response);
     return absl::OkStatus();
   });
 }
 
-absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
-                                 v1::Buffer& response) {
+absl::Status GrpcHandlers::MakeResult(const v1::ConvertRequest& request, bool stack,
+                                      v1::Buffer& response) {
   if (const int most = stack ? kMaxStackSources : 1;
       request.sources().empty() || request.sources_size() > most) {
     return Invalid("there are ", request.sources_size(),
@@ -203,7 +203,7 @@ absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
                                       : store_.Convert(sources.front(), target, how));
 
   if (request.has_holder()) {
-    RETURN_IF_ERROR(store_.holds().Grant(ReadHolder(request.holder()), result.block));
+    RETURN_IF_ERROR(store_.holds().Grant(ReadRequestId(request.holder()), result.block));
   }
   if (request.has_name()) {
     ASSIGN_OR_RETURN(const EntryPtr entry,
@@ -217,18 +217,18 @@ absl::Status Service::MakeResult(const v1::ConvertRequest& request, bool stack,
   return absl::OkStatus();
 }
 
-grpc::Status Service::Convert(Context* /*context*/, const v1::ConvertRequest* request,
-                              v1::Buffer* response) {
+grpc::Status GrpcHandlers::Convert(Context* /*context*/, const v1::ConvertRequest* request,
+                                   v1::Buffer* response) {
   return Handle([&] { return MakeResult(*request, /*stack=*/false, *response); });
 }
 
-grpc::Status Service::Stack(Context* /*context*/, const v1::ConvertRequest* request,
-                            v1::Buffer* response) {
+grpc::Status GrpcHandlers::Stack(Context* /*context*/, const v1::ConvertRequest* request,
+                                 v1::Buffer* response) {
   return Handle([&] { return MakeResult(*request, /*stack=*/true, *response); });
 }
 
-grpc::Status Service::Copy(Context* /*context*/, const v1::CopyRequest* request,
-                           v1::CopyResponse* /*response*/) {
+grpc::Status GrpcHandlers::Copy(Context* /*context*/, const v1::CopyRequest* request,
+                                v1::CopyResponse* /*response*/) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const View src, ReadOperand(store_, request->source()));
     ASSIGN_OR_RETURN(const View dst, ReadOperand(store_, request->destination()));
@@ -237,11 +237,11 @@ grpc::Status Service::Copy(Context* /*context*/, const v1::CopyRequest* request,
   });
 }
 
-grpc::Status Service::Read(Context* /*context*/, const v1::ReadRequest* request,
-                           grpc::ServerWriter<v1::ReadResponse>* writer) {
+grpc::Status GrpcHandlers::Read(Context* /*context*/, const v1::ReadRequest* request,
+                                grpc::ServerWriter<v1::ReadResponse>* writer) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
-    RETURN_IF_ERROR(store_.Reach(view));
+    RETURN_IF_ERROR(store_.EnsureMapped(view));
     v1::ReadResponse response;
     Describe(view, *response.mutable_buffer());
     response.mutable_buffer()->clear_allocation();
@@ -254,8 +254,8 @@ grpc::Status Service::Read(Context* /*context*/, const v1::ReadRequest* request,
   });
 }
 
-grpc::Status Service::Write(Context* context, grpc::ServerReader<v1::WriteRequest>* reader,
-                            v1::PublishResponse* response) {
+grpc::Status GrpcHandlers::Write(Context* context, grpc::ServerReader<v1::WriteRequest>* reader,
+                                 v1::PublishResponse* response) {
   return Handle([&]() -> absl::Status {
     v1::WriteRequest request;
     if (!reader->Read(&request) || !request.has_header()) {
@@ -281,34 +281,34 @@ grpc::Status Service::Write(Context* context, grpc::ServerReader<v1::WriteReques
   });
 }
 
-grpc::Status Service::OpenWriter(Context* /*context*/, const v1::OpenWriterRequest* request,
-                                 v1::Endpoint* response) {
+grpc::Status GrpcHandlers::OpenWriter(Context* /*context*/, const v1::OpenWriterRequest* request,
+                                      v1::Endpoint* response) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const WriterRequest writer, ReadWriter(*request));
-    ASSIGN_OR_RETURN(const Attachment attachment, store_.channels().OpenWriter(writer));
-    Describe(attachment, *response);
+    ASSIGN_OR_RETURN(const EndpointFacts endpoint, store_.channels().OpenWriter(writer));
+    Describe(endpoint, *response);
     return absl::OkStatus();
   });
 }
 
-grpc::Status Service::Survey(Context* /*context*/, const v1::Holder* request,
-                             v1::SurveyResponse* response) {
+grpc::Status GrpcHandlers::Survey(Context* /*context*/, const v1::Holder* request,
+                                  v1::SurveyResponse* response) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const auto survey, store_.channels().SurveyFor(ReadHolder(*request)));
+    ASSIGN_OR_RETURN(const auto survey, store_.channels().SurveyFor(ReadRequestId(*request)));
     Describe(survey, *response);
     return absl::OkStatus();
   });
 }
 
-grpc::Status Service::ReplaceSlot(Context* /*context*/, const v1::ReplaceSlotRequest* request,
-                                  v1::ReplaceSlotResponse* /*response*/) {
+grpc::Status GrpcHandlers::ReplaceSlot(Context* /*context*/, const v1::ReplaceSlotRequest* request,
+                                       v1::ReplaceSlotResponse* /*response*/) {
   return Handle([&] {
-    return store_.channels().ReplaceSlot(ReadHolder(request->holder()), request->slot());
+    return store_.channels().ReplaceSlot(ReadRequestId(request->holder()), request->slot());
   });
 }
 
-grpc::Status Service::ListChannels(Context* /*context*/, const v1::ListRequest* request,
-                                   grpc::ServerWriter<v1::Channel>* writer) {
+grpc::Status GrpcHandlers::ListChannels(Context* /*context*/, const v1::ListRequest* request,
+                                        grpc::ServerWriter<v1::Channel>* writer) {
   return Handle([&] {
     for (const ChannelFacts& channel : store_.channels().List(request->prefix())) {
       v1::Channel described;
@@ -319,8 +319,8 @@ grpc::Status Service::ListChannels(Context* /*context*/, const v1::ListRequest* 
   });
 }
 
-grpc::Status Service::Stop(Context* /*context*/, const v1::StopRequest* /*request*/,
-                           v1::StopResponse* /*response*/) {
+grpc::Status GrpcHandlers::Stop(Context* /*context*/, const v1::StopRequest* /*request*/,
+                                v1::StopResponse* /*response*/) {
   stop_();
   return grpc::Status::OK;
 }

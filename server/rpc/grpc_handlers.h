@@ -15,11 +15,11 @@ namespace bufsrv::server {
 using AsyncGets = v1::BufferService::WithAsyncMethod_Get<
     v1::BufferService::WithAsyncMethod_Hold<v1::BufferService::Service>>;
 
-class Service final : public AsyncGets {
+class GrpcHandlers final : public AsyncGets {
  public:
   // `catch_up` applies every release that has been sent so far. Releases travel on another socket,
   // and a client expects its next request to see them.
-  Service(Store& store, std::function<void()> catch_up, std::function<void()> stop)
+  GrpcHandlers(Store& store, std::function<void()> catch_up, std::function<void()> stop)
       : store_(store), catch_up_(std::move(catch_up)), stop_(std::move(stop)) {}
 
   // How many requests have ended with each code, Get, Hold and short cuts aside.

@@ -10,13 +10,13 @@
 
 namespace bufsrv::server {
 
-Door::Door(Fd listener, std::optional<gid_t> group, Greet greet)
+Listener::Listener(Fd listener, std::optional<gid_t> group, Greet greet)
     : listener_(std::move(listener)),
       group_(group),
       greet_(std::move(greet)),
       spare_(eventfd(0, EFD_CLOEXEC)) {}
 
-void Door::Accept() {
+void Listener::Accept() {
   const auto accept_one = [this] {
     return Fd(accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   };

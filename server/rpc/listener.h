@@ -13,12 +13,12 @@ namespace bufsrv::server {
 
 // A listening socket, and the check of who comes through it. gRPC's socket has one too: gRPC cannot
 // name its peer, and version 1.51 stops listening for good when descriptors run out.
-class Door {
+class Listener {
  public:
   // Takes a socket that does not block, and whether its peer may use the daemon.
   using Greet = std::function<void(Fd socket, const absl::Status& allowed)>;
 
-  Door(Fd listener, std::optional<gid_t> group, Greet greet);
+  Listener(Fd listener, std::optional<gid_t> group, Greet greet);
 
   int fd() const { return listener_.get(); }
   // Call it when fd() is readable.

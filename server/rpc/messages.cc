@@ -16,7 +16,8 @@ void Describe(const WriterFacts& writer, v1::Writer& out) {
   out.set_id(writer.id);
   out.set_pid(writer.pid);
   if (writer.end) {
-    out.set_state(writer.end == Parting::kLost ? v1::Writer::STATE_LOST : v1::Writer::STATE_CLOSED);
+    out.set_state(writer.end == EndReason::kLost ? v1::Writer::STATE_LOST
+                                                 : v1::Writer::STATE_CLOSED);
   }
   out.set_epoch(writer.epoch);
   if (writer.ring) Describe(*writer.ring, *out.mutable_ring());
@@ -44,7 +45,7 @@ absl::StatusOr<View> ReadOperand(Store& store, const v1::Source& source) {
     return Invalid(source.has_name() ? Quote(source.name()) : "the source",
                    " is a bundle; get it, and pass one of its arrays");
   }
-  RETURN_IF_ERROR(store.Reach(view));
+  RETURN_IF_ERROR(store.EnsureMapped(view));
   return view;
 }
 
@@ -77,7 +78,7 @@ absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
   RETURN_IF_ERROR(CheckRingFormat(request.format()));
   ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
   ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
-  return WriterRequest{.holder = ReadHolder(request.holder()),
+  return WriterRequest{.id = ReadRequestId(request.holder()),
                        .name = request.name(),
                        .slot_bytes = request.slot_bytes(),
                        .slots = request.slots(),
@@ -93,7 +94,7 @@ void Describe(const View& view, v1::Buffer& out) {
   out.set_id(block.id);
   out.set_device(NameOf(block.device));
   ToWire(view.layout, *out.mutable_layout());
-  if (view.is_bundle) out.set_arrays(block.contents.load()->entries().size());
+  if (view.is_bundle) out.set_arrays(block.table.load()->entries().size());
   out.set_durable(block.traits.durable);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);
@@ -116,19 +117,19 @@ void Describe(const Entry& entry, v1::ListResponse::Entry& out) {
   ToWire(entry.view.layout, *out.mutable_layout());
   out.set_device(NameOf(block.device));
   out.set_version(entry.version);
-  if (entry.view.is_bundle) out.set_arrays(block.contents.load()->entries().size());
+  if (entry.view.is_bundle) out.set_arrays(block.table.load()->entries().size());
   out.set_durable(block.traits.durable);
 }
 
-void Describe(const Attachment& attachment, v1::Endpoint& out) {
-  out.set_mode(ToWire(attachment.mode));
-  out.set_device(NameOf(attachment.device));
-  out.set_page(attachment.page);
-  out.set_board(attachment.board);
-  if (const auto* ring = std::get_if<RingFacts>(&attachment.role)) {
+void Describe(const EndpointFacts& endpoint, v1::Endpoint& out) {
+  out.set_mode(ToWire(endpoint.mode));
+  out.set_device(NameOf(endpoint.device));
+  out.set_page(endpoint.page);
+  out.set_board(endpoint.board);
+  if (const auto* ring = std::get_if<RingFacts>(&endpoint.role)) {
     Describe(*ring, *out.mutable_ring());
   } else {
-    out.set_seat(std::get<int>(attachment.role));
+    out.set_seat(std::get<int>(endpoint.role));
   }
 }
 

@@ -7,7 +7,7 @@
 
 namespace bufsrv::server {
 
-inline Holder ReadHolder(const v1::Holder& holder) {
+inline RequestId ReadRequestId(const v1::Holder& holder) {
   return {holder.session_id(), holder.hold_id()};
 }
 absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source);
@@ -23,7 +23,7 @@ std::string NameOf(Device device);
 void Describe(const View& view, v1::Buffer& out);
 void Describe(const Entry& entry, v1::Buffer& out);
 void Describe(const Entry& entry, v1::ListResponse::Entry& out);
-void Describe(const Attachment& attachment, v1::Endpoint& out);
+void Describe(const EndpointFacts& endpoint, v1::Endpoint& out);
 void Describe(const Survey& survey, v1::SurveyResponse& out);
 void Describe(const ChannelFacts& channel, v1::Channel& out);
 

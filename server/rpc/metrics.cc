@@ -46,7 +46,7 @@ class Scrape {
 // Reads the store at each scrape, so that nothing is counted twice and nothing goes stale.
 class Collector final : public prometheus::Collectable {
  public:
-  Collector(Store& store, const Service& service) : store_(store), service_(service) {}
+  Collector(Store& store, const GrpcHandlers& service) : store_(store), service_(service) {}
 
   std::vector<MetricFamily> Collect() const override {
     Scrape out;
@@ -81,11 +81,11 @@ class Collector final : public prometheus::Collectable {
 
  private:
   Store& store_;
-  const Service& service_;
+  const GrpcHandlers& service_;
 };
 
 struct Endpoint {
-  Endpoint(int port, Store& store, const Service& service)
+  Endpoint(int port, Store& store, const GrpcHandlers& service)
       : collector(std::make_shared<Collector>(store, service)),
         exposer(absl::StrCat("127.0.0.1:", port)) {
     exposer.RegisterCollectable(collector);
@@ -97,7 +97,8 @@ struct Endpoint {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store, const Service& service) {
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store,
+                                                   const GrpcHandlers& service) {
   try {
     auto endpoint = std::make_shared<Endpoint>(port, store, service);
     spdlog::info("metrics are at http://127.0.0.1:{}/metrics",

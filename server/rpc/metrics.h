@@ -8,7 +8,8 @@
 namespace bufsrv::server {
 
 // Serves Prometheus metrics at http://127.0.0.1:`port`/metrics, until the result is dropped.
-absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store, const Service& service);
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store,
+                                                   const GrpcHandlers& service);
 
 }  // namespace bufsrv::server
 

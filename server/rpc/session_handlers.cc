@@ -28,15 +28,15 @@ v1::SessionMessage ReplyTo(uint64_t hold) {
   return message;
 }
 
-Parting ReadParting(const v1::SessionMessage::Detach& detach) {
-  if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return Parting::kClosed;
+EndReason ReadEndReason(const v1::SessionMessage::Detach& detach) {
+  if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return EndReason::kClosed;
   const bool withdrawn = detach.reason() == v1::SessionMessage::Detach::REASON_WITHDRAWN;
-  return withdrawn ? Parting::kWithdrawn : Parting::kLost;
+  return withdrawn ? EndReason::kWithdrawn : EndReason::kLost;
 }
 
 }  // namespace
 
-SessionServer::SessionServer(Store& store)
+SessionHandlers::SessionHandlers(Store& store)
     : store_(store),
       daemon_id_(RandomId()),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
@@ -49,27 +49,27 @@ SessionServer::SessionServer(Store& store)
   });
 }
 
-SessionServer::~SessionServer() {
+SessionHandlers::~SessionHandlers() {
   store_.allocator().SetNotify(nullptr);
   eventfd_write(stop_.get(), 1);
   if (thread_.joinable()) thread_.join();
 }
 
-absl::Status SessionServer::Start() {
+absl::Status SessionHandlers::Start() {
   if (!stop_.valid() || !epoll_.valid()) return SystemError(errno, "epoll");
   thread_ = std::thread([this] { Run(); });
   return absl::OkStatus();
 }
 
-void SessionServer::Run() {
+void SessionHandlers::Run() {
   std::array<pollfd, 2> fds = {{{epoll_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
   while (fds[1].revents == 0) {
     if (poll(fds.data(), fds.size(), -1) > 0) CatchUp();
   }
 }
 
-void SessionServer::CatchUp() {
-  absl::MutexLock lock(&mutex_);
+void SessionHandlers::CatchUp() {
+  MutexLock lock(&mutex_);
   std::array<epoll_event, 64> events;
   sockets_mutex_.Lock();
   const size_t count = sockets_.size();
@@ -91,18 +91,18 @@ void SessionServer::CatchUp() {
                   "pid {} ended while it held {} buffers", PeerOf(socket->fd()).pid, held);
       store_.channels().EndSession(session);
       Poll(EPOLL_CTL_DEL, socket->fd(), session, false);
-      absl::MutexLock sockets_lock(&sockets_mutex_);
+      MutexLock sockets_lock(&sockets_mutex_);
       sockets_.erase(session);
     }
     if (ready < static_cast<int>(events.size())) break;
   }
 }
 
-void SessionServer::Greet(Fd fd, const absl::Status& allowed) {
+void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   const auto socket = std::make_shared<SessionSocket>(std::move(fd));
   const ucred peer = PeerOf(socket->fd());
   CatchUp();  // so that clients who have left do not count against the limit
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   // A command connects only to see who we are, and must not show up as a client.
   if (pollfd closed = {socket->fd(), POLLRDHUP, 0}; poll(&closed, 1, 0) > 0) return;
   const absl::StatusOr<uint64_t> session =
@@ -128,7 +128,7 @@ void SessionServer::Greet(Fd fd, const absl::Status& allowed) {
   Send(*session, message);
 }
 
-bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {
+bool SessionHandlers::Serve(uint64_t session, SessionSocket& socket) {
   // More than a socket holds, so that this catches up, but no client can keep us here.
   constexpr int kMaxMessages = 4096;
   v1::SessionMessage message;
@@ -141,7 +141,7 @@ bool SessionServer::Serve(uint64_t session, SessionSocket& socket) {
   return true;
 }
 
-void SessionServer::Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
   using Kind = v1::SessionMessage;
   Channels& channels = store_.channels();
   switch (message.kind_case()) {
@@ -166,7 +166,8 @@ void SessionServer::Handle(uint64_t session, const v1::SessionMessage& message, 
     case Kind::kOpenReader:
       return OpenReader(session, message.open_reader());
     case Kind::kDetach:
-      return channels.Detach({session, message.detach().hold_id()}, ReadParting(message.detach()));
+      return channels.Detach({session, message.detach().hold_id()},
+                             ReadEndReason(message.detach()));
     case Kind::kProgress:
       return channels.NoteProgress({session, message.progress().hold_id()},
                                    message.progress().passed_writer());
@@ -175,14 +176,14 @@ void SessionServer::Handle(uint64_t session, const v1::SessionMessage& message, 
   }
 }
 
-void SessionServer::OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request) {
+void SessionHandlers::OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request) {
   const auto answer = [this, session,
-                       hold = request.hold_id()](const absl::StatusOr<Attachment>& attachment) {
+                       hold = request.hold_id()](const absl::StatusOr<EndpointFacts>& endpoint) {
     v1::SessionMessage message = ReplyTo(hold);
     v1::SessionMessage::Reply& reply = *message.mutable_reply();
-    if (attachment.ok()) Describe(*attachment, *reply.mutable_endpoint());
-    reply.set_error_code(attachment.status().raw_code());
-    reply.set_error(std::string(attachment.status().message()));
+    if (endpoint.ok()) Describe(*endpoint, *reply.mutable_endpoint());
+    reply.set_error_code(endpoint.status().raw_code());
+    reply.set_error(std::string(endpoint.status().message()));
     Send(session, message);
   };
   if (const absl::Status status = CheckRingFormat(request.format()); !status.ok()) {
@@ -192,20 +193,20 @@ void SessionServer::OpenReader(uint64_t session, const v1::SessionMessage::OpenR
                                answer);
 }
 
-std::shared_ptr<SessionSocket> SessionServer::SocketOf(uint64_t session) {
-  absl::MutexLock lock(&sockets_mutex_);
+std::shared_ptr<SessionSocket> SessionHandlers::SocketOf(uint64_t session) {
+  MutexLock lock(&sockets_mutex_);
   const auto found = sockets_.find(session);
   return found != sockets_.end() ? found->second : nullptr;
 }
 
-void SessionServer::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
+void SessionHandlers::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
   const std::shared_ptr<SessionSocket> socket = SocketOf(session);
   if (socket != nullptr && !socket->Send(message, std::move(descriptor))) {
     Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
   }
 }
 
-bool SessionServer::Poll(int operation, int fd, uint64_t key, bool writing) const {
+bool SessionHandlers::Poll(int operation, int fd, uint64_t key, bool writing) const {
   epoll_event event = {.events = EPOLLIN | (writing ? uint32_t{EPOLLOUT} : 0),
                        .data = {.u64 = key}};
   return epoll_ctl(epoll_.get(), operation, fd, &event) == 0;

@@ -6,21 +6,21 @@
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/synchronization/mutex.h"
+#include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
 #include "server/store/store.h"
 
 namespace bufsrv::server {
 
 // Thread-safe.
-class SessionServer {
+class SessionHandlers {
  public:
-  explicit SessionServer(Store& store);
+  explicit SessionHandlers(Store& store);
   // Ends every session.
-  ~SessionServer();
+  ~SessionHandlers();
 
   absl::Status Start();
-  // A Door::Greet.
+  // A Listener::Greet.
   void Greet(Fd fd, const absl::Status& allowed);
   // Handles every message that has been sent so far.
   void CatchUp();
@@ -40,8 +40,8 @@ class SessionServer {
   const uint64_t daemon_id_;
   Fd epoll_;
   Fd stop_;
-  absl::Mutex mutex_;
-  absl::Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
+  Mutex mutex_;
+  Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
       ABSL_GUARDED_BY(sockets_mutex_);
   std::thread thread_;

@@ -14,10 +14,10 @@ bool Fits(const Reply& reply) {
   return reply.ByteSizeLong() + kEnvelopeBytes <= kMaxPacketBytes;
 }
 
-void AddContentsIfTheyFit(const Contents& contents, Reply& reply) {
+void AddTableIfItFits(const BundleTable& table, Reply& reply) {
   constexpr size_t kMostArrays = 1000;  // More seldom fit, and trying holds up other sessions.
-  if (contents.entries().size() > kMostArrays || CountPages(contents) > 1) return;
-  ToWire(contents, 0, *reply.mutable_buffer()->mutable_contents());
+  if (table.entries().size() > kMostArrays || CountPages(table) > 1) return;
+  ToWire(table, 0, *reply.mutable_buffer()->mutable_contents());
   if (!Fits(reply)) reply.mutable_buffer()->clear_contents();
 }
 
@@ -27,7 +27,7 @@ bool Grant(Store& store, uint64_t session, const View& view, Reply& reply) {
     reply.clear_buffer();
     return false;
   }
-  if (view.is_bundle) AddContentsIfTheyFit(*view.block->contents.load(), reply);
+  if (view.is_bundle) AddTableIfItFits(*view.block->table.load(), reply);
   return true;
 }
 

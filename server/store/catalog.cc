@@ -21,7 +21,7 @@ absl::Status IsBuffer(const std::string& name) {
 }  // namespace
 
 bool Catalog::IsDurable(const std::string& name) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto found = entries_.find(name);
   return found != entries_.end() && found->second->view.block->traits.durable;
 }
@@ -33,13 +33,13 @@ absl::Status Catalog::Record(const std::string& name, const Entry* entry) {
 
 void Catalog::Restore(Entry entry) {
   const auto restored = std::make_shared<const Entry>(std::move(entry));
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   entries_[restored->name] = restored;
 }
 
 absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata,
                                           std::string origin) {
-  absl::MutexLock changing(&changes_mutex_);
+  MutexLock changing(&changes_mutex_);
   return Replace(name, std::move(view), std::move(metadata), std::move(origin));
 }
 
@@ -63,7 +63,7 @@ absl::StatusOr<EntryPtr> Catalog::Replace(const std::string& name, View view, Me
     return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
   }
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (channels_.contains(name)) return IsChannel(name);
     RETURN_IF_ERROR(CheckRoomFor(name));
   }
@@ -71,7 +71,7 @@ absl::StatusOr<EntryPtr> Catalog::Replace(const std::string& name, View view, Me
       Entry{std::move(view), name, counter_.Next(), std::move(metadata), std::move(origin)});
   RETURN_IF_ERROR(Record(name, entry.get()));
   EntryPtr old;  // A large bundle takes a while to destroy, so that comes after the lock.
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   old = std::exchange(entries_[name], entry);
   for (auto watcher = watchers_.lower_bound({name, 0});
        watcher != watchers_.end() && watcher->first.first == name;) {
@@ -84,7 +84,7 @@ absl::StatusOr<EntryPtr> Catalog::Replace(const std::string& name, View view, Me
 
 absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
   RETURN_IF_ERROR(CheckName(name));
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto found = entries_.find(name);
   if (found == entries_.end()) return channels_.contains(name) ? IsChannel(name) : NoSuchName(name);
   return found->second;
@@ -92,16 +92,16 @@ absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
 
 absl::Status Catalog::Delete(const std::string& name) {
   RETURN_IF_ERROR(CheckName(name));
-  absl::MutexLock changing(&changes_mutex_);
+  MutexLock changing(&changes_mutex_);
   RETURN_IF_ERROR(Record(name, nullptr));
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return entries_.erase(name) > 0 ? absl::OkStatus() : NoSuchName(name);
 }
 
 std::vector<EntryPtr> Catalog::List(const std::string& prefix, const std::string& after,
                                     size_t limit) {
   std::vector<EntryPtr> page;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (auto entry = after < prefix ? entries_.lower_bound(prefix) : entries_.upper_bound(after);
        entry != entries_.end() && entry->first.starts_with(prefix) && page.size() < limit;
        ++entry) {
@@ -133,7 +133,7 @@ std::vector<EntryPtr> Catalog::Largest(size_t count, std::optional<Device> devic
 }
 
 int64_t Catalog::size() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return std::ssize(entries_) + std::ssize(channels_);
 }
 
@@ -146,13 +146,13 @@ absl::Status Catalog::CheckRoomFor(const std::string& name) const {
 }
 
 absl::Status Catalog::CheckNoBuffer(const std::string& name) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return entries_.contains(name) ? IsBuffer(name) : absl::OkStatus();
 }
 
 absl::Status Catalog::ReserveForChannel(const std::string& name) {
-  absl::MutexLock changing(&changes_mutex_);
-  absl::MutexLock lock(&mutex_);
+  MutexLock changing(&changes_mutex_);
+  MutexLock lock(&mutex_);
   if (entries_.contains(name)) return IsBuffer(name);
   RETURN_IF_ERROR(CheckRoomFor(name));
   channels_.insert(name);
@@ -160,14 +160,14 @@ absl::Status Catalog::ReserveForChannel(const std::string& name) {
 }
 
 void Catalog::Unreserve(const std::string& name) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   channels_.erase(name);
 }
 
 Catalog::WatchId Catalog::Watch(const std::string& name, uint64_t newer_than,
                                 std::function<void(EntryPtr)> ready) {
   WatchId id = {name, counter_.Next()};
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (const auto found = entries_.find(name);
       found != entries_.end() && found->second->version > newer_than) {
     ready(found->second);
@@ -178,7 +178,7 @@ Catalog::WatchId Catalog::Watch(const std::string& name, uint64_t newer_than,
 }
 
 void Catalog::Unwatch(const WatchId& id) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   watchers_.erase(id);
 }
 

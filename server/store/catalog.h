@@ -10,7 +10,7 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/synchronization/mutex.h"
+#include "common/util/mutex.h"
 #include "common/util/text.h"
 #include "server/memory/allocator.h"
 
@@ -20,7 +20,7 @@ namespace bufsrv::server {
 struct View {
   std::shared_ptr<Block> block;
   Layout layout;
-  bool is_bundle = false;  // It is all of a block that has contents.
+  bool is_bundle = false;  // It is all of a block that has table.
 };
 
 // One version of a name.
@@ -87,8 +87,8 @@ class Catalog {
   const Journal journal_;
   const int64_t max_names_;
   // Held through each change, so that the journal has them in order and readers never wait for it.
-  absl::Mutex changes_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
-  absl::Mutex mutex_;
+  Mutex changes_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  Mutex mutex_;
   absl::btree_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> channels_ ABSL_GUARDED_BY(mutex_);
   std::map<WatchId, Watcher> watchers_ ABSL_GUARDED_BY(mutex_);

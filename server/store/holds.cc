@@ -16,7 +16,7 @@ absl::Status Ended(uint64_t session) {
 }  // namespace
 
 absl::StatusOr<uint64_t> Holds::OpenSession(int pid) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (std::ssize(sessions_) >= max_sessions_) {
     absl::flat_hash_map<int, int> counts;
     std::pair<int, int> most = {0, 0};
@@ -46,69 +46,69 @@ size_t Holds::EndSession(uint64_t session) {
 }
 
 absl::Status Holds::CheckSession(uint64_t session) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return sessions_.contains(session) ? absl::OkStatus() : Ended(session);
 }
 
-absl::StatusOr<Holds::Session*> Holds::FindUnused(const Holder& holder) {
-  const auto found = sessions_.find(holder.session);
-  if (found == sessions_.end()) return Ended(holder.session);
+absl::StatusOr<Holds::Session*> Holds::FindUnused(const RequestId& request) {
+  const auto found = sessions_.find(request.session);
+  if (found == sessions_.end()) return Ended(request.session);
   Session& session = found->second;
-  if (session.abandoned.erase(holder.hold) > 0 || session.holds.contains(holder.hold) ||
-      session.claims.contains(holder.hold)) {
-    return Invalid("hold id ", holder.hold, " has been used before");
+  if (session.abandoned.erase(request.number) > 0 || session.holds.contains(request.number) ||
+      session.claims.contains(request.number)) {
+    return Invalid("hold id ", request.number, " has been used before");
   }
   return &session;
 }
 
-absl::StatusOr<int> Holds::PidOfUnused(const Holder& holder) {
-  absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(const Session* session, FindUnused(holder));
+absl::StatusOr<int> Holds::PidOfUnused(const RequestId& request) {
+  MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const Session* session, FindUnused(request));
   return session->pid;
 }
 
-absl::Status Holds::Grant(const Holder& holder, const std::shared_ptr<Block>& block) {
-  absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(Session* const session, FindUnused(holder));
-  allocator_.NoteMapped(*block, holder.session);
-  session->holds.emplace(holder.hold, block);
+absl::Status Holds::Grant(const RequestId& request, const std::shared_ptr<Block>& block) {
+  MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(Session* const session, FindUnused(request));
+  allocator_.NoteMapped(*block, request.session);
+  session->holds.emplace(request.number, block);
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Holds::Claim(const Holder& holder, const std::string& name) {
-  absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(Session* const session, FindUnused(holder));
+absl::StatusOr<bool> Holds::Claim(const RequestId& request, const std::string& name) {
+  MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(Session* const session, FindUnused(request));
   if (!claimed_.insert(name).second) return false;
-  session->claims.emplace(holder.hold, name);
+  session->claims.emplace(request.number, name);
   return true;
 }
 
-void Holds::Release(const Holder& holder) {
-  absl::MutexLock lock(&mutex_);
-  const auto found = sessions_.find(holder.session);
-  if (found == sessions_.end() || found->second.holds.erase(holder.hold) > 0) return;
-  if (const auto claim = found->second.claims.extract(holder.hold)) {
+void Holds::Release(const RequestId& request) {
+  MutexLock lock(&mutex_);
+  const auto found = sessions_.find(request.session);
+  if (found == sessions_.end() || found->second.holds.erase(request.number) > 0) return;
+  if (const auto claim = found->second.claims.extract(request.number)) {
     claimed_.erase(claim.mapped());
     return;
   }
   // Most abandoned requests never come to a grant, so only the newest are remembered.
   constexpr size_t kRemembered = 1024;
   absl::btree_set<uint64_t>& abandoned = found->second.abandoned;
-  abandoned.insert(holder.hold);
+  abandoned.insert(request.number);
   if (abandoned.size() > kRemembered) abandoned.erase(abandoned.begin());
 }
 
-Fd Holds::DescriptorOf(const Holder& holder) {
-  absl::MutexLock lock(&mutex_);
-  const auto session = sessions_.find(holder.session);
+Fd Holds::DescriptorOf(const RequestId& request) {
+  MutexLock lock(&mutex_);
+  const auto session = sessions_.find(request.session);
   if (session == sessions_.end()) return {};
-  const auto hold = session->second.holds.find(holder.hold);
+  const auto hold = session->second.holds.find(request.number);
   if (hold == session->second.holds.end() || hold->second->extent.allocation == nullptr) return {};
   return Fd(fcntl(hold->second->extent.allocation->region->descriptor(), F_DUPFD_CLOEXEC, 0));
 }
 
 void Holds::ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const auto& [id, session] : sessions_) {
     for (const auto& [hold, block] : session.holds) visit(id, session.pid, *block);
   }
@@ -139,12 +139,12 @@ std::vector<Holding> Holds::ByProcess() {
 }
 
 int64_t Holds::session_count() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return std::ssize(sessions_);
 }
 
 uint64_t Holds::newest_session() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return newest_session_;
 }
 

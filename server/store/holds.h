@@ -8,15 +8,15 @@
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "absl/synchronization/mutex.h"
 #include "common/util/fd.h"
+#include "common/util/mutex.h"
 #include "server/memory/allocator.h"
 
 namespace bufsrv::server {
 
-struct Holder {
+struct RequestId {
   uint64_t session;
-  uint64_t hold;
+  uint64_t number;
 };
 
 // What one process holds on one device.
@@ -41,16 +41,16 @@ class Holds {
   absl::Status CheckSession(uint64_t session);
 
   // The session's pid, unless it has ended or has used or released this hold id.
-  absl::StatusOr<int> PidOfUnused(const Holder& holder);
+  absl::StatusOr<int> PidOfUnused(const RequestId& request);
 
-  absl::Status Grant(const Holder& holder, const std::shared_ptr<Block>& block);
+  absl::Status Grant(const RequestId& request, const std::shared_ptr<Block>& block);
   // Makes the hold id stand for a claim on the name. False while another does.
-  absl::StatusOr<bool> Claim(const Holder& holder, const std::string& name);
+  absl::StatusOr<bool> Claim(const RequestId& request, const std::string& name);
   // May come before the grant, from a client that gave up on its request. That grant then fails.
-  void Release(const Holder& holder);
+  void Release(const RequestId& request);
 
   // A copy of the descriptor of the held buffer's allocation. Invalid if there is none.
-  Fd DescriptorOf(const Holder& holder);
+  Fd DescriptorOf(const RequestId& request);
 
   void ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit);
   // For each block that is held, its holders' pids in order.
@@ -69,12 +69,13 @@ class Holds {
     absl::btree_set<uint64_t> abandoned;
   };
 
-  absl::StatusOr<Session*> FindUnused(const Holder& holder) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Session*> FindUnused(const RequestId& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Allocator& allocator_;
   Counter& counter_;
   const int64_t max_sessions_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   absl::flat_hash_map<uint64_t, Session> sessions_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> claimed_ ABSL_GUARDED_BY(mutex_);
   uint64_t newest_session_ ABSL_GUARDED_BY(mutex_) = 0;

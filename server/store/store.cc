@@ -22,7 +22,7 @@ std::string Largest(std::vector<std::pair<int64_t, std::string>> sizes) {
 }
 
 View Whole(const std::shared_ptr<Block>& block) {
-  return {block, block->layout, block->contents.load() != nullptr};
+  return {block, block->layout, block->table.load() != nullptr};
 }
 
 }  // namespace
@@ -71,9 +71,9 @@ absl::StatusOr<View> Store::Resolve(const Source& source) {
   return *std::move(view);
 }
 
-absl::Status Store::Reach(const View& view) {
+absl::Status Store::EnsureMapped(const View& view) {
   const Allocation* allocation = view.block->extent.allocation;
-  return allocation != nullptr ? Watch(allocation->region->Reach()) : absl::OkStatus();
+  return allocation != nullptr ? Watch(allocation->region->EnsureMapped()) : absl::OkStatus();
 }
 
 absl::StatusOr<View> Store::Allocate(Device device, const Layout& layout, const Patience& patience,
@@ -113,16 +113,16 @@ absl::Status Store::Zero(const View& view) {
   return Watch(kernels::Zero(block.data(), block.extent.size, block.device));
 }
 
-absl::Status Store::MakeBundle(uint64_t id, Contents contents) {
+absl::Status Store::MakeBundle(uint64_t id, BundleTable table) {
   ASSIGN_OR_RETURN(const View view, Resolve({id}));
-  ASSIGN_OR_RETURN(const Layout bytes, Layout::Contiguous(DType::kUint8, {contents.bytes()}));
+  ASSIGN_OR_RETURN(const Layout bytes, Layout::Contiguous(DType::kUint8, {table.bytes()}));
   if (view.layout != bytes) {
-    return Invalid("these arrays need a buffer of uint8(", contents.bytes(), ",), not of ",
+    return Invalid("these arrays need a buffer of uint8(", table.bytes(), ",), not of ",
                    DTypeName(view.layout.dtype()), FormatDims(view.layout.shape()));
   }
-  std::shared_ptr<const Contents> none;
-  if (!view.block->contents.compare_exchange_strong(
-          none, std::make_shared<const Contents>(std::move(contents)))) {
+  std::shared_ptr<const BundleTable> none;
+  if (!view.block->table.compare_exchange_strong(
+          none, std::make_shared<const BundleTable>(std::move(table)))) {
     return Invalid("the buffer is a bundle already");
   }
   return absl::OkStatus();

@@ -63,13 +63,13 @@ class Store {
   // The only way from a request to a View.
   absl::StatusOr<View> Resolve(const Source& source);
   // A View goes through this on its way to a kernel.
-  absl::Status Reach(const View& view);
+  absl::Status EnsureMapped(const View& view);
 
   // `layout` is contiguous. A lack of memory names those who hold the most.
   absl::StatusOr<View> Allocate(Device device, const Layout& layout, const Patience& patience,
                                 Traits traits = {});
   absl::Status Zero(const View& view);
-  absl::Status MakeBundle(uint64_t id, Contents contents);
+  absl::Status MakeBundle(uint64_t id, BundleTable table);
 
   absl::StatusOr<View> Convert(const View& source, const Target& target, const Conversion& how);
   absl::StatusOr<View> Stack(absl::Span<const View> sources, const Target& target,

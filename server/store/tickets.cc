@@ -10,7 +10,7 @@ Tickets::Tickets(absl::Duration ttl, int64_t most, Counter& counter)
 
 Tickets::~Tickets() {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     stopping_ = true;
     wake_.Signal();
   }
@@ -18,12 +18,12 @@ Tickets::~Tickets() {
 }
 
 int64_t Tickets::size() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return std::ssize(tickets_);
 }
 
 absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (std::ssize(tickets_) >= most_) {
     return Invalid(most_,
                    " references have yet to be opened, which is the limit (see --max-references);",
@@ -36,13 +36,13 @@ absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block) {
 }
 
 void Tickets::Redeem(uint64_t ticket, const Block& block) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto found = tickets_.find(ticket);
   if (found != tickets_.end() && found->second.block.get() == &block) tickets_.erase(found);
 }
 
 void Tickets::Expire() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   while (!stopping_) {
     while (!tickets_.empty() && tickets_.begin()->second.expiry <= absl::Now()) {
       tickets_.erase(tickets_.begin());

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "absl/container/btree_map.h"
-#include "absl/synchronization/mutex.h"
+#include "common/util/mutex.h"
 #include "server/memory/allocator.h"
 
 namespace bufsrv::server {
@@ -32,8 +32,8 @@ class Tickets {
   const absl::Duration ttl_;
   const int64_t most_;
   Counter& counter_;
-  absl::Mutex mutex_;
-  absl::CondVar wake_;
+  Mutex mutex_;
+  CondVar wake_;
   absl::btree_map<uint64_t, Ticket> tickets_ ABSL_GUARDED_BY(mutex_);  // the oldest first
   bool has_alarm_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -59,7 +59,7 @@ class BatchTest : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
     if (GetParam() && !HaveGpu()) return;
-    const auto memory = GetParam() ? GpuMemory(0) : HostMemory();
+    const auto memory = GetParam() ? IpcMemory(0) : HostMemory();
     source_ = Must(memory->Allocate(kArenaBytes));
     result_ = Must(memory->Allocate(kArenaBytes));
   }

@@ -12,9 +12,8 @@ namespace bufsrv::test {
 namespace {
 
 using absl::StatusCode;
-using server::Attachment;
-using server::Holder;
-using server::Parting;
+using server::EndpointFacts;
+using server::RequestId;
 
 class ChannelsTest : public testing::Test {
  protected:
@@ -29,12 +28,12 @@ class ChannelsTest : public testing::Test {
     channels_.EndSession(session);
   }
 
-  absl::StatusOr<Attachment> OpenWriter(Holder holder, Mode mode = Mode::kBroadcast,
-                                        bool reset = false) {
+  absl::StatusOr<EndpointFacts> OpenWriter(RequestId holder, Mode mode = Mode::kBroadcast,
+                                           bool reset = false) {
     return channels_.OpenWriter({holder, "c", 100, 3, mode, Device::Cpu(), reset});
   }
-  absl::StatusOr<Attachment> OpenReader(Holder holder) {
-    absl::StatusOr<Attachment> answer;
+  absl::StatusOr<EndpointFacts> OpenReader(RequestId holder) {
+    absl::StatusOr<EndpointFacts> answer;
     channels_.OpenReader(holder, "c", false, [&](const auto& given) { answer = given; });
     return answer;
   }
@@ -55,11 +54,11 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
   for (int seed = 0; seed < Rounds(30); ++seed) {
     std::mt19937_64 random(seed);
     const auto mode = static_cast<Mode>(seed % 3);
-    std::vector<Holder> holders = {{OpenSession(), 1}};
+    std::vector<RequestId> holders = {{OpenSession(), 1}};
     std::vector<uint32_t> pages;
     for (uint64_t step = 2; step < 300; ++step) {
-      const Holder old = holders[random() % holders.size()];
-      const Holder fresh = {random() % 2 == 0 ? old.session : OpenSession(), step};
+      const RequestId old = holders[random() % holders.size()];
+      const RequestId fresh = {random() % 2 == 0 ? old.session : OpenSession(), step};
       holders.push_back(fresh);
       switch (random() % 10) {
         case 0:
@@ -72,7 +71,7 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
           OpenReader(fresh).IgnoreError();
           break;
         case 2:
-          channels_.Detach(old, static_cast<Parting>(random() % 3));
+          channels_.Detach(old, static_cast<EndReason>(random() % 3));
           break;
         case 3:
           random() % 2 == 0 ? channels_.Release(old) : EndSession(old.session);
@@ -98,7 +97,7 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
           }
       }
     }
-    for (const Holder& holder : holders) EndSession(holder.session);
+    for (const RequestId& holder : holders) EndSession(holder.session);
     channels_.Delete("c");
     ASSERT_TRUE(store_.allocator().empty()) << "seed " << seed;
     for (const uint32_t page : pages) ASSERT_FALSE(channels_.DescriptorOf(page).valid());
@@ -107,13 +106,13 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
 
 TEST_F(ChannelsTest, AReaderThatWithdrawsLeavesTheFramesForTheNext) {
   const uint64_t session = OpenSession();
-  const Attachment writer = Must(OpenWriter({session, 1}));
+  const EndpointFacts writer = Must(OpenWriter({session, 1}));
   int64_t bytes = 0;
   const auto page = Map(std::get<server::RingFacts>(writer.role).page, bytes);
   reinterpret_cast<ring::RingHeader*>(page->data())->head.Store(2);
-  channels_.Detach({session, 1}, Parting::kClosed);
+  channels_.Detach({session, 1}, EndReason::kClosed);
   ASSERT_OK(OpenReader({session, 2}));
-  channels_.Detach({session, 2}, Parting::kWithdrawn);
+  channels_.Detach({session, 2}, EndReason::kWithdrawn);
   ASSERT_OK(OpenReader({session, 3}));
   EXPECT_EQ(channels_.List("").at(0).readers.at(0).lag, 2);
   EXPECT_EQ(Must(channels_.SurveyFor({session, 3})).writers.size(), 1);
@@ -122,17 +121,18 @@ TEST_F(ChannelsTest, AReaderThatWithdrawsLeavesTheFramesForTheNext) {
 TEST_F(ChannelsTest, AWriterThatWithdrawsNeitherEndsTheStreamNorHidesItsEnd) {
   const uint64_t session = OpenSession();
   uint64_t hold = 0;
-  for (const Parting parting : {Parting::kClosed, Parting::kLost, Parting::kWithdrawn}) {
-    const Holder first = {session, ++hold};
-    const Holder second = {session, ++hold};
-    const Holder reader = {session, ++hold};
+  for (const EndReason reason : {EndReason::kClosed, EndReason::kLost, EndReason::kWithdrawn}) {
+    const RequestId first = {session, ++hold};
+    const RequestId second = {session, ++hold};
+    const RequestId reader = {session, ++hold};
     ASSERT_OK(OpenWriter(first));
     ASSERT_OK(OpenWriter(second));
     ASSERT_OK(OpenReader(reader));
     const uint64_t epoch = Must(channels_.SurveyFor(reader)).epoch;
-    channels_.Detach(first, parting);
-    channels_.Detach(second, Parting::kWithdrawn);
-    EXPECT_EQ(Must(channels_.SurveyFor(reader)).epoch - epoch, parting == Parting::kClosed ? 1 : 0);
+    channels_.Detach(first, reason);
+    channels_.Detach(second, EndReason::kWithdrawn);
+    EXPECT_EQ(Must(channels_.SurveyFor(reader)).epoch - epoch,
+              reason == EndReason::kClosed ? 1 : 0);
   }
 }
 

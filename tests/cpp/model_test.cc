@@ -12,7 +12,7 @@
 namespace bufsrv::test {
 namespace {
 
-using server::Holder;
+using server::RequestId;
 using server::Store;
 
 constexpr int64_t kLimit = 24 << 20;
@@ -202,7 +202,7 @@ class World {
   void Release() {
     if (holds_.empty()) return;
     const auto holder = Pick(holds_).first;
-    store_.holds().Release(Holder{holder.first, holder.second});
+    store_.holds().Release(RequestId{holder.first, holder.second});
     holds_.erase(holder);
   }
 

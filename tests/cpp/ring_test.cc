@@ -198,7 +198,7 @@ TEST(DescriptionTest, TheLargestFitsAndComesBack) {
   EXPECT_EQ(read.metadata, metadata);
   EXPECT_EQ(read.payload(), 32 * 16);
   EXPECT_LE(read.layout.nbytes(), read.payload() + ring::kMaxPadding);
-  EXPECT_EQ(read.contents->Find(fields.back().key)->offset(), 31 * 256);
+  EXPECT_EQ(read.table->Find(fields.back().key)->offset(), 31 * 256);
 }
 
 TEST(DescriptionTest, DamageIsRefusedOrReadAsSomeValidFrame) {

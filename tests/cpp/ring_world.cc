@@ -25,7 +25,7 @@ RingWorld::RingWorld(Stage& stage, Options options)
       completions_(options.frames) {
   for (uint32_t id = 1; id <= kProcesses; ++id) {
     Process& process = processes_.emplace_back(id, std::mt19937(options.seed * kProcesses + id));
-    producer_.boards().Add(id, {std::shared_ptr<void>(), &process.board});
+    ring_writer_.boards().Add(id, {std::shared_ptr<void>(), &process.board});
   }
   for (int slot = 0; slot < options.slots; ++slot) ring_.slot(slot).buffer.Store(++last_buffer_);
   seating_.Prepare(ring_);
@@ -63,7 +63,7 @@ void RingWorld::AddReader(bool victim) {
   Ask([this, &self] {
     const int seat = seating_.Attach({&ring_, 1}, static_cast<int>(self.id));
     self.latest_start = ring_.header().head.Load();
-    self.consumer.emplace(ring_, seat)
+    self.ring_reader.emplace(ring_, seat)
         .boards()
         .Add(1, {std::shared_ptr<void>(), &processes_[0].board});
     self.seat = seat;
@@ -120,7 +120,7 @@ void RingWorld::Write() {
   for (uint64_t sequence = 0; sequence < completions_.size();) {
     int index = 0;
     Wait(ring_.header().room, [&] {
-      const ring::Producer::Vacancy vacancy = producer_.Acquire();
+      const ring::Writer::Vacancy vacancy = ring_writer_.Acquire();
       return index = vacancy.slot, vacancy.outlook;
     });
     ring::Slot& slot = ring_.slot(index);
@@ -133,7 +133,7 @@ void RingWorld::Write() {
     // Sometimes the loan is discarded.
     if (self.random() % 8 != 0) {
       Finish(self, slot.written, [memory] { memory->second = memory->first; });
-      EXPECT_EQ(producer_.Publish(index), sequence++);
+      EXPECT_EQ(ring_writer_.Publish(index), sequence++);
       page_.frames.Ring();
     }
     slot.lent.Store(ring::kOpen);
@@ -158,14 +158,14 @@ void RingWorld::Read(Process& self) {
     ring::Offer offer;
     Wait(page_.frames, [&] {
       const bool ended = writer_ended_;
-      offer = self.consumer->Peek(ended && writer_lost_);
+      offer = self.ring_reader->Peek(ended && writer_lost_);
       if (offer.outlook == Outlook::kReady) return Outlook::kReady;
       while (!self.held.empty()) Release(self);
       return ended && offer.outlook == Outlook::kNothing ? Outlook::kReady : offer.outlook;
     });
-    if (offer.outlook != Outlook::kReady || !self.consumer) return;
+    if (offer.outlook != Outlook::kReady || !self.ring_reader) return;
     const Frame frame = {offer.slot, offer.sequence, ring_.slot(offer.slot).buffer.Load()};
-    if (!self.consumer->Take(offer)) {
+    if (!self.ring_reader->Take(offer)) {
       ring_.header().room.Ring();
       continue;
     }
@@ -243,7 +243,7 @@ void RingWorld::CheckOutcome() {
   }
   EXPECT_TRUE(seating_.IsDrained(ring_) || (options_.mode == Mode::kLatest && writer_lost_));
   for (int slot = 0; slot < options_.slots && !writer_lost_; ++slot) {
-    EXPECT_EQ(producer_.Acquire().outlook, Outlook::kReady) << "the ring has shrunk";
+    EXPECT_EQ(ring_writer_.Acquire().outlook, Outlook::kReady) << "the ring has shrunk";
   }
 }
 

@@ -72,7 +72,7 @@ class RingWorld {
     // Of a reader.
     std::atomic<int> seat = -1;
     uint64_t latest_start = 0;  // the head, once it was attached
-    std::optional<ring::Consumer> consumer = {};
+    std::optional<ring::Reader> ring_reader = {};
     std::vector<uint64_t> got = {};
     std::deque<Frame> held = {};
   };
@@ -95,7 +95,7 @@ class RingWorld {
   std::vector<ring::Slot> ring_memory_;  // for its alignment
   const ring::Ring ring_;
   ring::Seating seating_{page_};
-  ring::Producer producer_{ring_};
+  ring::Writer ring_writer_{ring_};
   std::vector<Memory> memories_;
   std::atomic<uint64_t> last_buffer_ = 0;
 

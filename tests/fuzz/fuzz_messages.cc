@@ -116,9 +116,9 @@ class Daemon {
 
   static void ReadContents(const std::string& bytes) {
     v1::Contents page;
-    std::vector<Contents::Entry> entries;
+    std::vector<BundleTable::Entry> entries;
     if (page.ParseFromString(bytes) && AppendPage(page, entries).ok()) {
-      Contents::Of(std::move(entries)).IgnoreError();
+      BundleTable::Of(std::move(entries)).IgnoreError();
     }
   }
 
@@ -134,8 +134,8 @@ class Daemon {
   }
 
   server::Store store_{Options()};
-  server::SessionServer sessions_{store_};
-  server::Service service_{store_, [] {}, [] {}};
+  server::SessionHandlers sessions_{store_};
+  server::GrpcHandlers service_{store_, [] {}, [] {}};
   std::optional<SessionSocket> client_;
   uint64_t session_ = 0;
 };

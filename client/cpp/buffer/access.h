@@ -19,8 +19,8 @@ namespace bufsrv::internal {
 struct Hold;
 
 // Keeps an array's memory alive.
-struct Keeper {
-  virtual ~Keeper() = default;
+struct Owner {
+  virtual ~Owner() = default;
   virtual absl::Status CheckUsable() const { return absl::OkStatus(); }
   // For a Buffer: the hold on the memory that it lies in.
   virtual const Hold* hold() const { return nullptr; }
@@ -37,26 +37,26 @@ struct Keeper {
 
 struct Access {
   static Array MakeArray(std::byte* base, Layout layout, Device device,
-                         std::shared_ptr<Keeper> keeper) {
-    return {base, std::move(layout), device, std::move(keeper)};
+                         std::shared_ptr<Owner> owner) {
+    return {base, std::move(layout), device, std::move(owner)};
   }
   static Buffer MakeBuffer(Array array) { return Buffer(std::move(array)); }
   static void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata) {
     buffer.label_ = std::make_shared<Buffer::Label>(
-        Buffer::Label{std::move(name), version, std::move(metadata), buffer.keeper_->durable});
+        Buffer::Label{std::move(name), version, std::move(metadata), buffer.owner_->durable});
   }
 
-  static Bundle MakeBundle(Buffer bytes, std::shared_ptr<const Contents> contents) {
-    return {std::move(bytes), std::move(contents)};
+  static Bundle MakeBundle(Buffer bytes, std::shared_ptr<const BundleTable> table) {
+    return {std::move(bytes), std::move(table)};
   }
   // Unlike Client::Empty(), this takes the arrays' places, so some may be tied.
-  static absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::StatusOr<Contents> contents,
+  static absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::StatusOr<BundleTable> table,
                                             const AllocateOptions& options);
-  static const Contents& ContentsOf(const Bundle& bundle) { return *bundle.contents_; }
+  static const BundleTable& TableOf(const Bundle& bundle) { return *bundle.table_; }
   static Buffer& BytesOf(Bundle& bundle) { return bundle.bytes_; }
 
-  static const std::shared_ptr<Keeper>& KeeperOf(const Array& array) { return array.keeper_; }
-  static void DropKeeper(Array& array) { array.keeper_.reset(); }
+  static const std::shared_ptr<Owner>& OwnerOf(const Array& array) { return array.owner_; }
+  static void DropOwner(Array& array) { array.owner_.reset(); }
 
   // Does not count as letting the address out.
   static kernels::Operand AsOperand(const Array& array) {

@@ -9,7 +9,7 @@ namespace {
 
 using internal::Access;
 
-struct Borrowed final : internal::Keeper {
+struct Borrowed final : internal::Owner {
   explicit Borrowed(std::shared_ptr<void> owner) : owner(std::move(owner)) {}
 
   std::shared_ptr<void> owner;
@@ -20,8 +20,8 @@ absl::Status CheckedCopy(const Array& src, const Array& dst, const Conversion& h
   RETURN_IF_ERROR(dst.CheckUsable());
   if (dst.readonly()) return Invalid("the destination is read-only");
   if (stream && dst.device().is_gpu() && src.device() == dst.device()) {
-    Access::KeeperOf(src)->exposed = true;
-    Access::KeeperOf(dst)->exposed = true;
+    Access::OwnerOf(src)->exposed = true;
+    Access::OwnerOf(dst)->exposed = true;
     return kernels::CopyOnStream(Access::AsOperand(src), Access::AsOperand(dst), how, *stream);
   }
   RETURN_IF_ERROR(internal::AwaitWork(src.device().is_gpu() ? src.device() : dst.device(), stream));
@@ -55,13 +55,13 @@ absl::StatusOr<Array> Array::Wrap(const void* base, Layout layout, Device device
 }
 
 void* Array::data() const {
-  if (keeper_ == nullptr || layout_.elements() == 0) return nullptr;
-  keeper_->exposed.store(true, std::memory_order_relaxed);
+  if (owner_ == nullptr || layout_.elements() == 0) return nullptr;
+  owner_->exposed.store(true, std::memory_order_relaxed);
   return base_ + layout_.offset();
 }
 
 absl::Status Array::CheckUsable() const {
-  return keeper_ != nullptr ? keeper_->CheckUsable() : Invalid("the buffer is closed");
+  return owner_ != nullptr ? owner_->CheckUsable() : Invalid("the buffer is closed");
 }
 
 absl::StatusOr<Array> Array::Index(absl::Span<const Subscript> subscripts) const {

@@ -40,10 +40,10 @@ absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {
 
 void Buffer::Close(Stream stream) {
   // A view that lives on may be dropped after the stream has been destroyed.
-  if (const auto& keeper = Access::KeeperOf(*this); stream && keeper.use_count() == 1) {
-    keeper->release_stream = stream;
+  if (const auto& owner = Access::OwnerOf(*this); stream && owner.use_count() == 1) {
+    owner->release_stream = stream;
   }
-  Access::DropKeeper(*this);
+  Access::DropOwner(*this);
 }
 
 absl::StatusOr<Buffer> Buffer::Index(absl::Span<const Subscript> subscripts) const {

@@ -20,14 +20,14 @@ absl::StatusOr<std::string> Bundle::Share(Stream stream) const {
   return internal::Share(bytes_, internal::Part::kBundle, stream);
 }
 
-size_t Bundle::size() const { return contents_->entries().size(); }
+size_t Bundle::size() const { return table_->entries().size(); }
 
-const std::string& Bundle::key(size_t index) const { return contents_->entries()[index].key; }
+const std::string& Bundle::key(size_t index) const { return table_->entries()[index].key; }
 
-bool Bundle::contains(const std::string& key) const { return contents_->Find(key) != nullptr; }
+bool Bundle::contains(const std::string& key) const { return table_->Find(key) != nullptr; }
 
 absl::StatusOr<Buffer> Bundle::Get(const std::string& key) const {
-  const Layout* layout = contents_->Find(key);
+  const Layout* layout = table_->Find(key);
   if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
   return internal::Access::WithLayout(bytes_, *layout);
 }

@@ -101,7 +101,7 @@ absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
           {array.key, array.layout.shape(), EntryType(array.layout.dtype(), options.dtype)});
     }
   }
-  return Allocate(session, Contents::Pack(fields), where, /*zero=*/false, interruption);
+  return Allocate(session, BundleTable::Pack(fields), where, /*zero=*/false, interruption);
 }
 
 Buffer& MemoryOf(Stored& stored) {
@@ -117,7 +117,7 @@ absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::strin
   for (const auto& [file, arrays] : checkpoint.shards) {
     for (const StoredArray& array : arrays) {
       const Layout& target =
-          bundle != nullptr ? *Access::ContentsOf(*bundle).Find(array.key) : memory.layout();
+          bundle != nullptr ? *Access::TableOf(*bundle).Find(array.key) : memory.layout();
       RETURN_IF_ERROR(AddToPlan(file, array, target, plan));
     }
   }
@@ -156,8 +156,8 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
 
   for (absl::Duration nap = absl::Milliseconds(1);;
        nap = std::min(2 * nap, Interruption::kWaitSlice)) {
-    const uint64_t hold = session.NewHold(*claim.mutable_holder());
-    const absl::Cleanup release = [&] { session.link().Release(hold); };
+    const uint64_t hold = session.NewRequest(*claim.mutable_holder());
+    const absl::Cleanup release = [&] { session.connection().Release(hold); };
     ASSIGN_OR_RETURN(const v1::ClaimResponse answer,
                      session.Ask(&Stub::AsyncClaim, claim, interruption));
     if (answer.granted()) {

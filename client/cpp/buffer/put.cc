@@ -28,21 +28,21 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
 }
 
 // The daemon knows only its bytes, until SendTable().
-absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<Contents> contents,
+absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<BundleTable> table,
                                      const AllocateOptions& options, bool zero,
                                      const Interruption& interruption) {
-  RETURN_IF_ERROR(contents.status());
+  RETURN_IF_ERROR(table.status());
   const auto what = [&] {
-    return absl::StrCat("a bundle of ", contents->entries().size(), " arrays");
+    return absl::StrCat("a bundle of ", table->entries().size(), " arrays");
   };
-  ASSIGN_OR_RETURN(Buffer bytes, Request(session, {contents->bytes()}, DType::kUint8, options, zero,
+  ASSIGN_OR_RETURN(Buffer bytes, Request(session, {table->bytes()}, DType::kUint8, options, zero,
                                          interruption, what));
   return Access::MakeBundle(std::move(bytes),
-                            std::make_shared<const Contents>(*std::move(contents)));
+                            std::make_shared<const BundleTable>(*std::move(table)));
 }
 
 absl::Status SendTable(Session& session, const Bundle& bundle, const Interruption& interruption) {
-  return session.MakeBundle(Hold::Of(bundle.bytes()).facts.id(), Access::ContentsOf(bundle),
+  return session.MakeBundle(Hold::Of(bundle.bytes()).facts.id(), Access::TableOf(bundle),
                             interruption);
 }
 
@@ -93,11 +93,11 @@ absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shap
                  [&] { return absl::StrCat(DTypeName(dtype), FormatDims(shape)); });
 }
 
-absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<Contents> contents,
+absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<BundleTable> table,
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption) {
   ASSIGN_OR_RETURN(Bundle bundle,
-                   RequestBundle(session, std::move(contents), options, zero, interruption));
+                   RequestBundle(session, std::move(table), options, zero, interruption));
   RETURN_IF_ERROR(SendTable(session, bundle, interruption));
   return bundle;
 }
@@ -137,13 +137,13 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
 
   ASSIGN_OR_RETURN(Fence written, Fence::Mark(gpu, options.stream));
   ASSIGN_OR_RETURN(Bundle bundle,
-                   RequestBundle(session, Contents::Pack(fields, ties), Placement(options, gpu),
+                   RequestBundle(session, BundleTable::Pack(fields, ties), Placement(options, gpu),
                                  /*zero=*/false, interruption));
   Buffer& bytes = Access::BytesOf(bundle);
   std::vector<kernels::Pair> pairs;
   pairs.reserve(arrays.size());
   for (size_t index = 0; index < arrays.size(); ++index) {
-    const Layout& target = Access::ContentsOf(bundle).entries()[index].layout;
+    const Layout& target = Access::TableOf(bundle).entries()[index].layout;
     if (ties[index] != index || target.elements() == 0) continue;
     pairs.push_back({Access::AsOperand(arrays[index].second),
                      {Access::AsOperand(bytes).base, target, bytes.device()}});

@@ -10,7 +10,7 @@ namespace bufsrv::internal {
 absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption);
-absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<Contents> contents,
+absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<BundleTable> table,
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption);
 

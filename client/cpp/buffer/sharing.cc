@@ -5,13 +5,13 @@ namespace {
 
 absl::Status CheckShareable(const Buffer& buffer) {
   RETURN_IF_ERROR(buffer.CheckUsable());
-  if (!Access::KeeperOf(buffer)->is_frame()) return absl::OkStatus();
+  if (!Access::OwnerOf(buffer)->is_frame()) return absl::OkStatus();
   return Invalid("a frame's memory goes back to its channel; copy it with put, or send it on");
 }
 
 // A durable buffer goes on with the daemon's next run.
 absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Hold& hold) {
-  if (!hold.durable || hold.session->link().IsAliveNow()) return hold.session;
+  if (!hold.durable || hold.session->connection().IsAliveNow()) return hold.session;
   return Session::Shared(hold.session->address());
 }
 
@@ -65,7 +65,7 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
 
     v1::Reference reference;
     reference.set_address(session->address().folder());
-    reference.set_daemon_id(session->link().daemon_id());
+    reference.set_daemon_id(session->connection().daemon_id());
     reference.set_ticket(response.ticket());
     v1::Buffer& described = *reference.mutable_buffer();
     described.set_id(hold.facts.id());
@@ -87,7 +87,7 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
   const v1::Buffer& described = parsed.buffer();
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(parsed.address()));
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Session::Shared(address));
-  if (session->link().daemon_id() != parsed.daemon_id() && !described.durable()) {
+  if (session->connection().daemon_id() != parsed.daemon_id() && !described.durable()) {
     return absl::NotFoundError("the daemon has restarted since it was made");
   }
   // Before the ticket is used up, so that a process without that GPU can pass the reference on.
@@ -105,13 +105,13 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
 absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption) {
   const Hold& hold = Hold::Of(buffer);
   if (!hold.facts.has_arrays()) return Stored(std::move(buffer));
-  if (hold.contents != nullptr) return Stored(Access::MakeBundle(std::move(buffer), hold.contents));
+  if (hold.table != nullptr) return Stored(Access::MakeBundle(std::move(buffer), hold.table));
   v1::Source source;
   source.set_id(hold.facts.id());
   ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,
                    hold.session->ReadAll(&Stub::AsyncGetContents, source, interruption));
-  ASSIGN_OR_RETURN(auto contents, ContentsFromWire(pages));
-  return Stored(Access::MakeBundle(std::move(buffer), std::move(contents)));
+  ASSIGN_OR_RETURN(auto table, TableFromWire(pages));
+  return Stored(Access::MakeBundle(std::move(buffer), std::move(table)));
 }
 
 }  // namespace bufsrv::internal

@@ -6,11 +6,12 @@ namespace bufsrv::internal {
 namespace {
 
 absl::StatusOr<Fd> AskForPage(Session& session, uint32_t page, const Interruption& interruption) {
-  const uint64_t id = session.NewHold();
+  const uint64_t id = session.NewRequest();
   v1::SessionMessage message;
   message.mutable_page()->set_hold_id(id);
   message.mutable_page()->set_page(page);
-  ASSIGN_OR_RETURN(Link::Reply reply, session.link().Exchange(id, message, interruption));
+  ASSIGN_OR_RETURN(Connection::Reply reply,
+                   session.connection().Exchange(id, message, interruption));
   return std::move(reply.descriptor);
 }
 
@@ -21,25 +22,25 @@ std::shared_ptr<T> As(const std::shared_ptr<Region>& region) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Presence>> Presence::Prepare(std::shared_ptr<Session> session) {
+absl::StatusOr<std::shared_ptr<Attachment>> Attachment::Prepare(std::shared_ptr<Session> session) {
   // The daemon keeps the first that a session sends.
   ASSIGN_OR_RETURN(Fd board, OwnBoard::Get().Share());
   v1::SessionMessage message;
   message.set_board(true);
-  session->link().Send(message, std::move(board));
-  return std::make_shared<Presence>(std::move(session));
+  session->connection().Send(message, std::move(board));
+  return std::make_shared<Attachment>(std::move(session));
 }
 
-Presence::Presence(std::shared_ptr<Session> session) : session_(std::move(session)) {
-  session_->NewHold(holder_);
+Attachment::Attachment(std::shared_ptr<Session> session) : session_(std::move(session)) {
+  session_->NewRequest(holder_);
 }
 
-Presence::~Presence() {
-  if (!detached_) Detach(Parting::REASON_WITHDRAWN);
-  session_->link().Release(holder_.hold_id());
+Attachment::~Attachment() {
+  if (!detached_) Detach(EndReason::kWithdrawn);
+  session_->connection().Release(holder_.hold_id());
 }
 
-absl::Status Presence::Attach(const v1::Endpoint& endpoint, const Interruption& interruption) {
+absl::Status Attachment::Attach(const v1::Endpoint& endpoint, const Interruption& interruption) {
   ASSIGN_OR_RETURN(mode_, FromWire(endpoint.mode()));
   ASSIGN_OR_RETURN(device_, DeviceFromWire(endpoint.device()));
   board_ = endpoint.board();
@@ -50,32 +51,32 @@ absl::Status Presence::Attach(const v1::Endpoint& endpoint, const Interruption& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Region>> Presence::MapPage(uint32_t page, size_t bytes,
-                                                          const Interruption& interruption) const {
+absl::StatusOr<std::shared_ptr<Region>> Attachment::MapPage(
+    uint32_t page, size_t bytes, const Interruption& interruption) const {
   ASSIGN_OR_RETURN(const Fd descriptor, AskForPage(*session_, page, interruption));
   if (!descriptor.valid()) return nullptr;
   return MapHostMemory(descriptor, static_cast<int64_t>(bytes));
 }
 
-absl::StatusOr<std::shared_ptr<ring::Board>> Presence::MapBoard(
+absl::StatusOr<std::shared_ptr<ring::Board>> Attachment::MapBoard(
     uint32_t page, const Interruption& interruption) const {
   ASSIGN_OR_RETURN(const auto region, MapPage(page, sizeof(ring::Board), interruption));
   return As<ring::Board>(region);
 }
 
-void Presence::Detach(Parting::Reason reason) {
+void Attachment::Detach(EndReason reason) {
   v1::SessionMessage message;
   message.mutable_detach()->set_hold_id(holder_.hold_id());
-  message.mutable_detach()->set_reason(reason);
-  session_->link().Send(message);
+  message.mutable_detach()->set_reason(static_cast<v1::SessionMessage::Detach::Reason>(reason));
+  session_->connection().Send(message);
   detached_ = true;
 }
 
-void Presence::ReportProgress(uint64_t passed_writer) const {
+void Attachment::ReportProgress(uint64_t passed_writer) const {
   v1::SessionMessage message;
   message.mutable_progress()->set_hold_id(holder_.hold_id());
   message.mutable_progress()->set_passed_writer(passed_writer);
-  session_->link().Send(message);
+  session_->connection().Send(message);
 }
 
 absl::Status AwaitDaemon(Session& session, const Interruption& interruption) {

@@ -1,25 +1,24 @@
 // What the daemon knows as an endpoint, and what a frame needs of it.
-#ifndef BUFSRV_CLIENT_CPP_CHANNEL_ATTACHMENT_H_
-#define BUFSRV_CLIENT_CPP_CHANNEL_ATTACHMENT_H_
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
 
 #include <atomic>
 #include <memory>
 
 #include "client/cpp/session/session.h"
+#include "common/ring/end_reason.h"
 #include "common/ring/pages.h"
 
 namespace bufsrv::internal {
 
-using Parting = v1::SessionMessage::Detach;
-
 // An endpoint's place on its channel. Frames share it, so it outlasts a closed Reader: the seat is
 // free only when the last share goes. Thread-safe once attached.
-class Presence {
+class Attachment {
  public:
   // Comes before the request to attach, so that destroying it undoes that, answered or not.
-  static absl::StatusOr<std::shared_ptr<Presence>> Prepare(std::shared_ptr<Session> session);
-  explicit Presence(std::shared_ptr<Session> session);
-  ~Presence();
+  static absl::StatusOr<std::shared_ptr<Attachment>> Prepare(std::shared_ptr<Session> session);
+  explicit Attachment(std::shared_ptr<Session> session);
+  ~Attachment();
 
   // Takes the daemon's answer.
   absl::Status Attach(const v1::Endpoint& endpoint, const Interruption& interruption);
@@ -38,7 +37,7 @@ class Presence {
                                                         const Interruption& interruption) const;
 
   // Neither blocks.
-  void Detach(Parting::Reason reason);
+  void Detach(EndReason reason);
   void ReportProgress(uint64_t passed_writer = 0) const;
   bool detached() const { return detached_; }
 
@@ -57,4 +56,4 @@ absl::Status AwaitDaemon(Session& session, const Interruption& interruption);
 
 }  // namespace bufsrv::internal
 
-#endif  // BUFSRV_CLIENT_CPP_CHANNEL_ATTACHMENT_H_
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_

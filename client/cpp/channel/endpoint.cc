@@ -32,26 +32,28 @@ void Relax() {
 
 }  // namespace
 
-Endpoint::Endpoint(const char* role, std::string name, const std::shared_ptr<Presence>& presence)
+Endpoint::Endpoint(const char* role, std::string name,
+                   const std::shared_ptr<Attachment>& attachment)
     : role_(role),
       name_(std::move(name)),
-      session_(&presence->session()),
-      page_(presence->page()),
-      shares_{presence, nullptr},
-      reason_(std::make_shared<Parting::Reason>(Parting::REASON_WITHDRAWN)) {
-  shares_.farewell = {nullptr, [presence, reason = reason_](void*) { presence->Detach(*reason); }};
-  if (presence->device().is_gpu()) OwnBoard::Get().Prepare(presence->device().index());
+      session_(&attachment->session()),
+      page_(attachment->page()),
+      shares_{attachment, nullptr},
+      reason_(std::make_shared<EndReason>(EndReason::kWithdrawn)) {
+  shares_.farewell = {nullptr,
+                      [attachment, reason = reason_](void*) { attachment->Detach(*reason); }};
+  if (attachment->device().is_gpu()) OwnBoard::Get().Prepare(attachment->device().index());
 }
 
 void Endpoint::Begin() {
-  LightLock lock(&mutex_);
-  if (!ended_) *reason_ = Parting::REASON_CLOSED;
+  MutexLock lock(&mutex_);
+  if (!ended_) *reason_ = EndReason::kClosed;
 }
 
-Endpoint::Shares Endpoint::End(Parting::Reason reason, const absl::Status& why) {
+Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
   Shares shares;
   {
-    LightLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (ended_) return shares;
     why_ended_ = why;
     ended_ = true;
@@ -62,51 +64,51 @@ Endpoint::Shares Endpoint::End(Parting::Reason reason, const absl::Status& why) 
   return shares;
 }
 
-absl::Status Endpoint::Close(Parting::Reason reason) {
+absl::Status Endpoint::Close(EndReason reason) {
   if (IsForked()) return absl::OkStatus();
   Warden::Get().CatchUp();
-  const std::shared_ptr<Presence> presence =
-      End(reason, Invalid("the ", role_, " is closed")).presence;
-  if (presence == nullptr) return absl::OkStatus();
+  const std::shared_ptr<Attachment> attachment =
+      End(reason, Invalid("the ", role_, " is closed")).attachment;
+  if (attachment == nullptr) return absl::OkStatus();
   const auto look = [&] {
     Warden::Get().Sweep();
-    return presence->detached();
+    return attachment->detached();
   };
   for (absl::Duration nap = absl::Microseconds(10); !look();
        nap = std::min(nap * 1.25, absl::Milliseconds(2))) {
     RETURN_IF_ERROR(Interruption().Check());
     absl::SleepFor(nap);
   }
-  const absl::Status status = AwaitDaemon(presence->session(), {});
+  const absl::Status status = AwaitDaemon(attachment->session(), {});
   // Without a daemon there is nothing left to close.
   return absl::IsUnavailable(status) ? absl::OkStatus() : status;
 }
 
 void Endpoint::Fail(const absl::Status& why) {
   const Shares shares =
-      End(Parting::REASON_LOST, Annotate(absl::StrCat("the ", role_, " is lost"), why));
-  if (shares.presence != nullptr) shares.presence->Detach(Parting::REASON_LOST);
+      End(EndReason::kLost, Annotate(absl::StrCat("the ", role_, " is lost"), why));
+  if (shares.attachment != nullptr) shares.attachment->Detach(EndReason::kLost);
 }
 
 absl::Status Endpoint::CheckOpen() const { return why_ended_; }
 
-absl::StatusOr<std::shared_ptr<Presence>> Endpoint::Enter(std::shared_ptr<void>* farewell) {
+absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<void>* farewell) {
   RETURN_IF_ERROR(CheckNotForked());
   Warden::Get().CatchUp();
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
-  RETURN_IF_ERROR(CheckChannel(*shares_.presence));
+  RETURN_IF_ERROR(CheckChannel(*shares_.attachment));
   if (farewell != nullptr) *farewell = shares_.farewell;
-  return shares_.presence;
+  return shares_.attachment;
 }
 
-absl::Status Endpoint::CheckChannel(const Presence& presence) const {
-  if (!presence.session().link().alive()) return DaemonGone();
+absl::Status Endpoint::CheckChannel(const Attachment& attachment) const {
+  if (!attachment.session().connection().alive()) return DaemonGone();
   if (page_->deleted.Load() != 0) return Deleted();
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Endpoint::Await(const Presence& presence, ring::Bell& bell,
+absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& bell,
                                      absl::Duration timeout, Look look) {
   RETURN_IF_ERROR(CheckTimeout(timeout));
   ASSIGN_OR_RETURN(ring::Outlook outlook, look());
@@ -142,20 +144,20 @@ absl::StatusOr<bool> Endpoint::Await(const Presence& presence, ring::Bell& bell,
       RETURN_IF_ERROR(Interruption().Check());
       checked = waited;
     }
-    RETURN_IF_ERROR(CheckChannel(presence));
+    RETURN_IF_ERROR(CheckChannel(attachment));
     ASSIGN_OR_RETURN(outlook, look());
   }
   last_wait_was_short_.store(waited < kLongSpin, std::memory_order_relaxed);
   return outlook == ring::Outlook::kReady;
 }
 
-absl::StatusOr<bool> Endpoint::AwaitUnlessStuck(const Presence& presence, ring::Bell& bell,
+absl::StatusOr<bool> Endpoint::AwaitUnlessStuck(const Attachment& attachment, ring::Bell& bell,
                                                 absl::Duration timeout, Look look,
                                                 absl::FunctionRef<bool()> is_stuck) {
-  if (timeout != absl::InfiniteDuration()) return Await(presence, bell, timeout, look);
+  if (timeout != absl::InfiniteDuration()) return Await(attachment, bell, timeout, look);
   // Not at once: another thread may be about to drop a frame, or the writer to close.
   for (;;) {
-    ASSIGN_OR_RETURN(const bool ready, Await(presence, bell, absl::Seconds(1), look));
+    ASSIGN_OR_RETURN(const bool ready, Await(attachment, bell, absl::Seconds(1), look));
     if (ready || is_stuck()) return ready;
   }
 }
@@ -167,7 +169,7 @@ absl::Status CheckTimeout(absl::Duration timeout) {
   return TimeoutFromWire(absl::ToDoubleSeconds(timeout)).status();
 }
 
-absl::Status CloseEndpoints(const Session* session, Parting::Reason reason) {
+absl::Status CloseEndpoints(const Session* session, EndReason reason) {
   absl::Status status;
   if (IsForked()) return status;
   for (const std::shared_ptr<Endpoint>& endpoint : Warden::Get().endpoints()) {
@@ -179,7 +181,7 @@ absl::Status CloseEndpoints(const Session* session, Parting::Reason reason) {
 }
 
 absl::Status EndChannels(bool lost) {
-  return CloseEndpoints(nullptr, lost ? Parting::REASON_LOST : Parting::REASON_CLOSED);
+  return CloseEndpoints(nullptr, lost ? EndReason::kLost : EndReason::kClosed);
 }
 
 }  // namespace bufsrv::internal

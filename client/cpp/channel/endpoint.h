@@ -21,9 +21,9 @@ class Endpoint {
   bool Uses(const Session& session) const { return &session == session_; }
 
   // Ends it, and tells the daemon now or when its published frames have finished. Never blocks.
-  void End(Parting::Reason reason) { End(reason, Invalid("the ", role_, " is closed")); }
+  void End(EndReason reason) { End(reason, Invalid("the ", role_, " is closed")); }
   // The same, and returns when the daemon has heard.
-  absl::Status Close(Parting::Reason reason);
+  absl::Status Close(EndReason reason);
   // Reports it lost at once. Its calls fail with `why`.
   void Fail(const absl::Status& why);
 
@@ -31,7 +31,7 @@ class Endpoint {
   virtual void Prune() = 0;
 
  protected:
-  Endpoint(const char* role, std::string name, const std::shared_ptr<Presence>& presence);
+  Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment);
 
   // Until this, dropping the endpoint leaves the stream as it was.
   void Begin();
@@ -40,15 +40,15 @@ class Endpoint {
 
   // Starts a call. Another thread may end the endpoint meanwhile, so the call has its own share.
   // The daemon does not hear of the end while a share of the `farewell` remains.
-  absl::StatusOr<std::shared_ptr<Presence>> Enter(std::shared_ptr<void>* farewell = nullptr);
+  absl::StatusOr<std::shared_ptr<Attachment>> Enter(std::shared_ptr<void>* farewell = nullptr);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Looks until the outlook is kReady. False if the time runs out first.
   using Look = absl::FunctionRef<absl::StatusOr<ring::Outlook>()>;
-  absl::StatusOr<bool> Await(const Presence& presence, ring::Bell& bell, absl::Duration timeout,
+  absl::StatusOr<bool> Await(const Attachment& attachment, ring::Bell& bell, absl::Duration timeout,
                              Look look);
   // The same; but a wait for ever gives up, and is false, once `is_stuck` is so for a second.
-  absl::StatusOr<bool> AwaitUnlessStuck(const Presence& presence, ring::Bell& bell,
+  absl::StatusOr<bool> AwaitUnlessStuck(const Attachment& attachment, ring::Bell& bell,
                                         absl::Duration timeout, Look look,
                                         absl::FunctionRef<bool()> is_stuck);
 
@@ -62,16 +62,16 @@ class Endpoint {
   const Interruption& interruption() const { return interruption_; }
   ring::ChannelPage& page() const { return *page_; }
 
-  mutable LightMutex mutex_;
+  mutable Mutex mutex_;
 
  private:
   struct Shares {
-    std::shared_ptr<Presence> presence;
+    std::shared_ptr<Attachment> attachment;
     std::shared_ptr<void> farewell;  // the last share to go tells the daemon
   };
 
-  Shares End(Parting::Reason reason, const absl::Status& why);
-  absl::Status CheckChannel(const Presence& presence) const;
+  Shares End(EndReason reason, const absl::Status& why);
+  absl::Status CheckChannel(const Attachment& attachment) const;
 
   const char* const role_;
   const std::string name_;
@@ -82,7 +82,7 @@ class Endpoint {
   std::atomic<bool> last_wait_was_short_ = true;
 
   Shares shares_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<Parting::Reason> reason_ ABSL_GUARDED_BY(mutex_);  // what the farewell says
+  std::shared_ptr<EndReason> reason_ ABSL_GUARDED_BY(mutex_);  // what the farewell says
   absl::Status why_ended_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -90,7 +90,7 @@ absl::Status Deleted();
 absl::Status CheckTimeout(absl::Duration timeout);
 
 // Ends this process's endpoints, or one session's, and waits as Endpoint::Close() does.
-absl::Status CloseEndpoints(const Session* session, Parting::Reason reason);
+absl::Status CloseEndpoints(const Session* session, EndReason reason);
 
 }  // namespace bufsrv::internal
 

@@ -6,9 +6,9 @@
 namespace bufsrv::internal {
 namespace {
 
-struct FrameKeeper final : Keeper {
-  explicit FrameKeeper(Lease lease) : lease(std::move(lease)) {}
-  ~FrameKeeper() override {
+struct FrameOwner final : Owner {
+  explicit FrameOwner(Lease lease) : lease(std::move(lease)) {}
+  ~FrameOwner() override {
     if (IsForked()) {
       Abandon(std::move(lease));
     } else if (exposed) {
@@ -38,27 +38,27 @@ void Lease::Announce() const {
   ring::RingHeader& header = ring->ring().header();
   header.room.Ring();
   // The daemon sets `ended` and then looks at the holds, so one of us sees the other.
-  if (kind == kHold && header.ended.Load() != 0) presence->ReportProgress();
+  if (kind == kHold && header.ended.Load() != 0) attachment->ReportProgress();
 }
 
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
                                        Stream stream) {
-  auto keeper = std::make_shared<FrameKeeper>(std::move(lease));
-  keeper->release_stream = stream;
-  const Hold& hold = *keeper->hold();
+  auto owner = std::make_shared<FrameOwner>(std::move(lease));
+  owner->release_stream = stream;
+  const Hold& hold = *owner->hold();
   const Layout* layout = frame.ok() ? &frame->layout : nullptr;
   if (layout == nullptr || layout->nbytes() > hold.nbytes) {
     return Unavailable("a frame's description is damaged, so the frame is skipped: ",
                        frame.ok() ? "it is larger than its slot" : frame.status().message());
   }
   Buffer buffer =
-      Access::MakeBuffer(Access::MakeArray(hold.data(), *layout, hold.device, std::move(keeper)));
+      Access::MakeBuffer(Access::MakeArray(hold.data(), *layout, hold.device, std::move(owner)));
   Access::SetLabel(buffer, "", 0, frame->metadata);
   return buffer;
 }
 
 const Lease& LeaseOf(const Buffer& buffer) {
-  return static_cast<const FrameKeeper&>(*Access::KeeperOf(buffer)).lease;
+  return static_cast<const FrameOwner&>(*Access::OwnerOf(buffer)).lease;
 }
 
 }  // namespace bufsrv::internal

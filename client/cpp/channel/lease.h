@@ -20,7 +20,7 @@ struct Lease {
     Announce();
   }
 
-  std::shared_ptr<Presence> presence;
+  std::shared_ptr<Attachment> attachment;
   std::shared_ptr<MappedRing> ring;
   std::shared_ptr<const Hold> hold;
   int slot;

@@ -2,20 +2,20 @@
 
 namespace bufsrv::internal {
 
-absl::StatusOr<std::shared_ptr<MappedRing>> MappedRing::Open(const Presence& presence,
+absl::StatusOr<std::shared_ptr<MappedRing>> MappedRing::Open(const Attachment& attachment,
                                                              const v1::Ring& facts,
                                                              const Interruption& interruption) {
   ASSIGN_OR_RETURN(
       std::shared_ptr<Region> page,
-      presence.MapPage(facts.page(), ring::Ring::BytesFor(facts.slots()), interruption));
+      attachment.MapPage(facts.page(), ring::Ring::BytesFor(facts.slots()), interruption));
   if (page == nullptr) return nullptr;
-  return std::make_shared<MappedRing>(presence, std::move(page), facts.slots());
+  return std::make_shared<MappedRing>(attachment, std::move(page), facts.slots());
 }
 
-MappedRing::MappedRing(const Presence& presence, std::shared_ptr<Region> page, int slots)
-    : channel_(presence.page()),
+MappedRing::MappedRing(const Attachment& attachment, std::shared_ptr<Region> page, int slots)
+    : channel_(attachment.page()),
       page_(std::move(page)),
-      ring_(*channel_, page_->data(), slots, presence.mode()),
+      ring_(*channel_, page_->data(), slots, attachment.mode()),
       holds_(slots) {}
 
 bool MappedRing::IsCurrent(int slot) const {
@@ -34,27 +34,27 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
       if (ring_.slot(slot).buffer.Load() != id) continue;
     }
     RETURN_IF_ERROR(buffer.status());
-    std::shared_ptr<const Hold> hold(Access::KeeperOf(*buffer), &Hold::Of(*buffer));
-    LightLock lock(&mutex_);
+    std::shared_ptr<const Hold> hold(Access::OwnerOf(*buffer), &Hold::Of(*buffer));
+    MutexLock lock(&mutex_);
     if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.
   }
   return absl::OkStatus();
 }
 
 std::shared_ptr<const Hold> MappedRing::HoldOf(int slot) {
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return IsCurrent(slot) ? holds_[slot] : nullptr;
 }
 
 void MappedRing::Forget(int slot) {
   std::shared_ptr<const Hold> dropped;  // after the lock
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   dropped.swap(holds_[slot]);
 }
 
 void MappedRing::Prune(bool all) {
   std::vector<std::shared_ptr<const Hold>> dropped;  // after the lock
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   finished_ |= all || ring_.header().gone.Load() != 0;
   for (int slot = 0; slot < ring_.slots(); ++slot) {
     if (finished_ || !IsCurrent(slot)) dropped.push_back(std::move(holds_[slot]));

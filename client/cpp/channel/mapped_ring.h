@@ -15,10 +15,10 @@ namespace bufsrv::internal {
 class MappedRing {
  public:
   // Null if its page does not come, as when the ring is gone. It holds no slot yet.
-  static absl::StatusOr<std::shared_ptr<MappedRing>> Open(const Presence& presence,
+  static absl::StatusOr<std::shared_ptr<MappedRing>> Open(const Attachment& attachment,
                                                           const v1::Ring& facts,
                                                           const Interruption& interruption);
-  MappedRing(const Presence& presence, std::shared_ptr<Region> page, int slots);
+  MappedRing(const Attachment& attachment, std::shared_ptr<Region> page, int slots);
 
   const ring::Ring& ring() const { return ring_; }
 
@@ -36,7 +36,7 @@ class MappedRing {
   const std::shared_ptr<ring::ChannelPage> channel_;
   const std::shared_ptr<Region> page_;
   const ring::Ring ring_;
-  LightMutex mutex_;
+  Mutex mutex_;
   std::vector<std::shared_ptr<const Hold>> holds_ ABSL_GUARDED_BY(mutex_);
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };

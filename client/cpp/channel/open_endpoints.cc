@@ -28,7 +28,7 @@ Warden& Warden::Get() {
 }
 
 absl::Status Warden::Watch(const std::shared_ptr<Endpoint>& endpoint) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (!running_) RETURN_IF_ERROR(StartThread([this] { Run(); }));
   running_ = true;
   endpoints_.push_back(endpoint);
@@ -39,7 +39,7 @@ absl::Status Warden::Watch(const std::shared_ptr<Endpoint>& endpoint) {
 std::vector<std::shared_ptr<Endpoint>> Warden::endpoints() {
   std::vector<std::shared_ptr<Endpoint>> open;
   std::vector<std::shared_ptr<Endpoint>> ended;  // dropped after the lock
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   std::erase_if(endpoints_, [&](const std::weak_ptr<Endpoint>& weak) {
     std::shared_ptr<Endpoint> endpoint = weak.lock();
     const bool is_open = endpoint != nullptr && !endpoint->ended();
@@ -50,9 +50,9 @@ std::vector<std::shared_ptr<Endpoint>> Warden::endpoints() {
 }
 
 absl::Status Warden::OpenAfterWork(const Lease& lease, Stream stream) {
-  absl::StatusOr<Fence> fence = Fence::Mark(lease.presence->device(), stream);
+  absl::StatusOr<Fence> fence = Fence::Mark(lease.attachment->device(), stream);
   if (absl::IsUnavailable(fence.status())) {
-    lease.presence->Detach(Parting::REASON_LOST);
+    lease.attachment->Detach(EndReason::kLost);
     Fail(fence.status());
   }
   RETURN_IF_ERROR(fence.status());
@@ -60,7 +60,7 @@ absl::Status Warden::OpenAfterWork(const Lease& lease, Stream stream) {
   OwnBoard& board = OwnBoard::Get();
   const uint32_t mark = board.NewMark();
   const bool on_board = board.WriteAfter(*fence, stream, mark).ok();
-  lease.gate().Store(ring::MakeToken(lease.presence->board(), mark));
+  lease.gate().Store(ring::MakeToken(lease.attachment->board(), mark));
   // A GPU's store wakes nobody, so a writer that sleeps must start to poll.
   lease.ring->ring().header().room.Ring();
   Add({lease, *std::move(fence), mark, on_board});
@@ -72,7 +72,7 @@ void Warden::Add(Pending pending) {
   [[maybe_unused]] static const int registered = std::atexit(FinishAtExit);
   absl::InlinedVector<Pending, 2> done;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     // Each call retires more than it adds, so a steady stream needs no help from our thread.
     while (done.size() < 2 && !pending_.empty() && OwnBoard::Get().Shows(pending_.front().mark)) {
       done.push_back(std::move(pending_.front()));
@@ -86,16 +86,16 @@ void Warden::Add(Pending pending) {
 
 void Warden::Open(const Pending& pending) {
   // If this fails, a peer has read the board and the slot has moved on.
-  pending.lease.gate().Replace(ring::MakeToken(pending.lease.presence->board(), pending.mark),
+  pending.lease.gate().Replace(ring::MakeToken(pending.lease.attachment->board(), pending.mark),
                                ring::kOpen);
   pending.lease.Announce();
-  if (pending.lease.kind == Lease::kWritten) pending.lease.presence->page()->frames.Ring();
+  if (pending.lease.kind == Lease::kWritten) pending.lease.attachment->page()->frames.Ring();
 }
 
 void Warden::Release(Lease lease, Stream stream) {
   const absl::Status status = OpenAfterWork(lease, stream);
   if (status.ok() || absl::IsUnavailable(status)) return;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   deferred_.push_back(std::move(lease));
   has_deferred_ = true;
 }
@@ -103,7 +103,7 @@ void Warden::Release(Lease lease, Stream stream) {
 void Warden::ReleaseDeferred() {
   std::vector<Lease> deferred;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     deferred.swap(deferred_);
     has_deferred_ = false;
   }
@@ -128,7 +128,7 @@ bool Warden::Sweep() {
   const bool waiting = !pending_.empty();
   mutex_.Unlock();
   for (const Pending& pending : done) Open(pending);
-  for (const Pending& pending : failed) pending.lease.presence->Detach(Parting::REASON_LOST);
+  for (const Pending& pending : failed) pending.lease.attachment->Detach(EndReason::kLost);
   if (!failure.ok()) Fail(failure);
   return waiting;
 }
@@ -149,7 +149,7 @@ void Warden::Run() {
       for (const std::shared_ptr<Endpoint>& endpoint : endpoints()) endpoint->Prune();
     });
     if (exiting) return;
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     idle_ = pending_.empty() && endpoints_.empty();
     const bool quick = !std::ranges::all_of(pending_, &Pending::on_board);
     wake_.WaitWithTimeout(&mutex_, idle_ ? absl::InfiniteDuration() : quick ? kQuickRound : kRound);

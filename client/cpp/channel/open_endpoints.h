@@ -10,6 +10,7 @@
 
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/lease.h"
+#include "common/util/mutex.h"
 
 namespace bufsrv::internal {
 
@@ -50,8 +51,8 @@ class Warden {
   void Fail(const absl::Status& why);
   void Run();
 
-  absl::Mutex mutex_;
-  absl::CondVar wake_;
+  Mutex mutex_;
+  CondVar wake_;
   bool running_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::weak_ptr<Endpoint>> endpoints_ ABSL_GUARDED_BY(mutex_);
   std::deque<Pending> pending_ ABSL_GUARDED_BY(mutex_);

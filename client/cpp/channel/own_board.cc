@@ -12,7 +12,7 @@ OwnBoard& OwnBoard::Get() {
 }
 
 absl::StatusOr<Fd> OwnBoard::Share() {
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (region_ == nullptr) {
     ASSIGN_OR_RETURN(region_, HostMemory()->Allocate(sizeof(ring::Board)));
     board_ = reinterpret_cast<ring::Board*>(region_->data());
@@ -28,7 +28,7 @@ uint32_t OwnBoard::NewMark() {
 }
 
 absl::StatusOr<OwnBoard::Route> OwnBoard::RouteFrom(int gpu) {
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (const auto found = routes_.find(gpu); found != routes_.end()) return found->second;
   cudaStream_t stream = nullptr;
   RETURN_IF_ERROR(

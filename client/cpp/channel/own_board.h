@@ -43,7 +43,7 @@ class OwnBoard {
 
   std::atomic<ring::Board*> board_ = nullptr;
   std::atomic<uint32_t> last_mark_ = 0;
-  LightMutex mutex_;
+  Mutex mutex_;
   std::unique_ptr<Region> region_ ABSL_GUARDED_BY(mutex_);
   bool pinned_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<int, Route> routes_ ABSL_GUARDED_BY(mutex_);  // `words` is 0 if pinning failed

@@ -8,18 +8,18 @@ namespace {
 
 using ring::Outlook;
 
-absl::StatusOr<v1::Endpoint> AskToAttach(const Presence& presence, const std::string& name,
+absl::StatusOr<v1::Endpoint> AskToAttach(const Attachment& attachment, const std::string& name,
                                          absl::Duration wait, const Interruption& interruption) {
   v1::SessionMessage message;
   v1::SessionMessage::OpenReader& request = *message.mutable_open_reader();
-  request.set_hold_id(presence.holder().hold_id());
+  request.set_hold_id(attachment.holder().hold_id());
   request.set_format(ring::kFormat);
   request.set_name(name);
   request.set_wait(wait > absl::ZeroDuration());
   const absl::Time deadline = request.wait() ? absl::Now() + wait : absl::InfiniteFuture();
-  ASSIGN_OR_RETURN(
-      const Link::Reply reply,
-      presence.session().link().Exchange(request.hold_id(), message, interruption, deadline));
+  ASSIGN_OR_RETURN(const Connection::Reply reply,
+                   attachment.session().connection().Exchange(request.hold_id(), message,
+                                                              interruption, deadline));
   RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(reply.message.error_code()),
                                reply.message.error()));
   return reply.message.endpoint();
@@ -30,16 +30,16 @@ bool IsLost(const v1::Writer& writer) { return writer.state() == v1::Writer::STA
 
 }  // namespace
 
-absl::StatusOr<Reader> Receiver::Open(std::shared_ptr<Session> session, const std::string& name,
-                                      const ReaderOptions& options,
-                                      const Interruption& interruption) {
+absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const std::string& name,
+                                        const ReaderOptions& options,
+                                        const Interruption& interruption) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckTimeout(options.timeout));
-  ASSIGN_OR_RETURN(const auto presence, Presence::Prepare(std::move(session)));
+  ASSIGN_OR_RETURN(const auto attachment, Attachment::Prepare(std::move(session)));
   // First without waiting, so that however short the timeout, a channel that is there is found.
-  absl::StatusOr<v1::Endpoint> endpoint = AskToAttach(*presence, name, {}, interruption);
+  absl::StatusOr<v1::Endpoint> endpoint = AskToAttach(*attachment, name, {}, interruption);
   if (absl::IsDeadlineExceeded(endpoint.status()) && options.timeout > absl::ZeroDuration()) {
-    endpoint = AskToAttach(*presence, name, options.timeout, interruption);
+    endpoint = AskToAttach(*attachment, name, options.timeout, interruption);
   }
   if (absl::IsDeadlineExceeded(endpoint.status())) {
     return absl::DeadlineExceededError(
@@ -47,88 +47,88 @@ absl::StatusOr<Reader> Receiver::Open(std::shared_ptr<Session> session, const st
                      absl::FormatDuration(options.timeout), "; wait longer, or check the writer"));
   }
   RETURN_IF_ERROR(endpoint.status());
-  RETURN_IF_ERROR(presence->Attach(*endpoint, interruption));
-  auto receiver = std::make_shared<Receiver>(name, presence, endpoint->seat());
-  RETURN_IF_ERROR(receiver->Refresh(*presence, interruption));
-  RETURN_IF_ERROR(Warden::Get().Watch(receiver));
-  receiver->Begin();
-  return Reader(std::move(receiver));
+  RETURN_IF_ERROR(attachment->Attach(*endpoint, interruption));
+  auto reader = std::make_shared<ReaderImpl>(name, attachment, endpoint->seat());
+  RETURN_IF_ERROR(reader->Refresh(*attachment, interruption));
+  RETURN_IF_ERROR(Warden::Get().Watch(reader));
+  reader->Begin();
+  return Reader(std::move(reader));
 }
 
-Receiver::Receiver(std::string name, const std::shared_ptr<Presence>& presence, int seat)
-    : Endpoint("reader", std::move(name), presence), seat_(seat), mode_(presence->mode()) {}
+ReaderImpl::ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment, int seat)
+    : Endpoint("reader", std::move(name), attachment), seat_(seat), mode_(attachment->mode()) {}
 
-std::vector<std::shared_ptr<MappedRing>> Receiver::Rings() {
+std::vector<std::shared_ptr<MappedRing>> ReaderImpl::Rings() {
   std::vector<std::shared_ptr<MappedRing>> rings;
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const auto& [id, feed] : feeds_) {
     if (feed.ring != nullptr) rings.push_back(feed.ring);
   }
   return rings;
 }
 
-void Receiver::LetGo() {
+void ReaderImpl::LetGo() {
   for (const std::shared_ptr<MappedRing>& ring : Rings()) ring->Prune(/*all=*/true);
   page().frames.Ring();
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   feeds_.clear();
 }
 
-void Receiver::Prune() {
+void ReaderImpl::Prune() {
   const auto rings = Rings();  // outlive the lock
   for (const std::shared_ptr<MappedRing>& ring : rings) ring->Prune(/*all=*/false);
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (auto next = feeds_.begin(); next != feeds_.end();) {
     Feed& feed = next->second;
     if (feed.ring != nullptr && feed.ring->ring().header().gone.Load() != 0) {
-      feed.consumer.reset();
+      feed.ring_reader.reset();
       feed.ring.reset();
     }
     next = feed.passed && feed.ring == nullptr ? feeds_.erase(next) : std::next(next);
   }
 }
 
-absl::Status Receiver::Refresh(const Presence& presence, const Interruption& interruption) {
+absl::Status ReaderImpl::Refresh(const Attachment& attachment, const Interruption& interruption) {
   const uint64_t version = page().version.Load();
-  RETURN_IF_ERROR(Survey(presence, interruption));
+  RETURN_IF_ERROR(Survey(attachment, interruption));
   Prune();
   for (const std::shared_ptr<MappedRing>& ring : Rings()) {
-    RETURN_IF_ERROR(ring->HoldSlots(presence.session(), interruption));
+    RETURN_IF_ERROR(ring->HoldSlots(attachment.session(), interruption));
   }
   refreshed_version_ = version;
   return absl::OkStatus();
 }
 
-absl::Status Receiver::Survey(const Presence& presence, const Interruption& interruption) {
+absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption& interruption) {
   mutex_.Lock();
   const uint64_t known = newest_writer_;
   mutex_.Unlock();
   v1::SurveyResponse survey;
   std::map<uint64_t, Feed> fresh;
   for (bool complete = false; !complete;) {
-    ASSIGN_OR_RETURN(survey,
-                     presence.session().Ask(&Stub::AsyncSurvey, presence.holder(), interruption));
+    ASSIGN_OR_RETURN(
+        survey, attachment.session().Ask(&Stub::AsyncSurvey, attachment.holder(), interruption));
     complete = true;
     for (const v1::Writer& writer : survey.writers()) {
       if (writer.id() <= known) continue;
       Feed& feed = fresh[writer.id()];
       if (!writer.has_ring() || feed.ring != nullptr) continue;
-      ASSIGN_OR_RETURN(auto board, presence.MapBoard(writer.ring().board(), interruption));
-      ASSIGN_OR_RETURN(auto ring, MappedRing::Open(presence, writer.ring(), interruption));
+      ASSIGN_OR_RETURN(auto board, attachment.MapBoard(writer.ring().board(), interruption));
+      ASSIGN_OR_RETURN(auto ring, MappedRing::Open(attachment, writer.ring(), interruption));
       if (ring == nullptr || board == nullptr) {
         // Gone since the survey, if anything has changed.
         if (page().version.Load() == survey.version()) return NoDescriptor();
         complete = false;
         continue;
       }
-      feed.consumer.emplace(ring->ring(), seat_)
+      feed.ring_reader.emplace(ring->ring(), seat_)
           .boards()
           .Add(writer.ring().board(), std::move(board));
       feed.ring = std::move(ring);
     }
   }
 
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
   // Another thread may know better.
   if (survey.version() < surveyed_version_) return absl::OkStatus();
@@ -148,7 +148,7 @@ absl::Status Receiver::Survey(const Presence& presence, const Interruption& inte
   return absl::OkStatus();
 }
 
-Receiver::Next Receiver::FindNext(const Presence& presence) {
+ReaderImpl::Next ReaderImpl::FindNext(const Attachment& attachment) {
   Next next;
   Feed* drained = nullptr;
   bool more_to_come = false;
@@ -157,7 +157,7 @@ Receiver::Next Receiver::FindNext(const Presence& presence) {
     // A later epoch's frames come after this one's end.
     if (!feed.passed && epoch.value_or(feed.writer.epoch()) != feed.writer.epoch()) break;
     if (!feed.passed) epoch = feed.writer.epoch();
-    feed.offer = feed.consumer ? feed.consumer->Peek(IsLost(feed.writer)) : ring::Offer();
+    feed.offer = feed.ring_reader ? feed.ring_reader->Peek(IsLost(feed.writer)) : ring::Offer();
     if (feed.offer.outlook == Outlook::kReady) {
       if (next.kind != Next::kFrame ||
           (feed.offer.stamp > next.feed->offer.stamp) == (mode_ == Mode::kLatest)) {
@@ -171,61 +171,61 @@ Receiver::Next Receiver::FindNext(const Presence& presence) {
       more_to_come = true;
       continue;
     }
-    if (mode_ == Mode::kLatest && feed.consumer) {
-      dropped_ += feed.consumer->SkipTo(feed.writer.sent());
+    if (mode_ == Mode::kLatest && feed.ring_reader) {
+      dropped_ += feed.ring_reader->SkipTo(feed.writer.sent());
     }
     if (IsLost(feed.writer) && !feed.loss_told) return {Next::kLoss, &feed};
     drained = &feed;
   }
   if (drained == nullptr) return next;
   if (more_to_come || drained->writer.epoch() == open_epoch_) {
-    PassDrained(presence, drained->writer.epoch());
+    PassDrained(attachment, drained->writer.epoch());
     return next;
   }
   // A frame that has returned to the queue comes first.
   return next.kind == Next::kFrame ? next : Next{Next::kEnd, drained};
 }
 
-void Receiver::PassDrained(const Presence& presence, uint64_t epoch) {
+void ReaderImpl::PassDrained(const Attachment& attachment, uint64_t epoch) {
   for (auto& [id, feed] : feeds_) {
     if (feed.writer.epoch() > epoch) break;
     if (feed.passed || IsOpen(feed.writer) || feed.offer.outlook != Outlook::kNothing) continue;
     feed.passed = true;
-    presence.ReportProgress(id);
+    attachment.ReportProgress(id);
   }
 }
 
-bool Receiver::Take(Feed& feed) {
-  if (!feed.consumer) return false;
+bool ReaderImpl::Take(Feed& feed) {
+  if (!feed.ring_reader) return false;
   const bool latest = mode_ == Mode::kLatest;
-  if (latest) dropped_ += feed.consumer->SkipTo(feed.offer.sequence);
-  const bool taken = feed.consumer->Take(feed.offer);
+  if (latest) dropped_ += feed.ring_reader->SkipTo(feed.offer.sequence);
+  const bool taken = feed.ring_reader->Take(feed.offer);
   // Its writer may have seen our hold.
   if (!taken) feed.ring->ring().header().room.Ring();
   if (!taken || !latest) return taken;
   for (auto& [id, other] : feeds_) {
-    if (&other != &feed && other.consumer && other.offer.outlook == Outlook::kReady) {
-      dropped_ += other.consumer->SkipTo(other.offer.sequence + 1);
+    if (&other != &feed && other.ring_reader && other.offer.outlook == Outlook::kReady) {
+      dropped_ += other.ring_reader->SkipTo(other.offer.sequence + 1);
     }
   }
   return true;
 }
 
-absl::StatusOr<Outlook> Receiver::Look(const std::shared_ptr<Presence>& presence,
-                                       std::optional<Taken>* taken) {
+absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& attachment,
+                                         std::optional<Taken>* taken) {
   if (page().version.Load() != refreshed_version_) {
-    RETURN_IF_ERROR(Refresh(*presence, interruption()));
+    RETURN_IF_ERROR(Refresh(*attachment, interruption()));
   }
   for (int refreshes = 0;;) {
     {
-      LightLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       RETURN_IF_ERROR(CheckOpen());
-      const auto [kind, feed] = FindNext(*presence);
+      const auto [kind, feed] = FindNext(*attachment);
       if (kind == Next::kNothing) return Outlook::kNothing;
       if (kind == Next::kPending) return Outlook::kPending;
       if (taken == nullptr) return Outlook::kReady;
       if (kind == Next::kEnd) {
-        PassDrained(*presence, feed->writer.epoch());
+        PassDrained(*attachment, feed->writer.epoch());
         return absl::OutOfRangeError("the stream has ended: its last writer has closed");
       }
       if (kind == Next::kLoss) {
@@ -237,34 +237,34 @@ absl::StatusOr<Outlook> Receiver::Look(const std::shared_ptr<Presence>& presence
       if (std::shared_ptr<const Hold> hold = feed->ring->HoldOf(feed->offer.slot)) {
         if (!Take(*feed)) continue;
         taken->emplace(
-            Lease{presence, feed->ring, std::move(hold), feed->offer.slot, Lease::kHold, seat_},
+            Lease{attachment, feed->ring, std::move(hold), feed->offer.slot, Lease::kHold, seat_},
             feed->offer);
         return Outlook::kReady;
       }
     }
     // The slot has new memory. Only a damaged page says so again and again.
     if (++refreshes > 3) return Outlook::kPending;
-    RETURN_IF_ERROR(Refresh(*presence, interruption()));
+    RETURN_IF_ERROR(Refresh(*attachment, interruption()));
   }
 }
 
-bool Receiver::HoldsEverySlot() {
+bool ReaderImpl::HoldsEverySlot() {
   bool any = false;
-  LightLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const auto& [id, feed] : feeds_) {
-    if (!IsOpen(feed.writer) || !feed.consumer) continue;
-    if (!feed.consumer->HoldsEverySlot()) return false;
+    if (!IsOpen(feed.writer) || !feed.ring_reader) continue;
+    if (!feed.ring_reader->HoldsEverySlot()) return false;
     any = true;
   }
   return any;
 }
 
-absl::StatusOr<Frame> Receiver::Recv(const RecvOptions& options) {
-  ASSIGN_OR_RETURN(const auto presence, Enter());
+absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
+  ASSIGN_OR_RETURN(const auto attachment, Enter());
   std::optional<Taken> taken;
   RETURN_IF_ERROR(AwaitUnlessStuck(
-                      *presence, page().frames, options.timeout,
-                      [&] { return Look(presence, &taken); }, [this] { return HoldsEverySlot(); })
+                      *attachment, page().frames, options.timeout,
+                      [&] { return Look(attachment, &taken); }, [this] { return HoldsEverySlot(); })
                       .status());
   if (!taken) {
     constexpr absl::string_view kStuck =
@@ -279,15 +279,15 @@ absl::StatusOr<Frame> Receiver::Recv(const RecvOptions& options) {
       ring::Description::Read(taken->lease.ring->ring().description(taken->offer.slot));
   ASSIGN_OR_RETURN(Buffer buffer,
                    MakeFrameBuffer(std::move(taken->lease), description, options.stream));
-  Frame frame(std::move(buffer), description->contents);
+  Frame frame(std::move(buffer), description->table);
   frame.sequence_ = taken->offer.sequence;
   frame.redelivered_ = taken->offer.redelivered();
   return frame;
 }
 
-absl::StatusOr<bool> Receiver::Wait(absl::Duration timeout) {
-  ASSIGN_OR_RETURN(const auto presence, Enter());
-  return Await(*presence, page().frames, timeout, [&] { return Look(presence, nullptr); });
+absl::StatusOr<bool> ReaderImpl::Wait(absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const auto attachment, Enter());
+  return Await(*attachment, page().frames, timeout, [&] { return Look(attachment, nullptr); });
 }
 
 }  // namespace bufsrv::internal

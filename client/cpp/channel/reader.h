@@ -13,12 +13,12 @@
 
 namespace bufsrv::internal {
 
-class Receiver final : public Endpoint {
+class ReaderImpl final : public Endpoint {
  public:
   static absl::StatusOr<Reader> Open(std::shared_ptr<Session> session, const std::string& name,
                                      const ReaderOptions& options,
                                      const Interruption& interruption);
-  Receiver(std::string name, const std::shared_ptr<Presence>& presence, int seat);
+  ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment, int seat);
 
   absl::StatusOr<Frame> Recv(const RecvOptions& options);
   absl::StatusOr<bool> Wait(absl::Duration timeout);
@@ -33,7 +33,7 @@ class Receiver final : public Endpoint {
   struct Feed {
     v1::Writer writer;
     std::shared_ptr<MappedRing> ring = {};  // both are unset once it is gone
-    std::optional<ring::Consumer> consumer = {};
+    std::optional<ring::Reader> ring_reader = {};
     ring::Offer offer = {};  // from the last look
     bool loss_told = false;
     // Its end has been reported. In a queue it stays, since its frames may return.
@@ -55,16 +55,17 @@ class Receiver final : public Endpoint {
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
   // Learns of writers that have come or ended, and maps their memory.
-  absl::Status Refresh(const Presence& presence, const Interruption& interruption);
-  absl::Status Survey(const Presence& presence, const Interruption& interruption);
+  absl::Status Refresh(const Attachment& attachment, const Interruption& interruption);
+  absl::Status Survey(const Attachment& attachment, const Interruption& interruption);
 
   // Without `taken`, it takes nothing. The end of the stream and a lost writer are failures.
-  absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Presence>& presence,
+  absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment,
                                      std::optional<Taken>* taken);
-  Next FindNext(const Presence& presence) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Passes the epoch's writers that have ended, and have no more for us.
-  void PassDrained(const Presence& presence, uint64_t epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PassDrained(const Attachment& attachment, uint64_t epoch)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool HoldsEverySlot();
 
   const int seat_;

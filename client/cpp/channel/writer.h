@@ -11,13 +11,13 @@
 
 namespace bufsrv::internal {
 
-class Sender final : public Endpoint, public std::enable_shared_from_this<Sender> {
+class WriterImpl final : public Endpoint, public std::enable_shared_from_this<WriterImpl> {
  public:
   static absl::StatusOr<Writer> Open(std::shared_ptr<Session> session, const std::string& name,
                                      int64_t slot_bytes, const WriterOptions& options,
                                      const Interruption& interruption);
-  Sender(std::string name, const std::shared_ptr<Presence>& presence,
-         std::shared_ptr<MappedRing> ring, int64_t slot_bytes);
+  WriterImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
+             std::shared_ptr<MappedRing> ring, int64_t slot_bytes);
 
   absl::Status WaitReaders(int count, absl::Duration timeout);
   absl::StatusOr<Loan> Lend(const absl::StatusOr<ring::Description>& frame,
@@ -34,14 +34,14 @@ class Sender final : public Endpoint, public std::enable_shared_from_this<Sender
  private:
   void LetGo() override;
 
-  absl::StatusOr<int> AwaitSlot(const Presence& presence, absl::Duration timeout);
-  absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Presence& presence, int slot);
+  absl::StatusOr<int> AwaitSlot(const Attachment& attachment, absl::Duration timeout);
+  absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot);
   bool HoldsEverySlot() const;
   std::string DescribeHolders() const;
 
   const std::shared_ptr<MappedRing> ring_;
   const int64_t slot_bytes_;
-  ring::Producer producer_ ABSL_GUARDED_BY(mutex_);
+  ring::Writer ring_writer_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace bufsrv::internal

@@ -14,7 +14,7 @@ namespace bufsrv::internal {
 namespace {
 
 struct EventPool {
-  LightMutex mutex;
+  Mutex mutex;
   std::map<int, std::vector<cudaEvent_t>> spare ABSL_GUARDED_BY(mutex);
 };
 
@@ -58,7 +58,7 @@ int GpuFor(Device device) { return device.is_gpu() ? device.index() : Device::Cu
 
 void Fence::ReturnToPool::operator()(CUevent_st* event) const {
   EventPool& pool = event_pool();
-  LightLock lock(&pool.mutex);
+  MutexLock lock(&pool.mutex);
   pool.spare[gpu].push_back(event);
 }
 
@@ -66,7 +66,7 @@ absl::StatusOr<Fence::Event> Fence::TakeEvent(int gpu) {
   cudaEvent_t event = nullptr;
   {
     EventPool& pool = event_pool();
-    LightLock lock(&pool.mutex);
+    MutexLock lock(&pool.mutex);
     if (std::vector<cudaEvent_t>& spare = pool.spare[gpu]; !spare.empty()) {
       event = spare.back();
       spare.pop_back();

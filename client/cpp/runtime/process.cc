@@ -7,8 +7,9 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <shared_mutex>
 
-#include "absl/synchronization/mutex.h"
+#include "common/util/mutex.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -38,8 +39,8 @@ Sockets& sockets() {
 }
 
 struct Exit {
-  absl::Mutex mutex;
-  bool begun ABSL_GUARDED_BY(mutex) = false;
+  std::shared_mutex mutex;
+  std::atomic<bool> begun = false;
 };
 
 Exit& exit_state() {
@@ -105,7 +106,7 @@ absl::Status StartThread(std::function<void()> run) {
 
 void UnlessExiting(absl::FunctionRef<void()> work) {
   Exit& exit = exit_state();
-  absl::ReaderMutexLock lock(&exit.mutex);
+  const std::shared_lock lock(exit.mutex);
   if (!exit.begun) work();
 }
 
@@ -114,8 +115,8 @@ void GuardExit() {
   [[maybe_unused]] static const int registered = std::atexit([] {
     if (IsForked()) return;
     Exit& exit = exit_state();
-    absl::MutexLock lock(&exit.mutex);
     exit.begun = true;
+    const std::scoped_lock running_work_has_ended(exit.mutex);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "absl/time/clock.h"
+#include "common/util/mutex.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -30,7 +31,7 @@ class SharedMappings {
 
   // Returns the mapping that there is, else `fresh`, which may be null.
   std::shared_ptr<Region> FindOrAdd(Key key, const std::shared_ptr<Region>& fresh) {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (regions_.size() >= prune_at_) {
       absl::erase_if(regions_, [](const auto& entry) { return entry.second.expired(); });
       prune_at_ = 2 * regions_.size() + 64;
@@ -42,7 +43,7 @@ class SharedMappings {
   }
 
  private:
-  absl::Mutex mutex_;
+  Mutex mutex_;
   absl::flat_hash_map<Key, std::weak_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
   size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 0;
 };
@@ -56,25 +57,26 @@ absl::Status NoDescriptor() {
       "this process or the daemon has run out of file descriptors; raise `ulimit -n`");
 }
 
-Link::Link(Fd socket) : socket_(std::move(socket)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+Connection::Connection(Fd socket)
+    : socket_(std::move(socket)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
-Link::~Link() {
+Connection::~Connection() {
   shutdown(socket_.fd(), SHUT_RDWR);
   ForgetUninherited(socket_.fd());
 }
 
-absl::StatusOr<std::shared_ptr<Link>> Link::Open(const Address& address,
-                                                 const Interruption& interruption) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const Address& address,
+                                                             const Interruption& interruption) {
   ASSIGN_OR_RETURN(Fd socket, OpenUninherited([&] { return SessionSocket::Connect(address); }));
-  auto link = std::make_shared<Link>(std::move(socket));
-  if (!link->wake_.valid()) return SystemError(errno, "eventfd");
-  RETURN_IF_ERROR(link->AwaitWelcome(interruption));
+  auto connection = std::make_shared<Connection>(std::move(socket));
+  if (!connection->wake_.valid()) return SystemError(errno, "eventfd");
+  RETURN_IF_ERROR(connection->AwaitWelcome(interruption));
 
-  RETURN_IF_ERROR(StartThread([link] { link->Run(); }));
-  return link;
+  RETURN_IF_ERROR(StartThread([connection] { connection->Run(); }));
+  return connection;
 }
 
-absl::Status Link::AwaitWelcome(const Interruption& interruption) {
+absl::Status Connection::AwaitWelcome(const Interruption& interruption) {
   v1::SessionMessage message;
   while (!message.has_welcome()) {
     if (message.at_limit()) return Invalid(message.refused());
@@ -92,10 +94,11 @@ absl::Status Link::AwaitWelcome(const Interruption& interruption) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocation, Device device,
-                                                  uint64_t hold, const Interruption& interruption) {
+absl::StatusOr<std::shared_ptr<Region>> Connection::Map(const v1::Allocation& allocation,
+                                                        Device device, uint64_t hold,
+                                                        const Interruption& interruption) {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (const auto found = mappings_.find(allocation.id()); found != mappings_.end()) {
       return found->second.region;
     }
@@ -105,7 +108,7 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
   if (region == nullptr) {
     std::shared_ptr<Region> fresh;
     if (!allocation.ipc_handle().empty()) {
-      ASSIGN_OR_RETURN(fresh, MapGpuMemory(device.index(), allocation.ipc_handle()));
+      ASSIGN_OR_RETURN(fresh, MapIpcMemory(device.index(), allocation.ipc_handle()));
     } else {
       v1::SessionMessage message;
       message.set_map(hold);
@@ -119,13 +122,15 @@ absl::StatusOr<std::shared_ptr<Region>> Link::Map(const v1::Allocation& allocati
     if (device.is_gpu()) GuardExit();
     region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   mappings_.emplace(allocation.id(), Mapping{region, device});
   return region;
 }
 
-absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessage& message,
-                                           const Interruption& interruption, absl::Time deadline) {
+absl::StatusOr<Connection::Reply> Connection::Exchange(uint64_t hold,
+                                                       const v1::SessionMessage& message,
+                                                       const Interruption& interruption,
+                                                       absl::Time deadline) {
   mutex_.Lock();
   replies_[hold];
   mutex_.Unlock();
@@ -137,7 +142,7 @@ absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessa
     ReadMessages();
     const bool spinning = absl::Now() < spin_until;
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       if (!spinning && status.ok() && alive_ && !replies_[hold]) {
         reply_came_.WaitWithDeadline(&mutex_,
                                      std::min(deadline, absl::Now() + Interruption::kWaitSlice));
@@ -158,25 +163,25 @@ absl::StatusOr<Link::Reply> Link::Exchange(uint64_t hold, const v1::SessionMessa
   }
 }
 
-void Link::Send(const v1::SessionMessage& message, Fd descriptor) {
+void Connection::Send(const v1::SessionMessage& message, Fd descriptor) {
   if (!socket_.Send(message, std::move(descriptor))) Wake();
 }
 
-bool Link::IsAliveNow() const {
+bool Connection::IsAliveNow() const {
   pollfd closed = {socket_.fd(), POLLRDHUP, 0};
   return alive_ && poll(&closed, 1, 0) <= 0;
 }
 
-void Link::Wake() const { eventfd_write(wake_.get(), 1); }
+void Connection::Wake() const { eventfd_write(wake_.get(), 1); }
 
-void Link::Release(uint64_t hold) {
+void Connection::Release(uint64_t hold) {
   v1::SessionMessage message;
   message.set_release(hold);
   Send(message);
 }
 
-void Link::ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Device device,
-                            Stream stream) {
+void Connection::ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Device device,
+                                  Stream stream) {
   absl::StatusOr<Fence> fence = Fence::Mark(device, stream);
   // If the context has failed, no work of ours is running. After any other failure we try again.
   const bool must_wait = fence.ok() ? fence->pending() : !absl::IsUnavailable(fence.status());
@@ -184,16 +189,16 @@ void Link::ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Devic
     region.reset();
     return Release(hold);
   }
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (!fence.ok()) return unfenced_.push_back({hold, std::move(region), {}});
   if (fenced_.empty()) Wake();
   fenced_.push_back({hold, std::move(region), *std::move(fence)});
 }
 
-absl::Status Link::CatchUp(const Interruption& interruption) {
+absl::Status Connection::CatchUp(const Interruption& interruption) {
   std::vector<Pending> unfenced;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     unfenced.swap(unfenced_);
   }
   for (Pending& pending : unfenced) {
@@ -207,9 +212,9 @@ absl::Status Link::CatchUp(const Interruption& interruption) {
   return alive_ ? absl::OkStatus() : DaemonGone();
 }
 
-bool Link::SendDueReleases() {
+bool Connection::SendDueReleases() {
   std::vector<std::shared_ptr<Region>> last_shares;  // unmapped, if need be, outside the lock
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   // Marks mostly end in order, so a long backlog is not walked far.
   int unfinished = 0;
   std::erase_if(fenced_, [&](Pending& pending) {
@@ -222,17 +227,17 @@ bool Link::SendDueReleases() {
   return !fenced_.empty();
 }
 
-void Link::Close() {
+void Connection::Close() {
   closing_ = true;
   Wake();
   // If nothing waits for a GPU, the daemon can know at once.
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const bool on_gpu = std::any_of(mappings_.begin(), mappings_.end(),
                                   [](const auto& entry) { return entry.second.device.is_gpu(); });
   if (!on_gpu && fenced_.empty() && socket_.Flush()) shutdown(socket_.fd(), SHUT_RDWR);
 }
 
-void Link::Run() {
+void Connection::Run() {
   // While something waits for the GPU, we look at intervals that grow with the wait.
   constexpr absl::Duration kShortestNap = absl::Microseconds(50);
   constexpr absl::Duration kLongestNap = absl::Milliseconds(5);
@@ -262,12 +267,12 @@ void Link::Run() {
   }
 }
 
-void Link::ReadMessages() {
+void Connection::ReadMessages() {
   for (v1::SessionMessage message;;) {
     Fd descriptor;
     const absl::StatusOr<bool> received = socket_.Receive(message, descriptor);
     if (received.ok() && !*received) return;
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     reply_came_.SignalAll();
     if (!received.ok()) {
       alive_ = false;
@@ -283,7 +288,7 @@ void Link::ReadMessages() {
   }
 }
 
-bool Link::UnmapGivenUp(bool busy) {
+bool Connection::UnmapGivenUp(bool busy) {
   mutex_.Lock();
   if (closing_ || !alive_) {
     // Nobody will ask for these again. Each view keeps its own share.

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/synchronization/mutex.h"
 #include "client/cpp/runtime/fence.h"
 #include "common/memory/memory.h"
+#include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
 
 namespace bufsrv::internal {
@@ -21,13 +21,13 @@ absl::Status DaemonGone();
 absl::Status NoDescriptor();
 
 // Thread-safe. Its thread owns a share of it, so nobody ever waits for that thread.
-class Link {
+class Connection {
  public:
-  static absl::StatusOr<std::shared_ptr<Link>> Open(const Address& address,
-                                                    const Interruption& interruption);
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const Address& address,
+                                                          const Interruption& interruption);
 
-  explicit Link(Fd socket);
-  ~Link();
+  explicit Connection(Fd socket);
+  ~Connection();
 
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
@@ -89,8 +89,8 @@ class Link {
   std::atomic<bool> alive_ = true;
   std::atomic<bool> closing_ = false;
 
-  absl::Mutex mutex_;
-  absl::CondVar reply_came_;
+  Mutex mutex_;
+  CondVar reply_came_;
   absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
   absl::flat_hash_map<uint64_t, std::optional<Reply>> replies_ ABSL_GUARDED_BY(mutex_);  // by hold
   std::vector<Pending> fenced_ ABSL_GUARDED_BY(mutex_);

@@ -7,13 +7,14 @@
 #include <map>
 
 #include "absl/time/clock.h"
+#include "common/util/mutex.h"
 #include "common/util/trace.h"
 
 namespace bufsrv::internal {
 namespace {
 
 struct Directory {
-  absl::Mutex mutex;
+  Mutex mutex;
   std::map<std::string, std::weak_ptr<Session>> newest ABSL_GUARDED_BY(mutex);
   std::vector<std::shared_ptr<Session>> kept ABSL_GUARDED_BY(mutex);
 };
@@ -51,7 +52,7 @@ bool Call::Await() {
   while (queue.AsyncNext(&tag, &ok, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), slice)) ==
          grpc::CompletionQueue::TIMEOUT) {
     if (!ended_by_.ok()) continue;
-    ended_by_ = link_.alive() ? interruption_.Check() : DaemonGone();
+    ended_by_ = connection_.alive() ? interruption_.Check() : DaemonGone();
     if (!ended_by_.ok()) context.TryCancel();
   }
   return ok;
@@ -60,20 +61,20 @@ bool Call::Await() {
 absl::Status Call::Outcome() const {
   RETURN_IF_ERROR(ended_by_);
   // gRPC may have reached the daemon's next run, whose refusal would only mislead.
-  return status.ok() || link_.IsAliveNow() ? FromGrpc(status) : DaemonGone();
+  return status.ok() || connection_.IsAliveNow() ? FromGrpc(status) : DaemonGone();
 }
 
-Session::Session(Address address, std::shared_ptr<Link> link)
+Session::Session(Address address, std::shared_ptr<Connection> connection)
     : address_(std::move(address)),
-      link_(std::move(link)),
+      connection_(std::move(connection)),
       stub_(v1::BufferService::NewStub(OpenChannel(address_))) {}
 
 Session::~Session() {
   if (IsForked()) {
-    // The link lives on too, through the share of a thread that the fork did not copy.
+    // The connection lives on too, through the share of a thread that the fork did not copy.
     Abandon(std::move(stub_));
   } else {
-    link_->Close();
+    connection_->Close();
   }
 }
 
@@ -84,10 +85,10 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
   // gRPC stays up from here on. Otherwise closing the last session would shut it down, on threads
   // that race with the process's exit.
   [[maybe_unused]] static const bool started = (grpc_init(), true);
-  ASSIGN_OR_RETURN(std::shared_ptr<Link> link, Link::Open(address, interruption));
-  auto session = std::make_shared<Session>(address, std::move(link));
+  ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Connection::Open(address, interruption));
+  auto session = std::make_shared<Session>(address, std::move(connection));
   Directory& sessions = directory();
-  absl::MutexLock lock(&sessions.mutex);
+  MutexLock lock(&sessions.mutex);
   std::erase_if(sessions.newest, [](const auto& entry) { return entry.second.expired(); });
   sessions.newest[address.folder()] = session;
   return session;
@@ -97,30 +98,31 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address)
   RETURN_IF_ERROR(CheckNotForked());
   Directory& sessions = directory();
   {
-    absl::MutexLock lock(&sessions.mutex);
-    std::erase_if(sessions.kept, [](const auto& session) { return !session->link().IsAliveNow(); });
+    MutexLock lock(&sessions.mutex);
+    std::erase_if(sessions.kept,
+                  [](const auto& session) { return !session->connection().IsAliveNow(); });
     for (const std::shared_ptr<Session>& session : sessions.kept) {
       if (session->address().folder() == address.folder()) return session;
     }
     std::shared_ptr<Session> session = sessions.newest[address.folder()].lock();
-    if (session != nullptr && session->link().IsAliveNow()) return session;
+    if (session != nullptr && session->connection().IsAliveNow()) return session;
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, {}));
-  absl::MutexLock lock(&sessions.mutex);
+  MutexLock lock(&sessions.mutex);
   sessions.kept.push_back(session);
   return session;
 }
 
-absl::Status Session::MakeBundle(uint64_t buffer, const Contents& contents,
+absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
                                  const Interruption& interruption) {
-  Call call(*link_, interruption);
+  Call call(*connection_, interruption);
   v1::MakeBundleResponse response;
   const auto writer = stub_->AsyncMakeBundle(&call.context, &response, &call.queue, &call);
   v1::MakeBundleRequest message;
   message.set_buffer_id(buffer);
-  const size_t pages = CountPages(contents);
+  const size_t pages = CountPages(table);
   for (size_t page = 0; call.Await() && page < pages; ++page, message.Clear()) {
-    ToWire(contents, page, *message.mutable_contents());
+    ToWire(table, page, *message.mutable_contents());
     page + 1 < pages ? writer->Write(message, &call) : writer->WriteLast(message, {}, &call);
   }
   writer->Finish(&call.status, &call);
@@ -130,20 +132,20 @@ absl::Status Session::MakeBundle(uint64_t buffer, const Contents& contents,
 
 absl::StatusOr<Buffer> Session::AcquireNew(absl::FunctionRef<absl::StatusOr<Buffer>()> acquire,
                                            const Interruption& interruption) {
-  const bool had_pending = link_->SendDueReleases();
+  const bool had_pending = connection_->SendDueReleases();
   absl::StatusOr<Buffer> buffer = acquire();
   if (!had_pending || !absl::IsResourceExhausted(buffer.status())) return buffer;
   const absl::Time deadline = absl::Now() + absl::Seconds(5);
-  while (link_->SendDueReleases() && absl::Now() < deadline) {
+  while (connection_->SendDueReleases() && absl::Now() < deadline) {
     RETURN_IF_ERROR(interruption.Check());
     absl::SleepFor(absl::Milliseconds(1));
   }
   return acquire();
 }
 
-uint64_t Session::NewHold(v1::Holder& holder) {
-  holder.set_session_id(link_->session_id());
-  holder.set_hold_id(NewHold());
+uint64_t Session::NewRequest(v1::Holder& holder) {
+  holder.set_session_id(connection_->session_id());
+  holder.set_hold_id(NewRequest());
   return holder.hold_id();
 }
 
@@ -151,8 +153,8 @@ absl::StatusOr<v1::SessionMessage::Reply> Session::TryShortcut(uint64_t hold,
                                                                const v1::SessionMessage& message,
                                                                const Interruption& interruption) {
   if (message.ByteSizeLong() > kMaxPacketBytes) return v1::SessionMessage::Reply();
-  RETURN_IF_ERROR(link_->CatchUp(interruption));
-  ASSIGN_OR_RETURN(Link::Reply reply, link_->Exchange(hold, message, interruption));
+  RETURN_IF_ERROR(connection_->CatchUp(interruption));
+  ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(hold, message, interruption));
   return std::move(reply.message);
 }
 
@@ -160,7 +162,7 @@ template <typename Request>
 absl::StatusOr<Buffer> Session::AcquireSoon(Method<Request, v1::Buffer> method, Request& request,
                                             const v1::SessionMessage& message,
                                             const Interruption& interruption) {
-  const uint64_t hold = NewHold(*request.mutable_holder());
+  const uint64_t hold = NewRequest(*request.mutable_holder());
   const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
     ASSIGN_OR_RETURN(v1::SessionMessage::Reply reply, TryShortcut(hold, message, interruption));
     if (reply.has_buffer()) return std::move(*reply.mutable_buffer());
@@ -196,7 +198,7 @@ absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
                                                      const Interruption& interruption) {
   v1::SessionMessage message;
   v1::SessionMessage::Publish& publish = *message.mutable_publish();
-  publish.set_hold_id(NewHold());
+  publish.set_hold_id(NewRequest());
   *publish.mutable_request() = std::move(request);
   ASSIGN_OR_RETURN(const v1::SessionMessage::Reply reply,
                    TryShortcut(publish.hold_id(), message, interruption));
@@ -216,10 +218,11 @@ absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> re
   hold->durable = facts.durable();
   if (facts.has_contents()) {
     const std::unique_ptr<v1::Contents> page(facts.release_contents());
-    ASSIGN_OR_RETURN(hold->contents, ContentsFromWire(absl::MakeConstSpan(page.get(), 1)));
+    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(page.get(), 1)));
   }
   if (facts.has_allocation()) {
-    ASSIGN_OR_RETURN(hold->region, link_->Map(facts.allocation(), hold->device, id, interruption));
+    ASSIGN_OR_RETURN(hold->region,
+                     connection_->Map(facts.allocation(), hold->device, id, interruption));
   }
   Buffer buffer =
       Access::MakeBuffer(Access::MakeArray(hold->data(), std::move(layout), hold->device, hold));
@@ -233,10 +236,10 @@ Hold::~Hold() {
     // The hold and the mapping are the parent's.
     Abandon(std::move(region));
   } else if (exposed && region != nullptr) {
-    session->link().ReleaseAfterWork(id, std::move(region), device, release_stream);
+    session->connection().ReleaseAfterWork(id, std::move(region), device, release_stream);
   } else {
     region.reset();
-    session->link().Release(id);
+    session->connection().Release(id);
   }
 }
 
@@ -245,8 +248,9 @@ absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::So
   const Hold& hold = Hold::Of(buffer);
   const bool survives =
       hold.durable && hold.session->address().folder() == session.address().folder();
-  if (hold.session->link().daemon_id() != session.link().daemon_id() && !survives) {
-    if (!hold.session->link().IsAliveNow()) return Unavailable("the buffer's daemon has stopped");
+  if (hold.session->connection().daemon_id() != session.connection().daemon_id() && !survives) {
+    if (!hold.session->connection().IsAliveNow())
+      return Unavailable("the buffer's daemon has stopped");
     return Invalid("the buffer is from the daemon at ", Quote(hold.session->address().folder()),
                    "; use put to copy it to this one");
   }

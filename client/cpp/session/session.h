@@ -1,4 +1,4 @@
-// One connection to one run of a daemon: the gRPC channel, and the link beside it.
+// One connection to one run of a daemon: the gRPC channel, and the connection beside it.
 #ifndef BUFSRV_CLIENT_CPP_SESSION_SESSION_H_
 #define BUFSRV_CLIENT_CPP_SESSION_SESSION_H_
 
@@ -18,8 +18,8 @@ using Stub = v1::BufferService::Stub;
 // A call that can be interrupted, which gRPC's blocking calls cannot.
 class Call {
  public:
-  Call(const Link& link, const Interruption& interruption)
-      : link_(link), interruption_(interruption) {}
+  Call(const Connection& connection, const Interruption& interruption)
+      : connection_(connection), interruption_(interruption) {}
   ~Call();
 
   // Waits for the one operation that was started, and returns its `ok`.
@@ -32,7 +32,7 @@ class Call {
   grpc::Status status;
 
  private:
-  const Link& link_;
+  const Connection& connection_;
   const Interruption& interruption_;
   absl::Status ended_by_;
 };
@@ -50,11 +50,11 @@ class Session : public std::enable_shared_from_this<Session> {
   // kept for the next time.
   static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address);
 
-  Session(Address address, std::shared_ptr<Link> link);
+  Session(Address address, std::shared_ptr<Connection> connection);
   ~Session();
 
   const Address& address() const { return address_; }
-  Link& link() const { return *link_; }
+  Connection& connection() const { return *connection_; }
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request,
@@ -62,8 +62,8 @@ class Session : public std::enable_shared_from_this<Session> {
     if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
       return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
     }
-    RETURN_IF_ERROR(link_->CatchUp(interruption));
-    Call call(*link_, interruption);
+    RETURN_IF_ERROR(connection_->CatchUp(interruption));
+    Call call(*connection_, interruption);
     Response response;
     const auto reader = (*stub_.*method)(&call.context, request, &call.queue);
     reader->Finish(&response, &call.status, &call);
@@ -76,7 +76,7 @@ class Session : public std::enable_shared_from_this<Session> {
   template <typename Request>
   absl::StatusOr<Buffer> Acquire(Method<Request, v1::Buffer> method, Request& request,
                                  const Interruption& interruption = {}) {
-    const uint64_t hold = NewHold(*request.mutable_holder());
+    const uint64_t hold = NewRequest(*request.mutable_holder());
     return Adopt(hold, Ask(method, request, interruption), interruption);
   }
 
@@ -87,7 +87,7 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::StatusOr<v1::PublishResponse> Publish(v1::PublishRequest request,
                                               const Interruption& interruption);
 
-  absl::Status MakeBundle(uint64_t buffer, const Contents& contents,
+  absl::Status MakeBundle(uint64_t buffer, const BundleTable& table,
                           const Interruption& interruption);
 
   // Runs `acquire` for new memory. What the caller has let go of, but whose GPU work has yet to
@@ -104,8 +104,8 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::StatusOr<std::vector<Response>> ReadAll(Streaming<Request, Response> method,
                                                 const Request& request,
                                                 const Interruption& interruption) {
-    RETURN_IF_ERROR(link_->CatchUp(interruption));
-    Call call(*link_, interruption);
+    RETURN_IF_ERROR(connection_->CatchUp(interruption));
+    Call call(*connection_, interruption);
     const auto reader = (*stub_.*method)(&call.context, request, &call.queue, &call);
     std::vector<Response> pages;
     while (call.Await()) reader->Read(&pages.emplace_back(), &call);
@@ -116,8 +116,8 @@ class Session : public std::enable_shared_from_this<Session> {
     return pages;
   }
 
-  uint64_t NewHold() { return ++last_hold_; }
-  uint64_t NewHold(v1::Holder& holder);
+  uint64_t NewRequest() { return ++last_hold_; }
+  uint64_t NewRequest(v1::Holder& holder);
 
  private:
   // Empty if the daemon wants the RPC.
@@ -133,15 +133,15 @@ class Session : public std::enable_shared_from_this<Session> {
                                const Interruption& interruption);
 
   const Address address_;
-  const std::shared_ptr<Link> link_;
+  const std::shared_ptr<Connection> connection_;
   std::unique_ptr<Stub> stub_;
   std::atomic<uint64_t> last_hold_ = 0;
 };
 
-// A Buffer's keeper: the daemon's promise not to reuse the memory.
-struct Hold final : Keeper {
+// A Buffer's owner: the daemon's promise not to reuse the memory.
+struct Hold final : Owner {
   // `buffer` is usable.
-  static const Hold& Of(const Buffer& buffer) { return *Access::KeeperOf(buffer)->hold(); }
+  static const Hold& Of(const Buffer& buffer) { return *Access::OwnerOf(buffer)->hold(); }
 
   Hold(std::shared_ptr<Session> session, uint64_t id) : session(std::move(session)), id(id) {}
   ~Hold() override;
@@ -152,7 +152,7 @@ struct Hold final : Keeper {
   const std::shared_ptr<Session> session;
   const uint64_t id;
   v1::Buffer facts;                          // as the daemon sent them, less the metadata
-  std::shared_ptr<const Contents> contents;  // a bundle's, if they came with the facts
+  std::shared_ptr<const BundleTable> table;  // a bundle's, if they came with the facts
   int64_t nbytes = 0;                        // of the array that they describe
   Device device = Device::Cpu();
   std::shared_ptr<Region> region;

@@ -90,7 +90,7 @@ uintptr_t AddressOf(nb::handle memoryview) {
 absl::StatusOr<Array> Clone(const Array& array, Device device) {
   ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
   const std::unique_ptr<MemorySource> source =
-      device.is_gpu() ? GpuMemory(device.index()) : HostMemory();
+      device.is_gpu() ? IpcMemory(device.index()) : HostMemory();
   ASSIGN_OR_RETURN(const std::shared_ptr<Region> region,
                    source->Allocate(std::max<int64_t>(layout.nbytes(), 1)));
   ASSIGN_OR_RETURN(Array clone, Array::Wrap(region->data(), layout, device, region));

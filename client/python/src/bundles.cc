@@ -21,7 +21,7 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
   nb::dict results;
   absl::flat_hash_map<int64_t, std::pair<const Layout*, nb::handle>> by_offset;
   by_offset.reserve(kept.size());
-  for (const auto& [key, layout] : internal::Access::ContentsOf(kept).entries()) {
+  for (const auto& [key, layout] : internal::Access::TableOf(kept).entries()) {
     auto& [known, result] = by_offset[layout.offset()];
     nb::object made = nb::borrow(result);
     if (known == nullptr || *known != layout) {

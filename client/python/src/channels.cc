@@ -16,7 +16,7 @@ using nb::literals::operator""_a;
 // A frame's release follows its stream, perhaps long after the program has dropped that object.
 Stored Expose(const Buffer& buffer, std::optional<Bundle> bundle, nb::handle stream_object) {
   if (!stream_object.is_none()) {
-    internal::Access::KeeperOf(buffer)->stream_owner = KeepAlive(nb::borrow(stream_object));
+    internal::Access::OwnerOf(buffer)->stream_owner = KeepAlive(nb::borrow(stream_object));
   }
   if (bundle) return *std::move(bundle);
   return buffer;

@@ -23,7 +23,7 @@ using Table = std::vector<std::tuple<std::string, std::vector<int64_t>, std::str
 Table TableOf(const Bundle& bundle) {
   Table table;
   table.reserve(bundle.size());
-  for (const auto& [key, layout] : Access::ContentsOf(bundle).entries()) {
+  for (const auto& [key, layout] : Access::TableOf(bundle).entries()) {
     table.emplace_back(key, std::vector(layout.shape().begin(), layout.shape().end()),
                        DTypeName(layout.dtype()), layout.offset());
   }
@@ -33,13 +33,13 @@ Table TableOf(const Bundle& bundle) {
 Bundle EmptyBundle(const Client& client, const Table& table, nb::handle device,
                    nb::handle timeout) {
   const AllocateOptions options = {ToDevice(device), ToTimeout(timeout)};
-  std::vector<Contents::Entry> entries;
+  std::vector<BundleTable::Entry> entries;
   entries.reserve(table.size());
   for (const auto& [key, shape, dtype, offset] : table) {
-    entries.push_back(Unwrap(Contents::Place(key, shape, Unwrap(ParseDType(dtype)), offset)));
+    entries.push_back(Unwrap(BundleTable::Place(key, shape, Unwrap(ParseDType(dtype)), offset)));
   }
   return Blocking(
-      [&] { return Access::EmptyBundle(client, Contents::Of(std::move(entries)), options); });
+      [&] { return Access::EmptyBundle(client, BundleTable::Of(std::move(entries)), options); });
 }
 
 // "cpu" or a GPU's UUID, which mean the same to every process of a machine.

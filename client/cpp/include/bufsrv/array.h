@@ -14,7 +14,7 @@ namespace bufsrv {
 
 namespace internal {
 struct Access;
-struct Keeper;
+struct Owner;
 }  // namespace internal
 
 // Copies and views of an Array share its memory, and each keeps that memory alive. Const methods
@@ -53,14 +53,14 @@ class Array {
  private:
   friend struct internal::Access;
 
-  Array(std::byte* base, Layout layout, Device device, std::shared_ptr<internal::Keeper> keeper)
-      : base_(base), layout_(std::move(layout)), device_(device), keeper_(std::move(keeper)) {}
+  Array(std::byte* base, Layout layout, Device device, std::shared_ptr<internal::Owner> owner)
+      : base_(base), layout_(std::move(layout)), device_(device), owner_(std::move(owner)) {}
 
   std::byte* base_;
   Layout layout_;
   Device device_;
   bool readonly_ = false;
-  std::shared_ptr<internal::Keeper> keeper_;
+  std::shared_ptr<internal::Owner> owner_;
 };
 
 // Converts `src`, broadcast if need be, into `dst`, in this process. Where they overlap, the result

@@ -13,7 +13,7 @@
 
 namespace bufsrv {
 
-class Contents;
+class BundleTable;
 
 // What a bundle is copied from.
 using KeyedArrays = std::vector<std::pair<std::string, Array>>;
@@ -49,11 +49,11 @@ class Bundle {
  private:
   friend struct internal::Access;
 
-  Bundle(Buffer bytes, std::shared_ptr<const Contents> contents)
-      : bytes_(std::move(bytes)), contents_(std::move(contents)) {}
+  Bundle(Buffer bytes, std::shared_ptr<const BundleTable> table)
+      : bytes_(std::move(bytes)), table_(std::move(table)) {}
 
   Buffer bytes_;
-  std::shared_ptr<const Contents> contents_;
+  std::shared_ptr<const BundleTable> table_;
 };
 
 // What a name stands for.

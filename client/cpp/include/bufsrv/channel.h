@@ -17,8 +17,8 @@
 namespace bufsrv {
 
 namespace internal {
-class Sender;
-class Receiver;
+class WriterImpl;
+class ReaderImpl;
 }  // namespace internal
 
 struct WriterOptions {
@@ -56,13 +56,13 @@ class Frame : public Buffer {
   std::optional<Bundle> bundle() const;
 
  private:
-  friend class internal::Receiver;
-  friend class internal::Sender;
+  friend class internal::ReaderImpl;
+  friend class internal::WriterImpl;
 
-  Frame(Buffer buffer, std::shared_ptr<const Contents> contents)
-      : Buffer(std::move(buffer)), contents_(std::move(contents)) {}
+  Frame(Buffer buffer, std::shared_ptr<const BundleTable> table)
+      : Buffer(std::move(buffer)), table_(std::move(table)) {}
 
-  std::shared_ptr<const Contents> contents_;
+  std::shared_ptr<const BundleTable> table_;
   uint64_t sequence_ = 0;
   bool redelivered_ = false;
 };
@@ -83,12 +83,12 @@ class Loan {
   absl::Status Publish() &&;
 
  private:
-  friend class internal::Sender;
+  friend class internal::WriterImpl;
 
-  Loan(std::shared_ptr<internal::Sender> sender, Frame frame)
-      : sender_(std::move(sender)), frame_(std::move(frame)) {}
+  Loan(std::shared_ptr<internal::WriterImpl> writer, Frame frame)
+      : impl_(std::move(writer)), frame_(std::move(frame)) {}
 
-  std::shared_ptr<internal::Sender> sender_;
+  std::shared_ptr<internal::WriterImpl> impl_;
   Frame frame_;
 };
 
@@ -117,11 +117,11 @@ class Writer {
   absl::Status Abort() const;
 
  private:
-  friend class internal::Sender;
+  friend class internal::WriterImpl;
 
-  explicit Writer(std::shared_ptr<internal::Sender> sender);
+  explicit Writer(std::shared_ptr<internal::WriterImpl> writer);
 
-  std::shared_ptr<internal::Sender> sender_;
+  std::shared_ptr<internal::WriterImpl> impl_;
   int exceptions_;  // in flight when it was made
 };
 
@@ -145,11 +145,11 @@ class Reader {
   absl::Status Abort() const;
 
  private:
-  friend class internal::Receiver;
+  friend class internal::ReaderImpl;
 
-  explicit Reader(std::shared_ptr<internal::Receiver> receiver) : receiver_(std::move(receiver)) {}
+  explicit Reader(std::shared_ptr<internal::ReaderImpl> reader) : impl_(std::move(reader)) {}
 
-  std::shared_ptr<internal::Receiver> receiver_;
+  std::shared_ptr<internal::ReaderImpl> impl_;
 };
 
 }  // namespace bufsrv

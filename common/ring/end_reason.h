@@ -1,0 +1,17 @@
+#ifndef BUFSRV_COMMON_RING_END_REASON_H_
+#define BUFSRV_COMMON_RING_END_REASON_H_
+
+#include <cstdint>
+
+namespace bufsrv {
+
+// How an endpoint ends. The values are those of Detach.Reason in session.proto.
+enum class EndReason : uint8_t {
+  kClosed,     // on purpose
+  kLost,       // as if its process had died
+  kWithdrawn,  // it gave up while it attached, so the stream is left as it was
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_COMMON_RING_END_REASON_H_
