@@ -1,16 +1,21 @@
 # The rules. Tests drive these without a socket.
 add_library(bufsrv_store STATIC
-  memory/allocator.cc store/byte_streams.cc store/catalog.cc channel/channel.cc channel/channels.cc memory/counter.cc store/holds.cc channel/pages.cc
-  memory/pool.cc memory/quota.cc store/store.cc store/tickets.cc)
+  channel/channel.cc channel/channels.cc channel/pages.cc
+  memory/allocator.cc memory/counter.cc memory/pool.cc memory/quota.cc
+  store/byte_streams.cc store/catalog.cc store/conversions.cc store/holds.cc store/reports.cc
+  store/store.cc store/tickets.cc)
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
-# What reads the clients' messages.
-add_library(bufsrv_handlers STATIC rpc/get_calls.cc rpc/messages.cc rpc/grpc_handlers.cc rpc/session_handlers.cc rpc/shortcuts.cc)
+# The two transports, which translate the clients' messages for the store.
+add_library(bufsrv_handlers STATIC
+  rpc/get_calls.cc rpc/grpc_handlers.cc rpc/messages.cc rpc/requests.cc rpc/session_handlers.cc
+  rpc/shortcuts.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
 add_executable(bufsrv
-  rpc/listener.cc process/durable.cc rpc/health.cc process/keeper.cc process/keeper_socket.cc rpc/metrics.cc process/runtime_folder.cc process/startup.cc
-  process/serving_process.cc
+  process/durable.cc process/keeper.cc process/keeper_socket.cc process/runtime_folder.cc
+  process/serving_process.cc process/startup.cc
+  rpc/health.cc rpc/listener.cc rpc/metrics.cc
   cli/admin.cc cli/doctor.cc cli/file_commands.cc cli/listing.cc cli/main.cc cli/output.cc
   cli/serve_flags.cc cli/top.cc)
 target_link_libraries(bufsrv PRIVATE

@@ -1,3 +1,4 @@
+// GPU memory from cudaMalloc, shared by a cudaIpcMemHandle_t.
 #include <unistd.h>
 
 #include <array>
@@ -5,6 +6,7 @@
 #include <cstring>
 
 #include "common/memory/cuda_driver.h"
+#include "common/memory/gpu_source.h"
 #include "common/memory/memory.h"
 #include "common/util/status.h"
 
@@ -15,7 +17,8 @@ class IpcRegion final : public Region {
  public:
   using Free = cudaError_t (*)(void*);
 
-  IpcRegion(int index, void* data, Free free) : index_(index), data_(data), free_(free) {}
+  IpcRegion(int index, void* data, Free free, const cudaIpcMemHandle_t& handle = {})
+      : index_(index), data_(data), free_(free), handle_(handle) {}
   ~IpcRegion() override {
     // A failure here means that the context has failed or is going, and the memory goes with it.
     if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) {
@@ -34,41 +37,21 @@ class IpcRegion final : public Region {
   const int index_;
   void* const data_;
   const Free free_;
-  cudaIpcMemHandle_t handle_ = {};
+  cudaIpcMemHandle_t handle_;
 };
 
-class IpcSource final : public MemorySource {
+class IpcSource final : public GpuSource {
  public:
-  explicit IpcSource(int index) : index_(index) {}
+  using GpuSource::GpuSource;
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
-    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index()));
     void* data = nullptr;
     RETURN_IF_ERROR(gpu::Check(cudaMalloc(&data, bytes), "cudaMalloc"));
-    auto region = std::make_unique<IpcRegion>(index_, data, cudaFree);
+    auto region = std::make_unique<IpcRegion>(index(), data, cudaFree);
     RETURN_IF_ERROR(region->Export());
     return region;
   }
-
-  absl::StatusOr<std::unique_ptr<Region>> AllocateDurable(int64_t bytes) override {
-    return AllocateVmmMemory(index_, bytes);
-  }
-
-  int64_t TotalBytes() override {
-    size_t total = 0;
-    gpu::driver().device_total_mem(&total, index_);
-    return static_cast<int64_t>(total);
-  }
-
-  int64_t FreeBytes() override {
-    size_t free = 0;
-    size_t total = 0;
-    if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) cudaMemGetInfo(&free, &total);
-    return static_cast<int64_t>(free);
-  }
-
- private:
-  const int index_;
 };
 
 // The driver refuses a handle that has this process's pid, though in another pid namespace that is
@@ -104,7 +87,7 @@ absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::strin
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   void* data = nullptr;
   RETURN_IF_ERROR(gpu::Check(Open(&data, handle), "cudaIpcOpenMemHandle"));
-  return std::make_unique<IpcRegion>(index, data, cudaIpcCloseMemHandle);
+  return std::make_unique<IpcRegion>(index, data, cudaIpcCloseMemHandle, handle);
 }
 
 }  // namespace bufsrv

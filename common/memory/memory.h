@@ -1,5 +1,4 @@
-// The seam between bufsrv's rules and the kinds of shared memory: cudaMalloc with an IPC handle, a
-// sealed memfd, and a GPU's VMM allocation with a descriptor.
+// The seam between bufsrv's rules and the three kinds of shared memory.
 #ifndef BUFSRV_COMMON_MEMORY_MEMORY_H_
 #define BUFSRV_COMMON_MEMORY_MEMORY_H_
 
@@ -14,32 +13,37 @@
 
 namespace bufsrv {
 
-// Shared memory, mapped in this process until the Region is destroyed. Destroying one on a GPU
-// may wait for the process's running kernels.
+// How memory is made, and what another process needs to map it.
+enum class MemoryKind : uint8_t {
+  kHost,  // a sealed memfd
+  kIpc,   // cudaMalloc, shared by an IPC handle. It goes with the process that made it.
+  kVmm,   // cuMemCreate, shared by a descriptor. It lives while anyone has that or a mapping.
+};
+
+// One allocation, mapped in this process until the Region is destroyed. Destroying IPC memory waits
+// for the process's running kernels, and meanwhile blocks its launches. Thread-safe.
 class Region {
  public:
   virtual ~Region() = default;
 
-  // Comes before data(), for a region that was adopted. Thread-safe.
+  // Maps memory from AdoptVmmMemory() on first use; until then its data() is null. Every other
+  // region is mapped already.
   virtual absl::Status EnsureMapped() { return absl::OkStatus(); }
   virtual std::byte* data() const = 0;
-  // What another process needs to map it. Each kind of memory has one of the two.
+  // The bytes of a cudaIpcMemHandle_t. Empty unless this is IPC memory.
   virtual std::string ipc_handle() const { return {}; }
+  // What shares host or VMM memory. It is -1 for IPC memory, and in a client.
   virtual int descriptor() const { return -1; }
 };
 
-// Where the daemon gets one device's memory. Thread-safe. Tests wrap it to inject faults.
+// Makes one kind of memory on one device. Thread-safe. Tests wrap it to inject faults.
 class MemorySource {
  public:
   virtual ~MemorySource() = default;
 
-  // ResourceExhausted if there is no room.
+  // ResourceExhausted if there is no room. VMM memory comes in multiples of 2 MiB.
   virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) = 0;
-  // The same, for memory that lives for as long as any process has its descriptor.
-  virtual absl::StatusOr<std::unique_ptr<Region>> AllocateDurable(int64_t bytes) {
-    return Allocate(bytes);
-  }
-  // Of the GPU, or of the host or its container. Makes no CUDA context.
+  // The size of the GPU, or of the host or its container. Makes no CUDA context.
   virtual int64_t TotalBytes() = 0;
   // What the device could still give to anyone.
   virtual int64_t FreeBytes() = 0;
@@ -47,16 +51,15 @@ class MemorySource {
 
 std::unique_ptr<MemorySource> HostMemory();
 std::unique_ptr<MemorySource> IpcMemory(int index);
+std::unique_ptr<MemorySource> VmmMemory(int index);
 
-// A client's side of Region::descriptor() and Region::ipc_handle().
+// For a client: each maps what the daemon's Region::descriptor() or ipc_handle() gave.
 absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes);
 absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::string& ipc_handle);
 absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes);
 
-absl::StatusOr<std::unique_ptr<Region>> AllocateVmmMemory(int index, int64_t bytes);
-
-// A restarted daemon's side of durable memory. On a GPU it is mapped only by EnsureMapped(), so
-// that it can be served without a CUDA context.
+// For a daemon that has restarted: each takes over a descriptor that the keeper preserved. VMM
+// memory is not mapped yet, so that it can be served without a CUDA context.
 absl::StatusOr<std::unique_ptr<Region>> AdoptHostMemory(Fd descriptor, int64_t bytes);
 std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes);
 

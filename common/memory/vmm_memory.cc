@@ -3,8 +3,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/memory/cuda_driver.h"
+#include "common/memory/gpu_source.h"
 #include "common/memory/memory.h"
-#include "common/util/mutex.h"
 #include "common/util/status.h"
 
 namespace bufsrv {
@@ -37,7 +37,6 @@ class VmmRegion final : public Region {
   }
 
   absl::Status EnsureMapped() override {
-    MutexLock lock(&mutex_);
     if (address_ != 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
     CUmemGenericAllocationHandle handle = 0;
@@ -49,7 +48,7 @@ class VmmRegion final : public Region {
     return Map(handle);
   }
 
-  // The mapping has its own share of the memory. The GPU's context is current.
+  // Maps the memory, which the mapping then keeps alive. The GPU's context must be current.
   absl::Status Map(CUmemGenericAllocationHandle handle) {
     CUdeviceptr address = 0;
     RETURN_IF_ERROR(Check(driver().mem_reserve(&address, bytes_, 0, 0, 0), "cuMemAddressReserve"));
@@ -58,9 +57,11 @@ class VmmRegion final : public Region {
     absl::Cleanup unmap = [&] { driver().mem_unmap(address, bytes_); };
     const CUmemAccessDesc access = {LocationOf(index_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     RETURN_IF_ERROR(Check(driver().mem_set_access(address, bytes_, &access, 1), "cuMemSetAccess"));
-    std::move(unmap).Cancel();
-    std::move(give_back).Cancel();
-    address_ = address;
+    // Of threads that race here, the first keeps its mapping.
+    if (CUdeviceptr none = 0; address_.compare_exchange_strong(none, address)) {
+      std::move(unmap).Cancel();
+      std::move(give_back).Cancel();
+    }
     return absl::OkStatus();
   }
 
@@ -75,28 +76,34 @@ class VmmRegion final : public Region {
   const int index_;
   Fd descriptor_;
   const int64_t bytes_;
-  Mutex mutex_;
   std::atomic<CUdeviceptr> address_ = 0;
+};
+
+class VmmSource final : public GpuSource {
+ public:
+  using GpuSource::GpuSource;
+
+  absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index()));
+    CUmemAllocationProp properties = {};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = kShareAs;
+    properties.location = LocationOf(index());
+    CUmemGenericAllocationHandle handle = 0;
+    RETURN_IF_ERROR(Check(driver().mem_create(&handle, bytes, &properties, 0), "cuMemCreate"));
+    const absl::Cleanup release = [&] { driver().mem_release(handle); };
+    int descriptor = -1;
+    RETURN_IF_ERROR(Check(driver().mem_export(&descriptor, handle, kShareAs, 0),
+                          "cuMemExportToShareableHandle"));
+    auto region = std::make_unique<VmmRegion>(index(), Fd(descriptor), bytes);
+    RETURN_IF_ERROR(region->Map(handle));
+    return region;
+  }
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Region>> AllocateVmmMemory(int index, int64_t bytes) {
-  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
-  CUmemAllocationProp properties = {};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.requestedHandleTypes = kShareAs;
-  properties.location = LocationOf(index);
-  CUmemGenericAllocationHandle handle = 0;
-  RETURN_IF_ERROR(Check(driver().mem_create(&handle, bytes, &properties, 0), "cuMemCreate"));
-  const absl::Cleanup release = [&] { driver().mem_release(handle); };
-  int descriptor = -1;
-  RETURN_IF_ERROR(
-      Check(driver().mem_export(&descriptor, handle, kShareAs, 0), "cuMemExportToShareableHandle"));
-  auto region = std::make_unique<VmmRegion>(index, Fd(descriptor), bytes);
-  RETURN_IF_ERROR(region->Map(handle));
-  return region;
-}
+std::unique_ptr<MemorySource> VmmMemory(int index) { return std::make_unique<VmmSource>(index); }
 
 std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes) {
   return std::make_unique<VmmRegion>(index, std::move(descriptor), bytes);

@@ -11,7 +11,7 @@
 #include "common/ring/end_reason.h"
 #include "common/ring/upkeep.h"
 #include "server/channel/pages.h"
-#include "server/memory/allocator.h"
+#include "server/memory/block.h"
 
 namespace bufsrv::server {
 

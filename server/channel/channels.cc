@@ -35,8 +35,8 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& w
 
 absl::StatusOr<int> Channels::Admit(const RequestId& id) {
   ASSIGN_OR_RETURN(const int pid, holds_.PidOfUnused(id));
-  if (endpoints_.contains(KeyOf(id)) || waiters_.contains(KeyOf(id))) {
-    return Invalid("hold id ", id.number, " has been used before");
+  if (endpoints_.contains(id) || waiters_.contains(id)) {
+    return Invalid("hold_id ", id.number, " has been used before");
   }
   if (!boards_.contains(id.session)) {
     return absl::ResourceExhaustedError(
@@ -97,13 +97,13 @@ absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request)
   const RingFacts ring = {page->id, static_cast<int>(request.slots), board->id};
   const uint64_t id =
       channel->AddWriter(pid, request.slot_bytes, std::move(page), board, std::move(slots));
-  endpoints_[KeyOf(request.id)] = {.channel = channel, .writer = id};
+  endpoints_[request.id] = {.channel = channel, .writer = id};
 
   for (auto next = waiters_.begin(); next != waiters_.end();) {
     const auto current = next++;
     if (current->second.name != request.name) continue;
     const auto waiter = waiters_.extract(current);
-    waiter.mapped().answer(AttachReader({waiter.key().first, waiter.key().second}, channel));
+    waiter.mapped().answer(AttachReader(waiter.key(), channel));
   }
   return EndpointFacts{request.mode, request.device, channel->page_id(), ring.board, ring};
 }
@@ -128,7 +128,7 @@ absl::StatusOr<EndpointFacts> Channels::AttachReader(const RequestId& id,
   ASSIGN_OR_RETURN(const int seat, channel->AddReader(pid));
   const EndpointFacts attachment = {channel->mode(), channel->device(), channel->page_id(),
                                     boards_.at(id.session)->id, seat};
-  endpoints_[KeyOf(id)] = {.channel = std::move(channel), .seat = seat};
+  endpoints_[id] = {.channel = std::move(channel), .seat = seat};
   return attachment;
 }
 
@@ -142,13 +142,13 @@ void Channels::OpenReader(const RequestId& id, const std::string& name, bool wai
   status.Update(Admit(id).status());
   if (!wait) status.Update(absl::DeadlineExceededError("there is no such channel"));
   if (!status.ok()) return answer(status);
-  waiters_[KeyOf(id)] = {name, std::move(answer)};
+  waiters_[id] = {name, std::move(answer)};
 }
 
 absl::StatusOr<Channels::Endpoint> Channels::Find(const RequestId& id, bool writer) {
-  const auto found = endpoints_.find(KeyOf(id));
+  const auto found = endpoints_.find(id);
   if (found == endpoints_.end() || (found->second.writer != 0) != writer) {
-    return Invalid("hold id ", id.number, " is not a ", writer ? "writer" : "reader");
+    return Invalid("hold_id ", id.number, " is not a ", writer ? "writer" : "reader");
   }
   return found->second;
 }
@@ -169,8 +169,8 @@ void Channels::NoteProgress(const RequestId& reader, uint64_t passed_writer) {
 
 void Channels::Detach(const RequestId& id, EndReason reason) {
   MutexLock lock(&mutex_);
-  waiters_.erase(KeyOf(id));
-  const auto found = endpoints_.find(KeyOf(id));
+  waiters_.erase(id);
+  const auto found = endpoints_.find(id);
   if (found == endpoints_.end()) return;
   const auto& [channel, writer, seat] = found->second;
   writer != 0 ? channel->EndWriter(writer, reason) : channel->EndReader(seat, reason);
@@ -179,7 +179,7 @@ void Channels::Detach(const RequestId& id, EndReason reason) {
 
 void Channels::Release(const RequestId& id) {
   MutexLock lock(&mutex_);
-  Remove(KeyOf(id), KeyOf(id));
+  Remove(id, id);
 }
 
 void Channels::EndSession(uint64_t session) {
@@ -188,7 +188,7 @@ void Channels::EndSession(uint64_t session) {
   boards_.erase(session);
 }
 
-void Channels::Remove(Key first, Key last) {
+void Channels::Remove(RequestId first, RequestId last) {
   waiters_.erase(waiters_.lower_bound(first), waiters_.upper_bound(last));
   for (auto next = endpoints_.lower_bound(first); next != endpoints_.end() && next->first <= last;
        next = endpoints_.erase(next)) {

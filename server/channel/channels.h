@@ -66,7 +66,6 @@ class Channels {
   std::vector<ChannelFacts> List(const std::string& prefix);
 
  private:
-  using Key = std::pair<uint64_t, uint64_t>;  // session, hold
   struct Endpoint {
     std::shared_ptr<Channel> channel;
     uint64_t writer = 0;  // 0 for a reader
@@ -76,8 +75,6 @@ class Channels {
     std::string name;
     Answer answer;
   };
-
-  static Key KeyOf(const RequestId& id) { return {id.session, id.number}; }
 
   absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const RequestId& writer, Device device,
                                                       int64_t slot_bytes)
@@ -92,7 +89,7 @@ class Channels {
   absl::StatusOr<Endpoint> Find(const RequestId& id, bool writer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Removes the endpoints and the waiters with keys in this closed range.
-  void Remove(Key first, Key last) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Remove(RequestId first, RequestId last) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Gives up the channel's name, if it is over.
   void Collect(const Channel& channel) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -105,8 +102,8 @@ class Channels {
   absl::Time last_drop_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::flat_hash_map<uint64_t, PagePtr> boards_ ABSL_GUARDED_BY(mutex_);  // by session
   std::map<std::string, std::shared_ptr<Channel>> named_ ABSL_GUARDED_BY(mutex_);
-  std::map<Key, Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
-  std::map<Key, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
+  std::map<RequestId, Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
+  std::map<RequestId, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace bufsrv::server

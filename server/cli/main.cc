@@ -2,7 +2,6 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
-#include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
@@ -17,21 +16,6 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
-
-// CLI11 would read the name "[a,b]" in a list as two. No name has this character, which prevents
-// that.
-constexpr const char* kShield = "\1";
-
-// Backwards, as CLI11 takes them.
-std::vector<std::string> Arguments(int argc, char** argv) {
-  std::vector<std::string> arguments;
-  for (int index = argc - 1; index > 0; --index) {
-    const bool is_name =
-        absl::string_view(argv[1]) == "rm" && absl::string_view(argv[index - 1]) != "--address";
-    arguments.push_back(absl::StrCat(argv[index], is_name && argv[index][0] == '[' ? kShield : ""));
-  }
-  return arguments;
-}
 
 int Main(int argc, char** argv) {
   CLI::App app("Owns GPU and host buffers, and shares them between processes.", "bufsrv");
@@ -62,10 +46,13 @@ int Main(int argc, char** argv) {
       "name", [&](const std::string& text) { name = text; }, "A buffer, a bundle or a channel");
   std::vector<std::string> names;
   CLI::App& rm = add_command("rm", "Delete names. Their holders keep the memory");
+  // As an open-ended list, CLI11 would read the name "[a,b]" as two. So it is told to expect more
+  // names than there can be, and to take as many as come.
   rm.add_option("names", names, "Buffers, bundles or channels")
       ->required()
-      ->transform(
-          [](const std::string& text) { return std::string(absl::StripSuffix(text, kShield)); });
+      ->expected(argc, -1)
+      ->allow_extra_args(false)
+      ->take_all();
   TopOptions pace;
   CLI::App& top =
       add_command("top", "Show memory by device, name and process, and each channel's rate");
@@ -89,7 +76,7 @@ int Main(int argc, char** argv) {
   put.add_flag("--durable", file.durable, "Make it outlive a crash of the daemon");
 
   try {
-    app.parse(Arguments(argc, argv));
+    app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

@@ -2,52 +2,22 @@
 #ifndef BUFSRV_SERVER_MEMORY_ALLOCATOR_H_
 #define BUFSRV_SERVER_MEMORY_ALLOCATOR_H_
 
-#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <thread>
 
-#include "bufsrv/device.h"
-#include "bufsrv/layout.h"
 #include "common/util/mutex.h"
+#include "server/memory/block.h"
 #include "server/memory/counter.h"
+#include "server/memory/patience.h"
 #include "server/memory/pool.h"
 #include "server/memory/quota.h"
 
 namespace bufsrv::server {
 
-// What sets a buffer apart from a plain one.
-struct Traits {
-  bool durable = false;
-  uint64_t maker = 0;  // the session whose limit it counts against, if any
-};
-
-// The memory of one buffer. It goes back to the pool with its last reference.
-struct Block {
-  std::byte* data() const {
-    return extent.allocation != nullptr ? extent.allocation->region->data() + extent.offset
-                                        : nullptr;
-  }
-
-  const uint64_t id;
-  const Device device;
-  const Layout layout;  // as it was made: C order
-  const Extent extent;  // with no allocation if there are no bytes
-  const Traits traits;
-  // Set when a holder dies, since its kernels may outlive it.
-  std::atomic<bool> retire = false;
-  // A bundle's table. It is set once, soon after the block is made.
-  std::atomic<std::shared_ptr<const BundleTable>> table = {};
-};
-
-// How long a request may wait, and whether its caller has gone.
-struct Patience {
-  absl::Duration timeout = {};
-  std::function<bool()> cancelled = [] { return false; };
-};
-
+// One device's memory. The fields are those of StatsResponse.Device.
 struct Usage {
   int64_t buffers = 0;
   int64_t used_bytes = 0;
@@ -56,7 +26,12 @@ struct Usage {
   int64_t limit_bytes = 0;
 };
 
-// Thread-safe. Outlives its blocks.
+std::unique_ptr<MemorySource> OpenMemory(Device device, MemoryKind kind);
+
+// Its thread, the janitor, gives up allocations that have been idle for `pool_ttl`: it asks the
+// sessions that map one to unmap it, and frees it when all have answered or ended.
+//
+// Thread-safe. It calls the driver only outside its lock. It must outlive its blocks.
 class Allocator {
  public:
   struct Options {
@@ -65,9 +40,8 @@ class Allocator {
     absl::Duration pool_ttl = absl::Seconds(3);
     // How long a request that is short of memory waits for clients to unmap idle allocations.
     absl::Duration unmap_wait = absl::Seconds(2);
-    std::function<std::unique_ptr<MemorySource>(Device)> open_source = [](Device device) {
-      return device.is_gpu() ? IpcMemory(device.index()) : HostMemory();
-    };
+    MemoryKind gpu_memory = MemoryKind::kIpc;  // for buffers whose Traits name no kind
+    std::function<std::unique_ptr<MemorySource>(Device, MemoryKind)> open_source = OpenMemory;
   };
   // Asks a session to unmap an allocation. It must not block.
   using Notify = std::function<void(uint64_t session, uint64_t allocation, bool urgent)>;
@@ -78,19 +52,20 @@ class Allocator {
   // Once this returns, the old function is not running.
   void SetNotify(Notify notify);
 
-  // ResourceExhausted if there is no room, or DeadlineExceeded if it waited for some.
+  // Makes a buffer, from the pool if it can. ResourceExhausted if there is no room, or
+  // DeadlineExceeded if it waited for some.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
                                                   Patience patience, Traits traits = {});
-  // Null unless the pool has the room, and `maker` is within its limit. It never waits.
-  std::shared_ptr<Block> TakePooled(Device device, const Layout& layout, uint64_t maker);
-  bool has_used_a_gpu();
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
-  std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout, Traits traits,
+  std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
                                std::unique_ptr<Allocation> allocation);
   // Null if the block is gone.
   std::shared_ptr<Block> Find(uint64_t id);
+
   Usage UsageOf(Device device);
+  // Whether no block exists.
   bool empty();
+  bool has_used_a_gpu();
 
   // The block's allocation is not freed until the session has unmapped it, or has ended.
   void NoteMapped(const Block& block, uint64_t session);
@@ -98,8 +73,8 @@ class Allocator {
   void ForgetSession(uint64_t session);
 
  private:
-  struct Shelf {
-    std::unique_ptr<MemorySource> source;
+  struct DeviceMemory {
+    std::map<MemoryKind, std::unique_ptr<MemorySource>> sources;  // never changes
     Pool pool;
     Usage usage;
     std::optional<int64_t> client_limit;
@@ -107,27 +82,42 @@ class Allocator {
     int64_t leaving = 0;   // allocations that were given up and are not yet freed
     bool pressed = false;  // give up every idle allocation, urgently
   };
+  // An allocation that was given up, and that some session may still map.
   struct Leaving {
-    Shelf* shelf;
+    DeviceMemory* memory;
     std::unique_ptr<Allocation> allocation;
-    std::optional<bool> told_urgently = {};
+    std::optional<bool> told_urgently = {};  // unset until its sessions have been told
+  };
+  // What a buffer needs of the pool.
+  struct Need {
+    int64_t size;
+    MemoryKind kind;
+    bool single_use;
   };
 
-  Shelf& ShelfOf(Device device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Counts bytes against a session's limit, once they fit; and takes that back, with a signal
-  // that there is room.
-  absl::Status Charge(Shelf& shelf, uint64_t maker, int64_t size, Patience& patience)
+  absl::StatusOr<MemoryKind> KindFor(Device device, const Traits& traits) const;
+  // Null if nothing has used the device yet.
+  DeviceMemory* FindDevice(Device device) ABSL_LOCKS_EXCLUDED(mutex_);
+  DeviceMemory& OpenDevice(Device device) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Counts bytes against a session's limit, once they fit. The wait comes off `patience`.
+  absl::Status Charge(DeviceMemory& memory, uint64_t maker, int64_t size, Patience& patience)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Refund(Shelf& shelf, uint64_t maker, int64_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static void Refund(DeviceMemory& memory, uint64_t maker, int64_t size);
+  // Finds a place, and waits for room if need be. These three let go of the lock meanwhile.
+  absl::StatusOr<Extent> Take(DeviceMemory& memory, Need need, const Patience& patience)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Extent> TryTake(DeviceMemory& memory, Need need, const Patience& patience)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AwaitRoom(absl::Time deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Extent> TryTake(Shelf& shelf, int64_t size, bool durable)
+
+  // Takes ownership of a new block. Its last share calls Return().
+  std::shared_ptr<Block> Track(DeviceMemory& memory, Block* block)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Extent> Take(Shelf& shelf, int64_t size, bool durable, const Patience& patience)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Block> Track(Block* block) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Return(const Block& block);
+  void Return(const Block& block) ABSL_LOCKS_EXCLUDED(mutex_);
+
   // Wakes the janitor if an idle allocation is due before it would wake by itself.
-  void Schedule(const Shelf& shelf) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Schedule(const DeviceMemory& memory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // One round of the janitor's work. Returns whether there was any.
   bool Sweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunJanitor();
@@ -141,7 +131,7 @@ class Allocator {
   Mutex mutex_;
   CondVar room_changed_;
   CondVar janitor_needed_;
-  std::map<int, Shelf> shelves_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, DeviceMemory> devices_ ABSL_GUARDED_BY(mutex_);  // by index; never shrinks
   absl::flat_hash_map<uint64_t, Leaving> leaving_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> blocks_ ABSL_GUARDED_BY(mutex_);
   absl::Time janitor_wakes_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();

@@ -14,9 +14,10 @@ int64_t Pool::LargestFit(int64_t size) const {
   return needed + std::max(needed / 8, std::min(needed, cheap_bytes_));
 }
 
-std::optional<Extent> Pool::Take(int64_t size) {
-  if (const auto gap = gaps_.lower_bound({size, 0, 0});
-      size <= kMaxSlabTenant && gap != gaps_.end()) {
+std::optional<Extent> Pool::Take(int64_t size, MemoryKind kind) {
+  auto& [gaps, reusable] = VacanciesIn(kind);
+  if (const auto gap = gaps.lower_bound({size, 0, 0});
+      size <= kMaxSlabTenant && gap != gaps.end()) {
     const auto [gap_size, id, offset] = *gap;
     Allocation& slab = *allocations_.at(id);
     RemoveGap(slab, offset);
@@ -24,19 +25,21 @@ std::optional<Extent> Pool::Take(int64_t size) {
     ++slab.tenants;
     return Extent{&slab, offset, size};
   }
-  const auto fit = reusable_.lower_bound({size, 0});
-  if (fit == reusable_.end() || fit->first > LargestFit(size)) return std::nullopt;
+  const auto fit = reusable.lower_bound({size, 0});
+  if (fit == reusable.end() || fit->first > LargestFit(size)) return std::nullopt;
   Allocation& allocation = *allocations_.at(fit->second);
-  reusable_.erase(fit);
+  reusable.erase(fit);
   idle_.erase({allocation.idle_since, allocation.id});
   return MoveIn(allocation, size);
 }
 
 Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
-  // Idle allocations whose buffers the new one can take in future go early. Otherwise a stream of
-  // buffers of varying size would leave one behind for each new record.
-  for (auto smaller = reusable_.lower_bound({allocation->size, 0});
-       !allocation->durable && smaller != reusable_.begin();) {
+  // Idle allocations that are a little smaller than the new one expire early, since it can take
+  // their buffers. Otherwise buffers of varying size would leave one behind at each new largest
+  // size.
+  const auto& reusable = VacanciesIn(allocation->kind).reusable;
+  for (auto smaller = reusable.lower_bound({allocation->size, 0});
+       !allocation->single_use && smaller != reusable.begin();) {
     if (LargestFit((--smaller)->first) < allocation->size) break;
     Allocation& outdone = *allocations_.at(smaller->second);
     if (outdone.size > kAllocationUnit) SetIdle(outdone, absl::InfinitePast());
@@ -48,7 +51,7 @@ Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
 
 Extent Pool::MoveIn(Allocation& allocation, int64_t size) {
   allocation.tenants = 1;
-  if (size <= kMaxSlabTenant && !allocation.durable) {
+  if (size <= kMaxSlabTenant && !allocation.single_use) {
     AddGap(allocation, size, allocation.size - size);
   }
   return {&allocation, 0, size};
@@ -76,8 +79,8 @@ void Pool::Return(const Extent& extent, bool retire, absl::Time now) {
   }
   while (!allocation.gaps.empty()) RemoveGap(allocation, allocation.gaps.begin()->first);
   if (allocation.tenants > 0) return;
-  const bool reusable = allocation.retired_bytes == 0 && !allocation.durable;
-  if (reusable) reusable_.insert({allocation.size, allocation.id});
+  const bool reusable = allocation.retired_bytes == 0 && !allocation.single_use;
+  if (reusable) VacanciesIn(allocation.kind).reusable.insert({allocation.size, allocation.id});
   SetIdle(allocation, reusable ? now : absl::InfinitePast());
 }
 
@@ -85,7 +88,7 @@ std::vector<std::unique_ptr<Allocation>> Pool::RemoveIdleSince(absl::Time time) 
   std::vector<std::unique_ptr<Allocation>> removed;
   while (!idle_.empty() && idle_.begin()->first <= time) {
     removed.push_back(std::move(allocations_.extract(idle_.begin()->second).mapped()));
-    reusable_.erase({removed.back()->size, removed.back()->id});
+    VacanciesIn(removed.back()->kind).reusable.erase({removed.back()->size, removed.back()->id});
     idle_.erase(idle_.begin());
   }
   return removed;
@@ -102,11 +105,11 @@ void Pool::ForgetSession(uint64_t session) {
 void Pool::AddGap(Allocation& allocation, int64_t offset, int64_t size) {
   if (size == 0) return;
   allocation.gaps[offset] = size;
-  gaps_.insert({size, allocation.id, offset});
+  VacanciesIn(allocation.kind).gaps.insert({size, allocation.id, offset});
 }
 
 void Pool::RemoveGap(Allocation& allocation, int64_t offset) {
-  gaps_.erase({allocation.gaps.at(offset), allocation.id, offset});
+  VacanciesIn(allocation.kind).gaps.erase({allocation.gaps.at(offset), allocation.id, offset});
   allocation.gaps.erase(offset);
 }
 

@@ -1,11 +1,12 @@
-// The books of one device's memory. No locks, no clock and no driver calls.
+// Decides where in one device's allocations each buffer lies. It only keeps accounts: it has no
+// lock and no clock, and makes no driver call.
 #ifndef BUFSRV_SERVER_MEMORY_POOL_H_
 #define BUFSRV_SERVER_MEMORY_POOL_H_
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <tuple>
 #include <vector>
 
@@ -24,13 +25,16 @@ inline constexpr int64_t kAllocationUnit = 2 << 20;
 // Buffers up to this size share slabs of one unit. A larger one has an allocation to itself.
 inline constexpr int64_t kMaxSlabTenant = kAllocationUnit / 2;
 
+// One driver allocation or memfd. The buffers that lie in it are its tenants.
 struct Allocation {
   // These never change.
   uint64_t id;
   int64_t size;
   std::unique_ptr<Region> region;
-  // It has one tenant in its life, since after a restart nobody knows who still uses it.
-  bool durable = false;
+  MemoryKind kind;
+  // It is never reused. A durable buffer needs that: after a restart nobody knows who still maps
+  // it.
+  bool single_use = false;
 
   // The rest is guarded by whatever guards the pool.
   int64_t tenants = 0;
@@ -40,25 +44,28 @@ struct Allocation {
   absl::flat_hash_set<uint64_t> mapped_by = {};  // sessions
 };
 
+// A buffer's place in an allocation.
 struct Extent {
   Allocation* allocation = nullptr;
   int64_t offset = 0;
   int64_t size = 0;
 };
 
-// Sizes are multiples of kBufferAlignment.
+// Sizes are multiples of kBufferAlignment. Not thread-safe.
 class Pool {
  public:
   // A buffer takes an idle allocation that is at most 1/8 too large, or too large by no more than
   // both its own size and `cheap_bytes`.
   explicit Pool(int64_t cheap_bytes) : cheap_bytes_(cheap_bytes) {}
 
+  // How large a new allocation must be for a buffer of this size.
   static int64_t AllocationSizeFor(int64_t size);
 
-  std::optional<Extent> Take(int64_t size);
+  // Finds a place in memory of that kind which the pool has already.
+  std::optional<Extent> Take(int64_t size, MemoryKind kind);
   // Adds a new allocation, with a first tenant.
   Extent Add(std::unique_ptr<Allocation> allocation, int64_t size);
-  // A retired extent is never taken again.
+  // Gives a place back. After one that is retired, its allocation takes no new tenant.
   void Return(const Extent& extent, bool retire, absl::Time now);
 
   // Removes the allocations that have had no tenant since `time`.
@@ -66,9 +73,17 @@ class Pool {
   // The earliest time for which that would remove any; infinite if none is idle.
   absl::Time OldestIdle() const;
 
+  // Removes the session from every allocation's `mapped_by`.
   void ForgetSession(uint64_t session);
 
  private:
+  // The free places in one kind of memory, the smallest first.
+  struct Vacancies {
+    absl::btree_set<std::tuple<int64_t, uint64_t, int64_t>> gaps;  // size, allocation, offset
+    absl::btree_set<std::pair<int64_t, uint64_t>> reusable;        // size, allocation
+  };
+
+  Vacancies& VacanciesIn(MemoryKind kind) { return vacancies_[static_cast<size_t>(kind)]; }
   int64_t LargestFit(int64_t size) const;
   Extent MoveIn(Allocation& allocation, int64_t size);
   void AddGap(Allocation& allocation, int64_t offset, int64_t size);
@@ -77,9 +92,8 @@ class Pool {
 
   const int64_t cheap_bytes_;
   absl::flat_hash_map<uint64_t, std::unique_ptr<Allocation>> allocations_;
-  absl::btree_set<std::tuple<int64_t, uint64_t, int64_t>> gaps_;  // size, allocation, offset
-  absl::btree_set<std::pair<int64_t, uint64_t>> reusable_;        // size, allocation
-  absl::btree_set<std::pair<absl::Time, uint64_t>> idle_;         // since, allocation
+  std::array<Vacancies, 3> vacancies_;                     // by kind
+  absl::btree_set<std::pair<absl::Time, uint64_t>> idle_;  // since, allocation
 };
 
 }  // namespace bufsrv::server

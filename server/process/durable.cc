@@ -18,22 +18,24 @@ absl::StatusOr<std::unique_ptr<Allocation>> AdoptAllocation(Kept& kept, Device d
                    device.is_gpu()
                        ? AdoptVmmMemory(device.index(), std::move(kept.descriptor), size)
                        : AdoptHostMemory(std::move(kept.descriptor), size));
-  return std::make_unique<Allocation>(Allocation{facts.id(), size, std::move(region), true});
+  const MemoryKind kind = device.is_gpu() ? MemoryKind::kVmm : MemoryKind::kHost;
+  return std::make_unique<Allocation>(
+      Allocation{facts.id(), size, std::move(region), kind, /*single_use=*/true});
 }
 
-absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, Allocator& allocator) {
+absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, Store& store) {
   const keeper::Record& record = kept.record;
   // Several names may stand for views of one buffer.
-  if (auto block = allocator.Find(record.buffer().id())) return block;
+  if (const auto known = store.Resolve({record.buffer().id()}); known.ok()) return known->block;
   std::shared_ptr<const BundleTable> table;
   if (record.buffer().has_arrays()) {
     ASSIGN_OR_RETURN(table, TableFromWire(record.contents()));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));
-  std::shared_ptr<Block> block = allocator.Adopt(record.buffer().id(), device, whole,
-                                                 {.durable = true}, std::move(allocation));
-  block->table = std::move(table);
+  std::shared_ptr<Block> block =
+      store.Adopt(record.buffer().id(), device, whole, std::move(allocation));
+  if (table != nullptr) block->SetTable(std::move(table));
   return block;
 }
 
@@ -46,13 +48,13 @@ absl::Status RestoreName(Kept& kept, Store& store, KeeperSocket& keeper) {
     spdlog::error("{} is lost: {}", Quote(buffer.name()), std::string(device.status().message()));
     return TellKeeper(keeper, buffer.name(), nullptr);
   }
-  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AdoptBlock(kept, *device, store.allocator()));
+  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AdoptBlock(kept, *device, store));
   ASSIGN_OR_RETURN(Layout layout, FromWire(buffer.layout()));
-  store.catalog().Restore({{std::move(block), std::move(layout), buffer.has_arrays()},
-                           buffer.name(),
-                           buffer.version(),
-                           FromWire(buffer.metadata()),
-                           kept.record.origin()});
+  store.Restore({{std::move(block), std::move(layout), buffer.has_arrays()},
+                 buffer.name(),
+                 buffer.version(),
+                 FromWire(buffer.metadata()),
+                 kept.record.origin()});
   return absl::OkStatus();
 }
 
@@ -69,7 +71,7 @@ absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Ent
   Describe(*entry, *record.mutable_buffer());
   ToWire(block.layout, *record.mutable_whole());
   record.set_origin(entry->origin);
-  const std::shared_ptr<const BundleTable> table = block.table;
+  const Block::Table table = block.table();
   for (size_t page = 0; entry->view.is_bundle && page < CountPages(*table); ++page) {
     ToWire(*table, page, *record.add_contents());
   }

@@ -7,7 +7,7 @@
 
 namespace bufsrv::server {
 
-// A Catalog::Journal.
+// Has the keeper preserve the entry, or with none forget the name. It is the Catalog::Journal.
 absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Entry* entry);
 
 // Fills a new store. A name whose GPU has gone is logged and forgotten.

@@ -25,7 +25,8 @@ class KeeperSocket {
 
   int fd() const { return socket_.get(); }
 
-  // For the serving process. Returns when the keeper has taken the note. Thread-safe.
+  // For the serving process. Returns when the keeper has taken the note. Thread-safe: the keeper
+  // takes one note at a time, so callers queue here. They must hold no lock.
   absl::Status Tell(const keeper::Note& note, int descriptor = -1);
 
   // For the keeper, which answers each note. False once the other end has closed; a note that was
@@ -35,7 +36,7 @@ class KeeperSocket {
 
  private:
   const Fd socket_;
-  Mutex mutex_;
+  Mutex mutex_;  // the queue for the keeper; it guards nothing else
 };
 
 }  // namespace bufsrv::server

@@ -40,8 +40,8 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Fd& signal
     for (size_t index = 0; index < listeners.size(); ++index) {
       if (fds[index].revents != 0) listeners[index].Accept();
     }
-    const uint64_t before = std::exchange(newest, store.holds().newest_session());
-    if (before != newest || store.holds().session_count() > 0 || !store.allocator().empty()) {
+    const uint64_t before = std::exchange(newest, store.newest_session());
+    if (before != newest || !store.IsIdle()) {
       busy_at = absl::Now();
     }
     if (absl::Now() - busy_at >= idle_exit) return "idle";
@@ -93,11 +93,11 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   Store store(options.store);
   RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.keeper));
   SessionHandlers sessions(store);
-  GrpcHandlers service(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
+  GrpcHandlers handlers(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
   RETURN_IF_ERROR(sessions.Start());
   std::shared_ptr<void> metrics;
   if (options.metrics_port) {
-    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics_port, store, service));
+    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics_port, store, handlers));
   }
 
   // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
@@ -106,11 +106,11 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
-  builder.RegisterService(&service).RegisterService(&health);
+  builder.RegisterService(&handlers).RegisterService(&health);
   std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) return Unavailable("gRPC did not start");
-  const GetCalls gets(service, std::move(queue), store);
+  const GetCalls gets(handlers, std::move(queue), store);
 
   const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
     if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());

@@ -10,7 +10,7 @@
 
 namespace bufsrv::server {
 
-// Deletes itself after its last event.
+// One Get or Hold, from before it comes until it is over. It deletes itself after its last event.
 class GetCalls::Call {
  public:
   // A tag of the completion queue.
@@ -59,17 +59,19 @@ class GetCalls::Call {
   absl::Status Look() {
     if (is_hold_ && request_.has_holder()) return Invalid("Hold takes no holder");
     ASSIGN_OR_RETURN(timeout_, TimeoutFromWire(request_.timeout_seconds()));
-    const absl::StatusOr<EntryPtr> entry = store_.catalog().Find(request_.name());
-    if (entry.ok() && (*entry)->version > request_.newer_than()) return Answer(**entry);
-    if (absl::IsInvalidArgument(entry.status())) return entry.status();
-    if (timeout_ == absl::ZeroDuration()) return entry.ok() ? TimedOut() : entry.status();
+    wanted_ = {request_.name(), request_.newer_than(), ReadRequestId(request_.holder())};
+    if (is_hold_) wanted_.holder = request_.pid();
+    const absl::StatusOr<Granted> granted = store_.Get(wanted_);
+    const bool is_too_old = absl::IsDeadlineExceeded(granted.status());
+    if (!is_too_old && !absl::IsNotFound(granted.status())) return Answer(granted);
+    if (timeout_ == absl::ZeroDuration()) return is_too_old ? TimedOut() : granted.status();
 
     // Whatever ends the wait cancels the alarm, so that the rest happens on our thread.
     constexpr absl::Duration kLongest = absl::Hours(24 * 365 * 50);
     alarm_.emplace().Set(owner_.queue_.get(),
                          absl::ToChronoTime(absl::Now() + std::min(timeout_, kLongest)),
                          Expect(woken_));
-    watch_ = store_.catalog().Watch(request_.name(), request_.newer_than(), [this](EntryPtr found) {
+    watch_ = store_.Watch(wanted_, [this](EntryPtr found) {
       found_ = std::move(found);
       Wake();
     });
@@ -81,10 +83,11 @@ class GetCalls::Call {
   }
 
   void OnWoken(bool /*ok*/) {
-    store_.catalog().Unwatch(watch_);
+    store_.Unwatch(watch_);
     const EntryPtr found = std::move(found_);
     if (ended_) return;
-    if (const absl::Status status = found ? Answer(*found) : TimedOut(); !status.ok()) Fail(status);
+    const absl::Status status = found ? Answer(store_.Grant(wanted_, found)) : TimedOut();
+    if (!status.ok()) Fail(status);
   }
 
   absl::Status TimedOut() const {
@@ -96,18 +99,12 @@ class GetCalls::Call {
                      absl::FormatDuration(timeout_), "; wait longer, or check the publisher"));
   }
 
-  absl::Status Answer(const Entry& entry) {
-    // A Hold is a session of its own. Nothing tells us that the caller's kernels have ended, so it
-    // ends as a death does.
-    if (is_hold_) {
-      ASSIGN_OR_RETURN(own_session_, store_.holds().OpenSession(request_.pid()));
-    }
-    const RequestId holder =
-        is_hold_ ? RequestId{own_session_, 0} : ReadRequestId(request_.holder());
-    RETURN_IF_ERROR(store_.holds().Grant(holder, entry.view.block));
+  absl::Status Answer(const absl::StatusOr<Granted>& granted) {
+    RETURN_IF_ERROR(granted.status());
     v1::Buffer buffer;
-    Describe(entry, buffer);
+    Describe(*granted->entry, buffer);
     if (is_hold_) {
+      own_session_ = granted->session;
       stream_.Write(buffer, Expect(sent_));
     } else {
       reply_.Finish(buffer, grpc::Status::OK, Expect(sent_));
@@ -128,7 +125,8 @@ class GetCalls::Call {
   void OnDone(bool /*ok*/) {
     ended_ = true;
     Wake();
-    if (is_hold_) store_.holds().EndSession(own_session_);
+    // Nothing tells us that the caller's kernels have ended, so a Hold ends as a death does.
+    if (own_session_ != 0) store_.EndSession(own_session_);
   }
 
   GetCalls& owner_;
@@ -146,11 +144,12 @@ class GetCalls::Call {
   grpc::ServerAsyncResponseWriter<v1::Buffer> reply_{&context_};
   grpc::ServerAsyncWriter<v1::Buffer> stream_{&context_};
 
+  Wanted wanted_;
   absl::Duration timeout_;
   std::optional<grpc::Alarm> alarm_;
   Catalog::WatchId watch_;
-  EntryPtr found_;  // set by the publisher's thread, under the catalog's lock
-  uint64_t own_session_ = 0;
+  EntryPtr found_;            // set by the publisher's thread, under the catalog's lock
+  uint64_t own_session_ = 0;  // a Hold's, once it is granted
 };
 
 GetCalls::GetCalls(AsyncGets& service, std::unique_ptr<grpc::ServerCompletionQueue> queue,

@@ -1,4 +1,7 @@
 // Serves Get and Hold from one thread, however many of them wait.
+//
+// It uses a completion queue and not gRPC's callback API, which in gRPC 1.51 starts a thread for
+// every two cores, each of which wakes while the daemon is idle.
 #ifndef BUFSRV_SERVER_RPC_GET_CALLS_H_
 #define BUFSRV_SERVER_RPC_GET_CALLS_H_
 
@@ -13,9 +16,9 @@ namespace bufsrv::server {
 
 class GetCalls {
  public:
-  // The server has started.
+  // Call it once the server has started.
   GetCalls(AsyncGets& service, std::unique_ptr<grpc::ServerCompletionQueue> queue, Store& store);
-  // The server has been shut down.
+  // Call it once the server has been shut down.
   ~GetCalls();
 
  private:

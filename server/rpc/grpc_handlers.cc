@@ -6,20 +6,10 @@
 #include "common/wire/messages.h"
 #include "common/wire/rpc.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/requests.h"
 #include "server/store/byte_streams.h"
 
 namespace bufsrv::server {
-
-namespace {
-
-void AddHolders(const absl::flat_hash_map<uint64_t, absl::btree_set<int>>& pids_by_block,
-                const Entry& entry, v1::ListResponse::Entry& out) {
-  if (const auto pids = pids_by_block.find(entry.view.block->id); pids != pids_by_block.end()) {
-    for (const int pid : pids->second) out.add_holders(pid);
-  }
-}
-
-}  // namespace
 
 grpc::Status GrpcHandlers::Handle(absl::FunctionRef<absl::Status()> handler) {
   catch_up_();
@@ -31,18 +21,9 @@ grpc::Status GrpcHandlers::Handle(absl::FunctionRef<absl::Status()> handler) {
 
 grpc::Status GrpcHandlers::Allocate(Context* context, const v1::AllocateRequest* request,
                                     v1::Buffer* response) {
-  return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Layout layout, ReadShape(request->dtype(), request->shape()));
-    const RequestId holder = ReadRequestId(request->holder());
-    ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request->device()));
-    ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request->timeout_seconds()));
-    RETURN_IF_ERROR(store_.holds().CheckSession(holder.session));
-    const Patience patience = {timeout, [&] { return context->IsCancelled(); }};
-    ASSIGN_OR_RETURN(const View view, store_.Allocate(device, layout, patience,
-                                                      {request->durable(), holder.session}));
-    if (request->zero()) RETURN_IF_ERROR(store_.Zero(view));
-    Describe(view, *response);
-    return store_.holds().Grant(holder, view.block);
+  return Handle([&] {
+    const Patience patience = {.cancelled = [&] { return context->IsCancelled(); }};
+    return HandleAllocate(store_, ReadRequestId(request->holder()), *request, patience, *response);
   });
 }
 
@@ -66,10 +47,11 @@ grpc::Status GrpcHandlers::MakeBundle(Context* context,
 grpc::Status GrpcHandlers::GetContents(Context* /*context*/, const v1::Source* request,
                                        grpc::ServerWriter<v1::Contents>* writer) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(View view, ReadSource(store_, *request));
+    ASSIGN_OR_RETURN(const Source source, ReadSource(*request));
+    ASSIGN_OR_RETURN(View view, store_.Resolve(source));
     if (!view.is_bundle) return Invalid("the source is not a bundle");
     // So that a caller who stops reading holds no buffer.
-    const auto table = std::exchange(view.block, nullptr)->table.load();
+    const auto table = std::exchange(view.block, nullptr)->table();
     for (size_t index = 0; index < CountPages(*table); ++index) {
       v1::Contents page;
       ToWire(*table, index, page);
@@ -82,54 +64,34 @@ grpc::Status GrpcHandlers::GetContents(Context* /*context*/, const v1::Source* r
 grpc::Status GrpcHandlers::Claim(Context* /*context*/, const v1::ClaimRequest* request,
                                  v1::ClaimResponse* response) {
   return Handle([&]() -> absl::Status {
-    // The claim first: whoever had it has published by the time that it is free.
-    ASSIGN_OR_RETURN(const bool granted,
-                     store_.holds().Claim(ReadRequestId(request->holder()), request->name()));
-    const absl::StatusOr<EntryPtr> found = store_.catalog().Find(request->name());
-    if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
-    if (const EntryPtr entry = found.value_or(nullptr);
-        entry != nullptr && entry->origin == request->origin() &&
-        (entry->view.block->traits.durable || !request->durable())) {
-      response->set_version(entry->version);
-    } else if (granted) {
-      response->set_granted(true);
-    }
+    ASSIGN_OR_RETURN(const ClaimAnswer answer,
+                     store_.Claim(ReadRequestId(request->holder()), request->name(),
+                                  request->origin(), request->durable()));
+    if (answer.loaded != nullptr) response->set_version(answer.loaded->version);
+    if (answer.granted) response->set_granted(true);
     return absl::OkStatus();
   });
 }
 
 grpc::Status GrpcHandlers::Publish(Context* /*context*/, const v1::PublishRequest* request,
                                    v1::PublishResponse* response) {
-  return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(View view, ReadSource(store_, request->source()));
-    ASSIGN_OR_RETURN(const EntryPtr entry,
-                     store_.catalog().Publish(request->name(), std::move(view),
-                                              FromWire(request->metadata()), request->origin()));
-    response->set_version(entry->version);
-    return absl::OkStatus();
-  });
+  return Handle([&] { return HandlePublish(store_, *request, {}, *response); });
 }
 
 grpc::Status GrpcHandlers::Delete(Context* /*context*/, const v1::DeleteRequest* request,
                                   v1::DeleteResponse* /*response*/) {
-  return Handle([&] {
-    const std::string& name = request->name();
-    return store_.channels().Delete(name) ? absl::OkStatus() : store_.catalog().Delete(name);
-  });
+  return Handle([&] { return store_.Delete(request->name()); });
 }
 
 grpc::Status GrpcHandlers::List(Context* /*context*/, const v1::ListRequest* request,
                                 grpc::ServerWriter<v1::ListResponse>* writer) {
   return Handle([&] {
     constexpr size_t kPageEntries = 500;
-    const auto holders = store_.holds().PidsByBlock();
     for (std::string after;;) {
       v1::ListResponse page;
-      for (const EntryPtr& entry : store_.catalog().List(request->prefix(), after, kPageEntries)) {
-        v1::ListResponse::Entry& out = *page.add_entries();
-        Describe(*entry, out);
-        after = entry->name;
-        AddHolders(holders, *entry, out);
+      for (const Listing& listing : store_.List(request->prefix(), after, kPageEntries)) {
+        Describe(listing, *page.add_entries());
+        after = listing.entry->name;
       }
       if (page.entries().empty() || !writer->Write(page)) return absl::OkStatus();
     }
@@ -139,11 +101,9 @@ grpc::Status GrpcHandlers::List(Context* /*context*/, const v1::ListRequest* req
 grpc::Status GrpcHandlers::Stat(Context* /*context*/, const v1::StatRequest* request,
                                 v1::ListResponse::Entry* response) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const EntryPtr entry, store_.catalog().Find(request->name()));
-    Describe(*entry, *response);
-    ToWire(entry->metadata, *response->mutable_metadata());
-    const auto holders = store_.holds().PidsByBlock();
-    AddHolders(holders, *entry, *response);
+    ASSIGN_OR_RETURN(const Listing listing, store_.Stat(request->name()));
+    Describe(listing, *response);
+    ToWire(listing.entry->metadata, *response->mutable_metadata());
     return absl::OkStatus();
   });
 }
@@ -152,7 +112,7 @@ grpc::Status GrpcHandlers::Stats(Context* /*context*/, const v1::StatsRequest* r
                                  v1::StatsResponse* response) {
   return Handle([&] {
     constexpr uint32_t kMostShown = 10'000;
-    Describe(store_, std::min(request->largest(), kMostShown), *response);
+    Describe(store_.GetStats(std::min(request->largest(), kMostShown)), *response);
     return absl::OkStatus();
   });
 }
@@ -160,8 +120,7 @@ grpc::Status GrpcHandlers::Stats(Context* /*context*/, const v1::StatsRequest* r
 grpc::Status GrpcHandlers::Share(Context* /*context*/, const v1::ShareRequest* request,
                                  v1::ShareResponse* response) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(View view, store_.Resolve({request->buffer_id()}));
-    ASSIGN_OR_RETURN(const uint64_t ticket, store_.tickets().Issue(std::move(view.block)));
+    ASSIGN_OR_RETURN(const uint64_t ticket, store_.Share(request->buffer_id()));
     response->set_ticket(ticket);
     return absl::OkStatus();
   });
@@ -169,79 +128,59 @@ grpc::Status GrpcHandlers::Share(Context* /*context*/, const v1::ShareRequest* r
 
 grpc::Status GrpcHandlers::Open(Context* /*context*/, const v1::OpenRequest* request,
                                 v1::Buffer* response) {
-  return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
-    RETURN_IF_ERROR(store_.holds().Grant(ReadRequestId(request->holder()), view.block));
-    store_.tickets().Redeem(request->ticket(), *view.block);
-    Describe(view, *response);
-    return absl::OkStatus();
+  return Handle([&] {
+    return HandleOpen(store_, ReadRequestId(request->holder()), *request, *response).status();
   });
 }
 
-absl::Status GrpcHandlers::MakeResult(const v1::ConvertRequest& request, bool stack,
-                                      v1::Buffer& response) {
+absl::Status GrpcHandlers::ConvertOrStack(const v1::ConvertRequest& request, bool stack,
+                                          v1::Buffer& response) {
   if (const int most = stack ? kMaxStackSources : 1;
       request.sources().empty() || request.sources_size() > most) {
     return Invalid("there are ", request.sources_size(),
                    " sources; there must be at least 1, and at most ", most);
   }
-  if (!request.has_holder() && !request.has_name()) {
-    return Invalid("the result needs a holder or a name");
+  std::vector<Source> sources;
+  sources.reserve(request.sources_size());
+  for (const v1::Source& each : request.sources()) {
+    ASSIGN_OR_RETURN(Source source, ReadSource(each));
+    sources.push_back(std::move(source));
   }
-  if (request.has_name()) RETURN_IF_ERROR(CheckName(request.name()));
-  if (request.has_holder()) {
-    RETURN_IF_ERROR(store_.holds().CheckSession(request.holder().session_id()));
-  }
-  std::vector<View> sources;
-  for (const v1::Source& source : request.sources()) {
-    ASSIGN_OR_RETURN(View view, ReadOperand(store_, source));
-    sources.push_back(std::move(view));
-  }
-  ASSIGN_OR_RETURN(const Target target, ReadTarget(request, sources.front()));
+  ASSIGN_OR_RETURN(const Target target, ReadTarget(request));
   ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
-  ASSIGN_OR_RETURN(View result, stack ? store_.Stack(sources, target, how)
-                                      : store_.Convert(sources.front(), target, how));
-
-  if (request.has_holder()) {
-    RETURN_IF_ERROR(store_.holds().Grant(ReadRequestId(request.holder()), result.block));
-  }
-  if (request.has_name()) {
-    ASSIGN_OR_RETURN(const EntryPtr entry,
-                     store_.catalog().Publish(request.name(), std::move(result), {}));
-    Describe(*entry, response);
-  } else {
-    Describe(result, response);
-  }
-  // Nothing would keep the handle valid.
-  if (!request.has_holder()) response.clear_allocation();
+  ASSIGN_OR_RETURN(const EntryPtr result, stack ? store_.Stack(sources, target, how)
+                                                : store_.Convert(sources.front(), target, how));
+  Describe(*result, response);
+  // Without a hold, nothing would keep the allocation's handle valid.
+  if (!target.request) response.clear_allocation();
   return absl::OkStatus();
 }
 
 grpc::Status GrpcHandlers::Convert(Context* /*context*/, const v1::ConvertRequest* request,
                                    v1::Buffer* response) {
-  return Handle([&] { return MakeResult(*request, /*stack=*/false, *response); });
+  return Handle([&] { return ConvertOrStack(*request, /*stack=*/false, *response); });
 }
 
 grpc::Status GrpcHandlers::Stack(Context* /*context*/, const v1::ConvertRequest* request,
                                  v1::Buffer* response) {
-  return Handle([&] { return MakeResult(*request, /*stack=*/true, *response); });
+  return Handle([&] { return ConvertOrStack(*request, /*stack=*/true, *response); });
 }
 
 grpc::Status GrpcHandlers::Copy(Context* /*context*/, const v1::CopyRequest* request,
                                 v1::CopyResponse* /*response*/) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const View src, ReadOperand(store_, request->source()));
-    ASSIGN_OR_RETURN(const View dst, ReadOperand(store_, request->destination()));
+    ASSIGN_OR_RETURN(const Source src, ReadSource(request->source()));
+    ASSIGN_OR_RETURN(const Source dst, ReadSource(request->destination()));
     ASSIGN_OR_RETURN(const Conversion how, FromWire(request->conversion()));
-    return store_.Copy(AsOperand(src), AsOperand(dst), how);
+    return store_.Copy(src, dst, how);
   });
 }
 
 grpc::Status GrpcHandlers::Read(Context* /*context*/, const v1::ReadRequest* request,
                                 grpc::ServerWriter<v1::ReadResponse>* writer) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const View view, ReadSource(store_, request->source()));
-    RETURN_IF_ERROR(store_.EnsureMapped(view));
+    ASSIGN_OR_RETURN(const Source source, ReadSource(request->source()));
+    ASSIGN_OR_RETURN(const View view, store_.Resolve(source));
     v1::ReadResponse response;
     Describe(view, *response.mutable_buffer());
     response.mutable_buffer()->clear_allocation();
@@ -267,7 +206,7 @@ grpc::Status GrpcHandlers::Write(Context* context, grpc::ServerReader<v1::WriteR
     RETURN_IF_ERROR(CheckMetadata(metadata));
     ASSIGN_OR_RETURN(const Layout layout, ReadShape(header.dtype(), header.shape()));
     ASSIGN_OR_RETURN(const Device device, DeviceFromWire(header.device()));
-    ASSIGN_OR_RETURN(View view, store_.Allocate(device, layout, {}));
+    ASSIGN_OR_RETURN(const View view, store_.MakeBuffer(device, layout, {}));
     ByteWriter bytes(store_, view);
     do {
       RETURN_IF_ERROR(bytes.Append(*request.mutable_data()));
@@ -275,7 +214,7 @@ grpc::Status GrpcHandlers::Write(Context* context, grpc::ServerReader<v1::WriteR
     RETURN_IF_ERROR(bytes.CheckFull());
     if (context->IsCancelled()) return absl::CancelledError();
     ASSIGN_OR_RETURN(const EntryPtr entry,
-                     store_.catalog().Publish(header.name(), std::move(view), std::move(metadata)));
+                     store_.Publish({view.block->id}, header.name(), std::move(metadata)));
     response->set_version(entry->version);
     return absl::OkStatus();
   });

@@ -72,8 +72,9 @@ class GrpcHandlers final : public AsyncGets {
   grpc::Status Stop(Context* context, const v1::StopRequest* request,
                     v1::StopResponse* response) override;
 
+  // Runs a handler after the releases that have been sent, and counts its outcome.
   grpc::Status Handle(absl::FunctionRef<absl::Status()> handler);
-  absl::Status MakeResult(const v1::ConvertRequest& request, bool stack, v1::Buffer& response);
+  absl::Status ConvertOrStack(const v1::ConvertRequest& request, bool stack, v1::Buffer& response);
 
   Store& store_;
   const std::function<void()> catch_up_;

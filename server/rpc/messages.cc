@@ -27,7 +27,7 @@ void Describe(const WriterFacts& writer, v1::Writer& out) {
 
 }  // namespace
 
-absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source) {
+absl::StatusOr<Source> ReadSource(const v1::Source& source) {
   if (source.buffer_case() == v1::Source::BUFFER_NOT_SET) {
     return Invalid("a source needs a name or an id");
   }
@@ -36,17 +36,7 @@ absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source) {
   if (source.has_layout()) {
     ASSIGN_OR_RETURN(read.layout, FromWire(source.layout()));
   }
-  return store.Resolve(read);
-}
-
-absl::StatusOr<View> ReadOperand(Store& store, const v1::Source& source) {
-  ASSIGN_OR_RETURN(View view, ReadSource(store, source));
-  if (view.is_bundle) {
-    return Invalid(source.has_name() ? Quote(source.name()) : "the source",
-                   " is a bundle; get it, and pass one of its arrays");
-  }
-  RETURN_IF_ERROR(store.EnsureMapped(view));
-  return view;
+  return read;
 }
 
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape) {
@@ -54,16 +44,17 @@ absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int6
   return Layout::Contiguous(parsed, shape);
 }
 
-absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first) {
-  Target target = {
-      .traits = {.durable = request.durable(), .maker = request.holder().session_id()}};
+absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request) {
+  Target target = {.durable = request.durable()};
+  if (request.has_holder()) target.request = ReadRequestId(request.holder());
+  if (request.has_name()) target.name = request.name();
   if (!request.dtype().empty()) {
     ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
   }
-  const bool falls_back = request.device().empty() && !first.block->device.is_gpu();
-  if (const std::string& device = falls_back ? request.fallback_device() : request.device();
-      !device.empty()) {
-    ASSIGN_OR_RETURN(target.device, DeviceFromWire(device));
+  if (!request.device().empty()) {
+    ASSIGN_OR_RETURN(target.device, DeviceFromWire(request.device()));
+  } else if (!request.fallback_device().empty()) {
+    target.fallback = DeviceFromWire(request.fallback_device());
   }
   return target;
 }
@@ -94,7 +85,7 @@ void Describe(const View& view, v1::Buffer& out) {
   out.set_id(block.id);
   out.set_device(NameOf(block.device));
   ToWire(view.layout, *out.mutable_layout());
-  if (view.is_bundle) out.set_arrays(block.table.load()->entries().size());
+  if (view.is_bundle) out.set_arrays(block.table()->entries().size());
   out.set_durable(block.traits.durable);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);
@@ -111,13 +102,15 @@ void Describe(const Entry& entry, v1::Buffer& out) {
   ToWire(entry.metadata, *out.mutable_metadata());
 }
 
-void Describe(const Entry& entry, v1::ListResponse::Entry& out) {
+void Describe(const Listing& listing, v1::ListResponse::Entry& out) {
+  const Entry& entry = *listing.entry;
+  out.mutable_holders()->Assign(listing.holders.begin(), listing.holders.end());
   const Block& block = *entry.view.block;
   out.set_name(entry.name);
   ToWire(entry.view.layout, *out.mutable_layout());
   out.set_device(NameOf(block.device));
   out.set_version(entry.version);
-  if (entry.view.is_bundle) out.set_arrays(block.table.load()->entries().size());
+  if (entry.view.is_bundle) out.set_arrays(block.table()->entries().size());
   out.set_durable(block.traits.durable);
 }
 
@@ -156,34 +149,27 @@ void Describe(const ChannelFacts& channel, v1::Channel& out) {
   }
 }
 
-void Describe(Store& store, size_t largest, v1::StatsResponse& out) {
-  absl::flat_hash_map<int, absl::flat_hash_set<uint64_t>> sessions;
-  store.holds().ForEach([&](uint64_t session, int /*pid*/, const Block& block) {
-    sessions[block.device.index()].insert(session);
-  });
-  for (const Device device : store.devices()) {
-    const Usage usage = store.allocator().UsageOf(device);
+void Describe(const Stats& stats, v1::StatsResponse& out) {
+  for (const auto& [device, usage, clients] : stats.devices) {
     v1::StatsResponse::Device& described = *out.add_devices();
     described.set_device(NameOf(device));
     described.set_buffers(usage.buffers);
-    described.set_clients(std::ssize(sessions[device.index()]));
+    described.set_clients(clients);
     described.set_used_bytes(usage.used_bytes);
     described.set_retired_bytes(usage.retired_bytes);
     described.set_reserved_bytes(usage.reserved_bytes);
     described.set_limit_bytes(usage.limit_bytes);
   }
-  out.set_clients(store.holds().session_count());
-  out.set_names(store.catalog().size());
-  out.set_references(store.tickets().size());
+  out.set_clients(stats.clients);
+  out.set_names(stats.names);
+  out.set_references(stats.references);
   out.set_pid(getpid());
   out.set_version(BUFSRV_VERSION);
-  out.set_uptime_seconds(absl::ToDoubleSeconds(absl::Now() - store.started()));
-  if (largest == 0) return;
-  for (const EntryPtr& entry : store.catalog().Largest(largest, std::nullopt)) {
-    Describe(*entry, *out.add_largest_names());
+  out.set_uptime_seconds(absl::ToDoubleSeconds(stats.uptime));
+  for (const EntryPtr& entry : stats.largest_names) {
+    Describe(Listing{entry, {}}, *out.add_largest_names());
   }
-  for (const Holding& holding : store.holds().ByProcess()) {
-    if (largest-- == 0) break;
+  for (const Holding& holding : stats.largest_processes) {
     v1::StatsResponse::Process& process = *out.add_largest_processes();
     process.set_pid(holding.pid);
     process.set_device(NameOf(holding.device));

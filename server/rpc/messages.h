@@ -7,28 +7,28 @@
 
 namespace bufsrv::server {
 
+// The Read functions check what a client has sent, and give InvalidArgument if it is malformed.
 inline RequestId ReadRequestId(const v1::Holder& holder) {
   return {holder.session_id(), holder.hold_id()};
 }
-absl::StatusOr<View> ReadSource(Store& store, const v1::Source& source);
-// The same for a conversion, which takes no bundle.
-absl::StatusOr<View> ReadOperand(Store& store, const v1::Source& source);
+absl::StatusOr<Source> ReadSource(const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
-absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request, const View& first);
-absl::Status CheckRingFormat(uint32_t format);
+absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request);
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
+// Unavailable if the client lays out a channel's pages differently.
+absl::Status CheckRingFormat(uint32_t format);
 
-// Every device in the store is one that the daemon sees, so this cannot fail.
+// The device's name on the wire. It must be one that the daemon sees.
 std::string NameOf(Device device);
+
+// The Describe functions fill in a reply.
 void Describe(const View& view, v1::Buffer& out);
 void Describe(const Entry& entry, v1::Buffer& out);
-void Describe(const Entry& entry, v1::ListResponse::Entry& out);
+void Describe(const Listing& listing, v1::ListResponse::Entry& out);
+void Describe(const Stats& stats, v1::StatsResponse& out);
 void Describe(const EndpointFacts& endpoint, v1::Endpoint& out);
 void Describe(const Survey& survey, v1::SurveyResponse& out);
 void Describe(const ChannelFacts& channel, v1::Channel& out);
-
-// `largest` is a StatsRequest's.
-void Describe(Store& store, size_t largest, v1::StatsResponse& out);
 
 }  // namespace bufsrv::server
 

@@ -8,8 +8,6 @@
 #include <map>
 
 #include "common/util/status.h"
-#include "common/wire/messages.h"
-#include "server/rpc/messages.h"
 
 namespace bufsrv::server {
 namespace {
@@ -46,23 +44,23 @@ class Scrape {
 // Reads the store at each scrape, so that nothing is counted twice and nothing goes stale.
 class Collector final : public prometheus::Collectable {
  public:
-  Collector(Store& store, const GrpcHandlers& service) : store_(store), service_(service) {}
+  Collector(Store& store, const GrpcHandlers& handlers) : store_(store), handlers_(handlers) {}
 
   std::vector<MetricFamily> Collect() const override {
     Scrape out;
-    v1::StatsResponse stats;
-    Describe(store_, 0, stats);
-    out.Add("clients", "Open connections", stats.clients());
-    out.Add("names", "Names of buffers and channels", stats.names());
-    out.Add("references", "References that have yet to be opened", stats.references());
-    out.Add("uptime_seconds", "Since the serving process last started", stats.uptime_seconds());
-    for (const v1::StatsResponse::Device& device : stats.devices()) {
-      const Labels on = {{"device", LocalDeviceName(device.device())}};
-      out.Add("buffers", "Live buffers", device.buffers(), on);
-      out.Add("used_bytes", "In live buffers", device.used_bytes(), on);
-      out.Add("retired_bytes", "Freed, but dead clients held them", device.retired_bytes(), on);
-      out.Add("reserved_bytes", "Used, retired and pooled", device.reserved_bytes(), on);
-      out.Add("limit_bytes", "The most that may be reserved", device.limit_bytes(), on);
+    const Stats stats = store_.GetStats(/*largest=*/0);
+    out.Add("clients", "Open connections", stats.clients);
+    out.Add("names", "Names of buffers and channels", stats.names);
+    out.Add("references", "References that have yet to be opened", stats.references);
+    out.Add("uptime_seconds", "Since the serving process last started",
+            absl::ToDoubleSeconds(stats.uptime));
+    for (const auto& [device, usage, clients] : stats.devices) {
+      const Labels on = {{"device", device.ToString()}};
+      out.Add("buffers", "Live buffers", usage.buffers, on);
+      out.Add("used_bytes", "In live buffers", usage.used_bytes, on);
+      out.Add("retired_bytes", "Freed, but dead clients held them", usage.retired_bytes, on);
+      out.Add("reserved_bytes", "Used, retired and pooled", usage.reserved_bytes, on);
+      out.Add("limit_bytes", "The most that may be reserved", usage.limit_bytes, on);
     }
     for (const ChannelFacts& channel : store_.channels().List("")) {
       const Labels of = {{"channel", channel.name}};
@@ -70,8 +68,8 @@ class Collector final : public prometheus::Collectable {
       out.Add("channel_depth", "Frames that some reader has yet to take", channel.depth, of);
       out.Add("channel_bytes", "In its slots", channel.bytes, of);
     }
-    for (size_t code = 0; code < service_.outcomes().size(); ++code) {
-      if (const uint64_t count = service_.outcomes()[code]; count > 0 || code == 0) {
+    for (size_t code = 0; code < handlers_.outcomes().size(); ++code) {
+      if (const uint64_t count = handlers_.outcomes()[code]; count > 0 || code == 0) {
         out.Add("requests_total", "Requests other than get, by outcome", count,
                 {{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
       }
@@ -81,12 +79,12 @@ class Collector final : public prometheus::Collectable {
 
  private:
   Store& store_;
-  const GrpcHandlers& service_;
+  const GrpcHandlers& handlers_;
 };
 
-struct Endpoint {
-  Endpoint(int port, Store& store, const GrpcHandlers& service)
-      : collector(std::make_shared<Collector>(store, service)),
+struct MetricsServer {
+  MetricsServer(int port, Store& store, const GrpcHandlers& handlers)
+      : collector(std::make_shared<Collector>(store, handlers)),
         exposer(absl::StrCat("127.0.0.1:", port)) {
     exposer.RegisterCollectable(collector);
   }
@@ -98,12 +96,12 @@ struct Endpoint {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store,
-                                                   const GrpcHandlers& service) {
+                                                   const GrpcHandlers& handlers) {
   try {
-    auto endpoint = std::make_shared<Endpoint>(port, store, service);
+    auto server = std::make_shared<MetricsServer>(port, store, handlers);
     spdlog::info("metrics are at http://127.0.0.1:{}/metrics",
-                 endpoint->exposer.GetListeningPorts().front());
-    return std::shared_ptr<void>(std::move(endpoint));
+                 server->exposer.GetListeningPorts().front());
+    return std::shared_ptr<void>(std::move(server));
   } catch (const std::exception&) {  // the library's only way to fail
     return Unavailable("cannot serve metrics on port ", port,
                        ", which may be in use; choose another --metrics-port");

@@ -9,7 +9,7 @@ namespace bufsrv::server {
 
 // Serves Prometheus metrics at http://127.0.0.1:`port`/metrics, until the result is dropped.
 absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store,
-                                                   const GrpcHandlers& service);
+                                                   const GrpcHandlers& handlers);
 
 }  // namespace bufsrv::server
 

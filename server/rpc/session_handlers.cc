@@ -22,9 +22,9 @@ uint64_t RandomId() {
   return uint64_t{random()} << 32 | random();
 }
 
-v1::SessionMessage ReplyTo(uint64_t hold) {
+v1::SessionMessage ReplyTo(uint64_t request) {
   v1::SessionMessage message;
-  message.mutable_reply()->set_hold_id(hold);
+  message.mutable_reply()->set_hold_id(request);
   return message;
 }
 
@@ -41,7 +41,7 @@ SessionHandlers::SessionHandlers(Store& store)
       daemon_id_(RandomId()),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       stop_(eventfd(0, EFD_CLOEXEC)) {
-  store_.allocator().SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
+  store_.SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
     v1::SessionMessage message;
     message.mutable_unmap()->set_allocation_id(allocation);
     message.mutable_unmap()->set_urgent(urgent);
@@ -50,7 +50,7 @@ SessionHandlers::SessionHandlers(Store& store)
 }
 
 SessionHandlers::~SessionHandlers() {
-  store_.allocator().SetNotify(nullptr);
+  store_.SetNotify(nullptr);
   eventfd_write(stop_.get(), 1);
   if (thread_.joinable()) thread_.join();
 }
@@ -82,15 +82,14 @@ void SessionHandlers::CatchUp() {
       const std::shared_ptr<SessionSocket> socket = SocketOf(session);
       if ((events[i].events & EPOLLOUT) != 0) {
         // In this order, so that a message which another thread queues meanwhile is not stranded.
-        Poll(EPOLL_CTL_MOD, socket->fd(), session, false);
-        if (!socket->Flush()) Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
+        Watch(EPOLL_CTL_MOD, socket->fd(), session, false);
+        if (!socket->Flush()) Watch(EPOLL_CTL_MOD, socket->fd(), session, true);
       }
-      if (Serve(session, *socket)) continue;
-      const size_t held = store_.holds().EndSession(session);
+      if (HandleWaiting(session, *socket)) continue;
+      const size_t held = store_.EndSession(session);
       spdlog::log(held > 0 ? spdlog::level::info : spdlog::level::debug,
                   "pid {} ended while it held {} buffers", PeerOf(socket->fd()).pid, held);
-      store_.channels().EndSession(session);
-      Poll(EPOLL_CTL_DEL, socket->fd(), session, false);
+      Watch(EPOLL_CTL_DEL, socket->fd(), session, false);
       MutexLock sockets_lock(&sockets_mutex_);
       sockets_.erase(session);
     }
@@ -105,8 +104,7 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   MutexLock lock(&mutex_);
   // A command connects only to see who we are, and must not show up as a client.
   if (pollfd closed = {socket->fd(), POLLRDHUP, 0}; poll(&closed, 1, 0) > 0) return;
-  const absl::StatusOr<uint64_t> session =
-      allowed.ok() ? store_.holds().OpenSession(peer.pid) : allowed;
+  const absl::StatusOr<uint64_t> session = allowed.ok() ? store_.OpenSession(peer.pid) : allowed;
   v1::SessionMessage message;
   if (!session.ok()) {
     message.set_refused(std::string(session.status().message()));
@@ -118,8 +116,8 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   spdlog::debug("pid {} of uid {} has connected", peer.pid, peer.uid);
   message.mutable_welcome()->set_session_id(*session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
-  if (!Poll(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
-    store_.holds().EndSession(*session);
+  if (!Watch(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
+    store_.EndSession(*session);
     return;
   }
   sockets_mutex_.Lock();
@@ -128,7 +126,7 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   Send(*session, message);
 }
 
-bool SessionHandlers::Serve(uint64_t session, SessionSocket& socket) {
+bool SessionHandlers::HandleWaiting(uint64_t session, SessionSocket& socket) {
   // More than a socket holds, so that this catches up, but no client can keep us here.
   constexpr int kMaxMessages = 4096;
   v1::SessionMessage message;
@@ -146,13 +144,11 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
   Channels& channels = store_.channels();
   switch (message.kind_case()) {
     case Kind::kRelease:
-      store_.holds().Release({session, message.release()});
-      return channels.Release({session, message.release()});
+      return store_.Release({session, message.release()});
     case Kind::kUnmapped:
-      return store_.allocator().NoteUnmapped(message.unmapped(), session);
+      return store_.NoteUnmapped(message.unmapped(), session);
     case Kind::kMap:
-      return Send(session, ReplyTo(message.map()),
-                  store_.holds().DescriptorOf({session, message.map()}));
+      return Send(session, ReplyTo(message.map()), store_.DescriptorOf({session, message.map()}));
     case Kind::kGet:
     case Kind::kAllocate:
     case Kind::kOpen:
@@ -178,8 +174,8 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
 
 void SessionHandlers::OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request) {
   const auto answer = [this, session,
-                       hold = request.hold_id()](const absl::StatusOr<EndpointFacts>& endpoint) {
-    v1::SessionMessage message = ReplyTo(hold);
+                       number = request.hold_id()](const absl::StatusOr<EndpointFacts>& endpoint) {
+    v1::SessionMessage message = ReplyTo(number);
     v1::SessionMessage::Reply& reply = *message.mutable_reply();
     if (endpoint.ok()) Describe(*endpoint, *reply.mutable_endpoint());
     reply.set_error_code(endpoint.status().raw_code());
@@ -202,11 +198,11 @@ std::shared_ptr<SessionSocket> SessionHandlers::SocketOf(uint64_t session) {
 void SessionHandlers::Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor) {
   const std::shared_ptr<SessionSocket> socket = SocketOf(session);
   if (socket != nullptr && !socket->Send(message, std::move(descriptor))) {
-    Poll(EPOLL_CTL_MOD, socket->fd(), session, true);
+    Watch(EPOLL_CTL_MOD, socket->fd(), session, true);
   }
 }
 
-bool SessionHandlers::Poll(int operation, int fd, uint64_t key, bool writing) const {
+bool SessionHandlers::Watch(int operation, int fd, uint64_t key, bool writing) const {
   epoll_event event = {.events = EPOLLIN | (writing ? uint32_t{EPOLLOUT} : 0),
                        .data = {.u64 = key}};
   return epoll_ctl(epoll_.get(), operation, fd, &event) == 0;

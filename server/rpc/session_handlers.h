@@ -12,35 +12,37 @@
 
 namespace bufsrv::server {
 
-// Thread-safe.
+// Owns the sessions' sockets, and one thread that answers all of them. Nothing here waits for a
+// client, the keeper or the GPU: what a client does not read stays in its outbox. Thread-safe.
 class SessionHandlers {
  public:
   explicit SessionHandlers(Store& store);
-  // Ends every session.
+  // Closes every session's socket.
   ~SessionHandlers();
 
   absl::Status Start();
-  // A Listener::Greet.
+  // Opens a session on a new socket, or tells its peer why not. It is a Listener::Greet.
   void Greet(Fd fd, const absl::Status& allowed);
   // Handles every message that has been sent so far.
   void CatchUp();
 
  private:
   void Run();
-  // False if the session has ended.
-  bool Serve(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Handles the session's messages that have come. False if it has ended.
+  bool HandleWaiting(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor);
   void OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request);
   std::shared_ptr<SessionSocket> SocketOf(uint64_t session);
   // Takes no lock that is held while the store runs, so the store may call it.
   void Send(uint64_t session, const v1::SessionMessage& message, Fd descriptor = Fd());
-  bool Poll(int operation, int fd, uint64_t key, bool writing) const;
+  // epoll_ctl(), for reading and perhaps for writing too.
+  bool Watch(int operation, int fd, uint64_t key, bool writing) const;
 
   Store& store_;
   const uint64_t daemon_id_;
   Fd epoll_;
   Fd stop_;
-  Mutex mutex_;
+  Mutex mutex_;  // held while messages are handled, so that each session's stay in order
   Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
       ABSL_GUARDED_BY(sockets_mutex_);

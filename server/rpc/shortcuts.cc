@@ -3,6 +3,7 @@
 #include "common/wire/messages.h"
 #include "common/wire/session_socket.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/requests.h"
 
 namespace bufsrv::server {
 namespace {
@@ -14,63 +15,49 @@ bool Fits(const Reply& reply) {
   return reply.ByteSizeLong() + kEnvelopeBytes <= kMaxPacketBytes;
 }
 
-void AddTableIfItFits(const BundleTable& table, Reply& reply) {
+// Sends a bundle's table along if the packet has room, which saves the client a call.
+void AddTable(const View& view, Reply& reply) {
+  if (!view.is_bundle) return;
   constexpr size_t kMostArrays = 1000;  // More seldom fit, and trying holds up other sessions.
-  if (table.entries().size() > kMostArrays || CountPages(table) > 1) return;
-  ToWire(table, 0, *reply.mutable_buffer()->mutable_contents());
+  const Block::Table table = view.block->table();
+  if (table->entries().size() > kMostArrays || CountPages(*table) > 1) return;
+  ToWire(*table, 0, *reply.mutable_buffer()->mutable_contents());
   if (!Fits(reply)) reply.mutable_buffer()->clear_contents();
 }
 
-// Keeps the buffer that the reply describes, if the session can have it.
-bool Grant(Store& store, uint64_t session, const View& view, Reply& reply) {
-  if (!Fits(reply) || !store.holds().Grant({session, reply.hold_id()}, view.block).ok()) {
-    reply.clear_buffer();
-    return false;
+absl::Status AnswerShortcut(Store& store, uint64_t session, const v1::SessionMessage& message,
+                            Reply& reply) {
+  const auto reply_to = [&](uint64_t number) {
+    reply.set_hold_id(number);
+    return RequestId{session, number};
+  };
+  if (message.has_get()) {
+    const v1::GetRequest& request = message.get();
+    const RequestId id = reply_to(request.holder().hold_id());
+    ASSIGN_OR_RETURN(const Granted granted, store.Get({request.name(), request.newer_than(), id}));
+    Describe(*granted.entry, *reply.mutable_buffer());
+    if (!Fits(reply)) {
+      store.Release(id);  // Its metadata needs the RPC, which will use the same id.
+      return WouldWait();
+    }
+    AddTable(granted.entry->view, reply);
+    return absl::OkStatus();
   }
-  if (view.is_bundle) AddTableIfItFits(*view.block->table.load(), reply);
-  return true;
-}
-
-void Get(Store& store, uint64_t session, const v1::GetRequest& request, Reply& reply) {
-  reply.set_hold_id(request.holder().hold_id());
-  const EntryPtr entry = store.catalog().Find(request.name()).value_or(nullptr);
-  if (entry == nullptr || entry->version <= request.newer_than()) return;
-  Describe(*entry, *reply.mutable_buffer());
-  Grant(store, session, entry->view, reply);
-}
-
-void Allocate(Store& store, uint64_t session, const v1::AllocateRequest& request, Reply& reply) {
-  reply.set_hold_id(request.holder().hold_id());
-  const absl::StatusOr<Layout> layout = ReadShape(request.dtype(), request.shape());
-  if (!layout.ok() || request.zero() || request.durable()) return;
-  // Naming a GPU starts the driver, which takes a while. None has pooled memory before that.
-  if (request.device() != "cpu" && !store.allocator().has_used_a_gpu()) return;
-  const absl::StatusOr<Device> device = DeviceFromWire(request.device());
-  if (!device.ok()) return;
-  if (auto block = store.allocator().TakePooled(*device, *layout, session)) {
-    const View view = {std::move(block), *layout, false};
-    Describe(view, *reply.mutable_buffer());
-    Grant(store, session, view, reply);
+  if (message.has_open()) {
+    const RequestId id = reply_to(message.open().holder().hold_id());
+    ASSIGN_OR_RETURN(const View view,
+                     HandleOpen(store, id, message.open(), *reply.mutable_buffer()));
+    AddTable(view, reply);
+    return absl::OkStatus();
   }
-}
-
-void Open(Store& store, uint64_t session, const v1::OpenRequest& request, Reply& reply) {
-  reply.set_hold_id(request.holder().hold_id());
-  const absl::StatusOr<View> view = ReadSource(store, request.source());
-  if (!view.ok()) return;
-  Describe(*view, *reply.mutable_buffer());
-  if (Grant(store, session, *view, reply)) store.tickets().Redeem(request.ticket(), *view->block);
-}
-
-void Publish(Store& store, const v1::SessionMessage::Publish& publish, Reply& reply) {
-  reply.set_hold_id(publish.hold_id());
-  const v1::PublishRequest& request = publish.request();
-  absl::StatusOr<View> view = ReadSource(store, request.source());
-  if (!view.ok()) return;
-  if (const EntryPtr entry = store.catalog().PublishAtOnce(
-          request.name(), *std::move(view), FromWire(request.metadata()), request.origin())) {
-    reply.mutable_published()->set_version(entry->version);
+  if (message.has_allocate()) {
+    const RequestId id = reply_to(message.allocate().holder().hold_id());
+    return HandleAllocate(store, id, message.allocate(), Patience::AtOnce(),
+                          *reply.mutable_buffer());
   }
+  reply_to(message.publish().hold_id());
+  return HandlePublish(store, message.publish().request(), Patience::AtOnce(),
+                       *reply.mutable_published());
 }
 
 }  // namespace
@@ -78,10 +65,10 @@ void Publish(Store& store, const v1::SessionMessage::Publish& publish, Reply& re
 v1::SessionMessage TakeShortcut(Store& store, uint64_t session, const v1::SessionMessage& message) {
   v1::SessionMessage answer;
   Reply& reply = *answer.mutable_reply();
-  if (message.has_get()) Get(store, session, message.get(), reply);
-  if (message.has_allocate()) Allocate(store, session, message.allocate(), reply);
-  if (message.has_open()) Open(store, session, message.open(), reply);
-  if (message.has_publish()) Publish(store, message.publish(), reply);
+  if (!AnswerShortcut(store, session, message, reply).ok()) {
+    reply.clear_buffer();
+    reply.clear_published();
+  }
   return answer;
 }
 

@@ -9,7 +9,7 @@
 
 namespace bufsrv::server {
 
-// `message` is a short cut. Returns the reply.
+// Answers a `get`, `allocate`, `open` or `publish` of the session.
 v1::SessionMessage TakeShortcut(Store& store, uint64_t session, const v1::SessionMessage& message);
 
 }  // namespace bufsrv::server

@@ -9,15 +9,18 @@
 
 namespace bufsrv::server {
 
-// Calls `send` at least once, with at most 1 MiB, for as long as it returns true.
+// Passes the view's bytes to `send` in pieces of at most 1 MiB. An empty array gives one empty
+// piece. Cancelled if `send` returns false.
 absl::Status ReadBytes(Store& store, const View& view, absl::FunctionRef<bool(std::string)> send);
 
-// Fills a new buffer from its start.
+// Fills a new buffer from its start. The view must outlive it.
 class ByteWriter {
  public:
   ByteWriter(Store& store, const View& view) : store_(store), block_(*view.block) {}
 
+  // InvalidArgument if the bytes do not fit.
   absl::Status Append(std::string& bytes);
+  // InvalidArgument unless every byte has come.
   absl::Status CheckFull() const;
 
  private:

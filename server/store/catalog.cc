@@ -18,17 +18,31 @@ absl::Status IsBuffer(const std::string& name) {
   return Invalid(Quote(name), " is a buffer and not a channel; use get, or delete it first");
 }
 
+bool IsDurable(const Entry* entry) { return entry != nullptr && entry->view.block->traits.durable; }
+
 }  // namespace
 
-bool Catalog::IsDurable(const std::string& name) {
-  MutexLock lock(&mutex_);
-  const auto found = entries_.find(name);
-  return found != entries_.end() && found->second->view.block->traits.durable;
+absl::Status Catalog::AwaitTurn(const std::string& name, const Patience& patience) {
+  while (recording_.contains(name)) {
+    if (patience.at_once) return WouldWait();
+    recorded_.Wait(&mutex_);
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Catalog::Record(const std::string& name, const Entry* entry) {
-  if (entry != nullptr && entry->view.block->traits.durable) return journal_(name, entry);
-  return IsDurable(name) ? journal_(name, nullptr) : absl::OkStatus();
+absl::Status Catalog::Record(const std::string& name, const Entry* entry,
+                             const Patience& patience) {
+  const auto old = entries_.find(name);
+  const bool was_durable = old != entries_.end() && IsDurable(old->second.get());
+  if (!was_durable && !IsDurable(entry)) return absl::OkStatus();
+  if (patience.at_once) return WouldWait();
+  recording_.insert(name);
+  mutex_.Unlock();
+  absl::Status status = journal_(name, IsDurable(entry) ? entry : nullptr);
+  mutex_.Lock();
+  recording_.erase(name);
+  recorded_.SignalAll();
+  return status;
 }
 
 void Catalog::Restore(Entry entry) {
@@ -38,48 +52,34 @@ void Catalog::Restore(Entry entry) {
 }
 
 absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata,
-                                          std::string origin) {
-  MutexLock changing(&changes_mutex_);
-  return Replace(name, std::move(view), std::move(metadata), std::move(origin));
-}
-
-EntryPtr Catalog::PublishAtOnce(const std::string& name, View view, Metadata metadata,
-                                std::string origin) {
-  if (view.block->traits.durable || !changes_mutex_.TryLock()) return nullptr;
-  EntryPtr entry;
-  if (!IsDurable(name)) {
-    entry =
-        Replace(name, std::move(view), std::move(metadata), std::move(origin)).value_or(nullptr);
-  }
-  changes_mutex_.Unlock();
-  return entry;
-}
-
-absl::StatusOr<EntryPtr> Catalog::Replace(const std::string& name, View view, Metadata metadata,
-                                          std::string origin) {
+                                          std::string origin, const Patience& patience) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckMetadata(metadata));
   if (origin.size() > 1 << 20) {
     return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
   }
-  {
-    MutexLock lock(&mutex_);
-    if (channels_.contains(name)) return IsChannel(name);
-    RETURN_IF_ERROR(CheckRoomFor(name));
-  }
-  auto entry = std::make_shared<const Entry>(
-      Entry{std::move(view), name, counter_.Next(), std::move(metadata), std::move(origin)});
-  RETURN_IF_ERROR(Record(name, entry.get()));
-  EntryPtr old;  // A large bundle takes a while to destroy, so that comes after the lock.
+  // A large bundle takes a while to destroy, so both of these outlive the lock.
+  const auto entry = std::make_shared<Entry>(
+      Entry{std::move(view), name, /*version=*/0, std::move(metadata), std::move(origin)});
+  EntryPtr old;
   MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(AwaitTurn(name, patience));
+  if (channels_.contains(name)) return IsChannel(name);
+  RETURN_IF_ERROR(CheckRoomFor(name));
+  entry->version = counter_.Next();
+  RETURN_IF_ERROR(Record(name, entry.get(), patience));
   old = std::exchange(entries_[name], entry);
-  for (auto watcher = watchers_.lower_bound({name, 0});
-       watcher != watchers_.end() && watcher->first.first == name;) {
+  WakeWatchers(entry);
+  return entry;
+}
+
+void Catalog::WakeWatchers(const EntryPtr& entry) {
+  for (auto watcher = watchers_.lower_bound({entry->name, 0});
+       watcher != watchers_.end() && watcher->first.first == entry->name;) {
     const bool satisfied = entry->version > watcher->second.newer_than;
     if (satisfied) watcher->second.ready(entry);
     watcher = satisfied ? watchers_.erase(watcher) : std::next(watcher);
   }
-  return entry;
 }
 
 absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
@@ -92,10 +92,13 @@ absl::StatusOr<EntryPtr> Catalog::Find(const std::string& name) {
 
 absl::Status Catalog::Delete(const std::string& name) {
   RETURN_IF_ERROR(CheckName(name));
-  MutexLock changing(&changes_mutex_);
-  RETURN_IF_ERROR(Record(name, nullptr));
+  EntryPtr old;  // outlives the lock, as in Publish()
   MutexLock lock(&mutex_);
-  return entries_.erase(name) > 0 ? absl::OkStatus() : NoSuchName(name);
+  RETURN_IF_ERROR(AwaitTurn(name, {}));
+  if (!entries_.contains(name)) return NoSuchName(name);
+  RETURN_IF_ERROR(Record(name, nullptr, {}));
+  old = std::move(entries_.extract(name).mapped());
+  return absl::OkStatus();
 }
 
 std::vector<EntryPtr> Catalog::List(const std::string& prefix, const std::string& after,
@@ -137,23 +140,26 @@ int64_t Catalog::size() {
   return std::ssize(entries_) + std::ssize(channels_);
 }
 
+bool Catalog::HasBuffer(const std::string& name) const {
+  return entries_.contains(name) || recording_.contains(name);
+}
+
 absl::Status Catalog::CheckRoomFor(const std::string& name) const {
-  if (std::ssize(entries_) + std::ssize(channels_) < max_names_ || entries_.contains(name)) {
-    return absl::OkStatus();
-  }
+  int64_t names = std::ssize(entries_) + std::ssize(channels_);
+  for (const std::string& coming : recording_) names += entries_.contains(coming) ? 0 : 1;
+  if (names < max_names_ || entries_.contains(name)) return absl::OkStatus();
   return Invalid("there is no room for the name ", Quote(name), ": the limit is ", max_names_,
                  " names (see --max-names); delete some");
 }
 
 absl::Status Catalog::CheckNoBuffer(const std::string& name) {
   MutexLock lock(&mutex_);
-  return entries_.contains(name) ? IsBuffer(name) : absl::OkStatus();
+  return HasBuffer(name) ? IsBuffer(name) : absl::OkStatus();
 }
 
 absl::Status Catalog::ReserveForChannel(const std::string& name) {
-  MutexLock changing(&changes_mutex_);
   MutexLock lock(&mutex_);
-  if (entries_.contains(name)) return IsBuffer(name);
+  if (HasBuffer(name)) return IsBuffer(name);
   RETURN_IF_ERROR(CheckRoomFor(name));
   channels_.insert(name);
   return absl::OkStatus();

@@ -12,7 +12,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "common/util/mutex.h"
 #include "common/util/text.h"
-#include "server/memory/allocator.h"
+#include "server/memory/block.h"
+#include "server/memory/counter.h"
+#include "server/memory/patience.h"
 
 namespace bufsrv::server {
 
@@ -20,10 +22,10 @@ namespace bufsrv::server {
 struct View {
   std::shared_ptr<Block> block;
   Layout layout;
-  bool is_bundle = false;  // It is all of a block that has table.
+  bool is_bundle = false;  // It is all of a block that has a table.
 };
 
-// One version of a name.
+// One version of a name. It never changes.
 struct Entry {
   View view;
   std::string name;
@@ -33,37 +35,43 @@ struct Entry {
 };
 using EntryPtr = std::shared_ptr<const Entry>;
 
-// Thread-safe.
+// Thread-safe. A change to a durable name waits for the journal, without the lock. Meanwhile
+// readers see the name as it was, and only other changes to that same name wait.
 class Catalog {
  public:
-  // Hears of each change to a durable name before anyone else can: its new entry, or null if it no
-  // longer has a durable one. A failure prevents the change.
+  // Records a change to a durable name before anyone can see it. `entry` is the new one, or null if
+  // the name no longer has a durable one. A failure prevents the change. Calls for different names
+  // may overlap.
   using Journal = std::function<absl::Status(const std::string& name, const Entry* entry)>;
 
   Catalog(Counter& counter, Journal journal, int64_t max_names)
       : counter_(counter), journal_(std::move(journal)), max_names_(max_names) {}
 
+  // Makes the view the name's newest version. InvalidArgument for a bad name or metadata, for a
+  // channel's name, and at the limit on names.
   absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata,
-                                   std::string origin = {});
-  // Null if Publish() would fail, or might wait for the journal.
-  EntryPtr PublishAtOnce(const std::string& name, View view, Metadata metadata, std::string origin);
+                                   std::string origin = {}, const Patience& patience = {});
   // Puts back an entry from before a restart.
   void Restore(Entry entry);
+  // Both give NotFound if no buffer has the name. For a channel's, Find() gives InvalidArgument.
   absl::StatusOr<EntryPtr> Find(const std::string& name);
   absl::Status Delete(const std::string& name);
   // Up to `limit` entries with the prefix, whose names come after `after`.
   std::vector<EntryPtr> List(const std::string& prefix, const std::string& after, size_t limit);
   // The entries with the most bytes, on one device or on any, the largest first.
   std::vector<EntryPtr> Largest(size_t count, std::optional<Device> device);
-  int64_t size();  // with the channels
+  // How many names there are, with those of channels.
+  int64_t size();
 
-  // Buffers and channels share one set of names.
+  // Buffers and channels share one set of names. The first two refuse a name that a buffer has, or
+  // is about to have. None of the three waits.
   absl::Status CheckNoBuffer(const std::string& name);
   absl::Status ReserveForChannel(const std::string& name);
   void Unreserve(const std::string& name);
 
   // Calls `ready` once, now or later, with the name's first version above `newer_than`. It runs
-  // under the catalog's lock, so that after Unwatch() it is neither running nor to come.
+  // under the catalog's lock, so it must not block; after Unwatch() it is neither running nor to
+  // come.
   using WatchId = std::pair<std::string, uint64_t>;
   WatchId Watch(const std::string& name, uint64_t newer_than, std::function<void(EntryPtr)> ready);
   void Unwatch(const WatchId& id);
@@ -74,23 +82,25 @@ class Catalog {
     std::function<void(EntryPtr)> ready;
   };
 
+  bool HasBuffer(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<EntryPtr> Replace(const std::string& name, View view, Metadata metadata,
-                                   std::string origin)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changes_mutex_);
-  bool IsDurable(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
-  // Tells the journal, if it has to know.
-  absl::Status Record(const std::string& name, const Entry* entry)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changes_mutex_) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Waits until no change to the name is with the journal.
+  absl::Status AwaitTurn(const std::string& name, const Patience& patience)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Tells the journal of a change, if the name is or becomes durable. It lets go of the lock
+  // meanwhile. The caller has awaited its turn, and makes the change before it unlocks.
+  absl::Status Record(const std::string& name, const Entry* entry, const Patience& patience)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeWatchers(const EntryPtr& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Counter& counter_;
   const Journal journal_;
   const int64_t max_names_;
-  // Held through each change, so that the journal has them in order and readers never wait for it.
-  Mutex changes_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   Mutex mutex_;
+  CondVar recorded_;
   absl::btree_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> channels_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<std::string> recording_ ABSL_GUARDED_BY(mutex_);  // with the journal now
   std::map<WatchId, Watcher> watchers_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <climits>
 
 #include "common/util/status.h"
 
@@ -11,6 +12,17 @@ namespace {
 
 absl::Status Ended(uint64_t session) {
   return Unavailable("session ", session, " has ended, or was never opened");
+}
+
+// Adds `change`, 1 or -1, to a count that is left out while it is 0. Returns whether it has come or
+// gone.
+template <typename Counts>
+bool Tally(Counts& counts, const typename Counts::key_type& key, int change) {
+  const auto [place, is_new] = counts.try_emplace(key, 0);
+  place->second += change;
+  if (place->second != 0) return is_new;
+  counts.erase(place);
+  return true;
 }
 
 }  // namespace
@@ -34,9 +46,10 @@ absl::StatusOr<uint64_t> Holds::OpenSession(int pid) {
 
 size_t Holds::EndSession(uint64_t session) {
   mutex_.Lock();
-  const auto ended = sessions_.extract(session);
+  auto ended = sessions_.extract(session);
   if (!ended.empty()) {
     for (const auto& [id, name] : ended.mapped().claims) claimed_.erase(name);
+    for (const auto& [id, block] : ended.mapped().holds) Count(ended.mapped(), *block, -1);
   }
   mutex_.Unlock();
   if (ended.empty()) return 0;
@@ -56,7 +69,7 @@ absl::StatusOr<Holds::Session*> Holds::FindUnused(const RequestId& request) {
   Session& session = found->second;
   if (session.abandoned.erase(request.number) > 0 || session.holds.contains(request.number) ||
       session.claims.contains(request.number)) {
-    return Invalid("hold id ", request.number, " has been used before");
+    return Invalid("hold_id ", request.number, " has been used before");
   }
   return &session;
 }
@@ -72,6 +85,7 @@ absl::Status Holds::Grant(const RequestId& request, const std::shared_ptr<Block>
   ASSIGN_OR_RETURN(Session* const session, FindUnused(request));
   allocator_.NoteMapped(*block, request.session);
   session->holds.emplace(request.number, block);
+  Count(*session, *block, 1);
   return absl::OkStatus();
 }
 
@@ -83,10 +97,28 @@ absl::StatusOr<bool> Holds::Claim(const RequestId& request, const std::string& n
   return true;
 }
 
+void Holds::Count(Session& session, const Block& block, int change) {
+  const int device = block.device.index();
+  if (Tally(session.holds_on, device, change)) sessions_on_[device] += change;
+  // A buffer counts once for a process, however many holds that has on it.
+  if (!Tally(holders_, {block.id, session.pid}, change)) return;
+  const auto place =
+      holdings_.try_emplace({session.pid, device}, Holding{session.pid, block.device}).first;
+  place->second.buffers += change;
+  place->second.bytes += change * block.extent.size;
+  if (place->second.buffers == 0) holdings_.erase(place);
+}
+
 void Holds::Release(const RequestId& request) {
+  std::shared_ptr<Block>
+      block;  // A large bundle takes a while to destroy, so it outlives the lock.
   MutexLock lock(&mutex_);
   const auto found = sessions_.find(request.session);
-  if (found == sessions_.end() || found->second.holds.erase(request.number) > 0) return;
+  if (found == sessions_.end()) return;
+  if (const auto hold = found->second.holds.extract(request.number)) {
+    block = std::move(hold.mapped());
+    return Count(found->second, *block, -1);
+  }
   if (const auto claim = found->second.claims.extract(request.number)) {
     claimed_.erase(claim.mapped());
     return;
@@ -107,31 +139,28 @@ Fd Holds::DescriptorOf(const RequestId& request) {
   return Fd(fcntl(hold->second->extent.allocation->region->descriptor(), F_DUPFD_CLOEXEC, 0));
 }
 
-void Holds::ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit) {
+std::vector<int> Holds::PidsHolding(const Block& block) {
+  std::vector<int> pids;
   MutexLock lock(&mutex_);
-  for (const auto& [id, session] : sessions_) {
-    for (const auto& [hold, block] : session.holds) visit(id, session.pid, *block);
+  for (auto next = holders_.lower_bound({block.id, INT_MIN});
+       next != holders_.end() && next->first.first == block.id; ++next) {
+    pids.push_back(next->first.second);
   }
-}
-
-absl::flat_hash_map<uint64_t, absl::btree_set<int>> Holds::PidsByBlock() {
-  absl::flat_hash_map<uint64_t, absl::btree_set<int>> pids;
-  ForEach([&](uint64_t /*session*/, int pid, const Block& block) { pids[block.id].insert(pid); });
   return pids;
 }
 
+int64_t Holds::SessionsOn(Device device) {
+  MutexLock lock(&mutex_);
+  return sessions_on_[device.index()];
+}
+
 std::vector<Holding> Holds::ByProcess() {
-  absl::flat_hash_set<std::pair<int, uint64_t>> counted;
-  absl::flat_hash_map<std::pair<int, int>, size_t> places;
   std::vector<Holding> holdings;
-  ForEach([&](uint64_t /*session*/, int pid, const Block& block) {
-    if (!counted.emplace(pid, block.id).second) return;
-    const auto [place, is_new] =
-        places.emplace(std::pair(pid, block.device.index()), holdings.size());
-    if (is_new) holdings.push_back({pid, block.device});
-    ++holdings[place->second].buffers;
-    holdings[place->second].bytes += block.extent.size;
-  });
+  {
+    MutexLock lock(&mutex_);
+    holdings.reserve(holdings_.size());
+    for (const auto& [key, holding] : holdings_) holdings.push_back(holding);
+  }
   std::sort(holdings.begin(), holdings.end(), [](const Holding& a, const Holding& b) {
     return std::pair(b.bytes, a.pid) < std::pair(a.bytes, b.pid);
   });

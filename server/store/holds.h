@@ -1,23 +1,20 @@
-// The clients, and the buffers that each holds.
+// The sessions, and the holds and claims that each has.
 #ifndef BUFSRV_SERVER_STORE_HOLDS_H_
 #define BUFSRV_SERVER_STORE_HOLDS_H_
 
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
-#include "absl/functional/function_ref.h"
 #include "common/util/fd.h"
 #include "common/util/mutex.h"
 #include "server/memory/allocator.h"
+#include "server/store/request_id.h"
 
 namespace bufsrv::server {
-
-struct RequestId {
-  uint64_t session;
-  uint64_t number;
-};
 
 // What one process holds on one device.
 struct Holding {
@@ -27,12 +24,13 @@ struct Holding {
   int64_t bytes = 0;
 };
 
-// Thread-safe.
+// Thread-safe. It keeps its totals as holds come and go, so that no query walks every hold.
 class Holds {
  public:
   Holds(Allocator& allocator, Counter& counter, int64_t max_sessions)
       : allocator_(allocator), counter_(counter), max_sessions_(max_sessions) {}
 
+  // Returns the new session's id. InvalidArgument at the limit on sessions.
   absl::StatusOr<uint64_t> OpenSession(int pid);
   // Releases what the session still holds, and marks that memory for retirement. Returns how many
   // holds there were.
@@ -40,21 +38,24 @@ class Holds {
   // Unavailable if the session has ended.
   absl::Status CheckSession(uint64_t session);
 
-  // The session's pid, unless it has ended or has used or released this hold id.
+  // These three fail if the session has ended, or has used or released the request's id.
   absl::StatusOr<int> PidOfUnused(const RequestId& request);
-
+  // Gives the request a hold on the block.
   absl::Status Grant(const RequestId& request, const std::shared_ptr<Block>& block);
-  // Makes the hold id stand for a claim on the name. False while another does.
+  // Gives the request a claim on the name. False while another request has one.
   absl::StatusOr<bool> Claim(const RequestId& request, const std::string& name);
-  // May come before the grant, from a client that gave up on its request. That grant then fails.
+
+  // Ends the request's hold or claim. If the client gave up on its request, this may come before
+  // the grant, which then fails.
   void Release(const RequestId& request);
 
   // A copy of the descriptor of the held buffer's allocation. Invalid if there is none.
   Fd DescriptorOf(const RequestId& request);
 
-  void ForEach(absl::FunctionRef<void(uint64_t session, int pid, const Block&)> visit);
-  // For each block that is held, its holders' pids in order.
-  absl::flat_hash_map<uint64_t, absl::btree_set<int>> PidsByBlock();
+  // The processes that hold the block, in order.
+  std::vector<int> PidsHolding(const Block& block);
+  // How many sessions hold a buffer on the device.
+  int64_t SessionsOn(Device device);
   // The largest first.
   std::vector<Holding> ByProcess();
   int64_t session_count();
@@ -62,14 +63,19 @@ class Holds {
   uint64_t newest_session();
 
  private:
+  // Holds and claims go by their requests' numbers.
   struct Session {
     int pid = 0;
     absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> holds;
     absl::flat_hash_map<uint64_t, std::string> claims;
-    absl::btree_set<uint64_t> abandoned;
+    absl::btree_set<uint64_t> abandoned;         // released before they were granted
+    absl::flat_hash_map<int, int64_t> holds_on;  // how many, by device index
   };
 
   absl::StatusOr<Session*> FindUnused(const RequestId& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Updates the totals for a hold that has come (`change` is 1) or gone (-1).
+  void Count(Session& session, const Block& block, int change)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Allocator& allocator_;
@@ -79,6 +85,11 @@ class Holds {
   absl::flat_hash_map<uint64_t, Session> sessions_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> claimed_ ABSL_GUARDED_BY(mutex_);
   uint64_t newest_session_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // The totals: holds by block and pid, holdings by pid and device index, and sessions by device.
+  absl::btree_map<std::pair<uint64_t, int>, int64_t> holders_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::pair<int, int>, Holding> holdings_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<int, int64_t> sessions_on_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace bufsrv::server

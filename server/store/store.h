@@ -1,4 +1,5 @@
-// Everything that the daemon knows, and the rules that span its parts. No sockets here.
+// The daemon's rules, as one verb for each thing that a client can ask. Both transports call these,
+// and only translate. There is no socket here, so tests drive it directly.
 #ifndef BUFSRV_SERVER_STORE_STORE_H_
 #define BUFSRV_SERVER_STORE_STORE_H_
 
@@ -7,6 +8,7 @@
 #include <set>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "absl/time/clock.h"
 #include "absl/types/span.h"
@@ -26,14 +28,66 @@ struct Source {
   std::optional<Layout> layout = {};
 };
 
-// What a conversion makes. A dtype or a device that is not given comes from the sources.
-struct Target {
-  std::optional<DType> dtype = {};
-  std::optional<Device> device = {};
-  Traits traits = {};
+struct NewBuffer {
+  Device device;
+  Layout layout;  // in C order
+  bool zero = false;
+  bool durable = false;
 };
 
-// Thread-safe.
+// What a get asks for: a version of `name` above `newer_than`.
+struct Wanted {
+  std::string name;
+  uint64_t newer_than = 0;
+  // Who is to hold it: a session's request; or for a caller with no session, its pid. That caller
+  // is given a session of its own, which the transport must end.
+  std::variant<RequestId, int> holder;
+};
+struct Granted {
+  EntryPtr entry;
+  uint64_t session;  // that holds it
+};
+
+// What a conversion makes, and who keeps it: a request's hold, a name, or both.
+struct Target {
+  std::optional<RequestId> request = {};
+  std::optional<std::string> name = {};
+  std::optional<DType> dtype = {};    // by default the sources'
+  std::optional<Device> device = {};  // by default the first source's GPU, else `fallback`
+  absl::StatusOr<Device> fallback = Device::Cpu();  // a failure counts only if it is needed
+  bool durable = false;
+};
+
+// The answer to a claim. With neither, another request has the claim.
+struct ClaimAnswer {
+  EntryPtr loaded;  // the name, if it has what the caller would load
+  bool granted = false;
+};
+
+struct Listing {
+  EntryPtr entry;
+  std::vector<int> holders;  // pids
+};
+
+// The fields are those of StatsResponse.
+struct Stats {
+  struct OnDevice {
+    Device device;
+    Usage usage;
+    int64_t clients;
+  };
+
+  std::vector<OnDevice> devices;
+  int64_t clients;
+  int64_t names;
+  int64_t references;
+  absl::Duration uptime;
+  std::vector<EntryPtr> largest_names;
+  std::vector<Holding> largest_processes;
+};
+
+// Thread-safe. Failures have the codes that bufsrv.proto lists. A verb that takes a RequestId gives
+// that request a hold, unless it fails. docs/architecture.md has the threads and the lock order.
 class Store {
  public:
   struct Options {
@@ -51,38 +105,116 @@ class Store {
 
   explicit Store(Options options);
 
+  // Sessions. None of these waits.
+
+  absl::StatusOr<uint64_t> OpenSession(int pid) { return holds_.OpenSession(pid); }
+  // Ends whatever the request made: a hold, a claim or an endpoint.
+  void Release(const RequestId& request);
+  // Treats the client as dead: what it still holds is retired, and its open endpoints are lost.
+  // Returns how many holds it had.
+  size_t EndSession(uint64_t session);
+  // What maps the buffer that the request holds. Invalid for IPC memory, or if there is no hold.
+  Fd DescriptorOf(const RequestId& request) { return holds_.DescriptorOf(request); }
+  // Sets how to ask a session to unmap an allocation. NoteUnmapped() is the answer.
+  void SetNotify(Allocator::Notify notify) { allocator_.SetNotify(std::move(notify)); }
+  void NoteUnmapped(uint64_t allocation, uint64_t session) {
+    allocator_.NoteUnmapped(allocation, session);
+  }
+
+  // Buffers.
+
+  // Makes a buffer. A lack of memory names those who have the most.
+  absl::StatusOr<View> Allocate(const RequestId& request, const NewBuffer& buffer,
+                                const Patience& patience);
+  // The same for a buffer that only the result keeps. `layout` is in C order.
+  absl::StatusOr<View> MakeBuffer(Device device, const Layout& layout, const Patience& patience,
+                                  Traits traits = {});
+  // Gives a buffer of exactly the table's bytes that table, once.
+  absl::Status MakeBundle(uint64_t id, BundleTable table);
+  // Finds an array, and checks a view against its buffer. It takes no hold.
+  absl::StatusOr<View> Resolve(const Source& source);
+  // Returns a ticket for the buffer.
+  absl::StatusOr<uint64_t> Share(uint64_t id);
+  // Holds an array, and uses the ticket up if it is still there.
+  absl::StatusOr<View> Open(const RequestId& request, const Source& source, uint64_t ticket);
+
+  // Names.
+
+  // Makes the array the name's newest version. If the name is or was durable, this waits for the
+  // keeper.
+  absl::StatusOr<EntryPtr> Publish(const Source& source, const std::string& name, Metadata metadata,
+                                   std::string origin = {}, const Patience& patience = {});
+  // Holds the name's newest version, without waiting. NotFound if there is no such name, and
+  // DeadlineExceeded if that version is not new enough.
+  absl::StatusOr<Granted> Get(const Wanted& wanted);
+  // For a get that waits: Watch() is Catalog::Watch(), and Grant() holds the entry that it gave.
+  Catalog::WatchId Watch(const Wanted& wanted, std::function<void(EntryPtr)> ready) {
+    return catalog_.Watch(wanted.name, wanted.newer_than, std::move(ready));
+  }
+  void Unwatch(const Catalog::WatchId& id) { catalog_.Unwatch(id); }
+  absl::StatusOr<Granted> Grant(const Wanted& wanted, EntryPtr entry);
+  // Lets callers that would load the same name take turns. The claim lasts until Release().
+  absl::StatusOr<ClaimAnswer> Claim(const RequestId& request, const std::string& name,
+                                    const std::string& origin, bool durable);
+  // Removes a name, or a channel.
+  absl::Status Delete(const std::string& name);
+
+  // Conversions, in conversions.cc. Each returns when the work is done, and takes no bundle.
+
+  // The entry has a name and a version only if the target names it.
+  absl::StatusOr<EntryPtr> Convert(const Source& source, const Target& target,
+                                   const Conversion& how);
+  absl::StatusOr<EntryPtr> Stack(absl::Span<const Source> sources, const Target& target,
+                                 const Conversion& how);
+  absl::Status Copy(const Source& src, const Source& dst, const Conversion& how);
+  // Copies between any memory. A buffer's must have been through EnsureMapped().
+  absl::Status CopyBytes(const kernels::Operand& src, const kernels::Operand& dst);
+  // Maps a durable buffer from before a restart, if no kernel has needed it yet.
+  absl::Status EnsureMapped(const View& view);
+
+  // Channels. Their releases and deletes, and the end of a session, go through the verbs above.
+  Channels& channels() { return channels_; }
+
+  // Reports, in reports.cc.
+
+  absl::StatusOr<Listing> Stat(const std::string& name);
+  // As Catalog::List().
+  std::vector<Listing> List(const std::string& prefix, const std::string& after, size_t limit);
+  // With up to `largest` names, and as many processes.
+  Stats GetStats(size_t largest);
+  // Whether there is neither a session nor a buffer.
+  bool IsIdle() { return holds_.session_count() == 0 && allocator_.empty(); }
+  // Changes whenever a session opens.
+  uint64_t newest_session() { return holds_.newest_session(); }
+  // If so, the driver has started, and naming a GPU takes no time.
+  bool has_used_a_gpu() { return allocator_.has_used_a_gpu(); }
+
+  // After a restart: these take back a durable buffer, and a name for it.
+  std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
+                               std::unique_ptr<Allocation> allocation) {
+    return allocator_.Adopt(id, device, layout, std::move(allocation));
+  }
+  void Restore(Entry entry) { catalog_.Restore(std::move(entry)); }
+
+ protected:
+  // For tests that look inside.
   Allocator& allocator() { return allocator_; }
   Catalog& catalog() { return catalog_; }
-  Channels& channels() { return channels_; }
   Holds& holds() { return holds_; }
   Tickets& tickets() { return tickets_; }
 
-  std::vector<Device> devices() const;
-  absl::Time started() const { return started_; }
-
-  // The only way from a request to a View.
-  absl::StatusOr<View> Resolve(const Source& source);
-  // A View goes through this on its way to a kernel.
-  absl::Status EnsureMapped(const View& view);
-
-  // `layout` is contiguous. A lack of memory names those who hold the most.
-  absl::StatusOr<View> Allocate(Device device, const Layout& layout, const Patience& patience,
-                                Traits traits = {});
-  absl::Status Zero(const View& view);
-  absl::Status MakeBundle(uint64_t id, BundleTable table);
-
-  absl::StatusOr<View> Convert(const View& source, const Target& target, const Conversion& how);
-  absl::StatusOr<View> Stack(absl::Span<const View> sources, const Target& target,
-                             const Conversion& how);
-  absl::Status Copy(const kernels::Operand& src, const kernels::Operand& dst,
-                    const Conversion& how);
-
  private:
-  absl::StatusOr<View> AllocateResult(const View& source, absl::Span<const int64_t> shape,
-                                      const Target& target, const Conversion& how);
+  absl::Status CheckTarget(const Target& target);
+  absl::StatusOr<View> ResolveOperand(const Source& source);
+  absl::StatusOr<View> MakeResult(const View& source, absl::Span<const int64_t> shape,
+                                  const Target& target, const Conversion& how);
+  // Gives the result to the target's request and name.
+  absl::StatusOr<EntryPtr> Deliver(View result, const Target& target);
+
+  std::vector<Device> ServedDevices() const;
   std::string DescribeHolders(Device device);
-  // Passes `status` on, after looking whether it has ruined a context.
-  absl::Status Watch(absl::Status status) const;
+  // Returns `status`. If that is the failure of a CUDA context, calls on_gpu_failure first.
+  absl::Status CheckContexts(absl::Status status) const;
 
   const Options options_;
   const absl::Time started_ = absl::Now();

@@ -16,9 +16,12 @@ class Tickets {
   Tickets(absl::Duration ttl, int64_t most, Counter& counter);
   ~Tickets();
 
+  // How many tickets are neither used up nor expired.
   int64_t size();
+  // Returns a ticket, which keeps the block until Redeem() or the end of its time. InvalidArgument
+  // at the limit on tickets.
   absl::StatusOr<uint64_t> Issue(std::shared_ptr<Block> block);
-  // Does nothing if the ticket is used up, has expired, or is another block's.
+  // Uses the ticket up. Does nothing if the ticket is used up, has expired, or is another block's.
   void Redeem(uint64_t ticket, const Block& block);
 
  private:
@@ -27,6 +30,7 @@ class Tickets {
     absl::Time expiry;
   };
 
+  // The thread, which drops tickets as they expire.
   void Expire();
 
   const absl::Duration ttl_;

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "server/store/store.h"
+#include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
@@ -46,7 +46,7 @@ class ChannelsTest : public testing::Test {
     return Must(MapHostMemory(descriptor, bytes = facts.st_size));
   }
 
-  server::Store store_{{}};
+  OpenStore store_{{}};
   server::Channels& channels_ = store_.channels();
 };
 

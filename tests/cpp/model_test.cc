@@ -5,15 +5,14 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "server/store/store.h"
 #include "tests/cpp/flaky_memory.h"
+#include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
 namespace {
 
 using server::RequestId;
-using server::Store;
 
 constexpr int64_t kLimit = 24 << 20;
 constexpr int64_t kClientLimit = 8 << 20;
@@ -112,14 +111,14 @@ class World {
     return absl::ResourceExhaustedError("injected");
   }
 
-  Store::Options Options() {
+  OpenStore::Options Options() {
     const auto journal = [this](const std::string& name, const server::Entry* entry) {
       absl::Status status = Fault();
       if (status.ok()) journal_.erase(name);
       if (status.ok() && entry != nullptr) journal_[name] = {entry->view.block->id, entry->version};
       return status;
     };
-    const auto open = [this](Device) {
+    const auto open = [this](Device, MemoryKind) {
       return std::make_unique<FlakyMemory>([this] { return Fault(); });
     };
     return {.memory = {.limit = server::Quota(kLimit),
@@ -143,8 +142,8 @@ class World {
     int64_t made = size;
     for (const auto& [id, block] : blocks_) made += block.maker == session ? block.size : 0;
     const auto view =
-        store_.Allocate(Device::Cpu(), Must(Layout::Contiguous(DType::kUint8, {size})), {},
-                        {.durable = durable, .maker = session});
+        store_.MakeBuffer(Device::Cpu(), Must(Layout::Contiguous(DType::kUint8, {size})), {},
+                          {.durable = durable, .maker = session});
     if (!view.ok() || made > kClientLimit) {
       EXPECT_THAT(view, Fails(absl::StatusCode::kResourceExhausted, "no room"));
       EXPECT_EQ(absl::StrContains(view.status().message(), "--client-limit"), made > kClientLimit);
@@ -225,7 +224,7 @@ class World {
   std::map<std::string, Named> journal_;
   std::set<uint64_t> used_allocations_;
   std::set<uint64_t> closed_;  // allocations that may take no new tenant
-  Store store_{Options()};
+  OpenStore store_{Options()};
 };
 
 TEST(ModelTest, TheStoreAgreesWithItAtEachStep) {

@@ -1,6 +1,4 @@
 // The daemon's rules, without a socket.
-#include "server/store/store.h"
-
 #include <sys/mman.h>
 
 #include <cstring>
@@ -9,36 +7,36 @@
 
 #include "absl/time/clock.h"
 #include "tests/cpp/flaky_memory.h"
+#include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
 namespace {
 
 using absl::StatusCode;
-using server::Store;
 using server::Usage;
 using server::View;
 
 constexpr int64_t kMib = 1 << 20;
 constexpr Device kCpu = Device::Cpu();
 
-absl::StatusOr<View> Allocate(Store& store, int64_t bytes, absl::Duration timeout = {}) {
-  return store.Allocate(kCpu, Must(Layout::Contiguous(DType::kUint8, {bytes})), {timeout});
+absl::StatusOr<View> Allocate(OpenStore& store, int64_t bytes, absl::Duration timeout = {}) {
+  return store.MakeBuffer(kCpu, Must(Layout::Contiguous(DType::kUint8, {bytes})), {timeout});
 }
 
-Usage UsageOf(Store& store) { return store.allocator().UsageOf(kCpu); }
+Usage UsageOf(OpenStore& store) { return store.allocator().UsageOf(kCpu); }
 
 TEST(AllocatorTest, RandomUseNeverOverlapsAndEndsWhereItBegan) {
   for (int seed = 0; seed < Rounds(10); ++seed) {
     std::mt19937 random(seed);
-    const auto open = [&](Device) {
+    const auto open = [&](Device, MemoryKind) {
       return std::make_unique<FlakyMemory>([&] {
         return random() % 8 == 0 ? absl::ResourceExhaustedError("injected") : absl::OkStatus();
       });
     };
-    Store store({.memory = {.limit = server::Quota(64 * kMib),
-                            .pool_ttl = absl::Milliseconds(1),
-                            .open_source = open}});
+    OpenStore store({.memory = {.limit = server::Quota(64 * kMib),
+                                .pool_ttl = absl::Milliseconds(1),
+                                .open_source = open}});
     std::map<const std::byte*, View> live;
     int64_t used = 0;
     for (int step = 0; step < 3000; ++step) {
@@ -74,7 +72,7 @@ TEST(AllocatorTest, RandomUseNeverOverlapsAndEndsWhereItBegan) {
 }
 
 TEST(AllocatorTest, SmallBuffersFillASlabAndTheirGapsMerge) {
-  Store store({});
+  OpenStore store({});
   std::vector<View> views;
   views.reserve(2048);
   for (int i = 0; i < 2048; ++i) views.push_back(Must(Allocate(store, 1024)));
@@ -86,9 +84,9 @@ TEST(AllocatorTest, SmallBuffersFillASlabAndTheirGapsMerge) {
 }
 
 TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
-  Store store({.memory = {.limit = server::Quota(4 * kMib),
-                          .pool_ttl = absl::Milliseconds(1),
-                          .unmap_wait = absl::Milliseconds(100)}});
+  OpenStore store({.memory = {.limit = server::Quota(4 * kMib),
+                              .pool_ttl = absl::Milliseconds(1),
+                              .unmap_wait = absl::Milliseconds(100)}});
   std::atomic<int> calm = 0;
   std::atomic<int> urgent = 0;
   store.allocator().SetNotify(
@@ -118,7 +116,7 @@ TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
 }
 
 TEST(HoldsTest, AReleaseThatOvertakesItsGrantLeaksNothing) {
-  Store store({});
+  OpenStore store({});
   const uint64_t session = Must(store.holds().OpenSession(1));
   store.holds().Release({session, 7});
   EXPECT_FALSE(store.holds().Grant({session, 7}, Must(Allocate(store, 1)).block).ok());
@@ -126,7 +124,7 @@ TEST(HoldsTest, AReleaseThatOvertakesItsGrantLeaksNothing) {
 }
 
 TEST(HoldsTest, ADeadSessionIsRefused) {
-  Store store({});
+  OpenStore store({});
   const uint64_t session = Must(store.holds().OpenSession(1));
   ASSERT_OK(store.holds().Grant({session, 1}, Must(Allocate(store, 1)).block));
   EXPECT_EQ(store.holds().EndSession(session), 1);
@@ -136,7 +134,7 @@ TEST(HoldsTest, ADeadSessionIsRefused) {
 }
 
 TEST(CatalogTest, AWatcherSeesTheFirstNewerVersionOnce) {
-  Store store({});
+  OpenStore store({});
   server::Catalog& catalog = store.catalog();
   const auto publish = [&](const char* name) {
     return Must(catalog.Publish(name, Must(Allocate(store, 1)), {}))->version;

@@ -27,20 +27,18 @@ class Daemon {
     socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data());
     client_.emplace(Fd(ends[0]));
     sessions_.Greet(Fd(ends[1]), absl::OkStatus());
-    session_ = store_.holds().newest_session();
+    session_ = store_.newest_session();
   }
 
   ~Daemon() {
     client_.reset();
     sessions_.CatchUp();
-    for (const auto& entry : store_.catalog().List("", "", SIZE_MAX)) {
-      store_.catalog().Delete(entry->name).IgnoreError();
+    for (const auto& listing : store_.List("", "", SIZE_MAX)) {
+      store_.Delete(listing.entry->name).IgnoreError();
     }
     for (const auto& channel : store_.channels().List("")) store_.channels().Delete(channel.name);
-    if (store_.holds().session_count() > 0 ||
-        (!store_.allocator().empty() && store_.tickets().size() == 0)) {
-      std::abort();
-    }
+    const server::Stats stats = store_.GetStats(0);
+    if (stats.clients > 0 || (!store_.IsIdle() && stats.references == 0)) std::abort();
   }
 
   void Take(int kind, const std::string& bytes) {

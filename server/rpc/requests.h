@@ -1,0 +1,22 @@
+// The requests that come by either transport. Each reads its message, calls the Store's verb, and
+// describes the result in `reply`. Get has no place here, since over gRPC it waits: see GetCalls.
+#ifndef BUFSRV_SERVER_RPC_REQUESTS_H_
+#define BUFSRV_SERVER_RPC_REQUESTS_H_
+
+#include "bufsrv/v1/bufsrv.pb.h"
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+
+// `id` is the request's, whatever its Holder says. The message gives the timeout.
+absl::Status HandleAllocate(Store& store, const RequestId& id, const v1::AllocateRequest& request,
+                            Patience patience, v1::Buffer& reply);
+// Returns the array, whose table a short cut sends along.
+absl::StatusOr<View> HandleOpen(Store& store, const RequestId& id, const v1::OpenRequest& request,
+                                v1::Buffer& reply);
+absl::Status HandlePublish(Store& store, const v1::PublishRequest& request,
+                           const Patience& patience, v1::PublishResponse& reply);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_RPC_REQUESTS_H_

@@ -1,0 +1,102 @@
+// The Store's verbs that run kernels.
+#include <vector>
+
+#include "common/util/status.h"
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+
+absl::Status Store::EnsureMapped(const View& view) {
+  const Allocation* const allocation = view.block->extent.allocation;
+  if (allocation == nullptr) return absl::OkStatus();
+  return CheckContexts(allocation->region->EnsureMapped());
+}
+
+absl::StatusOr<View> Store::ResolveOperand(const Source& source) {
+  ASSIGN_OR_RETURN(View view, Resolve(source));
+  if (view.is_bundle) {
+    const auto* const name = std::get_if<std::string>(&source.buffer);
+    return Invalid(name != nullptr ? Quote(*name) : "the source",
+                   " is a bundle; get it, and pass one of its arrays");
+  }
+  RETURN_IF_ERROR(EnsureMapped(view));
+  return view;
+}
+
+absl::Status Store::CheckTarget(const Target& target) {
+  if (!target.request && !target.name) return Invalid("the result needs a holder or a name");
+  if (target.name) RETURN_IF_ERROR(CheckName(*target.name));
+  return target.request ? holds_.CheckSession(target.request->session) : absl::OkStatus();
+}
+
+absl::StatusOr<View> Store::MakeResult(const View& source, absl::Span<const int64_t> shape,
+                                       const Target& target, const Conversion& how) {
+  Device device = target.device.value_or(source.block->device);
+  if (!target.device && !device.is_gpu()) {
+    ASSIGN_OR_RETURN(device, target.fallback);
+  }
+  ASSIGN_OR_RETURN(const Layout layout,
+                   Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
+  RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
+  const uint64_t maker = target.request ? target.request->session : 0;
+  return MakeBuffer(device, layout, {}, {.durable = target.durable, .maker = maker});
+}
+
+absl::StatusOr<EntryPtr> Store::Deliver(View result, const Target& target) {
+  if (target.request) RETURN_IF_ERROR(holds_.Grant(*target.request, result.block));
+  if (target.name) return catalog_.Publish(*target.name, std::move(result), {});
+  return std::make_shared<const Entry>(Entry{std::move(result), "", /*version=*/0, {}});
+}
+
+absl::StatusOr<EntryPtr> Store::Convert(const Source& source, const Target& target,
+                                        const Conversion& how) {
+  RETURN_IF_ERROR(CheckTarget(target));
+  ASSIGN_OR_RETURN(const View view, ResolveOperand(source));
+  ASSIGN_OR_RETURN(View result, MakeResult(view, view.layout.shape(), target, how));
+  RETURN_IF_ERROR(CheckContexts(kernels::Copy(AsOperand(view), AsOperand(result), how)));
+  return Deliver(std::move(result), target);
+}
+
+absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Target& target,
+                                      const Conversion& how) {
+  if (sources.empty()) return Invalid("there is nothing to stack");
+  RETURN_IF_ERROR(CheckTarget(target));
+  std::vector<View> views;
+  views.reserve(sources.size());
+  for (const Source& source : sources) {
+    ASSIGN_OR_RETURN(View view, ResolveOperand(source));
+    views.push_back(std::move(view));
+  }
+  const Layout& first = views.front().layout;
+  std::vector<kernels::Operand> operands;
+  operands.reserve(views.size());
+  for (const View& source : views) {
+    if (source.layout.shape() != first.shape()) {
+      return Invalid("source ", operands.size(), " has the shape ",
+                     FormatDims(source.layout.shape()), " and source 0 has ",
+                     FormatDims(first.shape()));
+    }
+    if (source.layout.dtype() != first.dtype() && !target.dtype) {
+      return Invalid("source ", operands.size(), " is ", DTypeName(source.layout.dtype()),
+                     " and source 0 is ", DTypeName(first.dtype()), "; name the result's dtype");
+    }
+    operands.push_back(AsOperand(source));
+  }
+  Dims shape = first.shape();
+  shape.insert(shape.begin(), std::ssize(views));
+  ASSIGN_OR_RETURN(View result, MakeResult(views.front(), shape, target, how));
+  RETURN_IF_ERROR(CheckContexts(kernels::Stack(operands, AsOperand(result), how)));
+  return Deliver(std::move(result), target);
+}
+
+absl::Status Store::Copy(const Source& src, const Source& dst, const Conversion& how) {
+  ASSIGN_OR_RETURN(const View from, ResolveOperand(src));
+  ASSIGN_OR_RETURN(const View to, ResolveOperand(dst));
+  return CheckContexts(kernels::Copy(AsOperand(from), AsOperand(to), how));
+}
+
+absl::Status Store::CopyBytes(const kernels::Operand& src, const kernels::Operand& dst) {
+  return CheckContexts(kernels::Copy(src, dst, {}));
+}
+
+}  // namespace bufsrv::server
