@@ -1,8 +1,14 @@
+# Each folder builds on those before it: runtime, session, buffer, channel.
 add_library(bufsrv_client STATIC
-  buffer/array.cc session/autostart.cc buffer/buffer.cc buffer/bundle.cc channel/channel.cc client.cc runtime/fence.cc session/connection.cc buffer/load.cc
-  runtime/process.cc buffer/progress.cc buffer/put.cc session/session.cc buffer/sharing.cc
-  channel/endpoint.cc channel/lease.cc channel/mapped_ring.cc channel/own_board.cc
-  channel/attachment.cc channel/reader.cc channel/writer.cc channel/open_endpoints.cc)
+  runtime/completion_queue.cc runtime/fence.cc runtime/process.cc runtime/wait.cc
+  session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
+  session/session.cc
+  buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/hold.cc buffer/load.cc
+  buffer/progress.cc buffer/put.cc buffer/sharing.cc
+  channel/attachment.cc channel/channel.cc channel/endpoint.cc channel/lease.cc
+  channel/mapped_ring.cc channel/open_endpoints.cc channel/own_board.cc channel/reader.cc
+  channel/writer.cc
+  binding.cc client.cc)
 add_library(bufsrv::client ALIAS bufsrv_client)
 target_include_directories(bufsrv_client PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")

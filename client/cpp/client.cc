@@ -7,6 +7,7 @@
 #include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
+#include "client/cpp/runtime/process.h"
 #include "client/cpp/session/autostart.h"
 #include "common/util/mutex.h"
 
@@ -48,6 +49,7 @@ absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
 
 }  // namespace
 
+// What copies of a Client share: its current session, which is replaced if the daemon has died.
 class Client::Impl {
  public:
   Impl(Address address, std::string program)
@@ -60,7 +62,7 @@ class Client::Impl {
   template <typename Body>
   auto Run(const char* operation, Body body) {
     return Doing(operation, [&]() -> decltype(body(std::declval<Session&>())) {
-      ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Attach());
+      ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession());
       return body(*session);
     });
   }
@@ -69,7 +71,7 @@ class Client::Impl {
     closed_ = true;
     if (internal::IsForked()) return;
     if (const std::shared_ptr<Session> session = Replace(nullptr)) {
-      internal::CloseEndpoints(session.get(), EndReason::kClosed).IgnoreError();
+      internal::OpenEndpoints::Get().Close(session.get(), EndReason::kClosed).IgnoreError();
     }
   }
 
@@ -99,25 +101,24 @@ class Client::Impl {
     ToWire(options.how, *request.mutable_conversion());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption_));
     request.set_durable(options.durable);
-    return session.AcquireNew([&] { return session.Acquire(method, request, interruption_); },
-                              interruption_);
+    return internal::RequestConvert(session, method, request, interruption_);
   }
 
  private:
-  absl::StatusOr<std::shared_ptr<Session>> Attach() {
+  absl::StatusOr<std::shared_ptr<Session>> LiveSession() {
     RETURN_IF_ERROR(internal::CheckNotForked());
     if (closed_) return interruption_.Check();
-    internal::Warden::Get().CatchUp();
-    {
-      MutexLock lock(&mutex_);
-      if (session_ != nullptr && session_->connection().IsAliveNow()) return session_;
-    }
+    internal::CompletionQueue::Get().deferred().Retry();
+    mutex_.Lock();
+    std::shared_ptr<Session> current = session_;
+    mutex_.Unlock();
+    if (current != nullptr && current->connection().IsAliveNow()) return current;
     ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart());
     Replace(session);
     return session;
   }
 
-  // Returns the old one.
+  // Makes it the current session, unless the client is closed. Returns the old one.
   std::shared_ptr<Session> Replace(std::shared_ptr<Session> session) {
     MutexLock lock(&mutex_);
     return std::exchange(session_, closed_ ? nullptr : std::move(session));
@@ -175,15 +176,14 @@ absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtyp
 
 absl::StatusOr<Bundle> Client::Empty(absl::Span<const Field> fields,
                                      const AllocateOptions& options) const {
-  return internal::Access::EmptyBundle(*this, BundleTable::Pack(fields), options);
+  return EmptyWithTable(BundleTable::Pack(fields), options);
 }
 
-absl::StatusOr<Bundle> internal::Access::EmptyBundle(const Client& client,
-                                                     absl::StatusOr<BundleTable> table,
-                                                     const AllocateOptions& options) {
-  return client.impl_->Run("empty", [&](Session& session) {
-    return Allocate(session, std::move(table), options, /*zero=*/false,
-                    client.impl_->interruption());
+absl::StatusOr<Bundle> Client::EmptyWithTable(absl::StatusOr<BundleTable> table,
+                                              const AllocateOptions& options) const {
+  return impl_->Run("empty", [&](Session& session) {
+    return internal::Allocate(session, std::move(table), options, /*zero=*/false,
+                              impl_->interruption());
   });
 }
 
@@ -230,7 +230,8 @@ absl::StatusOr<Stored> Client::GetEither(const std::string& name, const GetOptio
     request.set_name(name);
     request.set_newer_than(options.newer_than);
     request.set_timeout_seconds(timeout);
-    ASSIGN_OR_RETURN(Buffer buffer, session.Get(std::move(request), impl_->interruption()));
+    ASSIGN_OR_RETURN(Buffer buffer,
+                     internal::RequestGet(session, std::move(request), impl_->interruption()));
     return internal::Complete(std::move(buffer), impl_->interruption());
   });
 }

@@ -1,13 +1,15 @@
 #include "bufsrv/array.h"
 
-#include "client/cpp/buffer/access.h"
+#include "client/cpp/buffer/internals.h"
 #include "client/cpp/runtime/fence.h"
 #include "common/memory/cuda_driver.h"
 
 namespace bufsrv {
 namespace {
 
-using internal::Access;
+using internal::AsOperand;
+using internal::OwnerOf;
+using internal::WithLayout;
 
 struct Borrowed final : internal::Owner {
   explicit Borrowed(std::shared_ptr<void> owner) : owner(std::move(owner)) {}
@@ -20,12 +22,12 @@ absl::Status CheckedCopy(const Array& src, const Array& dst, const Conversion& h
   RETURN_IF_ERROR(dst.CheckUsable());
   if (dst.readonly()) return Invalid("the destination is read-only");
   if (stream && dst.device().is_gpu() && src.device() == dst.device()) {
-    Access::OwnerOf(src)->exposed = true;
-    Access::OwnerOf(dst)->exposed = true;
-    return kernels::CopyOnStream(Access::AsOperand(src), Access::AsOperand(dst), how, *stream);
+    OwnerOf(src)->exposed = true;
+    OwnerOf(dst)->exposed = true;
+    return kernels::CopyOnStream(AsOperand(src), AsOperand(dst), how, *stream);
   }
   RETURN_IF_ERROR(internal::AwaitWork(src.device().is_gpu() ? src.device() : dst.device(), stream));
-  return kernels::Copy(Access::AsOperand(src), Access::AsOperand(dst), how);
+  return kernels::Copy(AsOperand(src), AsOperand(dst), how);
 }
 
 }  // namespace
@@ -65,19 +67,19 @@ absl::Status Array::CheckUsable() const {
 }
 
 absl::StatusOr<Array> Array::Index(absl::Span<const Subscript> subscripts) const {
-  return Access::WithLayout(*this, layout_.Index(subscripts));
+  return WithLayout(*this, layout_.Index(subscripts));
 }
 
 absl::StatusOr<Array> Array::Permute(absl::Span<const int64_t> axes) const {
-  return Access::WithLayout(*this, layout_.Permute(axes));
+  return WithLayout(*this, layout_.Permute(axes));
 }
 
 absl::StatusOr<Array> Array::Reshape(absl::Span<const int64_t> shape) const {
-  return Access::WithLayout(*this, layout_.Reshape(shape));
+  return WithLayout(*this, layout_.Reshape(shape));
 }
 
 absl::StatusOr<Array> Array::View(DType dtype) const {
-  return Access::WithLayout(*this, layout_.View(dtype));
+  return WithLayout(*this, layout_.View(dtype));
 }
 
 absl::Status Copy(const Array& src, const Array& dst, const Conversion& how, Stream stream) {

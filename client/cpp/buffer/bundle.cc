@@ -29,7 +29,7 @@ bool Bundle::contains(const std::string& key) const { return table_->Find(key) !
 absl::StatusOr<Buffer> Bundle::Get(const std::string& key) const {
   const Layout* layout = table_->Find(key);
   if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
-  return internal::Access::WithLayout(bytes_, *layout);
+  return internal::WithLayout(bytes_, *layout);
 }
 
 }  // namespace bufsrv

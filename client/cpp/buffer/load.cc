@@ -74,31 +74,38 @@ absl::Status RunPlan(const Plan& plan, const Buffer& memory, const std::string& 
   const auto read = [&](int64_t index, std::byte* into) {
     RETURN_IF_ERROR(ReadStretch(plan.stretches[index], into));
     done += plan.stretches[index].bytes;
-    if (std::this_thread::get_id() != caller || absl::Now() < looked + Interruption::kWaitSlice) {
+    if (std::this_thread::get_id() != caller ||
+        absl::Now() - looked < absl::FromChrono(kWaitSlice)) {
       return absl::OkStatus();
     }
     looked = absl::Now();
     progress.Show(done);
     return interruption.Check();
   };
-  return kernels::Ingest(plan.intakes, Access::AsOperand(memory).base, memory.device(), read);
+  return kernels::Ingest(plan.intakes, AsOperand(memory).base, memory.device(), read);
+}
+
+// The dtype that a stored array has once it is loaded.
+DType LoadedType(const Checkpoint& checkpoint, const StoredArray& array,
+                 const LoadOptions& options) {
+  const DType own = array.layout.dtype();
+  return checkpoint.is_bundle ? EntryType(own, options.dtype) : options.dtype.value_or(own);
 }
 
 absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
                                 const LoadOptions& options, const Interruption& interruption) {
   const AllocateOptions where = {.device = options.device, .durable = options.durable};
   if (!checkpoint.is_bundle) {
-    const Layout& stored = checkpoint.shards.front().arrays.front().layout;
-    ASSIGN_OR_RETURN(const Layout layout,
-                     Layout::Contiguous(options.dtype.value_or(stored.dtype()), stored.shape()));
-    RETURN_IF_ERROR(kernels::CheckCopy(stored, layout, {}));
+    const StoredArray& array = checkpoint.shards.front().arrays.front();
+    ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(LoadedType(checkpoint, array, options),
+                                                             array.layout.shape()));
+    RETURN_IF_ERROR(kernels::CheckCopy(array.layout, layout, {}));
     return Allocate(session, layout.shape(), layout.dtype(), where, /*zero=*/false, interruption);
   }
   std::vector<Field> fields;
   for (const Checkpoint::Shard& shard : checkpoint.shards) {
     for (const auto& array : shard.arrays) {
-      fields.push_back(
-          {array.key, array.layout.shape(), EntryType(array.layout.dtype(), options.dtype)});
+      fields.push_back({array.key, array.layout.shape(), LoadedType(checkpoint, array, options)});
     }
   }
   return Allocate(session, BundleTable::Pack(fields), where, /*zero=*/false, interruption);
@@ -106,7 +113,7 @@ absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
 
 Buffer& MemoryOf(Stored& stored) {
   auto* const bundle = std::get_if<Bundle>(&stored);
-  return bundle != nullptr ? Access::BytesOf(*bundle) : std::get<Buffer>(stored);
+  return bundle != nullptr ? BytesOf(*bundle) : std::get<Buffer>(stored);
 }
 
 absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::string& name,
@@ -117,7 +124,7 @@ absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::strin
   for (const auto& [file, arrays] : checkpoint.shards) {
     for (const StoredArray& array : arrays) {
       const Layout& target =
-          bundle != nullptr ? *Access::TableOf(*bundle).Find(array.key) : memory.layout();
+          bundle != nullptr ? *TableOf(*bundle).Find(array.key) : memory.layout();
       RETURN_IF_ERROR(AddToPlan(file, array, target, plan));
     }
   }
@@ -128,19 +135,30 @@ absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::strin
   return absl::OkStatus();
 }
 
-// The same for two loads that would give the same result.
+// Returns bytes that are the same for two loads if they would give the same result.
 absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, const LoadOptions& options) {
   bool casts = false;
   for (const auto& [file, arrays] : checkpoint.shards) {
     for (const StoredArray& array : arrays) {
-      const DType own = array.layout.dtype();
-      casts |= own !=
-               (checkpoint.is_bundle ? EntryType(own, options.dtype) : options.dtype.value_or(own));
+      casts |= LoadedType(checkpoint, array, options) != array.layout.dtype();
     }
   }
   ASSIGN_OR_RETURN(const std::string device, DeviceToWire(options.device));
   return absl::StrCat(checkpoint.stamp, device, " ",
                       casts && options.dtype ? DTypeName(*options.dtype) : "");
+}
+
+// Gives nothing if the name no longer has that version.
+absl::StatusOr<std::optional<Stored>> GetVersion(Session& session, const std::string& name,
+                                                 uint64_t version,
+                                                 const Interruption& interruption) {
+  v1::GetRequest request;
+  request.set_name(name);
+  absl::StatusOr<Buffer> found = RequestGet(session, std::move(request), interruption);
+  if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
+  if (!found.ok() || found->version() != version) return std::nullopt;
+  ASSIGN_OR_RETURN(Stored stored, Complete(*std::move(found), interruption));
+  return std::optional(std::move(stored));
 }
 
 }  // namespace
@@ -154,10 +172,10 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
   claim.set_durable(options.durable);
   ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, options));
 
-  for (absl::Duration nap = absl::Milliseconds(1);;
-       nap = std::min(2 * nap, Interruption::kWaitSlice)) {
-    const uint64_t hold = session.NewRequest(*claim.mutable_holder());
-    const absl::Cleanup release = [&] { session.connection().Release(hold); };
+  std::optional<Stored> loaded;
+  const auto take_turn = [&]() -> absl::StatusOr<bool> {
+    const uint64_t request = session.NewRequest(*claim.mutable_holder());
+    const absl::Cleanup release = [&] { session.connection().Release(request); };
     ASSIGN_OR_RETURN(const v1::ClaimResponse answer,
                      session.Ask(&Stub::AsyncClaim, claim, interruption));
     if (answer.granted()) {
@@ -167,21 +185,15 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
       RETURN_IF_ERROR(PublishFinished(MemoryOf(stored),
                                       checkpoint.is_bundle ? Part::kBundle : Part::kView, name,
                                       checkpoint.metadata, interruption, claim.origin()));
-      return stored;
+      loaded = std::move(stored);
+    } else if (answer.has_version()) {
+      ASSIGN_OR_RETURN(loaded, GetVersion(session, name, answer.version(), interruption));
     }
-    if (answer.has_version()) {
-      v1::GetRequest request;
-      request.set_name(name);
-      absl::StatusOr<Buffer> found = session.Get(std::move(request), interruption);
-      // The name may have changed since the answer.
-      if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
-      if (found.ok() && found->version() == answer.version()) {
-        return Complete(*std::move(found), interruption);
-      }
-    }
-    absl::SleepFor(nap);
-    RETURN_IF_ERROR(interruption.Check());
-  }
+    return loaded.has_value();
+  };
+  constexpr Backoff kBackoff = {.shortest = std::chrono::milliseconds(2), .longest = kWaitSlice};
+  RETURN_IF_ERROR(WaitUntil(take_turn, kBackoff, interruption).status());
+  return *std::move(loaded);  // NOLINT(bugprone-unchecked-optional-access): it waits for ever
 }
 
 }  // namespace bufsrv::internal

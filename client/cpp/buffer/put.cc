@@ -21,13 +21,12 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
   request.set_durable(options.durable);
   request.set_dtype(DTypeName(dtype));
   request.mutable_shape()->Assign(shape.begin(), shape.end());
-  absl::StatusOr<Buffer> buffer =
-      session.AcquireNew([&] { return session.Allocate(request, interruption); }, interruption);
+  absl::StatusOr<Buffer> buffer = RequestAllocate(session, request, interruption);
   if (buffer.ok()) return buffer;
   return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(request.device())), buffer.status());
 }
 
-// The daemon knows only its bytes, until SendTable().
+// Allocates a bundle's bytes. To the daemon it is a plain buffer until SendTable().
 absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<BundleTable> table,
                                      const AllocateOptions& options, bool zero,
                                      const Interruption& interruption) {
@@ -37,13 +36,11 @@ absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<BundleTabl
   };
   ASSIGN_OR_RETURN(Buffer bytes, Request(session, {table->bytes()}, DType::kUint8, options, zero,
                                          interruption, what));
-  return Access::MakeBundle(std::move(bytes),
-                            std::make_shared<const BundleTable>(*std::move(table)));
+  return MakeBundle(std::move(bytes), std::make_shared<const BundleTable>(*std::move(table)));
 }
 
 absl::Status SendTable(Session& session, const Bundle& bundle, const Interruption& interruption) {
-  return session.MakeBundle(Hold::Of(bundle.bytes()).facts.id(), Access::TableOf(bundle),
-                            interruption);
+  return session.MakeBundle(Hold::Of(bundle.bytes()).buffer_id, TableOf(bundle), interruption);
 }
 
 absl::Status CheckLabel(const PutOptions& options) {
@@ -56,12 +53,12 @@ AllocateOptions Placement(const PutOptions& options, Device source) {
           options.durable};
 }
 
-absl::Status Label(Buffer& buffer, Part part, const PutOptions& options,
-                   const Interruption& interruption) {
+absl::Status PublishOrLabel(Buffer& buffer, Part part, const PutOptions& options,
+                            const Interruption& interruption) {
   if (options.name) {
     return PublishFinished(buffer, part, *options.name, options.metadata, interruption);
   }
-  Access::SetLabel(buffer, "", 0, options.metadata);
+  SetLabel(buffer, "", 0, options.metadata);
   return absl::OkStatus();
 }
 
@@ -73,7 +70,7 @@ std::vector<size_t> FindTies(const KeyedArrays& arrays) {
   std::vector<size_t> ties;
   ties.reserve(arrays.size());
   for (const auto& [key, array] : arrays) {
-    const auto [base, layout, device] = Access::AsOperand(array);
+    const auto [base, layout, device] = AsOperand(array);
     const bool flat = layout.IsContiguous();
     const Identity identity = {
         device.index(), layout.elements() > 0 ? base + layout.offset() : nullptr, layout.dtype(),
@@ -110,13 +107,13 @@ absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOption
                    Layout::Contiguous(options.dtype.value_or(array.dtype()), array.shape()));
   RETURN_IF_ERROR(kernels::CheckCopy(array.layout(), layout, {}));
 
-  ASSIGN_OR_RETURN(Fence written, Fence::Mark(array.device(), options.stream));
+  ASSIGN_OR_RETURN(const Fence written, Fence::Mark(array.device(), options.stream));
   ASSIGN_OR_RETURN(Buffer buffer,
                    Allocate(session, layout.shape(), layout.dtype(),
                             Placement(options, array.device()), /*zero=*/false, interruption));
   RETURN_IF_ERROR(written.Wait(interruption));
-  RETURN_IF_ERROR(kernels::Copy(Access::AsOperand(array), Access::AsOperand(buffer), {}));
-  RETURN_IF_ERROR(Label(buffer, Part::kView, options, interruption));
+  RETURN_IF_ERROR(kernels::Copy(AsOperand(array), AsOperand(buffer), {}));
+  RETURN_IF_ERROR(PublishOrLabel(buffer, Part::kView, options, interruption));
   return buffer;
 }
 
@@ -135,23 +132,23 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
   }
   const std::vector<size_t> ties = FindTies(arrays);
 
-  ASSIGN_OR_RETURN(Fence written, Fence::Mark(gpu, options.stream));
+  ASSIGN_OR_RETURN(const Fence written, Fence::Mark(gpu, options.stream));
   ASSIGN_OR_RETURN(Bundle bundle,
                    RequestBundle(session, BundleTable::Pack(fields, ties), Placement(options, gpu),
                                  /*zero=*/false, interruption));
-  Buffer& bytes = Access::BytesOf(bundle);
+  Buffer& bytes = BytesOf(bundle);
   std::vector<kernels::Pair> pairs;
   pairs.reserve(arrays.size());
   for (size_t index = 0; index < arrays.size(); ++index) {
-    const Layout& target = Access::TableOf(bundle).entries()[index].layout;
+    const Layout& target = TableOf(bundle).entries()[index].layout;
     if (ties[index] != index || target.elements() == 0) continue;
-    pairs.push_back({Access::AsOperand(arrays[index].second),
-                     {Access::AsOperand(bytes).base, target, bytes.device()}});
+    pairs.push_back(
+        {AsOperand(arrays[index].second), {AsOperand(bytes).base, target, bytes.device()}});
   }
   RETURN_IF_ERROR(written.Wait(interruption));
   RETURN_IF_ERROR(
       kernels::CopyEach(pairs, [&] { return SendTable(session, bundle, interruption); }));
-  RETURN_IF_ERROR(Label(bytes, Part::kBundle, options, interruption));
+  RETURN_IF_ERROR(PublishOrLabel(bytes, Part::kBundle, options, interruption));
   return bundle;
 }
 

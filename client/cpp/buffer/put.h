@@ -3,10 +3,11 @@
 #define BUFSRV_CLIENT_CPP_BUFFER_PUT_H_
 
 #include "bufsrv/client.h"
-#include "client/cpp/session/session.h"
+#include "client/cpp/buffer/hold.h"
 
 namespace bufsrv::internal {
 
+// Client::Empty() and Zeros(). A `table` that is a failure is returned as it is.
 absl::StatusOr<Buffer> Allocate(Session& session, absl::Span<const int64_t> shape, DType dtype,
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption);
@@ -14,12 +15,13 @@ absl::StatusOr<Bundle> Allocate(Session& session, absl::StatusOr<BundleTable> ta
                                 const AllocateOptions& options, bool zero,
                                 const Interruption& interruption);
 
+// Client::Put().
 absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOptions& options,
                            const Interruption& interruption);
 absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const PutOptions& options,
                            const Interruption& interruption);
 
-// A bundle's dtype is for its floats alone.
+// The dtype that an array gets in a bundle: `wanted` applies only to floats.
 inline DType EntryType(DType own, std::optional<DType> wanted) {
   return IsFloat(own) ? wanted.value_or(own) : own;
 }

@@ -5,17 +5,19 @@ namespace {
 
 absl::Status CheckShareable(const Buffer& buffer) {
   RETURN_IF_ERROR(buffer.CheckUsable());
-  if (!Access::OwnerOf(buffer)->is_frame()) return absl::OkStatus();
+  if (!OwnerOf(buffer)->is_frame()) return absl::OkStatus();
   return Invalid("a frame's memory goes back to its channel; copy it with put, or send it on");
 }
 
-// A durable buffer goes on with the daemon's next run.
-absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Hold& hold) {
-  if (!hold.durable || hold.session->connection().IsAliveNow()) return hold.session;
+// The session for a request about the buffer: its own, or after a restart, for a durable buffer,
+// one with the daemon's new run.
+absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Buffer& buffer) {
+  const Hold& hold = Hold::Of(buffer);
+  if (!buffer.durable() || hold.session->connection().IsAliveNow()) return hold.session;
   return Session::Shared(hold.session->address());
 }
 
-// For a request about a buffer that we hold, which can be gone for one reason only.
+// Explains NotFound for a buffer that we hold: only a restart can have lost it.
 template <typename Response>
 absl::StatusOr<Response> AboutHeld(absl::StatusOr<Response> response) {
   if (!absl::IsNotFound(response.status())) return response;
@@ -39,7 +41,7 @@ absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& n
 absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
                              const Metadata& metadata, const Interruption& interruption,
                              const std::string& origin) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(Hold::Of(buffer)));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
   v1::PublishRequest request;
   RETURN_IF_ERROR(DescribeSource(buffer, *session, *request.mutable_source()));
   if (part == Part::kBundle) request.mutable_source()->clear_layout();
@@ -48,7 +50,7 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
   request.set_origin(origin);
   ASSIGN_OR_RETURN(const v1::PublishResponse response,
                    AboutHeld(session->Publish(std::move(request), interruption)));
-  Access::SetLabel(buffer, name, response.version(), metadata);
+  SetLabel(buffer, name, response.version(), metadata);
   return absl::OkStatus();
 }
 
@@ -57,9 +59,9 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
     RETURN_IF_ERROR(CheckShareable(buffer));
     RETURN_IF_ERROR(AwaitWork(buffer.device(), stream));
     const Hold& hold = Hold::Of(buffer);
-    ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(hold));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
     v1::ShareRequest request;
-    request.set_buffer_id(hold.facts.id());
+    request.set_buffer_id(hold.buffer_id);
     ASSIGN_OR_RETURN(const v1::ShareResponse response,
                      AboutHeld(session->Ask(&Stub::AsyncShare, request)));
 
@@ -68,13 +70,13 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
     reference.set_daemon_id(session->connection().daemon_id());
     reference.set_ticket(response.ticket());
     v1::Buffer& described = *reference.mutable_buffer();
-    described.set_id(hold.facts.id());
-    described.set_device(hold.facts.device());
+    described.set_id(hold.buffer_id);
+    ASSIGN_OR_RETURN(*described.mutable_device(), DeviceToWire(hold.device));
     if (part == Part::kView) ToWire(buffer.layout(), *described.mutable_layout());
     described.set_name(buffer.name());
     described.set_version(buffer.version());
     ToWire(buffer.metadata(), *described.mutable_metadata());
-    described.set_durable(hold.durable);
+    described.set_durable(buffer.durable());
     return reference.SerializeAsString();
   });
 }
@@ -97,21 +99,21 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
   request.mutable_source()->set_id(described.id());
   if (described.has_layout()) *request.mutable_source()->mutable_layout() = described.layout();
   request.set_ticket(parsed.ticket());
-  ASSIGN_OR_RETURN(Buffer buffer, session->OpenBuffer(std::move(request), {}));
-  Access::SetLabel(buffer, described.name(), described.version(), FromWire(described.metadata()));
+  ASSIGN_OR_RETURN(Buffer buffer, RequestOpen(*session, std::move(request), {}));
+  SetLabel(buffer, described.name(), described.version(), FromWire(described.metadata()));
   return Complete(std::move(buffer), {});
 }
 
 absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption) {
   const Hold& hold = Hold::Of(buffer);
-  if (!hold.facts.has_arrays()) return Stored(std::move(buffer));
-  if (hold.table != nullptr) return Stored(Access::MakeBundle(std::move(buffer), hold.table));
+  if (!hold.is_bundle) return Stored(std::move(buffer));
+  if (hold.table != nullptr) return Stored(MakeBundle(std::move(buffer), hold.table));
   v1::Source source;
-  source.set_id(hold.facts.id());
+  source.set_id(hold.buffer_id);
   ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,
                    hold.session->ReadAll(&Stub::AsyncGetContents, source, interruption));
   ASSIGN_OR_RETURN(auto table, TableFromWire(pages));
-  return Stored(Access::MakeBundle(std::move(buffer), std::move(table)));
+  return Stored(MakeBundle(std::move(buffer), std::move(table)));
 }
 
 }  // namespace bufsrv::internal

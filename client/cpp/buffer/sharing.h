@@ -4,14 +4,14 @@
 
 #include <string>
 
-#include "client/cpp/session/session.h"
+#include "client/cpp/buffer/hold.h"
 
 namespace bufsrv::internal {
 
-// What a Buffer stands for here.
+// Whether a Buffer stands for itself, or for the Bundle whose bytes it is.
 enum class Part : uint8_t {
   kView,
-  kBundle,  // it is a Bundle's bytes
+  kBundle,
 };
 
 // Waits for the work that `stream` names, and then does as PublishFinished().
@@ -22,12 +22,14 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
                              const Metadata& metadata, const Interruption& interruption,
                              const std::string& origin = {});
 
+// Buffer::Share() and Buffer::Open(), for either kind.
 absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream);
 absl::StatusOr<Stored> OpenReference(const std::string& reference);
 
 // Takes a buffer as the daemon has just given it, and if that is a bundle, fetches its table.
 absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption);
 
+// InvalidArgument if `stored` is of the other kind.
 template <typename Wanted>
 absl::StatusOr<Wanted> Only(absl::StatusOr<Stored> stored) {
   RETURN_IF_ERROR(stored.status());

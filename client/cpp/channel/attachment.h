@@ -1,4 +1,3 @@
-// What the daemon knows as an endpoint, and what a frame needs of it.
 #ifndef BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
 #define BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
 
@@ -11,16 +10,18 @@
 
 namespace bufsrv::internal {
 
-// An endpoint's place on its channel. Frames share it, so it outlasts a closed Reader: the seat is
-// free only when the last share goes. Thread-safe once attached.
+// An endpoint's place on its channel, as the daemon has it: its request id, and the channel's page.
+// Frames share it, so it outlasts a closed Reader, whose seat is free only when the last share has
+// gone. Thread-safe once attached.
 class Attachment {
  public:
-  // Comes before the request to attach, so that destroying it undoes that, answered or not.
+  // Call it before the request to attach. Destroying the result undoes that request, whether or not
+  // it was answered.
   static absl::StatusOr<std::shared_ptr<Attachment>> Prepare(std::shared_ptr<Session> session);
   explicit Attachment(std::shared_ptr<Session> session);
   ~Attachment();
 
-  // Takes the daemon's answer.
+  // Takes the daemon's answer, and maps the channel's page.
   absl::Status Attach(const v1::Endpoint& endpoint, const Interruption& interruption);
 
   Session& session() const { return *session_; }
@@ -30,14 +31,15 @@ class Attachment {
   uint32_t board() const { return board_; }
   const std::shared_ptr<ring::ChannelPage>& page() const { return page_; }
 
-  // Null if no descriptor comes, as when the page is gone.
+  // Both map a page by its number. Null if no descriptor comes, as when the page is gone.
   absl::StatusOr<std::shared_ptr<Region>> MapPage(uint32_t page, size_t bytes,
                                                   const Interruption& interruption) const;
   absl::StatusOr<std::shared_ptr<ring::Board>> MapBoard(uint32_t page,
                                                         const Interruption& interruption) const;
 
-  // Neither blocks.
+  // Tells the daemon that the endpoint has ended. Never blocks.
   void Detach(EndReason reason);
+  // Tells the daemon that a reader has got further with a writer that has ended. Never blocks.
   void ReportProgress(uint64_t passed_writer = 0) const;
   bool detached() const { return detached_; }
 
@@ -49,6 +51,22 @@ class Attachment {
   uint32_t board_ = 0;
   std::shared_ptr<ring::ChannelPage> page_;
   std::atomic<bool> detached_ = false;
+};
+
+// Detaches an endpoint when it is destroyed. A writer shares it with each frame that a GPU has yet
+// to finish, so that the stream cannot end before those frames.
+class DetachGuard {
+ public:
+  explicit DetachGuard(std::shared_ptr<Attachment> attachment)
+      : attachment_(std::move(attachment)) {}
+  DetachGuard(DetachGuard&&) = delete;
+  ~DetachGuard() { attachment_->Detach(reason_); }
+
+  void set_reason(EndReason reason) { reason_ = reason; }
+
+ private:
+  const std::shared_ptr<Attachment> attachment_;
+  std::atomic<EndReason> reason_ = EndReason::kWithdrawn;
 };
 
 // Returns when the daemon has handled all that the session has sent.

@@ -4,6 +4,7 @@
 
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
+#include "client/cpp/runtime/process.h"
 
 namespace bufsrv {
 namespace {
@@ -20,7 +21,7 @@ absl::StatusOr<Description> Describe(absl::Span<const int64_t> shape, DType dtyp
 
 std::optional<Bundle> Frame::bundle() const {
   if (table_ == nullptr) return std::nullopt;
-  return internal::Access::MakeBundle(*this, table_);
+  return internal::MakeBundle(*this, table_);
 }
 
 Loan::~Loan() {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <chrono>
 
-#include "absl/time/clock.h"
-#include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/own_board.h"
+#include "client/cpp/runtime/completion_queue.h"
+#include "client/cpp/runtime/process.h"
 #include "common/util/trace.h"
 
 namespace bufsrv::internal {
@@ -21,14 +21,41 @@ using namespace std::chrono_literals;
 // was that short. After the brief spin it yields, in case the peer needs this core.
 constexpr nanoseconds kBriefSpin = 10us;
 constexpr nanoseconds kLongSpin = 200us;
-// For a GPU, as in Fence::Wait().
-constexpr nanoseconds kPendingSpin = 1ms;
 
 void Relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #endif
 }
+
+// The pause between two looks at a ring. It spins, and then sleeps on the bell. A GPU rings no
+// bell, so while something is pending it polls, as Fence::Wait() does.
+class BellPause {
+ public:
+  BellPause(ring::Bell& bell, nanoseconds spin) : bell_(bell), spin_(spin) {}
+
+  void Pause(const WaitState& state, bool pending) {
+    if (!std::exchange(was_pending_, pending)) pending_since_ = state.waited;
+    const nanoseconds pending_for = state.waited - pending_since_;
+    if (state.waited < kBriefSpin) {
+      Relax();
+    } else if (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_) {
+      sched_yield();
+    } else if (heard_ == 0) {
+      heard_ = bell_.Listen();  // One more look must come before the sleep.
+    } else {
+      const nanoseconds nap = pending ? kGpuBackoff.NapAfter(pending_for) : state.longest;
+      bell_.Sleep(std::exchange(heard_, 0), std::min(nap, state.longest));
+    }
+  }
+
+ private:
+  ring::Bell& bell_;
+  const nanoseconds spin_;
+  nanoseconds pending_since_ = {};
+  bool was_pending_ = false;
+  uint32_t heard_ = 0;  // what Listen() has returned, which is never 0
+};
 
 }  // namespace
 
@@ -38,16 +65,13 @@ Endpoint::Endpoint(const char* role, std::string name,
       name_(std::move(name)),
       session_(&attachment->session()),
       page_(attachment->page()),
-      shares_{attachment, nullptr},
-      reason_(std::make_shared<EndReason>(EndReason::kWithdrawn)) {
-  shares_.farewell = {nullptr,
-                      [attachment, reason = reason_](void*) { attachment->Detach(*reason); }};
+      shares_{attachment, std::make_shared<DetachGuard>(attachment)} {
   if (attachment->device().is_gpu()) OwnBoard::Get().Prepare(attachment->device().index());
 }
 
 void Endpoint::Begin() {
   MutexLock lock(&mutex_);
-  if (!ended_) *reason_ = EndReason::kClosed;
+  if (!ended_) shares_.guard->set_reason(EndReason::kClosed);
 }
 
 Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
@@ -57,7 +81,7 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
     if (ended_) return shares;
     why_ended_ = why;
     ended_ = true;
-    *reason_ = reason;
+    shares_.guard->set_reason(reason);
     shares = std::move(shares_);
   }
   LetGo();
@@ -66,19 +90,16 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
 
 absl::Status Endpoint::Close(EndReason reason) {
   if (IsForked()) return absl::OkStatus();
-  Warden::Get().CatchUp();
+  CompletionQueue::Get().deferred().Retry();
   const std::shared_ptr<Attachment> attachment =
       End(reason, Invalid("the ", role_, " is closed")).attachment;
   if (attachment == nullptr) return absl::OkStatus();
-  const auto look = [&] {
-    Warden::Get().Sweep();
+  const auto is_detached = [&] {
+    CompletionQueue::Get().PollAll();
     return attachment->detached();
   };
-  for (absl::Duration nap = absl::Microseconds(10); !look();
-       nap = std::min(nap * 1.25, absl::Milliseconds(2))) {
-    RETURN_IF_ERROR(Interruption().Check());
-    absl::SleepFor(nap);
-  }
+  constexpr Backoff kBackoff = {.shortest = 10us, .longest = 2ms};
+  RETURN_IF_ERROR(WaitUntil(is_detached, kBackoff, Interruption()).status());
   const absl::Status status = AwaitDaemon(attachment->session(), {});
   // Without a daemon there is nothing left to close.
   return absl::IsUnavailable(status) ? absl::OkStatus() : status;
@@ -92,13 +113,13 @@ void Endpoint::Fail(const absl::Status& why) {
 
 absl::Status Endpoint::CheckOpen() const { return why_ended_; }
 
-absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<void>* farewell) {
+absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<DetachGuard>* guard) {
   RETURN_IF_ERROR(CheckNotForked());
-  Warden::Get().CatchUp();
+  CompletionQueue::Get().deferred().Retry();
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
   RETURN_IF_ERROR(CheckChannel(*shares_.attachment));
-  if (farewell != nullptr) *farewell = shares_.farewell;
+  if (guard != nullptr) *guard = shares_.guard;
   return shares_.attachment;
 }
 
@@ -115,40 +136,21 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
   if (outlook == ring::Outlook::kReady || timeout == absl::ZeroDuration()) {
     return outlook == ring::Outlook::kReady;
   }
-  const nanoseconds limit = absl::ToChronoNanoseconds(timeout);
   const Trace trace("wait on a channel");
-  const nanoseconds slice = absl::ToChronoNanoseconds(Interruption::kWaitSlice);
-  const nanoseconds spin = last_wait_was_short_ ? kLongSpin : kBriefSpin;
   const Clock::time_point start = Clock::now();
-  nanoseconds waited = {};
-  nanoseconds checked = {};
-  nanoseconds pending_since = {};
-  uint32_t heard = 0;  // what Listen() has returned, which is never 0
-  while (outlook != ring::Outlook::kReady && waited < limit) {
-    const bool pending = outlook == ring::Outlook::kPending;
-    if (!pending) pending_since = waited;
-    if (waited < kBriefSpin) {
-      Relax();
-    } else if (pending ? waited - pending_since < kPendingSpin : waited < spin) {
-      sched_yield();
-    } else if (heard == 0) {
-      heard = bell.Listen();
-    } else {
-      const nanoseconds nap =
-          pending ? std::min((waited - pending_since) / 16, kPendingSpin) : slice;
-      bell.Sleep(std::exchange(heard, 0), std::min(nap, limit - waited));
-      if (!pending) pending_since = Clock::now() - start;
-    }
-    waited = Clock::now() - start;
-    if (waited - checked >= slice) {
-      RETURN_IF_ERROR(Interruption().Check());
-      checked = waited;
-    }
+  BellPause sleeper(bell, last_wait_was_short_ ? kLongSpin : kBriefSpin);
+  const auto is_ready = [&]() -> absl::StatusOr<bool> {
     RETURN_IF_ERROR(CheckChannel(attachment));
     ASSIGN_OR_RETURN(outlook, look());
-  }
-  last_wait_was_short_.store(waited < kLongSpin, std::memory_order_relaxed);
-  return outlook == ring::Outlook::kReady;
+    return outlook == ring::Outlook::kReady;
+  };
+  const auto pause = [&](const WaitState& state) {
+    sleeper.Pause(state, outlook == ring::Outlook::kPending);
+  };
+  // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
+  absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);
+  last_wait_was_short_.store(Clock::now() - start < kLongSpin, std::memory_order_relaxed);
+  return ready;
 }
 
 absl::StatusOr<bool> Endpoint::AwaitUnlessStuck(const Attachment& attachment, ring::Bell& bell,
@@ -167,21 +169,6 @@ absl::Status Deleted() { return absl::NotFoundError("the channel has been delete
 absl::Status CheckTimeout(absl::Duration timeout) {
   if (timeout >= absl::ZeroDuration()) return absl::OkStatus();
   return TimeoutFromWire(absl::ToDoubleSeconds(timeout)).status();
-}
-
-absl::Status CloseEndpoints(const Session* session, EndReason reason) {
-  absl::Status status;
-  if (IsForked()) return status;
-  for (const std::shared_ptr<Endpoint>& endpoint : Warden::Get().endpoints()) {
-    if (session != nullptr && !endpoint->Uses(*session)) continue;
-    if (status.ok()) status = endpoint->Close(reason);
-    endpoint->End(reason);  // after Ctrl-C, without waiting
-  }
-  return status;
-}
-
-absl::Status EndChannels(bool lost) {
-  return CloseEndpoints(nullptr, lost ? EndReason::kLost : EndReason::kClosed);
 }
 
 }  // namespace bufsrv::internal

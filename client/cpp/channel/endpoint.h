@@ -12,7 +12,8 @@
 
 namespace bufsrv::internal {
 
-// Thread-safe.
+// The base of WriterImpl and ReaderImpl. It owns the attachment until the endpoint ends; after
+// that, every call fails. Thread-safe.
 class Endpoint {
  public:
   virtual ~Endpoint() = default;
@@ -33,21 +34,22 @@ class Endpoint {
  protected:
   Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment);
 
-  // Until this, dropping the endpoint leaves the stream as it was.
+  // Call it once the endpoint is ready. Until then, dropping it leaves the stream as it was.
   void Begin();
-  // Drops what the endpoint holds. It has ended.
+  // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
   virtual void LetGo() = 0;
 
-  // Starts a call. Another thread may end the endpoint meanwhile, so the call has its own share.
-  // The daemon does not hear of the end while a share of the `farewell` remains.
-  absl::StatusOr<std::shared_ptr<Attachment>> Enter(std::shared_ptr<void>* farewell = nullptr);
+  // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
+  // call gets its own share of the attachment, and if it asks, of the guard.
+  absl::StatusOr<std::shared_ptr<Attachment>> Enter(std::shared_ptr<DetachGuard>* guard = nullptr);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Looks until the outlook is kReady. False if the time runs out first.
+  // Looks until the outlook is kReady, and sleeps on `bell` meanwhile. False if the time runs out
+  // first.
   using Look = absl::FunctionRef<absl::StatusOr<ring::Outlook>()>;
   absl::StatusOr<bool> Await(const Attachment& attachment, ring::Bell& bell, absl::Duration timeout,
                              Look look);
-  // The same; but a wait for ever gives up, and is false, once `is_stuck` is so for a second.
+  // The same. But a wait with no timeout asks `is_stuck` each second, and gives false if it is.
   absl::StatusOr<bool> AwaitUnlessStuck(const Attachment& attachment, ring::Bell& bell,
                                         absl::Duration timeout, Look look,
                                         absl::FunctionRef<bool()> is_stuck);
@@ -67,7 +69,7 @@ class Endpoint {
  private:
   struct Shares {
     std::shared_ptr<Attachment> attachment;
-    std::shared_ptr<void> farewell;  // the last share to go tells the daemon
+    std::shared_ptr<DetachGuard> guard;
   };
 
   Shares End(EndReason reason, const absl::Status& why);
@@ -82,15 +84,11 @@ class Endpoint {
   std::atomic<bool> last_wait_was_short_ = true;
 
   Shares shares_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<EndReason> reason_ ABSL_GUARDED_BY(mutex_);  // what the farewell says
   absl::Status why_ended_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::Status Deleted();
 absl::Status CheckTimeout(absl::Duration timeout);
-
-// Ends this process's endpoints, or one session's, and waits as Endpoint::Close() does.
-absl::Status CloseEndpoints(const Session* session, EndReason reason);
 
 }  // namespace bufsrv::internal
 

@@ -8,33 +8,38 @@
 
 namespace bufsrv::internal {
 
-// A gate that this process has to open, and all that must live until it has.
+// One gate that this process has closed and must open, with shares of all that must live until
+// then.
 struct Lease {
+  // Which of the slot's gates: see Slot and Ring::hold() in common/ring/pages.h.
   enum Gate : uint8_t { kWritten, kLent, kHold };
 
   ring::Word& gate() const;
+  // Opens the gate now, and announces that.
+  void Open() const;
   // Tells the writer, and if need be the daemon, that the gate is open.
   void Announce() const;
-  void Open() const {
-    gate().Store(ring::kOpen);
-    Announce();
-  }
 
   std::shared_ptr<Attachment> attachment;
   std::shared_ptr<MappedRing> ring;
   std::shared_ptr<const Hold> hold;
   int slot;
   Gate kind;
-  int seat = 0;                         // for kHold
-  std::shared_ptr<void> farewell = {};  // for kWritten: keeps the writer from ending meanwhile
+  int seat = 0;                             // for kHold
+  std::shared_ptr<DetachGuard> guard = {};  // for kWritten: keeps the writer from ending meanwhile
 };
 
-// A Buffer of the slot's memory, whose last view opens the gate after the work on `stream`. A
+// Opens the lease's gate once the work that `stream` names has ended, and meanwhile leaves a token
+// there. Never waits for the GPU. After a failure the gate is as it was; and if a CUDA context has
+// failed, every endpoint of the process is lost.
+absl::Status OpenAfterWork(Lease lease, Stream stream);
+
+// Makes a Buffer of the slot's memory, whose last view opens the gate after the work on `stream`. A
 // failure opens it too.
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
                                        Stream stream);
 
-// `buffer` is usable, and came from MakeFrameBuffer().
+// `buffer` must be usable, and have come from MakeFrameBuffer().
 const Lease& LeaseOf(const Buffer& buffer);
 
 }  // namespace bufsrv::internal

@@ -19,7 +19,7 @@ MappedRing::MappedRing(const Attachment& attachment, std::shared_ptr<Region> pag
       holds_(slots) {}
 
 bool MappedRing::IsCurrent(int slot) const {
-  return holds_[slot] != nullptr && holds_[slot]->facts.id() == ring_.slot(slot).buffer.Load();
+  return holds_[slot] != nullptr && holds_[slot]->buffer_id == ring_.slot(slot).buffer.Load();
 }
 
 absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interruption) {
@@ -28,13 +28,13 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
     if (id == 0 || HoldOf(slot) != nullptr) continue;
     v1::OpenRequest request;
     request.mutable_source()->set_id(id);
-    const absl::StatusOr<Buffer> buffer = session.OpenBuffer(std::move(request), interruption);
+    const absl::StatusOr<Buffer> buffer = RequestOpen(session, std::move(request), interruption);
     if (absl::IsNotFound(buffer.status())) {
       if (ring_.header().gone.Load() != 0) break;
       if (ring_.slot(slot).buffer.Load() != id) continue;
     }
     RETURN_IF_ERROR(buffer.status());
-    std::shared_ptr<const Hold> hold(Access::OwnerOf(*buffer), &Hold::Of(*buffer));
+    std::shared_ptr<const Hold> hold(OwnerOf(*buffer), &Hold::Of(*buffer));
     MutexLock lock(&mutex_);
     if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.
   }

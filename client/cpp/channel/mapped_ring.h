@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "client/cpp/buffer/hold.h"
 #include "client/cpp/channel/attachment.h"
 #include "common/ring/description.h"
 #include "common/util/mutex.h"
@@ -28,6 +29,7 @@ class MappedRing {
   std::shared_ptr<const Hold> HoldOf(int slot);
   // Lets go of the memory that slots no longer have, or of all of it. Frames keep their own.
   void Prune(bool all);
+  // Lets go of one slot's memory.
   void Forget(int slot);
 
  private:

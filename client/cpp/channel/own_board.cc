@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "client/cpp/runtime/process.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -28,17 +29,29 @@ uint32_t OwnBoard::NewMark() {
 }
 
 absl::StatusOr<OwnBoard::Route> OwnBoard::RouteFrom(int gpu) {
-  MutexLock lock(&mutex_);
-  if (const auto found = routes_.find(gpu); found != routes_.end()) return found->second;
+  {
+    MutexLock lock(&mutex_);
+    if (const auto found = routes_.find(gpu); found != routes_.end()) return found->second;
+  }
+  // Outside the lock, since pinning may wait for running kernels. So threads may race here.
   cudaStream_t stream = nullptr;
   RETURN_IF_ERROR(
       gpu::Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream"));
   GuardExit();
-  constexpr unsigned int kFlags = cudaHostRegisterPortable | cudaHostRegisterMapped;
-  pinned_ = pinned_ || gpu::Check(cudaHostRegister(board_, sizeof(ring::Board), kFlags), "").ok();
+  if (!pinned_) {
+    constexpr unsigned int kFlags = cudaHostRegisterPortable | cudaHostRegisterMapped;
+    const cudaError_t result = cudaHostRegister(board_, sizeof(ring::Board), kFlags);
+    if (gpu::Check(result, "").ok() || result == cudaErrorHostMemoryAlreadyRegistered)
+      pinned_ = true;
+  }
   void* words = nullptr;
   if (pinned_) gpu::Check(cudaHostGetDevicePointer(&words, board_, 0), "").IgnoreError();
-  return routes_[gpu] = {stream, reinterpret_cast<CUdeviceptr>(words)};
+  mutex_.Lock();
+  const Route route =
+      routes_.try_emplace(gpu, Route{stream, reinterpret_cast<CUdeviceptr>(words)}).first->second;
+  mutex_.Unlock();
+  if (route.stream != stream) gpu::Check(cudaStreamDestroy(stream), "").IgnoreError();
+  return route;
 }
 
 void OwnBoard::Prepare(int gpu) {

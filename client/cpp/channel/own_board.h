@@ -13,7 +13,7 @@
 
 namespace bufsrv::internal {
 
-// It is never unmapped or unpinned, so no write can be late. Thread-safe.
+// The page is never unmapped or unpinned, since a GPU may write to it at any time. Thread-safe.
 class OwnBoard {
  public:
   static OwnBoard& Get();
@@ -21,6 +21,7 @@ class OwnBoard {
   // Makes the page if need be, and returns a copy of its memfd. The rest may be called after this.
   absl::StatusOr<Fd> Share();
 
+  // A number for the GPU to write, which is never 0; and whether it has.
   uint32_t NewMark();
   bool Shows(uint32_t mark) const { return board_.load()->Shows(mark); }
 
@@ -33,19 +34,20 @@ class OwnBoard {
   absl::Status CheckGpus();
 
  private:
+  // How one GPU writes to the board.
   struct Route {
     cudaStream_t stream;  // ours, to wait for a whole context's work on
     CUdeviceptr words;
   };
 
-  // The GPU's context is current.
+  // Sets the route up on first use. The GPU's context must be current.
   absl::StatusOr<Route> RouteFrom(int gpu);
 
   std::atomic<ring::Board*> board_ = nullptr;
   std::atomic<uint32_t> last_mark_ = 0;
+  std::atomic<bool> pinned_ = false;
   Mutex mutex_;
   std::unique_ptr<Region> region_ ABSL_GUARDED_BY(mutex_);
-  bool pinned_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<int, Route> routes_ ABSL_GUARDED_BY(mutex_);  // `words` is 0 if pinning failed
 };
 

@@ -1,6 +1,5 @@
 #include "client/cpp/channel/reader.h"
 
-#include "absl/time/clock.h"
 #include "client/cpp/channel/open_endpoints.h"
 
 namespace bufsrv::internal {
@@ -16,10 +15,10 @@ absl::StatusOr<v1::Endpoint> AskToAttach(const Attachment& attachment, const std
   request.set_format(ring::kFormat);
   request.set_name(name);
   request.set_wait(wait > absl::ZeroDuration());
-  const absl::Time deadline = request.wait() ? absl::Now() + wait : absl::InfiniteFuture();
+  const absl::Duration timeout = request.wait() ? wait : absl::InfiniteDuration();
   ASSIGN_OR_RETURN(const Connection::Reply reply,
                    attachment.session().connection().Exchange(request.hold_id(), message,
-                                                              interruption, deadline));
+                                                              interruption, timeout));
   RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(reply.message.error_code()),
                                reply.message.error()));
   return reply.message.endpoint();
@@ -50,7 +49,7 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
   RETURN_IF_ERROR(attachment->Attach(*endpoint, interruption));
   auto reader = std::make_shared<ReaderImpl>(name, attachment, endpoint->seat());
   RETURN_IF_ERROR(reader->Refresh(*attachment, interruption));
-  RETURN_IF_ERROR(Warden::Get().Watch(reader));
+  RETURN_IF_ERROR(OpenEndpoints::Get().Add(reader));
   reader->Begin();
   return Reader(std::move(reader));
 }

@@ -1,4 +1,3 @@
-// The working part of a Reader: it merges the writers' rings into one stream.
 #ifndef BUFSRV_CLIENT_CPP_CHANNEL_READER_H_
 #define BUFSRV_CLIENT_CPP_CHANNEL_READER_H_
 
@@ -13,6 +12,9 @@
 
 namespace bufsrv::internal {
 
+// What a Reader points to. It has a seat on the channel, maps each writer's ring, and merges them
+// into one stream of frames, ends and losses. Each call is the Reader's of that name, and is
+// thread-safe.
 class ReaderImpl final : public Endpoint {
  public:
   static absl::StatusOr<Reader> Open(std::shared_ptr<Session> session, const std::string& name,
@@ -58,7 +60,8 @@ class ReaderImpl final : public Endpoint {
   absl::Status Refresh(const Attachment& attachment, const Interruption& interruption);
   absl::Status Survey(const Attachment& attachment, const Interruption& interruption);
 
-  // Without `taken`, it takes nothing. The end of the stream and a lost writer are failures.
+  // Looks for what comes next. With `taken`, it takes that: a frame goes there, and the end of the
+  // stream or a lost writer is returned as a failure.
   absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment,
                                      std::optional<Taken>* taken);
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -32,7 +32,7 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   if (ring == nullptr) return attachment->page()->deleted.Load() != 0 ? Deleted() : NoDescriptor();
   RETURN_IF_ERROR(ring->HoldSlots(attachment->session(), interruption));
   auto writer = std::make_shared<WriterImpl>(name, attachment, std::move(ring), slot_bytes);
-  RETURN_IF_ERROR(Warden::Get().Watch(writer));
+  RETURN_IF_ERROR(OpenEndpoints::Get().Add(writer));
   writer->Begin();
   return Writer(std::move(writer));
 }
@@ -160,7 +160,10 @@ absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& f
   ASSIGN_OR_RETURN(const int slot, AwaitSlot(*attachment, options.timeout));
   Lease lease = {attachment, ring_, nullptr, slot, Lease::kLent};
   auto hold = HoldUntainted(*attachment, slot);
-  if (!hold.ok()) return lease.Open(), std::move(hold).status();
+  if (!hold.ok()) {
+    lease.Open();
+    return std::move(hold).status();
+  }
   lease.hold = *std::move(hold);
   frame->Write(ring_->ring().description(slot));
   ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(lease), frame, options.stream));
@@ -168,22 +171,23 @@ absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& f
 }
 
 absl::Status WriterImpl::Publish(Loan loan) {
-  std::shared_ptr<void> farewell;
-  RETURN_IF_ERROR(Enter(&farewell).status());
-  const std::shared_ptr<Owner>& owner = Access::OwnerOf(loan.frame_);
-  Lease written = LeaseOf(loan.frame_);
-  written.kind = Lease::kWritten;
-  written.farewell = std::move(farewell);
+  std::shared_ptr<DetachGuard> guard;
+  RETURN_IF_ERROR(Enter(&guard).status());
+  const std::shared_ptr<Owner>& owner = OwnerOf(loan.frame_);
+  const Lease& lent = LeaseOf(loan.frame_);
   if (owner->exposed) {
-    RETURN_IF_ERROR(Warden::Get().OpenAfterWork(written, owner->release_stream));
+    Lease written = lent;
+    written.kind = Lease::kWritten;
+    written.guard = guard;
+    RETURN_IF_ERROR(OpenAfterWork(std::move(written), owner->release_stream));
     // With no view left, that gate covers all the work that there can be.
     if (owner.use_count() == 1) owner->exposed = false;
   } else {
-    written.gate().Store(ring::kOpen);
+    ring_->ring().slot(lent.slot).written.Store(ring::kOpen);
   }
   {
     MutexLock lock(&mutex_);
-    ring_writer_.Publish(written.slot);
+    ring_writer_.Publish(lent.slot);
   }
   page().frames.Ring();
   return absl::OkStatus();
@@ -197,7 +201,7 @@ absl::Status WriterImpl::Send(absl::Span<const Array* const> arrays,
   for (size_t index = 0; index < arrays.size(); ++index) {
     const Layout& layout =
         frame->table != nullptr ? frame->table->entries()[index].layout : frame->layout;
-    ASSIGN_OR_RETURN(const Buffer target, Access::WithLayout(loan.buffer(), layout));
+    ASSIGN_OR_RETURN(const Buffer target, WithLayout(loan.buffer(), layout));
     RETURN_IF_ERROR(Copy(*arrays[index], target, {}, options.stream));
   }
   return Publish(std::move(loan));

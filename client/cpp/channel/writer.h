@@ -1,4 +1,3 @@
-// The working part of a Writer.
 #ifndef BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
 #define BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
 
@@ -11,6 +10,9 @@
 
 namespace bufsrv::internal {
 
+// What a Writer and its Loans share. It owns the writer's ring and the holds on its slots. It finds
+// a slot that nobody needs, lends it, and publishes the frame. Each call is the Writer's of that
+// name, and is thread-safe.
 class WriterImpl final : public Endpoint, public std::enable_shared_from_this<WriterImpl> {
  public:
   static absl::StatusOr<Writer> Open(std::shared_ptr<Session> session, const std::string& name,
@@ -20,6 +22,7 @@ class WriterImpl final : public Endpoint, public std::enable_shared_from_this<Wr
              std::shared_ptr<MappedRing> ring, int64_t slot_bytes);
 
   absl::Status WaitReaders(int count, absl::Duration timeout);
+  // A `frame` that is a failure is returned, unless the writer has ended.
   absl::StatusOr<Loan> Lend(const absl::StatusOr<ring::Description>& frame,
                             const SendOptions& options);
   absl::Status Publish(Loan loan);
@@ -34,9 +37,12 @@ class WriterImpl final : public Endpoint, public std::enable_shared_from_this<Wr
  private:
   void LetGo() override;
 
+  // Returns a free slot, with its `lent` gate closed.
   absl::StatusOr<int> AwaitSlot(const Attachment& attachment, absl::Duration timeout);
+  // Returns the hold on the slot's memory. If a dead reader had that, it is replaced first.
   absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot);
   bool HoldsEverySlot() const;
+  // Says who keeps the slots, for a timeout's message.
   std::string DescribeHolders() const;
 
   const std::shared_ptr<MappedRing> ring_;

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "absl/time/clock.h"
+#include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_driver.h"
 #include "common/util/mutex.h"
 #include "common/util/status.h"
@@ -127,32 +127,20 @@ absl::Status Fence::KeepIfPending(Event event) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Fence::HasEnded() {
-  for (; !events_.empty(); events_.pop_back()) {
-    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(events_.back().get_deleter().gpu));
-    ASSIGN_OR_RETURN(const bool reached, IsReached(events_.back().get()));
+absl::StatusOr<bool> Fence::HasEnded() const {
+  for (const Event& event : events_) {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(event.get_deleter().gpu));
+    ASSIGN_OR_RETURN(const bool reached, IsReached(event.get()));
     if (!reached) return false;
   }
   return true;
 }
 
-absl::Status Fence::Wait(const Interruption& interruption) {
+absl::Status Fence::Wait(const Interruption& interruption) const {
   if (events_.empty()) return absl::OkStatus();
   const Trace trace("wait for the GPU");
-  // cudaEventSynchronize cannot be interrupted. Sleeping for a sixteenth of the time so far adds
-  // about that share to the wait.
-  constexpr absl::Duration kSpin = absl::Milliseconds(1);
-  const absl::Time start = absl::Now();
-  for (absl::Time looked = start;;) {
-    ASSIGN_OR_RETURN(const bool ended, HasEnded());
-    if (ended) return absl::OkStatus();
-    const absl::Time now = absl::Now();
-    if (now - looked > Interruption::kWaitSlice) {
-      RETURN_IF_ERROR(interruption.Check());
-      looked = now;
-    }
-    if (now - start > kSpin) absl::SleepFor(std::min((now - start) / 16, kSpin));
-  }
+  // It polls, since cudaEventSynchronize cannot be interrupted.
+  return WaitUntil([this] { return HasEnded(); }, kGpuBackoff, interruption).status();
 }
 
 absl::Status Fence::Precede(Device device, uintptr_t stream) const {
@@ -166,7 +154,7 @@ absl::Status Fence::Precede(Device device, uintptr_t stream) const {
 }
 
 absl::Status AwaitWork(Device device, Stream stream, const Interruption& interruption) {
-  ASSIGN_OR_RETURN(Fence fence, Fence::Mark(device, stream));
+  ASSIGN_OR_RETURN(const Fence fence, Fence::Mark(device, stream));
   return fence.Wait(interruption);
 }
 

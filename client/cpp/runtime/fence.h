@@ -8,12 +8,17 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "bufsrv/device.h"
-#include "client/cpp/runtime/process.h"
+#include "client/cpp/runtime/wait.h"
 
 struct CUevent_st;
 
 namespace bufsrv::internal {
 
+// How to poll for the end of GPU work.
+inline constexpr Backoff kGpuBackoff = {.spin = std::chrono::milliseconds(1),
+                                        .longest = std::chrono::milliseconds(1)};
+
+// A mark in queued GPU work. Its const methods are thread-safe.
 class Fence {
  public:
   Fence() = default;  // has ended
@@ -25,13 +30,13 @@ class Fence {
   // at any time, and our mark with it.
   static absl::StatusOr<Fence> Mark(Device device, Stream stream);
 
-  // As of the last look, which Mark() takes too.
+  // Whether the work was still running when it was marked.
   bool pending() const { return !events_.empty(); }
-  // An error means that a context has failed, and so that its work will never run.
-  absl::StatusOr<bool> HasEnded();
-  absl::Status Wait(const Interruption& interruption);
+  // Asks the driver. Unavailable if a context has failed, so that its work will never run.
+  absl::StatusOr<bool> HasEnded() const;
+  absl::Status Wait(const Interruption& interruption) const;
 
-  // A GPU that has work yet to end. It is pending.
+  // One of the GPUs that had work. The fence must be pending.
   int gpu() const { return events_.back().get_deleter().gpu; }
 
   // Makes later work on `stream` follow the marked work, without waiting for it here.
@@ -55,8 +60,8 @@ class Fence {
 // Marks and waits.
 absl::Status AwaitWork(Device device, Stream stream, const Interruption& interruption = {});
 
-// A guess, for our own threads, where marking a whole context could break the program's graph
-// capture. It sees the default stream and the streams that block with it.
+// Guesses whether the GPU has no work of this process's. It sees only the default stream and the
+// streams that block with it, since asking about a whole context could break a graph capture.
 bool LooksIdle(int gpu);
 
 }  // namespace bufsrv::internal

@@ -9,7 +9,6 @@
 #include <set>
 #include <shared_mutex>
 
-#include "common/util/mutex.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -18,7 +17,7 @@ namespace {
 std::atomic<bool> forked = false;
 
 struct Sockets {
-  std::mutex mutex;  // not Abseil's, which cannot be unlocked in a forked child
+  std::mutex mutex;  // held across fork(), so that the child sees a whole set
   std::set<int> fds;
   bool ever_opened = false;
 };
@@ -53,11 +52,6 @@ Exit& exit_state() {
 Hooks& hooks() {
   static Hooks instance;
   return instance;
-}
-
-absl::Status Interruption::Check() const {
-  if (closed_ != nullptr && *closed_) return Invalid("the ", object_, " is closed");
-  return hooks().interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
 
 bool IsForked() { return forked.load(std::memory_order_relaxed); }
@@ -104,10 +98,12 @@ absl::Status StartThread(std::function<void()> run) {
   return absl::OkStatus();
 }
 
-void UnlessExiting(absl::FunctionRef<void()> work) {
+bool UnlessExiting(absl::FunctionRef<void()> work) {
   Exit& exit = exit_state();
   const std::shared_lock lock(exit.mutex);
-  if (!exit.begun) work();
+  if (exit.begun) return false;
+  work();
+  return true;
 }
 
 void GuardExit() {

@@ -3,12 +3,10 @@
 #ifndef BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 #define BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 
-#include <atomic>
 #include <functional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "common/util/fd.h"
 
 namespace bufsrv::internal {
@@ -21,23 +19,6 @@ struct Hooks {
   bool (*capturing)() = [] { return false; };
 };
 Hooks& hooks();
-
-// Why a wait must end early. Waits look every kWaitSlice.
-class Interruption {
- public:
-  static constexpr absl::Duration kWaitSlice = absl::Milliseconds(50);
-
-  Interruption() = default;
-  // `object` is what the flag closes, such as "client".
-  Interruption(const std::atomic<bool>& closed, const char* object)
-      : closed_(&closed), object_(object) {}
-
-  absl::Status Check() const;
-
- private:
-  const std::atomic<bool>* closed_ = nullptr;
-  const char* object_ = "";
-};
 
 // Unavailable in a child forked after a session was opened. There, the library must touch no lock,
 // no gRPC and no CUDA.
@@ -55,15 +36,14 @@ void Abandon(T object) {
   [[maybe_unused]] const T* const abandoned = new T(std::move(object));
 }
 
-// For the end of a program: closes every writer and reader, or reports them lost.
-absl::Status EndChannels(bool lost);
-
 // Starts a detached thread that takes none of the program's signals.
 absl::Status StartThread(std::function<void()> run);
 
-// For our own threads: runs `work`, unless exit() has begun to take CUDA down, and holds exit() up
-// meanwhile. It guards only from the first GuardExit() on, which must follow a CUDA runtime call.
-void UnlessExiting(absl::FunctionRef<void()> work);
+// For the library's own threads: runs `work`, and holds exit() up meanwhile. False, and runs
+// nothing, once exit() has begun to take CUDA down.
+bool UnlessExiting(absl::FunctionRef<void()> work);
+// Makes exit() heed UnlessExiting(). Call it after a call to the CUDA runtime, so that our exit
+// handler runs before the runtime's.
 void GuardExit();
 
 }  // namespace bufsrv::internal

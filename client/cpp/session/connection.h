@@ -1,28 +1,27 @@
-// The client's end of the session socket: its mappings, its releases, and the thread that tends
-// them.
+// The client's end of the session socket. See session.proto for the messages.
 #ifndef BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 #define BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 
 #include <atomic>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "client/cpp/runtime/fence.h"
-#include "common/memory/memory.h"
+#include "client/cpp/runtime/wait.h"
 #include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
 
 namespace bufsrv::internal {
 
 absl::Status DaemonGone();
-// For a reply that should have come with a descriptor.
+// The failure for a reply that should have come with a descriptor.
 absl::Status NoDescriptor();
 
-// Thread-safe. Its thread owns a share of it, so nobody ever waits for that thread.
+// Sends messages, and pairs replies with the requests that wait for them. The daemon takes its
+// destruction for the end of the session. Thread-safe.
 class Connection {
  public:
+  // Connects, and waits for the daemon's welcome.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const Address& address,
                                                           const Interruption& interruption);
 
@@ -31,72 +30,68 @@ class Connection {
 
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
+  // False once a read has found that the daemon is gone.
   bool alive() const { return alive_; }
-  // The same, at the cost of a system call, and without waiting for our thread to notice.
+  // Asks the socket, at the cost of a system call.
   bool IsAliveNow() const;
 
-  // Maps the allocation that a held buffer lies in, or finds it mapped.
-  absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
-                                              uint64_t hold, const Interruption& interruption);
+  // Never blocks: what the socket does not take now, the session's thread sends later.
+  void Send(const v1::SessionMessage& message, Fd descriptor = Fd());
+  // Waits until the socket has taken every message. Unavailable if the daemon is gone.
+  absl::Status Flush(const Interruption& interruption);
 
   struct Reply {
     v1::SessionMessage::Reply message;
     Fd descriptor;
   };
-  // Sends a message about a hold, and waits for its reply.
-  absl::StatusOr<Reply> Exchange(uint64_t hold, const v1::SessionMessage& message,
+  // Sends a message that has this request id, and waits for its reply. Unavailable if the daemon
+  // goes, and DeadlineExceeded after `timeout`.
+  absl::StatusOr<Reply> Exchange(uint64_t request, const v1::SessionMessage& message,
                                  const Interruption& interruption,
-                                 absl::Time deadline = absl::InfiniteFuture());
-  // Never blocks.
-  void Send(const v1::SessionMessage& message, Fd descriptor = Fd());
+                                 absl::Duration timeout = absl::InfiniteDuration());
 
-  // Both tell the daemon, now or once the GPU work that is queued has ended. Neither blocks.
-  void Release(uint64_t hold);
-  void ReleaseAfterWork(uint64_t hold, std::shared_ptr<Region> region, Device device,
-                        Stream stream);
+  // Tells the daemon to end what the request made. Never blocks.
+  void Release(uint64_t request);
+  // For a release that waits for GPU work. From the first call to the second, the session stays
+  // open.
+  void DelayRelease() { ++delayed_releases_; }
+  void ReleaseDelayed(uint64_t request);
+  bool has_delayed_releases() const { return delayed_releases_ > 0; }
 
-  // Sends every release that is due, so that the next request sees it.
-  absl::Status CatchUp(const Interruption& interruption);
-  // Returns whether any still wait for the GPU.
-  bool SendDueReleases();
+  // Tells the session's thread that no request will follow. With `at_once`, the daemon hears of the
+  // end now, unless a release is still to be sent.
+  void Close(bool at_once);
+  bool closing() const { return closing_; }
 
-  // There are no holds left. The session ends when its releases are sent and its memory unmapped.
-  void Close();
+  // The rest is for the session's thread.
+
+  // Reads what has come, without waiting.
+  void ReadMessages();
+  // The allocations that the daemon has asked us to unmap since the last call, and whether
+  // urgently.
+  absl::flat_hash_map<uint64_t, bool> TakeUnmapRequests();
+  // Sends what the socket takes now. Returns whether that was all.
+  bool TryFlush() { return socket_.Flush(); }
+  // Sleeps until there may be something to do, or for `limit`. Returns whether another call, or an
+  // unmap request, ended the sleep.
+  bool Sleep(bool until_writable, absl::Duration limit) const;
 
  private:
-  struct Mapping {
-    std::shared_ptr<Region> region;
-    Device device;
-  };
-  struct Pending {
-    uint64_t hold;
-    std::shared_ptr<Region> region;  // outlives the work even if the daemon does not
-    Fence fence;
-  };
-
   absl::Status AwaitWelcome(const Interruption& interruption);
-  void ReadMessages();
   void Wake() const;
-
-  // The thread. Run() returns when there is nothing left to do.
-  void Run();
-  // Returns whether any still wait for an idle moment.
-  bool UnmapGivenUp(bool busy);
 
   SessionSocket socket_;
   const Fd wake_;
   v1::SessionMessage::Welcome welcome_;
   std::atomic<bool> alive_ = true;
   std::atomic<bool> closing_ = false;
+  std::atomic<int64_t> delayed_releases_ = 0;
 
   Mutex mutex_;
   CondVar reply_came_;
-  absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
-  absl::flat_hash_map<uint64_t, std::optional<Reply>> replies_ ABSL_GUARDED_BY(mutex_);  // by hold
-  std::vector<Pending> fenced_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Pending> unfenced_ ABSL_GUARDED_BY(mutex_);  // as during a graph capture
-
-  absl::flat_hash_map<uint64_t, bool> given_up_ ABSL_GUARDED_BY(mutex_);  // allocation to urgency
+  // By request id, for as long as the request waits.
+  absl::flat_hash_map<uint64_t, std::optional<Reply>> replies_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, bool> unmap_requests_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace bufsrv::internal

@@ -6,13 +6,13 @@
 #include <array>
 #include <map>
 
-#include "absl/time/clock.h"
-#include "common/util/mutex.h"
-#include "common/util/trace.h"
+#include "client/cpp/runtime/process.h"
+#include "common/wire/rpc.h"
 
 namespace bufsrv::internal {
 namespace {
 
+// The sessions that Session::Shared() can use.
 struct Directory {
   Mutex mutex;
   std::map<std::string, std::weak_ptr<Session>> newest ABSL_GUARDED_BY(mutex);
@@ -34,48 +34,73 @@ absl::Status CheckSpareDescriptors() {
   return absl::OkStatus();
 }
 
+class HoldRelease final : public Completion {
+ public:
+  HoldRelease(std::shared_ptr<Connection> connection, uint64_t request,
+              std::shared_ptr<Region> region)
+      : connection_(std::move(connection)), request_(request), region_(std::move(region)) {}
+
+ private:
+  bool OnPending(const Fence& /*fence*/, Stream /*stream*/) override {
+    connection_->DelayRelease();
+    is_delayed_ = true;
+    return false;
+  }
+
+  // If the context has failed, none of its work is running, so the release is right then too.
+  void Finish(const absl::Status& /*work*/) override {
+    // Once released, the memory may be asked back, and the cache's share must then be the last.
+    // With no daemon, ours may be the last already, so the unmap is left to the destructor.
+    if (connection_->alive()) region_.reset();
+    is_delayed_ ? connection_->ReleaseDelayed(request_) : connection_->Release(request_);
+  }
+
+  const std::shared_ptr<Connection> connection_;
+  const uint64_t request_;
+  std::shared_ptr<Region> region_;
+  bool is_delayed_ = false;
+};
+
+// The session's thread. It returns when the session is closing and nothing is left to do.
+void TendSession(Connection& connection, MappingCache& mappings) {
+  // While an unmap waits for an idle GPU, it looks at intervals that grow with the wait.
+  constexpr absl::Duration kShortestNap = absl::Microseconds(50);
+  constexpr absl::Duration kLongestNap = absl::Milliseconds(5);
+  for (absl::Duration nap = kShortestNap;;) {
+    const bool closing = connection.closing();
+    const bool all_released = !connection.has_delayed_releases();
+    if (connection.alive()) connection.ReadMessages();
+    bool unmap_waits = false;
+    const auto unmap = [&] {
+      unmap_waits = mappings.UnmapUnwanted(closing || !connection.alive());
+    };
+    // What is left must not be destroyed while CUDA goes down.
+    while (!UnlessExiting(unmap)) pause();
+    const bool flushed = connection.TryFlush();
+    if (closing && all_released && !unmap_waits && flushed) return;
+    const bool woken = connection.Sleep(!flushed, unmap_waits ? nap : absl::InfiniteDuration());
+    nap = woken ? kShortestNap : std::min(nap * 1.25, kLongestNap);
+  }
+}
+
 }  // namespace
-
-Call::~Call() {
-  queue.Shutdown();
-  void* tag = nullptr;
-  for (bool ok = false; queue.Next(&tag, &ok);) {
-  }
-}
-
-bool Call::Await() {
-  const Trace trace("wait for the daemon");
-  void* tag = nullptr;
-  bool ok = false;
-  const gpr_timespec slice =
-      gpr_time_from_micros(absl::ToInt64Microseconds(Interruption::kWaitSlice), GPR_TIMESPAN);
-  while (queue.AsyncNext(&tag, &ok, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), slice)) ==
-         grpc::CompletionQueue::TIMEOUT) {
-    if (!ended_by_.ok()) continue;
-    ended_by_ = connection_.alive() ? interruption_.Check() : DaemonGone();
-    if (!ended_by_.ok()) context.TryCancel();
-  }
-  return ok;
-}
-
-absl::Status Call::Outcome() const {
-  RETURN_IF_ERROR(ended_by_);
-  // gRPC may have reached the daemon's next run, whose refusal would only mislead.
-  return status.ok() || connection_.IsAliveNow() ? FromGrpc(status) : DaemonGone();
-}
 
 Session::Session(Address address, std::shared_ptr<Connection> connection)
     : address_(std::move(address)),
       connection_(std::move(connection)),
+      mappings_(std::make_shared<MappingCache>(connection_)),
       stub_(v1::BufferService::NewStub(OpenChannel(address_))) {}
 
 Session::~Session() {
   if (IsForked()) {
-    // The connection lives on too, through the share of a thread that the fork did not copy.
+    // The connection and the mappings live on too, through a thread that the fork did not copy.
     Abandon(std::move(stub_));
-  } else {
-    connection_->Close();
+    Abandon(std::move(deferred_));
+    return;
   }
+  deferred_.reset();  // The daemon retires what these held.
+  // The daemon frees what a session has mapped when it ends, so GPU memory must be unmapped first.
+  connection_->Close(/*at_once=*/!mappings_->has_gpu_memory());
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
@@ -85,8 +110,11 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
   // gRPC stays up from here on. Otherwise closing the last session would shut it down, on threads
   // that race with the process's exit.
   [[maybe_unused]] static const bool started = (grpc_init(), true);
-  ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Connection::Open(address, interruption));
-  auto session = std::make_shared<Session>(address, std::move(connection));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
+                   Connection::Open(address, interruption));
+  auto session = std::make_shared<Session>(address, connection);
+  RETURN_IF_ERROR(StartThread(
+      [connection, mappings = session->mappings_] { TendSession(*connection, *mappings); }));
   Directory& sessions = directory();
   MutexLock lock(&sessions.mutex);
   std::erase_if(sessions.newest, [](const auto& entry) { return entry.second.expired(); });
@@ -130,68 +158,19 @@ absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
   return call.Outcome();
 }
 
-absl::StatusOr<Buffer> Session::AcquireNew(absl::FunctionRef<absl::StatusOr<Buffer>()> acquire,
-                                           const Interruption& interruption) {
-  const bool had_pending = connection_->SendDueReleases();
-  absl::StatusOr<Buffer> buffer = acquire();
-  if (!had_pending || !absl::IsResourceExhausted(buffer.status())) return buffer;
-  const absl::Time deadline = absl::Now() + absl::Seconds(5);
-  while (connection_->SendDueReleases() && absl::Now() < deadline) {
-    RETURN_IF_ERROR(interruption.Check());
-    absl::SleepFor(absl::Milliseconds(1));
-  }
-  return acquire();
-}
-
 uint64_t Session::NewRequest(v1::Holder& holder) {
   holder.set_session_id(connection_->session_id());
   holder.set_hold_id(NewRequest());
   return holder.hold_id();
 }
 
-absl::StatusOr<v1::SessionMessage::Reply> Session::TryShortcut(uint64_t hold,
+absl::StatusOr<v1::SessionMessage::Reply> Session::TryShortcut(uint64_t request,
                                                                const v1::SessionMessage& message,
                                                                const Interruption& interruption) {
   if (message.ByteSizeLong() > kMaxPacketBytes) return v1::SessionMessage::Reply();
-  RETURN_IF_ERROR(connection_->CatchUp(interruption));
-  ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(hold, message, interruption));
+  RETURN_IF_ERROR(CatchUp(interruption));
+  ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(request, message, interruption));
   return std::move(reply.message);
-}
-
-template <typename Request>
-absl::StatusOr<Buffer> Session::AcquireSoon(Method<Request, v1::Buffer> method, Request& request,
-                                            const v1::SessionMessage& message,
-                                            const Interruption& interruption) {
-  const uint64_t hold = NewRequest(*request.mutable_holder());
-  const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
-    ASSIGN_OR_RETURN(v1::SessionMessage::Reply reply, TryShortcut(hold, message, interruption));
-    if (reply.has_buffer()) return std::move(*reply.mutable_buffer());
-    return Ask(method, request, interruption);
-  };
-  return Adopt(hold, ask(), interruption);
-}
-
-absl::StatusOr<Buffer> Session::Get(v1::GetRequest request, const Interruption& interruption) {
-  v1::SessionMessage message;
-  *message.mutable_get() = std::move(request);
-  return AcquireSoon(&Stub::AsyncGet, *message.mutable_get(), message, interruption);
-}
-
-absl::StatusOr<Buffer> Session::Allocate(v1::AllocateRequest request,
-                                         const Interruption& interruption) {
-  if (request.zero() || request.durable()) {
-    return Acquire(&Stub::AsyncAllocate, request, interruption);
-  }
-  v1::SessionMessage message;
-  *message.mutable_allocate() = std::move(request);
-  return AcquireSoon(&Stub::AsyncAllocate, *message.mutable_allocate(), message, interruption);
-}
-
-absl::StatusOr<Buffer> Session::OpenBuffer(v1::OpenRequest request,
-                                           const Interruption& interruption) {
-  v1::SessionMessage message;
-  *message.mutable_open() = std::move(request);
-  return AcquireSoon(&Stub::AsyncOpen, *message.mutable_open(), message, interruption);
 }
 
 absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
@@ -206,57 +185,21 @@ absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
   return Ask(&Stub::AsyncPublish, publish.request(), interruption);
 }
 
-absl::StatusOr<Buffer> Session::Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
-                                      const Interruption& interruption) {
-  // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
-  auto hold = std::make_shared<Hold>(shared_from_this(), id);
-  ASSIGN_OR_RETURN(hold->facts, std::move(reply));
-  v1::Buffer& facts = hold->facts;
-  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(facts.device()));
-  ASSIGN_OR_RETURN(Layout layout, FromWire(facts.layout()));
-  hold->nbytes = layout.nbytes();
-  hold->durable = facts.durable();
-  if (facts.has_contents()) {
-    const std::unique_ptr<v1::Contents> page(facts.release_contents());
-    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(page.get(), 1)));
-  }
-  if (facts.has_allocation()) {
-    ASSIGN_OR_RETURN(hold->region,
-                     connection_->Map(facts.allocation(), hold->device, id, interruption));
-  }
-  Buffer buffer =
-      Access::MakeBuffer(Access::MakeArray(hold->data(), std::move(layout), hold->device, hold));
-  Access::SetLabel(buffer, facts.name(), facts.version(), FromWire(facts.metadata()));
-  facts.clear_metadata();
-  return buffer;
+void Session::ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region, Device device,
+                               Stream stream) {
+  deferred_->SubmitOrDefer(std::make_shared<HoldRelease>(connection_, request, std::move(region)),
+                           device, stream);
 }
 
-Hold::~Hold() {
-  if (IsForked()) {
-    // The hold and the mapping are the parent's.
-    Abandon(std::move(region));
-  } else if (exposed && region != nullptr) {
-    session->connection().ReleaseAfterWork(id, std::move(region), device, release_stream);
-  } else {
-    region.reset();
-    session->connection().Release(id);
-  }
+bool Session::SendDueReleases() {
+  if (connection_->has_delayed_releases()) CompletionQueue::Get().PollUrgent();
+  return connection_->has_delayed_releases();
 }
 
-absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {
-  RETURN_IF_ERROR(buffer.CheckUsable());
-  const Hold& hold = Hold::Of(buffer);
-  const bool survives =
-      hold.durable && hold.session->address().folder() == session.address().folder();
-  if (hold.session->connection().daemon_id() != session.connection().daemon_id() && !survives) {
-    if (!hold.session->connection().IsAliveNow())
-      return Unavailable("the buffer's daemon has stopped");
-    return Invalid("the buffer is from the daemon at ", Quote(hold.session->address().folder()),
-                   "; use put to copy it to this one");
-  }
-  out.set_id(hold.facts.id());
-  ToWire(buffer.layout(), *out.mutable_layout());
-  return absl::OkStatus();
+absl::Status Session::CatchUp(const Interruption& interruption) {
+  deferred_->Retry();
+  SendDueReleases();
+  return connection_->Flush(interruption);
 }
 
 absl::StatusOr<double> TimeoutToWire(absl::Duration timeout) {

@@ -1,53 +1,40 @@
-// One connection to one run of a daemon: the gRPC channel, and the connection beside it.
+// One client's session with one run of a daemon.
 #ifndef BUFSRV_CLIENT_CPP_SESSION_SESSION_H_
 #define BUFSRV_CLIENT_CPP_SESSION_SESSION_H_
 
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
-#include "client/cpp/buffer/access.h"
-#include "client/cpp/session/connection.h"
+#include "client/cpp/runtime/completion_queue.h"
+#include "client/cpp/session/call.h"
+#include "client/cpp/session/mapping_cache.h"
 #include "common/wire/messages.h"
-#include "common/wire/rpc.h"
 
 namespace bufsrv::internal {
 
 using Stub = v1::BufferService::Stub;
 
-// A call that can be interrupted, which gRPC's blocking calls cannot.
-class Call {
- public:
-  Call(const Connection& connection, const Interruption& interruption)
-      : connection_(connection), interruption_(interruption) {}
-  ~Call();
-
-  // Waits for the one operation that was started, and returns its `ok`.
-  bool Await();
-  // The call's outcome, once `status` has been filled in.
-  absl::Status Outcome() const;
-
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  grpc::Status status;
-
- private:
-  const Connection& connection_;
-  const Interruption& interruption_;
-  absl::Status ended_by_;
-};
-
-// Thread-safe. Every Buffer shares the session that it came from.
+// Makes requests, over gRPC or by a short cut, and releases what they hold. Each request follows
+// every release that is due, so that the daemon has seen those first.
+//
+// Clients, buffers and endpoints share it. Its thread reads the session socket and unmaps memory.
+// That thread ends the session once this object is gone and the last release is sent, so nobody
+// ever waits for it. Thread-safe.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   template <typename Request, typename Response>
   using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
       grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
+  template <typename Request, typename Response>
+  using Streaming = std::unique_ptr<grpc::ClientAsyncReader<Response>> (Stub::*)(
+      grpc::ClientContext*, const Request&, grpc::CompletionQueue*, void*);
 
   static absl::StatusOr<std::shared_ptr<Session>> Open(const Address& address,
                                                        const Interruption& interruption);
-  // For opening references: a session that this process has with the address, else one that is then
-  // kept for the next time.
+  // For opening references: a session that this process has with the address, else a new one that
+  // is kept for the next time.
   static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address);
 
   Session(Address address, std::shared_ptr<Connection> connection);
@@ -55,14 +42,20 @@ class Session : public std::enable_shared_from_this<Session> {
 
   const Address& address() const { return address_; }
   Connection& connection() const { return *connection_; }
+  MappingCache& mappings() const { return *mappings_; }
 
+  // Both give a new request id. The second also puts it in a message.
+  uint64_t NewRequest() { return ++last_request_; }
+  uint64_t NewRequest(v1::Holder& holder);
+
+  // Makes an RPC with one reply.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request,
                                const Interruption& interruption = {}) {
     if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
       return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
     }
-    RETURN_IF_ERROR(connection_->CatchUp(interruption));
+    RETURN_IF_ERROR(CatchUp(interruption));
     Call call(*connection_, interruption);
     Response response;
     const auto reader = (*stub_.*method)(&call.context, request, &call.queue);
@@ -72,39 +65,12 @@ class Session : public std::enable_shared_from_this<Session> {
     return response;
   }
 
-  // Asks for a buffer, with a new hold, and maps it.
-  template <typename Request>
-  absl::StatusOr<Buffer> Acquire(Method<Request, v1::Buffer> method, Request& request,
-                                 const Interruption& interruption = {}) {
-    const uint64_t hold = NewRequest(*request.mutable_holder());
-    return Adopt(hold, Ask(method, request, interruption), interruption);
-  }
-
-  // The same, by the session socket's short cut where that will do.
-  absl::StatusOr<Buffer> Get(v1::GetRequest request, const Interruption& interruption);
-  absl::StatusOr<Buffer> Allocate(v1::AllocateRequest request, const Interruption& interruption);
-  absl::StatusOr<Buffer> OpenBuffer(v1::OpenRequest request, const Interruption& interruption);
-  absl::StatusOr<v1::PublishResponse> Publish(v1::PublishRequest request,
-                                              const Interruption& interruption);
-
-  absl::Status MakeBundle(uint64_t buffer, const BundleTable& table,
-                          const Interruption& interruption);
-
-  // Runs `acquire` for new memory. What the caller has let go of, but whose GPU work has yet to
-  // end, is as good as free. So a lack of memory waits for it, though not for ever: the work may
-  // depend on the caller.
-  absl::StatusOr<Buffer> AcquireNew(absl::FunctionRef<absl::StatusOr<Buffer>()> acquire,
-                                    const Interruption& interruption);
-
-  template <typename Request, typename Response>
-  using Streaming = std::unique_ptr<grpc::ClientAsyncReader<Response>> (Stub::*)(
-      grpc::ClientContext*, const Request&, grpc::CompletionQueue*, void*);
-
+  // Makes an RPC with a stream of replies, and returns them all.
   template <typename Request, typename Response>
   absl::StatusOr<std::vector<Response>> ReadAll(Streaming<Request, Response> method,
                                                 const Request& request,
                                                 const Interruption& interruption) {
-    RETURN_IF_ERROR(connection_->CatchUp(interruption));
+    RETURN_IF_ERROR(CatchUp(interruption));
     Call call(*connection_, interruption);
     const auto reader = (*stub_.*method)(&call.context, request, &call.queue, &call);
     std::vector<Response> pages;
@@ -116,51 +82,37 @@ class Session : public std::enable_shared_from_this<Session> {
     return pages;
   }
 
-  uint64_t NewRequest() { return ++last_hold_; }
-  uint64_t NewRequest(v1::Holder& holder);
-
- private:
-  // Empty if the daemon wants the RPC.
-  absl::StatusOr<v1::SessionMessage::Reply> TryShortcut(uint64_t hold,
+  // Sends a request over the session socket. The reply is empty if the daemon wants the RPC.
+  absl::StatusOr<v1::SessionMessage::Reply> TryShortcut(uint64_t request,
                                                         const v1::SessionMessage& message,
                                                         const Interruption& interruption);
-  // `request` lies in `message`.
-  template <typename Request>
-  absl::StatusOr<Buffer> AcquireSoon(Method<Request, v1::Buffer> method, Request& request,
-                                     const v1::SessionMessage& message,
-                                     const Interruption& interruption);
-  absl::StatusOr<Buffer> Adopt(uint64_t id, absl::StatusOr<v1::Buffer> reply,
-                               const Interruption& interruption);
+  // Publishes by the short cut, or else by the RPC.
+  absl::StatusOr<v1::PublishResponse> Publish(v1::PublishRequest request,
+                                              const Interruption& interruption);
+  // Gives the buffer with this id its table.
+  absl::Status MakeBundle(uint64_t buffer, const BundleTable& table,
+                          const Interruption& interruption);
+
+  // Releases a hold once the work that `stream` names has ended, and keeps its memory mapped until
+  // then. Never blocks. During a graph capture, the release is left to this session's next request.
+  void ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region, Device device,
+                        Stream stream);
+  // Sends the releases whose work has ended. Returns whether any still wait for the GPU.
+  bool SendDueReleases();
+
+ private:
+  // Comes before a request: sends every release that is due.
+  absl::Status CatchUp(const Interruption& interruption);
 
   const Address address_;
   const std::shared_ptr<Connection> connection_;
+  const std::shared_ptr<MappingCache> mappings_;
   std::unique_ptr<Stub> stub_;
-  std::atomic<uint64_t> last_hold_ = 0;
+  std::unique_ptr<DeferredCompletions> deferred_ = std::make_unique<DeferredCompletions>();
+  std::atomic<uint64_t> last_request_ = 0;
 };
 
-// A Buffer's owner: the daemon's promise not to reuse the memory.
-struct Hold final : Owner {
-  // `buffer` is usable.
-  static const Hold& Of(const Buffer& buffer) { return *Access::OwnerOf(buffer)->hold(); }
-
-  Hold(std::shared_ptr<Session> session, uint64_t id) : session(std::move(session)), id(id) {}
-  ~Hold() override;
-  absl::Status CheckUsable() const override { return CheckNotForked(); }
-  const Hold* hold() const override { return this; }
-  std::byte* data() const { return region ? region->data() + facts.allocation_offset() : nullptr; }
-
-  const std::shared_ptr<Session> session;
-  const uint64_t id;
-  v1::Buffer facts;                          // as the daemon sent them, less the metadata
-  std::shared_ptr<const BundleTable> table;  // a bundle's, if they came with the facts
-  int64_t nbytes = 0;                        // of the array that they describe
-  Device device = Device::Cpu();
-  std::shared_ptr<Region> region;
-};
-
-// Refers to the buffer's view in a request of `session`, which need not be its own.
-absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out);
-
+// InvalidArgument if it is negative.
 absl::StatusOr<double> TimeoutToWire(absl::Duration timeout);
 
 }  // namespace bufsrv::internal

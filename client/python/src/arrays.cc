@@ -4,9 +4,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
-#include "client/cpp/runtime/fence.h"
+#include "client/cpp/binding.h"
 #include "client/python/src/sharing.h"
-#include "common/memory/memory.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -86,29 +85,11 @@ uintptr_t AddressOf(nb::handle memoryview) {
   return reinterpret_cast<uintptr_t>(PyMemoryView_GET_BUFFER(memoryview.ptr())->buf);
 }
 
-// A copy in C order, in memory of this process's own.
-absl::StatusOr<Array> Clone(const Array& array, Device device) {
-  ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
-  const std::unique_ptr<MemorySource> source =
-      device.is_gpu() ? IpcMemory(device.index()) : HostMemory();
-  ASSIGN_OR_RETURN(const std::shared_ptr<Region> region,
-                   source->Allocate(std::max<int64_t>(layout.nbytes(), 1)));
-  ASSIGN_OR_RETURN(Array clone, Array::Wrap(region->data(), layout, device, region));
-  RETURN_IF_ERROR(Copy(array, clone));
-  return clone;
-}
-
 void CopyArrays(nb::handle src, nb::handle dst, nb::handle how, Stream stream) {
   const Array from = ToArray(src);
   const Array to = ToArray(dst);
   const Conversion conversion = ToConversion(how);
   Blocking([&] { return Copy(from, to, conversion, stream); });
-}
-
-// Puts the work that `stream` names after what a producer has queued on its own.
-absl::Status Follow(Device device, uintptr_t producer, Stream stream) {
-  ASSIGN_OR_RETURN(internal::Fence fence, internal::Fence::Mark(device, producer));
-  return stream ? fence.Precede(device, *stream) : fence.Wait({});
 }
 
 void BindBuffer(nb::module_& module) {
@@ -151,20 +132,23 @@ void BindArrays(nb::module_& module) {
           "The same view, which closing this one does not close.")
       .def("clone",
            [](Array self, nb::handle device) {
-             return Blocking(
-                 [kept = std::move(self), to = ToDevice(device)] { return Clone(kept, to); });
+             return Blocking([kept = std::move(self), to = ToDevice(device)] {
+               return binding::Clone(kept, to);
+             });
            })
       .def(
           "wait",
           [](const Array& self, Stream stream) {
             Blocking(
-                [device = self.device(), stream] { return internal::AwaitWork(device, stream); });
+                [device = self.device(), stream] { return binding::WaitForWork(device, stream); });
           },
           "stream"_a.none())
       .def(
           "follow",
           [](const Array& self, uintptr_t producer, Stream stream) {
-            Blocking([=, device = self.device()] { return Follow(device, producer, stream); });
+            Blocking([=, device = self.device()] {
+              return binding::FollowProducer(device, producer, stream);
+            });
           },
           "producer"_a, "stream"_a.none());
   BindBuffer(module);

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "client/cpp/runtime/process.h"
+#include "client/cpp/binding.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -130,7 +130,7 @@ std::shared_ptr<void> KeepAlive(nb::object object) {
   return {object.release().ptr(), [](PyObject* kept) { WithGil([kept] { Py_DECREF(kept); }); }};
 }
 
-void InstallHooks() { internal::hooks() = {IsInterrupted, IsCapturing}; }
+void InstallHooks() { binding::SetHooks(IsInterrupted, IsCapturing); }
 
 std::string ToText(nb::handle text, const char* what) {
   Py_ssize_t size = 0;

@@ -1,8 +1,7 @@
 // Bundle.
 #include "absl/cleanup/cleanup.h"
-#include "client/cpp/buffer/access.h"
+#include "absl/container/flat_hash_map.h"
 #include "client/python/src/sharing.h"
-#include "common/core/bundle_table.h"
 
 namespace bufsrv::python {
 namespace {
@@ -19,15 +18,17 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
     if (was_on != 0) PyGC_Enable();
   };
   nb::dict results;
-  absl::flat_hash_map<int64_t, std::pair<const Layout*, nb::handle>> by_offset;
+  // The last entry that was converted at each offset, and its result.
+  absl::flat_hash_map<int64_t, std::pair<const std::string*, nb::handle>> by_offset;
   by_offset.reserve(kept.size());
-  for (const auto& [key, layout] : internal::Access::TableOf(kept).entries()) {
-    auto& [known, result] = by_offset[layout.offset()];
+  for (size_t index = 0; index < kept.size(); ++index) {
+    const std::string& key = kept.key(index);
+    Buffer entry = Unwrap(kept.Get(key));
+    auto& [known, result] = by_offset[entry.layout().offset()];
     nb::object made = nb::borrow(result);
-    if (known == nullptr || *known != layout) {
-      Buffer entry = Unwrap(internal::Access::WithLayout(kept.bytes(), layout));
+    if (known == nullptr || Unwrap(kept.Get(*known)).layout() != entry.layout()) {
       made = convert(as_capsules ? ToCapsule(entry) : nb::cast(std::move(entry)));
-      known = &layout;
+      known = &key;
       result = made;
     }
     results[nb::cast(key)] = made;

@@ -4,8 +4,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "bufsrv/channel.h"
-#include "client/cpp/buffer/access.h"
-#include "client/cpp/runtime/process.h"
+#include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
 
 namespace bufsrv::python {
@@ -16,7 +15,7 @@ using nb::literals::operator""_a;
 // A frame's release follows its stream, perhaps long after the program has dropped that object.
 Stored Expose(const Buffer& buffer, std::optional<Bundle> bundle, nb::handle stream_object) {
   if (!stream_object.is_none()) {
-    internal::Access::OwnerOf(buffer)->stream_owner = KeepAlive(nb::borrow(stream_object));
+    binding::KeepUntilRelease(buffer, KeepAlive(nb::borrow(stream_object)));
   }
   if (bundle) return *std::move(bundle);
   return buffer;
@@ -95,7 +94,7 @@ void BindChannels(nb::module_& module) {
       .def_prop_ro("dropped", &Reader::dropped)
       .def("close", Close<Reader>, "lost"_a);
   module.def("end_channels",
-             [](bool lost) { Blocking([&] { return internal::EndChannels(lost); }); });
+             [](bool lost) { Blocking([&] { return binding::CloseEndpoints(lost); }); });
 }
 
 }  // namespace bufsrv::python

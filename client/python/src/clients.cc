@@ -176,8 +176,12 @@ void BindClients(nb::module_& module) {
       .def("writer", OpenWriter, "name"_a.none(), "slot_bytes"_a.none(), "slots"_a.none(),
            "mode"_a.none(), "device"_a.none(), "reset"_a)
       .def("reader", OpenReader, "name"_a.none(), "timeout"_a.none())
-      .def("close",
-           [](const Client& self) { Blocking([&] { return self.Close(), absl::OkStatus(); }); });
+      .def("close", [](const Client& self) {
+        Blocking([&] {
+          self.Close();
+          return absl::OkStatus();
+        });
+      });
 }
 
 }  // namespace bufsrv::python

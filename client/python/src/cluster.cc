@@ -6,15 +6,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "bufsrv/client.h"
-#include "client/cpp/buffer/access.h"
+#include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
-#include "common/core/bundle_table.h"
-#include "common/wire/messages.h"
 
 namespace bufsrv::python {
 namespace {
 
-using internal::Access;
 using nb::literals::operator""_a;
 
 // A key, a shape, a dtype and an offset for each array.
@@ -23,7 +20,9 @@ using Table = std::vector<std::tuple<std::string, std::vector<int64_t>, std::str
 Table TableOf(const Bundle& bundle) {
   Table table;
   table.reserve(bundle.size());
-  for (const auto& [key, layout] : Access::TableOf(bundle).entries()) {
+  for (size_t index = 0; index < bundle.size(); ++index) {
+    const std::string& key = bundle.key(index);
+    const Layout layout = Unwrap(bundle.Get(key)).layout();
     table.emplace_back(key, std::vector(layout.shape().begin(), layout.shape().end()),
                        DTypeName(layout.dtype()), layout.offset());
   }
@@ -33,23 +32,22 @@ Table TableOf(const Bundle& bundle) {
 Bundle EmptyBundle(const Client& client, const Table& table, nb::handle device,
                    nb::handle timeout) {
   const AllocateOptions options = {ToDevice(device), ToTimeout(timeout)};
-  std::vector<BundleTable::Entry> entries;
-  entries.reserve(table.size());
+  std::vector<binding::PlacedField> fields;
+  fields.reserve(table.size());
   for (const auto& [key, shape, dtype, offset] : table) {
-    entries.push_back(Unwrap(BundleTable::Place(key, shape, Unwrap(ParseDType(dtype)), offset)));
+    fields.push_back({{key, Dims(shape.begin(), shape.end()), Unwrap(ParseDType(dtype))}, offset});
   }
-  return Blocking(
-      [&] { return Access::EmptyBundle(client, BundleTable::Of(std::move(entries)), options); });
+  return Blocking([&] { return binding::EmptyBundle(client, fields, options); });
 }
 
 // "cpu" or a GPU's UUID, which mean the same to every process of a machine.
 std::string PlaceOf(nb::handle name) {
-  return Unwrap(DeviceToWire(name.is_none() ? Device::Current() : ToDevice(name)));
+  return Unwrap(binding::PlaceOf(name.is_none() ? Device::Current() : ToDevice(name)));
 }
 
 // None for a GPU that this process does not see.
 std::optional<std::string> DeviceAt(const std::string& place) {
-  const absl::StatusOr<Device> device = DeviceFromWire(place);
+  const absl::StatusOr<Device> device = binding::DeviceAt(place);
   return device.ok() ? std::optional(device->ToString()) : std::nullopt;
 }
 
@@ -59,12 +57,10 @@ void BindCluster(nb::module_& module) {
   module.def("table_of", TableOf)
       .def("bytes_of", [](const Bundle& bundle) { return bundle.bytes(); })
       .def("empty_bundle", EmptyBundle, "client"_a, "table"_a, "device"_a, "timeout"_a)
-      .def("set_label", Access::SetLabel)
       .def("set_label",
-           [](Bundle& bundle, std::string name, uint64_t version, Metadata metadata) {
-             Access::SetLabel(Access::BytesOf(bundle), std::move(name), version,
-                              std::move(metadata));
-           })
+           nb::overload_cast<Buffer&, std::string, uint64_t, Metadata>(binding::SetLabel))
+      .def("set_label",
+           nb::overload_cast<Bundle&, std::string, uint64_t, Metadata>(binding::SetLabel))
       .def("place_of", PlaceOf, "device"_a.none())
       .def("device_at", DeviceAt);
 }

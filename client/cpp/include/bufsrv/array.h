@@ -51,6 +51,7 @@ class Array {
   absl::StatusOr<Array> View(DType dtype) const;
 
  private:
+  friend class Buffer;
   friend struct internal::Access;
 
   Array(std::byte* base, Layout layout, Device device, std::shared_ptr<internal::Owner> owner)

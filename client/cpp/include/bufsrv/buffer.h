@@ -64,7 +64,9 @@ class Buffer : public Array {
     bool durable;
   };
 
-  explicit Buffer(Array array) : Array(std::move(array)) {}
+  Buffer(std::byte* base, Layout layout, Device device, std::shared_ptr<internal::Owner> owner,
+         std::shared_ptr<const Label> label)
+      : Array(base, std::move(layout), device, std::move(owner)), label_(std::move(label)) {}
 
   std::shared_ptr<const Label> label_;
 };

@@ -154,6 +154,9 @@ class Client {
 
   explicit Client(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
+  absl::StatusOr<Bundle> EmptyWithTable(absl::StatusOr<BundleTable> table,
+                                        const AllocateOptions& options) const;
+
   std::shared_ptr<Impl> impl_;
 };
 

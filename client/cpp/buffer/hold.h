@@ -1,0 +1,56 @@
+// Gets buffers from the daemon, and releases each when its last view has gone.
+#ifndef BUFSRV_CLIENT_CPP_BUFFER_HOLD_H_
+#define BUFSRV_CLIENT_CPP_BUFFER_HOLD_H_
+
+#include <memory>
+
+#include "client/cpp/buffer/internals.h"
+#include "client/cpp/session/session.h"
+
+namespace bufsrv::internal {
+
+// A Buffer's owner: the daemon does not reuse the memory until this is destroyed.
+struct Hold final : Owner {
+  // `buffer` must be usable.
+  static const Hold& Of(const Buffer& buffer) { return *OwnerOf(buffer)->hold(); }
+
+  Hold(std::shared_ptr<Session> session, uint64_t request)
+      : session(std::move(session)), request(request) {}
+  ~Hold() override;
+  absl::Status CheckUsable() const override;
+  const Hold* hold() const override { return this; }
+  std::byte* data() const { return region != nullptr ? region->data() + offset : nullptr; }
+
+  const std::shared_ptr<Session> session;
+  const uint64_t request;
+
+  // From the daemon's reply.
+  uint64_t buffer_id = 0;
+  Device device = Device::Cpu();
+  int64_t nbytes = 0;              // of the array that it described
+  std::shared_ptr<Region> region;  // null if the buffer has no bytes
+  int64_t offset = 0;              // of the buffer, in the region
+  int64_t allocation_size = 0;
+  bool is_bundle = false;
+  std::shared_ptr<const BundleTable> table;  // a bundle's, if the reply had room for it
+};
+
+// Each makes its request with a new id, and maps the buffer that comes. A bundle comes as its
+// bytes: see Complete(). The first three try the session socket's short cut before the RPC.
+absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
+                                  const Interruption& interruption);
+absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
+                                   const Interruption& interruption);
+absl::StatusOr<Buffer> RequestAllocate(Session& session, const v1::AllocateRequest& request,
+                                       const Interruption& interruption);
+absl::StatusOr<Buffer> RequestConvert(Session& session,
+                                      Session::Method<v1::ConvertRequest, v1::Buffer> method,
+                                      v1::ConvertRequest& request,
+                                      const Interruption& interruption);
+
+// Refers to the buffer's view in a request of `session`, which need not be the buffer's own.
+absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out);
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_BUFFER_HOLD_H_

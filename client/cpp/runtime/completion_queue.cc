@@ -1,0 +1,139 @@
+#include "client/cpp/runtime/completion_queue.h"
+
+#include <algorithm>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/time/clock.h"
+#include "client/cpp/runtime/process.h"
+
+namespace bufsrv::internal {
+namespace {
+
+// The thread polls urgent completions at intervals that grow with their wait, and everything in
+// each round.
+constexpr absl::Duration kShortestPoll = absl::Microseconds(50);
+constexpr absl::Duration kLongestPoll = absl::Milliseconds(5);
+constexpr absl::Duration kPollRound = absl::Milliseconds(40);
+
+}  // namespace
+
+void DeferredCompletions::SubmitOrDefer(std::shared_ptr<Completion> completion, Device device,
+                                        Stream stream) {
+  const absl::Status status = CompletionQueue::Get().Submit(completion, device, stream);
+  if (status.ok() || absl::IsUnavailable(status)) return;
+  MutexLock lock(&mutex_);
+  kept_.push_back(std::move(completion));
+  has_any_ = true;
+}
+
+void DeferredCompletions::RetryAll() {
+  std::vector<std::shared_ptr<Completion>> kept;
+  {
+    MutexLock lock(&mutex_);
+    kept.swap(kept_);
+    has_any_ = false;
+  }
+  for (auto& completion : kept) SubmitOrDefer(std::move(completion), Device::Cpu(), {});
+}
+
+CompletionQueue& CompletionQueue::Get() {
+  static auto* const instance = new CompletionQueue;
+  return *instance;
+}
+
+absl::Status CompletionQueue::Submit(const std::shared_ptr<Completion>& completion, Device device,
+                                     Stream stream) {
+  absl::StatusOr<Fence> fence = Fence::Mark(device, stream);
+  if (fence.ok() && fence->pending()) {
+    completion->fence_ = *std::move(fence);
+    Add(completion, completion->OnPending(completion->fence_, stream));
+    return absl::OkStatus();
+  }
+  // No other thread has seen it.
+  if (fence.ok() || absl::IsUnavailable(fence.status())) completion->Finish(fence.status());
+  return fence.status();
+}
+
+void CompletionQueue::Finish(Completion& completion, const absl::Status& work) {
+  std::call_once(completion.finished_, [&] { completion.Finish(work); });
+}
+
+void CompletionQueue::Add(std::shared_ptr<Completion> completion, bool is_signalled) {
+  absl::InlinedVector<std::shared_ptr<Completion>, 2> ended;
+  {
+    MutexLock lock(&mutex_);
+    // Each call takes out more than it adds, so a steady stream of frames needs no poll.
+    while (ended.size() < 2 && !signalled_.empty() && signalled_.begin()->second->IsSignalled()) {
+      ended.push_back(std::move(signalled_.begin()->second));
+      signalled_.erase(signalled_.begin());
+    }
+    const bool is_first_urgent = !is_signalled && urgent_.empty();
+    if (is_first_urgent) nap_ = kShortestPoll;
+    if (is_first_urgent || is_idle_) wake_.Signal();
+    (is_signalled ? signalled_ : urgent_).emplace(++added_, std::move(completion));
+    // If no thread can start, callers' polls still finish completions, and the next Add() tries
+    // again.
+    if (!has_thread_) has_thread_ = StartThread([this] { Run(); }).ok();
+  }
+  for (const std::shared_ptr<Completion>& each : ended) Finish(*each, absl::OkStatus());
+}
+
+void CompletionQueue::PollUrgent() {
+  // Work mostly ends in order. What this misses, the thread's next round finds.
+  constexpr size_t kMostRunning = 17;
+  Poll(&CompletionQueue::urgent_, kMostRunning);
+}
+
+void CompletionQueue::PollAll() {
+  Poll(&CompletionQueue::urgent_, SIZE_MAX);
+  Poll(&CompletionQueue::signalled_, SIZE_MAX);
+}
+
+// A completion stays in its list until it is finished. So a second thread that polls meanwhile
+// finds it too, and cannot overtake it.
+void CompletionQueue::Poll(List CompletionQueue::* list, size_t most_running) {
+  for (uint64_t number = 0, last = UINT64_MAX; most_running > 0;) {
+    std::shared_ptr<Completion> completion;  // destroyed outside the lock
+    {
+      MutexLock lock(&mutex_);
+      last = std::min(last, added_);  // or a steady stream could keep us here
+      const auto next = (this->*list).upper_bound(number);
+      if (next == (this->*list).end() || next->first > last) return;
+      std::tie(number, completion) = *next;
+    }
+    const absl::StatusOr<bool> ended =
+        completion->IsSignalled() ? true : completion->fence_.HasEnded();
+    if (!ended.value_or(true)) {
+      --most_running;
+      continue;
+    }
+    Finish(*completion, ended.status());
+    MutexLock lock(&mutex_);
+    (this->*list).erase(number);
+  }
+}
+
+void CompletionQueue::Run() {
+  absl::Time next_round = absl::Now() + kPollRound;
+  const auto poll = [&] {
+    const absl::Time start = absl::Now();
+    if (start < next_round) return PollUrgent();
+    PollAll();
+    // However long the backlog, rounds take at most a twentieth of a core.
+    next_round = start + std::max(kPollRound, 20 * (absl::Now() - start));
+  };
+  while (UnlessExiting(poll)) {
+    MutexLock lock(&mutex_);
+    is_idle_ = urgent_.empty() && signalled_.empty();
+    if (is_idle_) {
+      wake_.Wait(&mutex_);
+    } else if (urgent_.empty()) {
+      wake_.WaitWithDeadline(&mutex_, next_round);
+    } else {
+      wake_.WaitWithTimeout(&mutex_, std::exchange(nap_, std::min(nap_ * 1.25, kLongestPoll)));
+    }
+    is_idle_ = false;
+  }
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,37 @@
+#ifndef BUFSRV_CLIENT_CPP_SESSION_CALL_H_
+#define BUFSRV_CLIENT_CPP_SESSION_CALL_H_
+
+#include <grpcpp/client_context.h>
+#include <grpcpp/completion_queue.h>
+
+#include "client/cpp/session/connection.h"
+
+namespace bufsrv::internal {
+
+// One gRPC call that can be interrupted, which gRPC's blocking calls cannot. The caller starts one
+// operation at a time on `queue`, and awaits it.
+class Call {
+ public:
+  Call(const Connection& connection, const Interruption& interruption)
+      : connection_(connection), interruption_(interruption) {}
+  ~Call();
+
+  // Waits for the operation, and returns its `ok`. An interruption, or the daemon's death, cancels
+  // the call.
+  bool Await();
+  // The call's outcome, once `status` has been filled in.
+  absl::Status Outcome() const;
+
+  grpc::CompletionQueue queue;
+  grpc::ClientContext context;
+  grpc::Status status;
+
+ private:
+  const Connection& connection_;
+  const Interruption& interruption_;
+  absl::Status ended_by_;
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_SESSION_CALL_H_

@@ -1,0 +1,111 @@
+#include "client/cpp/session/mapping_cache.h"
+
+#include "client/cpp/runtime/fence.h"
+#include "client/cpp/runtime/process.h"
+#include "common/util/status.h"
+
+namespace bufsrv::internal {
+namespace {
+
+// Sessions with one daemon share each mapping, so that the same memory has the same address.
+class SharedMappings {
+ public:
+  using Key = std::pair<uint64_t, uint64_t>;  // daemon, allocation
+
+  static SharedMappings& Get() {
+    static auto* const instance = new SharedMappings;
+    return *instance;
+  }
+
+  // Returns the mapping that there is, else `fresh`, which may be null.
+  std::shared_ptr<Region> FindOrAdd(Key key, const std::shared_ptr<Region>& fresh) {
+    MutexLock lock(&mutex_);
+    if (regions_.size() >= prune_at_) {
+      absl::erase_if(regions_, [](const auto& entry) { return entry.second.expired(); });
+      prune_at_ = 2 * regions_.size() + 64;
+    }
+    std::weak_ptr<Region>& known = regions_[key];
+    if (std::shared_ptr<Region> region = known.lock()) return region;
+    known = fresh;
+    return fresh;
+  }
+
+ private:
+  Mutex mutex_;
+  absl::flat_hash_map<Key, std::weak_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
+  size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& allocation,
+                                                          Device device, uint64_t request,
+                                                          const Interruption& interruption) {
+  {
+    MutexLock lock(&mutex_);
+    if (const auto found = mappings_.find(allocation.id()); found != mappings_.end()) {
+      return found->second.region;
+    }
+  }
+  const SharedMappings::Key key = {connection_->daemon_id(), allocation.id()};
+  std::shared_ptr<Region> region = SharedMappings::Get().FindOrAdd(key, nullptr);
+  if (region == nullptr) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh,
+                     MapAnew(allocation, device, request, interruption));
+    if (device.is_gpu()) GuardExit();
+    region = SharedMappings::Get().FindOrAdd(key, fresh);
+  }
+  MutexLock lock(&mutex_);
+  const bool is_new = mappings_.emplace(allocation.id(), Mapping{region, device}).second;
+  if (is_new && device.is_gpu()) ++gpu_mappings_;
+  return region;
+}
+
+absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocation& allocation,
+                                                              Device device, uint64_t request,
+                                                              const Interruption& interruption) {
+  if (!allocation.ipc_handle().empty())
+    return MapIpcMemory(device.index(), allocation.ipc_handle());
+  v1::SessionMessage message;
+  message.set_map(request);
+  ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(request, message, interruption));
+  if (!reply.descriptor.valid()) return NoDescriptor();
+  const auto size = static_cast<int64_t>(allocation.size());
+  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(reply.descriptor), size)
+                         : MapHostMemory(reply.descriptor, size);
+}
+
+bool MappingCache::UnmapUnwanted(bool all) {
+  for (const auto& [allocation, urgent] : connection_->TakeUnmapRequests()) {
+    unwanted_[allocation] |= urgent;
+  }
+  if (all) {
+    MutexLock lock(&mutex_);
+    for (const auto& [allocation, mapping] : mappings_) unwanted_.emplace(allocation, false);
+  }
+  absl::erase_if(unwanted_, [&](const auto& entry) { return TryUnmap(entry.first, entry.second); });
+  return !unwanted_.empty();
+}
+
+bool MappingCache::TryUnmap(uint64_t allocation, bool urgent) {
+  mutex_.Lock();
+  const auto found = mappings_.find(allocation);
+  const Device device = found != mappings_.end() ? found->second.device : Device::Cpu();
+  mutex_.Unlock();
+  // Unmapping waits for this process's running kernels, and meanwhile blocks its launches.
+  if (device.is_gpu() && !urgent &&
+      (connection_->has_delayed_releases() || !LooksIdle(device.index()))) {
+    return false;
+  }
+  mutex_.Lock();
+  auto mapping = mappings_.extract(allocation);
+  mutex_.Unlock();
+  mapping = {};  // A view that is still alive has its own share.
+  if (device.is_gpu()) --gpu_mappings_;
+  v1::SessionMessage message;
+  message.set_unmapped(allocation);
+  connection_->Send(message);
+  return true;
+}
+
+}  // namespace bufsrv::internal

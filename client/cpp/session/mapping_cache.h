@@ -1,0 +1,55 @@
+#ifndef BUFSRV_CLIENT_CPP_SESSION_MAPPING_CACHE_H_
+#define BUFSRV_CLIENT_CPP_SESSION_MAPPING_CACHE_H_
+
+#include <atomic>
+#include <memory>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/cpp/session/connection.h"
+#include "common/memory/memory.h"
+#include "common/util/mutex.h"
+
+namespace bufsrv::internal {
+
+// The allocations that one session has mapped. Mapping is slow, so each stays mapped after its
+// buffers have gone, until the daemon asks for it back. Thread-safe, and it maps and unmaps outside
+// its lock.
+class MappingCache {
+ public:
+  explicit MappingCache(std::shared_ptr<Connection> connection)
+      : connection_(std::move(connection)) {}
+
+  // Maps the allocation in which `request` holds a buffer, or finds it mapped.
+  absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
+                                              uint64_t request, const Interruption& interruption);
+
+  // Unmaps what the daemon has asked for, or with `all` everything, and tells the daemon. GPU
+  // memory waits for an idle moment unless the request is urgent. Returns whether any still waits.
+  //
+  // Only the session's thread calls it.
+  bool UnmapUnwanted(bool all);
+
+  bool has_gpu_memory() const { return gpu_mappings_ > 0; }
+
+ private:
+  struct Mapping {
+    std::shared_ptr<Region> region;
+    Device device;
+  };
+
+  absl::StatusOr<std::unique_ptr<Region>> MapAnew(const v1::Allocation& allocation, Device device,
+                                                  uint64_t request,
+                                                  const Interruption& interruption);
+  // False if it must wait for an idle moment.
+  bool TryUnmap(uint64_t allocation, bool urgent);
+
+  const std::shared_ptr<Connection> connection_;
+  std::atomic<int64_t> gpu_mappings_ = 0;         // with one that is being unmapped
+  absl::flat_hash_map<uint64_t, bool> unwanted_;  // to urgency; the session's thread's own
+  Mutex mutex_;
+  absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_SESSION_MAPPING_CACHE_H_
