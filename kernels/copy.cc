@@ -86,6 +86,31 @@ std::vector<int64_t> FindAlike(absl::Span<const Operand> sources, const Problem&
   return shifts;
 }
 
+// Queues the copies that stay within the lane's GPU, and does the others now. `lane` is null if the
+// destinations are on the host.
+absl::Status StartCopies(absl::Span<const Pair> pairs, Lane* lane) {
+  // Once this much is planned, the GPU starts on it while the rest is planned.
+  constexpr int64_t kHeadStartBytes = int64_t{1} << 30;
+  int64_t planned = 0;
+  std::vector<Problem> within_gpu;
+  within_gpu.reserve(lane != nullptr ? pairs.size() : 0);
+  for (const auto& [src, dst] : pairs) {
+    ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
+    if (lane == nullptr || src.device != dst.device || problem.elements() == 0) {
+      RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
+      continue;
+    }
+    const bool has_started = planned >= kHeadStartBytes;
+    planned += problem.elements() * problem.widest();
+    within_gpu.push_back(std::move(problem));
+    if (!has_started && planned >= kHeadStartBytes) {
+      RETURN_IF_ERROR(EnqueueEach(lane->queue(), within_gpu));
+      within_gpu.clear();
+    }
+  }
+  return lane != nullptr ? EnqueueEach(lane->queue(), within_gpu) : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CheckCopy(const Layout& src, const Layout& dst, const Conversion& how) {
@@ -137,36 +162,12 @@ absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const 
 
 absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile) {
   const Trace trace("copy a bundle");
-  if (pairs.empty() || !pairs.front().dst.device.is_gpu()) {
-    for (const auto& [src, dst] : pairs) {
-      ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
-      RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
-    }
+  const auto copy_all = [&](Lane* lane) {
+    RETURN_IF_ERROR(StartCopies(pairs, lane));
     return meanwhile();
-  }
-  return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) -> absl::Status {
-    // Once there is this much, the GPU starts on it while the rest is planned.
-    constexpr int64_t kHeadStartBytes = int64_t{1} << 30;
-    int64_t planned = 0;
-    std::vector<Problem> within_gpu;
-    within_gpu.reserve(pairs.size());
-    for (const auto& [src, dst] : pairs) {
-      ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
-      if (src.device != dst.device || problem.elements() == 0) {
-        RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
-        continue;
-      }
-      const bool has_started = planned >= kHeadStartBytes;
-      planned += problem.elements() * problem.widest();
-      within_gpu.push_back(std::move(problem));
-      if (!has_started && planned >= kHeadStartBytes) {
-        RETURN_IF_ERROR(EnqueueEach(lane.queue(), within_gpu));
-        within_gpu.clear();
-      }
-    }
-    RETURN_IF_ERROR(EnqueueEach(lane.queue(), within_gpu));
-    return meanwhile();
-  });
+  };
+  if (pairs.empty() || !pairs.front().dst.device.is_gpu()) return copy_all(nullptr);
+  return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) { return copy_all(&lane); });
 }
 
 absl::Status Zero(std::byte* data, int64_t bytes, Device device) {

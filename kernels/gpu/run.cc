@@ -17,16 +17,22 @@ namespace {
 absl::StatusOr<cudaMemPool_t> ScratchPool(int gpu) {
   static Mutex mutex;
   static auto* const pools = new std::map<int, cudaMemPool_t>;
-  MutexLock lock(&mutex);
-  cudaMemPool_t& pool = (*pools)[gpu];
-  if (pool == nullptr) {
-    cudaMemPoolProps properties = {};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location = {cudaMemLocationTypeDevice, gpu};
-    RETURN_IF_ERROR(gpu::Check(cudaMemPoolCreate(&pool, &properties), "cudaMemPoolCreate"));
-    uint64_t kept_bytes = 32 << 20;
-    cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
+  {
+    MutexLock lock(&mutex);
+    if (const auto found = pools->find(gpu); found != pools->end()) return found->second;
   }
+  cudaMemPoolProps properties = {};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location = {cudaMemLocationTypeDevice, gpu};
+  cudaMemPool_t fresh = nullptr;
+  RETURN_IF_ERROR(gpu::Check(cudaMemPoolCreate(&fresh, &properties), "cudaMemPoolCreate"));
+  uint64_t kept_bytes = 32 << 20;
+  cudaMemPoolSetAttribute(fresh, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
+  // Of threads that race here, the first keeps its pool.
+  mutex.Lock();
+  cudaMemPool_t pool = pools->try_emplace(gpu, fresh).first->second;
+  mutex.Unlock();
+  if (pool != fresh) cudaMemPoolDestroy(fresh);
   return pool;
 }
 

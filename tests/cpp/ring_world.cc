@@ -121,7 +121,8 @@ void RingWorld::Write() {
     int index = 0;
     Wait(ring_.header().room, [&] {
       const ring::Writer::Vacancy vacancy = ring_writer_.Acquire();
-      return index = vacancy.slot, vacancy.outlook;
+      index = vacancy.slot;
+      return vacancy.outlook;
     });
     ring::Slot& slot = ring_.slot(index);
     if (slot.tainted.Load() != 0) {

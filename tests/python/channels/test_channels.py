@@ -83,6 +83,8 @@ def test_loans_are_sent_in_the_order_that_they_end(client, writer):
         first.torch().fill_(1)
         second.torch().fill_(2)
     assert [reader.recv().numpy() for _ in range(2)] == [2, 1]
+    out.close()  # which waits for any frame that is pending
+    assert drain(reader) == ["end"]
 
 
 def test_a_dict_fills_the_slot_to_the_last_byte(client, writer, device):
