@@ -16,7 +16,9 @@ bufsrv_test(kernels_test
   SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
   LIBRARIES bufsrv_kernels)
 bufsrv_test(store_test
-  SOURCES channel_store_test.cc model_test.cc store_test.cc text_test.cc LIBRARIES bufsrv_store)
+  SOURCES channel_store_test.cc memory_kinds_test.cc model_test.cc store_test.cc text_test.cc
+          verbs_test.cc
+  LIBRARIES bufsrv_store)
 bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
   SOURCES bundle_test.cc channel_test.cc client_test.cc daemon.cc LIBRARIES bufsrv::client)
@@ -28,18 +30,25 @@ list(TRANSFORM ring_sources PREPEND "${PROJECT_SOURCE_DIR}/common/")
 bufsrv_test(ring_test SOURCES ring_test.cc ring_world.cc ${ring_sources})
 target_compile_definitions(ring_test PRIVATE BUFSRV_RING_STEPS)
 
-# The program has loaded this "libcuda.so.1" before the library looks for the driver. It has a folder
-# of its own, and scripts/pack leaves it out, so that no other program finds it.
+# These programs have loaded this "libcuda.so.1" before the library looks for the driver. It has a folder
+# of its own, and scripts/pack leaves them out, so that no other program finds it.
 add_library(simulated_gpu SHARED simulated_gpu.cc)
 target_include_directories(simulated_gpu SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 set_target_properties(simulated_gpu PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY simulated)
-bufsrv_test(fence_test SOURCES daemon.cc fence_test.cc LIBRARIES bufsrv::client simulated_gpu)
-add_dependencies(fence_test bufsrv)
 foreach(call GetLastError EventCreateWithFlags EventRecord EventQuery StreamCreateWithFlags
              StreamQuery StreamWaitEvent StreamIsCapturing HostRegister HostGetDevicePointer)
-  target_link_options(fence_test PRIVATE "LINKER:--wrap=cuda${call}")
+  target_link_options(simulated_gpu INTERFACE "LINKER:--wrap=cuda${call}")
 endforeach()
+bufsrv_test(fence_test SOURCES daemon.cc fence_test.cc LIBRARIES bufsrv::client simulated_gpu)
+add_dependencies(fence_test bufsrv)
+
+# Without the rest of the client, since ThreadSanitizer cannot see into the system's gRPC.
+get_target_property(runtime_sources bufsrv_client SOURCES)
+list(FILTER runtime_sources INCLUDE REGEX "^runtime/")
+list(TRANSFORM runtime_sources PREPEND "${PROJECT_SOURCE_DIR}/client/cpp/")
+bufsrv_test(runtime_test
+  SOURCES completion_queue_test.cc wait_test.cc ${runtime_sources} LIBRARIES simulated_gpu)
 
 # Beside the programs, so that scripts/pack takes them along.
 foreach(plugin fault_injector nvtx_recorder)

@@ -1,5 +1,6 @@
-// Channels in host memory, in a process whose GPU work is simulated, so that a test decides when
-// it ends. tests/python/channels/test_gpu_channels.py has the same cases on a real GPU.
+// Buffers and channels in host memory, in a process whose GPU work is simulated, so that a test
+// decides when it ends. tests/python/channels/test_gpu_channels.py has the same cases on a real
+// GPU.
 #include <future>
 
 #include "absl/time/clock.h"
@@ -39,6 +40,13 @@ class FenceTest : public testing::TestWithParam<bool> {
   void Send(const Writer& writer, int32_t value) {
     Queue(writer, value);
     simulated::Finish(stream_);
+  }
+
+  // Makes a buffer, and drops it while a kernel has yet to write it.
+  void DropWithWorkQueued(const Client& client) {
+    Buffer buffer = Must(client.Empty({}, DType::kInt32, {Device::Cpu()}));
+    simulated::Launch(stream_, [data = buffer.data()] { *static_cast<int32_t*>(data) = 1; });
+    buffer.Close(Named(stream_));
   }
 
   static bool HasRoom(const Writer& writer, absl::Duration timeout) {
@@ -153,6 +161,37 @@ TEST_P(FenceTest, AReleaseDuringACaptureWaitsForTheNextCall) {
   EXPECT_FALSE(HasRoom(writer, kBriefly));
   simulated::SetCapturing(false);
   EXPECT_TRUE(HasRoom(writer, {}));
+}
+
+TEST_P(FenceTest, ABufferIsReleasedAfterItsWorkAndBeforeTheNextRequest) {
+  for (int round = 0; round < 200; ++round) {
+    DropWithWorkQueued(client_);
+    ASSERT_EQ(Must(client_.GetStats()).total.buffers, 1);
+    simulated::Finish(stream_);
+    ASSERT_EQ(Must(client_.GetStats()).total.buffers, 0);
+  }
+}
+
+TEST_P(FenceTest, AClosedClientsSessionLastsUntilItsReleases) {
+  DropWithWorkQueued(Must(Client::Connect({daemon_->folder()})));
+  absl::SleepFor(kBriefly);
+  EXPECT_EQ(Must(client_.GetStats()).total.buffers, 1);
+  const Buffer neighbour = Must(client_.Empty({}, DType::kInt32, {Device::Cpu()}));
+  simulated::Finish(stream_);
+  EXPECT_TRUE(Eventually([&] { return Must(client_.GetStats()).total.clients == 1; }));
+  const Usage usage = Must(client_.GetStats()).total;
+  EXPECT_EQ(usage.buffers, 1);
+  EXPECT_EQ(usage.retired_bytes, 0);
+}
+
+TEST_P(FenceTest, ABufferDroppedDuringACaptureWaitsForItsOwnClientsNextCall) {
+  const Client other = Must(Client::Connect({daemon_->folder()}));
+  simulated::SetCapturing(true);
+  DropWithWorkQueued(client_);
+  simulated::SetCapturing(false);
+  simulated::Finish(stream_);
+  EXPECT_EQ(Must(other.GetStats()).total.buffers, 1);
+  EXPECT_EQ(Must(client_.GetStats()).total.buffers, 0);
 }
 
 TEST_P(FenceTest, ManyFramesWrapTheBoard) {
