@@ -1,5 +1,7 @@
 """A real Ray cluster on this machine, with a daemon for each node."""
 
+import os
+
 import psutil
 import pytest
 import ray
@@ -8,7 +10,8 @@ from nodes import Nodes
 
 def pytest_runtest_setup(item):
     if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
-        pytest.skip("Ray listens on every interface; run these under scripts/loopback-only")
+        refuse = pytest.fail if os.environ.get("CI") else pytest.skip
+        refuse("Ray listens on every interface; run these under scripts/loopback-only")
 
 
 @pytest.fixture(scope="session")
