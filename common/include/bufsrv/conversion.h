@@ -14,7 +14,8 @@ enum class Rounding : uint8_t { kTruncate, kNearestEven };
 // With a scale or an offset, the value cast is `src * scale + offset`: one fused multiply-add in
 // float32, or in float64 if either type is float64 or an integer of 32 or 64 bits.
 struct Conversion {
-  // Each is empty, one number, or one number per index of the destination's `axis`.
+  // `scale` and `offset` are each empty (not applied), one number for every element, or one number
+  // per index of the destination's `axis`.
   std::vector<double> scale = {};
   std::vector<double> offset = {};
   std::optional<int> axis = {};

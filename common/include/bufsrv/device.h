@@ -14,16 +14,18 @@ namespace bufsrv {
 class Device {
  public:
   static constexpr Device Cpu() { return Device(-1); }
+  // The GPU with this CUDA ordinal. It does not check that the GPU exists.
   static constexpr Device Cuda(int index) { return Device(index); }
-  // "cpu", "cuda:N", or "cuda" for the calling thread's current GPU. Unavailable if that GPU is
-  // not there.
+  // Parses "cpu", "cuda:N", or "cuda" for the calling thread's current GPU. Unavailable if that GPU
+  // is not there, and InvalidArgument for any other text.
   static absl::StatusOr<Device> Parse(const std::string& text);
-  // The calling thread's current GPU, or the CPU where there is none. Makes no CUDA context.
+  // The calling thread's current GPU, or GPU 0 if the thread has none. The CPU if the process sees
+  // no GPU. Makes no CUDA context.
   static Device Current();
 
   constexpr bool is_gpu() const { return index_ >= 0; }
-  constexpr int index() const { return index_; }
-  std::string ToString() const;
+  constexpr int index() const { return index_; }  // -1 for the CPU
+  std::string ToString() const;                   // "cpu" or "cuda:N"
 
   bool operator==(const Device&) const = default;
 
@@ -33,7 +35,8 @@ class Device {
   int index_;
 };
 
-// A cudaStream_t, as an integer. No value means all the GPU work that this process has queued.
+// Names the GPU work that a call must follow: the work queued on one cudaStream_t, given as an
+// integer. No value means all the GPU work that this process has queued, on any stream.
 using Stream = std::optional<uintptr_t>;
 
 }  // namespace bufsrv

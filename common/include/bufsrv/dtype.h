@@ -27,6 +27,7 @@ enum class DType : uint8_t {
 };
 inline constexpr int kDTypeCount = static_cast<int>(DType::kFloat8E5M2) + 1;
 
+// The size of one element, in bytes.
 constexpr int ItemSize(DType dtype) {
   using enum DType;
   switch (dtype) {
@@ -51,10 +52,10 @@ constexpr int ItemSize(DType dtype) {
   }
 }
 
-// False for bool.
+// Whether the type is a signed or unsigned integer. Bool is not.
 constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUint64; }
 
-// False for the complex types.
+// Whether the type is a real floating-point type, of any width. The complex types are not.
 constexpr bool IsFloat(DType dtype) {
   return (dtype >= DType::kFloat16 && dtype <= DType::kFloat64) || dtype == DType::kFloat8E4M3Fn ||
          dtype == DType::kFloat8E5M2;

@@ -7,7 +7,7 @@
 
 namespace bufsrv {
 
-// One array of a bundle that is yet to be made.
+// The key, shape and dtype of one array in a bundle that is to be allocated or lent.
 struct Field {
   std::string key;
   Dims shape;

@@ -7,11 +7,12 @@ namespace bufsrv {
 
 // Who gets a channel's frames.
 enum class Mode : uint8_t {
-  // Every reader that was attached when the frame was sent; with none, the first to come.
+  // Each frame goes to every reader that was attached when it was sent. If none was, it waits for
+  // the first reader to attach.
   kBroadcast,
-  // One reader, and another if that one dies holding it.
+  // Each frame goes to one reader, and to another if that reader dies holding it.
   kQueue,
-  // Readers take the newest, and a writer overwrites the oldest that nobody holds.
+  // Readers take the newest frame, and a writer overwrites the oldest frame that nobody holds.
   kLatest,
 };
 

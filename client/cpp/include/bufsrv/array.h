@@ -21,16 +21,20 @@ struct Owner;
 // are thread-safe.
 class Array {
  public:
-  // Views memory of the caller's, which `owner` keeps alive if it is given. On a GPU, the pointer
-  // decides which one, and one that is not device memory is refused. A const pointer makes a
-  // read-only array.
+  // Returns a view of the caller's own memory. It copies nothing, and waits for no GPU work. If
+  // `owner` is given, the Array and its views keep it alive; otherwise the memory must outlive
+  // them. A const pointer makes a read-only array. If `device` is a GPU, the pointer decides which
+  // GPU.
+  //
+  // InvalidArgument if the array has elements and `base` is null, or if `device` is a GPU and the
+  // first or last byte is not device memory.
   static absl::StatusOr<Array> Wrap(void* base, Layout layout, Device device,
                                     std::shared_ptr<void> owner = nullptr);
   static absl::StatusOr<Array> Wrap(const void* base, Layout layout, Device device,
                                     std::shared_ptr<void> owner = nullptr);
 
-  // The element whose indices are all 0. Null if the array is empty or closed. The pointer alone
-  // holds nothing.
+  // The address of the element whose indices are all 0, or null if the array is empty or closed.
+  // The pointer does not keep the memory alive: keep the Array while you use it.
   void* data() const;
 
   const Layout& layout() const { return layout_; }
@@ -41,10 +45,12 @@ class Array {
   Device device() const { return device_; }
   bool readonly() const { return readonly_; }
 
-  // InvalidArgument if this is a closed Buffer; Unavailable if it is one in a forked child.
+  // OK if the array may be used. InvalidArgument for a closed Buffer, and Unavailable for a Buffer
+  // that a forked child has inherited.
   absl::Status CheckUsable() const;
 
-  // Views; see Layout.
+  // Each returns another view of the same memory, and never copies. The rules are those of the
+  // Layout method of the same name; InvalidArgument if the arguments break them.
   absl::StatusOr<Array> Index(absl::Span<const Subscript> subscripts) const;
   absl::StatusOr<Array> Permute(absl::Span<const int64_t> axes) const;
   absl::StatusOr<Array> Reshape(absl::Span<const int64_t> shape) const;
@@ -64,11 +70,14 @@ class Array {
   std::shared_ptr<internal::Owner> owner_;
 };
 
-// Converts `src`, broadcast if need be, into `dst`, in this process. Where they overlap, the result
-// is that of reading all of `src` first.
+// Converts `src`, broadcast if need be, into `dst`, in this process. The arrays may be on any
+// devices. Where they overlap, the result is that of reading all of `src` first.
 //
-// Given a stream and two arrays on one GPU, it only queues its work there. Otherwise it waits for
-// the work that `stream` names, and returns when its own is done.
+// Given a stream and two arrays on one GPU, it only queues the copy on that stream. Otherwise it
+// waits for the work that `stream` names, and returns when the copy is done.
+//
+// InvalidArgument if `src` does not broadcast to `dst`, if `dst` is read-only or its elements
+// overlap each other, or if the dtypes or `how` do not allow the conversion.
 absl::Status Copy(const Array& src, const Array& dst, const Conversion& how = {},
                   Stream stream = {});
 

@@ -12,7 +12,8 @@ namespace bufsrv {
 
 using Metadata = std::map<std::string, std::string>;
 
-// What another program needs to map a GPU buffer without bufsrv. It holds nothing.
+// What a program without bufsrv needs to map a GPU buffer. The handle does not keep the memory
+// alive: keep the Buffer while the handle is in use.
 struct IpcHandle {
   std::array<char, 64> handle;  // a cudaIpcMemHandle_t
   int64_t offset;               // of the first element, in the allocation
@@ -20,35 +21,54 @@ struct IpcHandle {
   std::string device_uuid;
 };
 
-// The memory is released when its last Buffer and Array in this process are gone, and the GPU work
-// that the process has queued by then has ended. Destroying the last one marks that work, which is
-// not allowed during a CUDA graph capture: a program that captures calls Close() with a stream.
+// An Array in memory that the daemon owns and that other processes can map. Copies and views of a
+// Buffer share one hold on that memory. Const methods are thread-safe. client.h lists the status
+// codes.
+//
+// The hold is released when the last of those copies and views is gone, and the GPU work that the
+// process has queued by then has ended. Destroying the last one records a fence after all of that
+// work, which CUDA does not allow during a graph capture. So a program that captures graphs must
+// end each Buffer with Close(stream).
 class Buffer : public Array {
  public:
-  // Opens what Share() returned, in any process on this host. NotFound if the memory is gone.
+  // Returns the view that a reference from Share() stands for. Any process on this host may call
+  // it, without a Client: it connects to the daemon that the reference names. NotFound if the
+  // memory is gone, and InvalidArgument if `reference` is malformed or is a Bundle's.
   static absl::StatusOr<Buffer> Open(const std::string& reference);
 
-  // Whether, while it has a name, it outlives a crash of the daemon. Then it has no IPC handle.
+  // Whether the buffer outlives a crash of the daemon for as long as it has a name. A durable
+  // buffer has no IPC handle.
   bool durable() const { return label_->durable; }
-  // Empty and 0 unless the buffer came from a name, or was published.
+  // The name and version that this object was got or published under; otherwise empty and 0. They
+  // do not change when the name is later replaced or deleted.
   const std::string& name() const { return label_->name; }
   uint64_t version() const { return label_->version; }
   const Metadata& metadata() const { return label_->metadata; }
 
-  // Waits for the work that `stream` names, then makes this view the name's newest version.
+  // Waits for the work that `stream` names, then atomically makes this view the newest version of
+  // `name`. Returns that version, and updates name(), version() and metadata(). The name keeps the
+  // memory after this process exits, and holders of an older version keep theirs. InvalidArgument
+  // for a bad name, for metadata over 64 KiB, or for a Frame.
   absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
                                    Stream stream = {});
 
-  // Waits for the work that `stream` names, and returns a small reference to this view. The
-  // reference keeps the memory until it is first opened, or the daemon's --ticket-ttl ends.
+  // Waits for the work that `stream` names, and returns a small reference to this view, for Open()
+  // in any process on this host. The reference keeps the memory until it is first opened, or the
+  // daemon's --ticket-ttl ends. After that it opens only while something else keeps the buffer.
+  // InvalidArgument for a Frame.
   absl::StatusOr<std::string> Share(Stream stream = {}) const;
 
+  // Returns the CUDA IPC handle of the allocation that this view lies in, and the view's offset
+  // there. InvalidArgument if the buffer is in host or VMM memory (as a durable buffer is), or has
+  // no bytes.
   absl::StatusOr<IpcHandle> GetIpcHandle() const;
 
-  // Lets go of this object's share of the memory. If that is the last, the release follows only
-  // `stream`. Never waits for the GPU.
+  // Drops this object's share of the hold; other copies and views stay valid. If it was the last
+  // share, the hold is released once the work that `stream` names has ended. Otherwise `stream` is
+  // ignored. Never waits for the GPU, and closing twice is harmless.
   void Close(Stream stream = {});
 
+  // Views, as for an Array. Each is a Buffer that shares this one's hold.
   absl::StatusOr<Buffer> Index(absl::Span<const Subscript> subscripts) const;
   absl::StatusOr<Buffer> Permute(absl::Span<const int64_t> axes) const;
   absl::StatusOr<Buffer> Reshape(absl::Span<const int64_t> shape) const;

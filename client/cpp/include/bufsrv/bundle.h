@@ -15,24 +15,29 @@ namespace bufsrv {
 
 class BundleTable;
 
-// What a bundle is copied from.
+// The keys and arrays that Client::Put() or Writer::Send() copies into a bundle, in order.
 using KeyedArrays = std::vector<std::pair<std::string, Array>>;
 
-// A read-only mapping of keys to Buffers, in the order that they were given. Each Buffer is in C
-// order, starts on a 256-byte boundary, and keeps the whole bundle's memory.
+// A fixed mapping of keys to Buffers, in the order that they were given. The keys cannot change,
+// but the arrays are writable. Each Buffer is in C order, starts on a 256-byte boundary, and keeps
+// the whole bundle's memory alive. Copies of a Bundle share that memory. Const methods are
+// thread-safe.
 class Bundle {
  public:
-  // As Buffer::Open().
+  // Returns the bundle that a reference from Share() stands for, as Buffer::Open() does.
+  // InvalidArgument if the reference is a Buffer's.
   static absl::StatusOr<Bundle> Open(const std::string& reference);
 
+  // The number of arrays.
   size_t size() const;
-  // `index` is below size().
+  // The key of array number `index`, which must be below size().
   const std::string& key(size_t index) const;
   bool contains(const std::string& key) const;
-  // NotFound if there is no such key.
+  // Returns a view of the key's array, without a call to the daemon. NotFound if there is no such
+  // key.
   absl::StatusOr<Buffer> Get(const std::string& key) const;
 
-  // All its memory, as uint8.
+  // The whole bundle as one array of uint8, with the padding between its arrays.
   const Buffer& bytes() const { return bytes_; }
   Device device() const { return bytes_.device(); }
   const Metadata& metadata() const { return bytes_.metadata(); }
@@ -40,7 +45,8 @@ class Bundle {
   uint64_t version() const { return bytes_.version(); }
   bool durable() const { return bytes_.durable(); }
 
-  // As a Buffer's.
+  // Each does for the whole bundle what the Buffer method of the same name does. Buffers from Get()
+  // stay valid after Close().
   absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
                                    Stream stream = {});
   absl::StatusOr<std::string> Share(Stream stream = {}) const;
@@ -56,7 +62,7 @@ class Bundle {
   std::shared_ptr<const BundleTable> table_;
 };
 
-// What a name stands for.
+// What a name stands for: one array, or a bundle.
 using Stored = std::variant<Buffer, Bundle>;
 
 }  // namespace bufsrv

@@ -1,9 +1,11 @@
 // Streams of frames between processes. Client::OpenWriter() and OpenReader() make the two ends.
 //
-// Beside the codes in client.h, a reader gets:
+// Calls fail with the codes in client.h, where kNotFound means that the channel has been deleted.
+// Reader::Recv() has two more:
 //   kOutOfRange  the end of the stream: the last open writer has closed
-//   kAborted     a writer is lost
-// Each comes once, in its place, and the next call goes on from there.
+//   kAborted     a writer is lost: it has died or aborted
+// A reader gets each such event once, after the frames that came before it, and may then call
+// Recv() again for later frames.
 #ifndef BUFSRV_CHANNEL_H_
 #define BUFSRV_CHANNEL_H_
 
@@ -22,7 +24,7 @@ class ReaderImpl;
 }  // namespace internal
 
 struct WriterOptions {
-  int64_t slots = 8;
+  int64_t slots = 8;  // how many frames the writer's ring has room for: 1 to 1,024
   Mode mode = Mode::kBroadcast;
   std::optional<Device> device = {};  // by default the caller's current GPU, else the CPU
   bool reset = false;                 // discards the frames of writers that have ended
@@ -35,24 +37,28 @@ struct ReaderOptions {
 struct SendOptions {
   Metadata metadata = {};
   absl::Duration timeout = absl::InfiniteDuration();  // how long to wait for a slot
+  // The GPU work that writes Send()'s source, or that fills a Loan.
   Stream stream = {};
 };
 
 struct RecvOptions {
   absl::Duration timeout = absl::InfiniteDuration();
-  // The release follows only this stream, which must outlive the frame and its views.
+  // The GPU work that uses the frame. If a stream is named, the slot's release waits for that
+  // stream alone, and the stream must outlive the frame and its views.
   Stream stream = {};
 };
 
-// A Buffer in a channel's slot. The slot comes back when the frame and every view of it are gone,
-// and the GPU work queued by then has ended. It cannot be published or shared.
+// A Buffer that lies in one of a writer's slots. The writer can reuse the slot when the frame and
+// every view of it are gone, and the GPU work queued by then has ended. Publish() and Share()
+// refuse a frame; to keep its data, copy it with Client::Put().
 class Frame : public Buffer {
  public:
-  // Counts its writer's frames from 0.
+  // The frame's number among its writer's frames, from 0.
   uint64_t sequence() const { return sequence_; }
-  // Whether a reader has died holding it.
+  // In queue mode, whether an earlier reader died or aborted while it held this frame.
   bool redelivered() const { return redelivered_; }
-  // Set if the frame has several arrays. The Frame itself is then their bytes.
+  // The frame's arrays, if it was sent with keys; the Frame itself is then their bytes, as uint8.
+  // Otherwise nullopt.
   std::optional<Bundle> bundle() const;
 
  private:
@@ -67,19 +73,23 @@ class Frame : public Buffer {
   bool redelivered_ = false;
 };
 
-// A slot to write a frame in. Destroying it discards the frame.
+// A slot that Writer::Loan() has lent, so that the caller can write a frame in place. Only
+// Publish() sends the frame: destroying the Loan discards it. Not thread-safe.
 class Loan {
  public:
   Loan(Loan&&) = default;
   Loan& operator=(Loan&&) noexcept = default;
   ~Loan();
 
-  // Its contents are undefined. A view that outlives the loan keeps the slot.
+  // The memory to fill, whose values are undefined at first. A view of it that outlives the Loan
+  // keeps the writer from reusing the slot. bundle() is set for a loan of Fields.
   const Buffer& buffer() const { return frame_; }
   std::optional<Bundle> bundle() const { return frame_.bundle(); }
   void* data() const { return frame_.data(); }
 
-  // Readers get the frame once the work on the loan's stream has ended. Never waits for that.
+  // Sends the frame, and consumes the Loan. Never waits for the GPU: readers get the frame once the
+  // work that the loan's SendOptions::stream names has ended. InvalidArgument if the writer is
+  // closed, or the Loan has been published before.
   absl::Status Publish() &&;
 
  private:
@@ -92,27 +102,42 @@ class Loan {
   Frame frame_;
 };
 
-// Thread-safe. Destroying it closes it without waiting, or during an exception aborts it.
+// The sending end of a channel, with a ring of slots of its own. Thread-safe. The destructor closes
+// the writer without waiting; if an exception is unwinding the stack, it aborts the writer instead.
 class Writer {
  public:
   Writer(Writer&&) = default;
   Writer& operator=(Writer&& other) noexcept;
   ~Writer();
 
+  // Waits until at least `count` readers are attached. DeadlineExceeded if `timeout` runs out
+  // first, and InvalidArgument unless `count` is 0 to 64.
   absl::Status WaitReaders(int count, absl::Duration timeout = absl::InfiniteDuration()) const;
 
-  // Copies once. The source may be changed as soon as this returns; or given a stream and a source
-  // on the channel's GPU, by work on that stream, and then this does not wait for the GPU.
+  // Waits for a free slot as Loan() does, with the same failures, then copies the array or arrays
+  // into it and sends the frame.
+  //
+  // The source may be changed as soon as this returns. The exception is a call with a stream and a
+  // source on the channel's GPU: that only queues the copy, so only later work on that stream may
+  // change the source at once.
   absl::Status Send(const Array& array, const SendOptions& options = {}) const;
   absl::Status Send(const KeyedArrays& arrays, const SendOptions& options = {}) const;
 
+  // Waits up to `options.timeout` for a free slot, and lends it as one array in C order, or as a
+  // bundle of `fields`. DeadlineExceeded if no slot comes free; the message names who holds them.
+  //
+  // InvalidArgument if the frame has more than the writer's `slot_bytes`, 32 arrays or 4 KiB of
+  // metadata. An infinite wait also gives InvalidArgument, after a second, if this writer's
+  // own loans hold every slot.
   absl::StatusOr<bufsrv::Loan> Loan(absl::Span<const int64_t> shape, DType dtype,
                                     const SendOptions& options = {}) const;
   absl::StatusOr<bufsrv::Loan> Loan(absl::Span<const Field> fields,
                                     const SendOptions& options = {}) const;
 
-  // Both end the waits of other threads, and wait for published frames to finish. After Abort(),
-  // readers hear that the writer is lost.
+  // Both end the writer, and wait until the GPU work of its published frames has ended. Other
+  // threads' waits and later sends fail with InvalidArgument. After Close(), readers get
+  // kOutOfRange if this was the last open writer; after Abort(), they get kAborted. Only the first
+  // call has an effect.
   absl::Status Close() const;
   absl::Status Abort() const;
 
@@ -125,22 +150,31 @@ class Writer {
   int exceptions_;  // in flight when it was made
 };
 
-// Thread-safe. Destroying it closes it without waiting.
+// The receiving end of a channel. It gets the frames of all the channel's writers, each writer's in
+// order. Thread-safe. The destructor closes the reader without waiting.
 class Reader {
  public:
   Reader(Reader&&) = default;
   Reader& operator=(Reader&& other) noexcept;
   ~Reader();
 
-  // Rather than wait for ever while this reader holds every slot, it fails with kInvalidArgument.
+  // Returns the next frame, whose data is finished, waiting up to `options.timeout` for one.
+  // DeadlineExceeded if none comes, OutOfRange at the end of the stream, and Aborted for a lost
+  // writer.
+  //
+  // No frame can come while this reader holds every slot. An infinite wait then gives
+  // InvalidArgument after a second, and does not hang.
   absl::StatusOr<Frame> Recv(const RecvOptions& options = {}) const;
-  // Whether Recv() has something to return. It takes nothing, so in a queue another reader may.
+  // Waits until Recv() has a frame, an end of stream or a lost writer to report. Returns false if
+  // `timeout` runs out first. It takes no frame, so in queue mode another reader may get there
+  // first.
   absl::StatusOr<bool> Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
-  // In latest mode, how many frames it has skipped.
+  // How many frames this reader has skipped. Always 0 outside latest mode.
   uint64_t dropped() const;
 
-  // Both end the waits of other threads, and frames stay valid. After Abort(), those that it holds
-  // return to a queue, as if it had died.
+  // Both detach the reader. Other threads' waits and later receives fail with InvalidArgument, and
+  // frames already received stay valid. Abort() counts as the reader's death: in queue mode, the
+  // frames that it still holds go to another reader.
   absl::Status Close() const;
   absl::Status Abort() const;
 

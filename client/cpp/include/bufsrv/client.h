@@ -26,12 +26,18 @@ namespace bufsrv {
 struct ConnectOptions {
   // The daemon's folder. If empty: $BUFSRV_ADDRESS, else the per-user folder.
   std::string address = {};
-  // Started if no daemon runs at the per-user folder. Looked up in $PATH unless it has a slash.
+  // The daemon's program, which the client starts if the address is the per-user folder and no
+  // daemon runs there. Looked up in $PATH unless it has a slash.
   std::string program = "bufsrv";
 };
 
-// In all of these, no device means the source's GPU, else the caller's current GPU, else the CPU.
-// A durable buffer, while it has a name, outlives a crash of the daemon.
+// These fields mean the same in all the options below:
+//   device   Where the result goes. By default the source's GPU, else the caller's current GPU,
+//            else the CPU.
+//   dtype    The result's type. By default the source's.
+//   name     If set, the result is published under this name.
+//   stream   The GPU work that the call waits for before it reads its source; see Stream.
+//   durable  Whether the result, for as long as it has a name, outlives a crash of the daemon.
 struct AllocateOptions {
   std::optional<Device> device = {};
   absl::Duration timeout = {};  // how long to wait for memory
@@ -68,9 +74,10 @@ struct LoadOptions {
   bool durable = false;
 };
 
-// A buffer or a view of one, or a name.
+// An array that the daemon reads or writes: a Buffer or a view of one, or a name's newest version.
 using Source = std::variant<Buffer, std::string>;
 
+// One name, as Client::List() describes it.
 struct Listing {
   std::string name;
   Layout layout;
@@ -81,6 +88,7 @@ struct Listing {
   std::optional<size_t> arrays;  // set for a bundle, whose layout is that of its bytes
 };
 
+// The daemon's memory, on one device or in total.
 struct Usage {
   int64_t buffers = 0;
   int64_t clients = 0;         // on a device: those that hold a buffer there
@@ -94,58 +102,102 @@ struct Stats {
   std::map<std::string, Usage> devices;  // named as in Listing
 };
 
-// Thread-safe. Copies share one connection. If the daemon dies, calls fail with kUnavailable, and
-// the next one connects again.
+// A session with the daemon, through which a process makes, names and finds buffers, and opens
+// channels. Thread-safe. Copies of a Client share one session. If the daemon dies, calls under way
+// fail with kUnavailable, and the next call connects again. A forked child cannot use a Client.
 class Client {
  public:
+  // Connects to the daemon, and waits for its answer. At the per-user folder, it first starts a
+  // daemon if none runs. Unavailable if there is no daemon, PermissionDenied if either side does
+  // not trust the other's user, and InvalidArgument for a bad address or at the daemon's
+  // --max-clients.
   static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
 
+  // The daemon's folder, as an absolute path.
   const std::string& address() const;
 
+  // Each returns a new buffer in C order, with no name. Empty() leaves its values undefined.
+  //
+  // If there is no room, the call waits up to `options.timeout` and then gives DeadlineExceeded.
+  // With the default timeout of 0, or for a size above the daemon's limit, it gives
+  // ResourceExhausted. Even with 0, it may wait some seconds for memory that is already being
+  // released.
   absl::StatusOr<Buffer> Empty(absl::Span<const int64_t> shape, DType dtype,
                                const AllocateOptions& options = {}) const;
   absl::StatusOr<Buffer> Zeros(absl::Span<const int64_t> shape, DType dtype,
                                const AllocateOptions& options = {}) const;
-  // Copies the array once, into C order, and returns when that is done.
+  // Returns a new buffer in C order with a copy of `array`, cast to `options.dtype`. It waits for
+  // memory as Empty() does, for the work that `options.stream` names, and for the copy. With
+  // `options.name`, it then publishes the buffer as Buffer::Publish() does.
   absl::StatusOr<Buffer> Put(const Array& array, const PutOptions& options = {}) const;
 
-  // The same for bundles. Put() casts only the floats to a `dtype`, and arrays that are the same
-  // memory stay so.
+  // As the three calls above, but each makes a bundle. Put() casts only the float arrays to
+  // `options.dtype`. Arrays that are the same memory in the same order, such as tied weights, are
+  // stored once. InvalidArgument if a key comes twice or is not a valid name.
   absl::StatusOr<Bundle> Empty(absl::Span<const Field> fields,
                                const AllocateOptions& options = {}) const;
   absl::StatusOr<Bundle> Zeros(absl::Span<const Field> fields,
                                const AllocateOptions& options = {}) const;
   absl::StatusOr<Bundle> Put(const KeyedArrays& arrays, const PutOptions& options = {}) const;
 
-  // Reads a .npy file into a Buffer; or a .safetensors file, a sharded index or a model's folder
-  // into a Bundle. If the name has those same files already, or is about to, it returns that.
+  // Reads files in this process, publishes the result as `name`, and returns it. A .npy file gives
+  // a Buffer; a .safetensors file, a sharded index or a model's folder gives a Bundle.
+  //
+  // If `name` was already loaded from the same unchanged files, with the same dtype and device, it
+  // returns that version and reads no data, unless `options.durable` is set and that version is not
+  // durable. While another caller is loading `name`, it waits, with no timeout. InvalidArgument for
+  // a missing or malformed file; after a bad file the name keeps what it had.
   absl::StatusOr<Stored> Load(const std::string& path, const std::string& name,
                               const LoadOptions& options = {}) const;
 
-  // The first two refuse a name of the other kind.
+  // Returns the newest version of `name`, mapped into this process without a copy. The result stays
+  // valid if the name is later replaced or deleted.
+  //
+  // If the name is missing, or its version is not above `options.newer_than`, the call waits up to
+  // `options.timeout` for a publish, and then gives DeadlineExceeded. With the default timeout of 0
+  // it does not wait: a missing name is NotFound, and too old a version is DeadlineExceeded.
+  // InvalidArgument if the name is a bundle's or a channel's.
   absl::StatusOr<Buffer> Get(const std::string& name, const GetOptions& options = {}) const;
+  // As Get(), for a bundle. InvalidArgument if the name is a single array's.
   absl::StatusOr<Bundle> GetBundle(const std::string& name, const GetOptions& options = {}) const;
+  // As Get(), but returns whichever of the two the name stands for.
   absl::StatusOr<Stored> GetEither(const std::string& name, const GetOptions& options = {}) const;
-  // Removes a name, or a channel.
+  // Removes a name, or a channel. Holders keep their buffers and frames; a channel's writers and
+  // readers get NotFound from then on. NotFound if there is no such name.
   absl::Status Delete(const std::string& name) const;
+  // Returns the names of buffers and bundles that start with `prefix`, in byte order. Channels are
+  // not listed.
   absl::StatusOr<std::vector<Listing>> List(const std::string& prefix = "") const;
+  // Returns the daemon's use of memory, by all its clients.
   absl::StatusOr<Stats> GetStats() const;
 
-  // These wait for the work that the stream names, run in the daemon, and return when it is done.
+  // The next three calls wait for the work that the stream names, run in the daemon, and return
+  // when the result is finished. NotFound if a Source is a missing name. InvalidArgument if it is a
+  // whole bundle, or if the shapes, the dtypes or `how` do not allow the conversion.
+  //
+  // Returns `source` converted into a new buffer in C order.
   absl::StatusOr<Buffer> Convert(const Source& source, const ConvertOptions& options = {}) const;
+  // Converts 1 to 65,536 sources of one shape into a new buffer, along a new first axis.
   absl::StatusOr<Buffer> Stack(absl::Span<const Source> sources,
                                const ConvertOptions& options = {}) const;
+  // Converts `src`, broadcast if need be, into the existing array `dst`.
   absl::Status Copy(const Source& src, const Source& dst, const Conversion& how = {},
                     Stream stream = {}) const;
 
-  // Makes the channel if need be. `slot_bytes` is the most that a frame's arrays may have.
+  // Attaches a new writer to the channel `name`, and makes the channel if need be. The writer gets
+  // `options.slots` slots, each for a frame whose arrays have up to `slot_bytes` in all.
+  // InvalidArgument if the channel has another mode or device, or 64 open writers.
+  // ResourceExhausted if there is no room for the slots.
   absl::StatusOr<Writer> OpenWriter(const std::string& name, int64_t slot_bytes,
                                     const WriterOptions& options = {}) const;
+  // Attaches a new reader to the channel `name`. It waits up to `options.timeout` for a writer to
+  // make the channel, and then gives DeadlineExceeded, even if the timeout is 0. InvalidArgument if
+  // the channel has 64 readers.
   absl::StatusOr<Reader> OpenReader(const std::string& name,
                                     const ReaderOptions& options = {}) const;
 
-  // Closes its writers and readers, and ends the calls that other threads are waiting in. Buffers
-  // and frames stay valid.
+  // Closes this Client, its copies, and their writers and readers. Later calls, and those that
+  // other threads are waiting in, fail with InvalidArgument. Buffers and frames stay valid.
   void Close() const;
 
  private:
