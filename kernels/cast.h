@@ -11,7 +11,7 @@
 namespace bufsrv::kernels {
 
 struct Cast {
-  // What a value passes through.
+  // The intermediate type that a value passes through, between `from` and `to`.
   enum class Via : uint8_t { kBits, kInteger, kFloat, kDouble };
 
   // Never complex. With Via::kBits the types mean nothing, and the sizes are equal.

@@ -1,4 +1,4 @@
-// The door to the kernels: converts and copies between any two arrays, on any devices.
+// The kernels' public interface: converts and copies between any two arrays, on any devices.
 #ifndef BUFSRV_KERNELS_COPY_H_
 #define BUFSRV_KERNELS_COPY_H_
 
@@ -14,20 +14,22 @@
 
 namespace bufsrv::kernels {
 
-// The caller vouches that `layout`, from `base`, lies in memory of that device.
+// One array of a copy. Nothing here checks its memory: the caller guarantees that `layout`, counted
+// from `base`, lies in memory of `device`.
 struct Operand {
   std::byte* base;
   const Layout& layout;
   Device device;
 };
 
-// Refuses what Copy() would, without touching memory.
+// Returns the failure that Copy() would give for these layouts and `how`, without touching memory.
 absl::Status CheckCopy(const Layout& src, const Layout& dst, const Conversion& how);
 
-// Returns when the work is done. It follows no stream: the caller waits for earlier work first.
+// Converts `src`, broadcast if need be, into `dst`, and returns when that is done. It follows no
+// stream, so the caller must first wait for earlier GPU work on both arrays.
 absl::Status Copy(const Operand& src, const Operand& dst, const Conversion& how);
 
-// Both arrays are on one GPU. Only queues the work on `stream`, a cudaStream_t.
+// As Copy(), but only queues the work on `stream`, a cudaStream_t. Both arrays must be on one GPU.
 absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversion& how,
                           uintptr_t stream);
 
@@ -35,16 +37,17 @@ absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversi
 // and strides. No source overlaps `dst`. Returns when the work is done.
 absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const Conversion& how);
 
-// Casts each source to its destination. Those are all on one device, and overlap nothing. Plain
-// copies within a GPU share one launch. Returns when the work is done.
+// One of the copies that CopyEach() makes.
 struct Pair {
   Operand src;
   Operand dst;
 };
-// `meanwhile` runs while the GPU works.
+// Casts each source to its destination, and returns when all are done. The destinations must be on
+// one device, and overlap no other array. Plain copies within a GPU share one launch. The calling
+// thread runs `meanwhile` while the GPU works.
 absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile);
 
-// Returns when the work is done.
+// Fills `bytes` bytes with zeros, and returns when that is done.
 absl::Status Zero(std::byte* data, int64_t bytes, Device device);
 
 }  // namespace bufsrv::kernels

@@ -10,14 +10,16 @@ namespace bufsrv::kernels {
 
 inline constexpr int64_t kMaxIntakeBytes = 2 << 20;
 
-// The source has a piece in C order, as `dtype`, in at most kMaxIntakeBytes. It is not empty.
+// One piece to read. The source has its elements in C order, as `dtype`, in 1 to kMaxIntakeBytes
+// bytes. `target` says where they go, counted from Ingest()'s `base`.
 struct Intake {
   DType dtype;
   Layout target;
 };
 
-// `read(i, into)` gives the bytes of pieces[i], and runs on any thread. On the way to a GPU, `into`
-// is pinned. Returns when the work is done.
+// Reads every piece and casts it into its target on `device`. Returns when that is done. `read(i,
+// into)` must write the bytes of pieces[i] to `into`, and may run on several threads at once. On
+// the way to a GPU, `into` is pinned.
 absl::Status Ingest(absl::Span<const Intake> pieces, std::byte* base, Device device,
                     absl::FunctionRef<absl::Status(int64_t, std::byte*)> read);
 

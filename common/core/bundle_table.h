@@ -18,8 +18,11 @@ constexpr int64_t RoundUpToAlignment(int64_t bytes) {
 }
 
 inline constexpr size_t kMaxBundleArrays = 200'000;
+// InvalidArgument if `count` is above kMaxBundleArrays.
 absl::Status CheckArrayCount(size_t count);
 
+// A bundle's table: its entries in order, and an index by key. Immutable once made. Every failure
+// is InvalidArgument.
 class BundleTable {
  public:
   struct Entry {
@@ -27,12 +30,14 @@ class BundleTable {
     Layout layout;  // C order, at an offset
   };
 
+  // Returns the entry for an array in C order that starts `offset` bytes into the bundle.
   static absl::StatusOr<Entry> Place(std::string key, absl::Span<const int64_t> shape, DType dtype,
                                      int64_t offset);
-  // A key follows the rules for a name, and comes once. Entries may share their bytes.
+  // Makes a table of entries that are already placed. Each key must be a valid name and come once,
+  // and each array be in C order at a multiple of kBufferAlignment. Entries may share their bytes.
   static absl::StatusOr<BundleTable> Of(std::vector<Entry> entries);
-  // Lays the arrays out one after another. If `same_as[i]` is below i, array i lies where that one
-  // does, and is no larger.
+  // Makes a table that lays the arrays out one after another, each aligned. If `same_as[i]` is
+  // below i, array i shares the offset of array `same_as[i]`, and must be no larger.
   static absl::StatusOr<BundleTable> Pack(absl::Span<const Field> fields,
                                           absl::Span<const size_t> same_as = {});
 
@@ -42,7 +47,7 @@ class BundleTable {
   const std::vector<Entry>& entries() const { return entries_; }
   // Null if there is no such key.
   const Layout* Find(absl::string_view key) const;
-  // Up to the end of the last array.
+  // The bundle's size: the offset where its last array ends.
   int64_t bytes() const { return bytes_; }
 
  private:

@@ -102,7 +102,8 @@ absl::Status AddShards(const std::string& index, Checkpoint& checkpoint) {
   std::set<std::string> unlisted;
   for (auto& [shard, keys] : wanted) {
     const std::string what = "its shard " + Quote(shard);
-    // Beside the index as it was named: in the Hugging Face cache it is a link to elsewhere.
+    // Shards are found from the index's path as given, without resolving it: in the Hugging Face
+    // cache the index is a symbolic link into another folder.
     RETURN_IF_ERROR(Annotate(what, AddShard(fs::path(index).replace_filename(shard), checkpoint)));
     if (!checkpoint.is_bundle) return Invalid(what, " is not a .safetensors file");
     // An array that the index puts elsewhere is stale. One that it does not mention is loaded.

@@ -22,8 +22,8 @@ struct Checkpoint {
 
   std::vector<Shard> shards;
   bool is_bundle = true;   // otherwise there is one array
-  Metadata metadata = {};  // the shortest pairs, up to the limit for a name
-  std::string stamp = {};  // the same for the same unchanged files
+  Metadata metadata = {};  // the files' shortest pairs, up to kMaxMetadataBytes in all
+  std::string stamp = {};  // equal for two Checkpoints of the same unchanged files
 };
 
 }  // namespace bufsrv::files

@@ -25,16 +25,18 @@ struct Header {
   bool is_bundle = true;
 };
 
-// Is asked only for bytes that the file has.
+// Returns `bytes` bytes of the file from `position`. The parsers never ask for any past its end.
 using ReadAt = absl::FunctionRef<absl::StatusOr<std::string>(int64_t position, int64_t bytes)>;
 
-// Tells the format by the file's first bytes. A failure names the cause, and not the file.
+// Parses the header of a .npy or .safetensors file, and tells which it is by the first bytes. A
+// failure names the cause, and not the file.
 absl::StatusOr<Header> ReadHeader(int64_t file_bytes, ReadAt read);
 
-// The unsigned number that up to 8 bytes spell, the lowest first; and the reverse.
+// Convert between an unsigned number and up to 8 bytes, the lowest byte first.
 uint64_t FromLittleEndian(absl::string_view bytes);
 std::string ToLittleEndian(uint64_t number, size_t bytes);
 
+// The failure for a file that has `file_bytes` where its header calls for `needed`.
 absl::Status Truncated(uint64_t needed, int64_t file_bytes);
 
 }  // namespace bufsrv::files

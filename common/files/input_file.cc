@@ -13,7 +13,7 @@ namespace {
 
 absl::Status Changed() { return Invalid("the file changed while it was read; try again"); }
 
-// Unavailable would suggest that the daemon is at fault.
+// As SystemError(), but InvalidArgument in place of Unavailable, which would blame the daemon.
 absl::Status FileError(int error, const char* what) {
   const absl::Status status = SystemError(error, what);
   return absl::IsUnavailable(status) ? Invalid(status.message()) : status;
@@ -43,7 +43,7 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
   }
   file.size_ = facts.st_size;
   file.modified_ = facts.st_mtim;
-  // With the time of the last change, which unlike the other cannot be set back.
+  // The stamp includes ctime, which unlike mtime cannot be set back.
   file.stamp_ = absl::StrCat(facts.st_dev, ":", facts.st_ino, ":", facts.st_size, ":",
                              facts.st_mtim.tv_sec, ".", facts.st_mtim.tv_nsec, ":",
                              facts.st_ctim.tv_sec, ".", facts.st_ctim.tv_nsec);

@@ -16,12 +16,13 @@ class InputFile {
 
   const std::string& path() const { return path_; }
   int64_t size() const { return size_; }
-  // Differs between files, and whenever one is written.
+  // Identifies the file and its version when it was opened: its device, inode, size and times.
   const std::string& stamp() const { return stamp_; }
 
+  // Both read exactly `bytes` bytes from `position`. InvalidArgument if the file ends sooner.
   absl::Status Read(int64_t position, int64_t bytes, void* into) const;
   absl::StatusOr<std::string> Read(int64_t position, int64_t bytes) const;
-  // Fails if it has been written since it was opened.
+  // InvalidArgument if the file's size or modification time has changed since Open().
   absl::Status CheckUnchanged() const;
 
  private:

@@ -28,8 +28,14 @@ class Walker final : public nlohmann::json::json_sax_t {
   bool binary(binary_t& /*value*/) override { return Give(JsonKind::kOther); }
   bool start_object(size_t /*size*/) override { return Enter(JsonKind::kObject); }
   bool start_array(size_t /*size*/) override { return Enter(JsonKind::kList); }
-  bool key(std::string& key) override { return path_.back() = std::move(key), true; }
-  bool end_object() override { return path_.pop_back(), true; }
+  bool key(std::string& key) override {
+    path_.back() = std::move(key);
+    return true;
+  }
+  bool end_object() override {
+    path_.pop_back();
+    return true;
+  }
   bool end_array() override { return end_object(); }
 
   bool parse_error(size_t position, const std::string& token,
@@ -47,7 +53,9 @@ class Walker final : public nlohmann::json::json_sax_t {
       status_ = Invalid("it nests more than ", kDeepest, " deep");
       return false;
     }
-    return Give(kind) && (path_.emplace_back(), true);
+    if (!Give(kind)) return false;
+    path_.emplace_back();
+    return true;
   }
 
   const Visit visit_;

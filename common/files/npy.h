@@ -8,10 +8,10 @@ namespace bufsrv::files {
 
 inline constexpr absl::string_view kNpyMagic = "\x93NUMPY";
 
-// The file starts with kNpyMagic.
+// Parses the header of a file that the caller has seen to start with kNpyMagic.
 absl::StatusOr<Header> ReadNpyHeader(int64_t file_bytes, ReadAt read);
 
-// Returns all that comes before the array, which follows in C order.
+// Returns the file's bytes up to the array's data, which the caller appends in C order.
 absl::StatusOr<std::string> WriteNpyHeader(const Layout& layout);
 
 }  // namespace bufsrv::files

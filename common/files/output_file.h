@@ -16,14 +16,16 @@ class OutputFile {
   OutputFile(OutputFile&&) = delete;
   ~OutputFile();
 
+  // Creates the temporary file; call it first. InvalidArgument if the path exists and is not a
+  // regular file.
   absl::Status Open();
   absl::Status Write(int64_t position, absl::string_view bytes) const;
-  // Puts it on the disk, and in the place of whatever the path had.
+  // Syncs the file to disk, and atomically puts it at the path, replacing any file there.
   absl::Status Commit();
 
  private:
   const std::string path_;
-  std::string draft_;  // its name meanwhile, if it has one
+  std::string draft_;  // the temporary file's path; empty while it has no name
   Fd fd_;
 };
 

@@ -41,12 +41,15 @@ absl::Status ReadType(const JsonValue& value, Draft& draft) {
   return absl::OkStatus();
 }
 
-// `path` starts within the entry.
+// Records one JSON value of an array's entry in `draft`. `path` is relative to that entry.
 absl::Status ReadField(JsonPath path, const JsonValue& value, Draft& draft) {
   if (path[0] == "dtype") return ReadType(value, draft);
   if (path[0] != "shape" && path[0] != "data_offsets") return absl::OkStatus();
   std::optional<Dims>& numbers = path[0] == "shape" ? draft.shape : draft.offsets;
-  if (path.size() == 1 && Is(value, JsonKind::kList)) return numbers.emplace(), absl::OkStatus();
+  if (path.size() == 1 && Is(value, JsonKind::kList)) {
+    numbers.emplace();
+    return absl::OkStatus();
+  }
   const auto* number = std::get_if<uint64_t>(&value);
   if (path.size() != 2 || !numbers || number == nullptr || *number > INT64_MAX) {
     return Invalid("its ", path[0], " is not a list of whole numbers from 0 to 2^63");

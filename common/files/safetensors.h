@@ -8,12 +8,12 @@
 
 namespace bufsrv::files {
 
-// The format's own limit. It serves for an index too.
+// The format's own limit on a header's size. We apply it to a sharded index too.
 inline constexpr int64_t kMaxJsonBytes = 100'000'000;
 
 absl::StatusOr<Header> ReadSafetensorsHeader(int64_t file_bytes, ReadAt read);
 
-// Sets each array's position, and returns all that comes before the first.
+// Sets each array's `position` in `header`, and returns the file's bytes up to the first array.
 absl::StatusOr<std::string> WriteSafetensorsHeader(Header& header);
 
 // Reads a sharded checkpoint's index: for each key, its shard's path from the index's folder.

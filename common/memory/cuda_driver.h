@@ -1,4 +1,5 @@
-// The one door to the CUDA driver. Nothing links libcuda, so a build runs with or without it.
+// Loads the CUDA driver at run time; every driver call goes through here. Nothing links libcuda, so
+// one build runs with or without a driver.
 #ifndef BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_
 #define BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_
 
@@ -43,27 +44,31 @@ struct Driver {
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 };
 
-// Valid once Active() or CheckIndex() has succeeded.
+// The driver's entry points. Call it only after Active() or CheckIndex() has succeeded.
 const Driver& driver();
 
 // Whether anything in this process has initialized CUDA. Does not initialize it.
 bool Active();
 
-// These initialize the driver, but make no context.
+// The next four initialize the driver, but make no context. Count() is 0 if there is no working
+// driver. CheckIndex() and IndexOf() give Unavailable for a GPU that this process does not see.
 int Count();
 absl::Status CheckIndex(int index);
 std::string Uuid(int index);  // as nvidia-smi prints it: "GPU-xxxxxxxx-xxxx-..."
 absl::StatusOr<int> IndexOf(const std::string& uuid);
-// InvalidArgument unless `pointer` is device memory.
+// Returns the GPU that `pointer` is on. InvalidArgument unless it is device memory.
 absl::StatusOr<int> IndexOf(const void* pointer);
 
 // Whether `pointer` is page-locked host memory.
 bool IsPinned(const void* pointer);
 
-// Makes the context on first use, and keeps it for the life of the process.
+// Returns the GPU's primary context. Makes it on first use, and keeps it for the life of the
+// process.
 absl::StatusOr<CUcontext> PrimaryContext(int index);
 bool HasPrimaryContext(int index);
 
+// Turn a CUDA result into a status whose message starts with `what`: ResourceExhausted for a lack
+// of memory, and Unavailable for any other failure.
 absl::Status Check(CUresult result, absl::string_view what);
 absl::Status Check(cudaError_t result, absl::string_view what);
 

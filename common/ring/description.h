@@ -17,13 +17,14 @@ inline constexpr size_t kMaxFrameMetadataBytes = 4096;
 inline constexpr int64_t kMaxPadding = (kMaxFrameArrays - 1) * kBufferAlignment;
 
 struct Description {
-  // Both refuse what is past a frame's limits.
+  // Describe a frame of one array, or of a bundle. Both give InvalidArgument if the frame is past
+  // the limits above.
   static absl::StatusOr<Description> Of(Layout layout, Metadata metadata);
   static absl::StatusOr<Description> Of(absl::Span<const Field> fields, Metadata metadata);
-  // Takes any bytes.
+  // Parses what Write() wrote. It is safe on any bytes, and fails if they are malformed.
   static absl::StatusOr<Description> Read(std::span<const std::byte> bytes);
 
-  // `bytes` are a Ring::description().
+  // Serializes this into `bytes`, which must be a slot's Ring::description().
   void Write(std::span<std::byte> bytes) const;
   // The arrays' bytes, without padding.
   int64_t payload() const;

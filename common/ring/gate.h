@@ -19,15 +19,21 @@ namespace bufsrv::ring {
 inline constexpr uint64_t kOpen = 0;
 inline constexpr uint64_t kHeld = 1;
 
-// Neither number is 0.
+// Returns the token for the work that ends when `mark` shows on board number `board`. Neither
+// number may be 0.
 constexpr uint64_t MakeToken(uint32_t board, uint32_t mark) { return uint64_t{board} << 32 | mark; }
 constexpr bool IsToken(uint64_t gate) { return gate >> 32 != 0; }
 
-// A page for each process, so no later process uses the words that a dead one's GPU may yet write.
+// The page where one process's GPU reports finished work. Each process has its own, so that no
+// later process uses the words that a dead one's GPU may yet write.
 struct Board {
   static constexpr uint32_t kWords = 1024;
 
-  bool Shows(uint32_t mark) const { return Step(), words[mark % kWords].load() == mark; }
+  // Whether the GPU has written `mark`, and no later mark has taken its word.
+  bool Shows(uint32_t mark) const {
+    Step();
+    return words[mark % kWords].load() == mark;
+  }
 
   // The GPU stores `mark` in words[mark % kWords].
   std::array<std::atomic<uint32_t>, kWords> words;
@@ -36,17 +42,23 @@ struct Board {
 // The boards that an endpoint has mapped, by the daemon's number for each. Not thread-safe.
 class Boards {
  public:
+  // Whether a gate with this value is open: it is kOpen, or a token whose board shows its mark. A
+  // token counts as closed if its board is not mapped; TakeMissing() then names that board.
   bool IsOpen(uint64_t gate) {
     if (!IsToken(gate)) return gate == kOpen;
     const auto found = boards_.find(gate >> 32);
-    if (found == boards_.end()) return missing_ = gate >> 32, false;
+    if (found == boards_.end()) {
+      missing_ = gate >> 32;
+      return false;
+    }
     return found->second != nullptr && found->second->Shows(static_cast<uint32_t>(gate));
   }
 
-  // A board that IsOpen() has needed since the last call, or 0.
+  // Returns the number of the last board that IsOpen() lacked since the previous call, or 0.
   uint32_t TakeMissing() { return std::exchange(missing_, 0); }
 
-  // `board` is null if its process has gone. False if the others were dropped to make room.
+  // Records a mapped board; `board` is null if its process has gone. Returns false if all the other
+  // boards were dropped to make room.
   bool Add(uint32_t id, std::shared_ptr<const Board> board) {
     constexpr size_t kMostKept = 128;  // twice as many as can be in use
     const bool room = boards_.size() < kMostKept;

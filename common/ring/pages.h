@@ -18,7 +18,8 @@
 namespace bufsrv::ring {
 
 inline constexpr uint32_t kFormat = 1;
-inline constexpr int kSeats = 64;  // a reader has one, the same in each of the channel's rings
+// A seat is a reader's index in its channel. It is the same in each of the channel's rings.
+inline constexpr int kSeats = 64;
 inline constexpr int kMaxSlots = 1024;
 inline constexpr size_t kCacheLine = 64;
 
@@ -36,7 +37,7 @@ struct ChannelPage {
   alignas(kCacheLine) Word version;  // grows when a writer comes or goes, or memory is dropped
   Word deleted;
   Word attached;  // the Seats of open readers
-  Word seated;    // and also of closed ones that still hold frames
+  Word seated;    // `attached`, plus the Seats of closed readers that still hold frames
   std::array<Word, kSeats> pids;
 
   alignas(kCacheLine) Word stamps;  // orders frames across the rings
@@ -60,8 +61,8 @@ struct Claim {
 struct alignas(kCacheLine) Slot {
   Word number;   // the frame's sequence + 1, or 0 if there is none
   Word stamp;    // from ChannelPage::stamps
-  Word written;  // a gate: the frame is finished
-  Word lent;     // a gate: the writer's own views of the slot are gone
+  Word written;  // a gate that opens when the frame's data is finished
+  Word lent;     // a gate that opens when the writer's own views of the slot are gone
   Word claim;    // a Claim
   Word buffer;   // the id of the slot's memory, or 0 while the daemon replaces it
   Word tainted;  // a dead reader held it, so it needs new memory before it is written again
@@ -101,13 +102,14 @@ class Ring {
   Slot& slot(int index) const {
     return reinterpret_cast<Slot*>(memory_ + sizeof(RingHeader))[index];
   }
-  // The slot that was given this frame, if no frame `slots` later has been published.
+  // The index of the slot that frame `sequence` was published in. Valid only until frame
+  // `sequence + slots()` is published.
   int SlotOf(uint64_t sequence) const {
     return static_cast<int>(slot(static_cast<int>(sequence % slots_)).order.Load() % slots_);
   }
   // Outside queue mode, the first frame that the reader has neither taken nor skipped.
   Word& cursor(int seat) const { return SeatAt(seat)[0]; }
-  // A gate: the reader has finished with the slot.
+  // A gate that is open unless the reader in `seat` is using slot `index`.
   Word& hold(int seat, int index) const { return SeatAt(seat)[1 + index]; }
   std::span<std::byte> description(int index) const {
     return {memory_ + DescriptionsAt(slots_) + index * kDescriptionBytes, kDescriptionBytes};
@@ -133,10 +135,10 @@ class Ring {
 static_assert(sizeof(ChannelPage) == 704 && sizeof(RingHeader) == 256 && sizeof(Slot) == 64 &&
               sizeof(Board) == 4096);
 
-// What a look for a slot or a frame finds.
+// The result of looking for a free slot or for a frame, which tells the caller how to wait.
 enum class Outlook : uint8_t {
-  kNothing,  // a bell will ring when that changes
-  kPending,  // it waits for a GPU, which rings no bell
+  kNothing,  // there is none; sleep until the bell rings
+  kPending,  // one waits for GPU work; poll, since a GPU rings no bell
   kReady,
 };
 

@@ -16,18 +16,22 @@ struct Offer {
   bool redelivered() const { return claim.state == Claim::kReturned; }
 };
 
-// One reader's steps in one ring. Not thread-safe.
+// One reader's side of the protocol in one ring: it finds frames and takes them. No method waits.
+// Not thread-safe.
 class Reader {
  public:
   Reader(Ring ring, int seat) : ring_(ring), seat_(seat) {}
 
   Boards& boards() { return boards_; }
 
-  // The frame that is next for this reader. A lost writer's unfinished frames are passed over.
+  // Returns this reader's next frame, without taking it. If `writer_lost`, it skips unfinished
+  // frames, which will never finish.
   Offer Peek(bool writer_lost);
 
-  // False if another endpoint was quicker. Otherwise the slot's hold is kHeld, and the caller opens
-  // it when it has finished. Each time that a hold opens, the caller rings for the writer.
+  // Takes a frame that Peek() offered. Returns false if another reader took it first, or the writer
+  // reclaimed its slot. On success the reader's hold gate for the slot is kHeld, and the caller
+  // opens it when it has finished with the frame. The caller must ring RingHeader::room after that,
+  // and also after a false return, since the writer may have seen the hold.
   bool Take(const Offer& offer);
 
   // In latest mode, gives up the frames before `sequence`. Returns how many that is.

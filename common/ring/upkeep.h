@@ -1,4 +1,5 @@
-// The daemon's steps in a channel's pages. It takes one at a time, while the endpoints go on.
+// The daemon's side of the ring protocol: attaching and detaching readers, and repairing after a
+// death. The daemon makes one such change at a time, while writers and readers keep running.
 #ifndef BUFSRV_COMMON_RING_UPKEEP_H_
 #define BUFSRV_COMMON_RING_UPKEEP_H_
 
@@ -8,12 +9,15 @@
 
 namespace bufsrv::ring {
 
-// How many frames in the ring wait for the reader; or with no seat, for the first to come. In queue
-// mode, for anyone.
+// How many of the ring's frames wait for the reader in `seat`; with no seat, for the first reader
+// to attach. In queue mode `seat` is ignored, and it counts the frames that wait for any reader.
 int Backlog(const Ring& ring, int seat = -1);
+// How many of the ring's slots the reader in `seat` holds.
 int Held(const Ring& ring, int seat);
 
-// The daemon's own record of who is where. The page has a copy, which it never reads.
+// The daemon's record of which seats are taken. It copies that to the ChannelPage for the
+// endpoints, and never reads the copy back. `rings` is always all of the channel's rings. Not
+// thread-safe.
 class Seating {
  public:
   explicit Seating(ChannelPage& page) : page_(page) {}
@@ -21,16 +25,16 @@ class Seating {
   Seats attached() const { return attached_; }
   Seats seated() const { return seated_; }
 
-  // Makes a new ring ready for the readers that there are.
+  // Initializes a new ring. If no reader is attached, its frames will wait for the first.
   void Prepare(const Ring& ring) const;
 
-  // In each of these, `rings` are all the channel's.
-  // Returns the new reader's seat. There is a free one.
+  // Seats a new reader, and returns its seat. The caller must have checked that one is free.
   int Attach(std::span<const Ring> rings, int pid);
-  // The reader takes no more frames, and keeps those that it holds. If it is the last, the frames
-  // that it has not taken are given up, unless `keep_frames`.
+  // Stops the reader from taking frames; it keeps its seat and the frames that it holds. If it was
+  // the last attached reader, the frames that it has not taken are discarded, unless `keep_frames`.
   void Detach(std::span<const Ring> rings, int seat, bool keep_frames);
-  // Takes back what a detached reader holds, as if it had died.
+  // Takes back the slots that a detached reader holds, as if it had died: marks them tainted, opens
+  // their hold gates, and in queue mode returns their frames to the queue.
   static void Repair(std::span<const Ring> rings, int seat);
   // Frees the seat of a reader that has been repaired, and will never touch the pages again.
   void Vacate(int seat);

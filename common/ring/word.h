@@ -1,4 +1,4 @@
-// The two things that a channel's shared pages are made of. Both start as zero bytes.
+// Word and Bell, the two types that a channel's shared pages are made of. Both start as zero bytes.
 #ifndef BUFSRV_COMMON_RING_WORD_H_
 #define BUFSRV_COMMON_RING_WORD_H_
 
@@ -8,36 +8,53 @@
 
 namespace bufsrv::ring {
 
-// Comes before each access to shared memory. The protocol's test builds the ring with its own, to
-// stop an endpoint there.
+// A test hook that runs before each access to shared memory, and normally does nothing. The
+// protocol's test defines its own Step(), to pause or kill an endpoint there.
 #ifdef BUFSRV_RING_STEPS
 void Step();
 #else
 inline void Step() {}
 #endif
 
-// Every access is sequentially consistent: the protocol often stores one word and then loads
-// another, and relies on a peer that does the reverse seeing one of the two stores.
+// An atomic 64-bit word in shared memory. Every access is sequentially consistent: the protocol
+// often stores one word and then loads another, and relies on a peer that does the reverse seeing
+// one of the two stores.
 class Word {
  public:
-  uint64_t Load() const { return Step(), value_.load(); }
-  void Store(uint64_t value) { Step(), value_.store(value); }
+  uint64_t Load() const {
+    Step();
+    return value_.load();
+  }
+  void Store(uint64_t value) {
+    Step();
+    value_.store(value);
+  }
+  // Stores `value` if the word has `expected`. Returns whether it did.
   bool Replace(uint64_t expected, uint64_t value) {
-    return Step(), value_.compare_exchange_strong(expected, value);
+    Step();
+    return value_.compare_exchange_strong(expected, value);
   }
   // Returns the new value.
-  uint64_t Increment() { return Step(), ++value_; }
+  uint64_t Increment() {
+    Step();
+    return ++value_;
+  }
 
  private:
   std::atomic<uint64_t> value_;
 };
 
-// A futex. A waiter calls Listen(), looks once more at what it waits for, and then sleeps. Ringing
-// costs no system call unless someone has listened, and a killed waiter costs one.
+// A futex in shared memory, by which one process wakes others. A waiter calls Listen(), checks its
+// condition once more, and then calls Sleep(). Ring() makes a system call only if someone has
+// listened since the last ring, so a killed waiter costs just one.
 class Bell {
  public:
-  uint32_t Listen() { return Step(), state_.fetch_or(kListening) | kListening; }
-  // Returns at once if the bell has rung since Listen() returned `heard`.
+  uint32_t Listen() {
+    Step();
+    return state_.fetch_or(kListening) | kListening;
+  }
+  // Sleeps until the bell rings, for at most `limit`. Returns at once if it has rung since Listen()
+  // returned `heard`.
   void Sleep(uint32_t heard, std::chrono::nanoseconds limit);
   bool HasRung(uint32_t heard) const { return state_.load() != heard; }
 
@@ -47,7 +64,8 @@ class Bell {
     // Adding one clears the bit. If that fails, someone else is ringing.
     if ((state & kListening) != 0 && state_.compare_exchange_strong(state, state + 1)) Wake();
   }
-  // Also wakes those whom a process was about to wake when it was killed.
+  // Wakes every sleeper, whether or not the listening bit is set. So it also wakes those whom a
+  // process was about to wake when it was killed.
   void RingAgain() {
     state_ += 2;
     Wake();

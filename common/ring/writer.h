@@ -5,7 +5,8 @@
 
 namespace bufsrv::ring {
 
-// The writer's steps in its ring. Not thread-safe.
+// The writer's side of the protocol in its ring: it finds free slots and publishes frames. No
+// method waits. Not thread-safe.
 class Writer {
  public:
   explicit Writer(Ring ring) : ring_(ring) {}
@@ -16,18 +17,19 @@ class Writer {
     Outlook outlook;
     int slot;  // if kReady
   };
-  // Finds a slot that nobody needs, and sets its `lent` gate to kHeld. The caller opens that gate,
-  // and has the slot's memory replaced first if it is tainted.
+  // Finds a slot that nobody needs, and sets its `lent` gate to kHeld. If the slot is tainted, the
+  // caller must have its memory replaced before writing. The caller opens `lent` when its views of
+  // the slot are gone.
   Vacancy Acquire();
 
-  // The caller has written the slot's description, and has set its `written` gate. Returns the
-  // frame's sequence. The caller then rings for the readers.
+  // Publishes the frame in slot `index`, and returns its sequence. The caller must have written the
+  // slot's description and set its `written` gate, and must ring ChannelPage::frames afterwards.
   uint64_t Publish(int index);
 
  private:
   // The first frame that some reader has yet to take.
   uint64_t FirstOwed() const;
-  // Whether the gate is open. If a GPU has yet to open it, notes that.
+  // Whether the gate is open. Sets `saw_pending_` if it is waiting for GPU work.
   bool Passes(const Word& gate);
   bool IsOursToWrite(int index);
   bool IsUnheld(int index);

@@ -47,13 +47,14 @@ absl::StatusOr<T> Annotate(absl::string_view what, absl::StatusOr<T> result) {
   return Annotate(what, result.status());
 }
 
-// Returns what `body` does, with the operation named in any failure.
+// Runs `body` and returns its result, with "`operation`: " in front of any failure's message.
 template <typename Body>
 auto Doing(absl::string_view operation, Body body) {
   return Annotate(operation, body());
 }
 
-// The failure of a system call, as one of the codes that the API documents.
+// Turns an errno into a status: PermissionDenied for EACCES and EPERM, ResourceExhausted for a lack
+// of memory, disk space or descriptors, and otherwise Unavailable.
 absl::Status SystemError(int error_number, absl::string_view what);
 
 }  // namespace bufsrv

@@ -17,6 +17,7 @@ inline constexpr size_t kMaxMetadataBytes = size_t{64} << 10;
 using Metadata = std::map<std::string, std::string>;
 
 bool IsUtf8(absl::string_view text);
+// InvalidArgument unless `name` is 1 to kMaxNameBytes of UTF-8, without control characters.
 absl::Status CheckName(absl::string_view name);
 absl::Status CheckMetadata(const Metadata& metadata, size_t limit = kMaxMetadataBytes);
 
@@ -25,7 +26,7 @@ absl::Status CheckMetadata(const Metadata& metadata, size_t limit = kMaxMetadata
 std::string Printable(absl::string_view text);
 // Printable, shortened if long, and in quotes: for messages.
 std::string Quote(absl::string_view text);
-// The same, but whole: a path's end matters most.
+// As Quote(), but not shortened, since a path's end matters most.
 std::string QuotePath(absl::string_view path);
 
 // "512 B", "1.5 GiB".

@@ -10,7 +10,8 @@ namespace bufsrv {
 
 class Address {
  public:
-  // An empty `folder` means $BUFSRV_ADDRESS, else the per-user folder.
+  // Returns the address of `folder`, which need not exist. An empty one means $BUFSRV_ADDRESS, else
+  // the per-user folder. InvalidArgument if it is not a path, or is too long for a Unix socket.
   static absl::StatusOr<Address> Resolve(const std::string& folder);
 
   const std::string& folder() const { return folder_; }  // absolute

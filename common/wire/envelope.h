@@ -10,9 +10,10 @@
 
 namespace bufsrv {
 
-// `descriptor` may be -1. Raises no SIGPIPE.
+// Sends `bytes`, and a copy of `descriptor` unless that is -1. Raises no SIGPIPE.
 ssize_t SendWith(int socket, std::span<const char> bytes, int descriptor);
-// A packet that does not fit fails with EMSGSIZE.
+// Receives into `bytes`, and sets `descriptor` if one came. A packet that does not fit fails with
+// EMSGSIZE.
 ssize_t ReceiveWith(int socket, std::span<char> bytes, Fd& descriptor);
 
 }  // namespace bufsrv

@@ -25,12 +25,13 @@ inline constexpr int kMaxStackSources = 65536;
 void ToWire(const Layout& layout, v1::Layout& out);
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
 
-// A bundle's table goes in pages, of which there is at least one.
+// A bundle's table travels as one or more v1::Contents pages. These count the pages, write one
+// page, and parse one page onto the end of `entries`.
 size_t CountPages(const BundleTable& table);
 void ToWire(const BundleTable& table, size_t page, v1::Contents& out);
 absl::Status AppendPage(const v1::Contents& page, std::vector<BundleTable::Entry>& entries);
 
-// From all of its pages.
+// Builds and checks a bundle's table from all of its pages, in order.
 template <typename Pages>
 absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(const Pages& pages) {
   size_t count = 0;
@@ -57,9 +58,9 @@ inline Metadata FromWire(const WireMetadata& metadata) {
 inline v1::Mode ToWire(Mode mode) { return static_cast<v1::Mode>(mode); }
 absl::StatusOr<Mode> FromWire(v1::Mode mode);
 
-// "cpu" or a GPU's UUID, since two processes may number their GPUs differently.
+// Returns "cpu" or the GPU's UUID, since two processes may number their GPUs differently.
 absl::StatusOr<std::string> DeviceToWire(Device device);
-// Without one, this thread's current device.
+// As above; no device means Device::Current().
 inline absl::StatusOr<std::string> DeviceToWire(std::optional<Device> device) {
   return DeviceToWire(device ? *device : Device::Current());
 }

@@ -1,4 +1,4 @@
-// What every user of gRPC here shares.
+// gRPC helpers for the daemon, the library and the commands.
 #ifndef BUFSRV_COMMON_WIRE_RPC_H_
 #define BUFSRV_COMMON_WIRE_RPC_H_
 
@@ -12,6 +12,7 @@
 
 namespace bufsrv {
 
+// Returns a gRPC channel to the daemon, with a connection of its own and no retries.
 std::shared_ptr<grpc::Channel> OpenChannel(const Address& address);
 
 grpc::Status ToGrpc(const absl::Status& status);

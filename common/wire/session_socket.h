@@ -17,13 +17,16 @@ namespace bufsrv {
 
 inline constexpr size_t kMaxPacketBytes = 32 << 10;
 
-// `type` is SOCK_SEQPACKET or SOCK_STREAM. The socket does not block.
+// Returns a non-blocking Unix socket that listens at `path`. `type` is SOCK_SEQPACKET or
+// SOCK_STREAM.
 absl::StatusOr<Fd> ListenAt(const std::string& path, int type);
 
-// Never blocks: what a paused peer does not take waits in an outbox. Thread-safe.
+// Sends and receives SessionMessages, each with at most one descriptor. Never blocks: messages that
+// the socket has no room for, as when the peer is paused, wait in an outbox. Thread-safe.
 class SessionSocket {
  public:
-  // Refuses a daemon that is not to be trusted.
+  // Connects to the daemon's session socket. Unavailable if no daemon listens there.
+  // PermissionDenied if this user may not open the socket, or CheckDaemon() refuses the daemon.
   static absl::StatusOr<Fd> Connect(const Address& address);
 
   explicit SessionSocket(Fd fd) : fd_(std::move(fd)) {}
@@ -35,7 +38,8 @@ class SessionSocket {
   bool Send(const v1::SessionMessage& message, Fd descriptor = Fd());
   bool Flush();
 
-  // False if nothing is waiting. Unavailable once the peer has closed or has sent garbage.
+  // Reads one message, and its descriptor if it has one. Returns false if none is waiting.
+  // Unavailable once the peer has closed or has sent garbage.
   absl::StatusOr<bool> Receive(v1::SessionMessage& message, Fd& descriptor) const;
 
  private:

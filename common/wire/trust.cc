@@ -29,7 +29,8 @@ bool IsSharedWithUs(const std::string& folder, uid_t daemon) {
   }
   const bool is_member = facts.st_gid == getegid() || group_member(facts.st_gid) != 0;
   if (is_member && (facts.st_mode & S_IXGRP) != 0) return true;
-  // A link could be planted too, so both places count.
+  // The folder may be a symbolic link that someone planted, so check the parent of its target and
+  // the parent of the path as written.
   const std::string parents[] = {folder + "/..", folder.substr(0, folder.rfind('/') + 1)};
   return geteuid() == 0 && std::all_of(std::begin(parents), std::end(parents), [&](auto& parent) {
            return stat(parent.c_str(), &facts) == 0 && (facts.st_mode & S_IWOTH) == 0;

@@ -11,14 +11,19 @@
 
 namespace bufsrv {
 
+// Returns the pid, uid and gid of the socket's peer. On failure they are 0, -1 and -1.
 ucred PeerOf(int socket);
 
-// For the daemon, which serves its own user, root, and the members of `group`.
+// Called by the daemon. OK if the peer is the daemon's own user, root, or a member of `group`;
+// otherwise PermissionDenied.
 absl::Status CheckClient(int socket, std::optional<gid_t> group);
 
-// For a client, since anyone can make a folder under /tmp first. A daemon is trusted if it runs as
-// the caller or as root; or as the owner of a folder that is open to one of the caller's groups, or
-// for root, of one that could not have been planted.
+// Called by a client, since anyone can make a folder under /tmp first. OK if the daemon runs as the
+// caller's user. Except at the per-user folder, also OK if it runs as root, or as the folder's
+// owner where only that owner can write to the folder and either:
+//   * the folder is open to one of the caller's groups; or
+//   * the caller is root, and the folder's parent is not writable by everyone.
+// Otherwise PermissionDenied.
 absl::Status CheckDaemon(int socket, const Address& address);
 
 }  // namespace bufsrv

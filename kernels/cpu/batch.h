@@ -18,7 +18,7 @@ struct Batch {
 
 using BatchFunction = void (*)(const Loop&, const Batch&);
 
-// The version for the cast's element sizes, and for this processor.
+// Returns the BatchFunction that is compiled for the cast's element sizes and for this processor.
 BatchFunction ChooseBatchFunction(const Cast& cast);
 
 }  // namespace bufsrv::kernels

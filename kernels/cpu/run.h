@@ -6,7 +6,8 @@
 
 namespace bufsrv::kernels {
 
-// The two sides must not overlap, unless each element is converted where it lies.
+// Both return when the conversion is done. The source and the destination must not overlap, unless
+// each element is converted in place.
 void RunOnThisThread(const Problem& problem);
 void RunOnCpu(Problem problem);  // with several threads, if it is large
 

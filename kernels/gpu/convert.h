@@ -6,7 +6,8 @@
 
 namespace bufsrv::kernels {
 
-// Threads that read different parameters take turns, so a table is read from shared memory.
+// Whether the table of scales is copied from the kernel's parameters to shared memory. Reading it
+// in place would be slow, since threads that read different parameters take turns.
 BUFSRV_INLINE bool SharesTable(const Scaling& scaling) { return scaling.inline_words > 0; }
 
 BUFSRV_INLINE void ShareTable(const Scaling& scaling, const Thread& thread) {

@@ -9,13 +9,15 @@
 
 namespace bufsrv::kernels {
 
-// A stream of our own, which waits for no other. Lanes are pooled, and never destroyed.
+// A non-blocking CUDA stream of the library's own, with pinned staging memory. One thread uses a
+// lane at a time. Lanes are pooled, and never destroyed.
 class Lane {
  public:
   // Lends a lane to `work`, with the GPU's context current, then waits for what it queued.
   static absl::Status Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work);
 
-  // One is filled while the other crosses the bus.
+  // A stage is pinned memory that a transfer passes through. A lane has two, so that one is filled
+  // while the other crosses the bus.
   static constexpr int64_t kStageBytes = 2 << 20;
   struct Stage {
     std::byte* pinned = nullptr;
@@ -24,7 +26,7 @@ class Lane {
   using Stages = std::array<Stage, 2>;
 
   const Queue& queue() const { return queue_; }
-  // Made on first use.
+  // Returns the lane's two stages, which the first call allocates.
   absl::StatusOr<Stages> stages();
 
  private:

@@ -15,7 +15,8 @@ inline constexpr int kMaxLead = 128;
 inline constexpr int kMaxThreads = 256;
 // A table of up to this size travels in the kernel's parameters, and is read from shared memory.
 inline constexpr int kInlineTableBytes = 512;
-// A table goes on with this many of its own entries again, so that a vector never has to wrap.
+// A table of scales is followed by this many of its entries again, from the first, so that a vector
+// never has to wrap around.
 inline constexpr int kTableOverhang = kVectorBytes - 1;
 
 // Divides numbers below 2^31 with one multiplication.
@@ -65,7 +66,7 @@ struct Grid {
     int64_t dst;
   };
   int rank;
-  Axis axes[17];  // one more than an array has, for the parts of an element
+  Axis axes[17];  // kMaxRank, and one more for the pieces of a split element
 };
 
 struct Scaling {

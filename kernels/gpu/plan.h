@@ -38,7 +38,8 @@ struct Plan {
   std::vector<uint32_t> table;
 };
 
-// Both sides of `problem` are aligned, unless it is plain.
+// Picks the kernel for `problem`, and returns its parameters. Both sides of the problem must be
+// aligned (Problem::IsAligned()), unless it is a plain copy.
 //
 // With `item_shifts`, the problem's first dimension is a stack: item i's source is item_shifts[i]
 // bytes from `src`. The caller copies those to device memory, for Common::item_src.

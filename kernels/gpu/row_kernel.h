@@ -15,7 +15,8 @@ BUFSRV_INLINE constexpr int RowVectorElements(int from, int to) {
   return kVectorBytes / Max(from, to);
 }
 
-// As many as fit in registers: loads in flight are what hides the memory's latency.
+// How many vectors a thread loads at once: as many as fit in registers, since loads in flight are
+// what hides the memory's latency.
 BUFSRV_INLINE constexpr int RowVectorsPerThread(int from, int to, bool flat) {
   return (flat ? Max(from, to) > 1 : from < to && to >= 4) ? 4 : 2;
 }
@@ -143,7 +144,8 @@ class BasicRowKernel {
 template <int kFrom, int kTo, bool kBits>
 using RowKernel = BasicRowKernel<kFrom, kTo, kBits, false>;
 
-// For one aligned row. Without the rest, there are registers for twice the loads.
+// The version for a single aligned row. It needs no code for other cases, which leaves registers
+// for twice the loads.
 template <int kFrom, int kTo, bool kBits>
 using FlatKernel = BasicRowKernel<kFrom, kTo, kBits, true>;
 

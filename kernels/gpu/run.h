@@ -31,20 +31,22 @@ class Scratch {
   cudaStream_t stream_;
 };
 
-// The two sides must not overlap, unless each element is converted where it lies.
+// Queues the conversion, and does not wait for it. The source and the destination must not overlap,
+// unless each element is converted in place.
 absl::Status Enqueue(const Queue& queue, const Problem& problem, const Tuning& tuning = {});
 
 // Does the work in two steps through a Scratch: all of the source is read before anything is
 // written.
 absl::Status EnqueueStaged(const Queue& queue, Problem problem, bool convert_first);
 
-// One launch for a stack; see MakePlan. Every item is aligned, and fits in a launch.
 inline constexpr size_t kMaxStackItems = 32768;
+// Queues one launch for a stack of up to kMaxStackItems; see MakePlan() for `item_shifts`. Every
+// item must be aligned, and fit in one launch.
 absl::Status EnqueueStack(const Queue& queue, const Problem& problem,
                           absl::Span<const int64_t> item_shifts);
 
-// One launch for all the problems that only move a run of bytes, and one for each of the rest. None
-// is empty.
+// Queues one launch for all the problems that only move a run of bytes, and one for each of the
+// rest. No problem may be empty.
 absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems);
 
 }  // namespace bufsrv::kernels

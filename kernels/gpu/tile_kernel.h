@@ -30,7 +30,8 @@ struct TileVector {
   uint32_t along;
 };
 
-// Choosing the formats costs as much as converting a few elements, so it is done for more at once.
+// How many vectors a thread converts together. Choosing the formats costs as much as converting a
+// few elements, so one choice serves several vectors.
 BUFSRV_INLINE constexpr int TileVectorsAtOnce(int to, bool bits) { return bits || to == 1 ? 1 : 2; }
 
 template <int kFrom, int kTo, bool kBits>

@@ -7,8 +7,9 @@
 
 namespace bufsrv::kernels {
 
-// The innermost axis is contiguous in the destination. Returns false if the source is so sparse, or
-// the tiles so small, that tiling gains nothing.
+// Fills in `plan` for the tile kernel. The innermost axis of `work` must be contiguous in the
+// destination. Returns false if the source is so sparse, or the tiles so small, that tiling gains
+// nothing.
 bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan);
 
 }  // namespace bufsrv::kernels

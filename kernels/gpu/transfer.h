@@ -13,8 +13,9 @@ absl::Status HostToGpu(Problem problem, int gpu);
 absl::Status GpuToHost(Problem problem, int gpu);
 absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu);
 
-// `stage(i, pinned)` puts the source of the i-th problem in a Lane's stage, dense and in the order
-// of its dims, and returns that problem. It runs on any thread.
+// Runs `count` conversions from the host to the GPU, through pinned memory. `stage(i, pinned)` must
+// put the source of the i-th problem in `pinned` (a Lane's stage), dense and in the order of its
+// dims, and return that problem. It may run on several threads at once.
 absl::Status StagesToGpu(int64_t count, int gpu,
                          absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage);
 

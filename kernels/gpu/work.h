@@ -23,7 +23,7 @@ inline int64_t StrideBits(absl::Span<const Axis> axes, Side side) {
   return bits;
 }
 
-// Returns how many cells the grid has.
+// Appends `axes` to `grid`, and returns the product of their sizes.
 inline uint32_t FillGrid(absl::Span<const Axis> axes, Grid& grid) {
   uint32_t cells = 1;
   for (const auto& [dim, position] : axes) {

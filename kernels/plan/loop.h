@@ -1,4 +1,5 @@
-// The first half of planning, which the CPU and the GPU share: the fewest loops that do a problem.
+// The first half of planning, which the CPU and the GPU share: it reduces a Problem to the fewest
+// nested loops.
 #ifndef BUFSRV_KERNELS_PLAN_LOOP_H_
 #define BUFSRV_KERNELS_PLAN_LOOP_H_
 
@@ -9,8 +10,9 @@ namespace bufsrv::kernels {
 // Dimensions go from the outermost to the innermost in the destination, whose strides are all
 // positive. There is at least one.
 //
-// An element's *position* is its rank in that order. The table goes by position and not by index,
-// so that a per-channel scale never keeps two dimensions from merging.
+// An element's *position* is its rank in that order. The table of scales and offsets is looked up
+// by position and not by index, so that a per-channel scale never keeps two dimensions from
+// merging.
 struct Loop {
   const std::byte* src;
   std::byte* dst;
@@ -20,7 +22,8 @@ struct Loop {
   int64_t repeat;
 };
 
-// `problem` is not empty. `shifts` is the OR of any offsets that will be added to its pointers.
+// Sorts and merges the dimensions of `problem`, which must not be empty. `shifts` is the OR of any
+// byte offsets that will later be added to its pointers, so that their alignment is allowed for.
 Loop MakeLoop(Problem problem, int64_t shifts = 0);
 
 // A dimension of a loop, with the distance between its positions.
@@ -31,7 +34,7 @@ struct Axis {
 using Axes = absl::InlinedVector<Axis, 6>;
 inline constexpr Axis kNoAxis = {{1, 0, 0}, 0};
 
-// The innermost first.
+// Returns the loop's axes, the innermost first.
 Axes AxesOf(const Loop& loop);
 // The axis with the shortest stride in the source, or end().
 Axes::iterator NearestInSource(Axes& axes);

@@ -26,15 +26,16 @@ using AffineTable = absl::InlinedVector<Affine<double>, 4>;
 using Side = int64_t Dim::*;
 
 struct Problem {
-  // Every refusal of a conversion comes from here. The pointers are left null.
+  // Checks a conversion, and returns it with `src` and `dst` null for the caller to set. Every
+  // refusal of a conversion comes from here.
   static absl::StatusOr<Problem> Make(const Layout& src, const Layout& dst, const Conversion& how);
 
   int64_t elements() const;
-  // Of the two item sizes.
+  // The larger and the smaller of the two item sizes.
   int64_t widest() const { return Max(ItemSize(from), ItemSize(to)); }
   int64_t narrowest() const { return Min(ItemSize(from), ItemSize(to)); }
   bool Narrows() const { return ItemSize(to) < ItemSize(from); }
-  // The indices [first, first + count) of one dimension.
+  // Narrows the problem to the indices [first, first + count) of dimension `dim`.
   void Slice(int dim, int64_t first, int64_t count);
   // Puts the dimension with the longest stride on that side first.
   void SortBy(Side side);
@@ -43,9 +44,9 @@ struct Problem {
   void SortForCutting();
   // Whether that side has no gaps, and is in the order of `dims`.
   bool IsDense(Side side) const;
-  // Whether every element on that side lies on a multiple of its size (of a part, if complex).
+  // Whether every element on that side lies on a multiple of its size (half that, if complex).
   bool IsAligned(Side side) const;
-  // Whether it only moves bits.
+  // Whether the conversion is a plain copy of bits, with no cast and no scaling.
   bool IsPlain() const { return from == to && table.empty(); }
 
   // The same work in two steps, through dense memory in the order of `dims`. One step converts and

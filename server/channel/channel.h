@@ -16,7 +16,8 @@
 namespace bufsrv::server {
 
 inline constexpr int kMaxWriters = 64;
-// Counting those that have ended, while a reader has yet to hear of it.
+// The most WriterRecords of one channel: open writers, and those whose end some reader has yet to
+// reach.
 inline constexpr size_t kMaxRememberedWriters = 10'000;
 
 struct RingFacts {
@@ -59,10 +60,14 @@ struct ChannelFacts {
   std::vector<ReaderFacts> readers = {};  // the slowest first
 };
 
-// Not thread-safe.
+// The daemon's state for one channel. It owns the channel's page and each writer's ring and slots,
+// and drops a ring when its writer has ended and no reader needs its frames. Not thread-safe:
+// Channels calls it under its own lock.
 class Channel {
  public:
-  // Sets `last_drop` whenever it lets go of slots, which endpoints then release within moments.
+  // `last_drop` must outlive the channel, which sets it to the current time whenever it drops
+  // slots. Endpoints release such slots within moments, so an allocation that fails soon after is
+  // worth retrying.
   Channel(std::string name, Mode mode, Device device, PagePtr page, absl::Time& last_drop);
 
   const std::string& name() const { return name_; }
@@ -73,38 +78,49 @@ class Channel {
   // Whether it is deleted, or has neither a frame nor an open endpoint.
   bool IsOver() const;
 
+  // InvalidArgument if the mode or device is not the channel's, or at either limit on writers.
   absl::Status CheckRoomForWriter(Mode mode, Device device) const;
-  // `page` has Ring::BytesFor() that many slots. Returns the writer's id.
+  // Adds an open writer, and returns its id. `page` is for its ring, and must have
+  // Ring::BytesFor(slots.size()) bytes.
   uint64_t AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
                      std::vector<std::shared_ptr<Block>> slots);
+  // Ends a writer, unless it has ended already. If the last open writer closes, the stream ends.
   void EndWriter(uint64_t id, EndReason reason);
-  // Gives an open writer's slot other memory, or none. Returns the writer's slot_bytes.
+  // Gives an open writer's slot the memory `block`, or none if that is null, and retires the old
+  // memory. Returns the writer's slot_bytes. NotFound if the writer has ended.
   absl::StatusOr<int64_t> SetSlot(uint64_t id, int index, std::shared_ptr<Block> block);
 
-  // Returns its seat.
+  // Attaches a reader, and returns its seat. InvalidArgument if every seat is taken.
   absl::StatusOr<int> AddReader(int pid);
+  // Detaches a reader, which keeps its seat. It also keeps the frames that it holds, unless
+  // `reason` is kLost.
   void EndReader(int seat, EndReason reason);
-  // The reader has ended, and will never touch the pages again.
+  // Takes back whatever the reader still holds, and frees its seat. Call it only when the reader
+  // will never touch the pages again.
   void RemoveReader(int seat);
-  // The reader has got further with writers that have ended. `passed_writer` may be 0.
+  // Records that the reader has passed the end of the writer `passed_writer`, unless that is 0.
+  // Then drops the rings that nobody needs any more.
   void NoteProgress(int seat, uint64_t passed_writer);
 
   // Discards the frames of writers that have ended.
   void Reset();
+  // Drops every ring, and tells the endpoints that the channel is deleted.
   void Delete();
 
+  // Returns the writers whose end the reader in `seat` has yet to pass.
   Survey SurveyFor(int seat) const;
   ChannelFacts Facts() const;
 
  private:
-  // A writer's writer in the stream, which outlasts the writer.
+  // What the channel keeps about one writer. It outlasts the writer, until the ring is dropped and
+  // no reader has yet to pass the writer's end.
   struct WriterRecord {
     WriterFacts facts;
     PagePtr page;
     PagePtr board;
     std::vector<std::shared_ptr<Block>> slots;  // empty once the ring is dropped
-    ring::Seats audience;                       // the readers that have yet to report its end
-    bool unclaimed;                             // it waits for the first reader to come
+    ring::Seats audience;                       // the readers that have yet to pass its end
+    bool unclaimed;                             // its frames wait for a first reader to attach
 
     bool has_ring() const { return !slots.empty(); }
   };
@@ -113,9 +129,9 @@ class Channel {
   std::vector<ring::Ring> Rings() const;
   WriterFacts FactsOf(const WriterRecord& writer) const;
   void DropRing(WriterRecord& writer);
-  // Drops the rings and the parts that nobody needs.
+  // Drops the rings and the WriterRecords that nobody needs.
   void Collect();
-  // Makes the endpoints look again.
+  // Raises the version in the channel's page and wakes the readers, so that they survey again.
   void Announce();
 
   const std::string name_;
@@ -126,7 +142,7 @@ class Channel {
   absl::Time& last_drop_;
   ring::Seating seating_;
   std::array<int, ring::kSeats> pids_ = {};
-  std::map<uint64_t, WriterRecord> writers_;  // by writer
+  std::map<uint64_t, WriterRecord> writers_;  // by the writer's id
   uint64_t last_writer_ = 0;
   int open_writers_ = 0;
   bool end_is_due_ = false;  // The last writer to leave has closed, while others were open.

@@ -34,34 +34,48 @@ struct EndpointFacts {
   std::variant<int, RingFacts> role;  // a reader's seat, or a writer's ring
 };
 
-// An endpoint goes by its RequestId. Thread-safe.
+// Owns the daemon's channels by name, and their endpoints. An endpoint is known by the RequestId
+// that opened it, and lasts until that id is released or its session ends. Thread-safe.
 class Channels {
  public:
   using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, uint64_t maker)>;
-  // Runs under our lock, so it must not block or call back.
+  // Receives OpenReader()'s result. It runs under this object's lock, so it must not block or call
+  // back into Channels.
   using Answer = std::function<void(const absl::StatusOr<EndpointFacts>&)>;
 
   Channels(Catalog& catalog, Holds& holds, Allocate allocate)
       : catalog_(catalog), holds_(holds), allocate_(std::move(allocate)) {}
 
+  // Records the session's board, which must come before its first endpoint. Ignores a second board,
+  // and a descriptor that Pages::AdoptBoard() refuses.
   void SetBoard(uint64_t session, Fd descriptor);
+  // Returns a copy of the memfd of a channel's page, a ring or a board. Invalid if the page is
+  // gone.
   Fd DescriptorOf(uint32_t page);
 
+  // Allocates a writer's slots and attaches it, making the channel if need be. Readers that were
+  // waiting for the channel are attached before this returns. If memory is short just after slots
+  // were dropped, it retries for up to 500 ms from that drop.
   absl::StatusOr<EndpointFacts> OpenWriter(const WriterRequest& request);
+  // Retires the memory of the writer's slot `index`, and gives the slot new memory.
   absl::Status ReplaceSlot(const RequestId& writer, int index);
 
-  // With `wait`, an absent channel's answer comes when it is made, and before its first frame.
+  // Attaches a reader, and calls `answer` with the result. A missing channel is DeadlineExceeded,
+  // unless `wait` is set: then `answer` is called when a writer makes the channel, before its first
+  // frame, or never if `id` is detached or released first. This call itself does not wait.
   void OpenReader(const RequestId& id, const std::string& name, bool wait, Answer answer);
   absl::StatusOr<Survey> SurveyFor(const RequestId& reader);
   void NoteProgress(const RequestId& reader, uint64_t passed_writer);
 
-  // Each of these ignores a id that is no endpoint. Call the last two after those of Holds.
+  // Ends the endpoint for `reason`; a reader keeps its seat until Release(). Detach() and Release()
+  // ignore an id that is not an endpoint's.
   void Detach(const RequestId& id, EndReason reason);
-  // An endpoint that had not detached is lost.
+  // Remove one endpoint, or all of a session's. An endpoint that had not detached is lost. Call
+  // each after the method of Holds that has the same name.
   void Release(const RequestId& id);
   void EndSession(uint64_t session);
 
-  // False if there is no such channel.
+  // Deletes the channel. Returns false if there is none of that name.
   bool Delete(const std::string& name);
   std::vector<ChannelFacts> List(const std::string& prefix);
 
@@ -79,7 +93,7 @@ class Channels {
   absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const RequestId& writer, Device device,
                                                       int64_t slot_bytes)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  // Returns the pid of a id that may become an endpoint.
+  // Checks that `id` is unused and that its session has sent a board. Returns the session's pid.
   absl::StatusOr<int> Admit(const RequestId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckWriter(const WriterRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::shared_ptr<Channel>> FindOrMake(const WriterRequest& request)
@@ -90,7 +104,7 @@ class Channels {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Removes the endpoints and the waiters with keys in this closed range.
   void Remove(RequestId first, RequestId last) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Gives up the channel's name, if it is over.
+  // Frees the channel's name, if Channel::IsOver().
   void Collect(const Channel& channel) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Catalog& catalog_;

@@ -17,12 +17,14 @@ struct Page {
 };
 using PagePtr = std::shared_ptr<const Page>;
 
-// Not thread-safe, nor is dropping a page. Outlives its pages.
+// Makes pages, numbers them, and finds them by number. It must outlive its pages. Not thread-safe,
+// and dropping the last PagePtr to a page counts as a call.
 class Pages {
  public:
-  // Filled with zeros.
+  // Returns a new page of `bytes` bytes, filled with zeros.
   absl::StatusOr<PagePtr> Make(int64_t bytes);
-  // Null unless peers can safely map the descriptor.
+  // Makes a page of a client's board. Returns null unless `descriptor` is a memfd of a Board's size
+  // that is sealed against shrinking, so that peers can safely map it.
   PagePtr AdoptBoard(Fd descriptor);
   // A copy of the page's memfd. Invalid if the page is gone.
   Fd DescriptorOf(uint32_t id) const;

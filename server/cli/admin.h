@@ -10,14 +10,15 @@
 
 namespace bufsrv::server {
 
-// Returns when the daemon's process has gone.
+// Asks the daemon to stop, and returns when its process has gone. DeadlineExceeded if it is still
+// running 30 s later.
 absl::Status StopDaemon(const Address& address);
 
 absl::Status PrintNames(const Address& address, const std::string& prefix, bool json);
 absl::Status PrintName(const Address& address, const std::string& name, bool json);
 absl::Status PrintDaemon(const Address& address, bool json);
 
-// Goes on after a failure, and reports them all.
+// Deletes each name or channel. It goes on after a failure, and reports all the failures together.
 absl::Status RemoveNames(const Address& address, const std::vector<std::string>& names);
 
 }  // namespace bufsrv::server

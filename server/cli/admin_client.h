@@ -12,8 +12,8 @@
 
 namespace bufsrv::server {
 
-// A command's way to the daemon. It opens no session, so it works at the limit on clients, and maps
-// nothing.
+// The gRPC client that the commands use. It opens no session, so it works at the limit on clients,
+// and maps nothing. Each call blocks, and gives DeadlineExceeded after `patience`.
 class AdminClient {
  public:
   using Stub = v1::BufferService::Stub;

@@ -54,7 +54,7 @@ Finding CheckDescriptors() {
           "each client takes two, and each host allocation one; raise `ulimit -Hn` or LimitNOFILE"};
 }
 
-// `answers` means that a daemon which we trust does.
+// `answers` is whether a trusted daemon answers at the address.
 Finding CheckAddress(const Address& address, bool answers) {
   const std::string quoted = QuotePath(address.folder());
   std::error_code error;

@@ -7,8 +7,8 @@
 
 namespace bufsrv::server {
 
-// Prints each check with its remedy, and fails if one did. It changes nothing at the address: where
-// no daemon answers, it tries a private one.
+// Prints the result of each check, with a remedy for each failure, and fails if any check did. It
+// changes nothing at the address: where no daemon answers, it tries a private one.
 absl::Status RunDoctor(const Address& address, bool json);
 
 }  // namespace bufsrv::server

@@ -12,7 +12,7 @@ namespace bufsrv::server {
 struct FileOptions {
   std::string name;
   std::string path;
-  // These three are for put. An empty one is not given.
+  // These three are for `put` only. An empty string means that the flag was not given.
   std::string dtype;
   std::string device;
   bool durable = false;

@@ -9,7 +9,7 @@
 
 namespace bufsrv::server {
 
-// Names and channels, in both forms.
+// Collects names and channels, both as JSON and as tables of text.
 struct Overview {
   absl::Status Add(const v1::ListResponse::Entry& entry);
   absl::Status Add(const v1::Channel& channel);

@@ -7,7 +7,7 @@
 
 namespace bufsrv::server {
 
-// Takes "30", "500ms" or "10m".
+// Adds a flag that parses a duration into `value`: "30" (seconds), "500ms" or "10m".
 void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& value,
                  const std::string& help);
 

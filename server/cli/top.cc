@@ -22,7 +22,7 @@ struct Sample {
   std::vector<v1::Channel> channels;
 };
 
-// Each has a connection of its own, so that the view goes on after a restart.
+// Each sample opens a new connection, so that the view goes on after a restart.
 absl::StatusOr<Sample> TakeSample(const Address& address, int rows) {
   ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   Sample sample;

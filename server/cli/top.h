@@ -10,7 +10,7 @@ namespace bufsrv::server {
 
 struct TopOptions {
   absl::Duration interval = absl::Seconds(1);
-  int64_t count = 0;  // 0: without end on a terminal, and otherwise one
+  int64_t count = 0;  // how many views to print; 0 is no end on a terminal, and otherwise one
 };
 
 // With `json`, each view is one line.

@@ -7,12 +7,12 @@
 
 namespace bufsrv::server {
 
-// The source of every id and version. Its numbers only grow, across restarts too: it starts from
-// the clock, in microseconds, and in case the clock is set back it also keeps a number above all
-// that it has given in a file. Thread-safe.
+// The source of every id and version. Its numbers only grow, across restarts too. It starts from
+// the clock, in microseconds. In case the clock is set back, it also keeps a ceiling in a file,
+// above every number that it has given, and never starts below that. Thread-safe.
 class Counter {
  public:
-  // `file` is borrowed, and may be -1.
+  // `file` is the descriptor of the ceiling's file, or -1 for none. The caller keeps it open.
   explicit Counter(int file);
 
   uint64_t Next();

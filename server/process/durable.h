@@ -7,10 +7,12 @@
 
 namespace bufsrv::server {
 
-// Has the keeper preserve the entry, or with none forget the name. It is the Catalog::Journal.
+// Has the keeper store `entry` under `name`, or forget the name if `entry` is null. Returns when
+// the keeper has answered. This is the daemon's Catalog::Journal.
 absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Entry* entry);
 
-// Fills a new store. A name whose GPU has gone is logged and forgotten.
+// Puts the names that the keeper preserved into a new Store, after a restart. A name whose GPU has
+// gone is logged and forgotten.
 absl::Status RestoreNames(KeptNames names, Store& store, KeeperSocket& keeper);
 
 }  // namespace bufsrv::server

@@ -17,8 +17,8 @@ class Keeper {
  public:
   struct Options {
     const Address& address;
-    int signals;                   // a signalfd: time to stop
-    int lifeline;                  // its end means the same; may be -1
+    int signals;                   // a signalfd that is readable when it is time to stop
+    int lifeline;                  // end of file here also stops the daemon; may be -1
     std::array<int, 2> listeners;  // where clients wait during a restart
     // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
     std::function<absl::Status(KeeperSocket&, KeptNames)> serve;
@@ -32,11 +32,14 @@ class Keeper {
   absl::Status Run();
 
  private:
-  // Returns once the child has gone. It was `ready` if it ever served.
+  // Forks one serving process, and returns when it has exited. Sets `ready` if it became ready.
   absl::Status RunChild(bool& ready);
   [[noreturn]] void BeChild(pid_t keeper, Fd socket);
-  // Takes the child's notes until it ends. Returns why it could not start, if it says so.
+  // Handles the child's notes until its socket closes, and passes on a request to stop. Returns the
+  // failure that the child reported, if any, or that of on_ready.
   absl::Status Attend(const KeeperSocket& socket, pid_t child, bool& ready);
+  // Stores a durable name. Returns false if its descriptor did not arrive, or too few would be
+  // left.
   bool Keep(keeper::Record record, Fd descriptor);
   // Waits for `fd`, which may be -1, and for a reason to stop. Returns whether `fd` is readable.
   bool Await(int fd, absl::Duration limit);

@@ -25,12 +25,16 @@ class KeeperSocket {
 
   int fd() const { return socket_.get(); }
 
-  // For the serving process. Returns when the keeper has taken the note. Thread-safe: the keeper
-  // takes one note at a time, so callers queue here. They must hold no lock.
+  // For the serving process. Sends a note, with `descriptor` unless that is -1, and waits for the
+  // keeper's answer. ResourceExhausted if the keeper has no room for the descriptor. If the socket
+  // fails in mid-note, the process exits.
+  //
+  // Thread-safe: the keeper takes one note at a time, so callers queue here. They must hold no
+  // lock.
   absl::Status Tell(const keeper::Note& note, int descriptor = -1);
 
-  // For the keeper, which answers each note. False once the other end has closed; a note that was
-  // cut short is dropped.
+  // For the keeper. Waits for the next note, which the keeper must then Answer(). Returns false
+  // once the other end has closed; a note that was cut short is dropped.
   bool Listen(keeper::Note& note, Fd& descriptor) const;
   void Answer(bool taken) const;
 

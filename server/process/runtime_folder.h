@@ -8,19 +8,20 @@
 
 namespace bufsrv::server {
 
-// Whether the folder, which exists, is this user's alone. A failure says how to mend it.
+// OK if the address is a real folder (no symbolic link) that this user owns and nobody else can
+// write to. A failure says how to mend it.
 absl::Status CheckFolder(const Address& address);
 
 // Makes the folder if need be, checks it, locks it, and removes the sockets that a dead daemon
 // left. The lock lasts until the returned file is closed.
 absl::StatusOr<Fd> ClaimFolder(const Address& address);
 
-// Lets a group's members reach the sockets, which exist.
+// Lets a group's members reach the folder and its sockets. Call it after the sockets are made.
 absl::Status OpenToGroup(const Address& address, gid_t group);
 
 void RemoveSockets(const Address& address);
 
-// Whether the folder's daemon let go of it within `timeout`.
+// Waits until no daemon holds the folder's lock. Returns false if `timeout` runs out first.
 bool AwaitUnclaimed(const Address& address, absl::Duration timeout);
 
 }  // namespace bufsrv::server

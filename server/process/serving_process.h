@@ -7,16 +7,17 @@
 
 namespace bufsrv::server {
 
-// What it takes over from its keeper.
+// What the serving process inherits from its keeper.
 struct Inheritance {
   KeeperSocket& keeper;
   KeptNames names;
-  Fd signals;   // a signalfd: time to stop
-  Fd requests;  // the two listening sockets
-  Fd sessions;
+  Fd signals;   // a signalfd that is readable when it is time to stop
+  Fd requests;  // listens at grpc.sock
+  Fd sessions;  // listens at session.sock
 };
 
-// Returns when it has stopped.
+// Restores the durable names, tells the keeper that it is ready, and serves clients. Returns after
+// a signal, a Stop request or --idle-exit, or with the failure that kept it from starting.
 absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given);
 
 }  // namespace bufsrv::server

@@ -41,7 +41,8 @@ absl::StatusOr<Fd> Detach() {
   return writing;
 }
 
-// Lets go of the output of whoever started us.
+// Redirects standard output and standard error to the log file, which closes those that the
+// daemon's starter gave it. `afresh` empties the log first.
 absl::Status WriteToLog(const Address& address, bool afresh) {
   const Fd log(open(address.log_file().c_str(),
                     O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (afresh ? O_TRUNC : 0),

@@ -5,8 +5,8 @@
 
 namespace bufsrv::server {
 
-// The daemon is healthy for as long as it answers. gRPC's own health service would say the same,
-// but it starts a thread for every two cores, and each wakes twice a second.
+// Implements grpc.health.v1, and always reports the daemon as SERVING. gRPC's own health service
+// would say the same, but it starts a thread for every two cores, and each wakes twice a second.
 class HealthService final : public grpc::health::v1::Health::Service {
  private:
   using Request = grpc::health::v1::HealthCheckRequest;

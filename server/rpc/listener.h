@@ -11,17 +11,19 @@
 
 namespace bufsrv::server {
 
-// A listening socket, and the check of who comes through it. gRPC's socket has one too: gRPC cannot
-// name its peer, and version 1.51 stops listening for good when descriptors run out.
+// Owns a listening socket, accepts its connections, and checks each peer's credentials. Not
+// thread-safe. The daemon uses one for gRPC's socket too, because gRPC cannot name its peer, and
+// version 1.51 stops listening for good when descriptors run out.
 class Listener {
  public:
-  // Takes a socket that does not block, and whether its peer may use the daemon.
+  // Receives each accepted socket, which is non-blocking, and CheckClient()'s verdict on its peer.
   using Greet = std::function<void(Fd socket, const absl::Status& allowed)>;
 
   Listener(Fd listener, std::optional<gid_t> group, Greet greet);
 
   int fd() const { return listener_.get(); }
-  // Call it when fd() is readable.
+  // Accepts one connection and passes it to `greet`. If descriptors have run out, it closes the
+  // connection instead. Call it when fd() is readable.
   void Accept();
 
  private:

@@ -52,7 +52,7 @@ class Array:
 
     @property
     def ptr(self) -> int:
-        """The first element's address, or 0 if there is none. It holds nothing."""
+        """The first element's address, or 0 if there is none. It does not keep the memory alive."""
         return self._handle.ptr
 
     @property
@@ -89,7 +89,7 @@ class Array:
         return self._of(self._handle.permute(axes[0] if len(axes) == 1 else axes))
 
     def reshape(self: _A, *shape: Any) -> _A:
-        """Raises if the new shape would need a copy. One size may be -1."""
+        """A view in another shape. One size may be -1. Raises if that would need a copy."""
         return self._of(self._handle.reshape(shape[0] if len(shape) == 1 else shape))
 
     def view(self: _A, dtype: Any) -> _A:
@@ -126,7 +126,8 @@ class Array:
             raise AttributeError(f"this interface cannot describe {self.dtype} on {self.device}")
         if on_gpu:
             _core.check_exportable(handle, negative_strides=False)
-        # The consumer keeps this object and nothing else, so close() must leave it a share.
+        # The framework keeps only this object alive, so keep a second handle on the memory here,
+        # which close() does not drop.
         self._lent = handle.alias()
         return _exports.interface(handle)
 
@@ -160,7 +161,7 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """The data is finished, so the consumer's stream has nothing to wait for."""
+        """Returns a DLPack capsule. The data is finished, so `stream` has nothing to wait for."""
         handle = self._handle
         if stream not in (None, -1) and (handle.gpu < 0 or type(stream) is not int or stream < 0):
             _refuse(f"{stream!r} is not a stream for an array on {self.device}")

@@ -13,7 +13,10 @@ from bufsrv._shared import Shared, Unopened
 
 @dataclass(frozen=True)
 class IpcHandle:
-    """What a program without bufsrv needs to map a GPU buffer. It holds nothing."""
+    """What a program without bufsrv needs to map a GPU buffer.
+
+    It does not keep the memory alive: keep the Buffer while the handle is in use.
+    """
 
     handle: bytes  # the 64 bytes of a cudaIpcMemHandle_t
     offset: int  # of the first element, in the allocation
@@ -22,9 +25,10 @@ class IpcHandle:
 
 
 class Buffer(Shared, Array):
-    """Shared memory. It is not reused while any view of it lives, or GPU work on it is queued.
+    """An Array in memory that the daemon owns, and that other processes can map.
 
-    It pickles into a small reference, so it passes through any queue, pool or RPC.
+    The memory is not reused while any view of it lives, or GPU work on it is queued. A Buffer
+    pickles into a small reference, so it passes through any queue, pool or RPC.
     """
 
     __slots__ = ("_place",)

@@ -45,7 +45,8 @@ class Bundle(Shared, Mapping[str, Buffer]):
     def __len__(self) -> int:
         return self._handle.size
 
-    # As for a Buffer. A Mapping's would compare Buffers that are made for the purpose.
+    # Compare by identity, as Buffers do. Mapping.__eq__ would compare the values, and each lookup
+    # makes a new Buffer object.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -55,7 +56,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
 
     @property
     def nbytes(self) -> int:
-        """With the padding that aligns each array."""
+        """The size of the whole bundle, with the padding that aligns each array."""
         return self._handle.nbytes
 
     def torch(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class _UnopenedBundle(Unopened, Bundle):  # type: ignore[misc]
 
 
 def _open_reference(reference: bytes) -> Bundle:
-    # As for a Buffer.
+    # Pickles name this function. It must not raise: that would hang a multiprocessing pool.
     try:
         return Bundle._of(_core.Bundle.open(reference))
     except Error as error:
@@ -99,7 +100,7 @@ def wrap(handle: _core.Buffer | _core.Bundle) -> Buffer | Bundle:
 
 
 def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | None]:
-    """For a dict of key to (shape, dtype), gives a list of fields and no dtype."""
+    """Returns (shape, dtype name); or for a dict of key to (shape, dtype), (fields, None)."""
     if type(dtype) is str and type(shape) in (int, tuple):  # Asking about Mapping is slow.
         return shape, dtype
     if (dtype is None) != isinstance(shape, Mapping):
@@ -115,9 +116,9 @@ def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | 
 
 
 def import_source(source: Any, stream: int | None) -> Any:
-    """What the extension copies from: an array, or for a dict a list of keys and arrays in turn.
+    """Returns `source` as the extension takes it: an array, or for a dict [key, array, key, ...].
 
-    A tuple for each of many pairs would set off Python's garbage collector.
+    The list is flat because a tuple for each of many pairs would set off the garbage collector.
     """
     tensor = tensor_type()
     if isinstance(source, tensor):

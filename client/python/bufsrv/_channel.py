@@ -54,7 +54,10 @@ class _Endpoint:
 
 
 class Writer(_Endpoint):
-    """Thread-safe. If its `with` block raises, it is lost, and readers get WriterLost."""
+    """The sending end of a channel. Thread-safe.
+
+    If its `with` block raises, the writer counts as lost, and readers get WriterLost.
+    """
 
     __slots__ = ()
 
@@ -72,9 +75,11 @@ class Writer(_Endpoint):
         timeout: float | None = None,
         stream: Any = None,
     ) -> None:
-        """Copies an array, or a flat dict of arrays, into a slot. `timeout` is the wait for one.
+        """Copies an array, or a flat dict of arrays, into a slot, and sends the frame.
 
-        The source may be changed once this returns; with a `stream`, by work on that stream.
+        Raises Timeout if no slot comes free within `timeout`. The source may be changed once this
+        returns. But with a `stream` and a source on the channel's GPU, the copy is only queued, so
+        only later work on that stream may change the source at once.
         """
         handle = handle_of(stream)
         self._handle.send(import_source(array, handle), metadata, timeout, handle)
@@ -88,8 +93,10 @@ class Writer(_Endpoint):
         timeout: float | None = None,
         stream: Any = None,
     ) -> Loan:
-        """For a `with` block, which gets a slot to write in: a Buffer, or for a dict of key to
-        (shape, dtype) a Bundle. The frame is sent when the block ends, unless it raises.
+        """Waits up to `timeout` for a free slot, and lends it to a `with` block to write in.
+
+        The block gets a Buffer, or a Bundle if `shape` is a dict of key to (shape, dtype).
+        The frame is sent when the block ends, unless it raises.
         """
         shape, dtype = shape_and_dtype("loan", shape, dtype)
         return Loan(
@@ -109,7 +116,7 @@ class Loan:
     def __init__(self, handle: _core.Loan, frame: Frame, writer: Writer) -> None:
         self._handle = handle
         self._frame = wrap(frame)
-        self._writer = writer  # Dropping it would close it.
+        self._writer = writer  # Keeps the writer open: dropping its last reference closes it.
 
     def __enter__(self) -> Frame:
         return self._frame
@@ -120,9 +127,10 @@ class Loan:
 
 
 class Reader(_Endpoint):
-    """Thread-safe. Iterating gives the frames up to the next EndOfStream.
+    """The receiving end of a channel. Thread-safe.
 
-    If its `with` block fails, the frames that it still holds return to a queue.
+    Iterating gives the frames up to the next EndOfStream. If its `with` block fails, the reader
+    counts as dead: in `queue` mode, the frames that it still holds go to another reader.
     """
 
     __slots__ = ()
@@ -131,8 +139,9 @@ class Reader(_Endpoint):
     _HARMLESS = (EndOfStream, WriterLost, Timeout, GeneratorExit)
 
     def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
-        """The next frame. Its slot comes back when its views are gone and `stream`'s work is done.
+        """Returns the next frame, or raises Timeout if none comes within `timeout`.
 
+        The writer can reuse the slot when the frame's views are gone and `stream`'s work is done.
         EndOfStream and WriterLost each come once, and the next call goes on from there.
         """
         handle, sequence, redelivered = self._handle.recv(timeout, handle_of(stream), stream)
@@ -141,7 +150,10 @@ class Reader(_Endpoint):
         return frame
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether recv() has something to return or raise. It takes nothing."""
+        """Waits until recv() has something to return or raise. False if `timeout` runs out.
+
+        It takes no frame, so in `queue` mode another reader may get there first.
+        """
         return self._handle.wait(timeout)
 
     @property
@@ -160,11 +172,12 @@ class Reader(_Endpoint):
             raise StopIteration from None
 
     def close(self) -> None:
-        """Ends other threads' waits. Frames stay valid."""
+        """Detaches the reader, and ends other threads' waits. Frames stay valid."""
         self._handle.close(lost=False)
 
 
 @atexit.register
 def _end_channels() -> None:
-    # After an uncaught exception the stream has not ended, and frames that are held are not done.
+    # After an uncaught exception the endpoints count as lost, not closed: a writer's stream is
+    # incomplete, and a reader has not finished with the frames that it holds.
     _core.end_channels(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))

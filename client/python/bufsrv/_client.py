@@ -62,7 +62,9 @@ def connect(address: str | os.PathLike[str] | None = None) -> Client:
 
 
 class Client:
-    """Thread-safe. If the daemon dies, calls raise Unavailable, and the next one connects again.
+    """A session with the daemon. Thread-safe.
+
+    If the daemon dies, calls under way raise Unavailable, and the next call connects again.
 
     `timeout` is in seconds, and None waits for ever. `stream` names the GPU work that a call
     follows; None means all that this process has queued. A `durable` buffer, while it has a name,
@@ -119,9 +121,10 @@ class Client:
         timeout: float | None = 0,
         durable: bool = False,
     ) -> Stored:
-        """Copies any array or nested list into a new Buffer in C order, and perhaps names it.
+        """Copies any array or nested list into a new Buffer in C order, and returns it.
 
-        A flat dict of them gives a Bundle, in which `dtype` is for the floats alone.
+        With a `name`, it also publishes the Buffer. A flat dict of arrays gives a Bundle, in which
+        `dtype` casts only the floats. `timeout` is how long to wait for memory.
         """
         handle = handle_of(stream)
         source = import_source(array, handle)
@@ -141,7 +144,8 @@ class Client:
     ) -> Stored:
         """Reads a .npy file into a Buffer; or .safetensors, an index or a folder into a Bundle.
 
-        If the name has those same files already, or is about to, it returns that.
+        It publishes the result as `name`. If the name was already loaded from the same files, with
+        the same dtype and device, it returns that version. Callers that race share one load.
         """
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise InvalidArgument(f"load takes a path, not {path!r}")
@@ -149,7 +153,11 @@ class Client:
         return wrap(self._handle.load(file, name, _optional_dtype(dtype), device, bool(durable)))
 
     def get(self, name: str, *, timeout: float | None = 0, newer_than: int | None = None) -> Stored:
-        """Waits up to `timeout` for the name, or for a version of it above `newer_than`."""
+        """Returns the newest version of `name`, as a Buffer or a Bundle, without a copy.
+
+        It waits up to `timeout` for the name, or for a version above `newer_than`, and then raises
+        Timeout. With a timeout of 0, a missing name raises NotFound.
+        """
         return wrap(self._handle.get(name, timeout, newer_than))
 
     def delete(self, name: str) -> None:
@@ -245,9 +253,10 @@ class Client:
         device: Any = None,
         reset: bool = False,
     ) -> Writer:
-        """Makes the channel if need be. `slot_bytes` is the most that a frame's arrays may have.
+        """Returns a new Writer of the channel `name`, and makes the channel if need be.
 
-        `reset` discards the frames of writers that have ended.
+        `slot_bytes` is the most that a frame's arrays may have in all. `reset` discards the frames
+        of writers that have ended.
         """
         handle = self._handle.writer(name, slot_bytes, slots, mode, device, bool(reset))
         writer = Writer._of(handle, name)
@@ -255,7 +264,7 @@ class Client:
         return writer
 
     def reader(self, name: str, *, timeout: float | None = None) -> Reader:
-        """Waits up to `timeout` for the channel to exist."""
+        """Returns a new Reader of the channel. Raises Timeout unless it exists within `timeout`."""
         reader = Reader._of(self._handle.reader(name, timeout), name)
         self._endpoints[id(reader)] = reader
         return reader

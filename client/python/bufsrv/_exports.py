@@ -30,7 +30,7 @@ def interface(handle: _core.Array, typestr: str | None = None) -> dict[str, Any]
 
 
 def _share_on_gpu(handle: _core.Array, framework: str, *also: str) -> _core.Array:
-    """A share of the memory, for a framework that takes a pointer, strides and an owner."""
+    """Keeps the memory alive, for a framework that takes a pointer, strides and an owner."""
     _core.check_exportable(handle, negative_strides=True)
     if handle.gpu < 0:
         raise NotExportable(f"{framework} needs GPU memory; move the array with convert or put")
@@ -42,7 +42,7 @@ def _share_on_gpu(handle: _core.Array, framework: str, *also: str) -> _core.Arra
 def to_torch(handle: _core.Array) -> Any:
     import torch
 
-    # A capsule, because asking an object for one takes PyTorch many times longer. The old kind,
+    # A capsule, because asking an object for one takes PyTorch many times longer. Unversioned,
     # because every version takes it, and PyTorch has no read-only tensors anyway.
     return torch.from_dlpack(_core.to_capsule(handle, False))
 
@@ -76,7 +76,7 @@ def _pycuda_pointer() -> Any:
     from pycuda import driver
 
     class Pointer(driver.PointerHolderBase):  # type: ignore[misc]
-        """PyCUDA keeps an array's `gpudata`, and so through this the share."""
+        """An array's `gpudata`. PyCUDA keeps this object alive, and this keeps the memory."""
 
         def __init__(self, share: _core.Array) -> None:
             super().__init__()
@@ -99,7 +99,7 @@ def to_pycuda(handle: _core.Array) -> Any:
 
 
 class _ForJax:
-    """Gives JAX the old kind of capsule even for read-only memory, since it never writes."""
+    """Gives JAX an unversioned capsule even for read-only memory, since JAX never writes."""
 
     def __init__(self, handle: _core.Array) -> None:
         self._handle = handle

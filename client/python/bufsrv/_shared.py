@@ -15,7 +15,7 @@ class Shared:
     __slots__ = ()
 
     _handle: Any
-    _place: tuple[int, bool]  # set by a reader
+    _place: tuple[int, bool]  # a frame's (sequence, redelivered); set by Reader.recv()
 
     @property
     def name(self) -> str | None:
@@ -49,11 +49,14 @@ class Shared:
     def publish(
         self, name: str, metadata: Mapping[str, str] | None = None, stream: Any = None
     ) -> int:
-        """Waits for queued writes, makes this the name's newest version, and returns that."""
+        """Waits for queued writes, makes this the name's newest version, and returns its number."""
         return int(self._handle.publish(name, metadata, handle_of(stream)))
 
     def close(self, stream: Any = None) -> None:
-        """Lets go of the memory. Views stay valid; if there are none, it follows only `stream`."""
+        """Drops this object's share of the memory. Other views stay valid.
+
+        If there are none, the memory is released once the work that `stream` names has ended.
+        """
         self._handle.close(handle_of(stream))
 
     def __enter__(self: _S) -> _S:

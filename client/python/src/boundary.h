@@ -28,7 +28,8 @@ T Unwrap(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Once the interpreter is finalizing, any other thread that asks for the GIL stays here for good.
+// Takes the GIL back after PyEval_SaveThread(), and throws any Python exception that is pending, as
+// after Ctrl-C. If another thread is finalizing the interpreter, this never returns.
 void RetakeGil(PyThreadState* state);
 
 // Runs `body` without the GIL, and raises its failure. Another thread may close a Buffer meanwhile,
@@ -74,17 +75,19 @@ void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 void BindCluster(nb::module_& module);
 
-// Of the old kind, which every framework takes.
+// Returns an unversioned (before 1.0) DLPack capsule of the array, which every framework takes.
 nb::object ToCapsule(const Array& array);
 // Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
 Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false);
 
-// Taking a capsule saves making a Python object, which is much of a small copy's time.
+// Returns the Array behind a _core.Array or a DLPack capsule. Taking a capsule saves making a
+// Python object, which is much of a small copy's time.
 inline Array ToArray(nb::handle array) {
   return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
 }
 
-// From a list of keys and arrays in turn. An array is what ToArray takes, or its type can_exchange.
+// Converts a flat list [key, array, key, array, ...]. Each array is something that ToArray() takes,
+// or an object of a type for which _core.can_exchange() is true.
 KeyedArrays ToKeyedArrays(nb::handle arrays);
 
 }  // namespace bufsrv::python

@@ -12,7 +12,7 @@ namespace bufsrv::python {
 inline bool IsUsable(const Buffer& buffer) { return buffer.CheckUsable().ok(); }
 inline bool IsUsable(const Bundle& bundle) { return IsUsable(bundle.bytes()); }
 
-// What a Buffer and a Bundle have in common.
+// Binds the properties and methods that a Buffer and a Bundle have in common.
 template <typename T, typename... Bases>
 void BindSharing(nb::class_<T, Bases...>& type) {
   using nb::literals::operator""_a;

@@ -34,7 +34,7 @@ class _Item:
 
     origin: str
     held: dict[str, Copy] = field(default_factory=dict)  # by place, the oldest first
-    jobs: dict[str, asyncio.Task[bytes]] = field(default_factory=dict)  # that make them
+    jobs: dict[str, asyncio.Task[bytes]] = field(default_factory=dict)  # making copies, by place
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # One job runs at a time.
     # At the origin alone.
     original: Copy | None = None
@@ -104,7 +104,7 @@ class Agent:
             self._uncount(key)
 
     async def subscribe(self, key: str, node: str, agent: Any) -> Description:
-        """That agent will be told to drop its copy."""
+        """Describes the data to `node`'s agent, and will tell that agent when to drop its copy."""
         original = await self._original(key)
         self._items[key].destinations[node] = agent
         return await asyncio.to_thread(original.describe)
@@ -116,7 +116,10 @@ class Agent:
             return await self._mover.answer(original.payload, *message)
 
     async def confirm(self, key: str) -> None:
-        """After a transfer: what was read after a daemon's death cannot be trusted."""
+        """Raises if the original is gone, as after its daemon's death.
+
+        A destination calls this after a transfer, since bytes read after that cannot be trusted.
+        """
         await self._original(key)
 
     async def outlive(self) -> None:
@@ -130,7 +133,10 @@ class Agent:
 
     @contextlib.contextmanager
     def _tidying(self) -> Iterator[None]:
-        """A failure's frames hold views, and may be in a cycle. An idle process collects none."""
+        """Schedules garbage collections if the block raises.
+
+        The traceback holds views and may be in a cycle, which an idle process would never collect.
+        """
         try:
             yield
         except BaseException:
@@ -223,7 +229,7 @@ class Agent:
             return await asyncio.to_thread(copies.seal, stored)
 
     async def _watch(self, node: str) -> Any:
-        """Returns that node's agent. If it ends, nobody else will have its data dropped here."""
+        """Returns that node's agent, and drops our copies of its data if that agent dies."""
 
         async def mourn(death: Any) -> None:
             with contextlib.suppress(ray.exceptions.RayError):

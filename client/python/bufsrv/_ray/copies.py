@@ -1,4 +1,4 @@
-"""A Buffer or a Bundle as an agent holds it, and how to make its like in another daemon."""
+"""A Buffer or a Bundle as an agent holds it, and how to allocate a copy in another daemon."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _BUNDLE, _BUFFER = b"B", b"A"
 
 
 def make_reference(stored: Buffer | Bundle, stream: int | None = None) -> bytes:
-    """Unlike a pickle, it raises when it does not open."""
+    """Returns bytes for open_reference(), which unlike unpickling raises if they do not open."""
     return (_BUNDLE if isinstance(stored, Bundle) else _BUFFER) + stored._handle.share(stream)
 
 
@@ -32,7 +32,7 @@ def open_reference(reference: bytes) -> Buffer | Bundle:
 
 
 class Copy:
-    """Holds the memory, so its reference opens for as long as this lives."""
+    """One copy of shared data. It holds the memory, so `reference` opens while this lives."""
 
     def __init__(self, reference: bytes) -> None:
         self.reference = reference
@@ -40,7 +40,7 @@ class Copy:
         self.place = _core.place_of(self._stored.device)
 
     def is_intact(self) -> bool:
-        """Not after its daemon has died, unless it has a durable name."""
+        """Whether the data is still there. Only a durable name outlives its daemon's death."""
         try:
             self._stored = open_reference(self.reference)
         except (NotFound, Unavailable):

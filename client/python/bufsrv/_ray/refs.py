@@ -26,12 +26,12 @@ _LEASE_SECONDS = 5
 
 
 class Whereabouts(NamedTuple):
-    """Finds shared data, and does not keep it."""
+    """Where shared data is. Unlike a Ref, this does not keep the data alive."""
 
     key: str
     origin: str  # a node's id
     agent: str  # the id of that node's actor, which another replaces after ray.kill()
-    place: str  # there
+    place: str  # the data's device on that node
 
 
 class _Node:
@@ -135,7 +135,10 @@ class Ref:
 
 
 def _new_tokens(where: Whereabouts) -> Any:
-    """It does not see the Ref, which a failure's frames would keep in a cycle."""
+    """Asks the origin for a new token, in a list. Returns None if the call fails.
+
+    It takes no Ref, which a failure's traceback would keep alive in a cycle.
+    """
     with contextlib.suppress(Error, ray.exceptions.RayError):
         return ray.get(_node().ask_for_token(where), timeout=_LEASE_SECONDS)
 
