@@ -2,7 +2,7 @@
 # Runs a folder that scripts/pack made. Each step runs under a time limit, whether or not an earlier
 # one failed.
 #
-#   run [STEP...]       cpp, python, sanitizer, bench, ray; the default is the first four
+#   run [STEP...]       cpp, python, sanitizer, bench, release, ray; the default is the first four
 #   run -- COMMAND...   any command, with the packed wheel installed
 set -uo pipefail
 cd "$(dirname "$0")"
@@ -32,6 +32,15 @@ for name in "$@"; do
       ;;
     bench)
       for program in sharing channels weights conversions calls cpu scale; do step python3 bench/$program.py; done
+      ;;
+    release)
+      for program in sharing channels; do
+        echo "== $program, on the release"
+        PYTHONPATH=$PWD/build/released/site PATH=$PWD/build/released/bin:$PATH \
+          step python3 bench/$program.py
+        echo "== $program, on today's build"
+        step python3 bench/$program.py
+      done
       ;;
     ray)
       step scripts/loopback-only python3 -m pytest -q tests/python/cluster

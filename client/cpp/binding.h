@@ -11,7 +11,7 @@
 namespace bufsrv::binding {
 
 // Lets the library ask the language whether a wait should end, as on Ctrl-C, and whether the thread
-// is capturing a CUDA graph. Call it once, before anything else.
+// is capturing a CUDA graph. Call it while no other thread uses the library.
 void SetHooks(bool (*interrupted)(), bool (*capturing)());
 
 // For the end of a program: closes every writer and reader, or reports them lost.

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "bufsrv/client.h"
-#include "client/cpp/runtime/process.h"
+#include "client/cpp/binding.h"
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
 #include "common/wire/messages.h"
@@ -129,7 +129,8 @@ absl::Status RoundTrip(const Address& address, Device device) {
 
 void CheckRoundTrips(const Address& address, const v1::StatsResponse& stats, Findings& findings) {
   static absl::Time deadline;
-  internal::hooks().interrupted = [] { return absl::Now() > deadline; };
+  binding::SetHooks(/*interrupted=*/[] { return absl::Now() > deadline; },
+                    /*capturing=*/[] { return false; });
   for (const v1::StatsResponse::Device& served : stats.devices()) {
     const std::string check = "round trip on " + LocalDeviceName(served.device());
     const absl::StatusOr<Device> device = DeviceFromWire(served.device());

@@ -2,8 +2,9 @@
 #ifndef BUFSRV_SERVER_PROCESS_SERVING_PROCESS_H_
 #define BUFSRV_SERVER_PROCESS_SERVING_PROCESS_H_
 
+#include "common/wire/address.h"
 #include "server/process/keeper_socket.h"
-#include "server/process/startup.h"
+#include "server/process/options.h"
 
 namespace bufsrv::server {
 

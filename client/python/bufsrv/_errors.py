@@ -12,7 +12,7 @@ class NotFound(Error, KeyError):
 
 
 class InvalidArgument(Error, ValueError):
-    """A bad shape, dtype, name or array; a closed Buffer or Client; or past a limit."""
+    """A bad shape, dtype, name, file or array; a closed Buffer or Client; or past a limit."""
 
 
 class OutOfMemory(Error, MemoryError):
@@ -28,7 +28,7 @@ class Unavailable(Error, ConnectionError):
 
 
 class PermissionDenied(Error, PermissionError):
-    """The daemon refuses this user."""
+    """The daemon refuses this user, or a file may not be read."""
 
 
 class EndOfStream(Error, EOFError):

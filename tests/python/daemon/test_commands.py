@@ -63,6 +63,15 @@ def test_rm_goes_on_after_a_failure(client):
     writer.close()
 
 
+def test_rm_takes_names_around_its_flags(client):
+    for name in ("[a]", "[]", "stop", "-d", "a"):
+        client.put([1], name)
+    result = command("rm", "[a]", "--address", client.address, "[]", "stop", "--", "-d")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [item.name for item in client.list()] == ["a"]
+    assert command("rm", "a", "--nope", "--address", client.address).returncode == 2
+
+
 def test_top_shows_names_processes_rates_and_lag(serve, device):
     _, client = serve()
     held = [client.zeros(size * MIB, "uint8", device) for size in (1, 3)]

@@ -18,6 +18,12 @@ MODES = ["broadcast", "queue", "latest"]
 
 
 @pytest.fixture
+def client(serve):
+    """Of a daemon of the test's own, since some tests count its buffers."""
+    return serve()[1]
+
+
+@pytest.fixture
 def old(client, spawn, device):
     """Runs code in a process with the released package, where `device` is the test's."""
 
@@ -176,11 +182,9 @@ def test_the_old_cpp_examples_run(client):
         assert camera.wait(60) == 0
 
 
-def test_the_old_commands_run(serve, tmp_path):
-    server, client = serve()
-
+def test_the_old_commands_run(client, tmp_path):
     def old_command(*arguments):
-        words = [PROGRAM, *arguments, "--address", server.address]
+        words = [PROGRAM, *arguments, "--address", client.address]
         return subprocess.check_output(words, text=True, timeout=60)
 
     np.save(tmp_path / "in.npy", np.arange(4))

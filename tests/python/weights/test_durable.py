@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
@@ -65,6 +66,47 @@ def test_every_kind_of_durable_name_survives_and_no_other(serve, device, tmp_pat
     assert client.load(tmp_path / "x.npy", "loaded", **where).version == expected["loaded"][1]
     assert client.put([1], "put").version > max(each[1] for each in expected.values())
     assert unnamed.numpy() == 1
+
+
+@pytest.mark.parametrize("change", ["publish", "replace", "delete"])
+def test_a_stopped_keeper_holds_up_only_the_change_that_needs_it(serve, device, change):
+    server, client = serve()
+    other = bufsrv.connect(server.address)
+    kept = client.put([1], "kept", device=device, durable=True)
+    changes = {
+        "publish": lambda: kept.reshape(1, 1).publish("kept"),
+        "replace": lambda: client.put([2], "kept", device=device),
+        "delete": lambda: client.delete("kept"),
+    }
+
+    def use_everything_else(client):
+        with client.writer("c", 8, device=device) as writer, client.reader("c") as reader:
+            writer.send([3])
+            assert reader.recv().numpy() == 3
+        client.put([4], "plain", device=device)
+        assert pickle.loads(pickle.dumps(client.convert("plain"))).numpy() == 4
+        client.delete("plain")
+        client.put([5], device=device, durable=True)  # It has no name, so the keeper is not told.
+        assert client.get("kept").version == version
+        assert [item.name for item in client.list()] == ["kept"]
+        assert bufsrv.connect(server.address).stats().clients >= 3
+
+    version = kept.version
+    keeper = psutil.Process(server.pid).parent()
+    with ThreadPoolExecutor() as pool:
+        keeper.suspend()
+        try:
+            eventually(lambda: keeper.status() == psutil.STATUS_STOPPED)
+            stalled = pool.submit(changes[change])
+            assert not wait([stalled], timeout=0.3).done
+            for each in (other, client):
+                pool.submit(use_everything_else, each).result(timeout=60)
+            assert not stalled.done()
+        finally:
+            keeper.resume()
+        stalled.result(timeout=60)
+    crash(server)
+    assert [item.shape for item in client.list()] == ([(1, 1)] if change == "publish" else [])
 
 
 def test_a_holder_goes_on_as_if_nothing_had_happened(serve, device):
