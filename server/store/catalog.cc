@@ -59,7 +59,7 @@ absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Me
     return Invalid("the origin has ", origin.size(), " bytes, over 1 MiB");
   }
   // A large bundle takes a while to destroy, so both of these outlive the lock.
-  const auto entry = std::make_shared<Entry>(
+  auto entry = std::make_shared<Entry>(
       Entry{std::move(view), name, /*version=*/0, std::move(metadata), std::move(origin)});
   EntryPtr old;
   MutexLock lock(&mutex_);

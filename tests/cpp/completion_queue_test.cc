@@ -141,9 +141,9 @@ TEST_F(CompletionQueueTest, AFailedContextFinishesThemWithItsFailure) {
 }
 
 TEST_F(CompletionQueueTest, AmongManyThreadsEachFinishesOnceAndNeverEarly) {
-  std::vector<std::jthread> threads;
+  std::vector<std::jthread> threads(4);
   for (int seed = 0; seed < 4; ++seed) {
-    threads.emplace_back([this, seed] {
+    threads[seed] = std::jthread([this, seed] {
       std::mt19937 random(seed);
       const uintptr_t stream = simulated::NewStream();
       std::vector<std::shared_ptr<Probe>> probes;

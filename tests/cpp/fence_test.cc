@@ -24,6 +24,7 @@ class FenceTest : public testing::TestWithParam<bool> {
  protected:
   ~FenceTest() override { simulated::Finish(stream_); }
 
+  Client Connect() const { return Must(Client::Connect({folder_})); }
   Writer OpenWriter(int slots, Mode mode = Mode::kBroadcast) {
     return Must(client_.OpenWriter("c", 4, {slots, mode, Device::Cpu()}));
   }
@@ -64,7 +65,8 @@ class FenceTest : public testing::TestWithParam<bool> {
 
   const uintptr_t stream_ = simulated::NewStream();
   std::optional<Daemon> daemon_{std::in_place};
-  Client client_ = Must(Client::Connect({daemon_->folder()}));
+  const std::string folder_ = daemon_->folder();
+  Client client_ = Connect();
 };
 
 TEST_P(FenceTest, AFrameComesWhenTheGpuWritesItsWord) {
@@ -173,7 +175,7 @@ TEST_P(FenceTest, ABufferIsReleasedAfterItsWorkAndBeforeTheNextRequest) {
 }
 
 TEST_P(FenceTest, AClosedClientsSessionLastsUntilItsReleases) {
-  DropWithWorkQueued(Must(Client::Connect({daemon_->folder()})));
+  DropWithWorkQueued(Connect());
   absl::SleepFor(kBriefly);
   EXPECT_EQ(Must(client_.GetStats()).total.buffers, 1);
   const Buffer neighbour = Must(client_.Empty({}, DType::kInt32, {Device::Cpu()}));
@@ -185,7 +187,7 @@ TEST_P(FenceTest, AClosedClientsSessionLastsUntilItsReleases) {
 }
 
 TEST_P(FenceTest, ABufferDroppedDuringACaptureWaitsForItsOwnClientsNextCall) {
-  const Client other = Must(Client::Connect({daemon_->folder()}));
+  const Client other = Connect();
   simulated::SetCapturing(true);
   DropWithWorkQueued(client_);
   simulated::SetCapturing(false);

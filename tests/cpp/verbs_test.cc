@@ -286,9 +286,9 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
         EXPECT_LE(store.List("", "", 10).size() + store.GetStats(1).largest_names.size(), 5);
     }
   };
-  std::vector<std::jthread> threads;
+  std::vector<std::jthread> threads(4);
   for (int seed = 0; seed < 4; ++seed) {
-    threads.emplace_back([&, seed] {
+    threads[seed] = std::jthread([&, seed] {
       std::mt19937 random(seed);
       for (int round = 0; round < Rounds(20); ++round) {
         const uint64_t session = Must(store.OpenSession(seed));

@@ -127,8 +127,9 @@ absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::So
   const bool survives =
       buffer.durable() && hold.session->address().folder() == session.address().folder();
   if (hold.session->connection().daemon_id() != session.connection().daemon_id() && !survives) {
-    if (!hold.session->connection().IsAliveNow())
+    if (!hold.session->connection().IsAliveNow()) {
       return Unavailable("the buffer's daemon has stopped");
+    }
     return Invalid("the buffer is from the daemon at ", Quote(hold.session->address().folder()),
                    "; use put to copy it to this one");
   }

@@ -41,8 +41,9 @@ absl::StatusOr<OwnBoard::Route> OwnBoard::RouteFrom(int gpu) {
   if (!pinned_) {
     constexpr unsigned int kFlags = cudaHostRegisterPortable | cudaHostRegisterMapped;
     const cudaError_t result = cudaHostRegister(board_, sizeof(ring::Board), kFlags);
-    if (gpu::Check(result, "").ok() || result == cudaErrorHostMemoryAlreadyRegistered)
+    if (gpu::Check(result, "").ok() || result == cudaErrorHostMemoryAlreadyRegistered) {
       pinned_ = true;
+    }
   }
   void* words = nullptr;
   if (pinned_) gpu::Check(cudaHostGetDevicePointer(&words, board_, 0), "").IgnoreError();

@@ -64,8 +64,9 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
 absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocation& allocation,
                                                               Device device, uint64_t request,
                                                               const Interruption& interruption) {
-  if (!allocation.ipc_handle().empty())
+  if (!allocation.ipc_handle().empty()) {
     return MapIpcMemory(device.index(), allocation.ipc_handle());
+  }
   v1::SessionMessage message;
   message.set_map(request);
   ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(request, message, interruption));

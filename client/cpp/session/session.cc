@@ -125,15 +125,17 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
 absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address) {
   RETURN_IF_ERROR(CheckNotForked());
   Directory& sessions = directory();
+  std::vector<std::shared_ptr<Session>>
+      known;  // Ending a session may unmap, so these outlive the lock.
   {
     MutexLock lock(&sessions.mutex);
-    std::erase_if(sessions.kept,
-                  [](const auto& session) { return !session->connection().IsAliveNow(); });
-    for (const std::shared_ptr<Session>& session : sessions.kept) {
-      if (session->address().folder() == address.folder()) return session;
-    }
-    std::shared_ptr<Session> session = sessions.newest[address.folder()].lock();
-    if (session != nullptr && session->connection().IsAliveNow()) return session;
+    known = sessions.kept;
+    std::erase_if(sessions.kept, [](const auto& kept) { return !kept->connection().alive(); });
+    known.push_back(sessions.newest[address.folder()].lock());
+  }
+  for (const std::shared_ptr<Session>& session : known) {
+    const bool fits = session != nullptr && session->address().folder() == address.folder();
+    if (fits && session->connection().IsAliveNow()) return session;
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, {}));
   MutexLock lock(&sessions.mutex);
