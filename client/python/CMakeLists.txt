@@ -21,6 +21,7 @@ nanobind_add_module(_core NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
   src/dlpack.cc src/module.cc)
 target_include_directories(_core SYSTEM PRIVATE "${dlpack_folder}/include")
 target_link_libraries(_core PRIVATE bufsrv_client)
+bufsrv_compile_together(_core)
 # The process may hold other copies of the CUDA runtime and of Protobuf.
 target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 

@@ -38,10 +38,13 @@ class CompletionQueueTest : public testing::Test {
     queue_.PollAll();
   }
 
+  absl::Status Submit(const std::shared_ptr<Probe>& probe, uintptr_t stream) {
+    return queue_.Submit(probe, internal::Fence::Mark(Device::Cpu(), stream), stream);
+  }
   std::shared_ptr<Probe> SubmitAfterKernel(
       uintptr_t stream, std::shared_ptr<Probe> probe = std::make_shared<Probe>()) {
     simulated::Launch(stream, [] {});
-    EXPECT_OK(queue_.Submit(probe, Device::Cpu(), stream));
+    EXPECT_OK(Submit(probe, stream));
     return probe;
   }
 
@@ -51,7 +54,7 @@ class CompletionQueueTest : public testing::Test {
 
 TEST_F(CompletionQueueTest, WithNoWorkItFinishesAtOnce) {
   const auto probe = std::make_shared<Probe>();
-  ASSERT_OK(queue_.Submit(probe, Device::Cpu(), stream_));
+  ASSERT_OK(Submit(probe, stream_));
   EXPECT_EQ(probe->finished, 1);
   EXPECT_EQ(probe.use_count(), 1);
 }
@@ -116,8 +119,7 @@ TEST_F(CompletionQueueTest, DuringACaptureItIsRefusedOrDeferred) {
   internal::DeferredCompletions deferred;
   const auto probe = std::make_shared<Probe>();
   simulated::SetCapturing(true);
-  EXPECT_THAT(queue_.Submit(probe, Device::Cpu(), stream_),
-              Fails(absl::StatusCode::kInvalidArgument, "capture"));
+  EXPECT_THAT(Submit(probe, stream_), Fails(absl::StatusCode::kInvalidArgument, "capture"));
   deferred.SubmitOrDefer(probe, Device::Cpu(), stream_);
   deferred.Retry();
   simulated::SetCapturing(false);
@@ -133,7 +135,7 @@ TEST_F(CompletionQueueTest, AFailedContextFinishesThemWithItsFailure) {
     const auto before = SubmitAfterKernel(stream_);
     simulated::Fault();
     const auto after = std::make_shared<Probe>();
-    const bool refused = absl::IsUnavailable(queue_.Submit(after, Device::Cpu(), stream_));
+    const bool refused = absl::IsUnavailable(Submit(after, stream_));
     _exit(refused && after->failed && Eventually([&] { return before->failed.load(); }) ? 0 : 1);
   };
   GTEST_FLAG_SET(death_test_style, "threadsafe");
@@ -156,7 +158,7 @@ TEST_F(CompletionQueueTest, AmongManyThreadsEachFinishesOnceAndNeverEarly) {
           *has_run = true;
           each->signalled = each->signals;
         });
-        EXPECT_OK(queue_.Submit(probe, Device::Cpu(), stream));
+        EXPECT_OK(Submit(probe, stream));
         if (random() % 8 == 0) simulated::Finish(stream);
         if (random() % 8 == 0) random() % 2 == 0 ? queue_.PollUrgent() : queue_.PollAll();
       }

@@ -34,7 +34,11 @@ class BellPause {
  public:
   BellPause(ring::Bell& bell, nanoseconds spin) : bell_(bell), spin_(spin) {}
 
+  // How long the wait had lasted when the last pause ended.
+  nanoseconds waited() const { return waited_; }
+
   void Pause(const WaitState& state, bool pending) {
+    waited_ = state.waited;
     if (!std::exchange(was_pending_, pending)) pending_since_ = state.waited;
     const nanoseconds pending_for = state.waited - pending_since_;
     if (state.waited < kBriefSpin) {
@@ -45,13 +49,16 @@ class BellPause {
       heard_ = bell_.Listen();  // One more look must come before the sleep.
     } else {
       const nanoseconds nap = pending ? kGpuBackoff.NapAfter(pending_for) : state.longest;
+      const Clock::time_point start = Clock::now();
       bell_.Sleep(std::exchange(heard_, 0), std::min(nap, state.longest));
+      waited_ += Clock::now() - start;
     }
   }
 
  private:
   ring::Bell& bell_;
   const nanoseconds spin_;
+  nanoseconds waited_ = {};
   nanoseconds pending_since_ = {};
   bool was_pending_ = false;
   uint32_t heard_ = 0;  // what Listen() has returned, which is never 0
@@ -137,7 +144,6 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
     return outlook == ring::Outlook::kReady;
   }
   const Trace trace("wait on a channel");
-  const Clock::time_point start = Clock::now();
   BellPause sleeper(bell, last_wait_was_short_ ? kLongSpin : kBriefSpin);
   const auto is_ready = [&]() -> absl::StatusOr<bool> {
     RETURN_IF_ERROR(CheckChannel(attachment));
@@ -149,7 +155,7 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
   };
   // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
   absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);
-  last_wait_was_short_.store(Clock::now() - start < kLongSpin, std::memory_order_relaxed);
+  last_wait_was_short_.store(sleeper.waited() < kLongSpin, std::memory_order_relaxed);
   return ready;
 }
 

@@ -108,10 +108,19 @@ void Lease::Announce() const {
   if (kind == kHold && header.ended.Load() != 0) attachment->ReportProgress();
 }
 
-absl::Status OpenAfterWork(Lease lease, Stream stream) {
-  const Device device = lease.attachment->device();
-  return CompletionQueue::Get().Submit(std::make_shared<GateOpening>(std::move(lease)), device,
-                                       stream);
+absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<DetachGuard>& guard,
+                                  Stream stream) {
+  absl::StatusOr<Fence> fence = Fence::Mark(lent.attachment->device(), stream);
+  // A reader is waiting, and making a completion would add to its latency.
+  if (fence.ok() && !fence->pending()) {
+    lent.ring->ring().slot(lent.slot).written.Store(ring::kOpen);
+    return absl::OkStatus();
+  }
+  Lease written = lent;
+  written.kind = Lease::kWritten;
+  written.guard = guard;
+  return CompletionQueue::Get().Submit(std::make_shared<GateOpening>(std::move(written)),
+                                       std::move(fence), stream);
 }
 
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,

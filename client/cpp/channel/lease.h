@@ -29,10 +29,11 @@ struct Lease {
   std::shared_ptr<DetachGuard> guard = {};  // for kWritten: keeps the writer from ending meanwhile
 };
 
-// Opens the lease's gate once the work that `stream` names has ended, and meanwhile leaves a token
-// there. Never waits for the GPU. After a failure the gate is as it was; and if a CUDA context has
-// failed, every endpoint of the process is lost.
-absl::Status OpenAfterWork(Lease lease, Stream stream);
+// Opens the `written` gate of a lent slot once the work that `stream` names has ended. Meanwhile it
+// leaves a token there, and keeps a share of `guard`. Never waits for the GPU. After a failure the
+// gate is as it was; and if a CUDA context has failed, every endpoint of the process is lost.
+absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<DetachGuard>& guard,
+                                  Stream stream);
 
 // Makes a Buffer of the slot's memory, whose last view opens the gate after the work on `stream`. A
 // failure opens it too.

@@ -176,10 +176,7 @@ absl::Status WriterImpl::Publish(Loan loan) {
   const std::shared_ptr<Owner>& owner = OwnerOf(loan.frame_);
   const Lease& lent = LeaseOf(loan.frame_);
   if (owner->exposed) {
-    Lease written = lent;
-    written.kind = Lease::kWritten;
-    written.guard = guard;
-    RETURN_IF_ERROR(OpenAfterWork(std::move(written), owner->release_stream));
+    RETURN_IF_ERROR(OpenWrittenAfterWork(lent, guard, owner->release_stream));
     // With no view left, that gate covers all the work that there can be.
     if (owner.use_count() == 1) owner->exposed = false;
   } else {

@@ -19,7 +19,8 @@ constexpr absl::Duration kPollRound = absl::Milliseconds(40);
 
 void DeferredCompletions::SubmitOrDefer(std::shared_ptr<Completion> completion, Device device,
                                         Stream stream) {
-  const absl::Status status = CompletionQueue::Get().Submit(completion, device, stream);
+  const absl::Status status =
+      CompletionQueue::Get().Submit(completion, Fence::Mark(device, stream), stream);
   if (status.ok() || absl::IsUnavailable(status)) return;
   MutexLock lock(&mutex_);
   kept_.push_back(std::move(completion));
@@ -41,9 +42,8 @@ CompletionQueue& CompletionQueue::Get() {
   return *instance;
 }
 
-absl::Status CompletionQueue::Submit(const std::shared_ptr<Completion>& completion, Device device,
-                                     Stream stream) {
-  absl::StatusOr<Fence> fence = Fence::Mark(device, stream);
+absl::Status CompletionQueue::Submit(const std::shared_ptr<Completion>& completion,
+                                     absl::StatusOr<Fence> fence, Stream stream) {
   if (fence.ok() && fence->pending()) {
     completion->fence_ = *std::move(fence);
     Add(completion, completion->OnPending(completion->fence_, stream));

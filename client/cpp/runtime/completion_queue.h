@@ -40,7 +40,8 @@ class Completion {
 // Completions whose work could not be marked, as during a graph capture. Thread-safe.
 class DeferredCompletions {
  public:
-  // As CompletionQueue::Submit(), but keeps the completion if the work cannot be marked.
+  // Marks the work that `stream` names, and submits the completion to the queue. If the work cannot
+  // be marked now, it keeps the completion.
   void SubmitOrDefer(std::shared_ptr<Completion> completion, Device device, Stream stream);
   // Submits those that it has kept, to follow all of the process's work. Only a thread of the
   // program's may call this, since only there can the hooks see a capture.
@@ -62,12 +63,14 @@ class CompletionQueue {
  public:
   static CompletionQueue& Get();
 
-  // Marks the work that `stream` names, as Fence::Mark() does, and finishes the completion when
-  // that has ended: at once, if it has already. Never waits for the GPU.
+  // Finishes the completion when the fence is reached: at once, if it is not pending. Never waits
+  // for the GPU. `fence` is what Fence::Mark() has just given for `stream`, and its status is
+  // returned.
   //
-  // Unavailable if a context has failed; the completion is then finished with that failure. After
-  // any other failure, nothing has happened.
-  absl::Status Submit(const std::shared_ptr<Completion>& completion, Device device, Stream stream);
+  // If that is Unavailable, a context has failed, and the completion is finished with the failure.
+  // After any other failure, nothing has happened.
+  absl::Status Submit(const std::shared_ptr<Completion>& completion, absl::StatusOr<Fence> fence,
+                      Stream stream);
 
   // Both finish the completions whose work has ended, and return once that is done, whichever
   // thread does it. PollUrgent() skips those that the GPU signals, and stops early in a long
