@@ -8,9 +8,11 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <fstream>
+#include <vector>
 
 #include "common/util/status.h"
 
@@ -25,6 +27,16 @@ absl::Status Reap(pid_t child) {
   return WIFSIGNALED(outcome)
              ? Unavailable("the serving process was killed by signal ", WTERMSIG(outcome))
              : Unavailable("the serving process exited with ", WEXITSTATUS(outcome));
+}
+
+// Closes the connections that wait at a listening socket. It takes them all before it closes any,
+// so that a client which tries again at once waits for the next start.
+void TurnAwayWaiting(int listener) {
+  for (bool may_be_more = true; may_be_more;) {
+    std::vector<Fd> waiting;
+    for (int fd = 0; (fd = accept(listener, nullptr, nullptr)) >= 0;) waiting.emplace_back(fd);
+    may_be_more = errno == EMFILE && !waiting.empty();
+  }
 }
 
 }  // namespace
@@ -42,10 +54,7 @@ absl::Status Keeper::Run() {
       continue;
     }
     // Giving up would lose the names. But clients must not wait for what may never come.
-    for (const int listener : options_.listeners) {
-      while (Fd(accept(listener, nullptr, nullptr)).valid()) {
-      }
-    }
+    for (const int listener : options_.listeners) TurnAwayWaiting(listener);
     Await(-1, pause);
     if (stopping_) return absl::OkStatus();
     pause = std::min(2 * pause, absl::Seconds(2));
