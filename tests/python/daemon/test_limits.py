@@ -75,7 +75,7 @@ def test_a_client_is_limited_in_what_it_makes_and_not_in_what_it_gets(serve, dev
     for make in (
         lambda: client.empty(2 * MIB, "uint8", device),
         lambda: client.empty({"a": (2 * MIB, "uint8")}, device=device),
-        lambda: client.convert(theirs),
+        lambda: client.convert(theirs, device=device),
         lambda: client.writer("c", MIB // 2, slots=2, device=device),
         lambda: client.empty(5 * MIB, "uint8", device, timeout=None),
     ):
