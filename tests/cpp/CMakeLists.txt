@@ -1,6 +1,7 @@
 add_library(bufsrv_test_support STATIC support.cc)
 target_link_libraries(bufsrv_test_support PUBLIC bufsrv_base GTest::gmock GTest::gtest_main)
 
+add_custom_target(cpp_tests)
 function(bufsrv_test name)
   cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${arg_SOURCES})
@@ -8,6 +9,7 @@ function(bufsrv_test name)
   # Tests spend their time in the libraries, and compile far sooner this way.
   target_compile_options(${name} PRIVATE -O1)
   bufsrv_compile_together(${name})
+  add_dependencies(cpp_tests ${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 endfunction()
 
