@@ -50,9 +50,9 @@ int Main(int argc, char** argv) {
   // names than there can be, and to take as many as come.
   rm.add_option("names", names, "Buffers, bundles or channels")
       ->required()
+      ->take_all()
       ->expected(argc, -1)
-      ->allow_extra_args(false)
-      ->take_all();
+      ->allow_extra_args(false);
   TopOptions pace;
   CLI::App& top =
       add_command("top", "Show memory by device, name and process, and each channel's rate");
