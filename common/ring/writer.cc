@@ -69,7 +69,8 @@ bool Writer::Reclaim(int index) {
   Word& word = ring_.slot(index).claim;
   const Claim claim = Claim::Unpack(word.Load());
   if (claim.state == Claim::kFree) return IsOursToWrite(index);
-  // The daemon too opens a hold, after it has returned the frame. Then the claim has changed.
+  // An open hold means that the reader has finished, or that it has died and the daemon has
+  // returned its frame to the queue. In the second case the claim has changed, so Replace() fails.
   return claim.state == Claim::kTaken && IsOursToWrite(index) &&
          Passes(ring_.hold(claim.seat, index)) && word.Replace(claim.Pack(), Claim().Pack());
 }

@@ -279,7 +279,7 @@ bool Allocator::Sweep() {
     if (leaving.allocation->mapped_by.empty()) {
       unmapped.push_back(std::move(leaving));
       leaving_.erase(current);
-    } else if (leaving.told_urgently < urgent) {
+    } else if (!leaving.told_urgently || (urgent && !*leaving.told_urgently)) {
       leaving.told_urgently = urgent;
       for (const uint64_t session : leaving.allocation->mapped_by) {
         notices.emplace_back(session, id, urgent);

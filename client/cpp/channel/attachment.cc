@@ -80,6 +80,7 @@ void Attachment::ReportProgress(uint64_t passed_writer) const {
 }
 
 absl::Status AwaitDaemon(Session& session, const Interruption& interruption) {
+  // No page has the number 0. The daemon replies all the same, after the earlier messages.
   return AskForPage(session, 0, interruption).status();
 }
 

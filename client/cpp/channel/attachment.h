@@ -1,5 +1,5 @@
-#ifndef BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
-#define BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_ATTACHMENT_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_ATTACHMENT_H_
 
 #include <atomic>
 #include <memory>
@@ -74,4 +74,4 @@ absl::Status AwaitDaemon(Session& session, const Interruption& interruption);
 
 }  // namespace bufsrv::internal
 
-#endif  // BUFSRV_CLIENT_CPP_CHANNEL_Attachment_H_
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_ATTACHMENT_H_

@@ -129,7 +129,7 @@ absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption
 
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
-  // Another thread may know better.
+  // Another thread may have applied a newer survey meanwhile.
   if (survey.version() < surveyed_version_) return absl::OkStatus();
   surveyed_version_ = survey.version();
   open_epoch_ = survey.epoch();

@@ -177,7 +177,8 @@ absl::Status WriterImpl::Publish(Loan loan) {
   const Lease& lent = LeaseOf(loan.frame_);
   if (owner->exposed) {
     RETURN_IF_ERROR(OpenWrittenAfterWork(lent, guard, owner->release_stream));
-    // With no view left, that gate covers all the work that there can be.
+    // With no other view, the program can queue no more work on the slot. The `written` gate
+    // follows what it has queued, so the `lent` gate needs no fence of its own.
     if (owner.use_count() == 1) owner->exposed = false;
   } else {
     ring_->ring().slot(lent.slot).written.Store(ring::kOpen);

@@ -49,8 +49,9 @@ class HoldRelease final : public Completion {
 
   // If the context has failed, none of its work is running, so the release is right then too.
   void Finish(const absl::Status& /*work*/) override {
-    // Once released, the memory may be asked back, and the cache's share must then be the last.
-    // With no daemon, ours may be the last already, so the unmap is left to the destructor.
+    // After the release, the daemon may ask for an unmap, and the cache can do that only if nobody
+    // else shares the region. So drop our share first. But if the daemon is gone, the cache has
+    // dropped its own, and dropping ours would unmap: that must wait for the destructor.
     if (connection_->alive()) region_.reset();
     is_delayed_ ? connection_->ReleaseDelayed(request_) : connection_->Release(request_);
   }
