@@ -65,6 +65,8 @@ def test_after_a_crash_it_starts_again_and_clients_reconnect(serve, folder, devi
         assert os.path.exists(f"{folder}/grpc.sock")
         server.close()
         serve(folder)
+    # A zombie's other threads may still have its sockets open. Once it is replaced, they have not.
+    eventually(lambda: victim == "keeper" or server.pid != pid)
     assert client.list() == []
     assert client.put([2], "x", device=device).version > old.version
     assert old.numpy().tolist() == [1]
