@@ -80,6 +80,18 @@ TEST_F(CompletionQueueTest, ABacklogOnOneStreamDoesNotStarveAnother) {
   EXPECT_TRUE(Eventually([&] { return probe->finished == 1; }));
 }
 
+TEST_F(CompletionQueueTest, AStallInOneRoundDoesNotPutOffTheNext) {
+  // Only a round finishes those that the GPU signals.
+  for (const int stall_ms : {1500, 0}) {
+    const auto probe = std::make_shared<Probe>();
+    probe->signals = true;
+    probe->on_finish = [=] { std::this_thread::sleep_for(std::chrono::milliseconds(stall_ms)); };
+    SubmitAfterKernel(stream_, probe);
+    simulated::Finish(stream_);
+    EXPECT_TRUE(Eventually([&] { return probe.use_count() == 1; }));
+  }
+}
+
 TEST_F(CompletionQueueTest, APollDoesNotOvertakeAnotherThreadsFinish) {
   std::promise<void> entered;
   const auto probe = std::make_shared<Probe>();

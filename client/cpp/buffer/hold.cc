@@ -99,10 +99,10 @@ absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
   return ByShortcutOrRpc(session, &Stub::AsyncOpen, *message.mutable_open(), message, interruption);
 }
 
-absl::StatusOr<Buffer> RequestAllocate(Session& session, const v1::AllocateRequest& request,
+absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
                                        const Interruption& interruption) {
   v1::SessionMessage message;
-  v1::AllocateRequest& sent = *message.mutable_allocate() = request;
+  v1::AllocateRequest& sent = *message.mutable_allocate() = std::move(request);
   const auto allocate = [&] {
     // The pool has neither zeros nor durable memory, so the short cut would only be refused.
     if (sent.zero() || sent.durable()) {

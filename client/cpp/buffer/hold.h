@@ -41,7 +41,7 @@ absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption);
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
                                    const Interruption& interruption);
-absl::StatusOr<Buffer> RequestAllocate(Session& session, const v1::AllocateRequest& request,
+absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
                                        const Interruption& interruption);
 absl::StatusOr<Buffer> RequestConvert(Session& session,
                                       Session::Method<v1::ConvertRequest, v1::Buffer> method,

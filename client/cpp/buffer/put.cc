@@ -21,9 +21,10 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
   request.set_durable(options.durable);
   request.set_dtype(DTypeName(dtype));
   request.mutable_shape()->Assign(shape.begin(), shape.end());
-  absl::StatusOr<Buffer> buffer = RequestAllocate(session, request, interruption);
+  const std::string device = request.device();
+  absl::StatusOr<Buffer> buffer = RequestAllocate(session, std::move(request), interruption);
   if (buffer.ok()) return buffer;
-  return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(request.device())), buffer.status());
+  return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(device)), buffer.status());
 }
 
 // Allocates a bundle's bytes. To the daemon it is a plain buffer until SendTable().

@@ -1,19 +1,18 @@
 #include "client/cpp/runtime/completion_queue.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/time/clock.h"
 #include "client/cpp/runtime/process.h"
 
 namespace bufsrv::internal {
 namespace {
 
-// The thread polls urgent completions at intervals that grow with their wait, and everything in
-// each round.
-constexpr absl::Duration kShortestPoll = absl::Microseconds(50);
-constexpr absl::Duration kLongestPoll = absl::Milliseconds(5);
-constexpr absl::Duration kPollRound = absl::Milliseconds(40);
+// Between rounds the thread polls only urgent completions. In a round it polls them all. A long
+// backlog spaces the rounds out, so that they take about a twentieth of a core.
+constexpr std::chrono::nanoseconds kRoundGap = std::chrono::milliseconds(40);
+constexpr std::chrono::nanoseconds kRoundGapForEach = std::chrono::microseconds(40);
 
 }  // namespace
 
@@ -68,7 +67,7 @@ void CompletionQueue::Add(std::shared_ptr<Completion> completion, bool is_signal
       signalled_.erase(signalled_.begin());
     }
     const bool is_first_urgent = !is_signalled && urgent_.empty();
-    if (is_first_urgent) nap_ = kShortestPoll;
+    if (is_first_urgent) nap_ = {};
     if (is_first_urgent || is_idle_) wake_.Signal();
     (is_signalled ? signalled_ : urgent_).emplace(++added_, std::move(completion));
     // If no thread can start, callers' polls still finish completions, and the next Add() tries
@@ -114,13 +113,14 @@ void CompletionQueue::Poll(List CompletionQueue::* list, size_t most_running) {
 }
 
 void CompletionQueue::Run() {
-  absl::Time next_round = absl::Now() + kPollRound;
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point next_round = Clock::now() + kRoundGap;
   const auto poll = [&] {
-    const absl::Time start = absl::Now();
-    if (start < next_round) return PollUrgent();
+    if (Clock::now() < next_round) return PollUrgent();
     PollAll();
-    // However long the backlog, rounds take at most a twentieth of a core.
-    next_round = start + std::max(kPollRound, 20 * (absl::Now() - start));
+    MutexLock lock(&mutex_);
+    const auto backlog = static_cast<int64_t>(urgent_.size() + signalled_.size());
+    next_round = Clock::now() + std::max(kRoundGap, backlog * kRoundGapForEach);
   };
   while (UnlessExiting(poll)) {
     MutexLock lock(&mutex_);
@@ -128,9 +128,9 @@ void CompletionQueue::Run() {
     if (is_idle_) {
       wake_.Wait(&mutex_);
     } else if (urgent_.empty()) {
-      wake_.WaitWithDeadline(&mutex_, next_round);
+      wake_.WaitWithTimeout(&mutex_, absl::FromChrono(next_round - Clock::now()));
     } else {
-      wake_.WaitWithTimeout(&mutex_, std::exchange(nap_, std::min(nap_ * 1.25, kLongestPoll)));
+      wake_.WaitWithTimeout(&mutex_, nap_.Next());
     }
     is_idle_ = false;
   }

@@ -100,7 +100,7 @@ class CompletionQueue {
   uint64_t added_ ABSL_GUARDED_BY(mutex_) = 0;
   bool has_thread_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_idle_ ABSL_GUARDED_BY(mutex_) = false;  // The thread sleeps until it is woken.
-  absl::Duration nap_ ABSL_GUARDED_BY(mutex_);    // between two polls of `urgent_`
+  GrowingNap nap_ ABSL_GUARDED_BY(mutex_);        // between two polls of `urgent_`
 };
 
 }  // namespace bufsrv::internal

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -48,6 +49,18 @@ struct Backoff {
   std::chrono::nanoseconds spin = {};
   std::chrono::nanoseconds shortest = {};
   std::chrono::nanoseconds longest = {};
+};
+
+// The naps of a library thread that polls the GPU for nobody in particular. Each is a quarter
+// longer than the last, from 50 us to 5 ms.
+class GrowingNap {
+ public:
+  absl::Duration Next() { return std::exchange(next_, std::min(next_ * 1.25, kLongest)); }
+
+ private:
+  static constexpr absl::Duration kLongest = absl::Milliseconds(5);
+
+  absl::Duration next_ = absl::Microseconds(50);
 };
 
 // Calls `look` until it gives true, and `pause` between two looks. Returns false if `timeout` runs

@@ -64,10 +64,7 @@ class HoldRelease final : public Completion {
 
 // The session's thread. It returns when the session is closing and nothing is left to do.
 void TendSession(Connection& connection, MappingCache& mappings) {
-  // While an unmap waits for an idle GPU, it looks at intervals that grow with the wait.
-  constexpr absl::Duration kShortestNap = absl::Microseconds(50);
-  constexpr absl::Duration kLongestNap = absl::Milliseconds(5);
-  for (absl::Duration nap = kShortestNap;;) {
+  for (GrowingNap nap;;) {
     const bool closing = connection.closing();
     const bool all_released = !connection.has_delayed_releases();
     if (connection.alive()) connection.ReadMessages();
@@ -79,8 +76,9 @@ void TendSession(Connection& connection, MappingCache& mappings) {
     while (!UnlessExiting(unmap)) pause();
     const bool flushed = connection.TryFlush();
     if (closing && all_released && !unmap_waits && flushed) return;
-    const bool woken = connection.Sleep(!flushed, unmap_waits ? nap : absl::InfiniteDuration());
-    nap = woken ? kShortestNap : std::min(nap * 1.25, kLongestNap);
+    // Nothing tells it when the GPU is idle, so while an unmap waits for that, it polls.
+    const absl::Duration longest = unmap_waits ? nap.Next() : absl::InfiniteDuration();
+    if (const bool woken = connection.Sleep(!flushed, longest); woken) nap = {};
   }
 }
 
