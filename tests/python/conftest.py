@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import shutil
 import signal
@@ -22,6 +23,27 @@ def pytest_runtest_setup(item):
         if REQUIRE_GPU:
             pytest.fail("BUFSRV_REQUIRE_GPU=1, and there is no GPU")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def gpu_turn(request, tmp_path_factory):
+    """Keeps a test that makes a kernel fault apart from the other workers' GPU tests.
+
+    A fault in any process sets the GPU's cycle counters back to 0. A kernel that spins on
+    clock64(), as torch.cuda._sleep() does, then runs until they have caught up: minutes or days.
+    """
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    alone = request.node.get_closest_marker("faults_gpu")
+    shared = tmp_path_factory.getbasetemp().parent
+    with open(shared / "gpu.lock", "w") as turn:
+        # Without this line to wait in, the others could overlap for ever.
+        with open(shared / "gpu-line.lock", "w") as line:
+            fcntl.flock(line, fcntl.LOCK_EX)
+            fcntl.flock(turn, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(turn, fcntl.LOCK_UN)  # A forked child may still have the file open.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

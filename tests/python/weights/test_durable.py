@@ -136,6 +136,7 @@ def test_a_holder_goes_on_as_if_nothing_had_happened(serve, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", ["convert", "zeros"])
+@pytest.mark.faults_gpu
 def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path, call):
     trigger = tmp_path / "fault"
     with monkeypatch.context() as patch:
