@@ -27,8 +27,19 @@ endif()
 
 # Compiles each target's sources as one or two files. The headers of gRPC, Protobuf and GoogleTest
 # cost more than the sources do. So names must be unique within a target, private ones too.
+#
+# A sanitized build takes the sources in reverse order. A source that relies on an earlier one's
+# #include then fails to compile.
 function(bufsrv_compile_together)
-  if(BUFSRV_UNITY)
-    set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+  if(NOT BUFSRV_UNITY)
+    return()
   endif()
+  foreach(target IN LISTS ARGN)
+    get_target_property(sources ${target} SOURCES)
+    if(BUFSRV_SANITIZE)
+      list(REVERSE sources)
+    endif()
+    set_target_properties(${target} PROPERTIES
+      SOURCES "${sources}" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+  endforeach()
 endfunction()
