@@ -98,8 +98,12 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
 absl::Status Endpoint::Close(EndReason reason) {
   if (IsForked()) return absl::OkStatus();
   CompletionQueue::Get().deferred().Retry();
-  const std::shared_ptr<Attachment> attachment =
-      End(reason, Invalid("the ", role_, " is closed")).attachment;
+  return Detach(End(reason));
+}
+
+absl::Status Endpoint::Detach(Shares shares) {
+  shares.guard.reset();
+  const std::shared_ptr<Attachment> attachment = std::move(shares.attachment);
   if (attachment == nullptr) return absl::OkStatus();
   const auto is_detached = [&] {
     CompletionQueue::Get().PollAll();

@@ -16,14 +16,23 @@ namespace bufsrv::internal {
 // that, every call fails. Thread-safe.
 class Endpoint {
  public:
+  // What keeps it attached. The daemon hears of its end once these are dropped, and its published
+  // frames have finished.
+  struct Shares {
+    std::shared_ptr<Attachment> attachment;
+    std::shared_ptr<DetachGuard> guard;
+  };
+
   virtual ~Endpoint() = default;
 
   bool ended() const { return ended_; }
   bool Uses(const Session& session) const { return &session == session_; }
 
-  // Ends it, and tells the daemon now or when its published frames have finished. Never blocks.
-  void End(EndReason reason) { End(reason, Invalid("the ", role_, " is closed")); }
-  // The same, and returns when the daemon has heard.
+  // Ends it, and gives up its shares. They are null if it had ended before. Never blocks.
+  Shares End(EndReason reason) { return End(reason, Invalid("the ", role_, " is closed")); }
+  // Drops what End() gave, and returns when the daemon has heard.
+  static absl::Status Detach(Shares shares);
+  // Does both.
   absl::Status Close(EndReason reason);
   // Reports it lost at once. Its calls fail with `why`.
   void Fail(const absl::Status& why);
@@ -67,11 +76,6 @@ class Endpoint {
   mutable Mutex mutex_;
 
  private:
-  struct Shares {
-    std::shared_ptr<Attachment> attachment;
-    std::shared_ptr<DetachGuard> guard;
-  };
-
   Shares End(EndReason reason, const absl::Status& why);
   absl::Status CheckChannel(const Attachment& attachment) const;
 

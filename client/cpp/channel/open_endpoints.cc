@@ -2,6 +2,7 @@
 
 #include "absl/time/clock.h"
 #include "client/cpp/channel/own_board.h"
+#include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/process.h"
 
 namespace bufsrv::internal {
@@ -34,14 +35,17 @@ std::vector<std::shared_ptr<Endpoint>> OpenEndpoints::List() {
 }
 
 absl::Status OpenEndpoints::Close(const Session* session, EndReason reason) {
-  absl::Status status;
-  if (IsForked()) return status;
+  if (IsForked()) return absl::OkStatus();
+  // All end before any detaches, so that a call that waits in one does not see another go.
+  std::vector<Endpoint::Shares> ended;
   for (const std::shared_ptr<Endpoint>& endpoint : List()) {
     if (session != nullptr && !endpoint->Uses(*session)) continue;
-    if (status.ok()) status = endpoint->Close(reason);
-    endpoint->End(reason);  // after Ctrl-C, without waiting
+    CompletionQueue::Get().deferred().Retry();
+    ended.push_back(endpoint->End(reason));
   }
-  return status;
+  // After Ctrl-C the rest are dropped, and so detach without a wait.
+  for (Endpoint::Shares& shares : ended) RETURN_IF_ERROR(Endpoint::Detach(std::move(shares)));
+  return absl::OkStatus();
 }
 
 void OpenEndpoints::Fail(const absl::Status& why) {

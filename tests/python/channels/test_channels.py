@@ -325,7 +325,7 @@ def test_every_wait_can_be_ended(serve, wait, cause):
     before = signal.signal(signal.SIGUSR1, lambda *_: endpoint.close())
     action, error = {
         "close": (endpoint.close, bufsrv.InvalidArgument),
-        "client": (client.close, (bufsrv.InvalidArgument, bufsrv.EndOfStream)),
+        "client": (client.close, bufsrv.InvalidArgument),
         "delete": (lambda: [client.delete(name) for name in "ab"], bufsrv.NotFound),
         "daemon": (lambda: os.kill(server.pid, signal.SIGKILL), bufsrv.Unavailable),
         "ctrl-c": (lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterrupt),
@@ -338,6 +338,26 @@ def test_every_wait_can_be_ended(serve, wait, cause):
     timer.join()
     signal.signal(signal.SIGUSR1, before)
     idle.close()
+
+
+@pytest.mark.parametrize("wait", ["recv", "wait", "send"])
+def test_a_wait_that_its_client_ends_does_not_see_the_clients_other_endpoints_go(serve, wait):
+    server, client = serve()
+
+    def writer(name, owner=client):
+        return owner.writer(name, 8, slots=1, device="cpu")
+
+    with bufsrv.connect(server.address) as other, writer("a", other):
+        # The end of the first two would end the waits, and many close between them and the last.
+        opened = [client.reader("a"), writer("b"), *(writer(f"c{i}") for i in range(50))]
+        out, reader = writer("a"), client.reader("b")
+        send(out, 0)
+        timer = threading.Timer(0.1, client.close)
+        timer.start()
+        with pytest.raises(bufsrv.InvalidArgument, match="is closed"):
+            WAITS[wait](out, reader)
+        timer.join()
+        del opened
 
 
 def test_views_outlive_everything(serve, device):
