@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import GPU_COUNT, MIB
+from helpers import GPU_COUNT, MIB, pause
 
 import bufsrv
 
@@ -211,7 +211,7 @@ def test_ctrl_c_ends_a_wait_and_leaks_nothing(serve, paused):
     server, client = serve()
     if paused:  # The daemon will grant the request after the client has given it up.
         client.put([1], "x", device="cpu")
-        os.kill(server.pid, signal.SIGSTOP)
+        pause(server.pid)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         client.get("x", timeout=None)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import MIB, eventually, need
+from helpers import MIB, eventually, need, pause
 
 import bufsrv
 
@@ -159,7 +159,7 @@ def test_a_paused_holder_keeps_its_memory_and_blocks_nobody(serve, spawn):
     """
     holder = spawn(server.address, code)
     holder.receive()
-    os.kill(holder.pid, signal.SIGSTOP)
+    pause(holder.pid)
     client.delete("idle")
     assert client.put([6], device="cpu").numpy().item() == 6
     with pytest.raises(bufsrv.OutOfMemory, match="paused or busy client"):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import EFFORT, MIB, ROOT, channels, drain, eventually
+from helpers import EFFORT, MIB, ROOT, channels, drain, eventually, pause
 
 import bufsrv
 
@@ -92,8 +92,7 @@ def test_a_paused_reader_loses_nothing_and_is_named(client, device, spawn):
         client.address, "r = client.reader('c'); send(0); send([int(f.numpy()) for f in r])"
     )
     child.receive()
-    os.kill(child.pid, signal.SIGSTOP)
-    eventually(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
+    pause(child.pid)
     writer.send(0)
     writer.send(1)
     with pytest.raises(bufsrv.Timeout, match=f"pid {child.pid} holds 0 and has 2 to read"):
@@ -108,7 +107,7 @@ def test_a_paused_reader_loses_nothing_and_is_named(client, device, spawn):
 def test_frames_flow_while_the_daemon_is_paused(serve, device, mode):
     server, client = serve()
     writer, reader = client.writer("c", 8, slots=2, mode=mode, device=device), client.reader("c")
-    os.kill(server.pid, signal.SIGSTOP)
+    pause(server.pid)
     try:
         for value in range(1000):
             writer.send(value)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import HAVE_GPU, MIB, PROGRAM, built, command, eventually, report
+from helpers import HAVE_GPU, MIB, PROGRAM, built, command, eventually, pause, report
 from prometheus_client.parser import text_string_to_metric_families
 
 import bufsrv
@@ -158,7 +158,7 @@ def test_doctor_says_what_is_wrong(serve, folder):
     client.empty(2 * MIB, "uint8", "cpu").publish("hog")
     findings, failed = doctor(server.address)
     assert (failed, "'hog'" in findings[failed[0]]["detail"]) == (["round trip on cpu"], True)
-    os.kill(server.pid, signal.SIGSTOP)
+    pause(server.pid)
     findings, failed = doctor(server.address)
     assert (failed, "paused" in findings["daemon"]["detail"]) == (["daemon"], True)
 

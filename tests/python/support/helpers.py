@@ -5,6 +5,7 @@ import pickle
 import re
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -88,6 +89,19 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def pause(pid):
+    """Stops a process. Unlike kill() alone, it returns only once every thread has stopped."""
+    os.kill(pid, signal.SIGSTOP)
+
+    def has_stopped(thread):
+        try:
+            return psutil.Process(thread.id).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(lambda: all(map(has_stopped, psutil.Process(pid).threads())))
 
 
 def command(*arguments, **options):

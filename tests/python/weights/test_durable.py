@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import psutil
 import pytest
-from helpers import EFFORT, MIB, PROGRAM, built, command, eventually, is_running
+from helpers import EFFORT, MIB, PROGRAM, built, command, eventually, is_running, pause
 
 import bufsrv
 
@@ -94,9 +94,8 @@ def test_a_stopped_keeper_holds_up_only_the_change_that_needs_it(serve, device, 
     version = kept.version
     keeper = psutil.Process(server.pid).parent()
     with ThreadPoolExecutor() as pool:
-        keeper.suspend()
+        pause(keeper.pid)
         try:
-            eventually(lambda: keeper.status() == psutil.STATUS_STOPPED)
             stalled = pool.submit(changes[change])
             assert not wait([stalled], timeout=0.3).done
             for each in (other, client):
@@ -185,7 +184,7 @@ def test_a_call_made_during_the_restart_waits_for_it(serve):
     client.put([1], "x", device="cpu", durable=True)
     serving = psutil.Process(server.pid)
     keeper = serving.parent()
-    keeper.suspend()
+    pause(keeper.pid)
     serving.kill()
     eventually(lambda: not is_running(serving.pid))
     threading.Timer(0.3, keeper.resume).start()
@@ -203,7 +202,7 @@ def test_the_keeper_tries_until_a_start_succeeds(serve):
     client.put([1], "x", device="cpu", durable=True)
     serving = psutil.Process(server.pid)
     keeper = serving.parent()
-    keeper.suspend()
+    pause(keeper.pid)
     serving.kill()
     eventually(lambda: not is_running(serving.pid) and len(serving.threads()) == 1)
     with socket.create_server(address):  # The next one cannot have its port.

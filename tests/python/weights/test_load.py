@@ -19,6 +19,7 @@ from helpers import (
     command,
     eventually,
     noise,
+    pause,
 )  # fmt: skip
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -166,7 +167,7 @@ def start_slow_load(client, spawn, path):
     """
     child = spawn(client.address, code)
     eventually(lambda: client.stats().used_bytes > MIB)
-    os.kill(child.pid, signal.SIGSTOP)
+    pause(child.pid)
     return child
 
 
