@@ -30,6 +30,7 @@ Daemon::~Daemon() {
 }
 
 int Daemon::End(int signal) {
+  if (pid_ == 0) return -1;  // To kill(), 0 means the whole process group.
   int status = 0;
   kill(pid_, signal);
   waitpid(std::exchange(pid_, 0), &status, 0);

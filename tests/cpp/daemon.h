@@ -15,7 +15,7 @@ class Daemon {
   ~Daemon();
 
   const std::string& folder() const { return folder_; }
-  // Returns its exit status.
+  // Returns its exit status, or -1 if it is not running.
   int End(int signal);
 
  private:
