@@ -1,20 +1,20 @@
 # The rules. Tests drive these without a socket.
 add_library(bufsrv_store STATIC
   channel/channel.cc channel/channels.cc channel/pages.cc
-  memory/allocator.cc memory/counter.cc memory/pool.cc memory/quota.cc
+  memory/allocator.cc memory/counter.cc memory/pool.cc memory/quota.cc memory/text_quota.cc
   store/byte_streams.cc store/catalog.cc store/conversions.cc store/holds.cc store/reports.cc
   store/store.cc store/tickets.cc)
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
 # The two transports, which translate the clients' messages for the store.
 add_library(bufsrv_handlers STATIC
-  rpc/get_calls.cc rpc/grpc_handlers.cc rpc/messages.cc rpc/requests.cc rpc/session_handlers.cc
-  rpc/shortcuts.cc)
+  rpc/allocate_calls.cc rpc/get_calls.cc rpc/grpc_handlers.cc rpc/messages.cc rpc/requests.cc
+  rpc/session_handlers.cc rpc/shortcuts.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
 add_executable(bufsrv
-  process/durable.cc process/keeper.cc process/keeper_socket.cc process/runtime_folder.cc
-  process/serving_process.cc process/startup.cc
+  process/durable.cc process/keeper.cc process/keeper_socket.cc process/orphans.cc
+  process/runtime_folder.cc process/serving_process.cc process/startup.cc
   rpc/health.cc rpc/listener.cc rpc/metrics.cc
   cli/admin.cc cli/doctor.cc cli/file_commands.cc cli/listing.cc cli/main.cc cli/output.cc
   cli/serve_flags.cc cli/top.cc)

@@ -1,25 +1,89 @@
 #include "client/cpp/binding.h"
 
-#include <algorithm>
 #include <vector>
 
-#include "client/cpp/buffer/internals.h"
+#include "absl/time/clock.h"
+#include "client/cpp/buffer/private_memory.h"
+#include "client/cpp/buffer/put.h"
+#include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/open_endpoints.h"
-#include "client/cpp/runtime/fence.h"
-#include "client/cpp/runtime/process.h"
-#include "common/memory/memory.h"
+#include "client/cpp/channel/reader.h"
+#include "client/cpp/channel/writer.h"
+#include "client/cpp/runtime/exit.h"
 #include "common/wire/messages.h"
 
 namespace bufsrv::binding {
+namespace {
 
-void SetHooks(bool (*interrupted)(), bool (*capturing)()) {
-  internal::hooks() = {interrupted, capturing};
+using internal::Access;
+using internal::OwnerOf;
+
+// Puts `source`, which lies in `memory`, beside that.
+template <typename Source>
+auto PutBeside(const Buffer& memory, const Source& source) {
+  using internal::Session;
+  return Doing("deepcopy", [&]() -> decltype(std::declval<Client>().Put(source)) {
+    RETURN_IF_ERROR(memory.CheckUsable());
+    const Session& own = *internal::Hold::Of(memory).session;
+    ASSIGN_OR_RETURN(const auto session,
+                     Session::Shared(own.address(), own.connection().daemon_id()));
+    return Put(*session, source, {.device = memory.device(), .metadata = memory.metadata()},
+               internal::Interruption());
+  });
 }
 
-absl::Status CloseEndpoints(bool lost) {
-  const EndReason reason = lost ? EndReason::kLost : EndReason::kClosed;
-  return internal::OpenEndpoints::Get().Close(/*session=*/nullptr, reason);
+}  // namespace
+
+void SetHooks(const Hooks& hooks) { internal::hooks() = hooks; }
+
+void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)()) {
+  const auto guess = [=] {
+    internal::GiveVerdict(failed, /*is_final=*/false);
+    if (!closes_all) return;
+    const EndReason reason = failed ? EndReason::kLost : EndReason::kClosed;
+    internal::OpenEndpoints::Get().EndAll(reason);
+  };
+  const auto wait = [=] {
+    absl::SleepFor(absl::Seconds(1));
+    if (is_held_up()) internal::UnlessExiting(guess);
+  };
+  if (!internal::IsForked() && !internal::StartThread(wait).ok()) guess();
 }
+
+void SetExitIsSignalled(bool signalled) { internal::SetExitIsSignalled(signalled); }
+
+void FinishBeforeExit(int status) { internal::RunExitTasks(status); }
+
+void Withdraw(const Writer& writer) { (writer.*Access::kWriterImpl)->End(EndReason::kWithdrawn); }
+
+void Withdraw(const Reader& reader) { (reader.*Access::kReaderImpl)->End(EndReason::kWithdrawn); }
+
+bool IsFromQueue(const Buffer& buffer) {
+  return OwnerOf(buffer) != nullptr && internal::IsFromQueue(*OwnerOf(buffer));
+}
+
+void GiveBack(Buffer& frame, bool seen) {
+  if (!IsFromQueue(frame)) return;
+  std::shared_ptr<internal::Owner> owner = OwnerOf(frame);
+  frame.Close();
+  internal::GiveBack(std::move(owner), seen);
+}
+
+void GiveBack(Bundle& frame, bool seen) { GiveBack(internal::BytesOf(frame), seen); }
+
+void ForgetStream(const Buffer& frame) {
+  if (const auto& owner = OwnerOf(frame)) owner->release_stream = {};
+}
+
+void FrameWatch::Set(const Buffer& frame) {
+  if (IsFromQueue(frame)) owner_ = OwnerOf(frame);
+}
+
+void FrameWatch::GiveBack() const {
+  if (auto owner = owner_.lock()) internal::GiveBack(std::move(owner), /*seen=*/true);
+}
+
+bool IsQueue(const Reader& reader) { return (reader.*Access::kReaderImpl)->mode() == Mode::kQueue; }
 
 void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object) {
   internal::OwnerOf(frame)->stream_owner = std::move(object);
@@ -34,15 +98,25 @@ absl::Status FollowProducer(Device device, uintptr_t producer, Stream stream) {
   return stream ? fence.Precede(device, *stream) : fence.Wait({});
 }
 
+absl::StatusOr<Array> EmptyPrivate(absl::Span<const int64_t> shape, DType dtype, Device device) {
+  return internal::AllocatePrivate(shape, dtype, device);
+}
+
 absl::StatusOr<Array> Clone(const Array& array, Device device) {
-  ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
-  const std::unique_ptr<MemorySource> source =
-      device.is_gpu() ? IpcMemory(device.index()) : HostMemory();
-  ASSIGN_OR_RETURN(const std::shared_ptr<Region> region,
-                   source->Allocate(std::max<int64_t>(layout.nbytes(), 1)));
-  ASSIGN_OR_RETURN(Array clone, Array::Wrap(region->data(), layout, device, region));
+  ASSIGN_OR_RETURN(Array clone, EmptyPrivate(array.shape(), array.dtype(), device));
   RETURN_IF_ERROR(Copy(array, clone));
   return clone;
+}
+
+absl::StatusOr<Buffer> Duplicate(const Buffer& buffer) { return PutBeside(buffer, buffer); }
+
+absl::StatusOr<Bundle> Duplicate(const Bundle& bundle) {
+  KeyedArrays arrays;
+  for (size_t index = 0; index < bundle.size(); ++index) {
+    ASSIGN_OR_RETURN(Buffer array, Annotate("deepcopy", bundle.Get(bundle.key(index))));
+    arrays.emplace_back(bundle.key(index), std::move(array));
+  }
+  return PutBeside(bundle.bytes(), arrays);
 }
 
 absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const PlacedField> fields,

@@ -7,15 +7,55 @@
 #include <string>
 
 #include "bufsrv/client.h"
+#include "client/cpp/runtime/process.h"
 
 namespace bufsrv::binding {
 
-// Lets the library ask the language whether a wait should end, as on Ctrl-C, and whether the thread
-// is capturing a CUDA graph. Call it while no other thread uses the library.
-void SetHooks(bool (*interrupted)(), bool (*capturing)());
+using internal::Dropped;
+using internal::Hooks;
+using internal::Outcome;
 
-// For the end of a program: closes every writer and reader, or reports them lost.
-absl::Status CloseEndpoints(bool lost);
+// Lets the library ask the language what it cannot see itself. Call it while no other thread uses
+// the library.
+void SetHooks(const Hooks& hooks);
+
+// For the end of a program.
+
+// If the exit status has not come after a second, and `is_held_up` says so then, takes `failed` for
+// it. Otherwise a program that waits at its exit for its own readers would wait for ever. That
+// settles what was dropped with an unknown outcome, and with `closes_all` ends every endpoint too.
+void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)());
+// Whether a signal has asked for the exit, so that frames are unfinished whatever the status is.
+void SetExitIsSignalled(bool signalled);
+// Does what exit() would, for a process that is about to call _exit().
+void FinishBeforeExit(int status);
+
+// For an interruption that comes after a call has succeeded, and before the program has its result.
+
+// Ends the endpoint, and leaves the stream as it was. Never blocks.
+void Withdraw(const Writer& writer);
+void Withdraw(const Reader& reader);
+// Whether it is an open view of a frame that a reader has taken from a queue.
+bool IsFromQueue(const Buffer& buffer);
+// Closes such a view, and returns its frame to the queue. `seen` is whether the program has had it.
+void GiveBack(Buffer& frame, bool seen);
+void GiveBack(Bundle& frame, bool seen);
+// Makes the frame's release follow all of the process's work.
+void ForgetStream(const Buffer& frame);
+
+// Remembers a queue's frame, without keeping it.
+class FrameWatch {
+ public:
+  void Set(const Buffer& frame);
+  void Clear() { owner_.reset(); }
+  bool is_set() const { return !owner_.expired(); }
+  // Returns the frame to the queue, unless it has been released.
+  void GiveBack() const;
+
+ private:
+  std::weak_ptr<internal::Owner> owner_;
+};
+bool IsQueue(const Reader& reader);
 
 // Keeps `object` alive until the frame has been released, for the sake of its stream.
 void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object);
@@ -26,8 +66,12 @@ void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object);
 absl::Status WaitForWork(Device device, Stream stream);
 // Makes later work on `stream` follow what is queued on `producer`. With no stream, it waits.
 absl::Status FollowProducer(Device device, uintptr_t producer, Stream stream);
-// A copy in C order, in memory of this process's own.
+// A new array in C order, in memory of this process's own; and a copy in such an array.
+absl::StatusOr<Array> EmptyPrivate(absl::Span<const int64_t> shape, DType dtype, Device device);
 absl::StatusOr<Array> Clone(const Array& array, Device device);
+// A copy with no name, in the same daemon and on the same device, with the same metadata.
+absl::StatusOr<Buffer> Duplicate(const Buffer& buffer);
+absl::StatusOr<Bundle> Duplicate(const Bundle& bundle);
 
 // For making a buffer's like in another daemon.
 

@@ -1,5 +1,6 @@
 #include "bufsrv/client.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "client/cpp/buffer/load.h"
 #include "client/cpp/buffer/put.h"
@@ -61,9 +62,19 @@ class Client::Impl {
   // Runs `body` with a live session, and names the operation in any failure.
   template <typename Body>
   auto Run(const char* operation, Body body) {
-    return Doing(operation, [&]() -> decltype(body(std::declval<Session&>())) {
-      ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession());
-      return body(*session);
+    return Run(operation, absl::ZeroDuration(),
+               [&](Session& session, const Interruption& /*unused*/) { return body(session); });
+  }
+
+  // The same for a call with a timeout. One of 0 is the default, so it sets no deadline: it means
+  // not to wait for a name or for memory, and must not make a busy daemon fail the call.
+  template <typename Body>
+  auto Run(const char* operation, absl::Duration timeout, Body body) {
+    const Interruption in_time =
+        timeout > absl::ZeroDuration() ? interruption_.Within(timeout) : interruption_;
+    return Doing(operation, [&]() -> decltype(body(std::declval<Session&>(), in_time)) {
+      ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession(in_time));
+      return body(*session, in_time);
     });
   }
 
@@ -71,7 +82,8 @@ class Client::Impl {
     closed_ = true;
     if (internal::IsForked()) return;
     if (const std::shared_ptr<Session> session = Replace(nullptr)) {
-      internal::OpenEndpoints::Get().Close(session.get(), EndReason::kClosed).IgnoreError();
+      session->RetryDeferred();
+      internal::OpenEndpoints::Get().Close(*session).IgnoreError();
     }
   }
 
@@ -101,21 +113,33 @@ class Client::Impl {
     ToWire(options.how, *request.mutable_conversion());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption_));
     request.set_durable(options.durable);
-    return internal::RequestConvert(session, method, request, interruption_);
+    return internal::RequestConvert(session, method, request, sources, interruption_);
   }
 
  private:
-  absl::StatusOr<std::shared_ptr<Session>> LiveSession() {
+  absl::StatusOr<std::shared_ptr<Session>> LiveSession(const Interruption& interruption) {
     RETURN_IF_ERROR(internal::CheckNotForked());
     if (closed_) return interruption_.Check();
     internal::CompletionQueue::Get().deferred().Retry();
+    if (std::shared_ptr<Session> current = CurrentIfAlive()) return current;
+    constexpr internal::Backoff kBackoff = {.shortest = std::chrono::microseconds(100),
+                                            .longest = internal::kWaitSlice};
+    ASSIGN_OR_RETURN(const bool has_turn,
+                     WaitUntil([this] { return !connecting_.exchange(true); }, kBackoff,
+                               interruption, interruption.time_left() + absl::Milliseconds(100)));
+    if (!has_turn) return internal::NoAnswer();
+    const absl::Cleanup end_turn = [this] { connecting_ = false; };
+    if (std::shared_ptr<Session> current = CurrentIfAlive()) return current;
+    ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart(interruption));
+    Replace(session);
+    return session;
+  }
+
+  std::shared_ptr<Session> CurrentIfAlive() {
     mutex_.Lock();
     std::shared_ptr<Session> current = session_;
     mutex_.Unlock();
-    if (current != nullptr && current->connection().IsAliveNow()) return current;
-    ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart());
-    Replace(session);
-    return session;
+    return current != nullptr && current->connection().IsAliveNow() ? current : nullptr;
   }
 
   // Makes it the current session, unless the client is closed. Returns the old one.
@@ -124,8 +148,8 @@ class Client::Impl {
     return std::exchange(session_, closed_ ? nullptr : std::move(session));
   }
 
-  absl::StatusOr<std::shared_ptr<Session>> OpenOrStart() {
-    absl::StatusOr<std::shared_ptr<Session>> session = Session::Open(address_, interruption_);
+  absl::StatusOr<std::shared_ptr<Session>> OpenOrStart(const Interruption& interruption) {
+    absl::StatusOr<std::shared_ptr<Session>> session = Session::Open(address_, interruption);
     if (!address_.is_per_user()) return session;
     // A start fails while another daemon has the folder: one that is starting, or one that is
     // exiting. Both are brief.
@@ -134,8 +158,10 @@ class Client::Impl {
       const absl::Status started = internal::StartDaemon(program_, address_);
       if (!started.ok()) absl::SleepFor(pause);
       RETURN_IF_ERROR(interruption_.Check());
-      session = Session::Open(address_, interruption_);
-      if (!session.ok() && pause > absl::Seconds(1)) return started.ok() ? session : started;
+      session = Session::Open(address_, interruption);
+      const bool gives_up =
+          pause > absl::Seconds(1) || interruption.time_left() < absl::ZeroDuration();
+      if (!session.ok() && gives_up) return started.ok() ? session : started;
     }
     return session;
   }
@@ -144,6 +170,7 @@ class Client::Impl {
   const std::string program_;
   std::atomic<bool> closed_ = false;
   const Interruption interruption_{closed_, "client"};
+  std::atomic<bool> connecting_ = false;  // One thread does, and the others wait for it.
   Mutex mutex_;
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
 };
@@ -161,16 +188,15 @@ void Client::Close() const { impl_->Close(); }
 
 absl::StatusOr<Buffer> Client::Empty(absl::Span<const int64_t> shape, DType dtype,
                                      const AllocateOptions& options) const {
-  return impl_->Run("empty", [&](Session& session) {
-    return internal::Allocate(session, shape, dtype, options, /*zero=*/false,
-                              impl_->interruption());
+  return impl_->Run("empty", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Allocate(session, shape, dtype, options, /*zero=*/false, in_time);
   });
 }
 
 absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtype,
                                      const AllocateOptions& options) const {
-  return impl_->Run("zeros", [&](Session& session) {
-    return internal::Allocate(session, shape, dtype, options, /*zero=*/true, impl_->interruption());
+  return impl_->Run("zeros", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Allocate(session, shape, dtype, options, /*zero=*/true, in_time);
   });
 }
 
@@ -181,29 +207,27 @@ absl::StatusOr<Bundle> Client::Empty(absl::Span<const Field> fields,
 
 absl::StatusOr<Bundle> Client::EmptyWithTable(absl::StatusOr<BundleTable> table,
                                               const AllocateOptions& options) const {
-  return impl_->Run("empty", [&](Session& session) {
-    return internal::Allocate(session, std::move(table), options, /*zero=*/false,
-                              impl_->interruption());
+  return impl_->Run("empty", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Allocate(session, std::move(table), options, /*zero=*/false, in_time);
   });
 }
 
 absl::StatusOr<Bundle> Client::Zeros(absl::Span<const Field> fields,
                                      const AllocateOptions& options) const {
-  return impl_->Run("zeros", [&](Session& session) {
-    return internal::Allocate(session, BundleTable::Pack(fields), options, /*zero=*/true,
-                              impl_->interruption());
+  return impl_->Run("zeros", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Allocate(session, BundleTable::Pack(fields), options, /*zero=*/true, in_time);
   });
 }
 
 absl::StatusOr<Buffer> Client::Put(const Array& array, const PutOptions& options) const {
-  return impl_->Run("put", [&](Session& session) {
-    return internal::Put(session, array, options, impl_->interruption());
+  return impl_->Run("put", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Put(session, array, options, in_time);
   });
 }
 
 absl::StatusOr<Bundle> Client::Put(const KeyedArrays& arrays, const PutOptions& options) const {
-  return impl_->Run("put", [&](Session& session) {
-    return internal::Put(session, arrays, options, impl_->interruption());
+  return impl_->Run("put", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Put(session, arrays, options, in_time);
   });
 }
 
@@ -223,17 +247,18 @@ absl::StatusOr<Bundle> Client::GetBundle(const std::string& name, const GetOptio
 }
 
 absl::StatusOr<Stored> Client::GetEither(const std::string& name, const GetOptions& options) const {
-  return impl_->Run("get", [&](Session& session) -> absl::StatusOr<Stored> {
-    RETURN_IF_ERROR(CheckName(name));
-    ASSIGN_OR_RETURN(const double timeout, internal::TimeoutToWire(options.timeout));
-    v1::GetRequest request;
-    request.set_name(name);
-    request.set_newer_than(options.newer_than);
-    request.set_timeout_seconds(timeout);
-    ASSIGN_OR_RETURN(Buffer buffer,
-                     internal::RequestGet(session, std::move(request), impl_->interruption()));
-    return internal::Complete(std::move(buffer), impl_->interruption());
-  });
+  return impl_->Run(
+      "get", options.timeout,
+      [&](Session& session, const Interruption& in_time) -> absl::StatusOr<Stored> {
+        RETURN_IF_ERROR(CheckName(name));
+        ASSIGN_OR_RETURN(const double timeout, internal::TimeoutToWire(options.timeout));
+        v1::GetRequest request;
+        request.set_name(name);
+        request.set_newer_than(options.newer_than);
+        request.set_timeout_seconds(timeout);
+        ASSIGN_OR_RETURN(Buffer buffer, internal::RequestGet(session, std::move(request), in_time));
+        return internal::Complete(std::move(buffer), in_time);
+      });
 }
 
 absl::Status Client::Delete(const std::string& name) const {
@@ -304,7 +329,7 @@ absl::Status Client::Copy(const Source& src, const Source& dst, const Conversion
     RETURN_IF_ERROR(Describe(src, session, *request.mutable_source(), gpu));
     ToWire(how, *request.mutable_conversion());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, stream, impl_->interruption()));
-    return session.Ask(&Stub::AsyncCopy, request, impl_->interruption()).status();
+    return internal::RequestCopy(session, request, src, dst, impl_->interruption());
   });
 }
 
@@ -318,9 +343,8 @@ absl::StatusOr<Writer> Client::OpenWriter(const std::string& name, int64_t slot_
 
 absl::StatusOr<Reader> Client::OpenReader(const std::string& name,
                                           const ReaderOptions& options) const {
-  return impl_->Run("reader", [&](Session& session) {
-    return internal::ReaderImpl::Open(session.shared_from_this(), name, options,
-                                      impl_->interruption());
+  return impl_->Run("reader", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::ReaderImpl::Open(session.shared_from_this(), name, options, in_time);
   });
 }
 

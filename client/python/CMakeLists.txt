@@ -17,8 +17,8 @@ bufsrv_python_package(dlpack_folder tvm_ffi apache-tvm-ffi)
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
 
 nanobind_add_module(_core NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
-  src/arrays.cc src/boundary.cc src/bundles.cc src/channels.cc src/clients.cc src/cluster.cc
-  src/dlpack.cc src/module.cc)
+  src/arrays.cc src/boundary.cc src/buffer_protocol.cc src/bundles.cc src/channels.cc
+  src/clients.cc src/cluster.cc src/dlpack.cc src/hooks.cc src/module.cc)
 target_include_directories(_core SYSTEM PRIVATE "${dlpack_folder}/include")
 target_link_libraries(_core PRIVATE bufsrv_client)
 bufsrv_compile_together(_core)

@@ -33,6 +33,11 @@ OutputFile::~OutputFile() {
 absl::Status OutputFile::Open() {
   struct stat old = {};
   const bool replaces = stat(path_.c_str(), &old) == 0;
+  if (!replaces && errno == ELOOP) return Invalid("its symbolic links go round in a circle");
+  for (std::error_code error; std::filesystem::is_symlink(path_, error);) {
+    path_ = Beside(path_, "") / std::filesystem::read_symlink(path_, error);
+    if (error) return SystemError(error.value(), "following the symbolic link");
+  }
   if (replaces && !S_ISREG(old.st_mode)) return Invalid("it exists, and is not a regular file");
   const mode_t mode = replaces ? old.st_mode & ACCESSPERMS : DEFFILEMODE;
   fd_ = Fd(open(Beside(path_, ".").c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode));

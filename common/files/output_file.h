@@ -17,14 +17,14 @@ class OutputFile {
   ~OutputFile();
 
   // Creates the temporary file; call it first. InvalidArgument if the path exists and is not a
-  // regular file.
+  // regular file. If the path is a symbolic link, its target is written.
   absl::Status Open();
   absl::Status Write(int64_t position, absl::string_view bytes) const;
   // Syncs the file to disk, and atomically puts it at the path, replacing any file there.
   absl::Status Commit();
 
  private:
-  const std::string path_;
+  std::string path_;
   std::string draft_;  // the temporary file's path; empty while it has no name
   Fd fd_;
 };

@@ -2,10 +2,12 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
@@ -80,9 +82,31 @@ const absl::StatusOr<int>& Initialized() {
   return *count;
 }
 
-absl::Status Failure(bool out_of_memory, absl::string_view what, const char* reason) {
-  return {out_of_memory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kUnavailable,
-          absl::StrCat(what, ": ", reason)};
+constexpr absl::string_view kContextFailure = "bufsrv/context-failure";
+
+// The runtime and the driver give each of these errors the same number.
+absl::Status Failure(int error, absl::string_view what, const char* reason) {
+  constexpr std::array kEndAContext = {CUDA_ERROR_ECC_UNCORRECTABLE,
+                                       CUDA_ERROR_NVLINK_UNCORRECTABLE,
+                                       CUDA_ERROR_CONTAINED,
+                                       CUDA_ERROR_ILLEGAL_ADDRESS,
+                                       CUDA_ERROR_LAUNCH_TIMEOUT,
+                                       CUDA_ERROR_CONTEXT_IS_DESTROYED,
+                                       CUDA_ERROR_ASSERT,
+                                       CUDA_ERROR_HARDWARE_STACK_ERROR,
+                                       CUDA_ERROR_ILLEGAL_INSTRUCTION,
+                                       CUDA_ERROR_MISALIGNED_ADDRESS,
+                                       CUDA_ERROR_INVALID_ADDRESS_SPACE,
+                                       CUDA_ERROR_INVALID_PC,
+                                       CUDA_ERROR_LAUNCH_FAILED,
+                                       CUDA_ERROR_TENSOR_MEMORY_LEAK,
+                                       CUDA_ERROR_MPS_CLIENT_TERMINATED,
+                                       CUDA_ERROR_EXTERNAL_DEVICE};
+  absl::Status status(error == CUDA_ERROR_OUT_OF_MEMORY ? absl::StatusCode::kResourceExhausted
+                                                        : absl::StatusCode::kUnavailable,
+                      absl::StrCat(what, ": ", reason));
+  if (std::ranges::count(kEndAContext, error) > 0) status.SetPayload(kContextFailure, {});
+  return status;
 }
 
 // The pointer's CUmemorytype, or 0 if CUDA does not know it; and its GPU.
@@ -105,6 +129,11 @@ const Driver& driver() { return *Loaded(); }
 bool Active() {
   CUcontext context = nullptr;
   return Loaded().ok() && driver().ctx_get_current(&context) == CUDA_SUCCESS;
+}
+
+bool NeverStarted() {
+  CUcontext context = nullptr;
+  return !Loaded().ok() || driver().ctx_get_current(&context) == CUDA_ERROR_NOT_INITIALIZED;
 }
 
 int Count() { return Initialized().value_or(0); }
@@ -174,14 +203,17 @@ absl::Status Check(CUresult result, absl::string_view what) {
   if (result == CUDA_SUCCESS) return absl::OkStatus();
   const char* reason = nullptr;
   driver().get_error_string(result, &reason);
-  return Failure(result == CUDA_ERROR_OUT_OF_MEMORY, what,
-                 reason != nullptr ? reason : "unknown CUDA error");
+  return Failure(result, what, reason != nullptr ? reason : "unknown CUDA error");
 }
 
 absl::Status Check(cudaError_t result, absl::string_view what) {
   if (result == cudaSuccess) return absl::OkStatus();
   cudaGetLastError();  // Or the program's next launch check would report our failure as its own.
-  return Failure(result == cudaErrorMemoryAllocation, what, cudaGetErrorString(result));
+  return Failure(result, what, cudaGetErrorString(result));
+}
+
+bool IsContextFailure(const absl::Status& status) {
+  return status.GetPayload(kContextFailure).has_value();
 }
 
 absl::StatusOr<Scope> Scope::Enter(int index) {
@@ -225,11 +257,12 @@ absl::StatusOr<CUcontext> ContextOf(cudaStream_t stream, int index) {
     return context;
   }
   // The driver dereferences a handle, so catch the likely mistake: a small number.
-  if (reinterpret_cast<uintptr_t>(stream) < 0x10000 ||
-      driver().stream_get_ctx(stream, &context) != CUDA_SUCCESS) {
-    return Invalid(reinterpret_cast<uintptr_t>(stream), " is not the handle of a CUDA stream");
+  if (reinterpret_cast<uintptr_t>(stream) >= 0x10000) {
+    const absl::Status status = Check(driver().stream_get_ctx(stream, &context), "using a stream");
+    if (status.ok()) return context;
+    if (IsContextFailure(status)) return status;
   }
-  return context;
+  return Invalid(reinterpret_cast<uintptr_t>(stream), " is not the handle of a CUDA stream");
 }
 
 }  // namespace bufsrv::gpu

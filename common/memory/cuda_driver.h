@@ -49,6 +49,8 @@ const Driver& driver();
 
 // Whether anything in this process has initialized CUDA. Does not initialize it.
 bool Active();
+// Whether nothing has ever done so. Unlike !Active(), it stays false while CUDA goes down.
+bool NeverStarted();
 
 // The next four initialize the driver, but make no context. Count() is 0 if there is no working
 // driver. CheckIndex() and IndexOf() give Unavailable for a GPU that this process does not see.
@@ -71,6 +73,9 @@ bool HasPrimaryContext(int index);
 // of memory, and Unavailable for any other failure.
 absl::Status Check(CUresult result, absl::string_view what);
 absl::Status Check(cudaError_t result, absl::string_view what);
+// Whether Check() gave this status for a context that has failed, so that none of its work is
+// running or ever will. Any other failure says nothing about that work.
+bool IsContextFailure(const absl::Status& status);
 
 // Makes a context current, and puts the caller's back afterwards. Meanwhile the thread is in the
 // relaxed capture mode, so that our calls do not break a graph capture.

@@ -85,6 +85,10 @@ class VmmSource final : public GpuSource {
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index()));
+    // None of the calls below fails in a context that has, though cudaMalloc does.
+    if (const cudaError_t state = cudaStreamQuery(cudaStreamLegacy); state != cudaErrorNotReady) {
+      RETURN_IF_ERROR(Check(state, "the CUDA context has failed"));
+    }
     CUmemAllocationProp properties = {};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = kShareAs;

@@ -51,7 +51,9 @@ struct Claim {
   static Claim Unpack(uint64_t word) { return std::bit_cast<Claim>(word); }
   uint64_t Pack() const { return std::bit_cast<uint64_t>(*this); }
 
-  // The sequence and the count make each claim differ from those before it.
+  // The sequence and the count make each claim differ from those before it, so the count only grows. A
+  // multiple of kUnseen means that no program has had the frame yet.
+  static constexpr uint64_t kUnseen = 64;
   uint64_t state : 2 = kFree;
   uint64_t seat : 6 = 0;
   uint64_t deliveries : 16 = 0;
@@ -65,7 +67,7 @@ struct alignas(kCacheLine) Slot {
   Word lent;     // a gate that opens when the writer's own views of the slot are gone
   Word claim;    // a Claim
   Word buffer;   // the id of the slot's memory, or 0 while the daemon replaces it
-  Word tainted;  // a dead reader held it, so it needs new memory before it is written again
+  Word tainted;  // a reader that failed may still touch it, so it needs new memory
   Word order;    // in slots[i]: which slot has the latest frame whose sequence % slots is i
 };
 
@@ -76,7 +78,7 @@ struct RingHeader {
   alignas(kCacheLine) Word floor;  // frames from here on wait for a reader to come; or kNoFloor
   Word ended;                      // the writer has closed, or is lost
   Word gone;                       // the daemon has dropped the ring
-  Word returns;                    // grows when a dead reader's frames return to the queue
+  Word returns;                    // grows when frames return to the queue; readers write it too
 
   alignas(kCacheLine) Word next;  // in queue mode, no earlier frame waits for its first reader
   alignas(kCacheLine) Bell room;  // the writer waits here

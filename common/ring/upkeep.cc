@@ -57,8 +57,10 @@ void Seating::Repair(std::span<const Ring> rings, int seat) {
           claim.state == Claim::kTaken && claim.seat == seat) {
         Claim returned = claim;
         returned.state = Claim::kReturned;
-        if (slot.claim.Replace(claim.Pack(), returned.Pack())) ring.header().returns.Increment();
+        slot.claim.Replace(claim.Pack(), returned.Pack());
       }
+      // Whoever has the claim: the reader may have died while it gave the frame back.
+      ring.header().returns.Increment();
       ring.hold(seat, index).Store(kOpen);
     }
     ring.header().room.RingAgain();

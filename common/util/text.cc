@@ -105,6 +105,15 @@ std::string Quote(absl::string_view text) {
 
 std::string QuotePath(absl::string_view path) { return absl::StrCat("'", Printable(path), "'"); }
 
+std::string Within(absl::Duration timeout) {
+  if (timeout <= absl::ZeroDuration()) return "so far";
+  // A timeout that was computed has more digits than anyone wants to read.
+  const bool is_long = timeout > absl::Milliseconds(10);
+  return "within " + absl::FormatDuration(is_long ? absl::Floor(timeout + absl::Microseconds(500),
+                                                                absl::Milliseconds(1))
+                                                  : timeout);
+}
+
 std::string FormatBytes(int64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   const char* unit = "KMGTPE";

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 
 namespace bufsrv {
 
@@ -28,6 +29,9 @@ std::string Printable(absl::string_view text);
 std::string Quote(absl::string_view text);
 // As Quote(), but not shortened, since a path's end matters most.
 std::string QuotePath(absl::string_view path);
+
+// For a message about a wait that has run out: "within 1.5s", or after a poll "so far".
+std::string Within(absl::Duration timeout);
 
 // "512 B", "1.5 GiB".
 std::string FormatBytes(int64_t bytes);

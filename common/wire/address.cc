@@ -1,14 +1,13 @@
 #include "common/wire/address.h"
 
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_format.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -36,6 +35,12 @@ std::string PerUserFolder() {
 
 }  // namespace
 
+std::optional<FileId> IdOfFile(const std::string& path) {
+  struct stat facts = {};
+  if (stat(path.c_str(), &facts) != 0) return std::nullopt;
+  return FileId(facts.st_dev, facts.st_ino);
+}
+
 absl::StatusOr<Address> Address::Resolve(const std::string& folder) {
   const std::string named = folder.empty() ? Environment("BUFSRV_ADDRESS") : folder;
   if (absl::StrContains(named, '\0') || absl::StrContains(named, "://") ||
@@ -52,17 +57,5 @@ absl::StatusOr<Address> Address::Resolve(const std::string& folder) {
 }
 
 bool Address::is_per_user() const { return folder_ == PerUserFolder(); }
-
-std::string Address::grpc_target() const {
-  std::string target = "unix:";
-  for (const char c : grpc_socket()) {
-    if (absl::ascii_isalnum(c) || absl::StrContains("/._-", c)) {
-      target += c;
-    } else {
-      absl::StrAppendFormat(&target, "%%%02X", static_cast<unsigned char>(c));
-    }
-  }
-  return target;
-}
 
 }  // namespace bufsrv

@@ -2,11 +2,20 @@
 #ifndef BUFSRV_COMMON_WIRE_ADDRESS_H_
 #define BUFSRV_COMMON_WIRE_ADDRESS_H_
 
+#include <sys/types.h>
+
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 
 namespace bufsrv {
+
+// Tells a file from one that later takes its path. No other file gets a socket's while it is bound.
+using FileId = std::pair<dev_t, ino_t>;
+// Gives nothing, and sets errno, if the file cannot be found.
+std::optional<FileId> IdOfFile(const std::string& path);
 
 class Address {
  public:
@@ -22,8 +31,6 @@ class Address {
   std::string lock_file() const { return folder_ + "/daemon.lock"; }
   std::string pid_file() const { return folder_ + "/daemon.pid"; }
   std::string log_file() const { return folder_ + "/daemon.log"; }
-  // grpc_socket() as gRPC names it.
-  std::string grpc_target() const;
 
  private:
   explicit Address(std::string folder) : folder_(std::move(folder)) {}

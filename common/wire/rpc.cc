@@ -1,28 +1,22 @@
 #include "common/wire/rpc.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-
-#include <climits>
+#include <grpcpp/create_channel_posix.h>
 
 #include "common/util/status.h"
 #include "common/wire/messages.h"
+#include "common/wire/session_socket.h"
 
 namespace bufsrv {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const Address& address) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Address& address) {
+  ASSIGN_OR_RETURN(Fd socket, ConnectTo(address.grpc_socket(), SOCK_STREAM));
   grpc::ChannelArguments arguments;
-  // A connection of its own: a shared one would bring along its back-off from a dead daemon.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  arguments.SetInt(GRPC_ARG_CLIENT_IDLE_TIMEOUT_MS, INT_MAX);
   arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  return grpc::CreateCustomChannel(address.grpc_target(), grpc::InsecureChannelCredentials(),
-                                   arguments);
+  return grpc::CreateCustomInsecureChannelFromFd("bufsrv", socket.Release(), arguments);
 }
 
 grpc::Status ToGrpc(const absl::Status& status) {

@@ -7,13 +7,14 @@
 
 #include <memory>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "common/wire/address.h"
 
 namespace bufsrv {
 
-// Returns a gRPC channel to the daemon, with a connection of its own and no retries.
-std::shared_ptr<grpc::Channel> OpenChannel(const Address& address);
+// Connects to the daemon's gRPC socket, without waiting for an answer. The channel never connects
+// again, so it cannot come to talk to another daemon.
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Address& address);
 
 grpc::Status ToGrpc(const absl::Status& status);
 // A failure of the transport, whatever its code, becomes Unavailable.

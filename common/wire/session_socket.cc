@@ -33,8 +33,12 @@ absl::StatusOr<Fd> ListenAt(const std::string& path, int type) {
   return fd;
 }
 
+absl::StatusOr<Fd> ConnectTo(const std::string& path, int type) {
+  return Open(path, type, connect);
+}
+
 absl::StatusOr<Fd> SessionSocket::Connect(const Address& address) {
-  absl::StatusOr<Fd> fd = Open(address.session_socket(), SOCK_SEQPACKET, connect);
+  absl::StatusOr<Fd> fd = ConnectTo(address.session_socket(), SOCK_SEQPACKET);
   if (absl::IsUnavailable(fd.status())) {
     return Unavailable("no daemon answers at ", Quote(address.folder()),
                        "; start one with `bufsrv serve --address FOLDER` (", fd.status().message(),

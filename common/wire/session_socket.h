@@ -20,6 +20,8 @@ inline constexpr size_t kMaxPacketBytes = 32 << 10;
 // Returns a non-blocking Unix socket that listens at `path`. `type` is SOCK_SEQPACKET or
 // SOCK_STREAM.
 absl::StatusOr<Fd> ListenAt(const std::string& path, int type);
+// Returns a non-blocking Unix socket that is connected to the one at `path`.
+absl::StatusOr<Fd> ConnectTo(const std::string& path, int type);
 
 // Sends and receives SessionMessages, each with at most one descriptor. Never blocks: messages that
 // the socket has no room for, as when the peer is paused, wait in an outbox. Thread-safe.

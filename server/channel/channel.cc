@@ -31,7 +31,7 @@ absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
                    device_.ToString(), ", and this writer has '", ModeName(mode), "' on ",
                    device.ToString(), "; give the same, or delete the channel");
   }
-  if (open_writers_ >= kMaxWriters) {
+  if (open_writers_ + std::ssize(attaching_) >= kMaxWriters) {
     return Invalid("the channel ", Quote(name_), " has ", kMaxWriters,
                    " writers, which is the limit; close one");
   }
@@ -44,30 +44,47 @@ absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
 
 uint64_t Channel::AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
                             std::vector<std::shared_ptr<Block>> slots) {
-  const uint64_t id = ++last_writer_;
-  WriterRecord& writer = writers_[id] = {.facts = {id, pid, epoch_, slot_bytes},
-                                         .page = std::move(page),
-                                         .board = std::move(board),
-                                         .slots = std::move(slots),
-                                         .audience = seating_.attached(),
-                                         .unclaimed = seating_.attached() == 0};
+  const uint64_t id = --last_attaching_;
+  const WriterRecord& writer = attaching_[id] = {.facts = {id, pid, epoch_, slot_bytes},
+                                                 .page = std::move(page),
+                                                 .board = std::move(board),
+                                                 .slots = std::move(slots)};
   const ring::Ring ring = RingOf(writer);
   for (int index = 0; index < ring.slots(); ++index) {
     ring.slot(index).buffer.Store(writer.slots[index]->id);
   }
-  seating_.Prepare(ring);
+  return id;
+}
+
+uint64_t Channel::BeginWriter(uint64_t id) {
+  auto attached = attaching_.extract(id);
+  if (attached.empty()) return id;
+  if (end_is_due_ && open_writers_ == 1) {
+    for (auto& [other_id, other] : writers_) other.joins_epochs |= !other.facts.end;
+  }
+  // Readers count on later writers' having greater ids.
+  id = ++last_writer_;
+  WriterRecord& writer = writers_[id] = std::move(attached.mapped());
+  writer.facts.id = id;
+  writer.facts.epoch = epoch_;
+  writer.audience = seating_.attached();
+  writer.unclaimed = seating_.attached() == 0;
+  seating_.Prepare(RingOf(writer));
   ++open_writers_;
   Announce();
   return id;
 }
 
 void Channel::EndWriter(uint64_t id, EndReason reason) {
+  if (auto attached = attaching_.extract(id)) return DropRing(attached.mapped());
   const auto found = writers_.find(id);
   if (found == writers_.end() || found->second.facts.end) return;
   WriterRecord& writer = found->second;
   const ring::Ring ring = RingOf(writer);
   ring.header().ended.Store(1);
   --open_writers_;
+  // It is too late to end the stream in that place, so readers must hear that something is amiss.
+  if (reason == EndReason::kWithdrawn && writer.joins_epochs) reason = EndReason::kLost;
   // Without this writer the stream would have ended by now, so it ends it.
   if (reason == EndReason::kWithdrawn && open_writers_ == 0 && end_is_due_) {
     reason = EndReason::kClosed;
@@ -90,22 +107,40 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
   Announce();
 }
 
-absl::StatusOr<int64_t> Channel::SetSlot(uint64_t id, int index, std::shared_ptr<Block> block) {
+absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index,
+                                                        std::optional<uint64_t> old_id,
+                                                        std::shared_ptr<Block> block) {
   const auto found = writers_.find(id);
   if (found == writers_.end() || found->second.facts.end) {
     return absl::NotFoundError("the writer has ended, or its channel has been deleted");
   }
   WriterRecord& writer = found->second;
   if (index < 0 || index >= std::ssize(writer.slots)) return Invalid("there is no slot ", index);
+  std::shared_ptr<Block>& memory = writer.slots[index];
+  if (old_id && *old_id != (memory != nullptr ? memory->id : 0)) return std::nullopt;
   ring::Slot& slot = RingOf(writer).slot(index);
   slot.buffer.Store(block != nullptr ? block->id : 0);
   slot.tainted.Store(block != nullptr ? 0 : 1);
-  if (const auto old = std::exchange(writer.slots[index], std::move(block))) {
-    old->retire = true;
-    last_drop_ = absl::Now();
-  }
+  // The reader that tainted the old memory still holds it, or its death has retired it.
+  if (std::exchange(memory, std::move(block)) != nullptr) last_drop_ = absl::Now();
   Announce();
   return writer.facts.slot_bytes;
+}
+
+void Channel::VisitSlots(uint64_t writer, int seat,
+                         absl::FunctionRef<void(uint64_t, bool)> visit) const {
+  for (const auto& [id, record] : writers_) {
+    if (!record.has_ring() || (writer != 0 && writer != id)) continue;
+    const ring::Ring ring = RingOf(record);
+    for (int index = 0; index < ring.slots(); ++index) {
+      if (record.slots[index] == nullptr) continue;
+      const ring::Slot& slot = ring.slot(index);
+      const bool in_use =
+          writer != 0 ? slot.lent.Load() != ring::kOpen || slot.written.Load() != ring::kOpen
+                      : ring.hold(seat, index).Load() != ring::kOpen || slot.tainted.Load() != 0;
+      visit(record.slots[index]->id, in_use);
+    }
+  }
 }
 
 absl::StatusOr<int> Channel::AddReader(int pid) {
@@ -166,7 +201,9 @@ void Channel::Delete() {
   deleted_ = true;
   shared_.deleted.Store(1);
   for (auto& [id, writer] : writers_) DropRing(writer);
+  for (auto& [id, writer] : attaching_) DropRing(writer);
   writers_.clear();
+  attaching_.clear();
   Announce();
 }
 

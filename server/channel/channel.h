@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "common/ring/end_reason.h"
 #include "common/ring/upkeep.h"
 #include "server/channel/pages.h"
@@ -74,21 +75,32 @@ class Channel {
   Mode mode() const { return mode_; }
   Device device() const { return device_; }
   uint32_t page_id() const { return page_->id; }
-  bool HasOpenEndpoints() const { return open_writers_ > 0 || seating_.attached() != 0; }
+  bool HasOpenEndpoints() const {
+    return open_writers_ > 0 || !attaching_.empty() || seating_.attached() != 0;
+  }
   // Whether it is deleted, or has neither a frame nor an open endpoint.
   bool IsOver() const;
 
   // InvalidArgument if the mode or device is not the channel's, or at either limit on writers.
   absl::Status CheckRoomForWriter(Mode mode, Device device) const;
-  // Adds an open writer, and returns its id. `page` is for its ring, and must have
-  // Ring::BytesFor(slots.size()) bytes.
+  // Adds a writer that is not yet part of the stream, and returns an id for it. `page` is for its
+  // ring, and must have Ring::BytesFor(slots.size()) bytes.
   uint64_t AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
                      std::vector<std::shared_ptr<Block>> slots);
+  // Makes that writer an open one, and returns the id that it has from now on.
+  uint64_t BeginWriter(uint64_t id);
   // Ends a writer, unless it has ended already. If the last open writer closes, the stream ends.
   void EndWriter(uint64_t id, EndReason reason);
-  // Gives an open writer's slot the memory `block`, or none if that is null, and retires the old
-  // memory. Returns the writer's slot_bytes. NotFound if the writer has ended.
-  absl::StatusOr<int64_t> SetSlot(uint64_t id, int index, std::shared_ptr<Block> block);
+  // Gives an open writer's slot the memory `block`, or none if that is null. Returns the writer's
+  // slot_bytes; or nothing, and changes nothing, if `old_id` is set and is not the slot's block's.
+  // A slot with no memory has the id 0. NotFound if the writer has ended.
+  absl::StatusOr<std::optional<int64_t>> SetSlot(uint64_t id, int index,
+                                                 std::optional<uint64_t> old_id,
+                                                 std::shared_ptr<Block> block);
+  // For each slot that the writer with that id, or with 0 the reader in `seat`, has mapped: calls
+  // `visit` with its block's id, and whether the endpoint may be using it.
+  void VisitSlots(uint64_t writer, int seat,
+                  absl::FunctionRef<void(uint64_t block, bool in_use)> visit) const;
 
   // Attaches a reader, and returns its seat. InvalidArgument if every seat is taken.
   absl::StatusOr<int> AddReader(int pid);
@@ -119,8 +131,10 @@ class Channel {
     PagePtr page;
     PagePtr board;
     std::vector<std::shared_ptr<Block>> slots;  // empty once the ring is dropped
-    ring::Seats audience;                       // the readers that have yet to pass its end
-    bool unclaimed;                             // its frames wait for a first reader to attach
+    ring::Seats audience = 0;                   // the readers that have yet to pass its end
+    bool unclaimed = false;                     // its frames wait for a first reader to attach
+    bool joins_epochs =
+        false;  // Without it, the stream would have ended before a later writer came.
 
     bool has_ring() const { return !slots.empty(); }
   };
@@ -142,8 +156,10 @@ class Channel {
   absl::Time& last_drop_;
   ring::Seating seating_;
   std::array<int, ring::kSeats> pids_ = {};
-  std::map<uint64_t, WriterRecord> writers_;  // by the writer's id
+  std::map<uint64_t, WriterRecord> writers_;    // by the writer's id
+  std::map<uint64_t, WriterRecord> attaching_;  // those that have yet to begin
   uint64_t last_writer_ = 0;
+  uint64_t last_attaching_ = UINT64_MAX;  // These ids count down, so that the two kinds never meet.
   int open_writers_ = 0;
   bool end_is_due_ = false;  // The last writer to leave has closed, while others were open.
   uint64_t dropped_rings_frames_ = 0;

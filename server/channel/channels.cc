@@ -97,7 +97,8 @@ absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request)
   const RingFacts ring = {page->id, static_cast<int>(request.slots), board->id};
   const uint64_t id =
       channel->AddWriter(pid, request.slot_bytes, std::move(page), board, std::move(slots));
-  endpoints_[request.id] = {.channel = channel, .writer = id};
+  endpoints_[request.id] = {.channel = channel,
+                            .writer = request.awaits_begin ? id : channel->BeginWriter(id)};
 
   for (auto next = waiters_.begin(); next != waiters_.end();) {
     const auto current = next++;
@@ -108,18 +109,28 @@ absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request)
   return EndpointFacts{request.mode, request.device, channel->page_id(), ring.board, ring};
 }
 
-absl::Status Channels::ReplaceSlot(const RequestId& writer, int index) {
-  const auto set = [&](std::shared_ptr<Block> block) -> absl::StatusOr<std::pair<Device, int64_t>> {
+void Channels::Begin(const RequestId& writer) {
+  MutexLock lock(&mutex_);
+  if (const auto found = endpoints_.find(writer); found != endpoints_.end()) {
+    found->second.writer = found->second.channel->BeginWriter(found->second.writer);
+  }
+}
+
+absl::Status Channels::ReplaceSlot(const RequestId& writer, int index,
+                                   std::optional<uint64_t> old_id) {
+  Device device = Device::Cpu();
+  const auto set = [&](std::optional<uint64_t> expected,
+                       std::shared_ptr<Block> block) -> absl::StatusOr<std::optional<int64_t>> {
     MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Endpoint endpoint, Find(writer, /*writer=*/true));
-    Channel& channel = *endpoint.channel;
-    ASSIGN_OR_RETURN(int64_t bytes, channel.SetSlot(endpoint.writer, index, std::move(block)));
-    return std::pair(channel.device(), bytes);
+    device = endpoint.channel->device();
+    return endpoint.channel->SetSlot(endpoint.writer, index, expected, std::move(block));
   };
   // The old memory goes first, since there may be no room for both.
-  ASSIGN_OR_RETURN(const auto wanted, set(nullptr));
-  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AllocateSlot(writer, wanted.first, wanted.second));
-  return set(std::move(block)).status();
+  ASSIGN_OR_RETURN(const std::optional<int64_t> bytes, set(old_id, nullptr));
+  if (!bytes) return absl::OkStatus();
+  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AllocateSlot(writer, device, *bytes));
+  return set(0, std::move(block)).status();
 }
 
 absl::StatusOr<EndpointFacts> Channels::AttachReader(const RequestId& id,
@@ -186,6 +197,22 @@ void Channels::EndSession(uint64_t session) {
   MutexLock lock(&mutex_);
   Remove({session, 0}, {session, UINT64_MAX});
   boards_.erase(session);
+}
+
+absl::flat_hash_set<uint64_t> Channels::SlotsUntouchedBy(uint64_t session) {
+  absl::flat_hash_set<uint64_t> untouched;
+  std::vector<uint64_t> used;
+  const auto note = [&](uint64_t block, bool in_use) {
+    untouched.insert(block);
+    if (in_use) used.push_back(block);
+  };
+  MutexLock lock(&mutex_);
+  for (auto next = endpoints_.lower_bound({session, 0});
+       next != endpoints_.end() && next->first.session == session; ++next) {
+    next->second.channel->VisitSlots(next->second.writer, next->second.seat, note);
+  }
+  for (const uint64_t block : used) untouched.erase(block);
+  return untouched;
 }
 
 void Channels::Remove(RequestId first, RequestId last) {

@@ -23,6 +23,7 @@ struct WriterRequest {
   Mode mode;
   Device device;
   bool reset;
+  bool awaits_begin = false;
 };
 
 // What a new endpoint is told.
@@ -57,8 +58,11 @@ class Channels {
   // waiting for the channel are attached before this returns. If memory is short just after slots
   // were dropped, it retries for up to 500 ms from that drop.
   absl::StatusOr<EndpointFacts> OpenWriter(const WriterRequest& request);
-  // Retires the memory of the writer's slot `index`, and gives the slot new memory.
-  absl::Status ReplaceSlot(const RequestId& writer, int index);
+  // Makes a writer that awaits this part of the stream. Ignores any other id.
+  void Begin(const RequestId& writer);
+  // Gives the writer's slot `index` new memory, unless `old_id` is set and the slot has moved on
+  // from that block.
+  absl::Status ReplaceSlot(const RequestId& writer, int index, std::optional<uint64_t> old_id = {});
 
   // Attaches a reader, and calls `answer` with the result. A missing channel is DeadlineExceeded,
   // unless `wait` is set: then `answer` is called when a writer makes the channel, before its first
@@ -74,6 +78,9 @@ class Channels {
   // each after the method of Holds that has the same name.
   void Release(const RequestId& id);
   void EndSession(uint64_t session);
+
+  // The ids of the slots' blocks that the session's endpoints have mapped, and are not using.
+  absl::flat_hash_set<uint64_t> SlotsUntouchedBy(uint64_t session);
 
   // Deletes the channel. Returns false if there is none of that name.
   bool Delete(const std::string& name);

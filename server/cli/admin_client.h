@@ -23,7 +23,8 @@ class AdminClient {
                                           absl::Duration patience = kPatience) {
     // This checks who the daemon is, and its errors say what is wrong. gRPC's would not.
     RETURN_IF_ERROR(SessionSocket::Connect(address).status());
-    return AdminClient(v1::BufferService::NewStub(OpenChannel(address)), patience);
+    ASSIGN_OR_RETURN(const auto channel, OpenChannel(address));
+    return AdminClient(v1::BufferService::NewStub(channel), patience);
   }
 
   template <typename Request, typename Response>

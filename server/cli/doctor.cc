@@ -14,6 +14,7 @@
 #include "server/cli/admin.h"
 #include "server/cli/admin_client.h"
 #include "server/cli/output.h"
+#include "server/process/orphans.h"
 #include "server/process/runtime_folder.h"
 
 namespace bufsrv::server {
@@ -105,6 +106,27 @@ Finding Judge(const absl::StatusOr<v1::StatsResponse>& stats) {
           "this program is version " BUFSRV_VERSION "; restart the older one"};
 }
 
+// Reports the orphans that started at the address. At the per-user folder it notes all the others
+// too, since that folder may differ from one login to the next.
+void CheckOrphans(const Address& address, Findings& findings) {
+  for (const auto& [refuge, home] : FindRefuges()) {
+    const bool is_ours = home == address.folder();
+    if (!is_ours && !address.is_per_user()) continue;
+    const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(refuge);
+    if (absl::IsUnavailable(stats.status())) continue;
+    const std::string state =
+        stats.ok() ? absl::StrCat("it is pid ", stats->pid(), ", with ", stats->names(),
+                                  " names and ", stats->clients(), " clients")
+                   : std::string(stats.status().message());
+    findings.push_back(
+        {"orphan", is_ours ? Finding::kFailed : Finding::kNote,
+         absl::StrCat("a daemon's folder ", QuotePath(home), " was deleted, and it has moved to ",
+                      QuotePath(refuge.folder()), ": ", state),
+         absl::StrCat("save what you need with `bufsrv ls` and `bufsrv get`, each with `--address ",
+                      Printable(refuge.folder()), "`; then `bufsrv stop` it the same way")});
+  }
+}
+
 // This process writes a pattern, the daemon's kernel reverses and widens it, and this process reads
 // that.
 absl::Status RoundTrip(const Address& address, Device device) {
@@ -129,8 +151,7 @@ absl::Status RoundTrip(const Address& address, Device device) {
 
 void CheckRoundTrips(const Address& address, const v1::StatsResponse& stats, Findings& findings) {
   static absl::Time deadline;
-  binding::SetHooks(/*interrupted=*/[] { return absl::Now() > deadline; },
-                    /*capturing=*/[] { return false; });
+  binding::SetHooks({.interrupted = [] { return absl::Now() > deadline; }});
   for (const v1::StatsResponse::Device& served : stats.devices()) {
     const std::string check = "round trip on " + LocalDeviceName(served.device());
     const absl::StatusOr<Device> device = DeviceFromWire(served.device());
@@ -193,6 +214,7 @@ absl::Status RunDoctor(const Address& address, bool json) {
   const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(address);
   Findings findings = {CheckDriver(), CheckDescriptors(), CheckAddress(address, stats.ok()),
                        Judge(stats)};
+  CheckOrphans(address, findings);
   if (stats.ok()) {
     CheckRoundTrips(address, *stats, findings);
   } else if (absl::IsUnavailable(stats.status())) {

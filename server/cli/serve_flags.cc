@@ -72,6 +72,15 @@ void AddDuration(CLI::App& command, const std::string& flag, absl::Duration& val
 
 void AddServeFlags(CLI::App& serve, DaemonOptions& options) {
   AddLimits(serve, options.store);
+  serve
+      .add_option_function<std::string>(
+          "--gpu-memory",
+          [&options](const std::string& kind) {
+            options.store.memory.gpu_memory = kind == "vmm" ? MemoryKind::kVmm : MemoryKind::kIpc;
+          },
+          "How GPU buffers are shared. vmm never stalls a client's kernels, but has no IPC handle")
+      ->transform(CLI::IsMember({"ipc", "vmm"}, CLI::ignore_case))
+      ->default_str("ipc");
   AddList(serve, "--devices", "LIST",
           "The GPUs to serve, by index or UUID; or cpu for none. Default: all",
           [&options](const std::string& name) {

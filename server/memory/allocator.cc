@@ -14,6 +14,11 @@ std::unique_ptr<MemorySource> OpenMemory(Device device, MemoryKind kind) {
   return kind == MemoryKind::kIpc ? IpcMemory(device.index()) : VmmMemory(device.index());
 }
 
+int64_t LimitFor(const Quota& quota, Device device, int64_t total_bytes) {
+  // A memfd of any size succeeds and the OOM killer comes later, so the host needs a margin.
+  return quota.For(device, total_bytes).value_or(device.is_gpu() ? total_bytes : total_bytes / 2);
+}
+
 Allocator::Allocator(Options options, Counter& counter)
     : options_(std::move(options)), counter_(counter), janitor_([this] { RunJanitor(); }) {}
 
@@ -54,9 +59,7 @@ Allocator::DeviceMemory& Allocator::OpenDevice(Device device) {
     if (is_on_gpu == device.is_gpu()) sources[kind] = options_.open_source(device, kind);
   }
   const int64_t total = sources.begin()->second->TotalBytes();
-  // A memfd of any size succeeds and the OOM killer comes later, so the host needs a margin.
-  const int64_t limit =
-      options_.limit.For(device, total).value_or(device.is_gpu() ? total : total / 2);
+  const int64_t limit = LimitFor(options_.limit, device, total);
   DeviceMemory memory = {std::move(sources),
                          Pool(limit / 128),
                          {.limit_bytes = limit},
@@ -71,15 +74,41 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const 
   DeviceMemory* const memory = patience.at_once ? FindDevice(device) : &OpenDevice(device);
   if (memory == nullptr) return WouldWait();
   const int64_t size = RoundUpToAlignment(layout.nbytes());
-  MutexLock lock(&mutex_);
-  Extent extent;
-  if (size > 0) {
-    RETURN_IF_ERROR(Charge(*memory, traits.maker, size, patience));
-    absl::StatusOr<Extent> taken = Take(*memory, {size, kind, traits.durable}, patience);
+  const Need need = {size,
+                     kind,
+                     traits.durable,
+                     patience.at_once,
+                     patience.timeout,
+                     patience.first_asked.value_or(absl::Now())};
+  const auto place = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::StatusOr<Extent> {
+    if (size == 0) return Extent();
+    RETURN_IF_ERROR(Charge(*memory, traits.maker, need));
+    absl::StatusOr<Extent> taken = Take(*memory, need);
     if (!taken.ok()) Refund(*memory, traits.maker, size);
-    ASSIGN_OR_RETURN(extent, std::move(taken));
+    return taken;
+  };
+  MutexLock lock(&mutex_);
+  absl::StatusOr<Extent> extent = place();
+  while (absl::IsAborted(extent.status()) && !patience.at_once && !patience.first_asked) {
+    const Trace trace("wait for memory");
+    // Nothing tells us when another program frees memory.
+    room_changed_.WaitWithTimeout(&mutex_, absl::Milliseconds(20));
+    extent = place();
   }
-  return Track(*memory, new Block{counter_.Next(), device, layout, extent, traits});
+  RETURN_IF_ERROR(extent.status());
+  return Track(*memory, new Block{counter_.Next(), device, layout, *extent, traits});
+}
+
+uint64_t Allocator::AwaitRoom(uint64_t seen, absl::Duration limit) {
+  const Trace trace("wait for memory");
+  MutexLock lock(&mutex_);
+  if (room_changes_ == seen) room_changed_.WaitWithTimeout(&mutex_, limit);
+  return room_changes_;
+}
+
+void Allocator::NoteRoom() {
+  ++room_changes_;
+  room_changed_.SignalAll();
 }
 
 bool Allocator::has_used_a_gpu() {
@@ -110,25 +139,20 @@ std::shared_ptr<Block> Allocator::Track(DeviceMemory& memory, Block* block) {
   return shared;
 }
 
-absl::Status Allocator::Charge(DeviceMemory& memory, uint64_t maker, int64_t size,
-                               Patience& patience) {
+absl::Status Allocator::Charge(DeviceMemory& memory, uint64_t maker, const Need& need) {
   if (maker == 0 || !memory.client_limit) return absl::OkStatus();
   const int64_t limit = *memory.client_limit;
-  const auto made = [&] { return memory.made_by.contains(maker) ? memory.made_by[maker] : 0; };
-  const bool waits = size <= limit && patience.timeout > absl::ZeroDuration();
-  for (const absl::Time deadline = absl::Now() + patience.timeout; made() + size > limit;) {
-    if (!waits || patience.cancelled() || absl::Now() >= deadline) {
-      return {
-          waits ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
-          absl::StrCat("no room for ", FormatBytes(size),
-                       ": the live buffers that this client has made have ", FormatBytes(made()),
-                       ", and its limit is ", FormatBytes(limit), " (see --client-limit)")};
-    }
-    AwaitRoom(deadline);
-    patience.timeout = std::max(deadline - absl::Now(), absl::Nanoseconds(1));
+  const int64_t made = memory.made_by.contains(maker) ? memory.made_by[maker] : 0;
+  if (made + need.size <= limit) {
+    memory.made_by[maker] += need.size;
+    return absl::OkStatus();
   }
-  memory.made_by[maker] += size;
-  return absl::OkStatus();
+  const bool waits = need.size <= limit && need.timeout > absl::ZeroDuration();
+  if (waits && absl::Now() < need.since + need.timeout) return WouldWait();
+  return {waits ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
+          absl::StrCat("no room for ", FormatBytes(need.size),
+                       ": the live buffers that this client has made have ", FormatBytes(made),
+                       ", and its limit is ", FormatBytes(limit), " (see --client-limit)")};
 }
 
 void Allocator::Refund(DeviceMemory& memory, uint64_t maker, int64_t size) {
@@ -138,24 +162,18 @@ void Allocator::Refund(DeviceMemory& memory, uint64_t maker, int64_t size) {
   if (found->second == 0) memory.made_by.erase(found);
 }
 
-void Allocator::AwaitRoom(absl::Time deadline) {
-  const Trace trace("wait for memory");
-  // Nothing tells us when another program frees memory, or when the caller gives up.
-  room_changed_.WaitWithDeadline(&mutex_, std::min(deadline, absl::Now() + absl::Milliseconds(50)));
-}
-
-absl::StatusOr<Extent> Allocator::TryTake(DeviceMemory& memory, Need need,
-                                          const Patience& patience) {
-  const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
-  if (pooled) return *pooled;
-  if (patience.at_once) return WouldWait();
+absl::StatusOr<Extent> Allocator::TakeNew(DeviceMemory& memory, const Need& need,
+                                          int64_t& missing) {
   const int64_t bytes = Pool::AllocationSizeFor(need.size);
-  if (memory.usage.reserved_bytes + bytes > memory.usage.limit_bytes) {
+  missing = memory.usage.reserved_bytes + bytes - memory.usage.limit_bytes;
+  if (missing > 0) {
     return absl::ResourceExhaustedError("that would pass the limit (see --memory-limit)");
   }
   memory.usage.reserved_bytes += bytes;
+  MemorySource& source = *memory.sources.at(need.kind);
   mutex_.Unlock();
-  absl::StatusOr<std::unique_ptr<Region>> region = memory.sources.at(need.kind)->Allocate(bytes);
+  absl::StatusOr<std::unique_ptr<Region>> region = source.Allocate(bytes);
+  if (!region.ok()) missing = std::max<int64_t>(bytes - source.FreeBytes(), 1);
   mutex_.Lock();
   if (!region.ok()) {
     memory.usage.reserved_bytes -= bytes;
@@ -168,37 +186,51 @@ absl::StatusOr<Extent> Allocator::TryTake(DeviceMemory& memory, Need need,
   return extent;
 }
 
-absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, Need need, const Patience& patience) {
-  const bool could_fit = Pool::AllocationSizeFor(need.size) <= memory.usage.limit_bytes;
-  const absl::Time start = absl::Now();
-  absl::StatusOr<Extent> extent = TryTake(memory, need, patience);
-  while (absl::IsResourceExhausted(extent.status()) && could_fit && !patience.cancelled()) {
-    const bool more_is_coming =
-        memory.leaving > 0 || memory.pool.OldestIdle() != absl::InfiniteFuture();
-    const absl::Time deadline =
-        start +
-        std::max(patience.timeout, more_is_coming ? options_.unmap_wait : absl::ZeroDuration());
-    if (absl::Now() >= deadline) break;
-    if (more_is_coming) {
-      memory.pressed = true;
-      janitor_needed_.Signal();
+void Allocator::Press(DeviceMemory& memory, int64_t missing) {
+  // A client that has not unmapped by now is paused, or its kernels are long.
+  const absl::Time overdue = absl::Now() - absl::Milliseconds(200);
+  int64_t coming = memory.pool.idle_bytes() + memory.leaving_bytes;
+  for (const auto& [id, leaving] : leaving_) {
+    if (leaving.memory == &memory && leaving.told_urgently < overdue) {
+      coming -= leaving.allocation->size;
     }
-    AwaitRoom(deadline);
-    extent = TryTake(memory, need, patience);
   }
+  memory.pressed = true;
+  memory.empties |= coming >= missing;
+  janitor_needed_.Signal();
+}
+
+absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
+  const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
+  if (pooled) return *pooled;
+  if (need.at_once) return WouldWait();
+  int64_t missing = 0;
+  absl::StatusOr<Extent> extent = TakeNew(memory, need, missing);
   if (!absl::IsResourceExhausted(extent.status())) return extent;
+  const auto spared =
+      need.single_use ? std::nullopt : memory.pool.TakeAsLastResort(need.size, need.kind);
+  if (spared) return *spared;
+
+  const bool could_fit = Pool::AllocationSizeFor(need.size) <= memory.usage.limit_bytes;
+  const bool can_be_freed = memory.pool.idle_bytes() + memory.leaving_bytes >= missing;
+  const absl::Duration longest =
+      can_be_freed ? std::max(need.timeout, options_.unmap_wait) : need.timeout;
+  if (could_fit && absl::Now() < need.since + longest) {
+    if (can_be_freed) Press(memory, missing);
+    return WouldWait();
+  }
 
   const Usage usage = memory.usage;
-  const bool stuck = memory.leaving > 0;
+  const bool stuck = memory.leaving_bytes > 0;
   mutex_.Unlock();
   const int64_t free =
       std::min(usage.limit_bytes - usage.reserved_bytes, memory.sources.at(need.kind)->FreeBytes());
   mutex_.Lock();
-  const bool waited = could_fit && patience.timeout > absl::ZeroDuration();
+  const bool waited = could_fit && need.timeout > absl::ZeroDuration();
   return absl::Status(
       waited ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
       absl::StrCat("no room for ", FormatBytes(need.size),
-                   waited ? " after " + absl::FormatDuration(patience.timeout) : "", ": ",
+                   waited ? " after " + absl::FormatDuration(need.timeout) : "", ": ",
                    extent.status().message(), ". ", FormatBytes(free), " is free, ",
                    FormatBytes(usage.used_bytes), " is in use, ", FormatBytes(usage.retired_bytes),
                    " is retired, and the limit is ", FormatBytes(usage.limit_bytes),
@@ -212,11 +244,12 @@ void Allocator::Return(const Block& block) {
   --memory.usage.buffers;
   if (block.extent.allocation == nullptr) return;
   memory.usage.used_bytes -= block.extent.size;
-  if (block.retire) memory.usage.retired_bytes += block.extent.size;
+  memory.usage.retired_bytes -= block.extent.allocation->retired_bytes;
   memory.pool.Return(block.extent, block.retire, absl::Now());
+  memory.usage.retired_bytes += block.extent.allocation->retired_bytes;
   Schedule(memory);
   Refund(memory, block.traits.maker, block.extent.size);
-  room_changed_.SignalAll();
+  NoteRoom();
 }
 
 std::shared_ptr<Block> Allocator::Find(uint64_t id) {
@@ -249,6 +282,14 @@ void Allocator::NoteUnmapped(uint64_t allocation, uint64_t session) {
   }
 }
 
+void Allocator::NoteKept(uint64_t allocation, uint64_t session) {
+  MutexLock lock(&mutex_);
+  if (const auto found = leaving_.find(allocation); found != leaving_.end()) {
+    found->second.kept_by.insert(session);
+    janitor_needed_.Signal();
+  }
+}
+
 void Allocator::ForgetSession(uint64_t session) {
   MutexLock lock(&mutex_);
   for (auto& [index, memory] : devices_) memory.pool.ForgetSession(session);
@@ -261,11 +302,12 @@ void Allocator::Schedule(const DeviceMemory& memory) {
 }
 
 bool Allocator::Sweep() {
-  const absl::Time expiry = absl::Now() - options_.pool_ttl;
+  const absl::Time now = absl::Now();
+  const absl::Time expiry = now - options_.pool_ttl;
   for (auto& [index, memory] : devices_) {
     for (auto& allocation :
-         memory.pool.RemoveIdleSince(memory.pressed ? absl::InfiniteFuture() : expiry)) {
-      ++memory.leaving;
+         memory.pool.RemoveIdleSince(memory.empties ? absl::InfiniteFuture() : expiry)) {
+      memory.leaving_bytes += allocation->size;
       const uint64_t id = allocation->id;
       leaving_.emplace(id, Leaving{&memory, std::move(allocation)});
     }
@@ -275,18 +317,27 @@ bool Allocator::Sweep() {
   for (auto next = leaving_.begin(); next != leaving_.end();) {
     const auto current = next++;
     auto& [id, leaving] = *current;
+    const auto& mapped_by = leaving.allocation->mapped_by;
     const bool urgent = leaving.memory->pressed;
-    if (leaving.allocation->mapped_by.empty()) {
+    const bool was_urgent = leaving.told_urgently != absl::InfiniteFuture();
+    const auto keeps = [&](uint64_t session) { return current->second.kept_by.contains(session); };
+    if (mapped_by.empty()) {
       unmapped.push_back(std::move(leaving));
       leaving_.erase(current);
-    } else if (!leaving.told_urgently || (urgent && !*leaving.told_urgently)) {
-      leaving.told_urgently = urgent;
-      for (const uint64_t session : leaving.allocation->mapped_by) {
-        notices.emplace_back(session, id, urgent);
-      }
+    } else if (!leaving.told || (urgent && !was_urgent)) {
+      leaving.told = true;
+      if (urgent) leaving.told_urgently = now;
+      for (const uint64_t session : mapped_by) notices.emplace_back(session, id, urgent);
+    } else if (!was_urgent && leaving.allocation->is_reusable() &&
+               std::ranges::all_of(mapped_by, keeps)) {
+      // However short the time to live, its sessions are asked only once a second.
+      leaving.memory->leaving_bytes -= leaving.allocation->size;
+      leaving.memory->pool.Restore(std::move(leaving.allocation),
+                                   std::max(now, expiry + absl::Seconds(1)));
+      leaving_.erase(current);
     }
   }
-  for (auto& [index, memory] : devices_) memory.pressed = false;
+  for (auto& [index, memory] : devices_) memory.pressed = memory.empties = false;
   if (notices.empty() && unmapped.empty()) return false;
 
   mutex_.Unlock();
@@ -301,8 +352,8 @@ bool Allocator::Sweep() {
   for (const Leaving& leaving : unmapped) {
     leaving.memory->usage.reserved_bytes -= leaving.allocation->size;
     leaving.memory->usage.retired_bytes -= leaving.allocation->retired_bytes;
-    --leaving.memory->leaving;
-    room_changed_.SignalAll();
+    leaving.memory->leaving_bytes -= leaving.allocation->size;
+    NoteRoom();
   }
   return true;
 }

@@ -27,6 +27,8 @@ struct Usage {
 };
 
 std::unique_ptr<MemorySource> OpenMemory(Device device, MemoryKind kind);
+// The most that buffers may take of a device that has `total_bytes`.
+int64_t LimitFor(const Quota& quota, Device device, int64_t total_bytes);
 
 // Its thread, the janitor, gives up allocations that have been idle for `pool_ttl`: it asks the
 // sessions that map one to unmap it, and frees it when all have answered or ended.
@@ -56,6 +58,8 @@ class Allocator {
   // DeadlineExceeded if it waited for some.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
                                                   Patience patience, Traits traits = {});
+  // Waits until memory has come free since the call that returned `seen`, or for `limit`.
+  uint64_t AwaitRoom(uint64_t seen, absl::Duration limit);
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
                                std::unique_ptr<Allocation> allocation);
@@ -70,6 +74,9 @@ class Allocator {
   // The block's allocation is not freed until the session has unmapped it, or has ended.
   void NoteMapped(const Block& block, uint64_t session);
   void NoteUnmapped(uint64_t allocation, uint64_t session);
+  // The session keeps its mapping, so the allocation returns to the pool, unless it is wanted
+  // urgently.
+  void NoteKept(uint64_t allocation, uint64_t session);
   void ForgetSession(uint64_t session);
 
  private:
@@ -79,20 +86,27 @@ class Allocator {
     Usage usage;
     std::optional<int64_t> client_limit;
     absl::flat_hash_map<uint64_t, int64_t> made_by = {};  // bytes, under a client limit
-    int64_t leaving = 0;   // allocations that were given up and are not yet freed
-    bool pressed = false;  // give up every idle allocation, urgently
+    int64_t leaving_bytes = 0;  // in allocations that were given up and are not yet freed
+    // For the janitor's next round.
+    bool pressed = false;  // ask urgently for what is leaving
+    bool empties = false;  // give up every idle allocation
   };
   // An allocation that was given up, and that some session may still map.
   struct Leaving {
     DeviceMemory* memory;
     std::unique_ptr<Allocation> allocation;
-    std::optional<bool> told_urgently = {};  // unset until its sessions have been told
+    bool told = false;  // whether its sessions have been
+    absl::Time told_urgently = absl::InfiniteFuture();
+    absl::flat_hash_set<uint64_t> kept_by = {};
   };
-  // What a buffer needs of the pool.
+  // What a buffer needs of the pool, and how long it may wait for that.
   struct Need {
     int64_t size;
     MemoryKind kind;
     bool single_use;
+    bool at_once;
+    absl::Duration timeout;
+    absl::Time since;
   };
 
   absl::StatusOr<MemoryKind> KindFor(Device device, const Traits& traits) const;
@@ -100,21 +114,28 @@ class Allocator {
   DeviceMemory* FindDevice(Device device) ABSL_LOCKS_EXCLUDED(mutex_);
   DeviceMemory& OpenDevice(Device device) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Counts bytes against a session's limit, once they fit. The wait comes off `patience`.
-  absl::Status Charge(DeviceMemory& memory, uint64_t maker, int64_t size, Patience& patience)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // None of these waits for room: they fail with WouldWait() while the request still may.
+
+  // Counts bytes against a session's limit.
+  static absl::Status Charge(DeviceMemory& memory, uint64_t maker, const Need& need);
   static void Refund(DeviceMemory& memory, uint64_t maker, int64_t size);
-  // Finds a place, and waits for room if need be. These three let go of the lock meanwhile.
-  absl::StatusOr<Extent> Take(DeviceMemory& memory, Need need, const Patience& patience)
+  // Finds a place. Both let go of the lock while they call the driver. If there is no room,
+  // `missing` is how many bytes would have to be freed.
+  absl::StatusOr<Extent> Take(DeviceMemory& memory, const Need& need)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Extent> TryTake(DeviceMemory& memory, Need need, const Patience& patience)
+  absl::StatusOr<Extent> TakeNew(DeviceMemory& memory, const Need& need, int64_t& missing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AwaitRoom(absl::Time deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Has the janitor free idle memory, if that can make up for what is missing. Others' buffers
+  // would have come from that memory, and unmapping it may stall their kernels, so it is never
+  // given up in vain.
+  void Press(DeviceMemory& memory, int64_t missing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Takes ownership of a new block. Its last share calls Return().
   std::shared_ptr<Block> Track(DeviceMemory& memory, Block* block)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Return(const Block& block) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  void NoteRoom() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Wakes the janitor if an idle allocation is due before it would wake by itself.
   void Schedule(const DeviceMemory& memory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -130,6 +151,7 @@ class Allocator {
 
   Mutex mutex_;
   CondVar room_changed_;
+  uint64_t room_changes_ ABSL_GUARDED_BY(mutex_) = 0;
   CondVar janitor_needed_;
   std::map<int, DeviceMemory> devices_ ABSL_GUARDED_BY(mutex_);  // by index; never shrinks
   absl::flat_hash_map<uint64_t, Leaving> leaving_ ABSL_GUARDED_BY(mutex_);

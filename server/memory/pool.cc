@@ -1,6 +1,7 @@
 #include "server/memory/pool.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace bufsrv::server {
 
@@ -15,7 +16,7 @@ int64_t Pool::LargestFit(int64_t size) const {
 }
 
 std::optional<Extent> Pool::Take(int64_t size, MemoryKind kind) {
-  auto& [gaps, reusable] = VacanciesIn(kind);
+  auto& [gaps, reusable, draining] = VacanciesIn(kind);
   if (const auto gap = gaps.lower_bound({size, 0, 0});
       size <= kMaxSlabTenant && gap != gaps.end()) {
     const auto [gap_size, id, offset] = *gap;
@@ -30,7 +31,14 @@ std::optional<Extent> Pool::Take(int64_t size, MemoryKind kind) {
   Allocation& allocation = *allocations_.at(fit->second);
   reusable.erase(fit);
   idle_.erase({allocation.idle_since, allocation.id});
+  idle_bytes_ -= allocation.size;
   return MoveIn(allocation, size);
+}
+
+std::optional<Extent> Pool::TakeAsLastResort(int64_t size, MemoryKind kind) {
+  if (size > kMaxSlabTenant) return std::nullopt;
+  SetDraining(kind, nullptr);
+  return Take(size, kind);
 }
 
 Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
@@ -61,27 +69,43 @@ void Pool::Return(const Extent& extent, bool retire, absl::Time now) {
   Allocation& allocation = *extent.allocation;
   --allocation.tenants;
   if (retire) allocation.retired_bytes += extent.size;
-  if (allocation.tenants > 0 && allocation.retired_bytes == 0) {
-    int64_t begin = extent.offset;
-    int64_t end = begin + extent.size;
-    if (const auto after = allocation.gaps.find(end); after != allocation.gaps.end()) {
-      end += after->second;
-      RemoveGap(allocation, after->first);
-    }
-    if (const auto next = allocation.gaps.lower_bound(begin); next != allocation.gaps.begin()) {
-      if (const auto [offset, size] = *std::prev(next); offset + size == begin) {
-        begin = offset;
-        RemoveGap(allocation, offset);
-      }
-    }
-    AddGap(allocation, begin, end - begin);
+  Vacancies& vacancies = VacanciesIn(allocation.kind);
+  if (allocation.tenants > 0) {
+    if (!retire) Vacate(extent);
+    if (retire && vacancies.draining == nullptr) SetDraining(allocation.kind, &allocation);
     return;
   }
   while (!allocation.gaps.empty()) RemoveGap(allocation, allocation.gaps.begin()->first);
-  if (allocation.tenants > 0) return;
-  const bool reusable = allocation.retired_bytes == 0 && !allocation.single_use;
-  if (reusable) VacanciesIn(allocation.kind).reusable.insert({allocation.size, allocation.id});
-  SetIdle(allocation, reusable ? now : absl::InfinitePast());
+  if (vacancies.draining == &allocation) vacancies.draining = nullptr;
+  if (allocation.retired_bytes > 0) allocation.retired_bytes = allocation.size;
+  if (allocation.is_reusable()) vacancies.reusable.insert({allocation.size, allocation.id});
+  SetIdle(allocation, allocation.is_reusable() ? now : absl::InfinitePast());
+}
+
+void Pool::Vacate(const Extent& extent) {
+  Allocation& slab = *extent.allocation;
+  int64_t begin = extent.offset;
+  int64_t end = begin + extent.size;
+  if (const auto after = slab.gaps.find(end); after != slab.gaps.end()) {
+    end += after->second;
+    RemoveGap(slab, after->first);
+  }
+  if (const auto next = slab.gaps.lower_bound(begin); next != slab.gaps.begin()) {
+    if (const auto [offset, size] = *std::prev(next); offset + size == begin) {
+      begin = offset;
+      RemoveGap(slab, offset);
+    }
+  }
+  AddGap(slab, begin, end - begin);
+}
+
+void Pool::SetDraining(MemoryKind kind, Allocation* slab) {
+  Vacancies& vacancies = VacanciesIn(kind);
+  if (const Allocation* const old = std::exchange(vacancies.draining, slab)) {
+    for (const auto& [offset, size] : old->gaps) vacancies.gaps.insert({size, old->id, offset});
+  }
+  if (slab == nullptr) return;
+  for (const auto& [offset, size] : slab->gaps) vacancies.gaps.erase({size, slab->id, offset});
 }
 
 std::vector<std::unique_ptr<Allocation>> Pool::RemoveIdleSince(absl::Time time) {
@@ -90,8 +114,16 @@ std::vector<std::unique_ptr<Allocation>> Pool::RemoveIdleSince(absl::Time time) 
     removed.push_back(std::move(allocations_.extract(idle_.begin()->second).mapped()));
     VacanciesIn(removed.back()->kind).reusable.erase({removed.back()->size, removed.back()->id});
     idle_.erase(idle_.begin());
+    idle_bytes_ -= removed.back()->size;
   }
   return removed;
+}
+
+void Pool::Restore(std::unique_ptr<Allocation> allocation, absl::Time idle_since) {
+  VacanciesIn(allocation->kind).reusable.insert({allocation->size, allocation->id});
+  SetIdle(*allocation, idle_since);
+  const uint64_t id = allocation->id;
+  allocations_.emplace(id, std::move(allocation));
 }
 
 absl::Time Pool::OldestIdle() const {
@@ -105,7 +137,8 @@ void Pool::ForgetSession(uint64_t session) {
 void Pool::AddGap(Allocation& allocation, int64_t offset, int64_t size) {
   if (size == 0) return;
   allocation.gaps[offset] = size;
-  VacanciesIn(allocation.kind).gaps.insert({size, allocation.id, offset});
+  Vacancies& vacancies = VacanciesIn(allocation.kind);
+  if (vacancies.draining != &allocation) vacancies.gaps.insert({size, allocation.id, offset});
 }
 
 void Pool::RemoveGap(Allocation& allocation, int64_t offset) {
@@ -114,7 +147,7 @@ void Pool::RemoveGap(Allocation& allocation, int64_t offset) {
 }
 
 void Pool::SetIdle(Allocation& allocation, absl::Time since) {
-  idle_.erase({allocation.idle_since, allocation.id});
+  if (idle_.erase({allocation.idle_since, allocation.id}) == 0) idle_bytes_ += allocation.size;
   allocation.idle_since = since;
   idle_.insert({since, allocation.id});
 }

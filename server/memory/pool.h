@@ -38,10 +38,13 @@ struct Allocation {
 
   // The rest is guarded by whatever guards the pool.
   int64_t tenants = 0;
-  int64_t retired_bytes = 0;                    // if there are any, it takes no new tenant
+  int64_t retired_bytes = 0;                    // all of it, once it has some and no tenant
   absl::btree_map<int64_t, int64_t> gaps = {};  // of a slab in use: offset to size
   absl::Time idle_since = {};
   absl::flat_hash_set<uint64_t> mapped_by = {};  // sessions
+
+  // Whether it may take a new tenant after its last has left.
+  bool is_reusable() const { return retired_bytes == 0 && !single_use; }
 };
 
 // A buffer's place in an allocation.
@@ -52,6 +55,10 @@ struct Extent {
 };
 
 // Sizes are multiples of kBufferAlignment. Not thread-safe.
+//
+// A retired place comes back only when its allocation is freed, which takes the last tenant's
+// leaving. So one slab with such a place, of each kind, *drains*: its gaps are used only as a last
+// resort. The gaps of any others are used as ever, so that many deaths do not cost a slab each.
 class Pool {
  public:
   // A buffer takes an idle allocation that is at most 1/8 too large, or too large by no more than
@@ -63,15 +70,21 @@ class Pool {
 
   // Finds a place in memory of that kind which the pool has already.
   std::optional<Extent> Take(int64_t size, MemoryKind kind);
+  // The same in the slab that drains.
+  std::optional<Extent> TakeAsLastResort(int64_t size, MemoryKind kind);
   // Adds a new allocation, with a first tenant.
   Extent Add(std::unique_ptr<Allocation> allocation, int64_t size);
-  // Gives a place back. After one that is retired, its allocation takes no new tenant.
+  // Gives a place back. One that is retired is never given out again.
   void Return(const Extent& extent, bool retire, absl::Time now);
 
   // Removes the allocations that have had no tenant since `time`.
   std::vector<std::unique_ptr<Allocation>> RemoveIdleSince(absl::Time time);
   // The earliest time for which that would remove any; infinite if none is idle.
   absl::Time OldestIdle() const;
+  // The size of all the allocations with no tenant.
+  int64_t idle_bytes() const { return idle_bytes_; }
+  // Takes back a reusable allocation that was removed.
+  void Restore(std::unique_ptr<Allocation> allocation, absl::Time idle_since);
 
   // Removes the session from every allocation's `mapped_by`.
   void ForgetSession(uint64_t session);
@@ -81,11 +94,14 @@ class Pool {
   struct Vacancies {
     absl::btree_set<std::tuple<int64_t, uint64_t, int64_t>> gaps;  // size, allocation, offset
     absl::btree_set<std::pair<int64_t, uint64_t>> reusable;        // size, allocation
+    Allocation* draining = nullptr;                                // `gaps` leaves its gaps out
   };
 
   Vacancies& VacanciesIn(MemoryKind kind) { return vacancies_[static_cast<size_t>(kind)]; }
   int64_t LargestFit(int64_t size) const;
   Extent MoveIn(Allocation& allocation, int64_t size);
+  void Vacate(const Extent& extent);
+  void SetDraining(MemoryKind kind, Allocation* slab);
   void AddGap(Allocation& allocation, int64_t offset, int64_t size);
   void RemoveGap(Allocation& allocation, int64_t offset);
   void SetIdle(Allocation& allocation, absl::Time since);
@@ -94,6 +110,7 @@ class Pool {
   absl::flat_hash_map<uint64_t, std::unique_ptr<Allocation>> allocations_;
   std::array<Vacancies, 3> vacancies_;                     // by kind
   absl::btree_set<std::pair<absl::Time, uint64_t>> idle_;  // since, allocation
+  int64_t idle_bytes_ = 0;
 };
 
 }  // namespace bufsrv::server

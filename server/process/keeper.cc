@@ -10,11 +10,13 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <cstdio>
-#include <fstream>
+#include <memory>
 #include <vector>
 
 #include "common/util/status.h"
+#include "common/util/text.h"
+#include "common/wire/envelope.h"
+#include "server/process/orphans.h"
 
 namespace bufsrv::server {
 namespace {
@@ -39,9 +41,24 @@ void TurnAwayWaiting(int listener) {
   }
 }
 
+absl::StatusOr<std::array<Fd, 2>> MakePair(int type) {
+  std::array<int, 2> ends = {};
+  if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return SystemError(errno, "socketpair");
+  }
+  return std::array{Fd(ends[0]), Fd(ends[1])};
+}
+
 }  // namespace
 
 absl::Status Keeper::Run() {
+  absl::Status status = RunChildren();
+  folder_.Vacate();
+  if (is_orphan()) RemoveRefuge(folder_.address());
+  return status;
+}
+
+absl::Status Keeper::RunChildren() {
   constexpr absl::Duration kFirstPause = absl::Milliseconds(50);
   for (absl::Duration pause = kFirstPause;;) {
     bool ready = false;
@@ -54,7 +71,7 @@ absl::Status Keeper::Run() {
       continue;
     }
     // Giving up would lose the names. But clients must not wait for what may never come.
-    for (const int listener : options_.listeners) TurnAwayWaiting(listener);
+    for (const Fd& listener : folder_.listeners()) TurnAwayWaiting(listener.get());
     Await(-1, pause);
     if (stopping_) return absl::OkStatus();
     pause = std::min(2 * pause, absl::Seconds(2));
@@ -62,31 +79,34 @@ absl::Status Keeper::Run() {
 }
 
 absl::Status Keeper::RunChild(bool& ready) {
-  std::array<int, 2> ends = {};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return SystemError(errno, "socketpair");
-  }
-  Fd ours(ends[0]);
-  Fd theirs(ends[1]);
+  ASSIGN_OR_RETURN(auto notes, MakePair(SOCK_STREAM));
+  ASSIGN_OR_RETURN(auto moves, MakePair(SOCK_SEQPACKET | SOCK_NONBLOCK));
   const pid_t keeper = getpid();
-  const pid_t child = fork();
-  if (child < 0) return SystemError(errno, "fork");
-  if (child == 0) {
-    ours = Fd();
-    BeChild(keeper, std::move(theirs));
+  child_ = fork();
+  if (child_ < 0) return SystemError(errno, "fork");
+  if (child_ == 0) {
+    notes[0] = Fd();
+    moves[0] = Fd();
+    BeChild(keeper, std::move(notes[1]), std::move(moves[1]));
   }
-  theirs = Fd();
-  WritePid(child);
-  absl::Status status = Attend(KeeperSocket(std::move(ours)), child, ready);
-  status.Update(Reap(child));
+  notes[1] = Fd();
+  moves[1] = Fd();
+  moves_ = std::move(moves[0]);
+  folder_.WritePid(child_);
+  absl::Status status = Attend(KeeperSocket(std::move(notes[0])), ready);
+  status.Update(Reap(child_));
   return status;
 }
 
-void Keeper::BeChild(pid_t keeper, Fd socket) {
+void Keeper::BeChild(pid_t keeper, Fd socket, Fd moves) {
   // The folder's lock goes with the keeper, so we must not serve without it.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != keeper) _exit(1);
   KeeperSocket to_keeper(std::move(socket));
-  const absl::Status status = options_.serve(to_keeper, std::move(names_));
+  Inheritance inheritance = {
+      to_keeper,        std::move(names_), folder_.OpenLockFile(), std::move(folder_.listeners()),
+      std::move(moves), is_orphan()};
+  std::destroy_at(&folder_);  // Only the keeper has the lock. This function never returns.
+  const absl::Status status = options_.serve(std::move(inheritance));
   if (!status.ok()) {
     keeper::Note note;
     note.set_failed(std::string(status.message()));
@@ -95,18 +115,19 @@ void Keeper::BeChild(pid_t keeper, Fd socket) {
   std::exit(status.ok() ? 0 : 1);
 }
 
-absl::Status Keeper::Attend(const KeeperSocket& socket, pid_t child, bool& ready) {
+absl::Status Keeper::Attend(const KeeperSocket& socket, bool& ready) {
   absl::Status status;
   for (bool told = false;;) {
     if (stopping_ && !std::exchange(told, true)) {
-      kill(child, SIGTERM);
-      kill(child, SIGCONT);
+      kill(child_, SIGTERM);
+      kill(child_, SIGCONT);
     }
-    if (!Await(socket.fd(), absl::Hours(24))) continue;
+    if (!Await(socket.fd(), absl::Seconds(10))) continue;
     keeper::Note note;
     Fd descriptor;
     if (!socket.Listen(note, descriptor)) return status;
     if (note.has_forget()) names_.erase(note.forget());
+    if (note.stopping()) folder_.Vacate();  // so that no client waits for a start
     socket.Answer(!note.has_keep() || Keep(std::move(*note.mutable_keep()), std::move(descriptor)));
     if (note.has_failed()) status = Unavailable(note.failed());
     ready |= note.ready();
@@ -129,23 +150,38 @@ bool Keeper::Keep(keeper::Record record, Fd descriptor) {
 }
 
 bool Keeper::Await(int fd, absl::Duration limit) {
-  std::array<pollfd, 3> fds = {{{fd, POLLIN, 0},
+  std::array<pollfd, 4> fds = {{{fd, POLLIN, 0},
                                 {stopping_ ? -1 : options_.signals, POLLIN, 0},
-                                {stopping_ ? -1 : options_.lifeline, POLLIN, 0}}};
+                                {stopping_ ? -1 : options_.lifeline, POLLIN, 0},
+                                {stopping_ ? -1 : folder_.changes(), POLLIN, 0}}};
   poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(limit)));
   char byte = 0;
   stopping_ |= fds[1].revents != 0 || (fds[2].revents != 0 && read(fds[2].fd, &byte, 1) <= 0);
+  if (!stopping_ && (fds[0].revents == 0 || fds[3].revents != 0)) KeepAFolder();
   return fds[0].revents != 0;
 }
 
-void Keeper::WritePid(pid_t child) const {
-  const std::string path = options_.address.pid_file();
-  const std::string draft = path + ".new";
-  if (!(std::ofstream(draft) << child << '\n'
-                             << std::flush) ||
-      std::rename(draft.c_str(), path.c_str()) != 0) {
-    spdlog::warn("cannot write the pid file");
+void Keeper::KeepAFolder() {
+  if (!folder_.IsLost()) return;
+  const absl::StatusOr<Address> refuge = MakeRefuge(home_);
+  const absl::Status status = refuge.ok() ? MoveTo(*refuge) : refuge.status();
+  if (status.ok()) {
+    spdlog::warn("the folder has been deleted, so the daemon has moved to {}", refuge->folder());
+    return;
   }
+  if (refuge.ok()) RemoveRefuge(*refuge);
+  spdlog::error("the folder has been deleted, and the daemon cannot move: {}",
+                Printable(status.message()));
+}
+
+absl::Status Keeper::MoveTo(const Address& refuge) {
+  ASSIGN_OR_RETURN(RuntimeFolder fresh, RuntimeFolder::Claim(refuge));
+  RETURN_IF_ERROR(fresh.Listen(options_.group));
+  folder_ = std::move(fresh);
+  folder_.WritePid(child_);
+  // If the child has gone, the next inherits them.
+  for (const Fd& listener : folder_.listeners()) SendWith(moves_.get(), "+", listener.get());
+  return absl::OkStatus();
 }
 
 }  // namespace bufsrv::server

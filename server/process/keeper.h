@@ -6,46 +6,67 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 
 #include "absl/time/time.h"
-#include "common/wire/address.h"
 #include "server/process/keeper_socket.h"
+#include "server/process/runtime_folder.h"
 
 namespace bufsrv::server {
+
+// What the serving process inherits from its keeper.
+struct Inheritance {
+  KeeperSocket& keeper;
+  KeptNames names;
+  Fd counter_file;
+  std::array<Fd, 2> listeners;  // as RuntimeFolder has them
+  // When the daemon moves to a refuge, the new listeners come here, one to a packet, in that order.
+  Fd moves;
+  bool is_orphan;
+};
 
 class Keeper {
  public:
   struct Options {
-    const Address& address;
-    int signals;                   // a signalfd that is readable when it is time to stop
-    int lifeline;                  // end of file here also stops the daemon; may be -1
-    std::array<int, 2> listeners;  // where clients wait during a restart
+    std::optional<gid_t> group;
+    int signals;   // a signalfd that is readable when it is time to stop
+    int lifeline;  // end of file here also stops the daemon; may be -1
     // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
-    std::function<absl::Status(KeeperSocket&, KeptNames)> serve;
+    std::function<absl::Status(Inheritance)> serve;
     // Runs when the first child is ready.
     std::function<absl::Status()> on_ready;
   };
 
-  explicit Keeper(Options options) : options_(std::move(options)) {}
+  // The folder must be listening. Clients wait at its sockets during a restart.
+  Keeper(RuntimeFolder folder, Options options)
+      : options_(std::move(options)), home_(folder.address()), folder_(std::move(folder)) {}
 
   // Returns when the daemon has stopped, or if the first child does not start.
   absl::Status Run();
 
  private:
+  absl::Status RunChildren();
   // Forks one serving process, and returns when it has exited. Sets `ready` if it became ready.
   absl::Status RunChild(bool& ready);
-  [[noreturn]] void BeChild(pid_t keeper, Fd socket);
+  [[noreturn]] void BeChild(pid_t keeper, Fd socket, Fd moves);
   // Handles the child's notes until its socket closes, and passes on a request to stop. Returns the
   // failure that the child reported, if any, or that of on_ready.
-  absl::Status Attend(const KeeperSocket& socket, pid_t child, bool& ready);
+  absl::Status Attend(const KeeperSocket& socket, bool& ready);
   // Stores a durable name. Returns false if its descriptor did not arrive, or too few would be
   // left.
   bool Keep(keeper::Record record, Fd descriptor);
   // Waits for `fd`, which may be -1, and for a reason to stop. Returns whether `fd` is readable.
   bool Await(int fd, absl::Duration limit);
-  void WritePid(pid_t child) const;
+  // Moves the daemon to a refuge, if its folder is lost: see orphans.h.
+  void KeepAFolder();
+  absl::Status MoveTo(const Address& refuge);
+  bool is_orphan() const { return folder_.address().folder() != home_.folder(); }
 
   const Options options_;
+  const Address home_;
+  RuntimeFolder folder_;
+  pid_t child_ = 0;
+  Fd moves_;  // to the child, while there is one
   KeptNames names_;
   bool started_ = false;
   bool stopping_ = false;

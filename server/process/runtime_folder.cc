@@ -1,17 +1,39 @@
 #include "server/process/runtime_folder.h"
 
 #include <fcntl.h>
+#include <spdlog/spdlog.h>
 #include <sys/file.h>
+#include <sys/inotify.h>
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <filesystem>
+#include <fstream>
 
 #include "absl/time/clock.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
+#include "common/wire/session_socket.h"
 
 namespace bufsrv::server {
+namespace {
+
+absl::Status OpenToGroup(const Address& address, gid_t group) {
+  const std::pair<std::string, mode_t> modes[] = {{address.session_socket(), 0660},
+                                                  {address.grpc_socket(), 0660},
+                                                  {address.lock_file(), 0640},
+                                                  {address.folder(), 0750}};
+  for (const auto& [path, mode] : modes) {
+    if (chown(path.c_str(), -1, group) != 0 || chmod(path.c_str(), mode) != 0) {
+      return SystemError(errno, absl::StrCat("opening the folder to gid ", group,
+                                             ", which the daemon's user must be in"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::Status CheckFolder(const Address& address) {
   const std::string quoted = QuotePath(address.folder());
@@ -30,7 +52,7 @@ absl::Status CheckFolder(const Address& address) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Fd> ClaimFolder(const Address& address) {
+absl::StatusOr<RuntimeFolder> RuntimeFolder::Claim(const Address& address) {
   const std::string& folder = address.folder();
   const std::string quoted = QuotePath(folder);
   std::error_code ignored;
@@ -45,29 +67,61 @@ absl::StatusOr<Fd> ClaimFolder(const Address& address) {
     if (errno != EWOULDBLOCK) return SystemError(errno, "locking " + quoted);
     return Unavailable("a daemon is already running at ", quoted, "; `bufsrv stop` ends it");
   }
-  RemoveSockets(address);
-  return lock;
-}
-
-absl::Status OpenToGroup(const Address& address, gid_t group) {
-  const std::pair<std::string, mode_t> modes[] = {{address.session_socket(), 0660},
-                                                  {address.grpc_socket(), 0660},
-                                                  {address.lock_file(), 0640},
-                                                  {address.folder(), 0750}};
-  for (const auto& [path, mode] : modes) {
-    if (chown(path.c_str(), -1, group) != 0 || chmod(path.c_str(), mode) != 0) {
-      return SystemError(errno, absl::StrCat("opening the folder to gid ", group,
-                                             ", which the daemon's user must be in"));
-    }
-  }
-  return absl::OkStatus();
-}
-
-void RemoveSockets(const Address& address) {
-  for (const std::string& path : {address.session_socket(), address.grpc_socket()}) {
-    std::error_code ignored;
+  RuntimeFolder claimed(address, std::move(lock));
+  for (const std::string& path : claimed.SocketPaths()) {
     if (std::filesystem::is_socket(path, ignored)) unlink(path.c_str());
   }
+  return claimed;
+}
+
+std::array<std::string, 2> RuntimeFolder::SocketPaths() const {
+  return {address_.grpc_socket(), address_.session_socket()};
+}
+
+absl::Status RuntimeFolder::Listen(std::optional<gid_t> group) {
+  changes_ = Fd(inotify_init1(IN_CLOEXEC | IN_NONBLOCK));
+  inotify_add_watch(changes_.get(), address_.folder().c_str(),
+                    IN_DELETE | IN_MOVE | IN_DELETE_SELF | IN_MOVE_SELF);
+  const auto paths = SocketPaths();
+  for (size_t index = 0; index < paths.size(); ++index) {
+    ASSIGN_OR_RETURN(listeners_[index],
+                     ListenAt(paths[index], index == 0 ? SOCK_STREAM : SOCK_SEQPACKET));
+    socket_ids_[index] = IdOfFile(paths[index]);
+  }
+  return group ? OpenToGroup(address_, *group) : absl::OkStatus();
+}
+
+Fd RuntimeFolder::OpenLockFile() const {
+  // By now the path may be another daemon's.
+  return Fd(open(absl::StrCat("/proc/self/fd/", lock_.get()).c_str(), O_RDWR | O_CLOEXEC));
+}
+
+bool RuntimeFolder::IsLost() const {
+  for (std::array<char, 4096> events; read(changes_.get(), events.data(), events.size()) > 0;) {
+  }
+  const auto paths = SocketPaths();
+  for (size_t index = 0; index < paths.size(); ++index) {
+    const std::optional<FileId> found = IdOfFile(paths[index]);
+    if (found ? found != socket_ids_[index] : errno == ENOENT || errno == ENOTDIR) return true;
+  }
+  return false;
+}
+
+void RuntimeFolder::WritePid(pid_t pid) const {
+  if (IsLost()) return;
+  const std::string path = address_.pid_file();
+  const std::string draft = path + ".new";
+  if (!(std::ofstream(draft) << pid << '\n'
+                             << std::flush) ||
+      std::rename(draft.c_str(), path.c_str()) != 0) {
+    spdlog::warn("cannot write the pid file");
+  }
+}
+
+void RuntimeFolder::Vacate() const {
+  if (IsLost()) return;
+  for (const std::string& path : SocketPaths()) unlink(path.c_str());
+  unlink(address_.pid_file().c_str());
 }
 
 bool AwaitUnclaimed(const Address& address, absl::Duration timeout) {

@@ -1,6 +1,11 @@
 #ifndef BUFSRV_SERVER_PROCESS_RUNTIME_FOLDER_H_
 #define BUFSRV_SERVER_PROCESS_RUNTIME_FOLDER_H_
 
+#include <sys/types.h>
+
+#include <array>
+#include <optional>
+
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/util/fd.h"
@@ -12,17 +17,48 @@ namespace bufsrv::server {
 // write to. A failure says how to mend it.
 absl::Status CheckFolder(const Address& address);
 
-// Makes the folder if need be, checks it, locks it, and removes the sockets that a dead daemon
-// left. The lock lasts until the returned file is closed.
-absl::StatusOr<Fd> ClaimFolder(const Address& address);
-
-// Lets a group's members reach the folder and its sockets. Call it after the sockets are made.
-absl::Status OpenToGroup(const Address& address, gid_t group);
-
-void RemoveSockets(const Address& address);
-
 // Waits until no daemon holds the folder's lock. Returns false if `timeout` runs out first.
 bool AwaitUnclaimed(const Address& address, absl::Duration timeout);
+
+// A daemon's claim on its folder: the lock, and the two listening sockets. The folder may be
+// deleted at any time, and another daemon may then make one in its place. So this changes a file
+// there only while the folder is still its own.
+class RuntimeFolder {
+ public:
+  // Makes the folder if need be, checks it, locks it, and removes the sockets that a dead daemon
+  // left. The lock lasts until this object and its forked copies are gone.
+  static absl::StatusOr<RuntimeFolder> Claim(const Address& address);
+  // Makes the sockets, and opens them and the folder to `group`. Clients take the process that
+  // calls this for the daemon.
+  absl::Status Listen(std::optional<gid_t> group);
+
+  const Address& address() const { return address_; }
+  // Those at grpc.sock and at session.sock.
+  std::array<Fd, 2>& listeners() { return listeners_; }
+  // Opens the lock's file anew, for reading and writing. The result does not share the lock.
+  Fd OpenLockFile() const;
+
+  // Whether clients can no longer reach the sockets, since one is gone or is another daemon's.
+  bool IsLost() const;
+  // Readable when IsLost() may have changed, until the next call of that. It does not tell of all
+  // changes, such as the move of a parent folder.
+  int changes() const { return changes_.get(); }
+
+  void WritePid(pid_t pid) const;
+  // Removes the sockets and the pid file, unless the folder is lost.
+  void Vacate() const;
+
+ private:
+  RuntimeFolder(Address address, Fd lock) : address_(std::move(address)), lock_(std::move(lock)) {}
+
+  std::array<std::string, 2> SocketPaths() const;
+
+  Address address_;
+  Fd lock_;
+  std::array<Fd, 2> listeners_;
+  std::array<std::optional<FileId>, 2> socket_ids_;
+  Fd changes_;
+};
 
 }  // namespace bufsrv::server
 

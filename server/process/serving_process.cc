@@ -1,6 +1,5 @@
 #include "server/process/serving_process.h"
 
-#include <fcntl.h>
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
@@ -14,9 +13,10 @@
 #include "absl/time/clock.h"
 #include "common/memory/cuda_driver.h"
 #include "common/util/status.h"
+#include "common/wire/envelope.h"
 #include "common/wire/messages.h"
 #include "server/process/durable.h"
-#include "server/process/runtime_folder.h"
+#include "server/rpc/allocate_calls.h"
 #include "server/rpc/get_calls.h"
 #include "server/rpc/grpc_handlers.h"
 #include "server/rpc/health.h"
@@ -28,21 +28,30 @@ namespace bufsrv::server {
 namespace {
 
 // Lets clients in, and returns why the daemon should stop.
-const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Fd& signals,
-                            absl::Duration idle_exit, Store& store) {
-  std::array<pollfd, 3> fds = {
-      {{listeners[0].fd(), POLLIN, 0}, {listeners[1].fd(), POLLIN, 0}, {signals.get(), POLLIN, 0}}};
-  const absl::Duration period = std::clamp(idle_exit / 10, absl::Milliseconds(1), absl::Hours(24));
+const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritance& given,
+                            const Fd& signals, absl::Duration idle_exit, Store& store) {
+  // Nobody will look for an orphan that stores nothing.
+  constexpr absl::Duration kOrphansIdleExit = absl::Seconds(2);
   absl::Time busy_at = absl::Now();
+  size_t moved = 0;
   for (uint64_t newest = 0;;) {
+    if (given.is_orphan || moved > 0) idle_exit = std::min(idle_exit, kOrphansIdleExit);
+    const absl::Duration period =
+        std::clamp(idle_exit / 10, absl::Milliseconds(1), absl::Hours(24));
+    std::array<pollfd, 4> fds = {{{listeners[0].fd(), POLLIN, 0},
+                                  {listeners[1].fd(), POLLIN, 0},
+                                  {given.moves.get(), POLLIN, 0},
+                                  {signals.get(), POLLIN, 0}}};
     poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(period)));
     if (fds.back().revents != 0) return "asked to";
     for (size_t index = 0; index < listeners.size(); ++index) {
       if (fds[index].revents != 0) listeners[index].Accept();
     }
     const uint64_t before = std::exchange(newest, store.newest_session());
-    if (before != newest || !store.IsIdle()) {
-      busy_at = absl::Now();
+    if (before != newest || fds[2].revents != 0 || !store.IsIdle()) busy_at = absl::Now();
+    std::array<char, 8> packet = {};
+    if (Fd fresh; fds[2].revents != 0 && ReceiveWith(fds[2].fd, packet, fresh) > 0) {
+      listeners[moved++ % listeners.size()].Replace(std::move(fresh));
     }
     if (absl::Now() - busy_at >= idle_exit) return "idle";
   }
@@ -81,10 +90,10 @@ void Configure(grpc::ServerBuilder& builder) {
 
 }  // namespace
 
-absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given) {
+absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given,
+                               const Fd& signals) {
   RETURN_IF_ERROR(ResolveGpus(options));
-  const Fd counter(open(address.lock_file().c_str(), O_RDWR | O_CLOEXEC));
-  options.store.counter_file = counter.get();
+  options.store.counter_file = given.counter_file.get();
   options.store.journal = std::bind_front(TellKeeper, std::ref(given.keeper));
   options.store.on_gpu_failure = [](const absl::Status& status) {
     spdlog::critical("exiting, because a CUDA context has failed: {}", status.ToString());
@@ -107,17 +116,19 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   grpc::ServerBuilder builder;
   Configure(builder);
   builder.RegisterService(&handlers).RegisterService(&health);
-  std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  auto get_queue = builder.AddCompletionQueue();
+  auto allocate_queue = builder.AddCompletionQueue();
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) return Unavailable("gRPC did not start");
-  const GetCalls gets(handlers, std::move(queue), store);
+  const GetCalls gets(handlers, std::move(get_queue), store);
+  AllocateCalls allocations(handlers, std::move(allocate_queue), store);
 
   const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
     if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
   };
   std::array<Listener, 2> listeners = {
-      Listener(std::move(given.requests), options.group, greet_grpc),
-      Listener(std::move(given.sessions), options.group,
+      Listener(std::move(given.listeners[0]), options.group, greet_grpc),
+      Listener(std::move(given.listeners[1]), options.group,
                std::bind_front(&SessionHandlers::Greet, &sessions))};
   keeper::Note note;
   note.set_ready(true);
@@ -126,10 +137,9 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
     spdlog::info("bufsrv {} serves {} as pid {}", BUFSRV_VERSION, Printable(address.folder()),
                  getpid());
     spdlog::info("stopping: {}",
-                 AcceptUntilStop(listeners, given.signals, options.idle_exit, store));
+                 AcceptUntilStop(listeners, given, signals, options.idle_exit, store));
     note.set_stopping(true);
     status = given.keeper.Tell(note);
-    RemoveSockets(address);
   }
   // Long enough for replies that are on their way. Then every waiting call is cancelled.
   server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(50)));

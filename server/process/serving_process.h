@@ -3,23 +3,16 @@
 #define BUFSRV_SERVER_PROCESS_SERVING_PROCESS_H_
 
 #include "common/wire/address.h"
-#include "server/process/keeper_socket.h"
+#include "server/process/keeper.h"
 #include "server/process/options.h"
 
 namespace bufsrv::server {
 
-// What the serving process inherits from its keeper.
-struct Inheritance {
-  KeeperSocket& keeper;
-  KeptNames names;
-  Fd signals;   // a signalfd that is readable when it is time to stop
-  Fd requests;  // listens at grpc.sock
-  Fd sessions;  // listens at session.sock
-};
-
 // Restores the durable names, tells the keeper that it is ready, and serves clients. Returns after
 // a signal, a Stop request or --idle-exit, or with the failure that kept it from starting.
-absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given);
+// `signals` is a signalfd that is readable when it is time to stop.
+absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given,
+                               const Fd& signals);
 
 }  // namespace bufsrv::server
 

@@ -5,6 +5,7 @@
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -12,7 +13,6 @@
 #include <csignal>
 
 #include "common/util/status.h"
-#include "common/wire/session_socket.h"
 #include "server/process/keeper.h"
 #include "server/process/runtime_folder.h"
 #include "server/process/serving_process.h"
@@ -99,40 +99,28 @@ Fd PrepareProcess() {
 }  // namespace
 
 absl::Status RunDaemon(const Address& address, const DaemonOptions& options) {
-  // Never closed: `bufsrv stop` takes the lock's release to mean that the process has gone.
-  static Fd* const lock = new Fd;
-  ASSIGN_OR_RETURN(*lock, ClaimFolder(address));
+  ASSIGN_OR_RETURN(RuntimeFolder folder, RuntimeFolder::Claim(address));
   Fd starter(options.supervised ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0) : -1);
   if (options.detach) {
     ASSIGN_OR_RETURN(starter, Detach());
   }
-  Fd signals = PrepareProcess();
+  const Fd signals = PrepareProcess();
   spdlog::set_level(spdlog::level::from_str(options.log_level));
-  ASSIGN_OR_RETURN(Fd requests, ListenAt(address.grpc_socket(), SOCK_STREAM));
-  ASSIGN_OR_RETURN(Fd sessions, ListenAt(address.session_socket(), SOCK_SEQPACKET));
-  if (options.group) RETURN_IF_ERROR(OpenToGroup(address, *options.group));
+  RETURN_IF_ERROR(folder.Listen(options.group));
 
-  const auto serve = [&](KeeperSocket& keeper, KeptNames names) -> absl::Status {
-    *lock = Fd();
+  const auto serve = [&](Inheritance inheritance) -> absl::Status {
     if (std::exchange(starter, Fd()).valid()) RETURN_IF_ERROR(WriteToLog(address, /*afresh=*/true));
-    return RunServingProcess(
-        address, options,
-        {keeper, std::move(names), std::move(signals), std::move(requests), std::move(sessions)});
+    return RunServingProcess(address, options, std::move(inheritance), signals);
   };
   const auto on_ready = [&] {
     NotifySystemd("READY=1");
     return starter.valid() ? ReportReady(address, std::exchange(starter, Fd())) : absl::OkStatus();
   };
-  absl::Status status = Keeper({address,
-                                signals.get(),
-                                options.supervised ? STDIN_FILENO : -1,
-                                {requests.get(), sessions.get()},
-                                serve,
-                                on_ready})
-                            .Run();
-  RemoveSockets(address);
-  unlink(address.pid_file().c_str());
-  return status;
+  // Never destroyed: `bufsrv stop` takes the lock's release to mean that the process has gone.
+  static auto* const keeper = new Keeper(
+      std::move(folder),
+      {options.group, signals.get(), options.supervised ? STDIN_FILENO : -1, serve, on_ready});
+  return keeper->Run();
 }
 
 }  // namespace bufsrv::server

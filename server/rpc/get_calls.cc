@@ -94,9 +94,9 @@ class GetCalls::Call {
     const std::string version = request_.newer_than() > 0
                                     ? absl::StrCat(" with a version above ", request_.newer_than())
                                     : "";
-    return absl::DeadlineExceededError(
-        absl::StrCat("nothing named ", Quote(request_.name()), version, " was published within ",
-                     absl::FormatDuration(timeout_), "; wait longer, or check the publisher"));
+    return absl::DeadlineExceededError(absl::StrCat("nothing named ", Quote(request_.name()),
+                                                    version, " was published ", Within(timeout_),
+                                                    "; wait longer, or check the publisher"));
   }
 
   absl::Status Answer(const absl::StatusOr<Granted>& granted) {

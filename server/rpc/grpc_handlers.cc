@@ -11,20 +11,15 @@
 
 namespace bufsrv::server {
 
-grpc::Status GrpcHandlers::Handle(absl::FunctionRef<absl::Status()> handler) {
-  catch_up_();
-  const absl::Status status = handler();
+grpc::Status GrpcHandlers::Conclude(const absl::Status& status) {
   ++outcomes_[status.raw_code()];
   if (!status.ok()) spdlog::debug("refused a request: {}", Printable(status.message()));
   return ToGrpc(status);
 }
 
-grpc::Status GrpcHandlers::Allocate(Context* context, const v1::AllocateRequest* request,
-                                    v1::Buffer* response) {
-  return Handle([&] {
-    const Patience patience = {.cancelled = [&] { return context->IsCancelled(); }};
-    return HandleAllocate(store_, ReadRequestId(request->holder()), *request, patience, *response);
-  });
+grpc::Status GrpcHandlers::Handle(absl::FunctionRef<absl::Status()> handler) {
+  CatchUp();
+  return Conclude(handler());
 }
 
 grpc::Status GrpcHandlers::MakeBundle(Context* context,
@@ -242,7 +237,9 @@ grpc::Status GrpcHandlers::Survey(Context* /*context*/, const v1::Holder* reques
 grpc::Status GrpcHandlers::ReplaceSlot(Context* /*context*/, const v1::ReplaceSlotRequest* request,
                                        v1::ReplaceSlotResponse* /*response*/) {
   return Handle([&] {
-    return store_.channels().ReplaceSlot(ReadRequestId(request->holder()), request->slot());
+    std::optional<uint64_t> old_id;
+    if (request->has_old_buffer_id()) old_id = request->old_buffer_id();
+    return store_.channels().ReplaceSlot(ReadRequestId(request->holder()), request->slot(), old_id);
   });
 }
 

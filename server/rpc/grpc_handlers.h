@@ -11,11 +11,12 @@
 
 namespace bufsrv::server {
 
-// Get and Hold can last for ever, so they take no thread: see GetCalls.
+// Get, Hold and Allocate can wait for ever, so they take no thread meanwhile: see GetCalls and
+// AllocateCalls.
 using AsyncGets = v1::BufferService::WithAsyncMethod_Get<
     v1::BufferService::WithAsyncMethod_Hold<v1::BufferService::Service>>;
 
-class GrpcHandlers final : public AsyncGets {
+class GrpcHandlers final : public v1::BufferService::WithAsyncMethod_Allocate<AsyncGets> {
  public:
   // `catch_up` applies every release that has been sent so far. Releases travel on another socket,
   // and a client expects its next request to see them.
@@ -26,11 +27,13 @@ class GrpcHandlers final : public AsyncGets {
   using Outcomes = std::array<std::atomic<uint64_t>, 17>;
   const Outcomes& outcomes() const { return outcomes_; }
 
+  // What comes before a request's work, and what counts its outcome afterwards.
+  void CatchUp() const { catch_up_(); }
+  grpc::Status Conclude(const absl::Status& status);
+
  private:
   using Context = grpc::ServerContext;
 
-  grpc::Status Allocate(Context* context, const v1::AllocateRequest* request,
-                        v1::Buffer* response) override;
   grpc::Status MakeBundle(Context* context, grpc::ServerReader<v1::MakeBundleRequest>* reader,
                           v1::MakeBundleResponse* response) override;
   grpc::Status GetContents(Context* context, const v1::Source* request,

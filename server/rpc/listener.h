@@ -22,12 +22,14 @@ class Listener {
   Listener(Fd listener, std::optional<gid_t> group, Greet greet);
 
   int fd() const { return listener_.get(); }
+  // Listens at another socket from now on.
+  void Replace(Fd listener) { listener_ = std::move(listener); }
   // Accepts one connection and passes it to `greet`. If descriptors have run out, it closes the
   // connection instead. Call it when fd() is readable.
   void Accept();
 
  private:
-  const Fd listener_;
+  Fd listener_;
   const std::optional<gid_t> group_;
   const Greet greet_;
   Fd spare_;  // closed to make room for turning a client away

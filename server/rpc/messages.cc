@@ -75,7 +75,8 @@ absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
                        .slots = request.slots(),
                        .mode = mode,
                        .device = device,
-                       .reset = request.reset()};
+                       .reset = request.reset(),
+                       .awaits_begin = request.awaits_begin()};
 }
 
 std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }

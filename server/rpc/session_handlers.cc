@@ -116,6 +116,7 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   spdlog::debug("pid {} of uid {} has connected", peer.pid, peer.uid);
   message.mutable_welcome()->set_session_id(*session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
+  message.mutable_welcome()->set_pid(getpid());
   if (!Watch(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
     store_.EndSession(*session);
     return;
@@ -147,6 +148,10 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
       return store_.Release({session, message.release()});
     case Kind::kUnmapped:
       return store_.NoteUnmapped(message.unmapped(), session);
+    case Kind::kKept:
+      return store_.NoteKept(message.kept(), session);
+    case Kind::kUntouched:
+      return store_.NoteUntouched({session, message.untouched()});
     case Kind::kMap:
       return Send(session, ReplyTo(message.map()), store_.DescriptorOf({session, message.map()}));
     case Kind::kGet:
@@ -161,6 +166,8 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
                   channels.DescriptorOf(message.page().page()));
     case Kind::kOpenReader:
       return OpenReader(session, message.open_reader());
+    case Kind::kBegin:
+      return channels.Begin({session, message.begin()});
     case Kind::kDetach:
       return channels.Detach({session, message.detach().hold_id()},
                              ReadEndReason(message.detach()));

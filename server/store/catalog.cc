@@ -20,6 +20,16 @@ absl::Status IsBuffer(const std::string& name) {
 
 bool IsDurable(const Entry* entry) { return entry != nullptr && entry->view.block->traits.durable; }
 
+// What the entry counts against the TextQuota. A short name is left to the limit on names.
+int64_t TextBytes(const Entry& entry) {
+  constexpr size_t kShortName = 64;
+  constexpr size_t kBytesPerPair = 96;  // the map's own
+  size_t bytes = entry.origin.size() + (entry.name.size() > kShortName ? entry.name.size() : 0);
+  for (const auto& [key, value] : entry.metadata)
+    bytes += key.size() + value.size() + kBytesPerPair;
+  return static_cast<int64_t>(bytes);
+}
+
 }  // namespace
 
 absl::Status Catalog::AwaitTurn(const std::string& name, const Patience& patience) {
@@ -49,6 +59,7 @@ void Catalog::Restore(Entry entry) {
   const auto restored = std::make_shared<const Entry>(std::move(entry));
   MutexLock lock(&mutex_);
   entries_[restored->name] = restored;
+  text_.Add(TextBytes(*restored));
 }
 
 absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Metadata metadata,
@@ -66,8 +77,15 @@ absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Me
   RETURN_IF_ERROR(AwaitTurn(name, patience));
   if (channels_.contains(name)) return IsChannel(name);
   RETURN_IF_ERROR(CheckRoomFor(name));
+  const auto replaced = entries_.find(name);
+  const int64_t growth =
+      TextBytes(*entry) - (replaced != entries_.end() ? TextBytes(*replaced->second) : 0);
+  RETURN_IF_ERROR(text_.TryAdd(growth));
   entry->version = counter_.Next();
-  RETURN_IF_ERROR(Record(name, entry.get(), patience));
+  if (absl::Status recorded = Record(name, entry.get(), patience); !recorded.ok()) {
+    text_.Add(-growth);
+    return recorded;
+  }
   old = std::exchange(entries_[name], entry);
   WakeWatchers(entry);
   return entry;
@@ -98,6 +116,7 @@ absl::Status Catalog::Delete(const std::string& name) {
   if (!entries_.contains(name)) return NoSuchName(name);
   RETURN_IF_ERROR(Record(name, nullptr, {}));
   old = std::move(entries_.extract(name).mapped());
+  text_.Add(-TextBytes(*old));
   return absl::OkStatus();
 }
 

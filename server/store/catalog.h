@@ -15,6 +15,7 @@
 #include "server/memory/block.h"
 #include "server/memory/counter.h"
 #include "server/memory/patience.h"
+#include "server/memory/text_quota.h"
 
 namespace bufsrv::server {
 
@@ -44,11 +45,11 @@ class Catalog {
   // may overlap.
   using Journal = std::function<absl::Status(const std::string& name, const Entry* entry)>;
 
-  Catalog(Counter& counter, Journal journal, int64_t max_names)
-      : counter_(counter), journal_(std::move(journal)), max_names_(max_names) {}
+  Catalog(Counter& counter, TextQuota& text, Journal journal, int64_t max_names)
+      : counter_(counter), text_(text), journal_(std::move(journal)), max_names_(max_names) {}
 
   // Makes the view the name's newest version. InvalidArgument for a bad name or metadata, for a
-  // channel's name, and at the limit on names.
+  // channel's name, and at the limit on names. ResourceExhausted at the limit on text.
   absl::StatusOr<EntryPtr> Publish(const std::string& name, View view, Metadata metadata,
                                    std::string origin = {}, const Patience& patience = {});
   // Puts back an entry from before a restart.
@@ -94,6 +95,7 @@ class Catalog {
   void WakeWatchers(const EntryPtr& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Counter& counter_;
+  TextQuota& text_;
   const Journal journal_;
   const int64_t max_names_;
   Mutex mutex_;

@@ -44,7 +44,7 @@ absl::StatusOr<uint64_t> Holds::OpenSession(int pid) {
   return newest_session_;
 }
 
-size_t Holds::EndSession(uint64_t session) {
+size_t Holds::EndSession(uint64_t session, const absl::flat_hash_set<uint64_t>& untouched) {
   mutex_.Lock();
   auto ended = sessions_.extract(session);
   if (!ended.empty()) {
@@ -53,9 +53,20 @@ size_t Holds::EndSession(uint64_t session) {
   }
   mutex_.Unlock();
   if (ended.empty()) return 0;
-  for (const auto& [id, block] : ended.mapped().holds) block->retire = true;
+  for (const auto& [id, block] : ended.mapped().holds) {
+    if (!untouched.contains(block->id) && !ended.mapped().untouched.contains(id))
+      block->retire = true;
+  }
   allocator_.ForgetSession(session);
   return ended.mapped().holds.size();
+}
+
+void Holds::NoteUntouched(const RequestId& request) {
+  MutexLock lock(&mutex_);
+  const auto found = sessions_.find(request.session);
+  if (found != sessions_.end() && found->second.holds.contains(request.number)) {
+    found->second.untouched.insert(request.number);
+  }
 }
 
 absl::Status Holds::CheckSession(uint64_t session) {
@@ -117,6 +128,7 @@ void Holds::Release(const RequestId& request) {
   if (found == sessions_.end()) return;
   if (const auto hold = found->second.holds.extract(request.number)) {
     block = std::move(hold.mapped());
+    found->second.untouched.erase(request.number);
     return Count(found->second, *block, -1);
   }
   if (const auto claim = found->second.claims.extract(request.number)) {

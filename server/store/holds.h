@@ -32,9 +32,11 @@ class Holds {
 
   // Returns the new session's id. InvalidArgument at the limit on sessions.
   absl::StatusOr<uint64_t> OpenSession(int pid);
-  // Releases what the session still holds, and marks that memory for retirement. Returns how many
-  // holds there were.
-  size_t EndSession(uint64_t session);
+  // Releases what the session still holds, and marks that memory for retirement, except for the
+  // blocks whose ids are in `untouched`. Returns how many holds there were.
+  size_t EndSession(uint64_t session, const absl::flat_hash_set<uint64_t>& untouched = {});
+  // Makes the same exception for one hold.
+  void NoteUntouched(const RequestId& request);
   // Unavailable if the session has ended.
   absl::Status CheckSession(uint64_t session);
 
@@ -68,6 +70,7 @@ class Holds {
     int pid = 0;
     absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> holds;
     absl::flat_hash_map<uint64_t, std::string> claims;
+    absl::flat_hash_set<uint64_t> untouched;     // holds
     absl::btree_set<uint64_t> abandoned;         // released before they were granted
     absl::flat_hash_map<int, int64_t> holds_on;  // how many, by device index
   };

@@ -15,8 +15,9 @@ View Whole(const std::shared_ptr<Block>& block) {
 Store::Store(Options options)
     : options_(std::move(options)),
       counter_(options_.counter_file),
+      text_(LimitFor(options_.memory.limit, Device::Cpu(), HostMemory()->TotalBytes())),
       allocator_(options_.memory, counter_),
-      catalog_(counter_, options_.journal, options_.max_names),
+      catalog_(counter_, text_, options_.journal, options_.max_names),
       holds_(allocator_, counter_, options_.max_clients),
       tickets_(options_.ticket_ttl, options_.max_references, counter_),
       channels_(catalog_, holds_, [this](Device device, const Layout& layout, uint64_t maker) {
@@ -31,7 +32,7 @@ void Store::Release(const RequestId& request) {
 
 size_t Store::EndSession(uint64_t session) {
   // The holds first, so that a dead reader's slots are retired before anyone reuses them.
-  const size_t held = holds_.EndSession(session);
+  const size_t held = holds_.EndSession(session, channels_.SlotsUntouchedBy(session));
   channels_.EndSession(session);
   return held;
 }
@@ -59,7 +60,7 @@ absl::StatusOr<View> Store::MakeBuffer(Device device, const Layout& layout,
   if (block.ok()) return Whole(*block);
   const absl::Status& status = block.status();
   // Finding who has the most takes a while.
-  if (patience.at_once) return WouldWait();
+  if (patience.at_once || absl::IsAborted(status)) return WouldWait();
   if (absl::IsUnavailable(status)) return CheckContexts(status);
   return absl::Status(status.code(), absl::StrCat(status.message(), ". ", DescribeHolders(device)));
 }
@@ -71,7 +72,16 @@ absl::Status Store::MakeBundle(uint64_t id, BundleTable table) {
     return Invalid("these arrays need a buffer of uint8(", table.bytes(), ",), not of ",
                    DTypeName(view.layout.dtype()), FormatDims(view.layout.shape()));
   }
-  if (!view.block->SetTable(std::make_shared<const BundleTable>(std::move(table)))) {
+  int64_t text_bytes = 0;
+  for (const BundleTable::Entry& entry : table.entries()) {
+    text_bytes += std::ssize(entry.key) + static_cast<int64_t>(sizeof entry);
+  }
+  RETURN_IF_ERROR(text_.TryAdd(text_bytes));
+  const auto forget = [this, text_bytes](const BundleTable* gone) {
+    text_.Add(-text_bytes);
+    delete gone;
+  };
+  if (!view.block->SetTable({new BundleTable(std::move(table)), forget})) {
     return Invalid("the buffer is a bundle already");
   }
   return absl::OkStatus();

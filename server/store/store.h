@@ -110,16 +110,19 @@ class Store {
   absl::StatusOr<uint64_t> OpenSession(int pid) { return holds_.OpenSession(pid); }
   // Ends whatever the request made: a hold, a claim or an endpoint.
   void Release(const RequestId& request);
-  // Treats the client as dead: what it still holds is retired, and its open endpoints are lost.
-  // Returns how many holds it had.
+  // Treats the client as dead: what it could still write to is retired, and its open endpoints are
+  // lost. Returns how many holds it had.
   size_t EndSession(uint64_t session);
   // What maps the buffer that the request holds. Invalid for IPC memory, or if there is no hold.
   Fd DescriptorOf(const RequestId& request) { return holds_.DescriptorOf(request); }
-  // Sets how to ask a session to unmap an allocation. NoteUnmapped() is the answer.
+  // Sets how to ask a session to unmap an allocation. NoteUnmapped() or NoteKept() is the answer.
   void SetNotify(Allocator::Notify notify) { allocator_.SetNotify(std::move(notify)); }
   void NoteUnmapped(uint64_t allocation, uint64_t session) {
     allocator_.NoteUnmapped(allocation, session);
   }
+  void NoteKept(uint64_t allocation, uint64_t session) { allocator_.NoteKept(allocation, session); }
+  // The end of the session need not retire what this request holds.
+  void NoteUntouched(const RequestId& request) { holds_.NoteUntouched(request); }
 
   // Buffers.
 
@@ -129,6 +132,10 @@ class Store {
   // The same for a buffer that only the result keeps. `layout` is in C order.
   absl::StatusOr<View> MakeBuffer(Device device, const Layout& layout, const Patience& patience,
                                   Traits traits = {});
+  // As Allocator::AwaitRoom().
+  uint64_t AwaitRoom(uint64_t seen, absl::Duration limit) {
+    return allocator_.AwaitRoom(seen, limit);
+  }
   // Gives a buffer of exactly the table's bytes that table, once.
   absl::Status MakeBundle(uint64_t id, BundleTable table);
   // Finds an array, and checks a view against its buffer. It takes no hold.
@@ -219,6 +226,7 @@ class Store {
   const Options options_;
   const absl::Time started_ = absl::Now();
   Counter counter_;
+  TextQuota text_;
   Allocator allocator_;
   Catalog catalog_;
   Holds holds_;

@@ -136,6 +136,56 @@ TEST_F(ChannelsTest, AWriterThatWithdrawsNeitherEndsTheStreamNorHidesItsEnd) {
   }
 }
 
+TEST_F(ChannelsTest, AWriterIsNoPartOfTheStreamUntilItBegins) {
+  const uint64_t session = OpenSession();
+  ASSERT_OK(OpenWriter({session, 1}));
+  ASSERT_OK(OpenReader({session, 2}));
+  for (const uint64_t attaching : {3, 4}) {
+    ASSERT_OK(channels_.OpenWriter({{session, attaching},
+                                    "c",
+                                    100,
+                                    3,
+                                    Mode::kBroadcast,
+                                    Device::Cpu(),
+                                    false,
+                                    /*awaits_begin=*/true}));
+  }
+  channels_.Detach({session, 1}, EndReason::kClosed);
+  ASSERT_OK(OpenWriter({session, 5}));
+  channels_.Release({session, 3});
+  channels_.Begin({session, 4});
+  std::vector<uint64_t> epochs;
+  const server::Survey survey = Must(channels_.SurveyFor({session, 2}));
+  for (const auto& writer : survey.writers) epochs.push_back(writer.epoch);
+  EXPECT_THAT(epochs, testing::ElementsAre(0, 1, 1));
+}
+
+TEST_F(ChannelsTest, AWriterThatWithdrawsAfterItHasJoinedTwoEpochsIsLost) {
+  const uint64_t session = OpenSession();
+  ASSERT_OK(OpenWriter({session, 1}));
+  ASSERT_OK(OpenReader({session, 2}));
+  ASSERT_OK(OpenWriter({session, 3}));
+  channels_.Detach({session, 1}, EndReason::kClosed);
+  ASSERT_OK(OpenWriter({session, 4}));
+  channels_.Detach({session, 3}, EndReason::kWithdrawn);
+  EXPECT_EQ(Must(channels_.SurveyFor({session, 2})).writers.at(1).end, EndReason::kLost);
+}
+
+TEST_F(ChannelsTest, ALateRequestToReplaceASlotLeavesItsNewMemoryAlone) {
+  const RequestId writer = {OpenSession(), 1};
+  int64_t bytes = 0;
+  const auto page = Map(std::get<server::RingFacts>(Must(OpenWriter(writer)).role).page, bytes);
+  const ring::Word& buffer =
+      reinterpret_cast<ring::Slot*>(page->data() + sizeof(ring::RingHeader))->buffer;
+  const uint64_t first = buffer.Load();
+  ASSERT_OK(channels_.ReplaceSlot(writer, 0, first));
+  const uint64_t second = buffer.Load();
+  EXPECT_NE(second, first);
+  for (const uint64_t seen : {first, uint64_t{0}})
+    ASSERT_OK(channels_.ReplaceSlot(writer, 0, seen));
+  EXPECT_EQ(buffer.Load(), second);
+}
+
 TEST_F(ChannelsTest, ARequestThatWasGivenUpAttachesNothing) {
   const uint64_t session = OpenSession();
   store_.holds().Release({session, 1});

@@ -1,5 +1,7 @@
 // Channels through the C++ library, against a real daemon.
+#include <cstdlib>
 #include <future>
+#include <stdexcept>
 
 #include "bufsrv/client.h"
 #include "tests/cpp/daemon.h"
@@ -107,6 +109,60 @@ TEST_P(ChannelTest, ThreadsShareWritersAndReadersOfAQueue) {
   EXPECT_TRUE(Eventually([&] { return Must(other.GetStats()).total.reserved_bytes == 0; }));
 }
 
+TEST_P(ChannelTest, AnExceptionReturnsAQueuesFrame) {
+  const Writer writer = OpenWriter(Mode::kQueue);
+  const Reader reader = Must(client_.OpenReader("c"));
+  const int32_t value = 7;
+  ASSERT_OK(writer.Send(Scalar(value)));
+  const auto fail = [&] {
+    const Frame frame = Must(reader.Recv());
+    throw std::runtime_error("failed");
+  };
+  EXPECT_THROW(fail(), std::runtime_error);
+  EXPECT_TRUE(Must(reader.Recv({.timeout = {}})).redelivered());
+  EXPECT_FALSE(Must(reader.Wait({})));
+}
+
+// Sends 1, and exits. The writer is on the stack, or else a static destructor sends 2 and drops it.
+[[noreturn]] void WriteAndExit(const std::string& name, bool is_static, int status) {
+  static struct Lasting {
+    ~Lasting() {
+      const int32_t last = 2;
+      if (writer) writer->Send(Scalar(last)).IgnoreError();
+    }
+    std::optional<Writer> writer;
+  } lasting;
+  Writer writer = Must(Must(Client::Connect()).OpenWriter(name, 4, {.device = Device::Cpu()}));
+  const int32_t first = 1;
+  writer.Send(Scalar(first)).IgnoreError();
+  if (is_static) lasting.writer = std::move(writer);
+  exit(status);
+}
+
+// The parameters are those of WriteAndExit().
+class ExitTest : public testing::TestWithParam<std::tuple<bool, int>> {};
+
+TEST_P(ExitTest, TheStatusDecidesHowTheStreamEnds) {
+  const auto [is_static, status] = GetParam();
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  // The child runs this test from its start too, and must use our daemon.
+  std::optional<Daemon> daemon;
+  if (std::getenv("BUFSRV_IN_EXIT_TEST") == nullptr) {
+    setenv("BUFSRV_ADDRESS", daemon.emplace().folder().c_str(), 1);
+  }
+  setenv("BUFSRV_IN_EXIT_TEST", "1", 1);
+  EXPECT_EXIT(WriteAndExit("c", is_static, status), testing::ExitedWithCode(status), "");
+  const Reader reader = Must(Must(Client::Connect()).OpenReader("c"));
+  unsetenv("BUFSRV_IN_EXIT_TEST");
+  unsetenv("BUFSRV_ADDRESS");
+  for (int32_t value = 1; value <= (is_static ? 2 : 1); ++value) {
+    EXPECT_EQ(ValueOf(Must(reader.Recv())), value);
+  }
+  EXPECT_THAT(reader.Recv(),
+              Fails(status == 0 ? StatusCode::kOutOfRange : StatusCode::kAborted, ""));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ExitTest, testing::Combine(testing::Bool(), testing::Values(0, 3)));
 INSTANTIATE_TEST_SUITE_P(, ChannelTest, testing::Bool(),
                          [](const auto& info) { return info.param ? "OnGpu" : "Cpu"; });
 

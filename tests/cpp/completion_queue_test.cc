@@ -39,7 +39,10 @@ class CompletionQueueTest : public testing::Test {
   }
 
   absl::Status Submit(const std::shared_ptr<Probe>& probe, uintptr_t stream) {
-    return queue_.Submit(probe, internal::Fence::Mark(Device::Cpu(), stream), stream);
+    ASSIGN_OR_RETURN(internal::Fence fence, internal::Fence::Mark(Device::Cpu(), stream));
+    absl::Status failure = fence.failure();
+    queue_.Submit(probe, std::move(fence), stream);
+    return failure;
   }
   std::shared_ptr<Probe> SubmitAfterKernel(
       uintptr_t stream, std::shared_ptr<Probe> probe = std::make_shared<Probe>()) {

@@ -2,6 +2,7 @@
 // decides when it ends. tests/python/channels/test_gpu_channels.py has the same cases on a real
 // GPU.
 #include <future>
+#include <stdexcept>
 
 #include "absl/time/clock.h"
 #include "bufsrv/client.h"
@@ -248,6 +249,106 @@ TEST_P(FenceTest, AFaultLosesTheProcessesEndpoints) {
       EXPECT_THAT(third, Fails(StatusCode::kAborted, "has died or failed"));
     }
   });
+}
+
+TEST_P(FenceTest, AClientThatClosesAfterACaptureStillReleases) {
+  for (const bool closes_during_it : {false, true}) {
+    const Client other = Connect();
+    simulated::SetCapturing(true);
+    DropWithWorkQueued(other);
+    simulated::SetCapturing(closes_during_it);
+    other.Close();
+    simulated::SetCapturing(false);
+    absl::SleepFor(kBriefly);
+    const Buffer neighbour = Must(client_.Empty({}, DType::kInt32, {Device::Cpu()}));
+    EXPECT_EQ(Must(client_.GetStats()).total.buffers, 2);
+    simulated::Finish(stream_);
+    EXPECT_TRUE(Eventually([&] { return Must(client_.GetStats()).total.clients == 1; }));
+    EXPECT_EQ(Must(client_.GetStats()).total.buffers, 1);
+    EXPECT_EQ(Must(client_.GetStats()).total.retired_bytes, 0);
+  }
+}
+
+TEST_P(FenceTest, AnErrorThatLeavesTheWorkRunningReleasesNothing) {
+  for (const bool before_the_mark : {false, true}) {
+    Buffer buffer = Must(client_.Empty({}, DType::kInt32, {Device::Cpu()}));
+    simulated::Launch(stream_, [data = buffer.data()] { *static_cast<int32_t*>(data) = 1; });
+    simulated::SetRefusing(before_the_mark);
+    buffer.Close(Named(stream_));
+    simulated::SetRefusing(true);
+    absl::SleepFor(kBriefly);
+    EXPECT_EQ(Must(client_.GetStats()).total.buffers, 1);
+    simulated::SetRefusing(false);
+    simulated::Finish(stream_);
+    EXPECT_EQ(Must(client_.GetStats()).total.buffers, 0);
+  }
+}
+
+TEST_P(FenceTest, AFaultOnOneGpuReleasesNothingThatAnotherStillWrites) {
+  InOwnProcess([&] {
+    simulated::AddGpu();
+    const uintptr_t second = simulated::NewStream(1);
+    Buffer early = Must(client_.Empty({}, DType::kInt32, {Device::Cpu()}));
+    Buffer late = Must(client_.Empty({}, DType::kInt32, {Device::Cpu()}));
+    simulated::Launch(stream_, [] {});
+    for (const Buffer* buffer : {&early, &late}) {
+      simulated::Launch(second, [data = buffer->data()] { *static_cast<int32_t*>(data) = 1; });
+    }
+    early.Close(Named(second));
+    simulated::Fault();
+    late.Close(Named(second));
+    absl::SleepFor(kBriefly);
+    EXPECT_EQ(Must(client_.GetStats()).total.buffers, 2);
+    simulated::Finish(second);
+    EXPECT_EQ(Must(client_.GetStats()).total.buffers, 0);
+  });
+}
+
+TEST_P(FenceTest, APublishNeverPinsMemory) {
+  InOwnProcess([&] {
+    const Writer writer = OpenWriter(2);
+    const Reader reader = OpenReader();
+    simulated::AddGpu();  // after the endpoints have prepared theirs
+    const uintptr_t second = simulated::NewStream(1);
+    const int pinnings = simulated::PinningsOnThisThread();
+    const auto is_signalled = [&] {
+      const int writes = simulated::StreamWrites();
+      Queue(writer, 7, second);
+      simulated::Finish(second);
+      EXPECT_EQ(ValueOf(Must(reader.Recv({.timeout = kLong}))), 7);
+      return simulated::StreamWrites() > writes;
+    };
+    EXPECT_FALSE(is_signalled());
+    EXPECT_TRUE(Eventually(is_signalled));
+    EXPECT_EQ(simulated::PinningsOnThisThread(), pinnings);
+  });
+}
+
+TEST_P(FenceTest, AFailedReadersWorkKeepsItsMemoryFromTheWriter) {
+  const Writer writer = OpenWriter(1, Mode::kQueue);
+  const Reader reader = OpenReader();
+  Send(writer, 7);
+  const uintptr_t slow = simulated::NewStream();
+  int32_t seen = 0;
+  const auto fail = [&] {
+    const Frame frame = Must(reader.Recv({.stream = Named(slow)}));
+    simulated::Launch(slow, [&seen, data = frame.data()] { seen = *static_cast<int32_t*>(data); });
+    throw std::runtime_error("failed");
+  };
+  EXPECT_THROW(fail(), std::runtime_error);
+  EXPECT_TRUE(Must(reader.Recv({.timeout = {}})).redelivered());
+  Send(writer, 8);
+  simulated::Finish(slow);
+  EXPECT_EQ(seen, 7);
+  EXPECT_EQ(ValueOf(Must(reader.Recv({.timeout = kLong}))), 8);
+}
+
+TEST_P(FenceTest, AnAbortDoesNotWaitForEverForAKernel) {
+  const Writer writer = OpenWriter(2);
+  const Reader reader = OpenReader();
+  Queue(writer, 1);
+  EXPECT_OK(writer.Abort());
+  EXPECT_THAT(reader.Recv({.timeout = kLong}), Fails(StatusCode::kAborted, ""));
 }
 
 INSTANTIATE_TEST_SUITE_P(, FenceTest, testing::Bool(),

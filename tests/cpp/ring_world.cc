@@ -171,6 +171,12 @@ void RingWorld::Read(Process& self) {
       continue;
     }
     Verify(frame);
+    if (options_.mode == Mode::kQueue && self.random() % 4 == 0) {
+      const bool seen = self.random() % 2 == 0;
+      if (seen && !offer.redelivered()) ++first_deliveries_[frame.sequence];
+      ring::GiveBack(ring_, self.seat, frame.slot, {seen, self.random() % 2 == 0});
+      continue;
+    }
     self.got.push_back(frame.sequence);
     self.held.push_back(frame);
     if (!offer.redelivered()) ++first_deliveries_[frame.sequence];

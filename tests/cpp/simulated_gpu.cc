@@ -7,6 +7,7 @@
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <deque>
 #include <mutex>
@@ -16,6 +17,10 @@
 // How far some streams must get.
 using Marks = std::vector<std::pair<const CUstream_st*, size_t>>;
 
+struct CUctx_st {
+  std::atomic<cudaError_t> error = cudaSuccess;  // what every call gives
+};
+
 struct CUstream_st {
   struct Item {
     std::function<void()> run;
@@ -23,14 +28,14 @@ struct CUstream_st {
     Marks after = {};
   };
 
-  std::vector<Item> items;
+  CUctx_st* context;
+  std::vector<Item> items = {};
   size_t done = 0;
   size_t allowed = 0;  // kernels before this may run
 };
 struct CUevent_st {
   Marks marks;
 };
-struct CUctx_st {};
 
 namespace {
 
@@ -38,8 +43,7 @@ struct Gpu {
   std::mutex mutex;
   std::deque<CUstream_st> streams;
   std::deque<CUevent_st> events;
-  CUctx_st context;
-  std::atomic<bool> faulted = false;
+  std::array<CUctx_st, 2> contexts;
   std::atomic<bool> capturing = false;
   std::atomic<bool> pins = true;
   std::atomic<int> writes = 0;
@@ -50,6 +54,14 @@ Gpu& gpu() {
   return *instance;
 }
 
+std::atomic<bool> second_is_active = false;
+thread_local int pinnings = 0;
+// Trivial, so that it still works during exit().
+thread_local std::array<CUctx_st*, 8> pushed;
+thread_local size_t depth = 0;
+
+CUctx_st* Current() { return depth == 0 ? gpu().contexts.data() : pushed[depth - 1]; }
+
 bool Reached(const Marks& marks) {
   return std::ranges::all_of(marks,
                              [](const auto& mark) { return mark.first->done >= mark.second; });
@@ -59,7 +71,7 @@ bool Reached(const Marks& marks) {
 template <typename Change>
 cudaError_t Do(Change change) {
   const std::scoped_lock lock(gpu().mutex);
-  if (gpu().faulted) return cudaErrorIllegalAddress;
+  if (const cudaError_t error = Current()->error) return error;
   change();
   for (bool moved = true; std::exchange(moved, false);) {
     for (CUstream_st& stream : gpu().streams) {
@@ -93,9 +105,10 @@ CUstream_st& StreamAt(uintptr_t handle) {
 
 namespace bufsrv::test::simulated {
 
-uintptr_t NewStream() {
+uintptr_t NewStream(int index) {
   const std::scoped_lock lock(gpu().mutex);
-  return reinterpret_cast<uintptr_t>(&gpu().streams.emplace_back());
+  return reinterpret_cast<uintptr_t>(
+      &gpu().streams.emplace_back(CUstream_st{&gpu().contexts[index]}));
 }
 
 void Launch(uintptr_t stream, std::function<void()> kernel) {
@@ -103,10 +116,17 @@ void Launch(uintptr_t stream, std::function<void()> kernel) {
 }
 
 void Finish(uintptr_t stream) {
+  pushed[depth++] = StreamAt(stream).context;
   Do([&] { StreamAt(stream).allowed = StreamAt(stream).items.size(); });
+  --depth;
 }
 
-void Fault() { gpu().faulted = true; }
+void Fault() { gpu().contexts[0].error = cudaErrorIllegalAddress; }
+void SetRefusing(bool refusing) {
+  gpu().contexts[0].error = refusing ? cudaErrorOperatingSystem : cudaSuccess;
+}
+void AddGpu() { second_is_active = true; }
+int PinningsOnThisThread() { return pinnings; }
 void SetCapturing(bool capturing) { gpu().capturing = capturing; }
 void RefusePinning() { gpu().pins = false; }
 int StreamWrites() { return gpu().writes; }
@@ -120,19 +140,27 @@ extern "C" {
 CUresult cuInit(unsigned int) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return Give(version, CUDA_VERSION); }
 CUresult cuGetErrorString(CUresult, const char** text) { return Give(text, "a simulated fault"); }
-CUresult cuDeviceGetCount(int* count) { return Give(count, 1); }
+CUresult cuDeviceGetCount(int* count) { return Give(count, 2); }
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice) { return Give(uuid, CUuuid()); }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return Give(bytes, 0); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice) { return Give(out, &gpu().context); }
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned int*, int* active) {
-  return Give(active, 1);
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice index) {
+  return Give(out, &gpu().contexts[index]);
 }
-CUresult cuCtxGetCurrent(CUcontext* out) { return Give(out, &gpu().context); }
-CUresult cuCtxGetDevice(CUdevice* out) { return Give(out, 0); }
-CUresult cuCtxPushCurrent(CUcontext) { return CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext*) { return CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxGetState(CUdevice index, unsigned int*, int* active) {
+  return Give(active, index == 0 || second_is_active ? 1 : 0);
+}
+CUresult cuCtxGetCurrent(CUcontext* out) { return Give(out, Current()); }
+CUresult cuCtxGetDevice(CUdevice* out) { return Give(out, Current() - gpu().contexts.data()); }
+CUresult cuCtxPushCurrent(CUcontext context) {
+  pushed[depth++] = context;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext*) {
+  --depth;
+  return CUDA_SUCCESS;
+}
 CUresult cuCtxSynchronize() { return CUDA_ERROR_NOT_SUPPORTED; }  // a fence never waits
-CUresult cuStreamGetCtx(CUstream, CUcontext* out) { return Give(out, &gpu().context); }
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* out) { return Give(out, stream->context); }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 CUresult cuPointerGetAttributes(unsigned int, CUpointer_attribute*, void**, CUdeviceptr) {
   return CUDA_SUCCESS;
@@ -164,11 +192,11 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 
-CUresult cuCtxRecordEvent(CUcontext, CUevent event) {
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
   return static_cast<CUresult>(Do([&] {
     event->marks.clear();
     for (const auto& stream : gpu().streams) {
-      event->marks.emplace_back(&stream, stream.items.size());
+      if (stream.context == context) event->marks.emplace_back(&stream, stream.items.size());
     }
   }));
 }
@@ -196,7 +224,7 @@ cudaError_t __wrap_cudaEventQuery(cudaEvent_t event) {
 }
 
 cudaError_t __wrap_cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned int) {
-  return Do([&] { *stream = &gpu().streams.emplace_back(); });
+  return Do([&] { *stream = &gpu().streams.emplace_back(CUstream_st{Current()}); });
 }
 
 cudaError_t __wrap_cudaStreamQuery(cudaStream_t stream) {
@@ -213,6 +241,7 @@ cudaError_t __wrap_cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* 
 }
 
 cudaError_t __wrap_cudaHostRegister(void*, size_t, unsigned int) {
+  ++pinnings;
   return gpu().pins ? cudaSuccess : cudaErrorNotSupported;
 }
 

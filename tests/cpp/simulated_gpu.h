@@ -10,16 +10,21 @@
 
 namespace bufsrv::test::simulated {
 
-uintptr_t NewStream();
+// There are two GPUs. The second has no context until AddGpu().
+void AddGpu();
+uintptr_t NewStream(int index = 0);
 // Queues work that runs when Finish() is called, and that the stream's later work follows.
 void Launch(uintptr_t stream, std::function<void()> kernel);
 void Finish(uintptr_t stream);
 
-// From now on, every call fails as in a context that has faulted.
+// From now on, every call on the first GPU fails as in a context that has faulted.
 void Fault();
+// Meanwhile they fail with an error that leaves its work running.
+void SetRefusing(bool refusing);
 void SetCapturing(bool capturing);
 // Call it before the first fence.
 void RefusePinning();
+int PinningsOnThisThread();
 // How many words streams have written.
 int StreamWrites();
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <future>
 #include <random>
+#include <set>
 
 #include "absl/time/clock.h"
 #include "tests/cpp/flaky_memory.h"
@@ -112,6 +113,80 @@ TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
       std::async(std::launch::async, [&] { return Allocate(store, 4 * kMib, absl::Seconds(30)); });
   store.holds().EndSession(dying);
   EXPECT_NE(Must(waiting.get()).block->extent.allocation->id, allocation);
+  store.allocator().SetNotify(nullptr);
+}
+
+TEST(AllocatorTest, ARetiredPlaceIsNeverReusedAndCostsOnlyItself) {
+  for (const int64_t limit : {2 * kMib, 64 * kMib}) {
+    OpenStore store({.memory = {.limit = server::Quota(limit)}});
+    std::vector<View> results;
+    std::set<const std::byte*> places;
+    for (int64_t deaths = 1; deaths <= 500; ++deaths) {
+      {
+        const View scratch = Must(Allocate(store, 16));
+        results.push_back(Must(Allocate(store, 8)));
+        ASSERT_TRUE(places.insert(scratch.block->data()).second);
+        ASSERT_TRUE(places.insert(results.back().block->data()).second);
+        scratch.block->retire = true;
+      }
+      ASSERT_EQ(UsageOf(store).retired_bytes, 256 * deaths);
+    }
+    EXPECT_LE(UsageOf(store).reserved_bytes, 4 * kMib);
+  }
+}
+
+TEST(AllocatorTest, ARetiredAllocationCountsWholeUntilItIsFreed) {
+  OpenStore store({});
+  const uint64_t paused = Must(store.holds().OpenSession(1));
+  {
+    const View view = Must(Allocate(store, 3 * kMib));
+    store.allocator().NoteMapped(*view.block, paused);
+    view.block->retire = true;
+  }
+  EXPECT_EQ(UsageOf(store).retired_bytes, 4 * kMib);
+  store.holds().EndSession(paused);
+  EXPECT_TRUE(Eventually([&] { return UsageOf(store).retired_bytes == 0; }));
+}
+
+TEST(AllocatorTest, IdleMemoryIsGivenUpOnlyIfThatMakesRoom) {
+  OpenStore store({.memory = {.limit = server::Quota(32 * kMib),
+                              .pool_ttl = absl::Hours(1),
+                              .unmap_wait = absl::Milliseconds(300)}});
+  const auto idle_id = [&] { return Must(Allocate(store, 4 * kMib)).block->extent.allocation->id; };
+  std::optional<View> large = Must(Allocate(store, 20 * kMib));
+  uint64_t id = idle_id();
+  EXPECT_THAT(Allocate(store, 14 * kMib, absl::Milliseconds(50)),
+              Fails(StatusCode::kDeadlineExceeded, "no room"));
+  EXPECT_EQ(idle_id(), id);
+
+  // Nor for the sake of memory that a paused client has not unmapped.
+  store.allocator().NoteMapped(*large->block, Must(store.holds().OpenSession(1)));
+  large.reset();
+  EXPECT_THAT(Allocate(store, 30 * kMib), Fails(StatusCode::kResourceExhausted, "yet to unmap"));
+  id = idle_id();
+  EXPECT_THAT(Allocate(store, 30 * kMib), Fails(StatusCode::kResourceExhausted, "yet to unmap"));
+  EXPECT_EQ(idle_id(), id);
+  EXPECT_OK(Allocate(store, 12 * kMib));
+}
+
+TEST(AllocatorTest, WhatAClientKeepsMappedReturnsToThePoolUntilMemoryIsShort) {
+  OpenStore store(
+      {.memory = {.limit = server::Quota(8 * kMib), .pool_ttl = absl::Milliseconds(1)}});
+  std::atomic<int> calm = 0;
+  store.allocator().SetNotify([&](uint64_t session, uint64_t allocation, bool urgent) {
+    urgent ? store.NoteUnmapped(allocation, session) : store.NoteKept(allocation, session);
+    calm += urgent ? 0 : 1;
+  });
+  uint64_t id = 0;
+  {
+    const View view = Must(Allocate(store, 4 * kMib));
+    id = view.block->extent.allocation->id;
+    store.allocator().NoteMapped(*view.block, Must(store.holds().OpenSession(1)));
+  }
+  ASSERT_TRUE(Eventually([&] { return calm >= 2; }));
+  absl::SleepFor(absl::Milliseconds(200));
+  EXPECT_EQ(Must(Allocate(store, 4 * kMib)).block->extent.allocation->id, id);
+  EXPECT_OK(Allocate(store, 8 * kMib));
   store.allocator().SetNotify(nullptr);
 }
 

@@ -22,6 +22,7 @@ absl::Status CheckedCopy(const Array& src, const Array& dst, const Conversion& h
   RETURN_IF_ERROR(dst.CheckUsable());
   if (dst.readonly()) return Invalid("the destination is read-only");
   if (stream && dst.device().is_gpu() && src.device() == dst.device()) {
+    internal::NoteStream(stream);
     OwnerOf(src)->exposed = true;
     OwnerOf(dst)->exposed = true;
     return kernels::CopyOnStream(AsOperand(src), AsOperand(dst), how, *stream);

@@ -29,7 +29,8 @@ absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {
     if (!device().is_gpu()) return Invalid("the buffer is on the cpu; only GPU memory has one");
     if (hold.region == nullptr) return Invalid("the buffer has no bytes, and so no memory");
     const std::string bytes = hold.region->ipc_handle();
-    if (bytes.empty()) return Invalid("the buffer is in VMM memory, which has none");
+    if (bytes.empty())
+      return Invalid("the buffer is in VMM memory, which has none; see `serve --gpu-memory`");
     ASSIGN_OR_RETURN(std::string uuid, DeviceToWire(device()));
     IpcHandle handle = {.handle = {},
                         .offset = hold.offset + layout().offset(),
@@ -41,6 +42,7 @@ absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {
 }
 
 void Buffer::Close(Stream stream) {
+  internal::NoteStream(stream);
   // Only for the last view: one that lives on may be dropped after the stream has been destroyed.
   if (stream && owner_.use_count() == 1) owner_->release_stream = stream;
   owner_.reset();

@@ -1,10 +1,74 @@
 #include "client/cpp/buffer/hold.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
+#include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
+#include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {
 namespace {
+
+// The process's holds. Many a program exits with some, and the daemon would retire them all. So at
+// exit this tells the daemon of those that nothing can write to once the process has gone.
+class LiveHolds {
+ public:
+  static LiveHolds& Get() {
+    static auto* const instance = [] {
+      AddExitTask({[](bool) { Get().NoteWhoMayWrite(); }, [](bool) { Get().ReportUntouched(); }});
+      return new LiveHolds;
+    }();
+    return *instance;
+  }
+
+  void Add(const Hold* hold) {
+    MutexLock lock(&mutex_);
+    holds_.insert(hold);
+  }
+  void Remove(const Hold* hold) {
+    MutexLock lock(&mutex_);
+    holds_.erase(hold);
+  }
+
+ private:
+  void NoteWhoMayWrite() {
+    MutexLock lock(&mutex_);
+    only_threads_write_ = !holds_.empty() && !HasForked() && gpu::NeverStarted();
+  }
+
+  void ReportUntouched() {
+    MutexLock lock(&mutex_);
+    for (const Hold* hold : holds_) {
+      if (!only_threads_write_ && (hold->exposed || hold->used_by_library)) continue;
+      v1::SessionMessage message;
+      message.set_untouched(hold->request);
+      hold->session->connection().Send(message);
+    }
+  }
+
+  Mutex mutex_;
+  absl::flat_hash_set<const Hold*> holds_ ABSL_GUARDED_BY(mutex_);
+  bool only_threads_write_ ABSL_GUARDED_BY(mutex_) =
+      false;  // and those end before the socket closes
+};
+
+// What a request in the daemon reads and writes.
+struct Operands {
+  Operands(absl::Span<const Source> sources, const Source* destination) {
+    for (const Source& source : sources) {
+      if (const auto* buffer = std::get_if<Buffer>(&source)) read.push_back(OwnerOf(*buffer));
+    }
+    if (const auto* buffer = std::get_if<Buffer>(destination)) written = OwnerOf(*buffer);
+    if (written != nullptr) ++written->daemon_writes;
+  }
+  Operands(Operands&&) = delete;
+  ~Operands() {
+    if (written != nullptr) --written->daemon_writes;
+  }
+
+  std::vector<std::shared_ptr<Owner>> read;
+  std::shared_ptr<Owner> written;
+};
 
 // Makes a Buffer of the reply to a request.
 absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
@@ -30,13 +94,6 @@ absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
   return MakeBuffer(
       hold->data(), std::move(layout), hold->device, hold,
       {reply->name(), reply->version(), FromWire(reply->metadata()), reply->durable()});
-}
-
-template <typename Request>
-absl::StatusOr<Buffer> ByRpc(Session& session, Session::Method<Request, v1::Buffer> method,
-                             Request& request, const Interruption& interruption) {
-  const uint64_t id = session.NewRequest(*request.mutable_holder());
-  return MapReply(session, id, session.Ask(method, request, interruption), interruption);
 }
 
 // `request` lies in `message`.
@@ -71,11 +128,19 @@ absl::StatusOr<Buffer> RetryAfterReleases(Session& session,
 
 }  // namespace
 
+Hold::Hold(std::shared_ptr<Session> session, uint64_t request)
+    : session(std::move(session)), request(request) {
+  LiveHolds::Get().Add(this);
+}
+
 Hold::~Hold() {
   if (IsForked()) {
     // The hold and the mapping are the parent's.
     Abandon(std::move(region));
-  } else if (exposed && region != nullptr) {
+    return;
+  }
+  LiveHolds::Get().Remove(this);
+  if (exposed && region != nullptr) {
     session->ReleaseAfterWork(request, std::move(region), device, release_stream);
   } else {
     region.reset();
@@ -103,35 +168,48 @@ absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest req
                                        const Interruption& interruption) {
   v1::SessionMessage message;
   v1::AllocateRequest& sent = *message.mutable_allocate() = std::move(request);
+  const Interruption slowly = interruption.ForSlowWork();
   const auto allocate = [&] {
     // The pool has neither zeros nor durable memory, so the short cut would only be refused.
-    if (sent.zero() || sent.durable()) {
-      return ByRpc(session, &Stub::AsyncAllocate, sent, interruption);
+    if (!sent.zero() && !sent.durable()) {
+      return ByShortcutOrRpc(session, &Stub::AsyncAllocate, sent, message, slowly);
     }
-    return ByShortcutOrRpc(session, &Stub::AsyncAllocate, sent, message, interruption);
+    const uint64_t id = session.NewRequest(*sent.mutable_holder());
+    return MapReply(session, id, session.Ask(&Stub::AsyncAllocate, sent, slowly), slowly);
   };
   return RetryAfterReleases(session, allocate, interruption);
 }
 
 absl::StatusOr<Buffer> RequestConvert(Session& session,
                                       Session::Method<v1::ConvertRequest, v1::Buffer> method,
-                                      v1::ConvertRequest& request,
+                                      v1::ConvertRequest& request, absl::Span<const Source> sources,
                                       const Interruption& interruption) {
-  const auto convert = [&] { return ByRpc(session, method, request, interruption); };
+  const auto operands = std::make_shared<Operands>(sources, nullptr);
+  const auto convert = [&] {
+    const uint64_t id = session.NewRequest(*request.mutable_holder());
+    return MapReply(session, id, session.AskAbout(operands, method, request, interruption),
+                    interruption);
+  };
   return RetryAfterReleases(session, convert, interruption);
+}
+
+absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
+                         const Source& dst, const Interruption& interruption) {
+  auto operands = std::make_shared<Operands>(absl::MakeConstSpan(&src, 1), &dst);
+  return session.AskAbout(std::move(operands), &Stub::AsyncCopy, request, interruption).status();
 }
 
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {
   RETURN_IF_ERROR(buffer.CheckUsable());
   const Hold& hold = Hold::Of(buffer);
-  const bool survives =
-      buffer.durable() && hold.session->address().folder() == session.address().folder();
-  if (hold.session->connection().daemon_id() != session.connection().daemon_id() && !survives) {
-    if (!hold.session->connection().IsAliveNow()) {
-      return Unavailable("the buffer's daemon has stopped");
+  if (hold.session->connection().daemon_id() != session.connection().daemon_id()) {
+    const std::string& folder = hold.session->address().folder();
+    const bool same_folder = folder == session.address().folder();
+    if (hold.session->connection().IsAliveNow()) {
+      return Invalid("the buffer is from ", same_folder ? "another" : "the", " daemon at ",
+                     Quote(folder), "; use put to copy it to this one");
     }
-    return Invalid("the buffer is from the daemon at ", Quote(hold.session->address().folder()),
-                   "; use put to copy it to this one");
+    if (!buffer.durable() || !same_folder) return Unavailable("the buffer's daemon has stopped");
   }
   out.set_id(hold.buffer_id);
   ToWire(buffer.layout(), *out.mutable_layout());

@@ -14,8 +14,7 @@ struct Hold final : Owner {
   // `buffer` must be usable.
   static const Hold& Of(const Buffer& buffer) { return *OwnerOf(buffer)->hold(); }
 
-  Hold(std::shared_ptr<Session> session, uint64_t request)
-      : session(std::move(session)), request(request) {}
+  Hold(std::shared_ptr<Session> session, uint64_t request);
   ~Hold() override;
   absl::Status CheckUsable() const override;
   const Hold* hold() const override { return this; }
@@ -45,8 +44,11 @@ absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest req
                                        const Interruption& interruption);
 absl::StatusOr<Buffer> RequestConvert(Session& session,
                                       Session::Method<v1::ConvertRequest, v1::Buffer> method,
-                                      v1::ConvertRequest& request,
+                                      v1::ConvertRequest& request, absl::Span<const Source> sources,
                                       const Interruption& interruption);
+// Has the daemon copy between those two, which `request` describes.
+absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
+                         const Source& dst, const Interruption& interruption);
 
 // Refers to the buffer's view in a request of `session`, which need not be the buffer's own.
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out);

@@ -28,6 +28,10 @@ struct Owner {
   // Whether the program has been given the address. Until then it can have queued no GPU work on
   // the memory, so the release needs no fence.
   std::atomic<bool> exposed = false;
+  // Whether the library's own copies, or a channel's frames, have had the address.
+  std::atomic<bool> used_by_library = false;
+  // How many of this process's requests the daemon may be writing here for.
+  std::atomic<int> daemon_writes = 0;
   // Keeps `release_stream` from being destroyed before the release.
   std::shared_ptr<void> stream_owner;
 };
@@ -42,6 +46,8 @@ struct Access {
   static constexpr auto kLabel = &Buffer::label_;
   static constexpr auto kBytes = &Bundle::bytes_;
   static constexpr auto kTable = &Bundle::table_;
+  static constexpr auto kWriterImpl = &Writer::impl_;
+  static constexpr auto kReaderImpl = &Reader::impl_;
   static constexpr auto kEmptyWithTable = &Client::EmptyWithTable;
 
   template <typename T, typename... Arguments>
@@ -76,6 +82,8 @@ inline Buffer& BytesOf(Bundle& bundle) { return bundle.*Access::kBytes; }
 
 // Unlike Array::data(), this does not count as giving the program the address.
 inline kernels::Operand AsOperand(const Array& array) {
+  if (const auto& owner = OwnerOf(array))
+    owner->used_by_library.store(true, std::memory_order_relaxed);
   return {array.*Access::kBase, array.layout(), array.device()};
 }
 

@@ -9,6 +9,13 @@ absl::Status CheckShareable(const Buffer& buffer) {
   return Invalid("a frame's memory goes back to its channel; copy it with put, or send it on");
 }
 
+// Waits for the work that `stream` names, and for any copy of the daemon's that was interrupted.
+absl::Status AwaitWrites(const Buffer& buffer, Stream stream) {
+  RETURN_IF_ERROR(AwaitWork(buffer.device(), stream));
+  const auto ended = [&] { return OwnerOf(buffer)->daemon_writes == 0; };
+  return WaitUntil(ended, kGpuBackoff, Interruption()).status();
+}
+
 // The session for a request about the buffer: its own, or after a restart, for a durable buffer,
 // one with the daemon's new run.
 absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Buffer& buffer) {
@@ -32,7 +39,7 @@ absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& n
     RETURN_IF_ERROR(CheckShareable(buffer));
     RETURN_IF_ERROR(CheckName(name));
     RETURN_IF_ERROR(CheckMetadata(metadata));
-    RETURN_IF_ERROR(AwaitWork(buffer.device(), stream));
+    RETURN_IF_ERROR(AwaitWrites(buffer, stream));
     RETURN_IF_ERROR(PublishFinished(buffer, part, name, metadata, {}));
     return buffer.version();
   });
@@ -57,7 +64,7 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
 absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream) {
   return Doing("making a reference", [&]() -> absl::StatusOr<std::string> {
     RETURN_IF_ERROR(CheckShareable(buffer));
-    RETURN_IF_ERROR(AwaitWork(buffer.device(), stream));
+    RETURN_IF_ERROR(AwaitWrites(buffer, stream));
     const Hold& hold = Hold::Of(buffer);
     ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
     v1::ShareRequest request;
@@ -88,7 +95,8 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
   }
   const v1::Buffer& described = parsed.buffer();
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(parsed.address()));
-  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Session::Shared(address));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session,
+                   Session::Shared(address, parsed.daemon_id()));
   if (session->connection().daemon_id() != parsed.daemon_id() && !described.durable()) {
     return absl::NotFoundError("the daemon has restarted since it was made");
   }

@@ -64,6 +64,13 @@ absl::StatusOr<std::shared_ptr<ring::Board>> Attachment::MapBoard(
   return As<ring::Board>(region);
 }
 
+absl::Status Attachment::Begin(const Interruption& interruption) const {
+  v1::SessionMessage message;
+  message.set_begin(holder_.hold_id());
+  session_->connection().Send(message);
+  return AwaitDaemon(*session_, interruption);
+}
+
 void Attachment::Detach(EndReason reason) {
   v1::SessionMessage message;
   message.mutable_detach()->set_hold_id(holder_.hold_id());

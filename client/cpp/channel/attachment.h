@@ -37,6 +37,8 @@ class Attachment {
   absl::StatusOr<std::shared_ptr<ring::Board>> MapBoard(uint32_t page,
                                                         const Interruption& interruption) const;
 
+  // Has the daemon make a writer part of the stream, and waits for that.
+  absl::Status Begin(const Interruption& interruption) const;
   // Tells the daemon that the endpoint has ended. Never blocks.
   void Detach(EndReason reason);
   // Tells the daemon that a reader has got further with a writer that has ended. Never blocks.

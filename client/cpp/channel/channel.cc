@@ -2,6 +2,7 @@
 
 #include <exception>
 
+#include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
 #include "client/cpp/runtime/process.h"
@@ -44,12 +45,16 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 }
 
 Writer::~Writer() {
-  if (impl_ == nullptr) return;
-  if (internal::IsForked()) {
-    internal::Abandon(std::move(impl_));
+  if (internal::IsForked()) internal::Abandon(std::move(impl_));
+  if (impl_ == nullptr || impl_->ended()) return;
+  const auto end = [writer = impl_](bool failed) {
+    writer->End(failed ? EndReason::kLost : EndReason::kClosed);
+  };
+  const internal::Outcome outcome = JudgeDrop(internal::Dropped::kWriter, exceptions_);
+  if (outcome == internal::Outcome::kUnknown) {
+    AwaitVerdict(internal::Dropped::kWriter, end);
   } else {
-    const bool unwinding = std::uncaught_exceptions() > exceptions_;
-    impl_->End(unwinding ? EndReason::kLost : EndReason::kClosed);
+    end(outcome == internal::Outcome::kFailed);
   }
 }
 

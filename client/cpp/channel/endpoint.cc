@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/process.h"
@@ -73,7 +74,7 @@ Endpoint::Endpoint(const char* role, std::string name,
       session_(&attachment->session()),
       page_(attachment->page()),
       shares_{attachment, std::make_shared<DetachGuard>(attachment)} {
-  if (attachment->device().is_gpu()) OwnBoard::Get().Prepare(attachment->device().index());
+  OwnBoard::Get().Prepare(attachment->device());
 }
 
 void Endpoint::Begin() {
@@ -98,22 +99,27 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
 absl::Status Endpoint::Close(EndReason reason) {
   if (IsForked()) return absl::OkStatus();
   CompletionQueue::Get().deferred().Retry();
-  return Detach(End(reason));
+  const bool is_lost = reason == EndReason::kLost;
+  return Detach(End(reason),
+                is_lost ? absl::Now() + kWorkWaitAfterFailure : absl::InfiniteFuture());
 }
 
-absl::Status Endpoint::Detach(Shares shares) {
+absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
   shares.guard.reset();
   const std::shared_ptr<Attachment> attachment = std::move(shares.attachment);
   if (attachment == nullptr) return absl::OkStatus();
   const auto is_detached = [&] {
-    CompletionQueue::Get().PollAll();
+    if (!attachment->detached() && absl::Now() < deadline) CompletionQueue::Get().PollAll();
     return attachment->detached();
   };
   constexpr Backoff kBackoff = {.shortest = 10us, .longest = 2ms};
-  RETURN_IF_ERROR(WaitUntil(is_detached, kBackoff, Interruption()).status());
-  const absl::Status status = AwaitDaemon(attachment->session(), {});
-  // Without a daemon there is nothing left to close.
-  return absl::IsUnavailable(status) ? absl::OkStatus() : status;
+  ASSIGN_OR_RETURN(const bool detached,
+                   WaitUntil(is_detached, kBackoff, Interruption(), deadline - absl::Now()));
+  if (!detached) attachment->Detach(EndReason::kLost);
+  const absl::Status status = AwaitDaemon(attachment->session(), Interruption().Within({}));
+  // Without a daemon there is nothing left to close, and a silent one will find the message later.
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ? absl::OkStatus()
+                                                                         : status;
 }
 
 void Endpoint::Fail(const absl::Status& why) {

@@ -30,13 +30,15 @@ class Endpoint {
 
   // Ends it, and gives up its shares. They are null if it had ended before. Never blocks.
   Shares End(EndReason reason) { return End(reason, Invalid("the ", role_, " is closed")); }
-  // Drops what End() gave, and returns when the daemon has heard.
-  static absl::Status Detach(Shares shares);
-  // Does both.
+  // Drops what End() gave, waits for the GPU work of the frames, and returns when the daemon has
+  // heard or is found to be silent. If that work lasts beyond `deadline`, the endpoint is lost.
+  static absl::Status Detach(Shares shares, absl::Time deadline);
+  // Does both. Only an endpoint that is lost anyway has a deadline.
   absl::Status Close(EndReason reason);
   // Reports it lost at once. Its calls fail with `why`.
   void Fail(const absl::Status& why);
 
+  virtual bool is_writer() const = 0;
   // Lets go of the memory that the daemon has dropped.
   virtual void Prune() = 0;
 

@@ -1,7 +1,8 @@
 #include "client/cpp/channel/lease.h"
 
-#include <cstdlib>
+#include <exception>
 
+#include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
@@ -11,35 +12,33 @@
 namespace bufsrv::internal {
 namespace {
 
-// How many gates have a token of this process's.
-std::atomic<int64_t> pending_gates = 0;
-
-// Lets a normal exit finish its frames, unless a kernel seems never to end.
-void OpenGatesAtExit() {
-  if (IsForked()) return;
-  const auto all_open = [] {
-    CompletionQueue::Get().PollAll();
-    return pending_gates == 0;
-  };
-  WaitUntil(all_open, kGpuBackoff, Interruption(), absl::Seconds(60)).IgnoreError();
+// For a queue's frame that has neither a view nor GPU work left.
+void OpenOrGiveBackByVerdict(const Lease& lease) {
+  AwaitVerdict(Dropped::kFrame, [lease](bool failed) {
+    failed ? lease.ring->GiveBack(lease.seat, lease.slot, {.seen = true, .in_use = false})
+           : lease.Open();
+  });
 }
 
 class GateOpening final : public Completion {
  public:
-  explicit GateOpening(Lease lease) : lease_(std::move(lease)) {}
+  // With `awaits_verdict`, the gate of a queue's frame also waits to hear whether the program has
+  // failed.
+  explicit GateOpening(Lease lease, bool awaits_verdict = false)
+      : lease_(std::move(lease)), awaits_verdict_(awaits_verdict) {}
   ~GateOpening() override {
-    if (mark_ == 0) return;
+    if (!is_pending_) return;
     lease_.guard.reset();  // This may detach the writer, which must come before exit() goes on.
-    --pending_gates;
+    CountPendingGates(-1);
   }
 
  private:
   uint64_t token() const { return ring::MakeToken(lease_.attachment->board(), mark_); }
 
   bool OnPending(const Fence& fence, Stream stream) override {
-    // Exit handlers run newest first, so this one runs while CUDA is still there.
-    [[maybe_unused]] static const int registered = std::atexit(OpenGatesAtExit);
-    ++pending_gates;
+    is_pending_ = true;
+    CountPendingGates(1);
+    if (awaits_verdict_ || !fence.failure().ok()) return false;
     mark_ = OwnBoard::Get().NewMark();
     const bool gpu_signals = OwnBoard::Get().WriteAfter(fence, stream, mark_).ok();
     lease_.gate().Store(token());
@@ -48,13 +47,14 @@ class GateOpening final : public Completion {
     return gpu_signals;
   }
 
-  bool IsSignalled() const override { return OwnBoard::Get().Shows(mark_); }
+  bool IsSignalled() const override { return mark_ != 0 && OwnBoard::Get().Shows(mark_); }
 
   void Finish(const absl::Status& work) override {
     if (!work.ok()) {
       lease_.attachment->Detach(EndReason::kLost);
       return OpenEndpoints::Get().Fail(work);
     }
+    if (awaits_verdict_) return OpenOrGiveBackByVerdict(lease_);
     if (mark_ == 0) return lease_.Open();
     // If this fails, a peer has read the board and the slot has moved on.
     lease_.gate().Replace(token(), ring::kOpen);
@@ -63,7 +63,9 @@ class GateOpening final : public Completion {
   }
 
   Lease lease_;
-  uint32_t mark_ = 0;  // what the GPU writes on the board; 0 if no work was pending
+  const bool awaits_verdict_;
+  bool is_pending_ = false;
+  uint32_t mark_ = 0;  // what the GPU writes on the board; 0 if the gate has no token
 };
 
 struct FrameOwner final : Owner {
@@ -71,15 +73,37 @@ struct FrameOwner final : Owner {
   ~FrameOwner() override {
     if (IsForked()) {
       Abandon(std::move(lease));
-    } else if (exposed) {
-      // The thread that drops a frame need not be the one whose own stream was named.
-      if (release_stream == reinterpret_cast<uintptr_t>(cudaStreamPerThread)) release_stream = {};
-      const Device device = lease.attachment->device();
-      CompletionQueue::Get().deferred().SubmitOrDefer(
-          std::make_shared<GateOpening>(std::move(lease)), device, release_stream);
-    } else {
-      lease.Open();
+      return;
     }
+    const Outcome outcome = is_from_queue() && !given_back ? JudgeDrop(Dropped::kFrame, exceptions)
+                                                           : Outcome::kFinished;
+    if (outcome == Outcome::kFailed) GiveBack(/*seen=*/true, /*has_views=*/false);
+    const bool awaits_verdict = outcome == Outcome::kUnknown;
+    if (!exposed) {
+      if (!given_back) awaits_verdict ? OpenOrGiveBackByVerdict(lease) : lease.Open();
+      return;
+    }
+    // The thread that drops a frame need not be the one whose own stream was named.
+    if (release_stream == reinterpret_cast<uintptr_t>(cudaStreamPerThread)) release_stream = {};
+    const Device device = lease.attachment->device();
+    DeferredCompletions& deferred = CompletionQueue::Get().deferred();
+    if (given_back) {
+      deferred.DropAfterWork(std::make_shared<Lease>(std::move(lease)), device, release_stream);
+    } else {
+      deferred.SubmitOrDefer(std::make_shared<GateOpening>(std::move(lease), awaits_verdict),
+                             device, release_stream);
+    }
+  }
+
+  bool is_from_queue() const {
+    return lease.kind == Lease::kHold && lease.attachment->mode() == Mode::kQueue;
+  }
+
+  // From here on the gate is no longer ours, and the lease only keeps the memory.
+  void GiveBack(bool seen, bool has_views) {
+    if (given_back.exchange(true)) return;
+    const bool in_use = has_views || (exposed && gpu::Active());
+    lease.ring->GiveBack(lease.seat, lease.slot, {seen, in_use});
   }
 
   absl::Status CheckUsable() const override { return CheckNotForked(); }
@@ -87,6 +111,8 @@ struct FrameOwner final : Owner {
   bool is_frame() const override { return true; }
 
   Lease lease;
+  const int exceptions = std::uncaught_exceptions();
+  std::atomic<bool> given_back = false;
 };
 
 }  // namespace
@@ -110,22 +136,37 @@ void Lease::Announce() const {
 
 absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<DetachGuard>& guard,
                                   Stream stream) {
-  absl::StatusOr<Fence> fence = Fence::Mark(lent.attachment->device(), stream);
+  ASSIGN_OR_RETURN(Fence fence, Fence::Mark(lent.attachment->device(), stream));
+  if (!fence.failure().ok()) {
+    OpenEndpoints::Get().Fail(fence.failure());
+    return fence.failure();
+  }
   // A reader is waiting, and making a completion would add to its latency.
-  if (fence.ok() && !fence->pending()) {
+  if (!fence.pending()) {
     lent.ring->ring().slot(lent.slot).written.Store(ring::kOpen);
     return absl::OkStatus();
   }
   Lease written = lent;
   written.kind = Lease::kWritten;
   written.guard = guard;
-  return CompletionQueue::Get().Submit(std::make_shared<GateOpening>(std::move(written)),
-                                       std::move(fence), stream);
+  CompletionQueue::Get().Submit(std::make_shared<GateOpening>(std::move(written)), std::move(fence),
+                                stream);
+  return absl::OkStatus();
+}
+
+bool IsFromQueue(const Owner& owner) {
+  return owner.is_frame() && static_cast<const FrameOwner&>(owner).is_from_queue();
+}
+
+void GiveBack(std::shared_ptr<Owner> owner,
+              bool seen) {  // NOLINT(performance-unnecessary-value-param): it counts the shares
+  if (!IsForked()) static_cast<FrameOwner&>(*owner).GiveBack(seen, owner.use_count() > 1);
 }
 
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
                                        Stream stream) {
   auto owner = std::make_shared<FrameOwner>(std::move(lease));
+  NoteStream(stream);
   owner->release_stream = stream;
   const Hold& hold = *owner->hold();
   const Layout* layout = frame.ok() ? &frame->layout : nullptr;

@@ -36,9 +36,16 @@ absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<Detac
                                   Stream stream);
 
 // Makes a Buffer of the slot's memory, whose last view opens the gate after the work on `stream`. A
-// failure opens it too.
+// failure opens it too. A queue's frame that is dropped because the program has failed goes back to
+// the queue.
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
                                        Stream stream);
+
+// Whether this is the owner of a frame that a reader has taken from a queue.
+bool IsFromQueue(const Owner& owner);
+// Returns such a frame to its queue now, unless that has been done. Its other views stay valid.
+// `seen` is whether the program has had it.
+void GiveBack(std::shared_ptr<Owner> owner, bool seen);
 
 // `buffer` must be usable, and have come from MakeFrameBuffer().
 const Lease& LeaseOf(const Buffer& buffer);

@@ -34,6 +34,7 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
       if (ring_.slot(slot).buffer.Load() != id) continue;
     }
     RETURN_IF_ERROR(buffer.status());
+    OwnerOf(*buffer)->used_by_library = true;
     std::shared_ptr<const Hold> hold(OwnerOf(*buffer), &Hold::Of(*buffer));
     MutexLock lock(&mutex_);
     if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.
@@ -50,6 +51,29 @@ void MappedRing::Forget(int slot) {
   std::shared_ptr<const Hold> dropped;  // after the lock
   MutexLock lock(&mutex_);
   dropped.swap(holds_[slot]);
+}
+
+bool MappedRing::Take(ring::Reader& reader, const ring::Offer& offer) {
+  MutexLock lock(&mutex_);
+  return reader.Take(offer);
+}
+
+void MappedRing::GiveBack(int seat, int slot, ring::Return how) {
+  MutexLock lock(&mutex_);
+  if (how.seen) {
+    auto& [number, count] = failures_[slot];
+    const uint64_t failed = ring_.slot(slot).number.Load();
+    count = std::exchange(number, failed) == failed ? count + 1 : 1;
+  }
+  ring::GiveBack(ring_, seat, slot, how);
+}
+
+int MappedRing::FailuresOn(const ring::Offer& offer) {
+  MutexLock lock(&mutex_);
+  const auto found = failures_.find(offer.slot);
+  if (found == failures_.end()) return 0;
+  const auto [number, count] = found->second;
+  return number == offer.sequence + 1 ? count : 0;
 }
 
 void MappedRing::Prune(bool all) {

@@ -8,6 +8,7 @@
 #include "client/cpp/buffer/hold.h"
 #include "client/cpp/channel/attachment.h"
 #include "common/ring/description.h"
+#include "common/ring/reader.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::internal {
@@ -32,6 +33,12 @@ class MappedRing {
   // Lets go of one slot's memory.
   void Forget(int slot);
 
+  // For a reader. These are ring::Reader::Take() and ring::GiveBack(), kept from overlapping.
+  bool Take(ring::Reader& reader, const ring::Offer& offer);
+  void GiveBack(int seat, int slot, ring::Return how);
+  // How many times this reader has given the frame back after it had seen it.
+  int FailuresOn(const ring::Offer& offer);
+
  private:
   bool IsCurrent(int slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -40,6 +47,8 @@ class MappedRing {
   const ring::Ring ring_;
   Mutex mutex_;
   std::vector<std::shared_ptr<const Hold>> holds_ ABSL_GUARDED_BY(mutex_);
+  // By slot: a frame's number, and the failures on it.
+  absl::flat_hash_map<int, std::pair<uint64_t, int>> failures_ ABSL_GUARDED_BY(mutex_);
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

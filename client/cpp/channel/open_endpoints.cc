@@ -1,8 +1,10 @@
 #include "client/cpp/channel/open_endpoints.h"
 
 #include "absl/time/clock.h"
+#include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
+#include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
 
 namespace bufsrv::internal {
@@ -15,7 +17,7 @@ OpenEndpoints& OpenEndpoints::Get() {
 absl::Status OpenEndpoints::Add(const std::shared_ptr<Endpoint>& endpoint) {
   MutexLock lock(&mutex_);
   if (!has_thread_) RETURN_IF_ERROR(StartThread([this] { Run(); }));
-  has_thread_ = true;
+  if (!std::exchange(has_thread_, true)) AddExitTask({BeginExit, EndExit});
   endpoints_.push_back(endpoint);
   added_.Signal();
   return absl::OkStatus();
@@ -34,22 +36,42 @@ std::vector<std::shared_ptr<Endpoint>> OpenEndpoints::List() {
   return open;
 }
 
-absl::Status OpenEndpoints::Close(const Session* session, EndReason reason) {
+absl::Status OpenEndpoints::Close(const Session& session) {
   if (IsForked()) return absl::OkStatus();
   // All end before any detaches, so that a call that waits in one does not see another go.
   std::vector<Endpoint::Shares> ended;
   for (const std::shared_ptr<Endpoint>& endpoint : List()) {
-    if (session != nullptr && !endpoint->Uses(*session)) continue;
+    if (!endpoint->Uses(session)) continue;
     CompletionQueue::Get().deferred().Retry();
-    ended.push_back(endpoint->End(reason));
+    ended.push_back(endpoint->End(EndReason::kClosed));
   }
   // After Ctrl-C the rest are dropped, and so detach without a wait.
-  for (Endpoint::Shares& shares : ended) RETURN_IF_ERROR(Endpoint::Detach(std::move(shares)));
+  for (Endpoint::Shares& shares : ended)
+    RETURN_IF_ERROR(Endpoint::Detach(std::move(shares), absl::InfiniteFuture()));
   return absl::OkStatus();
+}
+
+void OpenEndpoints::EndAll(EndReason reason) {
+  for (const std::shared_ptr<Endpoint>& endpoint : List()) endpoint->End(reason);
 }
 
 void OpenEndpoints::Fail(const absl::Status& why) {
   for (const std::shared_ptr<Endpoint>& endpoint : List()) endpoint->Fail(why);
+}
+
+void OpenEndpoints::BeginExit(bool failed) {
+  GiveVerdict(failed, /*is_final=*/true);
+  AwaitPendingGates(failed ? kWorkWaitAfterFailure : kWorkWaitAfterSuccess);
+}
+
+// This late, since the program's exit handlers and static destructors may still send. Readers need
+// nothing: the daemon takes back what they hold.
+void OpenEndpoints::EndExit(bool failed) {
+  for (const std::shared_ptr<Endpoint>& endpoint : Get().List()) {
+    if (!endpoint->is_writer()) continue;
+    Endpoint::Shares shares = endpoint->End(failed ? EndReason::kLost : EndReason::kClosed);
+    Endpoint::Detach(std::move(shares), absl::InfinitePast()).IgnoreError();
+  }
 }
 
 void OpenEndpoints::Run() {

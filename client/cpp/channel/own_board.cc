@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "client/cpp/runtime/process.h"
+#include "client/cpp/runtime/exit.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -28,12 +28,13 @@ uint32_t OwnBoard::NewMark() {
   return mark != 0 ? mark : ++last_mark_;
 }
 
-absl::StatusOr<OwnBoard::Route> OwnBoard::RouteFrom(int gpu) {
+absl::Status OwnBoard::AddRoute(int gpu) {
   {
     MutexLock lock(&mutex_);
-    if (const auto found = routes_.find(gpu); found != routes_.end()) return found->second;
+    if (routes_.contains(gpu)) return absl::OkStatus();
   }
-  // Outside the lock, since pinning may wait for running kernels. So threads may race here.
+  // The driver is called outside the lock, so threads may race here.
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(gpu));
   cudaStream_t stream = nullptr;
   RETURN_IF_ERROR(
       gpu::Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream"));
@@ -52,18 +53,25 @@ absl::StatusOr<OwnBoard::Route> OwnBoard::RouteFrom(int gpu) {
       routes_.try_emplace(gpu, Route{stream, reinterpret_cast<CUdeviceptr>(words)}).first->second;
   mutex_.Unlock();
   if (route.stream != stream) gpu::Check(cudaStreamDestroy(stream), "").IgnoreError();
-  return route;
+  return absl::OkStatus();
 }
 
-void OwnBoard::Prepare(int gpu) {
-  // A failure shows again in WriteAfter().
-  if (const auto scope = gpu::Scope::Enter(gpu); scope.ok()) RouteFrom(gpu).IgnoreError();
+void OwnBoard::Prepare(Device device) {
+  // Without a route, frames are only slower.
+  if (device.is_gpu()) return AddRoute(device.index()).IgnoreError();
+  for (int gpu = 0; gpu::Active() && gpu < gpu::Count(); ++gpu) {
+    if (gpu::HasPrimaryContext(gpu)) AddRoute(gpu).IgnoreError();
+  }
 }
 
 absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t mark) {
-  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(fence.gpu()));
-  ASSIGN_OR_RETURN(const Route route, RouteFrom(fence.gpu()));
+  mutex_.Lock();
+  const auto found = routes_.find(fence.gpu());
+  const Route route = found != routes_.end() ? found->second : Route();
+  if (found == routes_.end()) wanted_.insert(fence.gpu());
+  mutex_.Unlock();
   if (route.words == 0) return Unavailable("the GPU cannot reach the board");
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(fence.gpu()));
   if (!stream) {
     stream = reinterpret_cast<uintptr_t>(route.stream);
     RETURN_IF_ERROR(fence.Precede(Device::Cuda(fence.gpu()), *stream));
@@ -78,13 +86,17 @@ absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t ma
 absl::Status OwnBoard::CheckGpus() {
   mutex_.Lock();
   const std::map<int, Route> routes = routes_;
+  const std::set<int> wanted = std::exchange(wanted_, {});
   mutex_.Unlock();
+  for (const int gpu : wanted) AddRoute(gpu).IgnoreError();
   for (const auto& [gpu, route] : routes) {
-    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(gpu));
+    const auto scope = gpu::Scope::Enter(gpu);
     // A context that has failed gives its error to every later call.
-    if (const cudaError_t result = cudaStreamQuery(route.stream); result != cudaErrorNotReady) {
-      RETURN_IF_ERROR(gpu::Check(result, "this process's GPU work has failed"));
-    }
+    const cudaError_t result = scope.ok() ? cudaStreamQuery(route.stream) : cudaSuccess;
+    if (result == cudaErrorNotReady) continue;
+    absl::Status status = gpu::Check(result, "this process's GPU work has failed");
+    status.Update(scope.status());
+    if (gpu::IsContextFailure(status)) return status;
   }
   return absl::OkStatus();
 }

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "client/cpp/runtime/fence.h"
 #include "common/memory/cuda_driver.h"
@@ -25,9 +26,12 @@ class OwnBoard {
   uint32_t NewMark();
   bool Shows(uint32_t mark) const { return board_.load()->Shows(mark); }
 
-  // Pins the page for a GPU. That may wait for running kernels, so it is best done early.
-  void Prepare(int gpu);
+  // Pins the page for the channel's GPU; for a host channel, for each GPU that the process uses by
+  // now.
+  void Prepare(Device device);
   // Has the GPU write `mark` when the work of `fence`, which was marked with `stream`, has ended.
+  // It never pins, since it is on a frame's path. For a GPU that is not prepared it fails, and
+  // leaves that to the next CheckGpus().
   absl::Status WriteAfter(const Fence& fence, Stream stream, uint32_t mark);
 
   // Fails if the context of a GPU that was prepared has failed.
@@ -40,8 +44,7 @@ class OwnBoard {
     CUdeviceptr words;
   };
 
-  // Sets the route up on first use. The GPU's context must be current.
-  absl::StatusOr<Route> RouteFrom(int gpu);
+  absl::Status AddRoute(int gpu);
 
   std::atomic<ring::Board*> board_ = nullptr;
   std::atomic<uint32_t> last_mark_ = 0;
@@ -49,6 +52,7 @@ class OwnBoard {
   Mutex mutex_;
   std::unique_ptr<Region> region_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Route> routes_ ABSL_GUARDED_BY(mutex_);  // `words` is 0 if pinning failed
+  std::set<int> wanted_ ABSL_GUARDED_BY(mutex_);         // GPUs that WriteAfter() had no route for
 };
 
 }  // namespace bufsrv::internal

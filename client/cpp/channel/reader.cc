@@ -7,21 +7,28 @@ namespace {
 
 using ring::Outlook;
 
-absl::StatusOr<v1::Endpoint> AskToAttach(const Attachment& attachment, const std::string& name,
-                                         absl::Duration wait, const Interruption& interruption) {
+// A program that catches its failures and goes on would otherwise get one bad frame for ever.
+constexpr int kMostFailures = 20;
+
+// Gives nothing if there is no such channel: now, or with `waits` by the deadline.
+absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attachment,
+                                                        const std::string& name, bool waits,
+                                                        const Interruption& interruption) {
   v1::SessionMessage message;
   v1::SessionMessage::OpenReader& request = *message.mutable_open_reader();
   request.set_hold_id(attachment.holder().hold_id());
   request.set_format(ring::kFormat);
   request.set_name(name);
-  request.set_wait(wait > absl::ZeroDuration());
-  const absl::Duration timeout = request.wait() ? wait : absl::InfiniteDuration();
-  ASSIGN_OR_RETURN(const Connection::Reply reply,
-                   attachment.session().connection().Exchange(request.hold_id(), message,
-                                                              interruption, timeout));
-  RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(reply.message.error_code()),
-                               reply.message.error()));
-  return reply.message.endpoint();
+  request.set_wait(waits);
+  const auto reply = attachment.session().connection().Exchange(
+      request.hold_id(), message, interruption, /*may_not_come=*/waits);
+  if (waits && absl::IsDeadlineExceeded(reply.status())) return std::nullopt;
+  RETURN_IF_ERROR(reply.status());
+  const absl::Status status(static_cast<absl::StatusCode>(reply->message.error_code()),
+                            reply->message.error());
+  if (absl::IsDeadlineExceeded(status)) return std::nullopt;
+  RETURN_IF_ERROR(status);
+  return reply->message.endpoint();
 }
 
 bool IsOpen(const v1::Writer& writer) { return writer.state() == v1::Writer::STATE_OPEN; }
@@ -36,20 +43,20 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
   RETURN_IF_ERROR(CheckTimeout(options.timeout));
   ASSIGN_OR_RETURN(const auto attachment, Attachment::Prepare(std::move(session)));
   // First without waiting, so that however short the timeout, a channel that is there is found.
-  absl::StatusOr<v1::Endpoint> endpoint = AskToAttach(*attachment, name, {}, interruption);
-  if (absl::IsDeadlineExceeded(endpoint.status()) && options.timeout > absl::ZeroDuration()) {
-    endpoint = AskToAttach(*attachment, name, options.timeout, interruption);
+  ASSIGN_OR_RETURN(auto endpoint, AskToAttach(*attachment, name, /*waits=*/false, interruption));
+  if (!endpoint && options.timeout > absl::ZeroDuration()) {
+    ASSIGN_OR_RETURN(endpoint, AskToAttach(*attachment, name, /*waits=*/true, interruption));
   }
-  if (absl::IsDeadlineExceeded(endpoint.status())) {
-    return absl::DeadlineExceededError(
-        absl::StrCat("no channel named ", Quote(name), " came within ",
-                     absl::FormatDuration(options.timeout), "; wait longer, or check the writer"));
+  if (!endpoint) {
+    return absl::DeadlineExceededError(absl::StrCat("no channel named ", Quote(name), " came ",
+                                                    Within(options.timeout),
+                                                    "; wait longer, or check the writer"));
   }
-  RETURN_IF_ERROR(endpoint.status());
   RETURN_IF_ERROR(attachment->Attach(*endpoint, interruption));
   auto reader = std::make_shared<ReaderImpl>(name, attachment, endpoint->seat());
   RETURN_IF_ERROR(reader->Refresh(*attachment, interruption));
   RETURN_IF_ERROR(OpenEndpoints::Get().Add(reader));
+  RETURN_IF_ERROR(interruption.Check());  // as for a writer
   reader->Begin();
   return Reader(std::move(reader));
 }
@@ -96,6 +103,13 @@ absl::Status ReaderImpl::Refresh(const Attachment& attachment, const Interruptio
   }
   refreshed_version_ = version;
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> ReaderImpl::TryRefresh(const Attachment& attachment) {
+  const absl::Status status = Refresh(attachment, interruption().Within({}));
+  if (absl::IsDeadlineExceeded(status)) return false;
+  RETURN_IF_ERROR(status);
+  return true;
 }
 
 absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption& interruption) {
@@ -198,7 +212,7 @@ bool ReaderImpl::Take(Feed& feed) {
   if (!feed.ring_reader) return false;
   const bool latest = mode_ == Mode::kLatest;
   if (latest) dropped_ += feed.ring_reader->SkipTo(feed.offer.sequence);
-  const bool taken = feed.ring_reader->Take(feed.offer);
+  const bool taken = feed.ring->Take(*feed.ring_reader, feed.offer);
   // Its writer may have seen our hold.
   if (!taken) feed.ring->ring().header().room.Ring();
   if (!taken || !latest) return taken;
@@ -210,19 +224,31 @@ bool ReaderImpl::Take(Feed& feed) {
   return true;
 }
 
+bool ReaderImpl::SkipIfHopeless(const std::shared_ptr<Attachment>& attachment, Feed& feed) {
+  if (!feed.offer.redelivered() || feed.ring->FailuresOn(feed.offer) < kMostFailures) return false;
+  if (Take(feed)) {
+    Lease{attachment, feed.ring, nullptr, feed.offer.slot, Lease::kHold, seat_}.Open();
+    ++dropped_;
+  }
+  return true;
+}
+
 absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& attachment,
                                          std::optional<Taken>* taken) {
-  if (page().version.Load() != refreshed_version_) {
-    RETURN_IF_ERROR(Refresh(*attachment, interruption()));
+  bool is_current = page().version.Load() == refreshed_version_;
+  if (!is_current) {
+    ASSIGN_OR_RETURN(is_current, TryRefresh(*attachment));
   }
   for (int refreshes = 0;;) {
     {
       MutexLock lock(&mutex_);
       RETURN_IF_ERROR(CheckOpen());
       const auto [kind, feed] = FindNext(*attachment);
-      if (kind == Next::kNothing) return Outlook::kNothing;
-      if (kind == Next::kPending) return Outlook::kPending;
-      if (taken == nullptr) return Outlook::kReady;
+      // A daemon that comes back rings no bell, so a reader that is behind polls.
+      if (kind == Next::kNothing && is_current) return Outlook::kNothing;
+      if (kind == Next::kNothing || kind == Next::kPending) return Outlook::kPending;
+      if (kind == Next::kFrame && SkipIfHopeless(attachment, *feed)) continue;
+      if (taken == nullptr && kind != Next::kFrame) return Outlook::kReady;
       if (kind == Next::kEnd) {
         PassDrained(*attachment, feed->writer.epoch());
         return absl::OutOfRangeError("the stream has ended: its last writer has closed");
@@ -234,6 +260,7 @@ absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& atta
             " has died or failed, and its finished frames have all come; recv again to go on"));
       }
       if (std::shared_ptr<const Hold> hold = feed->ring->HoldOf(feed->offer.slot)) {
+        if (taken == nullptr) return Outlook::kReady;
         if (!Take(*feed)) continue;
         taken->emplace(
             Lease{attachment, feed->ring, std::move(hold), feed->offer.slot, Lease::kHold, seat_},
@@ -242,8 +269,8 @@ absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& atta
       }
     }
     // The slot has new memory. Only a damaged page says so again and again.
-    if (++refreshes > 3) return Outlook::kPending;
-    RETURN_IF_ERROR(Refresh(*attachment, interruption()));
+    if (++refreshes > 3 || !is_current) return Outlook::kPending;
+    ASSIGN_OR_RETURN(is_current, TryRefresh(*attachment));
   }
 }
 
@@ -270,8 +297,11 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
         "this reader holds every slot, so no frame can come; drop earlier frames and their views,"
         " or give the writer more slots";
     if (options.timeout == absl::InfiniteDuration()) return Invalid(kStuck);
+    const bool is_silent =
+        !attachment->session().connection().CheckWorthAsking(Interruption().Within({})).ok();
     return absl::DeadlineExceededError(
-        absl::StrCat("no frame came within ", absl::FormatDuration(options.timeout),
+        absl::StrCat("no frame came ", Within(options.timeout),
+                     is_silent ? ", and the daemon does not answer" : "",
                      HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ""));
   }
   const auto description =

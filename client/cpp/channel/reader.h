@@ -24,8 +24,10 @@ class ReaderImpl final : public Endpoint {
 
   absl::StatusOr<Frame> Recv(const RecvOptions& options);
   absl::StatusOr<bool> Wait(absl::Duration timeout);
+  Mode mode() const { return mode_; }
   uint64_t dropped() const { return dropped_; }
 
+  bool is_writer() const override { return false; }
   void Prune() override;
 
   using Endpoint::Named;
@@ -58,6 +60,8 @@ class ReaderImpl final : public Endpoint {
 
   // Learns of writers that have come or ended, and maps their memory.
   absl::Status Refresh(const Attachment& attachment, const Interruption& interruption);
+  // The same, but gives false if the daemon is silent, so that known writers' frames go on coming.
+  absl::StatusOr<bool> TryRefresh(const Attachment& attachment);
   absl::Status Survey(const Attachment& attachment, const Interruption& interruption);
 
   // Looks for what comes next. With `taken`, it takes that: a frame goes there, and the end of the
@@ -66,6 +70,10 @@ class ReaderImpl final : public Endpoint {
                                      std::optional<Taken>* taken);
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Acknowledges the offered frame if this reader has failed on it too often. Returns whether it
+  // has.
+  bool SkipIfHopeless(const std::shared_ptr<Attachment>& attachment, Feed& feed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Passes the epoch's writers that have ended, and have no more for us.
   void PassDrained(const Attachment& attachment, uint64_t epoch)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

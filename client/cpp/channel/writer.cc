@@ -25,6 +25,7 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   request.set_slots(options.slots);
   request.set_mode(ToWire(options.mode));
   request.set_reset(options.reset);
+  request.set_awaits_begin(true);
   ASSIGN_OR_RETURN(const v1::Endpoint endpoint,
                    attachment->session().Ask(&Stub::AsyncOpenWriter, request, interruption));
   RETURN_IF_ERROR(attachment->Attach(endpoint, interruption));
@@ -33,6 +34,9 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   RETURN_IF_ERROR(ring->HoldSlots(attachment->session(), interruption));
   auto writer = std::make_shared<WriterImpl>(name, attachment, std::move(ring), slot_bytes);
   RETURN_IF_ERROR(OpenEndpoints::Get().Add(writer));
+  // After the Add(), so that a client which closes meanwhile either finds the writer or fails it.
+  RETURN_IF_ERROR(interruption.Check());
+  RETURN_IF_ERROR(attachment->Begin(interruption));
   writer->Begin();
   return Writer(std::move(writer));
 }
@@ -63,8 +67,8 @@ absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
   };
   ASSIGN_OR_RETURN(const bool came, Await(*attachment, ring_->ring().header().room, timeout, look));
   if (came) return absl::OkStatus();
-  return absl::DeadlineExceededError(absl::StrCat(attached, " of ", count, " readers came within ",
-                                                  absl::FormatDuration(timeout)));
+  return absl::DeadlineExceededError(
+      absl::StrCat(attached, " of ", count, " readers came ", Within(timeout)));
 }
 
 absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Duration timeout) {
@@ -80,9 +84,12 @@ absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Du
         missing = ring_writer_.boards().TakeMissing();
         if (vacancy.outlook != Outlook::kPending || missing == 0) return vacancy.outlook;
       }
-      ASSIGN_OR_RETURN(auto board, attachment.MapBoard(missing, interruption()));
+      // Without the board, a gate opens only a little later. So it is not worth a wait.
+      auto board = attachment.MapBoard(missing, interruption().Within({}));
+      if (absl::IsDeadlineExceeded(board.status())) return Outlook::kPending;
+      RETURN_IF_ERROR(board.status());
       MutexLock lock(&mutex_);
-      if (!ring_writer_.boards().Add(missing, std::move(board))) return Outlook::kPending;
+      if (!ring_writer_.boards().Add(missing, *std::move(board))) return Outlook::kPending;
     }
   };
   ASSIGN_OR_RETURN(const bool found,
@@ -93,9 +100,9 @@ absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Du
     return Invalid("this writer's own loans, or views of them, hold all ", ring_->ring().slots(),
                    " slots; drop them, or give the writer more slots");
   }
-  return absl::DeadlineExceededError(
-      absl::StrCat("none of the ", ring_->ring().slots(), " slots came free within ",
-                   absl::FormatDuration(timeout), ": ", DescribeHolders()));
+  return absl::DeadlineExceededError(absl::StrCat("none of the ", ring_->ring().slots(),
+                                                  " slots came free ", Within(timeout), ": ",
+                                                  DescribeHolders()));
 }
 
 bool WriterImpl::HoldsEverySlot() const {
@@ -131,19 +138,22 @@ std::string WriterImpl::DescribeHolders() const {
   return absl::StrJoin(parts, "; ");
 }
 
-absl::StatusOr<std::shared_ptr<const Hold>> WriterImpl::HoldUntainted(const Attachment& attachment,
-                                                                      int slot) {
-  if (ring_->ring().slot(slot).tainted.Load() != 0) {
+absl::StatusOr<std::shared_ptr<const Hold>> WriterImpl::HoldUntainted(
+    const Attachment& attachment, int slot, const Interruption& interruption) {
+  // An earlier request that was given up may be replacing it too, and then ours does nothing.
+  const ring::Slot& words = ring_->ring().slot(slot);
+  for (int tries = 0; tries < 3 && words.tainted.Load() != 0; ++tries) {
     ring_->Forget(slot);
     v1::ReplaceSlotRequest request;
     *request.mutable_holder() = attachment.holder();
     request.set_slot(slot);
-    const auto replaced =
-        attachment.session().Ask(&Stub::AsyncReplaceSlot, request, interruption());
-    RETURN_IF_ERROR(Annotate("replacing a dead reader's slot", replaced.status()));
+    request.set_old_buffer_id(words.buffer.Load());
+    if (words.tainted.Load() == 0) break;
+    const auto replaced = attachment.session().Ask(&Stub::AsyncReplaceSlot, request, interruption);
+    RETURN_IF_ERROR(Annotate("replacing a failed reader's slot", replaced.status()));
   }
   if (std::shared_ptr<const Hold> hold = ring_->HoldOf(slot)) return hold;
-  RETURN_IF_ERROR(ring_->HoldSlots(attachment.session(), interruption()));
+  RETURN_IF_ERROR(ring_->HoldSlots(attachment.session(), interruption));
   if (std::shared_ptr<const Hold> hold = ring_->HoldOf(slot)) return hold;
   RETURN_IF_ERROR(Enter().status());
   return Unavailable("the channel's shared page is damaged; open a new writer");
@@ -157,9 +167,10 @@ absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& f
     return Invalid("the frame has ", frame->payload(), " bytes and a slot has ", slot_bytes_,
                    "; open a writer with a larger slot_bytes");
   }
+  const Interruption in_time = interruption().Within(options.timeout);
   ASSIGN_OR_RETURN(const int slot, AwaitSlot(*attachment, options.timeout));
   Lease lease = {attachment, ring_, nullptr, slot, Lease::kLent};
-  auto hold = HoldUntainted(*attachment, slot);
+  auto hold = HoldUntainted(*attachment, slot, in_time);
   if (!hold.ok()) {
     lease.Open();
     return std::move(hold).status();
@@ -175,6 +186,9 @@ absl::Status WriterImpl::Publish(Loan loan) {
   RETURN_IF_ERROR(Enter(&guard).status());
   const std::shared_ptr<Owner>& owner = OwnerOf(loan.frame_);
   const Lease& lent = LeaseOf(loan.frame_);
+  if (owner->daemon_writes > 0) {
+    return Invalid("the daemon has yet to finish a copy into the loan, so the frame is discarded");
+  }
   if (owner->exposed) {
     RETURN_IF_ERROR(OpenWrittenAfterWork(lent, guard, owner->release_stream));
     // With no other view, the program can queue no more work on the slot. The `written` gate

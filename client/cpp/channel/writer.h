@@ -30,6 +30,7 @@ class WriterImpl final : public Endpoint, public std::enable_shared_from_this<Wr
   absl::Status Send(absl::Span<const Array* const> arrays,
                     const absl::StatusOr<ring::Description>& frame, const SendOptions& options);
 
+  bool is_writer() const override { return true; }
   void Prune() override { ring_->Prune(/*all=*/false); }
 
   using Endpoint::Named;
@@ -40,7 +41,8 @@ class WriterImpl final : public Endpoint, public std::enable_shared_from_this<Wr
   // Returns a free slot, with its `lent` gate closed.
   absl::StatusOr<int> AwaitSlot(const Attachment& attachment, absl::Duration timeout);
   // Returns the hold on the slot's memory. If a dead reader had that, it is replaced first.
-  absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot);
+  absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot,
+                                                            const Interruption& interruption);
   bool HoldsEverySlot() const;
   // Says who keeps the slots, for a timeout's message.
   std::string DescribeHolders() const;

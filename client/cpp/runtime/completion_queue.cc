@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "absl/container/inlined_vector.h"
+#include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
 
 namespace bufsrv::internal {
@@ -14,26 +15,49 @@ namespace {
 constexpr std::chrono::nanoseconds kRoundGap = std::chrono::milliseconds(40);
 constexpr std::chrono::nanoseconds kRoundGapForEach = std::chrono::microseconds(40);
 
+class Drop final : public Completion {
+ public:
+  explicit Drop(std::shared_ptr<void> object) : object_(std::move(object)) {}
+
+ private:
+  bool OnPending(const Fence& /*fence*/, Stream /*stream*/) override { return false; }
+  void Finish(const absl::Status& /*work*/) override {}
+
+  const std::shared_ptr<void> object_;
+};
+
 }  // namespace
 
 void DeferredCompletions::SubmitOrDefer(std::shared_ptr<Completion> completion, Device device,
                                         Stream stream) {
-  const absl::Status status =
-      CompletionQueue::Get().Submit(completion, Fence::Mark(device, stream), stream);
-  if (status.ok() || absl::IsUnavailable(status)) return;
+  absl::StatusOr<Fence> fence = Fence::Mark(device, stream);
+  if (!fence.ok()) return Keep(std::move(completion));
+  CompletionQueue::Get().Submit(completion, *std::move(fence), stream);
+}
+
+void DeferredCompletions::DropAfterWork(std::shared_ptr<void> object, Device device,
+                                        Stream stream) {
+  SubmitOrDefer(std::make_shared<Drop>(std::move(object)), device, stream);
+}
+
+void DeferredCompletions::Keep(std::shared_ptr<Completion> completion) {
   MutexLock lock(&mutex_);
   kept_.push_back(std::move(completion));
   has_any_ = true;
 }
 
+std::vector<std::shared_ptr<Completion>> DeferredCompletions::TakeAll() {
+  MutexLock lock(&mutex_);
+  has_any_ = false;
+  return std::exchange(kept_, {});
+}
+
+void DeferredCompletions::HandOver(DeferredCompletions& heir) {
+  for (auto& completion : TakeAll()) heir.Keep(std::move(completion));
+}
+
 void DeferredCompletions::RetryAll() {
-  std::vector<std::shared_ptr<Completion>> kept;
-  {
-    MutexLock lock(&mutex_);
-    kept.swap(kept_);
-    has_any_ = false;
-  }
-  for (auto& completion : kept) SubmitOrDefer(std::move(completion), Device::Cpu(), {});
+  for (auto& completion : TakeAll()) SubmitOrDefer(std::move(completion), Device::Cpu(), {});
 }
 
 CompletionQueue& CompletionQueue::Get() {
@@ -41,16 +65,12 @@ CompletionQueue& CompletionQueue::Get() {
   return *instance;
 }
 
-absl::Status CompletionQueue::Submit(const std::shared_ptr<Completion>& completion,
-                                     absl::StatusOr<Fence> fence, Stream stream) {
-  if (fence.ok() && fence->pending()) {
-    completion->fence_ = *std::move(fence);
-    Add(completion, completion->OnPending(completion->fence_, stream));
-    return absl::OkStatus();
-  }
+void CompletionQueue::Submit(const std::shared_ptr<Completion>& completion, Fence fence,
+                             Stream stream) {
   // No other thread has seen it.
-  if (fence.ok() || absl::IsUnavailable(fence.status())) completion->Finish(fence.status());
-  return fence.status();
+  if (!fence.pending()) return completion->Finish(fence.failure());
+  completion->fence_ = std::move(fence);
+  Add(completion, completion->OnPending(completion->fence_, stream));
 }
 
 void CompletionQueue::Finish(Completion& completion, const absl::Status& work) {

@@ -28,8 +28,8 @@ class Completion {
   virtual bool OnPending(const Fence& fence, Stream stream) = 0;
   // Whether the GPU has given that signal. It must not call the driver.
   virtual bool IsSignalled() const { return false; }
-  // Called once. `work` is a failure if its context has failed, so that it will never run. This
-  // must not block, or poll the queue. Whatever may block, such as an unmap, belongs in the
+  // Called once, when no GPU can be running the work. `work` is a failure if a context has failed.
+  // This must not block, or poll the queue. Whatever may block, such as an unmap, belongs in the
   // destructor.
   virtual void Finish(const absl::Status& work) = 0;
 
@@ -43,6 +43,10 @@ class DeferredCompletions {
   // Marks the work that `stream` names, and submits the completion to the queue. If the work cannot
   // be marked now, it keeps the completion.
   void SubmitOrDefer(std::shared_ptr<Completion> completion, Device device, Stream stream);
+  // Does the same to drop `object` after the work.
+  void DropAfterWork(std::shared_ptr<void> object, Device device, Stream stream);
+  // Leaves those that it has kept to `heir`.
+  void HandOver(DeferredCompletions& heir);
   // Submits those that it has kept, to follow all of the process's work. Only a thread of the
   // program's may call this, since only there can the hooks see a capture.
   void Retry() {
@@ -50,6 +54,8 @@ class DeferredCompletions {
   }
 
  private:
+  void Keep(std::shared_ptr<Completion> completion);
+  std::vector<std::shared_ptr<Completion>> TakeAll();
   void RetryAll();
 
   Mutex mutex_;
@@ -64,13 +70,8 @@ class CompletionQueue {
   static CompletionQueue& Get();
 
   // Finishes the completion when the fence is reached: at once, if it is not pending. Never waits
-  // for the GPU. `fence` is what Fence::Mark() has just given for `stream`, and its status is
-  // returned.
-  //
-  // If that is Unavailable, a context has failed, and the completion is finished with the failure.
-  // After any other failure, nothing has happened.
-  absl::Status Submit(const std::shared_ptr<Completion>& completion, absl::StatusOr<Fence> fence,
-                      Stream stream);
+  // for the GPU. `fence` is what Fence::Mark() has just given for `stream`.
+  void Submit(const std::shared_ptr<Completion>& completion, Fence fence, Stream stream);
 
   // Both finish the completions whose work has ended, and return once that is done, whichever
   // thread does it. PollUrgent() skips those that the GPU signals, and stops early in a long

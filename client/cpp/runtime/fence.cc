@@ -1,9 +1,11 @@
 #include "client/cpp/runtime/fence.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <vector>
 
+#include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_driver.h"
 #include "common/util/mutex.h"
@@ -12,6 +14,8 @@
 
 namespace bufsrv::internal {
 namespace {
+
+std::atomic<uint64_t> streams_named = 0;
 
 struct EventPool {
   Mutex mutex;
@@ -36,8 +40,8 @@ int CurrentPrimary() {
 bool IsCapturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   const cudaError_t result = cudaStreamIsCapturing(stream, &status);
-  gpu::Check(result, "").IgnoreError();
-  return result == cudaErrorStreamCaptureImplicit || status != cudaStreamCaptureStatusNone;
+  if (gpu::Check(result, "").ok()) return status != cudaStreamCaptureStatusNone;
+  return result == cudaErrorStreamCaptureImplicit;
 }
 
 // The event's context is current.
@@ -82,9 +86,17 @@ absl::StatusOr<Fence::Event> Fence::TakeEvent(int gpu) {
 
 absl::StatusOr<Fence> Fence::Mark(Device device, Stream stream) {
   Fence fence;
+  NoteStream(stream);
   if (!gpu::Active() || gpu::Count() == 0) return fence;
-  RETURN_IF_ERROR(stream ? fence.MarkStream(GpuFor(device), *stream) : fence.MarkEverything());
+  RETURN_IF_ERROR(fence.UnlessContextFailed(stream ? fence.MarkStream(GpuFor(device), *stream)
+                                                   : fence.MarkEverything()));
   return fence;
+}
+
+absl::Status Fence::UnlessContextFailed(const absl::Status& status) {
+  if (status.ok() || !gpu::IsContextFailure(status)) return status;
+  failure_.Update(status);
+  return absl::OkStatus();
 }
 
 absl::Status Fence::MarkEverything() {
@@ -94,19 +106,24 @@ absl::Status Fence::MarkEverything() {
   bool current_is_marked = current == nullptr;
   for (int index = 0; index < gpu::Count(); ++index) {
     if (!gpu::HasPrimaryContext(index)) continue;
-    ASSIGN_OR_RETURN(CUcontext context, gpu::PrimaryContext(index));
-    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
-    // CUDA will tell us this much: that a stream which blocks with the default one is capturing.
-    if (IsCapturing(cudaStreamLegacy)) return DuringCapture();
-    ASSIGN_OR_RETURN(Event event, TakeEvent(index));
-    const CUresult result = gpu::driver().ctx_record_event(context, event.get());
-    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return DuringCapture();
-    RETURN_IF_ERROR(gpu::Check(result, "marking queued GPU work"));
-    RETURN_IF_ERROR(KeepIfPending(std::move(event)));
-    current_is_marked |= context == current;
+    const absl::StatusOr<CUcontext> context = gpu::PrimaryContext(index);
+    RETURN_IF_ERROR(
+        UnlessContextFailed(context.ok() ? MarkContext(index, *context) : context.status()));
+    current_is_marked |= context.value_or(nullptr) == current;
   }
   if (current_is_marked) return absl::OkStatus();
   return gpu::Check(gpu::driver().ctx_synchronize(), "waiting for the current context");
+}
+
+absl::Status Fence::MarkContext(int gpu, CUcontext context) {
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
+  // CUDA will tell us this much: that a stream which blocks with the default one is capturing.
+  if (IsCapturing(cudaStreamLegacy)) return DuringCapture();
+  ASSIGN_OR_RETURN(Event event, TakeEvent(gpu));
+  const CUresult result = gpu::driver().ctx_record_event(context, event.get());
+  if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return DuringCapture();
+  RETURN_IF_ERROR(gpu::Check(result, "marking queued GPU work"));
+  return KeepIfPending(std::move(event));
 }
 
 absl::Status Fence::MarkStream(int gpu, uintptr_t handle) {
@@ -127,23 +144,39 @@ absl::Status Fence::KeepIfPending(Event event) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<bool> Fence::Query(const Event& event) {
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(event.get_deleter().gpu));
+  return IsReached(event.get());
+}
+
 absl::StatusOr<bool> Fence::HasEnded() const {
+  absl::Status work = failure_;
   for (const Event& event : events_) {
-    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(event.get_deleter().gpu));
-    ASSIGN_OR_RETURN(const bool reached, IsReached(event.get()));
-    if (!reached) return false;
+    const absl::StatusOr<bool> reached = Query(event);
+    if (!reached.value_or(gpu::IsContextFailure(reached.status()))) return false;
+    work.Update(reached.status());
   }
+  RETURN_IF_ERROR(work);
   return true;
 }
 
 absl::Status Fence::Wait(const Interruption& interruption) const {
-  if (events_.empty()) return absl::OkStatus();
+  if (events_.empty() || !failure_.ok()) return failure_;
   const Trace trace("wait for the GPU");
+  const auto all_reached = [this]() -> absl::StatusOr<bool> {
+    bool all = true;
+    for (const Event& event : events_) {
+      ASSIGN_OR_RETURN(const bool reached, Query(event));
+      all &= reached;
+    }
+    return all;
+  };
   // It polls, since cudaEventSynchronize cannot be interrupted.
-  return WaitUntil([this] { return HasEnded(); }, kGpuBackoff, interruption).status();
+  return WaitUntil(all_reached, kGpuBackoff, interruption).status();
 }
 
 absl::Status Fence::Precede(Device device, uintptr_t stream) const {
+  RETURN_IF_ERROR(failure_);
   for (const Event& event : events_) {
     ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(gpu::AsStream(stream), GpuFor(device)));
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
@@ -157,6 +190,12 @@ absl::Status AwaitWork(Device device, Stream stream, const Interruption& interru
   ASSIGN_OR_RETURN(const Fence fence, Fence::Mark(device, stream));
   return fence.Wait(interruption);
 }
+
+void NoteStream(Stream stream) {
+  if (stream) streams_named.fetch_add(1, std::memory_order_relaxed);
+}
+
+uint64_t StreamsNamed() { return streams_named.load(std::memory_order_relaxed); }
 
 bool LooksIdle(int gpu) {
   const auto scope = gpu::Scope::Enter(gpu);

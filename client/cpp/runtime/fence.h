@@ -10,6 +10,7 @@
 #include "bufsrv/device.h"
 #include "client/cpp/runtime/wait.h"
 
+struct CUctx_st;
 struct CUevent_st;
 
 namespace bufsrv::internal {
@@ -27,13 +28,18 @@ class Fence {
   // that is in use. InvalidArgument during a graph capture.
   //
   // In a context that is not a primary one, it waits instead, since that context may be destroyed
-  // at any time, and our mark with it.
+  // at any time, and our mark with it. A context that has failed does not fail this call: see
+  // failure().
   static absl::StatusOr<Fence> Mark(Device device, Stream stream);
 
   // Whether the work was still running when it was marked.
   bool pending() const { return !events_.empty(); }
-  // Asks the driver. Unavailable if a context has failed, so that its work will never run.
+  // Not OK if a context had failed by then. Another GPU's work may be pending all the same.
+  const absl::Status& failure() const { return failure_; }
+  // Asks the driver. False until no GPU can be running the work, and also if the driver cannot
+  // tell. Then it is true, or Unavailable if a context has failed.
   absl::StatusOr<bool> HasEnded() const;
+  // Waits until the work has ended well. It fails at the first error, while some may still run.
   absl::Status Wait(const Interruption& interruption) const;
 
   // One of the GPUs that had work. The fence must be pending.
@@ -51,14 +57,24 @@ class Fence {
 
   static absl::StatusOr<Event> TakeEvent(int gpu);
   absl::Status MarkEverything();
+  absl::Status MarkContext(int gpu, CUctx_st* context);
   absl::Status MarkStream(int gpu, uintptr_t handle);
   absl::Status KeepIfPending(Event event);
+  // Keeps a context's failure, and returns any other.
+  absl::Status UnlessContextFailed(const absl::Status& status);
+  static absl::StatusOr<bool> Query(const Event& event);
 
   absl::InlinedVector<Event, 1> events_;
+  absl::Status failure_;
 };
 
 // Marks and waits.
 absl::Status AwaitWork(Device device, Stream stream, const Interruption& interruption = {});
+
+// Programs name their streams because they keep long kernels running, or capture graphs. So the
+// library counts the calls that have named one.
+void NoteStream(Stream stream);
+uint64_t StreamsNamed();
 
 // Guesses whether the GPU has no work of this process's. It sees only the default stream and the
 // streams that block with it, since asking about a whole context could break a graph capture.

@@ -2,12 +2,11 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <csignal>
-#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <set>
-#include <shared_mutex>
 
 #include "common/util/status.h"
 
@@ -15,6 +14,7 @@ namespace bufsrv::internal {
 namespace {
 
 std::atomic<bool> forked = false;
+std::atomic<bool> has_forked = false;
 
 struct Sockets {
   std::mutex mutex;  // held across fork(), so that the child sees a whole set
@@ -31,19 +31,13 @@ Sockets& sockets() {
       sockets().fds.clear();
       sockets().mutex.unlock();
     };
-    pthread_atfork([] { sockets().mutex.lock(); }, [] { sockets().mutex.unlock(); }, in_child);
+    const auto before = [] {
+      sockets().mutex.lock();
+      has_forked = true;
+    };
+    pthread_atfork(before, [] { sockets().mutex.unlock(); }, in_child);
     return made;
   }();
-  return *instance;
-}
-
-struct Exit {
-  std::shared_mutex mutex;
-  std::atomic<bool> begun = false;
-};
-
-Exit& exit_state() {
-  static auto* const instance = new Exit;
   return *instance;
 }
 
@@ -55,6 +49,8 @@ Hooks& hooks() {
 }
 
 bool IsForked() { return forked.load(std::memory_order_relaxed); }
+
+bool HasForked() { return has_forked; }
 
 absl::Status CheckNotForked() {
   if (!IsForked()) return absl::OkStatus();
@@ -96,24 +92,6 @@ absl::Status StartThread(std::function<void()> run) {
   }
   pthread_detach(thread);
   return absl::OkStatus();
-}
-
-bool UnlessExiting(absl::FunctionRef<void()> work) {
-  Exit& exit = exit_state();
-  const std::shared_lock lock(exit.mutex);
-  if (exit.begun) return false;
-  work();
-  return true;
-}
-
-void GuardExit() {
-  // Exit handlers run newest first, so this one runs before the CUDA runtime's.
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    if (IsForked()) return;
-    Exit& exit = exit_state();
-    exit.begun = true;
-    const std::scoped_lock running_work_has_ended(exit.mutex);
-  });
 }
 
 }  // namespace bufsrv::internal

@@ -1,8 +1,9 @@
-// What the library has to know about the process that it lives in: forks, exit, and the language
+// What the library has to know about the process that it lives in: forks, threads, and the language
 // above it.
 #ifndef BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 #define BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 
+#include <cstdint>
 #include <functional>
 
 #include "absl/functional/function_ref.h"
@@ -11,12 +12,23 @@
 
 namespace bufsrv::internal {
 
-// Set once, before any other call. Both run on the thread that called the library.
+// What a program has dropped without closing it.
+enum class Dropped : uint8_t { kWriter, kFrame };
+// Whether it had finished with that.
+enum class Outcome : uint8_t {
+  kFinished,
+  kFailed,
+  kUnknown,  // The program is ending, and its exit status will tell.
+};
+
+// Set once, before any other call. All run on the thread that called the library.
 struct Hooks {
   // Whether a wait should end, as on Ctrl-C.
   bool (*interrupted)() = [] { return false; };
   // Whether the thread is capturing a CUDA graph. CUDA cannot say, but the frameworks can.
   bool (*capturing)() = [] { return false; };
+  // Why the thread is dropping something just now.
+  Outcome (*outcome)(Dropped) = [](Dropped) { return Outcome::kFinished; };
 };
 Hooks& hooks();
 
@@ -24,6 +36,8 @@ Hooks& hooks();
 // no gRPC and no CUDA.
 absl::Status CheckNotForked();
 bool IsForked();
+// Whether the process has forked since its first session, so that a child may have its host memory.
+bool HasForked();
 
 // Opens a socket that forked children close, so that its closing means that this process has gone.
 absl::StatusOr<Fd> OpenUninherited(absl::FunctionRef<absl::StatusOr<Fd>()> open);
@@ -38,13 +52,6 @@ void Abandon(T object) {
 
 // Starts a detached thread that takes none of the program's signals.
 absl::Status StartThread(std::function<void()> run);
-
-// For the library's own threads: runs `work`, and holds exit() up meanwhile. False, and runs
-// nothing, once exit() has begun to take CUDA down.
-bool UnlessExiting(absl::FunctionRef<void()> work);
-// Makes exit() heed UnlessExiting(). Call it after a call to the CUDA runtime, so that our exit
-// handler runs before the runtime's.
-void GuardExit();
 
 }  // namespace bufsrv::internal
 

@@ -10,6 +10,28 @@ absl::Status Interruption::Check() const {
   return hooks().interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
 
+Interruption Interruption::Within(absl::Duration timeout) const {
+  // The clock would overflow on a much longer one.
+  constexpr absl::Duration kNever = absl::Hours(24 * 365 * 50);
+  Interruption copy = *this;
+  if (timeout < kNever) {
+    copy.deadline_ = std::chrono::steady_clock::now() +
+                     absl::ToChronoNanoseconds(std::max(timeout, absl::ZeroDuration()));
+  }
+  return copy;
+}
+
+Interruption Interruption::ForSlowWork() const {
+  Interruption copy = *this;
+  copy.is_for_slow_work_ = true;
+  return copy;
+}
+
+absl::Duration Interruption::time_left() const {
+  if (!deadline_) return absl::InfiniteDuration();
+  return absl::FromChrono(*deadline_ - std::chrono::steady_clock::now());
+}
+
 void Backoff::operator()(const WaitState& state) const {
   if (state.waited < spin) return;
   absl::SleepFor(absl::FromChrono(std::min(NapAfter(state.waited), state.longest)));

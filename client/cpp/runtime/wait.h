@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -16,7 +17,8 @@ namespace bufsrv::internal {
 // The longest that a wait goes without looking for an Interruption.
 inline constexpr std::chrono::nanoseconds kWaitSlice = std::chrono::milliseconds(50);
 
-// The reasons for a wait to end early: Ctrl-C, and perhaps the closing of an object.
+// The reasons for a wait to end early: Ctrl-C, and perhaps the closing of an object. It also
+// carries the call's deadline, which only waits for the daemon heed: see Connection::Await().
 class Interruption {
  public:
   Interruption() = default;
@@ -27,7 +29,17 @@ class Interruption {
   // InvalidArgument if the object is closed, and Cancelled after Ctrl-C.
   absl::Status Check() const;
 
+  // A copy whose deadline is `timeout` from now.
+  Interruption Within(absl::Duration timeout) const;
+  // A copy for a request whose work may take long, as the start of a GPU does.
+  Interruption ForSlowWork() const;
+  // Infinite if there is no deadline, and negative once it has passed.
+  absl::Duration time_left() const;
+  bool is_for_slow_work() const { return is_for_slow_work_; }
+
  private:
+  std::optional<std::chrono::steady_clock::time_point> deadline_;
+  bool is_for_slow_work_ = false;
   const std::atomic<bool>* closed_ = nullptr;
   const char* object_ = "";
 };

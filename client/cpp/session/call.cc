@@ -1,5 +1,7 @@
 #include "client/cpp/session/call.h"
 
+#include "client/cpp/runtime/exit.h"
+#include "client/cpp/runtime/process.h"
 #include "common/util/trace.h"
 #include "common/wire/rpc.h"
 
@@ -12,7 +14,7 @@ Call::~Call() {
   }
 }
 
-bool Call::Await() {
+absl::StatusOr<bool> Call::Wait() {
   const Trace trace("wait for the daemon");
   void* tag = nullptr;
   bool ok = false;
@@ -26,10 +28,32 @@ bool Call::Await() {
     came = queue.AsyncNext(&tag, &ok, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), longest)) !=
            grpc::CompletionQueue::TIMEOUT;
   };
-  if (ended_by_.ok()) ended_by_ = WaitUntil(look, pause, interruption_).status();
+  ended_by_ = connection_.Await(look, pause, interruption_);
+  if (came) return ok;
+  return ended_by_;
+}
+
+bool Call::Await() {
+  const absl::StatusOr<bool> came = ended_by_.ok() ? Wait() : ended_by_;
   if (!ended_by_.ok()) context.TryCancel();
-  if (!came) queue.Next(&tag, &ok);
+  void* tag = nullptr;
+  bool ok = came.value_or(false);
+  if (!came.ok()) queue.Next(&tag, &ok);
   return ok;
+}
+
+absl::Status Call::AwaitWithoutCancelling() { return Wait().status(); }
+
+void Call::Outlast(std::shared_ptr<void> kept) {
+  // The thread must have the last share, and drop it while CUDA is there.
+  const auto share = std::make_shared<std::shared_ptr<void>>(std::move(kept));
+  const auto wait = [this, share] {
+    void* tag = nullptr;
+    bool ok = false;
+    queue.Next(&tag, &ok);
+    if (!UnlessExiting([&] { share->reset(); })) Abandon(std::move(*share));
+  };
+  if (!StartThread(wait).ok()) wait();
 }
 
 absl::Status Call::Outcome() const {

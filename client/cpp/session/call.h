@@ -4,6 +4,8 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
 
+#include <memory>
+
 #include "client/cpp/session/connection.h"
 
 namespace bufsrv::internal {
@@ -12,13 +14,20 @@ namespace bufsrv::internal {
 // operation at a time on `queue`, and awaits it.
 class Call {
  public:
-  Call(const Connection& connection, const Interruption& interruption)
+  Call(Connection& connection, const Interruption& interruption)
       : connection_(connection), interruption_(interruption) {}
   ~Call();
 
   // Waits for the operation, and returns its `ok`. An interruption, or the daemon's death, cancels
   // the call.
   bool Await();
+  // The same, but an interruption leaves the operation running, and is returned. Then the caller
+  // must give the call to Outlast().
+  absl::Status AwaitWithoutCancelling();
+  // Keeps `kept`, which owns the call, until the daemon has answered or gone. Never blocks, unless
+  // no thread can start.
+  void Outlast(std::shared_ptr<void> kept);
+
   // The call's outcome, once `status` has been filled in.
   absl::Status Outcome() const;
 
@@ -27,8 +36,11 @@ class Call {
   grpc::Status status;
 
  private:
-  const Connection& connection_;
-  const Interruption& interruption_;
+  // Gives the operation's `ok`.
+  absl::StatusOr<bool> Wait();
+
+  Connection& connection_;
+  const Interruption interruption_;
   absl::Status ended_by_;
 };
 

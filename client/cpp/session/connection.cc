@@ -8,6 +8,7 @@
 
 #include "client/cpp/runtime/process.h"
 #include "common/util/status.h"
+#include "common/wire/trust.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -22,6 +23,11 @@ auto UntilReady(int fd, int16_t events) {
 }
 
 }  // namespace
+
+absl::Status NoAnswer() {
+  return absl::DeadlineExceededError(
+      "the daemon has not answered in time; it may be paused, which `bufsrv doctor` tells");
+}
 
 absl::Status DaemonGone() { return Unavailable("the daemon has stopped"); }
 
@@ -58,7 +64,47 @@ absl::Status Connection::AwaitWelcome(const Interruption& interruption) {
     welcome_ = message.welcome();
     return message.has_welcome();
   };
-  return WaitUntil(look, UntilReady(socket_.fd(), POLLIN), interruption).status();
+  return Await(look, UntilReady(socket_.fd(), POLLIN), interruption);
+}
+
+absl::Status Connection::Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
+                               absl::FunctionRef<void(const WaitState&)> pause,
+                               const Interruption& interruption) {
+  constexpr std::chrono::nanoseconds kStep = std::chrono::milliseconds(2);
+  constexpr std::chrono::nanoseconds kOvertime = std::chrono::milliseconds(700);
+  ASSIGN_OR_RETURN(const bool in_time,
+                   WaitUntil(look, pause, interruption, interruption.time_left()));
+  if (in_time) return absl::OkStatus();
+  std::chrono::nanoseconds overtime = {};
+  const auto look_late = [&]() -> absl::StatusOr<bool> {
+    const bool is_silent = overtime >= kStep && IsSilent();
+    absl::StatusOr<bool> done = look();
+    const bool is_over = is_silent || (overtime > kOvertime && !interruption.is_for_slow_work());
+    return done.value_or(true) || !is_over ? done : NoAnswer();
+  };
+  const auto pause_briefly = [&](const WaitState& state) {
+    overtime = state.waited;
+    pause({state.waited, std::min(state.longest, std::max(kStep, state.waited / 8))});
+  };
+  return WaitUntil(look_late, pause_briefly, interruption).status();
+}
+
+absl::Status Connection::CheckWorthAsking(const Interruption& interruption) {
+  const bool in_vain =
+      pulse_.awaits_answer() && interruption.time_left() <= absl::ZeroDuration() && IsSilent();
+  return in_vain ? NoAnswer() : absl::OkStatus();
+}
+
+bool Connection::IsSilent() {
+  if (session_id() == 0) return false;  // Nothing may come before the welcome.
+  ReadMessages();
+  const Pulse::Reading pulse = pulse_.Take(welcome_.pid(), PeerOf(socket_.fd()).pid);
+  if (pulse.needs_ping) {
+    v1::SessionMessage ping;
+    ping.mutable_page();  // No request has the id 0, and no page that number.
+    Send(ping);
+  }
+  return pulse.is_silent && alive_;
 }
 
 bool Connection::IsAliveNow() const {
@@ -72,14 +118,15 @@ void Connection::Send(const v1::SessionMessage& message, Fd descriptor) {
 
 absl::Status Connection::Flush(const Interruption& interruption) {
   const auto look = [this] { return TryFlush(); };
-  RETURN_IF_ERROR(WaitUntil(look, UntilReady(socket_.fd(), POLLOUT), interruption).status());
+  RETURN_IF_ERROR(Await(look, UntilReady(socket_.fd(), POLLOUT), interruption));
   return alive_ ? absl::OkStatus() : DaemonGone();
 }
 
 absl::StatusOr<Connection::Reply> Connection::Exchange(uint64_t request,
                                                        const v1::SessionMessage& message,
                                                        const Interruption& interruption,
-                                                       absl::Duration timeout) {
+                                                       bool may_not_come) {
+  RETURN_IF_ERROR(CheckWorthAsking(interruption));
   mutex_.Lock();
   replies_[request];
   mutex_.Unlock();
@@ -100,7 +147,9 @@ absl::StatusOr<Connection::Reply> Connection::Exchange(uint64_t request,
     if (!alive_ || replies_[request]) return;
     reply_came_.WaitWithTimeout(&mutex_, absl::FromChrono(state.longest));
   };
-  const absl::Status status = WaitUntil(look, pause, interruption, timeout).status();
+  const absl::Status status =
+      may_not_come ? WaitUntil(look, pause, interruption, interruption.time_left()).status()
+                   : Await(look, pause, interruption);
   MutexLock lock(&mutex_);
   std::optional<Reply> reply = std::move(replies_.extract(request).mapped());
   RETURN_IF_ERROR(status);
@@ -114,15 +163,16 @@ void Connection::Release(uint64_t request) {
   Send(message);
 }
 
-void Connection::ReleaseDelayed(uint64_t request) {
+void Connection::ReleaseOwed(uint64_t request, bool was_delayed) {
   Release(request);
-  if (--delayed_releases_ == 0 && closing_) Wake();
+  if (was_delayed) --delayed_releases_;
+  if (--owed_releases_ == 0 && closing_) Wake();
 }
 
 void Connection::Close(bool at_once) {
   closing_ = true;
   Wake();
-  if (at_once && !has_delayed_releases() && TryFlush()) shutdown(socket_.fd(), SHUT_RDWR);
+  if (at_once && !owes_releases() && TryFlush()) shutdown(socket_.fd(), SHUT_RDWR);
 }
 
 void Connection::ReadMessages() {
@@ -139,6 +189,8 @@ void Connection::ReadMessages() {
     if (message.has_unmap()) {
       unmap_requests_[message.unmap().allocation_id()] |= message.unmap().urgent();
       Wake();
+    } else if (message.has_reply() && message.reply().hold_id() == 0) {
+      pulse_.NoteAnswer();
     } else if (const auto asked = replies_.find(message.reply().hold_id());
                asked != replies_.end()) {
       asked->second = {std::move(*message.mutable_reply()), std::move(descriptor)};

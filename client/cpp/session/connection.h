@@ -7,13 +7,17 @@
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "client/cpp/runtime/wait.h"
+#include "client/cpp/session/pulse.h"
 #include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
 
 namespace bufsrv::internal {
 
 absl::Status DaemonGone();
+// The failure for a call whose deadline has passed without the daemon's answer.
+absl::Status NoAnswer();
 // The failure for a reply that should have come with a descriptor.
 absl::Status NoDescriptor();
 
@@ -35,6 +39,18 @@ class Connection {
   // Asks the socket, at the cost of a system call.
   bool IsAliveNow() const;
 
+  // Every wait for the daemon is this one. It is WaitUntil(), but for `interruption`'s deadline.
+  //
+  // The daemon keeps timeouts itself, and a poll needs its answer too, so the wait goes on briefly
+  // past the deadline; for slow work, as long as it takes. But it ends as soon as the daemon is
+  // found to be silent. Both ends are DeadlineExceeded.
+  absl::Status Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
+                     absl::FunctionRef<void(const WaitState&)> pause,
+                     const Interruption& interruption);
+  // Fails in that way if the deadline has passed, and an earlier wait has found the daemon silent.
+  // So polls do not pile requests up.
+  absl::Status CheckWorthAsking(const Interruption& interruption);
+
   // Never blocks: what the socket does not take now, the session's thread sends later.
   void Send(const v1::SessionMessage& message, Fd descriptor = Fd());
   // Waits until the socket has taken every message. Unavailable if the daemon is gone.
@@ -45,17 +61,18 @@ class Connection {
     Fd descriptor;
   };
   // Sends a message that has this request id, and waits for its reply. Unavailable if the daemon
-  // goes, and DeadlineExceeded after `timeout`.
+  // goes. With `may_not_come`, it gives DeadlineExceeded right at the deadline.
   absl::StatusOr<Reply> Exchange(uint64_t request, const v1::SessionMessage& message,
-                                 const Interruption& interruption,
-                                 absl::Duration timeout = absl::InfiniteDuration());
+                                 const Interruption& interruption, bool may_not_come = false);
 
   // Tells the daemon to end what the request made. Never blocks.
   void Release(uint64_t request);
-  // For a release that waits for GPU work. From the first call to the second, the session stays
-  // open.
+  // For a release that follows GPU work. From the first call to the last, the session stays open.
+  // DelayRelease() comes between them if that work is marked, and is still running.
+  void OweRelease() { ++owed_releases_; }
   void DelayRelease() { ++delayed_releases_; }
-  void ReleaseDelayed(uint64_t request);
+  void ReleaseOwed(uint64_t request, bool was_delayed);
+  bool owes_releases() const { return owed_releases_ > 0; }
   bool has_delayed_releases() const { return delayed_releases_ > 0; }
 
   // Tells the session's thread that no request will follow. With `at_once`, the daemon hears of the
@@ -78,6 +95,7 @@ class Connection {
 
  private:
   absl::Status AwaitWelcome(const Interruption& interruption);
+  bool IsSilent();
   void Wake() const;
 
   SessionSocket socket_;
@@ -85,7 +103,9 @@ class Connection {
   v1::SessionMessage::Welcome welcome_;
   std::atomic<bool> alive_ = true;
   std::atomic<bool> closing_ = false;
+  std::atomic<int64_t> owed_releases_ = 0;
   std::atomic<int64_t> delayed_releases_ = 0;
+  Pulse pulse_;
 
   Mutex mutex_;
   CondVar reply_came_;

@@ -1,7 +1,6 @@
 #include "client/cpp/session/mapping_cache.h"
 
-#include "client/cpp/runtime/fence.h"
-#include "client/cpp/runtime/process.h"
+#include "client/cpp/runtime/exit.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -56,7 +55,9 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
     region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
   MutexLock lock(&mutex_);
-  const bool is_new = mappings_.emplace(allocation.id(), Mapping{region, device}).second;
+  const bool is_new =
+      mappings_.emplace(allocation.id(), Mapping{region, device, !allocation.ipc_handle().empty()})
+          .second;
   if (is_new && device.is_gpu()) ++gpu_mappings_;
   return region;
 }
@@ -84,26 +85,29 @@ bool MappingCache::UnmapUnwanted(bool all) {
     MutexLock lock(&mutex_);
     for (const auto& [allocation, mapping] : mappings_) unwanted_.emplace(allocation, false);
   }
-  absl::erase_if(unwanted_, [&](const auto& entry) { return TryUnmap(entry.first, entry.second); });
+  absl::erase_if(unwanted_,
+                 [&](const auto& entry) { return TryUnmap(entry.first, entry.second, all); });
   return !unwanted_.empty();
 }
 
-bool MappingCache::TryUnmap(uint64_t allocation, bool urgent) {
+bool MappingCache::TryUnmap(uint64_t allocation, bool urgent, bool all) {
   mutex_.Lock();
   const auto found = mappings_.find(allocation);
   const Device device = found != mappings_.end() ? found->second.device : Device::Cpu();
+  const bool may_wait = !urgent && found != mappings_.end() && found->second.is_ipc;
   mutex_.Unlock();
-  // Unmapping waits for this process's running kernels, and meanwhile blocks its launches.
-  if (device.is_gpu() && !urgent &&
-      (connection_->has_delayed_releases() || !LooksIdle(device.index()))) {
-    return false;
+  v1::SessionMessage message;
+  if (may_wait && !all && StreamsNamed() != streams_named_before_) {
+    message.set_kept(allocation);
+    connection_->Send(message);
+    return true;
   }
+  if (may_wait && (connection_->has_delayed_releases() || !LooksIdle(device.index()))) return false;
   mutex_.Lock();
   auto mapping = mappings_.extract(allocation);
   mutex_.Unlock();
   mapping = {};  // A view that is still alive has its own share.
   if (device.is_gpu()) --gpu_mappings_;
-  v1::SessionMessage message;
   message.set_unmapped(allocation);
   connection_->Send(message);
   return true;

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
+#include "client/cpp/runtime/fence.h"
 #include "client/cpp/session/connection.h"
 #include "common/memory/memory.h"
 #include "common/util/mutex.h"
@@ -23,8 +24,13 @@ class MappingCache {
   absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
                                               uint64_t request, const Interruption& interruption);
 
-  // Unmaps what the daemon has asked for, or with `all` everything, and tells the daemon. GPU
-  // memory waits for an idle moment unless the request is urgent. Returns whether any still waits.
+  // Unmaps what the daemon has asked for, or with `all` everything, and tells the daemon. Returns
+  // whether any still waits.
+  //
+  // Unmapping IPC memory waits for the process's running kernels, and meanwhile blocks its
+  // launches. So unless the request is urgent, that waits until the GPU looks idle. If the process
+  // has named a stream during the session, the look proves nothing, and the memory stays mapped
+  // until `all`.
   //
   // Only the session's thread calls it.
   bool UnmapUnwanted(bool all);
@@ -35,15 +41,17 @@ class MappingCache {
   struct Mapping {
     std::shared_ptr<Region> region;
     Device device;
+    bool is_ipc;
   };
 
   absl::StatusOr<std::unique_ptr<Region>> MapAnew(const v1::Allocation& allocation, Device device,
                                                   uint64_t request,
                                                   const Interruption& interruption);
   // False if it must wait for an idle moment.
-  bool TryUnmap(uint64_t allocation, bool urgent);
+  bool TryUnmap(uint64_t allocation, bool urgent, bool all);
 
   const std::shared_ptr<Connection> connection_;
+  const uint64_t streams_named_before_ = StreamsNamed();
   std::atomic<int64_t> gpu_mappings_ = 0;         // with one that is being unmapped
   absl::flat_hash_map<uint64_t, bool> unwanted_;  // to urgency; the session's thread's own
   Mutex mutex_;

@@ -3,11 +3,11 @@
 #include <grpc/grpc.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
-#include <map>
 
+#include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
-#include "common/wire/rpc.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 // The sessions that Session::Shared() can use.
 struct Directory {
   Mutex mutex;
-  std::map<std::string, std::weak_ptr<Session>> newest ABSL_GUARDED_BY(mutex);
+  std::vector<std::weak_ptr<Session>> all ABSL_GUARDED_BY(mutex);
   std::vector<std::shared_ptr<Session>> kept ABSL_GUARDED_BY(mutex);
 };
 
@@ -38,7 +38,9 @@ class HoldRelease final : public Completion {
  public:
   HoldRelease(std::shared_ptr<Connection> connection, uint64_t request,
               std::shared_ptr<Region> region)
-      : connection_(std::move(connection)), request_(request), region_(std::move(region)) {}
+      : connection_(std::move(connection)), request_(request), region_(std::move(region)) {
+    connection_->OweRelease();
+  }
 
  private:
   bool OnPending(const Fence& /*fence*/, Stream /*stream*/) override {
@@ -47,13 +49,12 @@ class HoldRelease final : public Completion {
     return false;
   }
 
-  // If the context has failed, none of its work is running, so the release is right then too.
   void Finish(const absl::Status& /*work*/) override {
     // After the release, the daemon may ask for an unmap, and the cache can do that only if nobody
     // else shares the region. So drop our share first. But if the daemon is gone, the cache has
     // dropped its own, and dropping ours would unmap: that must wait for the destructor.
     if (connection_->alive()) region_.reset();
-    is_delayed_ ? connection_->ReleaseDelayed(request_) : connection_->Release(request_);
+    connection_->ReleaseOwed(request_, is_delayed_);
   }
 
   const std::shared_ptr<Connection> connection_;
@@ -66,7 +67,7 @@ class HoldRelease final : public Completion {
 void TendSession(Connection& connection, MappingCache& mappings) {
   for (GrowingNap nap;;) {
     const bool closing = connection.closing();
-    const bool all_released = !connection.has_delayed_releases();
+    const bool all_released = !connection.owes_releases();
     if (connection.alive()) connection.ReadMessages();
     bool unmap_waits = false;
     const auto unmap = [&] {
@@ -84,20 +85,19 @@ void TendSession(Connection& connection, MappingCache& mappings) {
 
 }  // namespace
 
-Session::Session(Address address, std::shared_ptr<Connection> connection)
-    : address_(std::move(address)),
+Session::Session(std::unique_ptr<RpcLink> link, std::shared_ptr<Connection> connection)
+    : link_(std::move(link)),
       connection_(std::move(connection)),
-      mappings_(std::make_shared<MappingCache>(connection_)),
-      stub_(v1::BufferService::NewStub(OpenChannel(address_))) {}
+      mappings_(std::make_shared<MappingCache>(connection_)) {}
 
 Session::~Session() {
   if (IsForked()) {
     // The connection and the mappings live on too, through a thread that the fork did not copy.
-    Abandon(std::move(stub_));
+    Abandon(std::move(link_));
     Abandon(std::move(deferred_));
     return;
   }
-  deferred_.reset();  // The daemon retires what these held.
+  deferred_->HandOver(CompletionQueue::Get().deferred());
   // The daemon frees what a session has mapped when it ends, so GPU memory must be unmapped first.
   connection_->Close(/*at_once=*/!mappings_->has_gpu_memory());
 }
@@ -109,44 +109,59 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
   // gRPC stays up from here on. Otherwise closing the last session would shut it down, on threads
   // that race with the process's exit.
   [[maybe_unused]] static const bool started = (grpc_init(), true);
+  auto link = std::make_unique<RpcLink>(address);
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                    Connection::Open(address, interruption));
-  auto session = std::make_shared<Session>(address, connection);
+  // Now, since the folder may be gone by the first RPC.
+  RETURN_IF_ERROR(link->Connect().status());
+  auto session = std::make_shared<Session>(std::move(link), connection);
   RETURN_IF_ERROR(StartThread(
       [connection, mappings = session->mappings_] { TendSession(*connection, *mappings); }));
   Directory& sessions = directory();
   MutexLock lock(&sessions.mutex);
-  std::erase_if(sessions.newest, [](const auto& entry) { return entry.second.expired(); });
-  sessions.newest[address.folder()] = session;
+  std::erase_if(sessions.all, [](const auto& known) { return known.expired(); });
+  sessions.all.push_back(session);
   return session;
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address) {
+absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address,
+                                                         uint64_t daemon_id) {
   RETURN_IF_ERROR(CheckNotForked());
   Directory& sessions = directory();
-  std::vector<std::shared_ptr<Session>>
-      known;  // Ending a session may unmap, so these outlive the lock.
+  // Ending a session may unmap, so these outlive the lock.
+  std::vector<std::shared_ptr<Session>> known;
   {
     MutexLock lock(&sessions.mutex);
     known = sessions.kept;
     std::erase_if(sessions.kept, [](const auto& kept) { return !kept->connection().alive(); });
-    known.push_back(sessions.newest[address.folder()].lock());
+    for (auto each = sessions.all.rbegin(); each != sessions.all.rend(); ++each) {
+      known.push_back(each->lock());
+    }
   }
-  for (const std::shared_ptr<Session>& session : known) {
-    const bool fits = session != nullptr && session->address().folder() == address.folder();
-    if (fits && session->connection().IsAliveNow()) return session;
+  for (const bool by_id : {true, false}) {
+    for (const std::shared_ptr<Session>& session : known) {
+      if (session == nullptr || session->address().folder() != address.folder()) continue;
+      const bool fits =
+          by_id ? session->connection().daemon_id() == daemon_id : session->link_->IsAtItsAddress();
+      if (fits && session->connection().IsAliveNow()) return session;
+    }
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, {}));
   MutexLock lock(&sessions.mutex);
-  sessions.kept.push_back(session);
+  // Of threads that race here, the first has its session kept.
+  const bool is_first = std::ranges::none_of(sessions.kept, [&](const auto& kept) {
+    return kept->connection().daemon_id() == session->connection().daemon_id();
+  });
+  if (is_first) sessions.kept.push_back(session);
   return session;
 }
 
 absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
                                  const Interruption& interruption) {
-  Call call(*connection_, interruption);
+  ASSIGN_OR_RETURN(const auto stub, link_->Connect());
+  Call call(*connection_, interruption.ForSlowWork());
   v1::MakeBundleResponse response;
-  const auto writer = stub_->AsyncMakeBundle(&call.context, &response, &call.queue, &call);
+  const auto writer = stub->AsyncMakeBundle(&call.context, &response, &call.queue, &call);
   v1::MakeBundleRequest message;
   message.set_buffer_id(buffer);
   const size_t pages = CountPages(table);
@@ -156,7 +171,7 @@ absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
   }
   writer->Finish(&call.status, &call);
   call.Await();
-  return call.Outcome();
+  return OutcomeOf(call);
 }
 
 uint64_t Session::NewRequest(v1::Holder& holder) {
@@ -200,7 +215,23 @@ bool Session::SendDueReleases() {
 absl::Status Session::CatchUp(const Interruption& interruption) {
   deferred_->Retry();
   SendDueReleases();
+  RETURN_IF_ERROR(connection_->CheckWorthAsking(interruption));
   return connection_->Flush(interruption);
+}
+
+absl::StatusOr<std::shared_ptr<Stub>> Session::PrepareRpc(size_t bytes,
+                                                          const Interruption& interruption) {
+  if (bytes > kMaxMessageBytes) {
+    return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
+  }
+  RETURN_IF_ERROR(CatchUp(interruption));
+  return link_->Connect();
+}
+
+absl::Status Session::OutcomeOf(const Call& call) {
+  absl::Status status = call.Outcome();
+  if (absl::IsUnavailable(status) && connection_->IsAliveNow()) link_->NoteFailure();
+  return status;
 }
 
 absl::StatusOr<double> TimeoutToWire(absl::Duration timeout) {

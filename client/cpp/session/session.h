@@ -6,15 +6,13 @@
 #include <memory>
 #include <vector>
 
-#include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/session/call.h"
 #include "client/cpp/session/mapping_cache.h"
+#include "client/cpp/session/rpc_link.h"
 #include "common/wire/messages.h"
 
 namespace bufsrv::internal {
-
-using Stub = v1::BufferService::Stub;
 
 // Makes requests, over gRPC or by a short cut, and releases what they hold. Each request follows
 // every release that is due, so that the daemon has seen those first.
@@ -33,14 +31,15 @@ class Session : public std::enable_shared_from_this<Session> {
 
   static absl::StatusOr<std::shared_ptr<Session>> Open(const Address& address,
                                                        const Interruption& interruption);
-  // For opening references: a session that this process has with the address, else a new one that
-  // is kept for the next time.
-  static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address);
+  // For opening references: a session that this process has with the daemon that has that id, else
+  // one with the daemon at the address. A new one is kept for the next time.
+  static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address,
+                                                         uint64_t daemon_id = 0);
 
-  Session(Address address, std::shared_ptr<Connection> connection);
+  Session(std::unique_ptr<RpcLink> link, std::shared_ptr<Connection> connection);
   ~Session();
 
-  const Address& address() const { return address_; }
+  const Address& address() const { return link_->address(); }
   Connection& connection() const { return *connection_; }
   MappingCache& mappings() const { return *mappings_; }
 
@@ -52,17 +51,45 @@ class Session : public std::enable_shared_from_this<Session> {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request,
                                const Interruption& interruption = {}) {
-    if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
-      return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
-    }
-    RETURN_IF_ERROR(CatchUp(interruption));
+    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
     Call call(*connection_, interruption);
     Response response;
-    const auto reader = (*stub_.*method)(&call.context, request, &call.queue);
+    const auto reader = (*stub.*method)(&call.context, request, &call.queue);
     reader->Finish(&response, &call.status, &call);
     call.Await();
-    RETURN_IF_ERROR(call.Outcome());
+    RETURN_IF_ERROR(OutcomeOf(call));
     return response;
+  }
+
+  // The same, for an RPC in which the daemon's kernels use memory that `operands` keeps. Nothing
+  // stops those, so after an interruption `operands` lives on until they have ended.
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> AskAbout(std::shared_ptr<void> operands,
+                                    Method<Request, Response> method, const Request& request,
+                                    const Interruption& interruption) {
+    struct Running {
+      Running(Connection& connection, const Interruption& interruption)
+          : call(connection, interruption) {}
+
+      std::shared_ptr<void> session;
+      std::shared_ptr<void> operands;
+      Call call;
+      Response response;
+      std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
+    };
+    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
+    auto running = std::make_shared<Running>(*connection_, interruption);
+    running->session = shared_from_this();
+    running->operands = std::move(operands);
+    Call& call = running->call;
+    running->reader = (*stub.*method)(&call.context, request, &call.queue);
+    running->reader->Finish(&running->response, &call.status, &call);
+    if (absl::Status interrupted = call.AwaitWithoutCancelling(); !interrupted.ok()) {
+      call.Outlast(std::move(running));
+      return interrupted;
+    }
+    RETURN_IF_ERROR(OutcomeOf(call));
+    return std::move(running->response);
   }
 
   // Makes an RPC with a stream of replies, and returns them all.
@@ -70,15 +97,15 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::StatusOr<std::vector<Response>> ReadAll(Streaming<Request, Response> method,
                                                 const Request& request,
                                                 const Interruption& interruption) {
-    RETURN_IF_ERROR(CatchUp(interruption));
+    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
     Call call(*connection_, interruption);
-    const auto reader = (*stub_.*method)(&call.context, request, &call.queue, &call);
+    const auto reader = (*stub.*method)(&call.context, request, &call.queue, &call);
     std::vector<Response> pages;
     while (call.Await()) reader->Read(&pages.emplace_back(), &call);
     if (!pages.empty()) pages.pop_back();  // the read that found the end
     reader->Finish(&call.status, &call);
     call.Await();
-    RETURN_IF_ERROR(call.Outcome());
+    RETURN_IF_ERROR(OutcomeOf(call));
     return pages;
   }
 
@@ -94,20 +121,24 @@ class Session : public std::enable_shared_from_this<Session> {
                           const Interruption& interruption);
 
   // Releases a hold once the work that `stream` names has ended, and keeps its memory mapped until
-  // then. Never blocks. During a graph capture, the release is left to this session's next request.
+  // then. Never blocks. During a graph capture, the release is left to this session's next request,
+  // or once the session is gone, to the process's next call.
   void ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region, Device device,
                         Stream stream);
   // Sends the releases whose work has ended. Returns whether any still wait for the GPU.
   bool SendDueReleases();
+  // Marks the work of the releases that a capture has put off.
+  void RetryDeferred() { deferred_->Retry(); }
 
  private:
   // Comes before a request: sends every release that is due.
   absl::Status CatchUp(const Interruption& interruption);
+  absl::StatusOr<std::shared_ptr<Stub>> PrepareRpc(size_t bytes, const Interruption& interruption);
+  absl::Status OutcomeOf(const Call& call);
 
-  const Address address_;
+  std::unique_ptr<RpcLink> link_;
   const std::shared_ptr<Connection> connection_;
   const std::shared_ptr<MappingCache> mappings_;
-  std::unique_ptr<Stub> stub_;
   std::unique_ptr<DeferredCompletions> deferred_ = std::make_unique<DeferredCompletions>();
   std::atomic<uint64_t> last_request_ = 0;
 };

@@ -11,7 +11,7 @@ from bufsrv._errors import InvalidArgument, NotExportable
 _A = TypeVar("_A", bound="Array")
 
 
-class Array:
+class Array(_core.BufferProtocol):
     """A strided array in host or GPU memory. It keeps that memory alive, and so do its views."""
 
     __slots__ = ("__weakref__", "_handle", "_lent")
@@ -82,6 +82,10 @@ class Array:
     def __reduce__(self) -> tuple[Any, ...]:
         raise InvalidArgument("only a Buffer can be pickled; make one with client.put(array)")
 
+    def __deepcopy__(self: _A, memo: object) -> _A:
+        """A copy in C order, in this process's own memory."""
+        return self._of(self._handle.clone(self.device))
+
     def __getitem__(self: _A, key: Any) -> _A:
         return self._of(self._handle.index(key if isinstance(key, tuple) else (key,)))
 
@@ -140,7 +144,7 @@ class Array:
         return self._lend(on_gpu=False)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        # NumPy comes here only for what __array_interface__ cannot describe.
+        # NumPy comes here only for what neither a memoryview nor the interface can describe.
         if self._handle.gpu >= 0:
             raise InvalidArgument(f"the array is on {self.device}; numpy() copies it to the host")
         array = self.numpy()
@@ -174,7 +178,7 @@ class Array:
         versioned = max_version is not None and max_version[0] >= 1
         if handle.readonly and not versioned:
             _refuse("the array is read-only, which a capsule from before version 1.0 cannot say")
-        return _core.to_capsule(handle, versioned)
+        return _core.to_capsule(handle, versioned, is_copied=handle is not self._handle)
 
 
 def _refuse(why: str) -> NoReturn:

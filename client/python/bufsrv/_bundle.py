@@ -8,8 +8,9 @@ from typing import Any
 from bufsrv import _core, _dtypes, _exports
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
-from bufsrv._imports import import_values, tensor_capsule, tensor_type
+from bufsrv._imports import import_values
 from bufsrv._shared import Shared, Unopened
+from bufsrv._tensors import tensor_capsule, tensor_type
 
 
 class Bundle(Shared, Mapping[str, Buffer]):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
-import sys
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeVar
 
-from bufsrv import _core
+from bufsrv import _core, _endings
 from bufsrv._bundle import import_source, shape_and_dtype, wrap
 from bufsrv._errors import EndOfStream, InvalidArgument, Timeout, WriterLost
 from bufsrv._streams import handle_of
@@ -20,29 +18,38 @@ _E = TypeVar("_E", bound="_Endpoint")
 
 
 class _Endpoint:
-    __slots__ = ("__weakref__", "_handle", "_name")
+    __slots__ = ("__weakref__", "_handle", "_name", "_untold")
 
     _handle: Any
     _name: str
-    # What its `with` block may raise without the endpoint counting as lost.
-    _HARMLESS: ClassVar[tuple[type[BaseException], ...]] = ()
+    # What a reader has taken from the stream, and an interruption has kept from the program.
+    _untold: list[Any]
 
     def __init__(self) -> None:
         raise TypeError("writers and readers come from a Client")
 
     @classmethod
-    def _of(cls: type[_E], handle: object, name: str) -> _E:
+    def _unopened(cls: type[_E], name: str) -> _E:
+        """The extension sets its handle."""
+        _endings.watch_program()
         endpoint = object.__new__(cls)
-        endpoint._handle = handle
+        endpoint._handle = None
         endpoint._name = name
+        endpoint._untold = []
         return endpoint
+
+    def _withdraw(self) -> None:
+        if self._handle is not None:
+            self._handle.withdraw()
+
+    def _is_failure(self, error: BaseException | None) -> bool:
+        return _endings.fails_writer(error)
 
     def __enter__(self: _E) -> _E:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        exits = isinstance(error, SystemExit) and error.code in (None, 0)
-        self._handle.close(lost=not (error is None or exits or isinstance(error, self._HARMLESS)))
+        self._handle.close(lost=self._is_failure(error))
 
     def __repr__(self) -> str:
         return f"<bufsrv.{type(self).__name__} of {self._name!r}>"
@@ -130,31 +137,64 @@ class Reader(_Endpoint):
     """The receiving end of a channel. Thread-safe.
 
     Iterating gives the frames up to the next EndOfStream. If its `with` block fails, the reader
-    counts as dead: in `queue` mode, the frames that it still holds go to another reader.
+    counts as dead: in `queue` mode, the frames that it still holds go to another reader. So does
+    the frame of a `with frame` block that fails, or of a loop that an exception ends.
     """
 
     __slots__ = ()
 
     _handle: _core.Reader
-    _HARMLESS = (EndOfStream, WriterLost, Timeout, GeneratorExit)
+
+    def _is_failure(self, error: BaseException | None) -> bool:
+        is_its_own = isinstance(error, (EndOfStream, WriterLost, Timeout))
+        return not is_its_own and _endings.fails_frame(error)
 
     def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
         """Returns the next frame, or raises Timeout if none comes within `timeout`.
 
         The writer can reuse the slot when the frame's views are gone and `stream`'s work is done.
-        EndOfStream and WriterLost each come once, and the next call goes on from there.
+        EndOfStream and WriterLost each come once, and the next call goes on from there. A call that
+        is interrupted takes nothing.
         """
-        handle, sequence, redelivered = self._handle.recv(timeout, handle_of(stream), stream)
-        frame = wrap(handle)
-        frame._place = sequence, redelivered
-        return frame
+        return self._take(timeout, stream, None)
+
+    def _take(self, timeout: float | None, stream: Any, watch: _core.LoopWatch | None) -> Frame:
+        # A signal's handler may raise after any call, so the return comes right after the last.
+        taken: list[Any] = []
+        try:
+            if self._untold:
+                self._handle.wait(0)  # which raises if the reader is closed
+                taken, self._untold = self._untold[:1], self._untold[1:]
+            if not taken:
+                self._handle.recv(taken, timeout, handle_of(stream), stream, watch)
+            if type(taken[0]) is tuple:
+                handle, sequence, redelivered = taken[0]
+                frame = wrap(handle)
+                frame._place = sequence, redelivered
+                return frame
+        except BaseException:
+            if taken:
+                self._put_back(taken.pop())
+            raise
+        try:
+            raise taken[0]
+        finally:
+            del taken  # or the exception and its traceback would keep each other
+
+    def _put_back(self, taken: Any) -> None:
+        if type(taken) is tuple:
+            if taken[0].is_from_queue:
+                taken[0].give_back(seen=False)
+                return
+            taken[0].forget_stream()
+        self._untold.insert(0, taken)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until recv() has something to return or raise. False if `timeout` runs out.
 
         It takes no frame, so in `queue` mode another reader may get there first.
         """
-        return self._handle.wait(timeout)
+        return self._handle.wait(0 if self._untold else timeout) or bool(self._untold)
 
     @property
     def dropped(self) -> int:
@@ -162,22 +202,39 @@ class Reader(_Endpoint):
         return self._handle.dropped
 
     # Not a generator, which WriterLost would finish.
-    def __iter__(self) -> Reader:
-        return self
+    def __iter__(self) -> Iterator[Frame]:
+        return _QueueLoop(self) if self._handle.is_queue else self
 
     def __next__(self) -> Frame:
         try:
-            return self.recv()
+            return self._take(None, None, None)
         except EndOfStream:
             raise StopIteration from None
 
     def close(self) -> None:
         """Detaches the reader, and ends other threads' waits. Frames stay valid."""
+        self._untold = []
         self._handle.close(lost=False)
 
 
-@atexit.register
-def _end_channels() -> None:
-    # After an uncaught exception the endpoints count as lost, not closed: a writer's stream is
-    # incomplete, and a reader has not finished with the frames that it holds.
-    _core.end_channels(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+class _QueueLoop:
+    """Iterates over a queue. If an exception ends the loop, its current frame goes back."""
+
+    __slots__ = ("_reader", "_watch")
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._watch = _core.LoopWatch()
+
+    def __iter__(self) -> _QueueLoop:
+        return self
+
+    def __next__(self) -> Frame:
+        try:
+            return self._reader._take(None, None, self._watch)
+        except EndOfStream:
+            raise StopIteration from None
+
+    def __getattr__(self, name: str) -> Any:
+        """In every other way it is the reader, as it is in the other modes."""
+        return getattr(self._reader, name)

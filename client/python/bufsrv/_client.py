@@ -66,7 +66,8 @@ class Client:
 
     If the daemon dies, calls under way raise Unavailable, and the next call connects again.
 
-    `timeout` is in seconds, and None waits for ever. `stream` names the GPU work that a call
+    `timeout` is in seconds, and None waits for ever. One above 0 holds even if the daemon does not
+    answer. `stream` names the GPU work that a call
     follows; None means all that this process has queued. A `durable` buffer, while it has a name,
     outlives a crash of the daemon.
     """
@@ -258,16 +259,25 @@ class Client:
         `slot_bytes` is the most that a frame's arrays may have in all. `reset` discards the frames
         of writers that have ended.
         """
-        handle = self._handle.writer(name, slot_bytes, slots, mode, device, bool(reset))
-        writer = Writer._of(handle, name)
-        self._endpoints[id(writer)] = writer
-        return writer
+        writer = Writer._unopened(name)
+        try:
+            self._handle.writer(writer, name, slot_bytes, slots, mode, device, bool(reset))
+            self._endpoints[id(writer)] = writer
+            return writer
+        except BaseException:
+            writer._withdraw()
+            raise
 
     def reader(self, name: str, *, timeout: float | None = None) -> Reader:
         """Returns a new Reader of the channel. Raises Timeout unless it exists within `timeout`."""
-        reader = Reader._of(self._handle.reader(name, timeout), name)
-        self._endpoints[id(reader)] = reader
-        return reader
+        reader = Reader._unopened(name)
+        try:
+            self._handle.reader(reader, name, timeout)
+            self._endpoints[id(reader)] = reader
+            return reader
+        except BaseException:
+            reader._withdraw()
+            raise
 
     def close(self) -> None:
         """Closes its writers and readers, and ends other threads' waits. Buffers stay valid."""

@@ -1,6 +1,5 @@
 """Finds the memory behind any framework's array, without importing a framework."""
 
-import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from bufsrv import _core, _dtypes, _lists, _streams
 from bufsrv._array import Array
 from bufsrv._errors import Error, InvalidArgument
+from bufsrv._tensors import is_tensor, tensor_capsule
 
 _DL_CUDA_DEVICES = (2, 13)  # device and managed memory
 _NO_MASKS = "arrays with a mask are not supported; fill it, or share the mask on its own"
@@ -43,11 +43,20 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
     if description is not None:
         return _from_cuda_interface(obj, description, stream)
     try:
-        return _from_buffer(memoryview(obj))
+        memory = memoryview(obj)
     except (TypeError, BufferError):
         pass
-    if hasattr(obj, "__array_interface__") and numpy is not None and not refusal:
-        return _from_numpy(numpy, numpy.asarray(obj))  # such as a PIL image
+    except ValueError as error:  # It has been closed, or released.
+        refusal = refusal or error
+    else:
+        return _from_buffer(memory)
+    if not refusal and (hasattr(obj, "__array_interface__") or hasattr(obj, "__array__")):
+        try:
+            return _through_numpy(obj)  # such as a PIL image or a pandas Series
+        except Error:
+            raise
+        except (TypeError, ValueError, ImportError) as error:
+            refusal = error
     why = f"it refused ({refusal})" if refusal else "it is not an array"
     raise InvalidArgument(
         f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface"
@@ -58,45 +67,20 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
 def import_values(obj: Any, stream: int | None) -> _core.Array:
     """A source to copy from: any array, or a nested list."""
     if _lists.is_literal(obj):
-        return _lists.import_literal(obj)
+        return _lists.import_literal(
+            obj, lambda leaf: import_array(leaf, stream, may_copy=True), stream
+        )
     return import_array(obj, stream, may_copy=True)
 
 
-def tensor_type() -> Any:
-    """For isinstance(). Until PyTorch is imported, nothing is a tensor."""
-    return getattr(sys.modules.get("torch"), "Tensor", ())
+def _through_numpy(obj: Any) -> _core.Array:
+    import numpy
 
-
-def is_tensor(obj: object) -> bool:
-    return isinstance(obj, tensor_type())
-
-
-def tensor_capsule(tensor: Any, stream: int | None, may_copy: bool) -> Any:
-    torch = sys.modules["torch"]
-    if tensor.is_conj() or tensor.is_neg():
-        if not may_copy:
-            raise InvalidArgument(
-                "the tensor has a lazy conjugate or negative bit, so its memory does not hold its"
-                " values; call resolve_conj().resolve_neg() first"
-            )
-        with _torch_stream(torch, tensor, stream):
-            tensor = tensor.detach().resolve_conj().resolve_neg()
-    try:
-        # Unlike __dlpack__, this takes a tensor that requires grad, and touches no stream.
-        return torch.to_dlpack(tensor)
-    except (RuntimeError, BufferError) as error:
-        raise InvalidArgument(f"the tensor is not a plain strided array: {error}") from error
-
-
-def _torch_stream(torch: Any, tensor: Any, stream: int | None) -> Any:
-    if not tensor.is_cuda:
-        return contextlib.nullcontext()
-    if stream is None:
-        torch.cuda.synchronize(tensor.device)  # The values may come from any stream.
-        return contextlib.nullcontext()
-    if stream <= _streams.LEGACY:
-        return torch.cuda.stream(torch.cuda.default_stream(tensor.device))
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream, tensor.device))
+    array = numpy.asarray(obj).view()
+    # __array__() may give a copy, where a write would be lost.
+    if not hasattr(obj, "__array_interface__"):
+        array.flags.writeable = False
+    return _from_numpy(numpy, array)
 
 
 def _from_numpy(numpy: Any, obj: Any) -> _core.Array:

@@ -1,22 +1,80 @@
-"""Turns nested lists of numbers into an array, without NumPy."""
+"""Turns a nested list of numbers or of arrays into one array. It needs no NumPy."""
 
 import array
+import contextlib
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from bufsrv import _core
+from bufsrv import _core, _dtypes
 from bufsrv._errors import InvalidArgument
 
 _MAX_RANK = 16
+_LISTS = (list, tuple, range)
+_NUMBERS = (bool, int, float, complex)
+
+Import = Callable[[Any], _core.Array]
 
 
 def is_literal(obj: object) -> bool:
-    return isinstance(obj, (list, tuple, range)) or type(obj) in (bool, int, float, complex)
+    return isinstance(obj, _LISTS) or type(obj) in _NUMBERS
 
 
-def import_literal(obj: Any) -> _core.Array:
-    """The dtype is the first of bool, int64, uint64, float64 and complex128 that fits."""
-    shape, values = _flatten(obj)
-    kinds = {_kind_of(value) for value in values} or {float}
+def import_literal(
+    obj: Any, import_array: Import, stream: int | None, depth: int = 0
+) -> _core.Array:
+    """With any array in it, the result has the dtype that NumPy would give it.
+
+    Otherwise that is the first of bool, int64, uint64, float64 and complex128 that fits.
+    """
+    shape, items, types = _flatten(obj, depth)
+    if all(issubclass(kind, _NUMBERS) for kind in types):
+        return _from_numbers(shape, items, types)
+    for kind in types:
+        if issubclass(kind, (str, bytes, dict, type(None))):
+            raise InvalidArgument(f"the list holds a {kind.__name__}, which is not a number")
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and all(
+        kind is numpy.ndarray or issubclass(kind, (numpy.generic, *_NUMBERS)) for kind in types
+    ):
+        # Far quicker for many small items. If it refuses, the other way says why.
+        with contextlib.suppress(ValueError, TypeError):
+            return import_array(numpy.array(items)).reshape([*shape, *numpy.shape(items[0])])
+    depth += len(shape)
+    parts = [
+        import_literal(item, import_array, stream, depth)
+        if is_literal(item)
+        else import_array(item)
+        for item in items
+    ]
+    return _stack(shape, parts, stream)
+
+
+def _flatten(obj: Any, depth: int) -> tuple[list[int], list[Any], set[type]]:
+    """Descends while there are only lists. Returns the shape so far, the items and their types."""
+    shape: list[int] = []
+    level = [obj]
+    while depth + len(shape) <= _MAX_RANK:
+        types = set(map(type, level))
+        are_lists = [issubclass(kind, _LISTS) for kind in types]
+        if any(are_lists) and any(issubclass(kind, _NUMBERS) for kind in types):
+            raise _ragged(len(shape))
+        if not level or not all(are_lists):
+            return shape, level, types
+        lengths = set(map(len, level))
+        if len(lengths) > 1:
+            raise _ragged(len(shape))
+        shape.append(lengths.pop())
+        level = [item for row in level for item in row]
+    raise InvalidArgument(f"the list is nested more than {_MAX_RANK} deep")
+
+
+def _ragged(depth: int, detail: str = "") -> InvalidArgument:
+    return InvalidArgument(f"the list is ragged: its items at depth {depth} differ{detail}")
+
+
+def _from_numbers(shape: list[int], values: list[Any], types: set[type]) -> _core.Array:
+    kinds = {next(kind for kind in _NUMBERS if issubclass(each, kind)) for each in types} or {float}
     if complex in kinds:
         dtype, code = "complex128", "d"
         values = [part for value in values for part in (value.real, value.imag)]
@@ -33,24 +91,25 @@ def import_literal(obj: Any) -> _core.Array:
     return _core.wrap(memory.buffer_info()[0], dtype, shape, None, False, True, memory)
 
 
-def _flatten(obj: Any) -> tuple[list[int], list[Any]]:
-    shape: list[int] = []
-    level = [obj]
-    while len(shape) <= _MAX_RANK:
-        level = [item.tolist() if hasattr(item, "tolist") else item for item in level]
-        lengths = {len(item) if isinstance(item, (list, tuple, range)) else None for item in level}
-        if len(lengths) > 1:
-            raise InvalidArgument(f"the list is ragged: its items at depth {len(shape)} differ")
-        length = lengths.pop() if lengths else None
-        if length is None:
-            return shape, level
-        shape.append(length)
-        level = [item for row in level for item in row]
-    raise InvalidArgument(f"the list is nested more than {_MAX_RANK} deep")
+def _stack(shape: list[int], parts: list[_core.Array], stream: int | None) -> _core.Array:
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise _ragged(len(shape), f", with the shapes {parts[0].shape} and {part.shape}")
+    dtype = _common_dtype({part.dtype for part in parts})
+    stacked = _core.empty_on_host([len(parts), *parts[0].shape], dtype)
+    for index, part in enumerate(parts):
+        _core.copy(part, stacked.index((index,)), None, stream)
+    return stacked.reshape([*shape, *parts[0].shape])
 
 
-def _kind_of(value: object) -> type:
-    for kind in (bool, int, float, complex):
-        if isinstance(value, kind):
-            return kind
-    raise InvalidArgument(f"the list holds a {type(value).__name__}, which is not a number")
+def _common_dtype(dtypes: set[str]) -> str:
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    with contextlib.suppress(ImportError, TypeError, InvalidArgument):
+        import numpy
+
+        return str(numpy.result_type(*map(_dtypes.to_numpy, dtypes)).name)
+    # NumPy has no rule for these, or is not there.
+    if any("complex" in dtype for dtype in dtypes):
+        return "complex128"
+    return "float64" if any("float" in dtype or dtype == "uint64" for dtype in dtypes) else "int64"

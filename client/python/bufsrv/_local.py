@@ -5,8 +5,9 @@ from typing import Any, Literal
 from bufsrv import _core
 from bufsrv._array import Array
 from bufsrv._errors import InvalidArgument
-from bufsrv._imports import import_array, is_tensor, tensor_capsule
+from bufsrv._imports import import_array
 from bufsrv._streams import handle_of
+from bufsrv._tensors import is_tensor, tensor_capsule
 
 Rounding = Literal["trunc", "nearest"]
 

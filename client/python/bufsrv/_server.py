@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import weakref
@@ -15,6 +16,17 @@ from bufsrv._program import PROGRAM
 
 _WRONG_USAGE = 2
 _STOP_SECONDS = 30
+# Each daemon stops when its standard input closes, which a forked child must not put off.
+_daemons = weakref.WeakSet["subprocess.Popen[bytes]"]()
+
+
+def _let_go_in_child() -> None:
+    for process in _daemons:
+        assert process.stdin is not None
+        process.stdin.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class Server:
@@ -41,7 +53,8 @@ class Server:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self._pid = process.pid
+        _daemons.add(process)
+        self._pid = self._keeper = process.pid
         self._stop = weakref.finalize(self, _stop, process, temporary, os.getpid())
         assert process.stdout is not None
         # The daemon lets go of the pipe when it is ready, or when it fails.
@@ -57,7 +70,10 @@ class Server:
         """The process that serves and owns the memory. After a crash, another takes its place."""
         with contextlib.suppress(OSError):
             if self._stop.alive:
-                self._pid = int(Path(self.address, "daemon.pid").read_text())
+                pid = int(Path(self.address, "daemon.pid").read_text())
+                # If the folder was deleted, that may be another daemon's.
+                if f"\nPPid:\t{self._keeper}\n" in Path(f"/proc/{pid}/status").read_text():
+                    self._pid = pid
         return self._pid
 
     def close(self) -> None:
@@ -79,6 +95,7 @@ def _stop(process: subprocess.Popen[bytes], temporary: str | None, owner: int) -
         return  # A forked child's exit must not end its parent's daemon.
     with process:
         process.terminate()
+        process.send_signal(signal.SIGCONT)
         try:
             process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
+from bufsrv._endings import fails_frame
 from bufsrv._errors import Error
 from bufsrv._streams import handle_of
 
@@ -43,7 +44,7 @@ class Shared:
 
     @property
     def redelivered(self) -> bool:
-        """Whether another reader has died holding this frame."""
+        """Whether a reader has had this frame before, and has died or failed."""
         return hasattr(self, "_place") and self._place[1]
 
     def publish(
@@ -62,8 +63,21 @@ class Shared:
     def __enter__(self: _S) -> _S:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:
+        """Closes it. A queue's frame whose block has failed goes back to the queue."""
+        if error is not None and self._is_from_queue():
+            if isinstance(error, GeneratorExit):
+                return  # Whoever it was yielded to may have failed, which its drop will tell.
+            if fails_frame(error):
+                self._handle.give_back(seen=True)
         self.close()
+
+    def _is_from_queue(self) -> bool:
+        return not isinstance(self, Unopened) and self._handle.is_from_queue
+
+    def __deepcopy__(self: _S, memo: object) -> _S:
+        """A copy with no name, in the same daemon and on the same device."""
+        return self._of(self._handle.duplicate())  # type: ignore[attr-defined, no-any-return]
 
     def _label(self) -> str:
         name = f" name={self.name!r} version={self.version}" if self.name else ""

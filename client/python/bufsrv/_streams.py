@@ -35,6 +35,13 @@ def _other_handle(stream: Any) -> object:
 
 def is_capturing() -> bool:
     """Whether a loaded framework's current stream is capturing a graph. The extension calls it."""
+    try:
+        return _is_capturing()
+    except (RuntimeError, AttributeError):  # Its context has failed, or it is half imported.
+        return False
+
+
+def _is_capturing() -> bool:
     torch = sys.modules.get("torch.cuda")
     if torch is not None and torch.is_initialized() and torch.is_current_stream_capturing():
         return True

@@ -7,7 +7,6 @@
 #include "client/cpp/binding.h"
 #include "client/python/src/sharing.h"
 #include "common/util/status.h"
-#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {
@@ -29,7 +28,7 @@ Subscript ToSubscript(nb::handle part) {
   PyErr_Clear();
   Raise(Invalid("an index is an integer, a slice of integers with a step other than 0, None or "
                 "'...', not ",
-                Quote(nb::repr(part).c_str())),
+                Show(part)),
         "BadIndex");
 }
 
@@ -155,6 +154,9 @@ void BindArrays(nb::module_& module) {
 
   module.def("wrap", Wrap, "pointer"_a.none(), "dtype"_a, "shape"_a.none(), "strides"_a.none(),
              "on_gpu"_a, "readonly"_a, "owner"_a);
+  module.def("empty_on_host", [](nb::handle shape, nb::handle dtype) {
+    return Unwrap(binding::EmptyPrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
+  });
   module.def("address_of", AddressOf);
   module.def("copy", CopyArrays, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none());
 }

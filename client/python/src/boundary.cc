@@ -5,7 +5,6 @@
 
 #include <cmath>
 
-#include "client/cpp/binding.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -35,6 +34,13 @@ const char* ErrorClassFor(absl::StatusCode code) {
   }
 }
 
+// After its first call it runs no Python code, in which a signal's handler could raise.
+nb::handle ErrorType(const char* name) {
+  static PyObject* errors = nullptr;
+  if (errors == nullptr) errors = nb::module_::import_("bufsrv._errors").release().ptr();
+  return PyDict_GetItemString(PyModule_GetDict(errors), name);
+}
+
 // Python ends such a thread with pthread_exit(). Unwinding through C++ would abort the process.
 template <typename Take>
 auto TakeGilOrStay(Take take) {
@@ -45,50 +51,9 @@ auto TakeGilOrStay(Take take) {
   }
 }
 
-// Runs `body` with the GIL, from any thread. Does nothing once the interpreter is going.
-template <typename Body>
-void WithGil(Body body) {
-  if (Py_IsInitialized() == 0) return;
-  const PyGILState_STATE state = TakeGilOrStay(PyGILState_Ensure);
-  body();
-  PyGILState_Release(state);
-}
-
-bool IsInterrupted() {
-  // Only the main thread runs signal handlers. The exception stays set until Raise() finds it.
-  bool interrupted = false;
-  if (gettid() == getpid()) {
-    WithGil([&] { interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
-  }
-  return interrupted;
-}
-
-bool IsCapturing() {
-  // A thread that Python has never seen is running no framework's capture.
-  bool capturing = false;
-  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return capturing;
-  WithGil([&] {
-    const nb::error_scope keep_any_exception;
-    static PyObject* ask = nullptr;
-    try {
-      if (ask == nullptr) {
-        ask = nb::object(nb::module_::import_("bufsrv._streams").attr("is_capturing"))
-                  .release()
-                  .ptr();
-      }
-      capturing = nb::handle(ask)().is(Py_True);
-    } catch (const nb::python_error& error) {
-      // This may be a destructor, which cannot raise. So Ctrl-C is put back for the next to see.
-      capturing = error.matches(PyExc_KeyboardInterrupt);
-      if (capturing) PyErr_SetInterrupt();
-    }
-  });
-  return capturing;
-}
-
-[[noreturn]] void Refuse(const char* what, const char* wanted, nb::handle got) {
+[[noreturn]] void Refuse(absl::string_view what, const char* wanted, nb::handle got) {
   PyErr_Clear();
-  Raise(Invalid(what, " must be ", wanted, ", not ", Quote(nb::repr(got).c_str())));
+  Raise(Invalid(what, " must be ", wanted, ", not ", Show(got)));
 }
 
 double ToNumber(nb::handle number, const char* what) {
@@ -112,12 +77,15 @@ std::vector<double> ToNumbers(nb::handle numbers, const char* what) {
 
 void Raise(const absl::Status& status, const char* error_class) {
   if (PyErr_Occurred() == nullptr) {
-    const nb::object type =
-        nb::module_::import_("bufsrv._errors")
-            .attr(error_class != nullptr ? error_class : ErrorClassFor(status.code()));
+    const nb::handle type =
+        ErrorType(error_class != nullptr ? error_class : ErrorClassFor(status.code()));
     PyErr_SetString(type.ptr(), Printable(status.message()).c_str());
   }
   throw nb::python_error();
+}
+
+nb::object ToException(const absl::Status& status) {
+  return ErrorType(ErrorClassFor(status.code()))(Printable(status.message()).c_str());
 }
 
 void RetakeGil(PyThreadState* state) {
@@ -130,14 +98,27 @@ std::shared_ptr<void> KeepAlive(nb::object object) {
   return {object.release().ptr(), [](PyObject* kept) { WithGil([kept] { Py_DECREF(kept); }); }};
 }
 
-void InstallHooks() { binding::SetHooks(IsInterrupted, IsCapturing); }
+void WithGil(absl::FunctionRef<void()> body) {
+  if (Py_IsInitialized() == 0) return;
+  const PyGILState_STATE state = TakeGilOrStay(PyGILState_Ensure);
+  body();
+  PyGILState_Release(state);
+}
+
+std::string Show(nb::handle object) {
+  if (object.is_none()) return "None";
+  // Quote() shortens it and makes it safe, but a repr has its own quotes where it needs any.
+  const std::string quoted = Quote(nb::repr(object).c_str());
+  return absl::StrCat("the ", nb::str(object.type().attr("__name__")).c_str(), " ",
+                      quoted.substr(1, quoted.size() - 2));
+}
 
 std::string ToText(nb::handle text, const char* what) {
   Py_ssize_t size = 0;
   const char* bytes =
       PyUnicode_Check(text.ptr()) ? PyUnicode_AsUTF8AndSize(text.ptr(), &size) : nullptr;
   if (bytes == nullptr) {
-    Refuse(what, "a str that UTF-8 can encode", text);
+    Refuse(what, PyUnicode_Check(text.ptr()) ? "a str that UTF-8 can encode" : "a str", text);
   }
   return {bytes, static_cast<size_t>(size)};
 }
@@ -145,7 +126,8 @@ std::string ToText(nb::handle text, const char* what) {
 int64_t ToInteger(nb::handle number, const char* what) {
   const int64_t value = PyLong_AsLongLong(number.ptr());
   if (value == -1 && PyErr_Occurred() != nullptr) {
-    Refuse(what, "an integer of at most 64 bits", number);
+    const bool is_too_large = PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
+    Refuse(what, is_too_large ? "an integer of at most 64 bits" : "an integer", number);
   }
   return value;
 }
@@ -165,7 +147,10 @@ Metadata ToMetadata(nb::handle metadata) {
   if (metadata.is_none()) return result;
   if (!nb::hasattr(metadata, "items")) Refuse("metadata", "a dict of str to str", metadata);
   for (const nb::handle item : metadata.attr("items")()) {
-    result[ToText(item[0], "a metadata key")] = ToText(item[1], "a metadata value");
+    const std::string key = ToText(item[0], "a metadata key");
+    if (!PyUnicode_Check(item[1].ptr()))
+      Refuse("the metadata value for " + Quote(key), "a str", item[1]);
+    result[key] = ToText(item[1], "a metadata value");
   }
   return result;
 }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "bufsrv/bundle.h"
 
@@ -17,6 +18,9 @@ namespace nb = nanobind;
 
 // Raises the class of bufsrv._errors for the status's code, or the one that is named.
 [[noreturn]] void Raise(const absl::Status& status, const char* error_class = nullptr);
+
+// The exception that Raise() would raise.
+nb::object ToException(const absl::Status& status);
 
 inline void Unwrap(const absl::Status& status) {
   if (!status.ok()) Raise(status);
@@ -45,8 +49,11 @@ auto Blocking(const Body& body) {
 // Keeps `object` alive. The result may be dropped on any thread, at any time.
 std::shared_ptr<void> KeepAlive(nb::object object);
 
-// Connects the library's hooks to Ctrl-C and to the frameworks' graph captures.
-void InstallHooks();
+// Runs `body` with the GIL, from any thread. Does nothing once the interpreter is going.
+void WithGil(absl::FunctionRef<void()> body);
+
+// An object as a message names it: "the int 1".
+std::string Show(nb::handle object);
 
 // These raise InvalidArgument, naming `what`, for an object of the wrong kind.
 std::string ToText(nb::handle text, const char* what);
@@ -68,12 +75,19 @@ auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(co
 using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 IntTuple ToTuple(absl::Span<const int64_t> dims);
 
+// Connects the library's hooks to Ctrl-C, to graph captures, and to how the program ends.
+void BindHooks(nb::module_& module);
+void BindBufferProtocol(nb::module_& module);
 void BindArrays(nb::module_& module);
 void BindDlpack(nb::module_& module);
 void BindBundles(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 void BindCluster(nb::module_& module);
+
+// Whether the exception that is being raised, if any, means that the frame in hand is unfinished.
+// It needs the GIL, and leaves the exception as it is.
+bool IsFailingNow();
 
 // Returns an unversioned (before 1.0) DLPack capsule of the array, which every framework takes.
 nb::object ToCapsule(const Array& array);
@@ -87,7 +101,7 @@ inline Array ToArray(nb::handle array) {
 }
 
 // Converts a flat list [key, array, key, array, ...]. Each array is something that ToArray() takes,
-// or an object of a type for which _core.can_exchange() is true.
+// or a plain torch.Tensor, if _core.can_exchange() is true for that type.
 KeyedArrays ToKeyedArrays(nb::handle arrays);
 
 }  // namespace bufsrv::python

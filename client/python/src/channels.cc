@@ -50,11 +50,35 @@ std::tuple<OpenLoan, Stored> Lend(const Writer& writer, nb::handle shape, nb::ha
   return {OpenLoan{std::move(loan)}, std::move(frame)};
 }
 
-std::tuple<Stored, uint64_t, bool> Recv(const Reader& reader, nb::handle timeout, Stream stream,
-                                        nb::handle stream_object) {
+// A `for` loop's watch on its current frame. An exception that ends the loop drops it on the way.
+struct LoopWatch {
+  LoopWatch() = default;
+  LoopWatch(LoopWatch&&) = delete;
+  ~LoopWatch() {
+    if (frame.is_set() && IsFailingNow()) frame.GiveBack();
+  }
+
+  binding::FrameWatch frame;
+};
+
+// Appends what it takes from the stream to `taken`: (frame, sequence, redelivered), or the
+// exception for an end or a loss. A result would be lost if a signal's handler raised as the call
+// returns.
+void Recv(const Reader& reader, nb::list taken, nb::handle timeout, Stream stream,
+          nb::handle stream_object, LoopWatch* watch) {
+  if (watch != nullptr) watch->frame.Clear();
   const RecvOptions options = {ToTimeout(timeout), stream};
-  const Frame frame = Blocking([&] { return reader.Recv(options); });
-  return {Expose(frame, frame.bundle(), stream_object), frame.sequence(), frame.redelivered()};
+  absl::StatusOr<Frame> result;
+  Blocking([&] {
+    result = reader.Recv(options);
+    const absl::Status& status = result.status();
+    return absl::IsOutOfRange(status) || absl::IsAborted(status) ? absl::OkStatus() : status;
+  });
+  if (!result.ok()) return taken.append(ToException(result.status()));
+  const Frame& frame = *result;
+  if (watch != nullptr) watch->frame.Set(frame);
+  taken.append(nb::make_tuple(Expose(frame, frame.bundle(), stream_object), frame.sequence(),
+                              frame.redelivered()));
 }
 
 template <typename Endpoint>
@@ -82,9 +106,12 @@ void BindChannels(nb::module_& module) {
       .def("send", Send, "source"_a, "metadata"_a.none(), "timeout"_a.none(), "stream"_a.none())
       .def("loan", Lend, "shape"_a.none(), "dtype"_a.none(), "metadata"_a.none(),
            "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
+      .def("withdraw", [](const Writer& self) { binding::Withdraw(self); })
       .def("close", Close<Writer>, "lost"_a);
+  nb::class_<LoopWatch>(module, "LoopWatch").def(nb::init<>());
   nb::class_<Reader>(module, "Reader")
-      .def("recv", Recv, "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
+      .def("recv", Recv, "taken"_a, "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none(),
+           "watch"_a.none())
       .def(
           "wait",
           [](const Reader& self, nb::handle timeout) {
@@ -92,9 +119,9 @@ void BindChannels(nb::module_& module) {
           },
           "timeout"_a.none())
       .def_prop_ro("dropped", &Reader::dropped)
+      .def_prop_ro("is_queue", binding::IsQueue)
+      .def("withdraw", [](const Reader& self) { binding::Withdraw(self); })
       .def("close", Close<Reader>, "lost"_a);
-  module.def("end_channels",
-             [](bool lost) { Blocking([&] { return binding::CloseEndpoints(lost); }); });
 }
 
 }  // namespace bufsrv::python

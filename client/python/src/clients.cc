@@ -108,19 +108,21 @@ Mode ToMode(nb::handle name) {
   Raise(Invalid("the mode ", Quote(text), " is unknown; use 'broadcast', 'queue' or 'latest'"));
 }
 
-Writer OpenWriter(const Client& client, nb::handle name, nb::handle slot_bytes, nb::handle slots,
-                  nb::handle mode, nb::handle device, bool reset) {
+// Both set `endpoint._handle`. A result would be dropped if a signal's handler raised as the call
+// returns.
+void OpenWriter(const Client& client, nb::handle endpoint, nb::handle name, nb::handle slot_bytes,
+                nb::handle slots, nb::handle mode, nb::handle device, bool reset) {
   const std::string text = ToName(name);
   const int64_t bytes = ToInteger(slot_bytes, "slot_bytes");
   const WriterOptions options = {ToInteger(slots, "slots"), ToMode(mode),
                                  UnlessNone(device, ToDevice), reset};
-  return Blocking([&] { return client.OpenWriter(text, bytes, options); });
+  endpoint.attr("_handle") = Blocking([&] { return client.OpenWriter(text, bytes, options); });
 }
 
-Reader OpenReader(const Client& client, nb::handle name, nb::handle timeout) {
+void OpenReader(const Client& client, nb::handle endpoint, nb::handle name, nb::handle timeout) {
   const std::string text = ToName(name);
   const ReaderOptions options = {ToTimeout(timeout)};
-  return Blocking([&] { return client.OpenReader(text, options); });
+  endpoint.attr("_handle") = Blocking([&] { return client.OpenReader(text, options); });
 }
 
 // Both give the fields of a Python dataclass, in order.
@@ -173,9 +175,9 @@ void BindClients(nb::module_& module) {
       .def("convert", Convert, "sources"_a, "stack"_a, "dtype"_a.none(), "device"_a.none(),
            "name"_a.none(), "how"_a.none(), "stream"_a.none(), "durable"_a)
       .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
-      .def("writer", OpenWriter, "name"_a.none(), "slot_bytes"_a.none(), "slots"_a.none(),
-           "mode"_a.none(), "device"_a.none(), "reset"_a)
-      .def("reader", OpenReader, "name"_a.none(), "timeout"_a.none())
+      .def("writer", OpenWriter, "endpoint"_a, "name"_a.none(), "slot_bytes"_a.none(),
+           "slots"_a.none(), "mode"_a.none(), "device"_a.none(), "reset"_a)
+      .def("reader", OpenReader, "endpoint"_a, "name"_a.none(), "timeout"_a.none())
       .def("close", [](const Client& self) {
         Blocking([&] {
           self.Close();

@@ -68,6 +68,23 @@ absl::StatusOr<Array> ReadTensor(const DLTensor& tensor, std::shared_ptr<void> o
                   : Array::Wrap(data, std::move(layout), device, std::move(owner));
 }
 
+// A PyTorch tensor keeps its shape when its storage is freed or shrunk, as FSDP does to save
+// memory.
+absl::Status CheckStorage(nb::handle tensor, const DLTensor& described) {
+  static const nb::handle kStorage = PyUnicode_InternFromString("untyped_storage");
+  static const nb::handle kBytes = PyUnicode_InternFromString("nbytes");
+  static const nb::handle kOffset = PyUnicode_InternFromString("storage_offset");
+  ASSIGN_OR_RETURN(const Layout layout, ReadLayout(described));
+  if (layout.elements() == 0) return absl::OkStatus();
+  const int64_t needed =
+      nb::cast<int64_t>(tensor.attr(kOffset)()) * ItemSize(layout.dtype()) + layout.extent().end;
+  const auto stored = nb::cast<int64_t>(tensor.attr(kStorage)().attr(kBytes)());
+  if (needed <= stored) return absl::OkStatus();
+  return Invalid("the tensor has no memory of its own: it needs ", needed,
+                 " bytes, and its storage has been resized to ", stored,
+                 ". With FSDP, pass the tensors of state_dict(), or gather the parameters first");
+}
+
 // DLPack's table of C functions for that type, if it can describe an array without a capsule.
 const DLPackExchangeAPI* FindExchange(nb::handle type) {
   constexpr const char* kName = "dlpack_exchange_api";
@@ -108,7 +125,7 @@ struct Exported {
 };
 
 template <typename Managed>
-nb::object Export(const Array& array) {
+nb::object Export(const Array& array, bool is_copied = false) {
   const int item_size = ItemSize(array.dtype());
   auto* const exported = new Exported<Managed>{array, array.shape(), array.strides()};
   for (int64_t& stride : exported->strides) stride /= item_size;
@@ -130,7 +147,8 @@ nb::object Export(const Array& array) {
   };
   if constexpr (kIsVersioned<Managed>) {
     managed.version = {1, 1};  // the first with fp8
-    managed.flags = array.readonly() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
+    managed.flags = (array.readonly() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
+                    (is_copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0);
   }
   PyObject* const capsule = PyCapsule_New(&managed, kFreshName<Managed>, [](PyObject* self) {
     // A consumer renames the capsule, and then the deleter is its to call.
@@ -202,7 +220,9 @@ KeyedArrays ToKeyedArrays(nb::handle arrays) {
       Raise(Invalid(Quote(key),
                     ": the tensor is not a plain strided array: ", nb::str(error.value()).c_str()));
     }
-    absl::StatusOr<Array> read = ReadTensor(tensor, owner, /*readonly=*/false);
+    const absl::Status stored = CheckStorage(array, tensor);
+    absl::StatusOr<Array> read =
+        stored.ok() ? ReadTensor(tensor, owner, /*readonly=*/false) : stored;
     if (!read.ok()) Raise(Annotate(Quote(key), read.status()));
     result.emplace_back(std::move(key), *std::move(read));
   }
@@ -212,15 +232,22 @@ KeyedArrays ToKeyedArrays(nb::handle arrays) {
 void BindDlpack(nb::module_& module) {
   using nb::literals::operator""_a;
   module.def("can_exchange", [](nb::handle type) { return FindExchange(type) != nullptr; });
+  module.def("check_storage", [](nb::handle tensor, nb::handle capsule) {
+    const auto* const managed = static_cast<DLManagedTensor*>(
+        PyCapsule_GetPointer(capsule.ptr(), kFreshName<DLManagedTensor>));
+    if (managed == nullptr) throw nb::python_error();
+    Unwrap(CheckStorage(tensor, managed->dl_tensor));
+  });
   module.def("from_capsule", FromCapsule, "capsule"_a, "source"_a, "readonly"_a);
   module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);
   module.def(
       "to_capsule",
-      [](const Array& array, bool versioned) {
+      [](const Array& array, bool versioned, bool is_copied) {
         CheckExportable(array, /*negative_strides=*/false);
-        return versioned ? Export<DLManagedTensorVersioned>(array) : Export<DLManagedTensor>(array);
+        return versioned ? Export<DLManagedTensorVersioned>(array, is_copied)
+                         : Export<DLManagedTensor>(array);
       },
-      "array"_a, "versioned"_a);
+      "array"_a, "versioned"_a, "is_copied"_a = false);
 }
 
 }  // namespace bufsrv::python

@@ -8,8 +8,9 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   // Debian builds Abseil with this on. It slows every lock, and takes one of its own across a fork.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  InstallHooks();
   module.attr("version") = BUFSRV_VERSION;
+  BindHooks(module);
+  BindBufferProtocol(module);
   BindArrays(module);
   BindDlpack(module);
   BindBundles(module);

@@ -5,12 +5,17 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
 
 namespace bufsrv::python {
 
-inline bool IsUsable(const Buffer& buffer) { return buffer.CheckUsable().ok(); }
-inline bool IsUsable(const Bundle& bundle) { return IsUsable(bundle.bytes()); }
+inline const Buffer& MemoryOf(const Buffer& buffer) { return buffer; }
+inline const Buffer& MemoryOf(const Bundle& bundle) { return bundle.bytes(); }
+template <typename T>
+bool IsUsable(const T& stored) {
+  return MemoryOf(stored).CheckUsable().ok();
+}
 
 // Binds the properties and methods that a Buffer and a Bundle have in common.
 template <typename T, typename... Bases>
@@ -46,6 +51,15 @@ void BindSharing(nb::class_<T, Bases...>& type) {
             return nb::bytes(reference.data(), reference.size());
           },
           "stream"_a = nb::none())
+      .def("duplicate",
+           [](T self) {
+             return Blocking([kept = std::move(self)] { return binding::Duplicate(kept); });
+           })
+      .def_prop_ro("is_from_queue",
+                   [](const T& self) { return binding::IsFromQueue(MemoryOf(self)); })
+      .def(
+          "give_back", [](T& self, bool seen) { binding::GiveBack(self, seen); }, "seen"_a)
+      .def("forget_stream", [](const T& self) { binding::ForgetStream(MemoryOf(self)); })
       .def("close", &T::Close, "stream"_a.none());
 }
 

@@ -1,8 +1,9 @@
-"""Kills and pauses a channel's writers and readers at seeded random moments.
+"""Ends and pauses a channel's writers and readers at seeded random moments.
 
     crash_storm.py ADDRESS DEVICE MODE KILLS SEED
 
-One writer and one reader are never killed. Peers keep their records in memory that outlives them.
+A peer is killed, or is made to raise or exit wherever it is. One writer and one reader are spared.
+ Peers keep their records in memory that outlives them.
 They are forked, which is quick, so this process itself never connects and never uses the GPU.
 """
 
@@ -38,7 +39,7 @@ def shared(*shape, dtype=np.int64):
 steps = shared(PEERS)  # how many frames each peer has handled
 finished = shared(PEERS)  # how many of each writer's frames are known to be finished
 acknowledged = shared(PEERS, 1 << 22, dtype=np.uint8)  # by writer and sequence
-losses, redeliveries = shared(2, PEERS)
+losses, redeliveries, failures = shared(3, PEERS)
 stop = shared(1)
 
 
@@ -118,9 +119,40 @@ def read(me):
     assert torn == 0, "a torn frame"
 
 
+class Injected(Exception):
+    pass
+
+
+# What each signal's handler raises, and the exit status that follows.
+ENDINGS = {
+    signal.SIGINT: (KeyboardInterrupt, 1),
+    signal.SIGUSR1: (Injected, 1),
+    signal.SIGTERM: (lambda: SystemExit(143), 143),
+    signal.SIGUSR2: (lambda: sys.exit(0), 0),  # for readers, since a writer's stream would end well
+}
+
+
+def end(number, frame):
+    sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    raise ENDINGS[number][0]()
+
+
+def run(role, me):
+    for number in ENDINGS:
+        signal.signal(number, end)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDINGS)
+        role(me)
+    except (AssertionError, bufsrv.Error):
+        failures[me] = 1
+        raise
+
+
 def start(role, me):
-    process = multiprocessing.get_context("fork").Process(target=role, args=(me,), daemon=True)
+    process = multiprocessing.get_context("fork").Process(target=run, args=(role, me), daemon=True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, ENDINGS)
     process.start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDINGS)
     return process
 
 
@@ -133,10 +165,12 @@ def await_steps(peers, *awaited):
         time.sleep(0.001)
 
 
-def kill(process):
-    process.kill()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL, "a peer has failed"
+def kill(process, number=signal.SIGKILL):
+    os.kill(process.pid, number)
+    process.join(60)
+    status = ENDINGS[number][1] if number in ENDINGS else -number
+    assert process.exitcode == status, f"{number!r} gave the status {process.exitcode}"
+    assert not failures.any(), "a peer has failed"
 
 
 def storm(peers):
@@ -148,7 +182,8 @@ def storm(peers):
     for me in range(len(peers), PEERS):
         victim = rng.choice(list(peers)[2:])
         # The others may be killed while they attach.
-        if rng.random() < 0.8:
+        is_attached = rng.random() < 0.8
+        if is_attached:
             await_steps(peers, victim)
         time.sleep(rng.uniform(0, 0.01))
         if rng.random() < 0.3:
@@ -157,7 +192,9 @@ def storm(peers):
             time.sleep(rng.uniform(0, 0.02))
             os.kill(paused, signal.SIGCONT)
         role, process = peers.pop(victim)
-        kill(process)
+        # While it starts, PyTorch may turn an exception into another, or swallow it.
+        endings = list(ENDINGS)[: None if role is read else -1] if is_attached else []
+        kill(process, rng.choice([signal.SIGKILL] * 2 + endings))
         await_steps(peers, LASTING_WRITER, LASTING_READER)
         peers[me] = role, start(role, me)
 
@@ -183,4 +220,4 @@ if __name__ == "__main__":
     assert losses[LASTING_READER] >= np.count_nonzero(finished) - 1, (
         "a writer's loss went unreported"
     )
-    print(f"{KILLS} kills, {finished.sum()} frames, {redeliveries.sum()} redelivered")
+    print(f"{KILLS} endings, {finished.sum()} frames, {redeliveries.sum()} redelivered")

@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import json
 import os
@@ -102,6 +103,15 @@ def pause(pid):
             return True
 
     eventually(lambda: all(map(has_stopped, psutil.Process(pid).threads())))
+
+
+@contextlib.contextmanager
+def paused(pid):
+    pause(pid)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def command(*arguments, **options):

@@ -134,7 +134,7 @@ def test_a_holder_goes_on_as_if_nothing_had_happened(serve, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("call", ["convert", "zeros"])
+@pytest.mark.parametrize("call", ["convert", "zeros", "durable"])
 @pytest.mark.faults_gpu
 def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path, call):
     trigger = tmp_path / "fault"
@@ -149,6 +149,7 @@ def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path
     calls = {
         "convert": lambda: client.convert("x"),
         "zeros": lambda: client.zeros(1, "int8", "cuda"),
+        "durable": lambda: client.empty(1, "int8", "cuda", durable=True),
     }
     with pytest.raises(bufsrv.Unavailable):
         calls[call]()

@@ -7,6 +7,7 @@ import subprocess
 import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from checkpoints import sparse_npy, write_sharded
@@ -184,13 +185,29 @@ def test_a_killed_loader_leaves_the_name_and_frees_the_next(serve, spawn, tmp_pa
 
 @pytest.mark.parametrize("change", ["shrinks", "is written"])
 def test_a_file_that_changes_meanwhile_is_refused(serve, spawn, tmp_path, change):
-    _, client = serve()
+    server, client = serve()
     client.put([1], "x", device="cpu")
-    path = sparse_npy(tmp_path, 2048 * MIB)
-    child = start_slow_load(client, spawn, path)
+    path = sparse_npy(tmp_path, 64 * MIB)
+    code = f"""
+        import signal
+        signal.signal(signal.SIGUSR1, lambda *_: send("waiting"))
+        send(0), receive()
+        try:
+            client.load('{path}', 'x', dtype='int8', device='cpu')
+        except bufsrv.Error as error:
+            send(str(error))
+    """
+    child = spawn(server.address, code)
+    child.receive()
+    # The load stops between the header and the data. Only in a wait does it run a signal's handler.
+    pause(server.pid)
+    child.send()
+    eventually(lambda: str(path) in [each.path for each in psutil.Process(child.pid).open_files()])
+    os.kill(child.pid, signal.SIGUSR1)
+    assert child.receive() == "waiting"
     with open(path, "r+b") as file:
         file.truncate(1000) if change == "shrinks" else os.pwrite(file.fileno(), b"1", 1000)
-    os.kill(child.pid, signal.SIGCONT)
+    os.kill(server.pid, signal.SIGCONT)
     assert f"'{path}': the file changed while it was read" in child.result()
     assert client.get("x").numpy() == 1
 

@@ -59,8 +59,8 @@ class Buffer : public Array {
   absl::StatusOr<std::string> Share(Stream stream = {}) const;
 
   // Returns the CUDA IPC handle of the allocation that this view lies in, and the view's offset
-  // there. InvalidArgument if the buffer is in host or VMM memory (as a durable buffer is), or has
-  // no bytes.
+  // there. InvalidArgument if the buffer is in host or VMM memory (as a durable buffer is, and any
+  // under `serve --gpu-memory=vmm`), or has no bytes.
   absl::StatusOr<IpcHandle> GetIpcHandle() const;
 
   // Drops this object's share of the hold; other copies and views stay valid. If it was the last

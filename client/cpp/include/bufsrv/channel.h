@@ -51,11 +51,15 @@ struct RecvOptions {
 // A Buffer that lies in one of a writer's slots. The writer can reuse the slot when the frame and
 // every view of it are gone, and the GPU work queued by then has ended. Publish() and Share()
 // refuse a frame; to keep its data, copy it with Client::Put().
+//
+// In queue mode, the going of its last view acknowledges the frame. But if an exception is
+// unwinding the stack then, or the process is exiting with a status other than 0, it returns to the
+// queue.
 class Frame : public Buffer {
  public:
   // The frame's number among its writer's frames, from 0.
   uint64_t sequence() const { return sequence_; }
-  // In queue mode, whether an earlier reader died or aborted while it held this frame.
+  // In queue mode, whether a reader has had this frame before, and died or failed.
   bool redelivered() const { return redelivered_; }
   // The frame's arrays, if it was sent with keys; the Frame itself is then their bytes, as uint8.
   // Otherwise nullopt.
@@ -89,7 +93,7 @@ class Loan {
 
   // Sends the frame, and consumes the Loan. Never waits for the GPU: readers get the frame once the
   // work that the loan's SendOptions::stream names has ended. InvalidArgument if the writer is
-  // closed, or the Loan has been published before.
+  // closed, the Loan has been published before, or a Client::Copy() into it has not ended.
   absl::Status Publish() &&;
 
  private:
@@ -104,6 +108,8 @@ class Loan {
 
 // The sending end of a channel, with a ring of slots of its own. Thread-safe. The destructor closes
 // the writer without waiting; if an exception is unwinding the stack, it aborts the writer instead.
+// A writer that is open when the process calls exit() is closed if the status is 0, and else
+// aborted.
 class Writer {
  public:
   Writer(Writer&&) = default;
@@ -137,12 +143,13 @@ class Writer {
   // Both end the writer, and wait until the GPU work of its published frames has ended. Other
   // threads' waits and later sends fail with InvalidArgument. After Close(), readers get
   // kOutOfRange if this was the last open writer; after Abort(), they get kAborted. Only the first
-  // call has an effect.
+  // call has an effect. Abort() waits for 5 seconds at most, and neither waits for a paused daemon.
   absl::Status Close() const;
   absl::Status Abort() const;
 
  private:
   friend class internal::WriterImpl;
+  friend struct internal::Access;
 
   explicit Writer(std::shared_ptr<internal::WriterImpl> writer);
 
@@ -169,7 +176,8 @@ class Reader {
   // `timeout` runs out first. It takes no frame, so in queue mode another reader may get there
   // first.
   absl::StatusOr<bool> Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
-  // How many frames this reader has skipped. Always 0 outside latest mode.
+  // How many frames this reader has skipped: in latest mode, for a newer one; in queue mode,
+  // because it had returned the frame 20 times.
   uint64_t dropped() const;
 
   // Both detach the reader. Other threads' waits and later receives fail with InvalidArgument, and
@@ -180,6 +188,7 @@ class Reader {
 
  private:
   friend class internal::ReaderImpl;
+  friend struct internal::Access;
 
   explicit Reader(std::shared_ptr<internal::ReaderImpl> reader) : impl_(std::move(reader)) {}
 

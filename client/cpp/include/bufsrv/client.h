@@ -105,6 +105,9 @@ struct Stats {
 // A session with the daemon, through which a process makes, names and finds buffers, and opens
 // channels. Thread-safe. Copies of a Client share one session. If the daemon dies, calls under way
 // fail with kUnavailable, and the next call connects again. A forked child cannot use a Client.
+//
+// A call with a timeout above 0 gives DeadlineExceeded within a second of that if the daemon does
+// not answer, as when it is paused. Other calls wait for the daemon.
 class Client {
  public:
   // Connects to the daemon, and waits for its answer. At the per-user folder, it first starts a

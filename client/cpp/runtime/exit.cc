@@ -1,0 +1,83 @@
+#include "client/cpp/runtime/exit.h"
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <mutex>
+#include <shared_mutex>
+#include <vector>
+
+#include "client/cpp/runtime/process.h"
+#include "common/util/mutex.h"
+
+namespace bufsrv::internal {
+namespace {
+
+struct Exit {
+  std::vector<ExitTask> NewestFirst() {
+    MutexLock lock(&mutex);
+    return {tasks.rbegin(), tasks.rend()};
+  }
+
+  Mutex mutex;
+  std::vector<ExitTask> tasks ABSL_GUARDED_BY(mutex);
+  std::atomic<bool> failed = false;
+  std::atomic<bool> begun = false;
+  std::atomic<bool> ended = false;
+
+  std::shared_timed_mutex work;  // The library's threads share it while they work.
+  std::atomic<bool> stops_work = false;
+};
+
+Exit& exit_state() {
+  static auto* const instance = new Exit;
+  return *instance;
+}
+
+void BeginExit(int status, void* /*unused*/) {
+  Exit& exit = exit_state();
+  if (IsForked() || exit.begun.exchange(true)) return;
+  exit.failed = (status & 0xff) != 0;
+  for (const ExitTask& task : exit.NewestFirst()) task.early(exit.failed);
+  exit.stops_work = true;
+  // An unmap waits for running kernels, and one of those may never end.
+  const std::unique_lock running_work_has_ended(
+      exit.work, std::chrono::system_clock::now() + std::chrono::seconds(5));
+}
+
+__attribute__((destructor)) void EndExit() {
+  Exit& exit = exit_state();
+  if (IsForked() || !exit.begun || exit.ended.exchange(true)) return;
+  for (const ExitTask& task : exit.NewestFirst()) task.late(exit.failed);
+}
+
+}  // namespace
+
+void AddExitTask(ExitTask task) {
+  // Unlike atexit(), this gives the status.
+  on_exit(BeginExit, nullptr);
+  Exit& exit = exit_state();
+  MutexLock lock(&exit.mutex);
+  exit.tasks.push_back(task);
+}
+
+void RunExitTasks(int status) {
+  BeginExit(status, nullptr);
+  EndExit();
+}
+
+bool UnlessExiting(absl::FunctionRef<void()> work) {
+  Exit& exit = exit_state();
+  if (exit.stops_work) return false;
+  const std::shared_lock lock(exit.work);
+  if (exit.stops_work) return false;
+  work();
+  return true;
+}
+
+void GuardExit() {
+  // Exit handlers run newest first, so this one runs before the CUDA runtime's.
+  [[maybe_unused]] static const int registered = on_exit(BeginExit, nullptr);
+}
+
+}  // namespace bufsrv::internal

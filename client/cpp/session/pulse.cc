@@ -1,0 +1,34 @@
+#include "client/cpp/session/pulse.h"
+
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+namespace bufsrv::internal {
+namespace {
+
+// False too if the pid is of another namespace, where the parent will not match.
+bool IsStopped(pid_t pid, pid_t parent) {
+  std::string facts;
+  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/stat")), facts);
+  return parent != 0 && absl::StrContains(facts, absl::StrCat(") T ", parent, " "));
+}
+
+}  // namespace
+
+Pulse::Reading Pulse::Take(pid_t server, pid_t keeper) {
+  // Well above what a loaded machine takes to run the thread that answers.
+  constexpr std::chrono::milliseconds kLongestSilence(400);
+  const bool is_stopped = IsStopped(server, keeper);
+  const auto now = std::chrono::steady_clock::now();
+  MutexLock lock(&mutex_);
+  const bool needs_ping = !awaits_answer_.exchange(true);
+  // One that has just been continued gets its full time.
+  if (std::exchange(was_stopped_, is_stopped) || needs_ping) pinged_at_ = now;
+  return {is_stopped || now - pinged_at_ > kLongestSilence, needs_ping};
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,128 @@
+"""What the dead, the waiting and mere metadata can cost a daemon."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from helpers import MIB, eventually
+
+import bufsrv
+
+JOB = """
+    import threading
+    def heartbeat():
+        time.sleep(99)
+    threading.Thread(target=heartbeat, daemon=True).start()  # so Python never clears the globals
+    scratch = client.empty(16, "uint8", "{device}")
+    client.put([1], "result{index}", device="{device}")
+    {ending}
+"""
+
+
+@pytest.mark.parametrize(("ending", "retired"), [("pass", 0), ("os._exit(0)", 256)])
+def test_short_jobs_cost_only_what_they_could_touch(serve, spawn, device, ending, retired):
+    server, client = serve(memory_limit="4MiB")
+    for index in range(5):
+        spawn(server.address, JOB.format(device=device, index=index, ending=ending)).finish()
+    stats = client.stats()
+    assert (stats.used_bytes, stats.retired_bytes) == (5 * 256, 5 * retired)
+
+
+@pytest.mark.parametrize(("before", "retired"), [("pass", 0), ("os.fork() or os._exit(0)", 256)])
+def test_host_memory_is_retired_after_an_exit_only_if_something_may_outlive_it(
+    serve, spawn, before, retired
+):
+    server, client = serve()
+    code = JOB.format(device="cpu", index=0, ending=f"scratch.ptr; {before}")
+    spawn(server.address, code).finish()
+    assert client.stats().retired_bytes == retired
+
+
+def test_a_killed_reader_retires_only_the_slots_that_it_held(serve, spawn, device):
+    server, client = serve()
+    neighbour = client.put([1], device=device)
+    writer = client.writer("c", 256, slots=8, device=device)
+    writer.send(1)
+    reader = spawn(server.address, "r = client.reader('c'); frame = r.recv(); send(0); receive()")
+    reader.receive()
+    reader.kill()
+    writer.close()
+    eventually(lambda: client.stats().buffers == 1)
+    assert client.stats().retired_bytes == 8192
+    neighbour.close()
+
+
+def test_waiters_take_no_thread_and_leave_the_pool_alone(serve):
+    server, client = serve(memory_limit="64MiB", pool_ttl="1h")
+    daemon, waiters = psutil.Process(server.pid), bufsrv.connect(server.address)
+    held = client.empty(40 * MIB, "uint8", "cpu")
+    client.put([7] * MIB, device="cpu")
+    threads = daemon.num_threads()
+
+    def wait():
+        waiters.empty(40 * MIB, "uint8", "cpu", timeout=100).close()
+
+    with ThreadPoolExecutor(60) as pool:
+        waiting = [pool.submit(wait) for _ in range(60)]
+        for _ in range(5):
+            with pytest.raises(bufsrv.Timeout):
+                client.empty(40 * MIB, "uint8", "cpu", timeout=0.1)
+            # New memory would have zeros.
+            assert client.empty(MIB, "int64", "cpu").numpy()[-1] == 7
+        assert daemon.num_threads() < threads + 10
+        held.close()
+    assert [each.exception() for each in waiting] == [None] * 60
+
+
+def test_a_daemon_stops_while_clients_wait_for_memory(serve):
+    server, client = serve(memory_limit="2MiB")
+    held, keeper = client.empty(2 * MIB, "uint8", "cpu"), psutil.Process(server.pid).parent()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.empty, 1, "uint8", "cpu", timeout=None)
+        with pytest.raises(bufsrv.Timeout):
+            client.empty(1, "uint8", "cpu", timeout=0.1)
+        os.kill(keeper.pid, signal.SIGTERM)
+        assert keeper.wait(20) == 0
+        assert isinstance(waiting.exception(20), bufsrv.Unavailable)
+    held.close()
+
+
+FILLERS = {
+    "metadata": lambda client, buf, name: buf.publish(name, {"k": "v" * 65000}),
+    "many keys": lambda client, buf, name: buf.publish(name, {str(k): "" for k in range(2000)}),
+    "tables": lambda client, buf, name: client.empty(
+        {f"{key:01000}": (0, "int8") for key in range(100)}, device="cpu"
+    ).publish(name),
+}
+
+
+@pytest.mark.parametrize("kind", FILLERS)
+def test_text_is_limited_too_and_comes_back(serve, kind):
+    server, client = serve(memory_limit="8MiB")
+    buf, daemon = client.put([1], device="cpu"), psutil.Process(server.pid)
+    before = daemon.memory_info().rss
+
+    def fill():
+        for index in range(1000):
+            FILLERS[kind](client, buf, f"n{index}")
+
+    with pytest.raises(bufsrv.OutOfMemory, match=r"metadata .* limit is 16\.0 MiB"):
+        fill()
+    assert daemon.memory_info().rss < before + 32 * MIB
+    buf.publish("n0", {"k": "v" * 65000} if kind == "metadata" else {})
+    client.delete("n1")
+    FILLERS[kind](client, buf, "another")
+
+
+def test_vmm_memory_serves_all_but_an_ipc_handle(serve, spawn, device):
+    server, client = serve(gpu_memory="vmm", pool_ttl="10ms")
+    buf = client.put([1, 2], "x", device=device)
+    assert spawn(server.address, "send(client.convert('x', scale=2).numpy())").result()[1] == 4
+    with pytest.raises(bufsrv.InvalidArgument, match="cpu" if device == "cpu" else "--gpu-memory"):
+        buf.ipc_handle()
+    buf.close(), client.delete("x")
+    eventually(lambda: client.stats().reserved_bytes == 0)
+    with pytest.raises(bufsrv.InvalidArgument, match="--gpu-memory"):
+        serve(gpu_memory="other")
