@@ -51,9 +51,7 @@ struct Claim {
   static Claim Unpack(uint64_t word) { return std::bit_cast<Claim>(word); }
   uint64_t Pack() const { return std::bit_cast<uint64_t>(*this); }
 
-  // The sequence and the count make each claim differ from those before it, so the count only grows. A
-  // multiple of kUnseen means that no program has had the frame yet.
-  static constexpr uint64_t kUnseen = 64;
+  // The sequence and the count make each claim differ from those before it.
   uint64_t state : 2 = kFree;
   uint64_t seat : 6 = 0;
   uint64_t deliveries : 16 = 0;

@@ -89,9 +89,7 @@ bool Reader::Take(const Offer& offer) {
     claim.seat = seat_;
     ++claim.deliveries;
     taken = slot.claim.Replace(offer.claim.Pack(), claim.Pack());
-    if (offer.claim.state == Claim::kWaiting) {
-      ring_.header().next.Replace(offer.sequence, offer.sequence + 1);
-    }
+    if (!offer.redelivered()) ring_.header().next.Replace(offer.sequence, offer.sequence + 1);
   } else {
     taken = ring_.mode() == Mode::kBroadcast || slot.number.Load() == offer.sequence + 1;
     if (taken) ring_.cursor(seat_).Store(offer.sequence + 1);
@@ -114,16 +112,14 @@ bool Reader::HoldsEverySlot() const {
   return true;
 }
 
-void GiveBack(const Ring& ring, int seat, int index, Return how) {
+void GiveBack(const Ring& ring, int seat, int index, bool in_use) {
   Slot& slot = ring.slot(index);
   // The claim before the gate, since an open gate with our claim acknowledges the frame.
   if (const Claim claim = Claim::Unpack(slot.claim.Load());
       claim.state == Claim::kTaken && claim.seat == seat) {
-    if (how.in_use) slot.tainted.Store(1);
+    if (in_use) slot.tainted.Store(1);
     Claim returned = claim;
     returned.state = Claim::kReturned;
-    const bool was_unseen = claim.deliveries % Claim::kUnseen == 1;
-    if (was_unseen && !how.seen) returned.deliveries += Claim::kUnseen - 1;
     slot.claim.Replace(claim.Pack(), returned.Pack());
     ring.header().returns.Increment();
   }

@@ -13,7 +13,7 @@ struct Offer {
   uint64_t stamp = 0;
   Claim claim = {};
 
-  bool redelivered() const { return claim.state == Claim::kReturned && claim.deliveries % Claim::kUnseen != 0; }
+  bool redelivered() const { return claim.state == Claim::kReturned; }
 };
 
 // One reader's side of the protocol in one ring: it finds frames and takes them. No method waits.
@@ -52,14 +52,10 @@ class Reader {
   uint64_t returns_seen_ = 0;
 };
 
-// How a reader returns a frame to the queue.
-struct Return {
-  bool seen;    // by the program, so that it counts as delivered
-  bool in_use;  // Its memory may still be touched, so the slot needs new memory.
-};
 // Returns the frame that the reader in `seat` has taken from slot `index` to the queue, unless the
-// daemon has, and opens the hold gate. It must not overlap with a Take() for that seat.
-void GiveBack(const Ring& ring, int seat, int index, Return how);
+// daemon has, and opens the hold gate. If its memory is still `in_use`, the slot is tainted. It
+// must not overlap with a Take() for that seat.
+void GiveBack(const Ring& ring, int seat, int index, bool in_use);
 
 }  // namespace bufsrv::ring
 

@@ -94,6 +94,7 @@ absl::Status Keeper::RunChild(bool& ready) {
   moves_ = std::move(moves[0]);
   folder_.WritePid(child_);
   absl::Status status = Attend(KeeperSocket(std::move(notes[0])), ready);
+  moves_ = Fd();
   status.Update(Reap(child_));
   return status;
 }

@@ -20,7 +20,7 @@ RingWorld::RingWorld(Stage& stage, Options options)
       ring_memory_(ring::Ring::BytesFor(options.slots) / sizeof(ring::Slot) -
                    options.slots * ring::Ring::kDescriptionBytes / sizeof(ring::Slot)),
       ring_(page_, reinterpret_cast<std::byte*>(ring_memory_.data()), options.slots, options.mode),
-      memories_(1 + 3 * options.slots),
+      memories_(1 + 3 * options.slots + 2 * options.frames),
       first_deliveries_(options.frames),
       completions_(options.frames) {
   for (uint32_t id = 1; id <= kProcesses; ++id) {
@@ -172,9 +172,8 @@ void RingWorld::Read(Process& self) {
     }
     Verify(frame);
     if (options_.mode == Mode::kQueue && self.random() % 4 == 0) {
-      const bool seen = self.random() % 2 == 0;
-      if (seen && !offer.redelivered()) ++first_deliveries_[frame.sequence];
-      ring::GiveBack(ring_, self.seat, frame.slot, {seen, self.random() % 2 == 0});
+      if (!offer.redelivered()) ++first_deliveries_[frame.sequence];
+      ring::GiveBack(ring_, self.seat, frame.slot, /*in_use=*/self.random() % 2 == 0);
       continue;
     }
     self.got.push_back(frame.sequence);

@@ -58,14 +58,14 @@ bool MappedRing::Take(ring::Reader& reader, const ring::Offer& offer) {
   return reader.Take(offer);
 }
 
-void MappedRing::GiveBack(int seat, int slot, ring::Return how) {
+void MappedRing::GiveBack(int seat, int slot, Return how) {
   MutexLock lock(&mutex_);
   if (how.seen) {
     auto& [number, count] = failures_[slot];
     const uint64_t failed = ring_.slot(slot).number.Load();
     count = std::exchange(number, failed) == failed ? count + 1 : 1;
   }
-  ring::GiveBack(ring_, seat, slot, how);
+  ring::GiveBack(ring_, seat, slot, how.in_use);
 }
 
 int MappedRing::FailuresOn(const ring::Offer& offer) {

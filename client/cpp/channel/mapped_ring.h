@@ -35,7 +35,11 @@ class MappedRing {
 
   // For a reader. These are ring::Reader::Take() and ring::GiveBack(), kept from overlapping.
   bool Take(ring::Reader& reader, const ring::Offer& offer);
-  void GiveBack(int seat, int slot, ring::Return how);
+  struct Return {
+    bool seen;  // by the program, which has thus failed on it
+    bool in_use;
+  };
+  void GiveBack(int seat, int slot, Return how);
   // How many times this reader has given the frame back after it had seen it.
   int FailuresOn(const ring::Offer& offer);
 

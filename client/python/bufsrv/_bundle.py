@@ -10,7 +10,7 @@ from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
 from bufsrv._imports import import_values
 from bufsrv._shared import Shared, Unopened
-from bufsrv._tensors import tensor_capsule, tensor_type
+from bufsrv._tensors import tensor_operand, tensor_type
 
 
 class Bundle(Shared, Mapping[str, Buffer]):
@@ -123,17 +123,14 @@ def import_source(source: Any, stream: int | None) -> Any:
     """
     tensor = tensor_type()
     if isinstance(source, tensor):
-        return tensor_capsule(source, stream, True)
+        return tensor_operand(source, stream, True)
     if not isinstance(source, Mapping):
         return import_values(source, stream)
     imported: list[Any] = []
-    direct = _core.can_exchange(tensor)
     for key, array in source.items():
         try:
-            if direct and type(array) is tensor and not (array.is_conj() or array.is_neg()):
-                imported += key, array  # A capsule for each would double the time.
-            elif isinstance(array, tensor):
-                imported += key, tensor_capsule(array, stream, True)
+            if isinstance(array, tensor):
+                imported += key, tensor_operand(array, stream, True)
             elif not isinstance(array, Mapping):
                 imported += key, import_values(array, stream)
             else:

@@ -28,15 +28,19 @@ def import_literal(
     Otherwise that is the first of bool, int64, uint64, float64 and complex128 that fits.
     """
     shape, items, types = _flatten(obj, depth)
+    if types.issubset(_NUMBERS):
+        return _from_numbers(shape, items, types)
+    numpy = sys.modules.get("numpy")
+    scalars = _NUMBERS if numpy is None else (*_NUMBERS, numpy.generic)
+    if depth == 0 and all(issubclass(kind, scalars) for kind in types):
+        items = [item.item() if hasattr(item, "item") else item for item in items]
+        types = set(map(type, items))
     if all(issubclass(kind, _NUMBERS) for kind in types):
         return _from_numbers(shape, items, types)
     for kind in types:
         if issubclass(kind, (str, bytes, dict, type(None))):
             raise InvalidArgument(f"the list holds a {kind.__name__}, which is not a number")
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and all(
-        kind is numpy.ndarray or issubclass(kind, (numpy.generic, *_NUMBERS)) for kind in types
-    ):
+    if numpy is not None and all(issubclass(kind, scalars) for kind in types - {numpy.ndarray}):
         # Far quicker for many small items. If it refuses, the other way says why.
         with contextlib.suppress(ValueError, TypeError):
             return import_array(numpy.array(items)).reshape([*shape, *numpy.shape(items[0])])
@@ -74,7 +78,9 @@ def _ragged(depth: int, detail: str = "") -> InvalidArgument:
 
 
 def _from_numbers(shape: list[int], values: list[Any], types: set[type]) -> _core.Array:
-    kinds = {next(kind for kind in _NUMBERS if issubclass(each, kind)) for each in types} or {float}
+    kinds = types or {float}
+    if not kinds.issubset(_NUMBERS):
+        kinds = {next(kind for kind in _NUMBERS if issubclass(each, kind)) for each in types}
     if complex in kinds:
         dtype, code = "complex128", "d"
         values = [part for value in values for part in (value.real, value.imag)]

@@ -7,7 +7,7 @@ from bufsrv._array import Array
 from bufsrv._errors import InvalidArgument
 from bufsrv._imports import import_array
 from bufsrv._streams import handle_of
-from bufsrv._tensors import is_tensor, tensor_capsule
+from bufsrv._tensors import is_tensor, tensor_operand
 
 Rounding = Literal["trunc", "nearest"]
 
@@ -58,8 +58,8 @@ def copy(
     """
     handle = handle_of(stream)
     _core.copy(
-        tensor_capsule(src, handle, True) if is_tensor(src) else import_array(src, handle),
-        tensor_capsule(dst, handle, False) if is_tensor(dst) else import_array(dst, handle),
+        tensor_operand(src, handle, True) if is_tensor(src) else import_array(src, handle),
+        tensor_operand(dst, handle, False) if is_tensor(dst) else import_array(dst, handle),
         pack_conversion(scale, offset, axis, rounding),
         handle,
     )

@@ -44,7 +44,7 @@ class Shared:
 
     @property
     def redelivered(self) -> bool:
-        """Whether a reader has had this frame before, and has died or failed."""
+        """Whether a reader took this frame before, and died, failed or was interrupted."""
         return hasattr(self, "_place") and self._place[1]
 
     def publish(

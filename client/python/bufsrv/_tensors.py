@@ -1,6 +1,7 @@
 """Finds the memory behind a PyTorch tensor, without importing PyTorch."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -24,6 +25,16 @@ def tensor_type() -> Any:
 
 def is_tensor(obj: object) -> bool:
     return isinstance(obj, tensor_type())
+
+
+_can_exchange = functools.cache(_core.can_exchange)
+
+
+def tensor_operand(tensor: Any, stream: int | None, may_copy: bool) -> Any:
+    """The tensor itself if the extension can read that, which is quickest; else its capsule."""
+    kind = type(tensor)
+    is_plain = kind is sys.modules["torch"].Tensor and not (tensor.is_conj() or tensor.is_neg())
+    return tensor if is_plain and _can_exchange(kind) else tensor_capsule(tensor, stream, may_copy)
 
 
 def tensor_capsule(tensor: Any, stream: int | None, may_copy: bool) -> Any:
@@ -51,9 +62,8 @@ def _capsule(torch: Any, tensor: Any) -> Any:
         capsule = torch.to_dlpack(tensor)
         _core.check_storage(tensor, capsule)
     except (RuntimeError, BufferError) as error:
-        if tensor.is_meta:
-            raise InvalidArgument("the tensor is on 'meta', so it has no memory") from error
-        raise InvalidArgument(f"the tensor is not a plain strided array: {error}") from error
+        why = "it is on 'meta', so it has no memory" if tensor.is_meta else error
+        raise InvalidArgument(f"the tensor is not a plain strided array: {why}") from error
     return capsule
 
 

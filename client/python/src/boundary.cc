@@ -51,7 +51,7 @@ auto TakeGilOrStay(Take take) {
   }
 }
 
-[[noreturn]] void Refuse(absl::string_view what, const char* wanted, nb::handle got) {
+[[noreturn]] void Refuse(const char* what, const char* wanted, nb::handle got) {
   PyErr_Clear();
   Raise(Invalid(what, " must be ", wanted, ", not ", Show(got)));
 }
@@ -148,8 +148,10 @@ Metadata ToMetadata(nb::handle metadata) {
   if (!nb::hasattr(metadata, "items")) Refuse("metadata", "a dict of str to str", metadata);
   for (const nb::handle item : metadata.attr("items")()) {
     const std::string key = ToText(item[0], "a metadata key");
-    if (!PyUnicode_Check(item[1].ptr()))
-      Refuse("the metadata value for " + Quote(key), "a str", item[1]);
+    if (!PyUnicode_Check(item[1].ptr())) {
+      Raise(Invalid("a metadata value must be a str, but that of ", Quote(key), " is ",
+                    Show(item[1])));
+    }
     result[key] = ToText(item[1], "a metadata value");
   }
   return result;

@@ -94,14 +94,12 @@ nb::object ToCapsule(const Array& array);
 // Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
 Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false);
 
-// Returns the Array behind a _core.Array or a DLPack capsule. Taking a capsule saves making a
-// Python object, which is much of a small copy's time.
-inline Array ToArray(nb::handle array) {
-  return PyCapsule_CheckExact(array.ptr()) ? FromCapsule(array) : nb::cast<const Array&>(array);
-}
+// Returns the Array behind a _core.Array, a DLPack capsule, or a plain torch.Tensor if
+// _core.can_exchange() is true for that type. Making a Python object is much of a small copy's
+// time.
+Array ToArray(nb::handle array);
 
-// Converts a flat list [key, array, key, array, ...]. Each array is something that ToArray() takes,
-// or a plain torch.Tensor, if _core.can_exchange() is true for that type.
+// Converts a flat list [key, array, key, array, ...] of what ToArray() takes.
 KeyedArrays ToKeyedArrays(nb::handle arrays);
 
 }  // namespace bufsrv::python

@@ -1,6 +1,11 @@
 // Python's buffer protocol, for arrays in host memory. Before Python 3.12, only C can offer it.
+#include <dlfcn.h>
+#include <execinfo.h>
+
+#include <algorithm>
 #include <array>
 
+#include "absl/strings/match.h"
 #include "client/python/src/boundary.h"
 #include "common/util/status.h"
 
@@ -12,6 +17,18 @@ constexpr std::array<const char*, kDTypeCount> kFormats = {
     "?", "b",     "h", "i", "l",  "B",  "H",     "I",     "L",
     "e", nullptr, "f", "d", "Zf", "Zd", nullptr, nullptr,
 };
+
+// torch.asarray() takes whatever has this protocol for raw bytes of float32, and like
+// torch.frombuffer() goes on using the memory after it has released the view. Its request is the
+// same as that of a file's write(), so only the caller tells them apart.
+[[gnu::noinline]] bool IsPyTorchAsking() {
+  std::array<void*, 6> callers = {};
+  const int count = backtrace(callers.data(), callers.size());
+  return std::any_of(callers.begin(), callers.begin() + count, [](const void* caller) {
+    Dl_info library = {};
+    return dladdr(caller, &library) != 0 && absl::StrContains(library.dli_fname, "libtorch_python");
+  });
+}
 
 void Describe(nb::handle exporter, Py_buffer& view, int flags) {
   // It keeps the memory, and the shape and the strides, even after the Buffer's close().
@@ -25,6 +42,9 @@ void Describe(nb::handle exporter, Py_buffer& view, int flags) {
   }
   if (format == nullptr) {
     refuse("a memoryview has no ", DTypeName(array->dtype()), "; convert it, or view() its bits");
+  }
+  if (!asks(PyBUF_FORMAT) && IsPyTorchAsking()) {
+    refuse("PyTorch would take it for raw bytes; use its torch(), or torch.from_dlpack()");
   }
   if (array->readonly() && asks(PyBUF_WRITABLE)) refuse("the array is read-only");
 

@@ -2,6 +2,7 @@
 #include <dlpack/dlpack.h>
 
 #include <array>
+#include <utility>
 
 #include "client/python/src/boundary.h"
 #include "common/util/status.h"
@@ -68,21 +69,32 @@ absl::StatusOr<Array> ReadTensor(const DLTensor& tensor, std::shared_ptr<void> o
                   : Array::Wrap(data, std::move(layout), device, std::move(owner));
 }
 
-// A PyTorch tensor keeps its shape when its storage is freed or shrunk, as FSDP does to save
-// memory.
-absl::Status CheckStorage(nb::handle tensor, const DLTensor& described) {
-  static const nb::handle kStorage = PyUnicode_InternFromString("untyped_storage");
-  static const nb::handle kBytes = PyUnicode_InternFromString("nbytes");
-  static const nb::handle kOffset = PyUnicode_InternFromString("storage_offset");
-  ASSIGN_OR_RETURN(const Layout layout, ReadLayout(described));
-  if (layout.elements() == 0) return absl::OkStatus();
-  const int64_t needed =
-      nb::cast<int64_t>(tensor.attr(kOffset)()) * ItemSize(layout.dtype()) + layout.extent().end;
-  const auto stored = nb::cast<int64_t>(tensor.attr(kStorage)().attr(kBytes)());
-  if (needed <= stored) return absl::OkStatus();
-  return Invalid("the tensor has no memory of its own: it needs ", needed,
-                 " bytes, and its storage has been resized to ", stored,
-                 ". With FSDP, pass the tensors of state_dict(), or gather the parameters first");
+nb::object CallMethod(nb::handle object, PyObject* name) {
+  PyObject* const result = PyObject_CallMethodNoArgs(object.ptr(), name);
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// Returns a PyTorch tensor's storage, unless that lacks the memory. A tensor keeps its shape when
+// its storage is freed or shrunk, as FSDP does.
+absl::StatusOr<nb::object> CheckedStorage(nb::handle tensor, const DLTensor& described,
+                                          const Layout& layout) {
+  static PyObject* const kStorage = PyUnicode_InternFromString("untyped_storage");
+  static PyObject* const kBytes = PyUnicode_InternFromString("nbytes");
+  static PyObject* const kOffset = PyUnicode_InternFromString("storage_offset");
+  nb::object storage = CallMethod(tensor, kStorage);
+  if (layout.elements() == 0) return storage;
+  const int64_t offset = nb::cast<int64_t>(CallMethod(tensor, kOffset)) * ItemSize(layout.dtype());
+  const int64_t needed = offset + layout.extent().end;
+  if (const auto stored = nb::cast<int64_t>(CallMethod(storage, kBytes)); needed > stored) {
+    return Invalid("the tensor has no memory of its own: it needs ", needed,
+                   " bytes, and its storage has been resized to ", stored,
+                   ". With FSDP, pass the tensors of state_dict(), or gather the parameters first");
+  }
+  const uintptr_t first = reinterpret_cast<uintptr_t>(described.data) + described.byte_offset;
+  if (std::cmp_equal(first, offset))
+    return Invalid("the tensor has no memory of its own; pass its clone()");
+  return storage;
 }
 
 // DLPack's table of C functions for that type, if it can describe an array without a capsule.
@@ -182,6 +194,24 @@ void CheckExportable(const Array& array, bool negative_strides) {
   }
 }
 
+// As ToArray(). `owner` keeps a tensor; if that is null, the array keeps the tensor's storage.
+absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {
+  if (PyCapsule_CheckExact(array.ptr())) return FromCapsule(array);
+  if (nb::isinstance<Array>(array)) return nb::cast<const Array&>(array);
+  // Only torch.Tensor comes this far.
+  static const DLPackExchangeAPI* const exchange = FindExchange(array.type());
+  DLTensor tensor;
+  if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+    const nb::python_error error;
+    return Invalid("the tensor is not a plain strided array: ", nb::str(error.value()).c_str());
+  }
+  ASSIGN_OR_RETURN(Layout layout, ReadLayout(tensor));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(tensor.device));
+  ASSIGN_OR_RETURN(nb::object storage, CheckedStorage(array, tensor, layout));
+  return Array::Wrap(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, std::move(layout),
+                     device, owner != nullptr ? owner : KeepAlive(std::move(storage)));
+}
+
 }  // namespace
 
 nb::object ToCapsule(const Array& array) {
@@ -199,30 +229,16 @@ Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
   Raise(Invalid("this is not a DLPack capsule, or it has been consumed"));
 }
 
+Array ToArray(nb::handle array) { return Unwrap(ReadOperand(array, nullptr)); }
+
 KeyedArrays ToKeyedArrays(nb::handle arrays) {
   const std::shared_ptr<void> owner = KeepAlive(nb::borrow(arrays));
-  const DLPackExchangeAPI* exchange = nullptr;
-  nb::handle its_type;
   KeyedArrays result;
   const auto items = nb::cast<nb::list>(arrays);
   result.reserve(items.size() / 2);
   for (size_t index = 0; index + 1 < items.size(); index += 2) {
     std::string key = ToText(items[index], "a key");
-    const nb::object array = items[index + 1];
-    if (!array.type().is(its_type)) exchange = FindExchange(its_type = array.type());
-    if (exchange == nullptr) {
-      result.emplace_back(std::move(key), ToArray(array));
-      continue;
-    }
-    DLTensor tensor;
-    if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
-      const nb::python_error error;
-      Raise(Invalid(Quote(key),
-                    ": the tensor is not a plain strided array: ", nb::str(error.value()).c_str()));
-    }
-    const absl::Status stored = CheckStorage(array, tensor);
-    absl::StatusOr<Array> read =
-        stored.ok() ? ReadTensor(tensor, owner, /*readonly=*/false) : stored;
+    absl::StatusOr<Array> read = ReadOperand(items[index + 1], owner);
     if (!read.ok()) Raise(Annotate(Quote(key), read.status()));
     result.emplace_back(std::move(key), *std::move(read));
   }
@@ -236,7 +252,7 @@ void BindDlpack(nb::module_& module) {
     const auto* const managed = static_cast<DLManagedTensor*>(
         PyCapsule_GetPointer(capsule.ptr(), kFreshName<DLManagedTensor>));
     if (managed == nullptr) throw nb::python_error();
-    Unwrap(CheckStorage(tensor, managed->dl_tensor));
+    Unwrap(CheckedStorage(tensor, managed->dl_tensor, Unwrap(ReadLayout(managed->dl_tensor))));
   });
   module.def("from_capsule", FromCapsule, "capsule"_a, "source"_a, "readonly"_a);
   module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);

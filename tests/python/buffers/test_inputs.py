@@ -64,7 +64,7 @@ def test_a_tensor_that_only_stands_for_values_is_refused(client, taker):
     for tensor in (
         torch.ones(8, device="meta")[4:],
         fake(),
-        torch.Tensor._make_wrapper_subclass(Wrapper, (4,), storage_offset=4),
+        torch.Tensor._make_wrapper_subclass(Wrapper, (4,), strides=(1,), storage_offset=4),
         torch._efficientzerotensor(8)[4:],
         torch.ones(4).to_sparse(),
         torch.ones(4).to_mkldnn(),
@@ -114,7 +114,7 @@ def test_lists_of_other_arrays_keep_their_dtype(client):
     for given, dtype in [
         ([torch.ones(2, dtype=torch.bfloat16, requires_grad=True)] * 2, "bfloat16"),
         ([array.array("h", [1, 1])] * 2, "int16"),
-        ([[np.float32(1)] * 2] * 2, "float32"),
+        ([np.ones(2, "uint8"), [np.uint8(1)] * 2], "uint8"),
         ([torch.ones(2, dtype=torch.uint8), [1.0, 1.0]], "float64"),
     ]:
         buf = client.put(given)
@@ -197,8 +197,10 @@ def test_a_memoryview_writes_through_and_keeps_the_memory(serve):
 
 def test_frameworks_do_not_take_a_host_buffer_for_raw_bytes(client):
     buf = client.put([[1, 2], [3, 4]], dtype="int16", device="cpu")
-    for convert in (np.asarray, torch.from_dlpack):
+    for convert in (np.asarray, torch.from_dlpack, torch.as_tensor, torch.tensor):
         assert convert(buf).tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(RuntimeError, match="buffer"):
+        torch.asarray(buf)
 
 
 def test_a_dlpack_copy_says_so_and_is_private(client, device):
@@ -220,7 +222,7 @@ def test_a_dlpack_copy_says_so_and_is_private(client, device):
 
 
 MESSAGES = {
-    "the metadata value for 'step' must be a str, not the int 1": (
+    "a metadata value must be a str, but that of 'step' is the int 1": (
         lambda client: client.put([1], metadata={"step": 1})
     ),
     "slot_bytes must be an integer, not the str '1MiB'": lambda client: client.writer("c", "1MiB"),

@@ -193,7 +193,7 @@ def test_an_interrupted_recv_takes_nothing(client, spawn, mode):
                     frame = reader.recv()
                 finally:
                     armed = False
-                got.append("again" if frame.redelivered else int(frame.numpy()))
+                got.append(int(frame.numpy()))
             except Interrupt:
                 interrupts += 1
             except bufsrv.EndOfStream:

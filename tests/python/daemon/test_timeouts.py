@@ -25,7 +25,7 @@ TIMED = {
 }
 
 
-def seconds_to_time_out(call, *arguments, match="", **options):
+def seconds_to_time_out(call, *arguments, match=None, **options):
     start = time.monotonic()
     with pytest.raises(bufsrv.Timeout, match=match):
         call(*arguments, **options)

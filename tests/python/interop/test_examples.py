@@ -56,7 +56,11 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "api", "channels", "weights"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("guide", "api", "channels", "endings", "weights")),
+    ],
 )
 def test_the_samples_of_a_page_run_in_order(serve, page):
     run_samples(page, serve()[0].address)

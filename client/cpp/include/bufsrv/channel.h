@@ -59,7 +59,8 @@ class Frame : public Buffer {
  public:
   // The frame's number among its writer's frames, from 0.
   uint64_t sequence() const { return sequence_; }
-  // In queue mode, whether a reader has had this frame before, and died or failed.
+  // In queue mode, whether a reader has taken this frame before, and has died, failed or been
+  // interrupted.
   bool redelivered() const { return redelivered_; }
   // The frame's arrays, if it was sent with keys; the Frame itself is then their bytes, as uint8.
   // Otherwise nullopt.
