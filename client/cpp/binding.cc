@@ -39,9 +39,7 @@ void SetHooks(const Hooks& hooks) { internal::hooks() = hooks; }
 void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)()) {
   const auto guess = [=] {
     internal::GiveVerdict(failed, /*is_final=*/false);
-    if (!closes_all) return;
-    const EndReason reason = failed ? EndReason::kLost : EndReason::kClosed;
-    internal::OpenEndpoints::Get().EndAll(reason);
+    if (closes_all) internal::OpenEndpoints::Get().EndAll(failed);
   };
   const auto wait = [=] {
     absl::SleepFor(absl::Seconds(1));
@@ -51,6 +49,8 @@ void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)()) {
 }
 
 void SetExitIsSignalled(bool signalled) { internal::SetExitIsSignalled(signalled); }
+
+void ExpectClose(const Writer& writer) { (writer.*Access::kWriterImpl)->ExpectClose(); }
 
 void FinishBeforeExit(int status) { internal::RunExitTasks(status); }
 

@@ -27,6 +27,8 @@ void SetHooks(const Hooks& hooks);
 void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)());
 // Whether a signal has asked for the exit, so that frames are unfinished whatever the status is.
 void SetExitIsSignalled(bool signalled);
+// Makes the writer lost if it is still open at exit, whatever the status is.
+void ExpectClose(const Writer& writer);
 // Does what exit() would, for a process that is about to call _exit().
 void FinishBeforeExit(int status);
 

@@ -41,8 +41,8 @@ absl::StatusOr<Fd> SessionSocket::Connect(const Address& address) {
   absl::StatusOr<Fd> fd = ConnectTo(address.session_socket(), SOCK_SEQPACKET);
   if (absl::IsUnavailable(fd.status())) {
     return Unavailable("no daemon answers at ", Quote(address.folder()),
-                       "; start one with `bufsrv serve --address FOLDER` (", fd.status().message(),
-                       ")");
+                       "; start one with `bufsrv serve --address FOLDER`, or see `bufsrv doctor` (",
+                       fd.status().message(), ")");
   }
   if (absl::IsPermissionDenied(fd.status())) {
     return absl::PermissionDeniedError(

@@ -114,10 +114,10 @@ void CheckOrphans(const Address& address, Findings& findings) {
     if (!is_ours && !address.is_per_user()) continue;
     const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(refuge);
     if (absl::IsUnavailable(stats.status())) continue;
-    const std::string state =
-        stats.ok() ? absl::StrCat("it is pid ", stats->pid(), ", with ", stats->names(),
-                                  " names and ", stats->clients(), " clients")
-                   : std::string(stats.status().message());
+    const std::string state = stats.ok()
+                                  ? absl::StrCat("pid ", stats->pid(), ", names: ", stats->names(),
+                                                 ", clients: ", stats->clients())
+                                  : std::string(stats.status().message());
     findings.push_back(
         {"orphan", is_ours ? Finding::kFailed : Finding::kNote,
          absl::StrCat("a daemon's folder ", QuotePath(home), " was deleted, and it has moved to ",

@@ -28,6 +28,14 @@ class Endpoint {
   bool ended() const { return ended_; }
   bool Uses(const Session& session) const { return &session == session_; }
 
+  // Notes that the program is going to close it itself, so an exit before that has cut its work
+  // short.
+  void ExpectClose() { expects_close_ = true; }
+  // How it ends, if it is still open when the program does.
+  EndReason ReasonAtExit(bool failed) const {
+    return failed || expects_close_ ? EndReason::kLost : EndReason::kClosed;
+  }
+
   // Ends it, and gives up its shares. They are null if it had ended before. Never blocks.
   Shares End(EndReason reason) { return End(reason, Invalid("the ", role_, " is closed")); }
   // Drops what End() gave, waits for the GPU work of the frames, and returns when the daemon has
@@ -86,6 +94,7 @@ class Endpoint {
   const Session* const session_;
   const std::shared_ptr<ring::ChannelPage> page_;
   std::atomic<bool> ended_ = false;
+  std::atomic<bool> expects_close_ = false;
   const Interruption interruption_{ended_, role_};
   std::atomic<bool> last_wait_was_short_ = true;
 

@@ -51,8 +51,10 @@ absl::Status OpenEndpoints::Close(const Session& session) {
   return absl::OkStatus();
 }
 
-void OpenEndpoints::EndAll(EndReason reason) {
-  for (const std::shared_ptr<Endpoint>& endpoint : List()) endpoint->End(reason);
+void OpenEndpoints::EndAll(bool failed) {
+  for (const std::shared_ptr<Endpoint>& endpoint : List()) {
+    endpoint->End(endpoint->ReasonAtExit(failed));
+  }
 }
 
 void OpenEndpoints::Fail(const absl::Status& why) {
@@ -69,7 +71,7 @@ void OpenEndpoints::BeginExit(bool failed) {
 void OpenEndpoints::EndExit(bool failed) {
   for (const std::shared_ptr<Endpoint>& endpoint : Get().List()) {
     if (!endpoint->is_writer()) continue;
-    Endpoint::Shares shares = endpoint->End(failed ? EndReason::kLost : EndReason::kClosed);
+    Endpoint::Shares shares = endpoint->End(endpoint->ReasonAtExit(failed));
     Endpoint::Detach(std::move(shares), absl::InfinitePast()).IgnoreError();
   }
 }

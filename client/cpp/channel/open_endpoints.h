@@ -21,8 +21,8 @@ class OpenEndpoints {
 
   // Closes the session's endpoints, and waits as Endpoint::Close() does.
   absl::Status Close(const Session& session);
-  // Ends every endpoint. Never blocks.
-  void EndAll(EndReason reason);
+  // Ends every endpoint, as the program's exit would. Never blocks.
+  void EndAll(bool failed);
   // Reports every endpoint lost, because the process's GPU work will never end. Never blocks.
   void Fail(const absl::Status& why);
 

@@ -68,6 +68,12 @@ class Array(_core.BufferProtocol):
         """Always true, so that `if buffer:` does not depend on the shape."""
         return True
 
+    def _is_no_number(self) -> NoReturn:
+        raise TypeError("a bufsrv array is not a number; convert its numpy()")
+
+    # Otherwise int() and float() would read its bytes as digits.
+    __int__ = __float__ = _is_no_number
+
     def __iter__(self: _A) -> Iterator[_A]:
         return (self[index] for index in range(len(self)))
 

@@ -70,6 +70,10 @@ class Writer(_Endpoint):
 
     _handle: _core.Writer
 
+    def __enter__(self) -> Writer:
+        self._handle.expect_close()  # A daemon thread's block may never end.
+        return self
+
     def wait_readers(self, count: int, timeout: float | None = None) -> None:
         """Waits until at least `count` readers are attached."""
         self._handle.wait_readers(count, timeout)
@@ -112,7 +116,7 @@ class Writer(_Endpoint):
 
     def close(self) -> None:
         """Waits for its frames to finish. If it was the last writer, the stream ends here."""
-        self._handle.close(lost=False)
+        self._handle.close(lost=_endings.is_cleaning_up_after_failure())
 
 
 class Loan:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bufsrv import _core, _dtypes
+from bufsrv import _core, _dtypes, _endings
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer
@@ -281,15 +281,22 @@ class Client:
 
     def close(self) -> None:
         """Closes its writers and readers, and ends other threads' waits. Buffers stay valid."""
+        if _endings.is_cleaning_up_after_failure():
+            for endpoint in self._open_endpoints():
+                endpoint.close()
         self._handle.close()
+
+    def _open_endpoints(self) -> builtins.list[Writer | Reader]:
+        # Unlike values(), this is safe while another thread opens one.
+        endpoints = (reference() for reference in self._endpoints.valuerefs())
+        return [endpoint for endpoint in endpoints if endpoint is not None]
 
     def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *raised: Any) -> None:
-        for reference in self._endpoints.valuerefs():
-            if (endpoint := reference()) is not None:
-                endpoint.__exit__(*raised)
+        for endpoint in self._open_endpoints():
+            endpoint.__exit__(*raised)
         self.close()
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ class _Program:
     """What is known so far."""
 
     is_watched = False
-    exit_failed = False  # by the main thread's last call of sys.exit()
+    exit_failed = False  # as far as is known without the status
     exit_is_signalled = False
     thread_hook: object = None
     guessed_at = -1.0
@@ -62,6 +62,12 @@ def drop_is_failure(
             _core.guess_exit_later(_seems_to_fail(), closes_all=False)
         return None
     return bool(caller.f_locals.get("exitcode")) or (is_frame and _Program.exit_is_signalled)
+
+
+def is_cleaning_up_after_failure() -> bool:
+    """Whether the caller is an exit handler or a finalizer of a program that has failed."""
+    main = threading.main_thread()
+    return threading.get_ident() == main.ident and not main.is_alive() and _seems_to_fail()
 
 
 def watch_program() -> None:
@@ -141,4 +147,7 @@ def _is_multiprocessing(frame: FrameType | None) -> bool:
 @atexit.register
 def _expect_exit() -> None:
     if _Program.is_watched:
-        _core.guess_exit_later(_seems_to_fail(), closes_all=True)
+        _Program.exit_failed = (
+            _seems_to_fail()
+        )  # Python forgets the exception before finalizers run.
+        _core.guess_exit_later(_Program.exit_failed, closes_all=True)

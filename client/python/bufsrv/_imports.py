@@ -59,8 +59,8 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
             refusal = error
     why = f"it refused ({refusal})" if refusal else "it is not an array"
     raise InvalidArgument(
-        f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface"
-        " and the buffer protocol"
+        f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface,"
+        " the buffer protocol and __array__"
     ) from refusal
 
 

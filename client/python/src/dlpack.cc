@@ -203,7 +203,8 @@ absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>&
   DLTensor tensor;
   if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
     const nb::python_error error;
-    return Invalid("the tensor is not a plain strided array: ", nb::str(error.value()).c_str());
+    const std::string why = nb::str(error.value()).c_str();  // A backtrace follows its first line.
+    return Invalid("the tensor is not a plain strided array: ", why.substr(0, why.find('\n')));
   }
   ASSIGN_OR_RETURN(Layout layout, ReadLayout(tensor));
   ASSIGN_OR_RETURN(const Device device, ReadDevice(tensor.device));

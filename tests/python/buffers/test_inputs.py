@@ -69,8 +69,9 @@ def test_a_tensor_that_only_stands_for_values_is_refused(client, taker):
         torch.ones(4).to_sparse(),
         torch.ones(4).to_mkldnn(),
     ):
-        with pytest.raises(bufsrv.InvalidArgument, match=r"memory|plain strided"):
+        with pytest.raises(bufsrv.InvalidArgument, match=r"memory|plain strided") as raised:
             TAKERS[taker](client, tensor)
+        assert len(str(raised.value)) < 300
     with pytest.raises(bufsrv.InvalidArgument, match=r"memory|plain strided"):
         torch.vmap(lambda row: TAKERS[taker](client, row))(torch.ones(2, 4))
 
@@ -201,6 +202,9 @@ def test_frameworks_do_not_take_a_host_buffer_for_raw_bytes(client):
         assert convert(buf).tolist() == [[1, 2], [3, 4]]
     with pytest.raises(RuntimeError, match="buffer"):
         torch.asarray(buf)
+    for convert in (int, float):
+        with pytest.raises(TypeError, match="not a number"):
+            convert(client.put(np.uint8(ord("7")), device="cpu"))
 
 
 def test_a_dlpack_copy_says_so_and_is_private(client, device):

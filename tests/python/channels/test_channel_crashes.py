@@ -28,7 +28,8 @@ def test_random_kills_tear_nothing_lose_nothing_and_leak_nothing(serve, device, 
         device,
         mode,
     ]
-    subprocess.run([*storm, str(round(40 * EFFORT)), "1"], check=True)
+    endings = 40 if device == "cpu" else 20  # On a GPU, each new peer makes a context.
+    subprocess.run([*storm, str(round(endings * EFFORT)), "1"], check=True)
     eventually(lambda: client.stats().reserved_bytes == 0 and daemon.num_fds() <= descriptors)
     assert channels(client) == []
 

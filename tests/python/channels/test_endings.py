@@ -117,6 +117,42 @@ def test_an_uncaught_exception_in_a_thread_fails_what_that_thread_had(client, ru
     assert left_in(client, "q") == [1] * fails + [2, "end"]
 
 
+def test_a_with_block_that_never_ends_leaves_its_stream_cut(client, run):
+    body = """
+        with connect().writer("c", 8, device="cpu") as writer:
+            writer.send(1)
+            sent.set()
+            time.sleep(100)
+    """
+    run(
+        body,
+        "sent = threading.Event(); threading.Thread(target=main, daemon=True).start(); sent.wait()",
+    )
+    assert left_in(client, "c") == [1, "lost"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "event"), [("pass", "end"), ("1 / 0", "lost"), ("sys.exit(1)", "lost")]
+)
+def test_clean_up_at_exit_does_not_hide_a_failure(client, run, ending, event):
+    body = f"""
+        import atexit
+        global owner, other
+        class Owner:
+            def __del__(self):
+                self.writer.close()
+        owner, first, second = Owner(), connect(), connect()
+        writer = first.writer("writer", 8, device="cpu")
+        other = second.writer("client", 8, device="cpu")
+        owner.writer = first.writer("finalizer", 8, device="cpu")
+        writer.send(1), other.send(1), owner.writer.send(1)
+        atexit.register(writer.close), atexit.register(second.close)
+        {ending}
+    """
+    assert "ignored" not in run(body)
+    assert [left_in(client, name) for name in ("writer", "client", "finalizer")] == [[1, event]] * 3
+
+
 WORKERS = [
     "for frame in connect().reader('q'): 1 / 0",
     "for index, frame in enumerate(connect().reader('q')): 1 / 0",

@@ -50,7 +50,7 @@ def test_doctor_finds_an_orphan_and_its_data_can_be_saved(serve, home, loss):
     assert (successor.list(), server.pid) == ([], pid)
     (finding,) = [each for each in report(successor, "doctor") if each["check"] == "orphan"]
     assert finding["result"] == "failed"
-    assert f"pid {pid}, with 1 names" in finding["detail"]
+    assert f"pid {pid}, names: 1" in finding["detail"]
     refuge = re.search(r"--address (\S+)`", finding["remedy"])[1]
     assert bufsrv.connect(refuge).get("x").numpy().tolist() == [1, 2]
     assert command("stop", "--address", refuge).returncode == 0
