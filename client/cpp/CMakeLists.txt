@@ -3,8 +3,8 @@ add_library(bufsrv_client STATIC
   runtime/completion_queue.cc runtime/exit.cc runtime/fence.cc runtime/process.cc runtime/wait.cc
   session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
   session/pulse.cc session/rpc_link.cc session/session.cc
-  buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/hold.cc buffer/load.cc
-  buffer/private_memory.cc buffer/progress.cc buffer/put.cc buffer/sharing.cc
+  buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/hold.cc buffer/live_holds.cc
+  buffer/load.cc buffer/private_memory.cc buffer/progress.cc buffer/put.cc buffer/sharing.cc
   channel/attachment.cc channel/channel.cc channel/ending.cc channel/endpoint.cc channel/lease.cc
   channel/mapped_ring.cc channel/open_endpoints.cc channel/own_board.cc channel/reader.cc
   channel/writer.cc

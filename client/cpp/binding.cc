@@ -64,9 +64,9 @@ bool IsFromQueue(const Buffer& buffer) {
 
 void GiveBack(Buffer& frame, bool seen) {
   if (!IsFromQueue(frame)) return;
-  std::shared_ptr<internal::Owner> owner = OwnerOf(frame);
+  const std::shared_ptr<internal::Owner> owner = OwnerOf(frame);
   frame.Close();
-  internal::GiveBack(std::move(owner), seen);
+  internal::GiveBack(owner, seen);
 }
 
 void GiveBack(Bundle& frame, bool seen) { GiveBack(internal::BytesOf(frame), seen); }
@@ -80,7 +80,7 @@ void FrameWatch::Set(const Buffer& frame) {
 }
 
 void FrameWatch::GiveBack() const {
-  if (auto owner = owner_.lock()) internal::GiveBack(std::move(owner), /*seen=*/true);
+  if (const auto owner = owner_.lock()) internal::GiveBack(owner, /*seen=*/true);
 }
 
 bool IsQueue(const Reader& reader) { return (reader.*Access::kReaderImpl)->mode() == Mode::kQueue; }

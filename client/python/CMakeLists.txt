@@ -26,6 +26,7 @@ bufsrv_compile_together(_core)
 target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
 nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi
+  PATTERN_FILE "${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt"
   PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
 
 install(TARGETS _core LIBRARY DESTINATION bufsrv COMPONENT python EXCLUDE_FROM_ALL)

@@ -258,7 +258,7 @@ absl::StatusOr<CUcontext> ContextOf(cudaStream_t stream, int index) {
   }
   // The driver dereferences a handle, so catch the likely mistake: a small number.
   if (reinterpret_cast<uintptr_t>(stream) >= 0x10000) {
-    const absl::Status status = Check(driver().stream_get_ctx(stream, &context), "using a stream");
+    absl::Status status = Check(driver().stream_get_ctx(stream, &context), "using a stream");
     if (status.ok()) return context;
     if (IsContextFailure(status)) return status;
   }

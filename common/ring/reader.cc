@@ -121,8 +121,9 @@ void GiveBack(const Ring& ring, int seat, int index, bool in_use) {
     Claim returned = claim;
     returned.state = Claim::kReturned;
     slot.claim.Replace(claim.Pack(), returned.Pack());
-    ring.header().returns.Increment();
   }
+  // Whoever has the claim: the daemon may be finishing this for a reader that died in it.
+  ring.header().returns.Increment();
   ring.hold(seat, index).Store(kOpen);
   ring.header().room.Ring();
   ring.channel().frames.Ring();

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/ring/reader.h"
+
 namespace bufsrv::ring {
 namespace {
 
@@ -51,17 +53,8 @@ void Seating::Repair(std::span<const Ring> rings, int seat) {
   for (const Ring& ring : rings) {
     for (int index = 0; index < ring.slots(); ++index) {
       if (ring.hold(seat, index).Load() == kOpen) continue;
-      Slot& slot = ring.slot(index);
-      slot.tainted.Store(1);
-      if (const Claim claim = Claim::Unpack(slot.claim.Load());
-          claim.state == Claim::kTaken && claim.seat == seat) {
-        Claim returned = claim;
-        returned.state = Claim::kReturned;
-        slot.claim.Replace(claim.Pack(), returned.Pack());
-      }
-      // Whoever has the claim: the reader may have died while it gave the frame back.
-      ring.header().returns.Increment();
-      ring.hold(seat, index).Store(kOpen);
+      ring.slot(index).tainted.Store(1);
+      GiveBack(ring, seat, index, /*in_use=*/true);
     }
     ring.header().room.RingAgain();
     ring.channel().frames.RingAgain();

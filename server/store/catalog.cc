@@ -25,8 +25,9 @@ int64_t TextBytes(const Entry& entry) {
   constexpr size_t kShortName = 64;
   constexpr size_t kBytesPerPair = 96;  // the map's own
   size_t bytes = entry.origin.size() + (entry.name.size() > kShortName ? entry.name.size() : 0);
-  for (const auto& [key, value] : entry.metadata)
+  for (const auto& [key, value] : entry.metadata) {
     bytes += key.size() + value.size() + kBytesPerPair;
+  }
   return static_cast<int64_t>(bytes);
 }
 

@@ -54,8 +54,9 @@ size_t Holds::EndSession(uint64_t session, const absl::flat_hash_set<uint64_t>& 
   mutex_.Unlock();
   if (ended.empty()) return 0;
   for (const auto& [id, block] : ended.mapped().holds) {
-    if (!untouched.contains(block->id) && !ended.mapped().untouched.contains(id))
+    if (!untouched.contains(block->id) && !ended.mapped().untouched.contains(id)) {
       block->retire = true;
+    }
   }
   allocator_.ForgetSession(session);
   return ended.mapped().holds.size();

@@ -156,6 +156,7 @@ TEST_F(ChannelsTest, AWriterIsNoPartOfTheStreamUntilItBegins) {
   channels_.Begin({session, 4});
   std::vector<uint64_t> epochs;
   const server::Survey survey = Must(channels_.SurveyFor({session, 2}));
+  epochs.reserve(survey.writers.size());
   for (const auto& writer : survey.writers) epochs.push_back(writer.epoch);
   EXPECT_THAT(epochs, testing::ElementsAre(0, 1, 1));
 }
@@ -181,8 +182,9 @@ TEST_F(ChannelsTest, ALateRequestToReplaceASlotLeavesItsNewMemoryAlone) {
   ASSERT_OK(channels_.ReplaceSlot(writer, 0, first));
   const uint64_t second = buffer.Load();
   EXPECT_NE(second, first);
-  for (const uint64_t seen : {first, uint64_t{0}})
+  for (const uint64_t seen : {first, uint64_t{0}}) {
     ASSERT_OK(channels_.ReplaceSlot(writer, 0, seen));
+  }
   EXPECT_EQ(buffer.Load(), second);
 }
 

@@ -351,6 +351,17 @@ TEST_P(FenceTest, AnAbortDoesNotWaitForEverForAKernel) {
   EXPECT_THAT(reader.Recv({.timeout = kLong}), Fails(StatusCode::kAborted, ""));
 }
 
+TEST_P(FenceTest, AFailingExitDoesNotWaitForEverForAKernel) {
+  const auto fail = [&] {
+    const Writer writer = OpenWriter(2);
+    Queue(writer, 1);
+    daemon_.reset();
+    exit(3);
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(fail(), testing::ExitedWithCode(3), "");
+}
+
 INSTANTIATE_TEST_SUITE_P(, FenceTest, testing::Bool(),
                          [](const auto& info) { return info.param ? "OneStream" : "AllWork"; });
 

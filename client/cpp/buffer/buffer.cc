@@ -29,8 +29,9 @@ absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {
     if (!device().is_gpu()) return Invalid("the buffer is on the cpu; only GPU memory has one");
     if (hold.region == nullptr) return Invalid("the buffer has no bytes, and so no memory");
     const std::string bytes = hold.region->ipc_handle();
-    if (bytes.empty())
+    if (bytes.empty()) {
       return Invalid("the buffer is in VMM memory, which has none; see `serve --gpu-memory`");
+    }
     ASSIGN_OR_RETURN(std::string uuid, DeviceToWire(device()));
     IpcHandle handle = {.handle = {},
                         .offset = hold.offset + layout().offset(),

@@ -1,56 +1,11 @@
 #include "client/cpp/buffer/hold.h"
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
-#include "client/cpp/runtime/exit.h"
+#include "client/cpp/buffer/live_holds.h"
 #include "client/cpp/runtime/process.h"
-#include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {
 namespace {
-
-// The process's holds. Many a program exits with some, and the daemon would retire them all. So at
-// exit this tells the daemon of those that nothing can write to once the process has gone.
-class LiveHolds {
- public:
-  static LiveHolds& Get() {
-    static auto* const instance = [] {
-      AddExitTask({[](bool) { Get().NoteWhoMayWrite(); }, [](bool) { Get().ReportUntouched(); }});
-      return new LiveHolds;
-    }();
-    return *instance;
-  }
-
-  void Add(const Hold* hold) {
-    MutexLock lock(&mutex_);
-    holds_.insert(hold);
-  }
-  void Remove(const Hold* hold) {
-    MutexLock lock(&mutex_);
-    holds_.erase(hold);
-  }
-
- private:
-  void NoteWhoMayWrite() {
-    MutexLock lock(&mutex_);
-    only_threads_write_ = !holds_.empty() && !HasForked() && gpu::NeverStarted();
-  }
-
-  void ReportUntouched() {
-    MutexLock lock(&mutex_);
-    for (const Hold* hold : holds_) {
-      if (!only_threads_write_ && (hold->exposed || hold->used_by_library)) continue;
-      v1::SessionMessage message;
-      message.set_untouched(hold->request);
-      hold->session->connection().Send(message);
-    }
-  }
-
-  Mutex mutex_;
-  absl::flat_hash_set<const Hold*> holds_ ABSL_GUARDED_BY(mutex_);
-  bool only_threads_write_ ABSL_GUARDED_BY(mutex_) =
-      false;  // and those end before the socket closes
-};
 
 // What a request in the daemon reads and writes.
 struct Operands {
@@ -130,7 +85,7 @@ absl::StatusOr<Buffer> RetryAfterReleases(Session& session,
 
 Hold::Hold(std::shared_ptr<Session> session, uint64_t request)
     : session(std::move(session)), request(request) {
-  LiveHolds::Get().Add(this);
+  LiveHolds::Get().Add(*this, this->session->connection(), request);
 }
 
 Hold::~Hold() {
@@ -139,7 +94,7 @@ Hold::~Hold() {
     Abandon(std::move(region));
     return;
   }
-  LiveHolds::Get().Remove(this);
+  LiveHolds::Get().Remove(*this);
   if (exposed && region != nullptr) {
     session->ReleaseAfterWork(request, std::move(region), device, release_stream);
   } else {

@@ -82,8 +82,9 @@ inline Buffer& BytesOf(Bundle& bundle) { return bundle.*Access::kBytes; }
 
 // Unlike Array::data(), this does not count as giving the program the address.
 inline kernels::Operand AsOperand(const Array& array) {
-  if (const auto& owner = OwnerOf(array))
+  if (const auto& owner = OwnerOf(array)) {
     owner->used_by_library.store(true, std::memory_order_relaxed);
+  }
   return {array.*Access::kBase, array.layout(), array.device()};
 }
 

@@ -158,8 +158,7 @@ bool IsFromQueue(const Owner& owner) {
   return owner.is_frame() && static_cast<const FrameOwner&>(owner).is_from_queue();
 }
 
-void GiveBack(std::shared_ptr<Owner> owner,
-              bool seen) {  // NOLINT(performance-unnecessary-value-param): it counts the shares
+void GiveBack(const std::shared_ptr<Owner>& owner, bool seen) {
   if (!IsForked()) static_cast<FrameOwner&>(*owner).GiveBack(seen, owner.use_count() > 1);
 }
 

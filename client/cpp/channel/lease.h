@@ -43,9 +43,9 @@ absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::D
 
 // Whether this is the owner of a frame that a reader has taken from a queue.
 bool IsFromQueue(const Owner& owner);
-// Returns such a frame to its queue now, unless that has been done. Its other views stay valid.
-// `seen` is whether the program has had it.
-void GiveBack(std::shared_ptr<Owner> owner, bool seen);
+// Returns such a frame to its queue now, unless that has been done. Any other share of `owner` is a
+// view, which stays valid. `seen` is whether the program has had it.
+void GiveBack(const std::shared_ptr<Owner>& owner, bool seen);
 
 // `buffer` must be usable, and have come from MakeFrameBuffer().
 const Lease& LeaseOf(const Buffer& buffer);

@@ -46,8 +46,9 @@ absl::Status OpenEndpoints::Close(const Session& session) {
     ended.push_back(endpoint->End(EndReason::kClosed));
   }
   // After Ctrl-C the rest are dropped, and so detach without a wait.
-  for (Endpoint::Shares& shares : ended)
+  for (Endpoint::Shares& shares : ended) {
     RETURN_IF_ERROR(Endpoint::Detach(std::move(shares), absl::InfiniteFuture()));
+  }
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from bufsrv import _core, _streams
@@ -27,7 +28,7 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, tensor_type())
 
 
-_can_exchange = functools.cache(_core.can_exchange)
+_can_exchange: Callable[[Any], bool] = functools.cache(_core.can_exchange)
 
 
 def tensor_operand(tensor: Any, stream: int | None, may_copy: bool) -> Any:

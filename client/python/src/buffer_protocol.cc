@@ -105,6 +105,7 @@ void BindBufferProtocol(nb::module_& module) {
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots.data()};
   const nb::object type = nb::steal(PyType_FromSpec(&spec));
   if (!type.is_valid()) throw nb::python_error();
+  type.attr("__module__") = module.attr("__name__");  // which the stubs go by
   module.attr("BufferProtocol") = type;
 }
 

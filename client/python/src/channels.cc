@@ -64,8 +64,8 @@ struct LoopWatch {
 // Appends what it takes from the stream to `taken`: (frame, sequence, redelivered), or the
 // exception for an end or a loss. A result would be lost if a signal's handler raised as the call
 // returns.
-void Recv(const Reader& reader, nb::list taken, nb::handle timeout, Stream stream,
-          nb::handle stream_object, LoopWatch* watch) {
+void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle timeout,
+          Stream stream, nb::handle stream_object, LoopWatch* watch) {
   if (watch != nullptr) watch->frame.Clear();
   const RecvOptions options = {ToTimeout(timeout), stream};
   absl::StatusOr<Frame> result;

@@ -92,8 +92,9 @@ absl::StatusOr<nb::object> CheckedStorage(nb::handle tensor, const DLTensor& des
                    ". With FSDP, pass the tensors of state_dict(), or gather the parameters first");
   }
   const uintptr_t first = reinterpret_cast<uintptr_t>(described.data) + described.byte_offset;
-  if (std::cmp_equal(first, offset))
+  if (std::cmp_equal(first, offset)) {
     return Invalid("the tensor has no memory of its own; pass its clone()");
+  }
   return storage;
 }
 

@@ -10,11 +10,11 @@
 
 namespace bufsrv::python {
 
-inline const Buffer& MemoryOf(const Buffer& buffer) { return buffer; }
-inline const Buffer& MemoryOf(const Bundle& bundle) { return bundle.bytes(); }
+inline const Buffer* MemoryOf(const Buffer& buffer) { return &buffer; }
+inline const Buffer* MemoryOf(const Bundle& bundle) { return &bundle.bytes(); }
 template <typename T>
 bool IsUsable(const T& stored) {
-  return MemoryOf(stored).CheckUsable().ok();
+  return MemoryOf(stored)->CheckUsable().ok();
 }
 
 // Binds the properties and methods that a Buffer and a Bundle have in common.
@@ -56,10 +56,10 @@ void BindSharing(nb::class_<T, Bases...>& type) {
              return Blocking([kept = std::move(self)] { return binding::Duplicate(kept); });
            })
       .def_prop_ro("is_from_queue",
-                   [](const T& self) { return binding::IsFromQueue(MemoryOf(self)); })
+                   [](const T& self) { return binding::IsFromQueue(*MemoryOf(self)); })
       .def(
           "give_back", [](T& self, bool seen) { binding::GiveBack(self, seen); }, "seen"_a)
-      .def("forget_stream", [](const T& self) { binding::ForgetStream(MemoryOf(self)); })
+      .def("forget_stream", [](const T& self) { binding::ForgetStream(*MemoryOf(self)); })
       .def("close", &T::Close, "stream"_a.none());
 }
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 
 PROGRAM = """
     import contextlib, cupy, faulthandler, numpy
-    faulthandler.dump_traceback_later(100, exit=True)
+    faulthandler.dump_traceback_later(60, exit=True)
     spin = cupy.RawKernel(
         'extern "C" __global__ void spin(volatile int* go) { while (*go == 0) {} }', "spin"
     )
@@ -31,13 +31,10 @@ PROGRAM = """
             launch()
             time.sleep(0.01)
 
-    def start_kernel():
-        launch()
-        spin((1,), (1,), (numpy.uint64(pinned.ptr),), stream=long)
-
     @contextlib.contextmanager
     def kernel():
-        start_kernel()
+        launch()
+        spin((1,), (1,), (numpy.uint64(pinned.ptr),), stream=long)
         yield
         launch()
         assert not long.done
@@ -117,15 +114,19 @@ def test_dropping_a_private_copy_stalls_nothing(serve, program):
     program(serve(gpu_memory="vmm")[0], code).finish()
 
 
-def test_a_program_that_fails_beside_an_endless_kernel_exits(serve, program):
+def test_a_writer_that_fails_beside_an_endless_kernel_is_lost_without_it(serve, program):
     server, client = serve()
     code = """
-    with client.writer("c", 8, device="cuda") as writer:
-        start_kernel()
-        with writer.loan((), "int64") as loan:
-            loan.ptr
-        sys.exit(7)
+    with kernel():
+        with contextlib.suppress(SystemExit), client.writer("c", 8, device="cuda") as writer:
+            with writer.loan((), "int64") as loan:
+                loan.ptr
+            sys.exit(7)
+        send(0), receive()
     """
-    assert program(server, code).process.wait(90) == 7
+    child = program(server, code)
+    child.receive()
     with pytest.raises(bufsrv.WriterLost):
         client.reader("c", timeout=0).recv(timeout=20)
+    child.send()
+    child.finish()
