@@ -8,6 +8,7 @@ from typing import Any
 
 from bufsrv import _core, _dtypes
 from bufsrv._errors import InvalidArgument
+from bufsrv._tensors import is_tensor
 
 _MAX_RANK = 16
 _LISTS = (list, tuple, range)
@@ -44,14 +45,22 @@ def import_literal(
         # Far quicker for many small items. If it refuses, the other way says why.
         with contextlib.suppress(ValueError, TypeError):
             return import_array(numpy.array(items)).reshape([*shape, *numpy.shape(items[0])])
-    depth += len(shape)
-    parts = [
-        import_literal(item, import_array, stream, depth)
-        if is_literal(item)
-        else import_array(item)
-        for item in items
-    ]
+    parts = [_import_item(item, import_array, stream, depth + len(shape)) for item in items]
     return _stack(shape, parts, stream)
+
+
+def _import_item(item: Any, import_array: Import, stream: int | None, depth: int) -> _core.Array:
+    if is_literal(item):
+        return import_literal(item, import_array, stream, depth)
+    try:
+        return import_array(item)
+    except InvalidArgument:
+        # What cannot be viewed may still have numbers, as a big-endian array has. A tensor that was
+        # refused must not be read.
+        if hasattr(item, "tolist") and not is_tensor(item):
+            with contextlib.suppress(InvalidArgument):
+                return import_literal([item.tolist()], import_array, stream, depth).index((0,))
+        raise
 
 
 def _flatten(obj: Any, depth: int) -> tuple[list[int], list[Any], set[type]]:

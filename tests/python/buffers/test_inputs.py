@@ -114,6 +114,7 @@ def test_a_list_with_arrays_gives_what_numpy_does(client, device, seed):
 def test_lists_of_other_arrays_keep_their_dtype(client):
     for given, dtype in [
         ([torch.ones(2, dtype=torch.bfloat16, requires_grad=True)] * 2, "bfloat16"),
+        ([np.ones(2, object), np.ones(2, ">i2")], "int64"),
         ([array.array("h", [1, 1])] * 2, "int16"),
         ([np.ones(2, "uint8"), [np.uint8(1)] * 2], "uint8"),
         ([torch.ones(2, dtype=torch.uint8), [1.0, 1.0]], "float64"),
