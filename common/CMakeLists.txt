@@ -1,7 +1,8 @@
 # Values and devices. The kernels link this alone.
 add_library(bufsrv_base STATIC
-  core/chunks.cc core/bundle_table.cc core/device.cc core/dtype.cc memory/cuda_driver.cc memory/ipc_memory.cc memory/host_memory.cc core/layout.cc util/status.cc
-  util/text.cc util/trace.cc memory/vmm_memory.cc)
+  core/bundle_table.cc core/chunks.cc core/device.cc core/dtype.cc core/layout.cc
+  memory/cuda_driver.cc memory/host_memory.cc memory/ipc_memory.cc memory/vmm_memory.cc
+  util/fork.cc util/status.cc util/text.cc util/trace.cc)
 target_include_directories(bufsrv_base PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_include_directories(bufsrv_base SYSTEM PRIVATE "${BUFSRV_NVTX_FOLDER}")
@@ -15,7 +16,9 @@ add_library(bufsrv_ring STATIC
 target_link_libraries(bufsrv_ring PUBLIC bufsrv_base)
 
 # What the daemon and its clients say to each other.
-add_library(bufsrv_wire STATIC wire/address.cc wire/envelope.cc wire/rpc.cc wire/session_socket.cc wire/trust.cc wire/messages.cc)
+add_library(bufsrv_wire STATIC
+  wire/address.cc wire/envelope.cc wire/messages.cc wire/payload.cc wire/rpc.cc
+  wire/session_socket.cc wire/trust.cc)
 target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)
 
 # The formats that load reads and `bufsrv get` writes.

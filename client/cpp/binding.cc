@@ -3,8 +3,11 @@
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "client/cpp/buffer/counted_view.h"
+#include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
 #include "client/cpp/buffer/put.h"
+#include "client/cpp/buffer/sharing.h"
 #include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/reader.h"
@@ -45,7 +48,7 @@ void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)()) {
     absl::SleepFor(absl::Seconds(1));
     if (is_held_up()) internal::UnlessExiting(guess);
   };
-  if (!internal::IsForked() && !internal::StartThread(wait).ok()) guess();
+  if (!internal::StartThread(wait).ok()) guess();
 }
 
 void SetExitIsSignalled(bool signalled) { internal::SetExitIsSignalled(signalled); }
@@ -117,6 +120,45 @@ absl::StatusOr<Bundle> Duplicate(const Bundle& bundle) {
     arrays.emplace_back(bundle.key(index), std::move(array));
   }
   return PutBeside(bundle.bytes(), arrays);
+}
+
+absl::StatusOr<bool> IsPrivate(const Bundle& bundle) {
+  RETURN_IF_ERROR(bundle.bytes().CheckUsable());
+  return internal::Hold::Of(bundle.bytes()).session->connection().is_private();
+}
+
+absl::StatusOr<std::string> ReadFinished(const Array& array) {
+  RETURN_IF_ERROR(array.CheckUsable());
+  ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
+  std::string bytes(layout.nbytes(), '\0');
+  RETURN_IF_ERROR(kernels::Copy(internal::AsOperand(array),
+                                {reinterpret_cast<std::byte*>(bytes.data()), layout, Device::Cpu()},
+                                {}));
+  return bytes;
+}
+
+absl::StatusOr<Bundle> Carve(const Bundle& bundle, absl::Span<const Field> fields) {
+  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields));
+  if (table.bytes() > bundle.bytes().nbytes()) {
+    return Invalid("the arrays need ", table.bytes(), " bytes and the bundle has ",
+                   bundle.bytes().nbytes());
+  }
+  return internal::MakeBundle(bundle.bytes(),
+                              std::make_shared<const BundleTable>(std::move(table)));
+}
+
+absl::StatusOr<std::string> Refer(const Buffer& buffer) {
+  return internal::Share(buffer, internal::Part::kView, {}, /*with_ticket=*/false);
+}
+
+absl::StatusOr<Array> CountedView(const Buffer& buffer, bool for_program) {
+  return internal::MakeCountedView(buffer, for_program);
+}
+
+absl::Status Pin(const Buffer& buffer, Device gpu) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  internal::Pin(buffer, gpu);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const PlacedField> fields,

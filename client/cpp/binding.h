@@ -75,6 +75,24 @@ absl::StatusOr<Array> Clone(const Array& array, Device device);
 absl::StatusOr<Buffer> Duplicate(const Buffer& buffer);
 absl::StatusOr<Bundle> Duplicate(const Bundle& bundle);
 
+// For packed objects.
+
+// Whether only this user can have written the bundle: its daemon serves no group.
+absl::StatusOr<bool> IsPrivate(const Bundle& bundle);
+// A copy of an array in C order whose data is finished. It does not wait for other GPU work.
+absl::StatusOr<std::string> ReadFinished(const Array& array);
+// The same memory as a bundle of `fields`, laid out one after another from its start.
+absl::StatusOr<Bundle> Carve(const Bundle& bundle, absl::Span<const Field> fields);
+
+// For a data loader.
+
+// Like Buffer::Share(), but the reference opens only while something else keeps the buffer.
+absl::StatusOr<std::string> Refer(const Buffer& buffer);
+// See buffer/counted_view.h.
+absl::StatusOr<Array> CountedView(const Buffer& buffer, bool for_program);
+// Pins a host buffer's allocation, if it can.
+absl::Status Pin(const Buffer& buffer, Device gpu);
+
 // For making a buffer's like in another daemon.
 
 // Like Client::Empty(), but each array lies at the given offset, so that some may be tied.

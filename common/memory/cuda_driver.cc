@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
+#include "common/util/fork.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -66,20 +68,51 @@ absl::StatusOr<Driver> Load() {
   return d;
 }
 
+// It takes no lock, which a fork could leave locked. Threads that race load the same.
 const absl::StatusOr<Driver>& Loaded() {
-  static const auto* const loaded = new absl::StatusOr<Driver>(Load());
-  return *loaded;
+  static constinit std::atomic<const absl::StatusOr<Driver>*> loaded = nullptr;
+  const absl::StatusOr<Driver>* known = loaded.load(std::memory_order_acquire);
+  if (known != nullptr) return *known;
+  const auto* const fresh = new absl::StatusOr<Driver>(Load());
+  if (loaded.compare_exchange_strong(known, fresh)) return *fresh;
+  delete fresh;
+  return *known;
+}
+
+// The Generation() in which we have started CUDA, or -1.
+constinit std::atomic<int64_t> started_in = -1;
+
+bool ParentHasStarted() { return started_in >= 0 && started_in != Generation(); }
+
+absl::Status StartedBeforeFork() {
+  return Unavailable(
+      "CUDA was started before this process was forked, and does not survive a fork; start the"
+      " process with 'spawn' or 'forkserver'");
+}
+
+// Gives the number of GPUs.
+absl::StatusOr<int> Initialize() {
+  RETURN_IF_ERROR(Loaded().status());
+  if (ParentHasStarted()) return StartedBeforeFork();
+  started_in = Generation();
+  const CUresult result = driver().init(0);
+  if (result != CUDA_SUCCESS) started_in = -1;
+  // The driver's answer if something else in the parent had started it.
+  if (result == CUDA_ERROR_NOT_INITIALIZED) return StartedBeforeFork();
+  RETURN_IF_ERROR(Check(result, "starting CUDA"));
+  int found = 0;
+  RETURN_IF_ERROR(Check(driver().device_get_count(&found), "counting GPUs"));
+  return std::min(found, kMaxGpus);
 }
 
 const absl::StatusOr<int>& Initialized() {
-  static const auto* const count = new absl::StatusOr<int>([]() -> absl::StatusOr<int> {
-    RETURN_IF_ERROR(Loaded().status());
-    RETURN_IF_ERROR(Check(driver().init(0), "starting CUDA"));
-    int found = 0;
-    RETURN_IF_ERROR(Check(driver().device_get_count(&found), "counting GPUs"));
-    return std::min(found, kMaxGpus);
-  }());
-  return *count;
+  struct Start {
+    std::once_flag once;
+    absl::StatusOr<int> count;
+  };
+  Start& start = OnePerProcess<Start>();
+  std::call_once(start.once, [&] { start.count = Initialize(); });
+  return start.count;
 }
 
 constexpr absl::string_view kContextFailure = "bufsrv/context-failure";
@@ -128,12 +161,13 @@ const Driver& driver() { return *Loaded(); }
 
 bool Active() {
   CUcontext context = nullptr;
-  return Loaded().ok() && driver().ctx_get_current(&context) == CUDA_SUCCESS;
+  return Loaded().ok() && !ParentHasStarted() && driver().ctx_get_current(&context) == CUDA_SUCCESS;
 }
 
 bool NeverStarted() {
   CUcontext context = nullptr;
-  return !Loaded().ok() || driver().ctx_get_current(&context) == CUDA_ERROR_NOT_INITIALIZED;
+  return !Loaded().ok() || ParentHasStarted() ||
+         driver().ctx_get_current(&context) == CUDA_ERROR_NOT_INITIALIZED;
 }
 
 int Count() { return Initialized().value_or(0); }
@@ -167,6 +201,7 @@ absl::StatusOr<int> IndexOf(const std::string& uuid) {
   for (int index = 0; index < Count(); ++index) {
     if (Uuid(index) == uuid) return index;
   }
+  if (Initialized().status() == StartedBeforeFork()) return StartedBeforeFork();
   return Unavailable(Quote(uuid), " is not among the ", Count(),
                      " GPUs that this process sees; check CUDA_VISIBLE_DEVICES");
 }
@@ -174,6 +209,9 @@ absl::StatusOr<int> IndexOf(const std::string& uuid) {
 absl::StatusOr<int> IndexOf(const void* pointer) {
   const auto [type, index] = Identify(pointer);
   if (type != CU_MEMORYTYPE_DEVICE || index < 0) {
+    if (Generation() > 0 && Initialized().status() == StartedBeforeFork()) {
+      return StartedBeforeFork();
+    }
     return Invalid("the pointer 0x", absl::Hex(pointer), " is not device memory");
   }
   return index;
@@ -197,6 +235,13 @@ bool HasPrimaryContext(int index) {
   unsigned int flags = 0;
   int active = 0;
   return driver().primary_get_state(index, &flags, &active) == CUDA_SUCCESS && active != 0;
+}
+
+int FirstInUse() {
+  for (int index = 0; Active() && index < Count(); ++index) {
+    if (HasPrimaryContext(index)) return index;
+  }
+  return -1;
 }
 
 absl::Status Check(CUresult result, absl::string_view what) {

@@ -53,7 +53,8 @@ bool Active();
 bool NeverStarted();
 
 // The next four initialize the driver, but make no context. Count() is 0 if there is no working
-// driver. CheckIndex() and IndexOf() give Unavailable for a GPU that this process does not see.
+// driver, or CUDA was started before a fork. CheckIndex() and IndexOf() give Unavailable for a GPU
+// that this process does not see.
 int Count();
 absl::Status CheckIndex(int index);
 std::string Uuid(int index);  // as nvidia-smi prints it: "GPU-xxxxxxxx-xxxx-..."
@@ -68,6 +69,8 @@ bool IsPinned(const void* pointer);
 // process.
 absl::StatusOr<CUcontext> PrimaryContext(int index);
 bool HasPrimaryContext(int index);
+// The first GPU that has one, or -1. Does not initialize CUDA.
+int FirstInUse();
 
 // Turn a CUDA result into a status whose message starts with `what`: ResourceExhausted for a lack
 // of memory, and Unavailable for any other failure.

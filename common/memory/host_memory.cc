@@ -2,14 +2,28 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <fstream>
 
+#include "common/memory/cuda_driver.h"
 #include "common/memory/memory.h"
 #include "common/util/status.h"
 
 namespace bufsrv {
 namespace {
+
+// The machine's memory, or the container's share of it.
+int64_t MachineBytes() {
+  int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit) total = std::min(total, limit);
+  }
+  return total;
+}
+
+constinit std::atomic<int64_t> pinned_bytes = 0;
 
 class HostRegion final : public Region {
  public:
@@ -21,26 +35,46 @@ class HostRegion final : public Region {
   }
 
   HostRegion(void* data, int64_t bytes, Fd fd) : data_(data), bytes_(bytes), fd_(std::move(fd)) {}
-  ~HostRegion() override { munmap(data_, bytes_); }
+  ~HostRegion() override {
+    if (is_pinned()) {
+      if (const auto scope = gpu::Scope::Enter(pinned_by_); scope.ok()) {
+        gpu::Check(cudaHostUnregister(data_), "").IgnoreError();
+      }
+      pinned_bytes -= bytes_;
+    }
+    munmap(data_, bytes_);
+  }
 
   std::byte* data() const override { return static_cast<std::byte*>(data_); }
   int descriptor() const override { return fd_.get(); }
+
+  bool CountCrossing(int64_t bytes) override {
+    // Pinning takes every page, and about as long as one crossing of them all.
+    return bytes >= bytes_ / 8 && ++crossings_ == 2;
+  }
+
+  void Pin(int gpu) override {
+    if (was_tried_.exchange(true)) return;
+    const auto scope = gpu::Scope::Enter(gpu);
+    const bool has_room = (pinned_bytes += bytes_) <= MachineBytes() / 4;
+    if (has_room && scope.ok() &&
+        gpu::Check(cudaHostRegister(data_, bytes_, cudaHostRegisterPortable), "").ok()) {
+      pinned_by_ = gpu;
+    } else {
+      pinned_bytes -= bytes_;
+    }
+  }
+
+  bool is_pinned() const override { return pinned_by_ >= 0; }
 
  private:
   void* const data_;
   const int64_t bytes_;
   const Fd fd_;
+  std::atomic<int64_t> crossings_ = 0;
+  std::atomic<bool> was_tried_ = false;
+  std::atomic<int> pinned_by_ = -1;  // a GPU
 };
-
-// The machine's memory, or the container's share of it.
-int64_t MachineBytes() {
-  int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) total = std::min(total, limit);
-  }
-  return total;
-}
 
 class HostSource final : public MemorySource {
  public:

@@ -34,6 +34,15 @@ class Region {
   virtual std::string ipc_handle() const { return {}; }
   // What shares host or VMM memory. It is -1 for IPC memory, and in a client.
   virtual int descriptor() const { return -1; }
+
+  // The rest is for host memory, which crosses to or from a GPU several times faster once pinned.
+
+  // Counts a crossing of that many bytes. True, only once, when pinning has become worth its cost.
+  virtual bool CountCrossing(int64_t /*bytes*/) { return false; }
+  // Pins all of it, through that GPU's context, until the region is destroyed. It stays as it is if
+  // the driver refuses, or the process would have pinned more than a quarter of the host's memory.
+  virtual void Pin(int /*gpu*/) {}
+  virtual bool is_pinned() const { return false; }
 };
 
 // Makes one kind of memory on one device. Thread-safe. Tests wrap it to inject faults.

@@ -65,7 +65,7 @@ struct alignas(kCacheLine) Slot {
   Word lent;     // a gate that opens when the writer's own views of the slot are gone
   Word claim;    // a Claim
   Word buffer;   // the id of the slot's memory, or 0 while the daemon replaces it
-  Word tainted;  // a reader that failed may still touch it, so it needs new memory
+  Word tainted;  // a failed reader or a forked child may touch it, so it needs new memory
   Word order;    // in slots[i]: which slot has the latest frame whose sequence % slots is i
 };
 

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <span>
+#include <utility>
 
 namespace bufsrv::ring {
 
@@ -56,6 +58,12 @@ class Bell {
   // Sleeps until the bell rings, for at most `limit`. Returns at once if it has rung since Listen()
   // returned `heard`.
   void Sleep(uint32_t heard, std::chrono::nanoseconds limit);
+  // The same for up to kMostBells at once: it returns when any has rung. Before Linux 5.16 it hears
+  // only the last, and so returns within a millisecond.
+  static constexpr size_t kMostBells = 128;
+  static void SleepOnAny(std::span<const std::pair<Bell*, uint32_t>> heard,
+                         std::chrono::nanoseconds limit);
+
   bool HasRung(uint32_t heard) const { return state_.load() != heard; }
 
   void Ring() {

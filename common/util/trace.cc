@@ -5,10 +5,9 @@
 namespace bufsrv {
 namespace {
 
-nvtxDomainHandle_t Domain() {
-  static nvtxDomainHandle_t domain = nvtxDomainCreateA("bufsrv");
-  return domain;
-}
+// Made at load time, so that no fork can come in the middle of NVTX's start.
+const nvtxDomainHandle_t trace_domain =
+    nvtxDomainCreateA("bufsrv");  // NOLINT(misc-misplaced-const)
 
 }  // namespace
 
@@ -18,9 +17,9 @@ Trace::Trace(const char* name) {
   event.size = sizeof event;
   event.messageType = NVTX_MESSAGE_TYPE_ASCII;
   event.message.ascii = name;
-  nvtxDomainRangePushEx(Domain(), &event);
+  nvtxDomainRangePushEx(trace_domain, &event);
 }
 
-Trace::~Trace() { nvtxDomainRangePop(Domain()); }
+Trace::~Trace() { nvtxDomainRangePop(trace_domain); }
 
 }  // namespace bufsrv

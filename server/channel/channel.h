@@ -133,8 +133,8 @@ class Channel {
     std::vector<std::shared_ptr<Block>> slots;  // empty once the ring is dropped
     ring::Seats audience = 0;                   // the readers that have yet to pass its end
     bool unclaimed = false;                     // its frames wait for a first reader to attach
-    bool joins_epochs =
-        false;  // Without it, the stream would have ended before a later writer came.
+    // Without it, the stream would have ended before a later writer came.
+    bool joins_epochs = false;
 
     bool has_ring() const { return !slots.empty(); }
   };

@@ -51,7 +51,8 @@ struct Block {
   const Layout layout;  // as it was made: C order
   const Extent extent;  // with no allocation if there are no bytes
   const Traits traits;
-  // Set when a client dies holding it, since that client's kernels may still write here.
+  // Set when a client dies or forks while it holds this: its kernels, or its child, may still use
+  // it.
   std::atomic<bool> retire = false;
   std::atomic<const Table*> shared_table = nullptr;  // owned; use table() and SetTable()
 };

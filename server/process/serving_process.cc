@@ -101,7 +101,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   };
   Store store(options.store);
   RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.keeper));
-  SessionHandlers sessions(store);
+  SessionHandlers sessions(store, options.group.has_value());
   GrpcHandlers handlers(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
   RETURN_IF_ERROR(sessions.Start());
   std::shared_ptr<void> metrics;
@@ -123,6 +123,9 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   const GetCalls gets(handlers, std::move(get_queue), store);
   AllocateCalls allocations(handlers, std::move(allocate_queue), store);
 
+  grpc::ChannelArguments in_process;
+  in_process.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  sessions.RelayTo(server->InProcessChannel(in_process));
   const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
     if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
   };
@@ -143,6 +146,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   }
   // Long enough for replies that are on their way. Then every waiting call is cancelled.
   server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(50)));
+  sessions.RelayTo(nullptr);
   return status;
 }
 

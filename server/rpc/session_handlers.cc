@@ -36,9 +36,10 @@ EndReason ReadEndReason(const v1::SessionMessage::Detach& detach) {
 
 }  // namespace
 
-SessionHandlers::SessionHandlers(Store& store)
+SessionHandlers::SessionHandlers(Store& store, bool serves_group)
     : store_(store),
       daemon_id_(RandomId()),
+      serves_group_(serves_group),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       stop_(eventfd(0, EFD_CLOEXEC)) {
   store_.SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
@@ -59,6 +60,16 @@ absl::Status SessionHandlers::Start() {
   if (!stop_.valid() || !epoll_.valid()) return SystemError(errno, "epoll");
   thread_ = std::thread([this] { Run(); });
   return absl::OkStatus();
+}
+
+void SessionHandlers::RelayTo(std::shared_ptr<grpc::Channel> channel) {
+  std::unique_ptr<Relay> relay;  // The old one ends after the lock.
+  if (channel != nullptr) {
+    relay =
+        std::make_unique<Relay>(std::move(channel), std::bind_front(&SessionHandlers::Send, this));
+  }
+  MutexLock lock(&mutex_);
+  relay_.swap(relay);
 }
 
 void SessionHandlers::Run() {
@@ -86,6 +97,7 @@ void SessionHandlers::CatchUp() {
         if (!socket->Flush()) Watch(EPOLL_CTL_MOD, socket->fd(), session, true);
       }
       if (HandleWaiting(session, *socket)) continue;
+      if (relay_ != nullptr) relay_->Cancel({session, 0}, {session, UINT64_MAX});
       const size_t held = store_.EndSession(session);
       spdlog::log(held > 0 ? spdlog::level::info : spdlog::level::debug,
                   "pid {} ended while it held {} buffers", PeerOf(socket->fd()).pid, held);
@@ -117,6 +129,8 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   message.mutable_welcome()->set_session_id(*session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
   message.mutable_welcome()->set_pid(getpid());
+  message.mutable_welcome()->set_relays(relay_ != nullptr);
+  message.mutable_welcome()->set_serves_group(serves_group_);
   if (!Watch(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
     store_.EndSession(*session);
     return;
@@ -152,6 +166,14 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
       return store_.NoteKept(message.kept(), session);
     case Kind::kUntouched:
       return store_.NoteUntouched({session, message.untouched()});
+    case Kind::kRetire:
+      return store_.Retire({session, message.retire()});
+    case Kind::kRelay:
+      if (relay_ != nullptr) relay_->Start(session, message.relay(), descriptor);
+      return;
+    case Kind::kCancel:
+      if (relay_ == nullptr) return;
+      return relay_->Cancel({session, message.cancel()}, {session, message.cancel()});
     case Kind::kMap:
       return Send(session, ReplyTo(message.map()), store_.DescriptorOf({session, message.map()}));
     case Kind::kGet:

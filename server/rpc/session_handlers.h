@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
+#include "server/rpc/relay.h"
 #include "server/store/store.h"
 
 namespace bufsrv::server {
@@ -16,13 +17,17 @@ namespace bufsrv::server {
 // client, the keeper or the GPU: what a client does not read stays in its outbox. Thread-safe.
 class SessionHandlers {
  public:
-  explicit SessionHandlers(Store& store);
+  explicit SessionHandlers(Store& store, bool serves_group = false);
   // Closes every session's socket.
   ~SessionHandlers();
 
   absl::Status Start();
   // Opens a session on a new socket, or tells its peer why not. It is a Listener::Greet.
   void Greet(Fd fd, const absl::Status& allowed);
+  // Passes relayed calls to the gRPC server that `channel` leads to. Call it before the first
+  // Greet(), and with null once that server has been shut down.
+  void RelayTo(std::shared_ptr<grpc::Channel> channel);
+
   // Handles every message that has been sent so far.
   void CatchUp();
 
@@ -30,7 +35,8 @@ class SessionHandlers {
   void Run();
   // Handles the session's messages that have come. False if it has ended.
   bool HandleWaiting(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor);
+  void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OpenReader(uint64_t session, const v1::SessionMessage::OpenReader& request);
   std::shared_ptr<SessionSocket> SocketOf(uint64_t session);
   // Takes no lock that is held while the store runs, so the store may call it.
@@ -40,9 +46,11 @@ class SessionHandlers {
 
   Store& store_;
   const uint64_t daemon_id_;
+  const bool serves_group_;
   Fd epoll_;
   Fd stop_;
   Mutex mutex_;  // held while messages are handled, so that each session's stay in order
+  std::unique_ptr<Relay> relay_ ABSL_GUARDED_BY(mutex_);
   Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
       ABSL_GUARDED_BY(sockets_mutex_);

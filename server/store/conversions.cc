@@ -5,6 +5,20 @@
 #include "server/store/store.h"
 
 namespace bufsrv::server {
+namespace {
+
+// Pins the host's side of a copy to or from a GPU, if that memory has crossed before.
+void PinIfCrossingAgain(const View& src, const View& dst) {
+  const auto [host, gpu] =
+      src.block->device.is_gpu() ? std::pair(&dst, &src) : std::pair(&src, &dst);
+  const Allocation* const allocation = host->block->extent.allocation;
+  if (allocation != nullptr && gpu->block->device.is_gpu() &&
+      allocation->region->CountCrossing(host->layout.nbytes())) {
+    allocation->region->Pin(gpu->block->device.index());
+  }
+}
+
+}  // namespace
 
 absl::Status Store::EnsureMapped(const View& view) {
   const Allocation* const allocation = view.block->extent.allocation;
@@ -53,6 +67,7 @@ absl::StatusOr<EntryPtr> Store::Convert(const Source& source, const Target& targ
   RETURN_IF_ERROR(CheckTarget(target));
   ASSIGN_OR_RETURN(const View view, ResolveOperand(source));
   ASSIGN_OR_RETURN(View result, MakeResult(view, view.layout.shape(), target, how));
+  PinIfCrossingAgain(view, result);
   RETURN_IF_ERROR(CheckContexts(kernels::Copy(AsOperand(view), AsOperand(result), how)));
   return Deliver(std::move(result), target);
 }
@@ -85,6 +100,7 @@ absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Ta
   Dims shape = first.shape();
   shape.insert(shape.begin(), std::ssize(views));
   ASSIGN_OR_RETURN(View result, MakeResult(views.front(), shape, target, how));
+  for (const View& source : views) PinIfCrossingAgain(source, result);
   RETURN_IF_ERROR(CheckContexts(kernels::Stack(operands, AsOperand(result), how)));
   return Deliver(std::move(result), target);
 }
@@ -92,6 +108,7 @@ absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Ta
 absl::Status Store::Copy(const Source& src, const Source& dst, const Conversion& how) {
   ASSIGN_OR_RETURN(const View from, ResolveOperand(src));
   ASSIGN_OR_RETURN(const View to, ResolveOperand(dst));
+  PinIfCrossingAgain(from, to);
   return CheckContexts(kernels::Copy(AsOperand(from), AsOperand(to), how));
 }
 

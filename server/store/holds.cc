@@ -70,6 +70,14 @@ void Holds::NoteUntouched(const RequestId& request) {
   }
 }
 
+void Holds::Retire(const RequestId& request) {
+  MutexLock lock(&mutex_);
+  const auto session = sessions_.find(request.session);
+  if (session == sessions_.end()) return;
+  const auto hold = session->second.holds.find(request.number);
+  if (hold != session->second.holds.end()) hold->second->retire = true;
+}
+
 absl::Status Holds::CheckSession(uint64_t session) {
   MutexLock lock(&mutex_);
   return sessions_.contains(session) ? absl::OkStatus() : Ended(session);
@@ -122,8 +130,8 @@ void Holds::Count(Session& session, const Block& block, int change) {
 }
 
 void Holds::Release(const RequestId& request) {
-  std::shared_ptr<Block>
-      block;  // A large bundle takes a while to destroy, so it outlives the lock.
+  // A large bundle takes a while to destroy, so it outlives the lock.
+  std::shared_ptr<Block> block;
   MutexLock lock(&mutex_);
   const auto found = sessions_.find(request.session);
   if (found == sessions_.end()) return;

@@ -37,6 +37,8 @@ class Holds {
   size_t EndSession(uint64_t session, const absl::flat_hash_set<uint64_t>& untouched = {});
   // Makes the same exception for one hold.
   void NoteUntouched(const RequestId& request);
+  // Keeps the held buffer's memory from being reused, since a forked child may still have it.
+  void Retire(const RequestId& request);
   // Unavailable if the session has ended.
   absl::Status CheckSession(uint64_t session);
 

@@ -123,6 +123,7 @@ class Store {
   void NoteKept(uint64_t allocation, uint64_t session) { allocator_.NoteKept(allocation, session); }
   // The end of the session need not retire what this request holds.
   void NoteUntouched(const RequestId& request) { holds_.NoteUntouched(request); }
+  void Retire(const RequestId& request) { holds_.Retire(request); }
 
   // Buffers.
 

@@ -50,7 +50,8 @@ get_target_property(runtime_sources bufsrv_client SOURCES)
 list(FILTER runtime_sources INCLUDE REGEX "^runtime/")
 list(TRANSFORM runtime_sources PREPEND "${PROJECT_SOURCE_DIR}/client/cpp/")
 bufsrv_test(runtime_test
-  SOURCES completion_queue_test.cc wait_test.cc ${runtime_sources} LIBRARIES simulated_gpu)
+  SOURCES completion_queue_test.cc wait_test.cc watch_test.cc ${runtime_sources}
+  LIBRARIES bufsrv_ring simulated_gpu)
 
 # Beside the programs, so that scripts/pack takes them along.
 foreach(plugin fault_injector nvtx_recorder)

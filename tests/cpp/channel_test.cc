@@ -1,4 +1,6 @@
 // Channels through the C++ library, against a real daemon.
+#include <poll.h>
+
 #include <cstdlib>
 #include <future>
 #include <stdexcept>
@@ -55,6 +57,23 @@ TEST_P(ChannelTest, OnlyPublishingALoanSendsIt) {
   EXPECT_FALSE(frame.bundle());
   EXPECT_THAT(frame.Publish("x"), Fails(StatusCode::kInvalidArgument, "a frame's memory"));
   EXPECT_THAT(reader.Recv({.timeout = {}}), Fails(StatusCode::kDeadlineExceeded, "recv on 'c'"));
+}
+
+TEST_P(ChannelTest, WaitAnyAndTheDescriptorSayWhenRecvWouldNotWait) {
+  const Writer writer = OpenWriter();
+  const Writer silent = Must(client_.OpenWriter("silent", 8, {.device = device_}));
+  const Reader idle = Must(client_.OpenReader("silent"));
+  const Reader reader = Must(client_.OpenReader("c"));
+  pollfd polled = {Must(reader.Descriptor()), POLLIN, 0};
+  EXPECT_THAT(Must(WaitAny({&idle, &reader}, absl::Milliseconds(10))), testing::IsEmpty());
+  EXPECT_EQ(poll(&polled, 1, 0), 0);
+  auto ready = std::async(std::launch::async, [&] { return Must(WaitAny({&idle, &reader})); });
+  const int32_t value = 1;
+  ASSERT_OK(writer.Send(Scalar(value)));
+  EXPECT_THAT(ready.get(), testing::ElementsAre(1));
+  EXPECT_EQ(poll(&polled, 1, 20'000), 1);
+  ASSERT_OK(reader.Recv({.timeout = {}}).status());
+  EXPECT_EQ(poll(&polled, 1, 0), 0);
 }
 
 TEST_P(ChannelTest, AFrameHasSeveralArrays) {

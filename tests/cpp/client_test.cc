@@ -1,6 +1,10 @@
 // The C++ library against a real daemon, in another process.
 #include "bufsrv/client.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
 #include <csignal>
 #include <future>
 #include <numeric>
@@ -137,6 +141,35 @@ TEST_P(ClientTest, ThreadsShareAClient) {
   }
   for (std::future<void>& thread : threads) thread.get();
   EXPECT_TRUE(Eventually([&] { return Total().reserved_bytes == 0; }));
+}
+
+TEST_P(ClientTest, GetOrPutMakesTheNameOnceAndAfterAFailure) {
+  using Made = absl::StatusOr<std::variant<Array, KeyedArrays>>;
+  EXPECT_THAT(client_.GetOrPut("x", []() -> Made { return absl::DataLossError("no luck"); }),
+              Fails(StatusCode::kDataLoss, "no luck"));
+  std::atomic<int> calls = 0;
+  const auto make = [&]() -> Made {
+    ++calls;
+    absl::SleepFor(absl::Milliseconds(30));
+    return Array(Put({1, 2}));
+  };
+  const auto call = [&] { return Must(client_.GetOrPut("x", make, {.device = device_})); };
+  std::future<Stored> other = std::async(std::launch::async, call);
+  EXPECT_THAT(Read(std::get<Buffer>(call())), ElementsAre(1, 2));
+  EXPECT_THAT(Read(std::get<Buffer>(other.get())), ElementsAre(1, 2));
+  EXPECT_EQ(calls, 1);
+}
+
+TEST_P(ClientTest, AForkedChildUsesItsParentsClientOnTheHost) {
+  const Buffer inherited = Must(client_.Zeros({3}, DType::kInt32, {.device = Device::Cpu()}));
+  const pid_t child = fork();
+  if (child == 0) {
+    _exit(client_.Convert(inherited, {.device = Device::Cpu(), .name = "x"}).status().raw_code());
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  ASSERT_EQ(status, 0);
+  EXPECT_THAT(Read(Must(client_.Get("x"))), ElementsAre(0, 0, 0));
 }
 
 INSTANTIATE_TEST_SUITE_P(, ClientTest, testing::Bool(),

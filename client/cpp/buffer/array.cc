@@ -1,6 +1,7 @@
 #include "bufsrv/array.h"
 
 #include "client/cpp/buffer/internals.h"
+#include "client/cpp/buffer/pinning.h"
 #include "client/cpp/runtime/fence.h"
 #include "common/memory/cuda_driver.h"
 
@@ -28,6 +29,7 @@ absl::Status CheckedCopy(const Array& src, const Array& dst, const Conversion& h
     return kernels::CopyOnStream(AsOperand(src), AsOperand(dst), how, *stream);
   }
   RETURN_IF_ERROR(internal::AwaitWork(src.device().is_gpu() ? src.device() : dst.device(), stream));
+  internal::PinForCopy(src, dst);
   return kernels::Copy(AsOperand(src), AsOperand(dst), how);
 }
 

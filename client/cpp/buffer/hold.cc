@@ -25,36 +25,9 @@ struct Operands {
   std::shared_ptr<Owner> written;
 };
 
-// Makes a Buffer of the reply to a request.
-absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
-                                absl::StatusOr<v1::Buffer> reply,
-                                const Interruption& interruption) {
-  // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
-  auto hold = std::make_shared<Hold>(session.shared_from_this(), request);
-  RETURN_IF_ERROR(reply.status());
-  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(reply->device()));
-  ASSIGN_OR_RETURN(Layout layout, FromWire(reply->layout()));
-  hold->buffer_id = reply->id();
-  hold->nbytes = layout.nbytes();
-  hold->is_bundle = reply->has_arrays();
-  if (reply->has_contents()) {
-    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&reply->contents(), 1)));
-  }
-  if (reply->has_allocation()) {
-    ASSIGN_OR_RETURN(hold->region, session.mappings().Map(reply->allocation(), hold->device,
-                                                          request, interruption));
-    hold->offset = static_cast<int64_t>(reply->allocation_offset());
-    hold->allocation_size = static_cast<int64_t>(reply->allocation().size());
-  }
-  return MakeBuffer(
-      hold->data(), std::move(layout), hold->device, hold,
-      {reply->name(), reply->version(), FromWire(reply->metadata()), reply->durable()});
-}
-
 // `request` lies in `message`.
 template <typename Request>
-absl::StatusOr<Buffer> ByShortcutOrRpc(Session& session,
-                                       Session::Method<Request, v1::Buffer> method,
+absl::StatusOr<Buffer> ByShortcutOrRpc(Session& session, rpc::Unary<Request, v1::Buffer> method,
                                        Request& request, const v1::SessionMessage& message,
                                        const Interruption& interruption) {
   const uint64_t id = session.NewRequest(*request.mutable_holder());
@@ -89,12 +62,13 @@ Hold::Hold(std::shared_ptr<Session> session, uint64_t request)
 }
 
 Hold::~Hold() {
-  if (IsForked()) {
+  if (birth.is_inherited()) {
     // The hold and the mapping are the parent's.
     Abandon(std::move(region));
     return;
   }
   LiveHolds::Get().Remove(*this);
+  if (IsWithAChild() && !is_slot) Retire();
   if (exposed && region != nullptr) {
     session->ReleaseAfterWork(request, std::move(region), device, release_stream);
   } else {
@@ -103,20 +77,56 @@ Hold::~Hold() {
   }
 }
 
-absl::Status Hold::CheckUsable() const { return CheckNotForked(); }
+absl::Status Hold::CheckUsable() const {
+  if (!device.is_gpu() || !birth.is_inherited()) return absl::OkStatus();
+  return Unavailable(
+      "the buffer is on a GPU, and CUDA does not survive a fork; start this process with 'spawn' or"
+      " 'forkserver'");
+}
+
+void Hold::Retire() const {
+  v1::SessionMessage message;
+  message.set_retire(request);
+  session->connection().Send(message);
+}
+
+absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
+                                absl::StatusOr<v1::Buffer> reply,
+                                const Interruption& interruption) {
+  // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
+  auto hold = std::make_shared<Hold>(session.shared_from_this(), request);
+  RETURN_IF_ERROR(reply.status());
+  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(reply->device()));
+  ASSIGN_OR_RETURN(Layout layout, FromWire(reply->layout()));
+  hold->buffer_id = reply->id();
+  hold->nbytes = layout.nbytes();
+  hold->is_bundle = reply->has_arrays();
+  if (reply->has_contents()) {
+    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&reply->contents(), 1)));
+  }
+  if (reply->has_allocation()) {
+    ASSIGN_OR_RETURN(hold->region, session.mappings().Map(reply->allocation(), hold->device,
+                                                          request, interruption));
+    hold->offset = static_cast<int64_t>(reply->allocation_offset());
+    hold->allocation_size = static_cast<int64_t>(reply->allocation().size());
+  }
+  return MakeBuffer(
+      hold->data(), std::move(layout), hold->device, hold,
+      {reply->name(), reply->version(), FromWire(reply->metadata()), reply->durable()});
+}
 
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption) {
   v1::SessionMessage message;
   *message.mutable_get() = std::move(request);
-  return ByShortcutOrRpc(session, &Stub::AsyncGet, *message.mutable_get(), message, interruption);
+  return ByShortcutOrRpc(session, rpc::kGet, *message.mutable_get(), message, interruption);
 }
 
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
                                    const Interruption& interruption) {
   v1::SessionMessage message;
   *message.mutable_open() = std::move(request);
-  return ByShortcutOrRpc(session, &Stub::AsyncOpen, *message.mutable_open(), message, interruption);
+  return ByShortcutOrRpc(session, rpc::kOpen, *message.mutable_open(), message, interruption);
 }
 
 absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
@@ -127,16 +137,16 @@ absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest req
   const auto allocate = [&] {
     // The pool has neither zeros nor durable memory, so the short cut would only be refused.
     if (!sent.zero() && !sent.durable()) {
-      return ByShortcutOrRpc(session, &Stub::AsyncAllocate, sent, message, slowly);
+      return ByShortcutOrRpc(session, rpc::kAllocate, sent, message, slowly);
     }
     const uint64_t id = session.NewRequest(*sent.mutable_holder());
-    return MapReply(session, id, session.Ask(&Stub::AsyncAllocate, sent, slowly), slowly);
+    return MapReply(session, id, session.Ask(rpc::kAllocate, sent, slowly), slowly);
   };
   return RetryAfterReleases(session, allocate, interruption);
 }
 
 absl::StatusOr<Buffer> RequestConvert(Session& session,
-                                      Session::Method<v1::ConvertRequest, v1::Buffer> method,
+                                      rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
                                       v1::ConvertRequest& request, absl::Span<const Source> sources,
                                       const Interruption& interruption) {
   const auto operands = std::make_shared<Operands>(sources, nullptr);
@@ -151,7 +161,7 @@ absl::StatusOr<Buffer> RequestConvert(Session& session,
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption) {
   auto operands = std::make_shared<Operands>(absl::MakeConstSpan(&src, 1), &dst);
-  return session.AskAbout(std::move(operands), &Stub::AsyncCopy, request, interruption).status();
+  return session.AskAbout(std::move(operands), rpc::kCopy, request, interruption).status();
 }
 
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {
@@ -160,7 +170,8 @@ absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::So
   if (hold.session->connection().daemon_id() != session.connection().daemon_id()) {
     const std::string& folder = hold.session->address().folder();
     const bool same_folder = folder == session.address().folder();
-    if (hold.session->connection().IsAliveNow()) {
+    const Connection& own = hold.session->connection();
+    if (own.is_inherited() ? !same_folder : own.IsAliveNow()) {
       return Invalid("the buffer is from ", same_folder ? "another" : "the", " daemon at ",
                      Quote(folder), "; use put to copy it to this one");
     }

@@ -18,10 +18,18 @@ struct Hold final : Owner {
   ~Hold() override;
   absl::Status CheckUsable() const override;
   const Hold* hold() const override { return this; }
+  bool IsWithAChild() const override { return !device.is_gpu() && birth.has_forked_since(); }
+
+  // Has the daemon never reuse the memory. Never blocks.
+  void Retire() const;
   std::byte* data() const { return region != nullptr ? region->data() + offset : nullptr; }
 
   const std::shared_ptr<Session> session;
   const uint64_t request;
+
+  // The program sees the memory only through frames or the like, which retire it themselves if a
+  // child may have them.
+  mutable std::atomic<bool> is_slot = false;
 
   // From the daemon's reply.
   uint64_t buffer_id = 0;
@@ -34,6 +42,10 @@ struct Hold final : Owner {
   std::shared_ptr<const BundleTable> table;  // a bundle's, if the reply had room for it
 };
 
+// Makes a Buffer of the reply to a request. Any failure, `reply`'s too, releases the request id.
+absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
+                                absl::StatusOr<v1::Buffer> reply, const Interruption& interruption);
+
 // Each makes its request with a new id, and maps the buffer that comes. A bundle comes as its
 // bytes: see Complete(). The first three try the session socket's short cut before the RPC.
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
@@ -43,7 +55,7 @@ absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
 absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
                                        const Interruption& interruption);
 absl::StatusOr<Buffer> RequestConvert(Session& session,
-                                      Session::Method<v1::ConvertRequest, v1::Buffer> method,
+                                      rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
                                       v1::ConvertRequest& request, absl::Span<const Source> sources,
                                       const Interruption& interruption);
 // Has the daemon copy between those two, which `request` describes.

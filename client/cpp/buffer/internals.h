@@ -7,6 +7,7 @@
 #include <string>
 
 #include "bufsrv/client.h"
+#include "common/util/fork.h"
 #include "common/util/status.h"
 #include "kernels/copy.h"
 
@@ -23,6 +24,10 @@ struct Owner {
   virtual const Hold* hold() const { return nullptr; }
   virtual bool is_frame() const { return false; }
 
+  // Whether a forked child may be using the memory.
+  virtual bool IsWithAChild() const { return false; }
+
+  const Birth birth;
   // The work that the release follows.
   Stream release_stream;
   // Whether the program has been given the address. Until then it can have queued no GPU work on
@@ -46,6 +51,7 @@ struct Access {
   static constexpr auto kLabel = &Buffer::label_;
   static constexpr auto kBytes = &Bundle::bytes_;
   static constexpr auto kTable = &Bundle::table_;
+  static constexpr auto kClientImpl = &Client::impl_;
   static constexpr auto kWriterImpl = &Writer::impl_;
   static constexpr auto kReaderImpl = &Reader::impl_;
   static constexpr auto kEmptyWithTable = &Client::EmptyWithTable;

@@ -6,16 +6,13 @@
 
 namespace bufsrv::internal {
 
-LiveHolds& LiveHolds::Get() {
-  static auto* const instance = [] {
-    AddExitTask({[](bool) { Get().NoteWhoMayWrite(); }, [](bool) { Get().ReportUntouched(); }});
-    return new LiveHolds;
-  }();
-  return *instance;
-}
+LiveHolds& LiveHolds::Get() { return OnePerProcess<LiveHolds>(); }
 
 void LiveHolds::Add(const Owner& hold, Connection& connection, uint64_t request) {
   MutexLock lock(&mutex_);
+  if (!std::exchange(has_exit_task_, true)) {
+    AddExitTask({[](bool) { Get().NoteWhoMayWrite(); }, [](bool) { Get().ReportUntouched(); }});
+  }
   holds_.try_emplace(&hold, &connection, request);
 }
 
@@ -26,12 +23,13 @@ void LiveHolds::Remove(const Owner& hold) {
 
 void LiveHolds::NoteWhoMayWrite() {
   MutexLock lock(&mutex_);
-  only_threads_write_ = !holds_.empty() && !HasForked() && gpu::NeverStarted();
+  only_threads_write_ = !holds_.empty() && gpu::NeverStarted();
 }
 
 void LiveHolds::ReportUntouched() {
   MutexLock lock(&mutex_);
   for (const auto& [hold, place] : holds_) {
+    if (hold->IsWithAChild()) continue;
     if (!only_threads_write_ && (hold->exposed || hold->used_by_library)) continue;
     const auto& [connection, request] = place;
     v1::SessionMessage message;

@@ -26,7 +26,8 @@ class LiveHolds {
   Mutex mutex_;
   absl::flat_hash_map<const Owner*, std::pair<Connection*, uint64_t>> holds_
       ABSL_GUARDED_BY(mutex_);
-  // There is neither a GPU nor a forked child. The threads end before the socket closes.
+  bool has_exit_task_ ABSL_GUARDED_BY(mutex_) = false;
+  // There is no GPU. The threads end before the socket closes.
   bool only_threads_write_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

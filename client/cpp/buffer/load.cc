@@ -4,8 +4,8 @@
 #include <numeric>
 #include <thread>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "client/cpp/buffer/claim.h"
 #include "client/cpp/buffer/progress.h"
 #include "client/cpp/buffer/put.h"
 #include "client/cpp/buffer/sharing.h"
@@ -69,16 +69,16 @@ absl::Status RunPlan(const Plan& plan, const Buffer& memory, const std::string& 
                      const Interruption& interruption) {
   const Progress progress(name, plan.bytes);
   const std::thread::id caller = std::this_thread::get_id();
-  absl::Time looked = absl::Now();
+  absl::Time looked = WallTime();
   std::atomic<int64_t> done = 0;
   const auto read = [&](int64_t index, std::byte* into) {
     RETURN_IF_ERROR(ReadStretch(plan.stretches[index], into));
     done += plan.stretches[index].bytes;
     if (std::this_thread::get_id() != caller ||
-        absl::Now() - looked < absl::FromChrono(kWaitSlice)) {
+        WallTime() - looked < absl::FromChrono(kWaitSlice)) {
       return absl::OkStatus();
     }
-    looked = absl::Now();
+    looked = WallTime();
     progress.Show(done);
     return interruption.Check();
   };
@@ -174,10 +174,8 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
 
   std::optional<Stored> loaded;
   const auto take_turn = [&]() -> absl::StatusOr<bool> {
-    const uint64_t request = session.NewRequest(*claim.mutable_holder());
-    const absl::Cleanup release = [&] { session.connection().Release(request); };
-    ASSIGN_OR_RETURN(const v1::ClaimResponse answer,
-                     session.Ask(&Stub::AsyncClaim, claim, interruption));
+    Claim turn(session);
+    ASSIGN_OR_RETURN(const v1::ClaimResponse answer, turn.Ask(claim, interruption));
     if (answer.granted()) {
       ASSIGN_OR_RETURN(Stored stored, Annotate(QuotePath(path), MakeRoom(session, checkpoint,
                                                                          options, interruption)));
@@ -191,8 +189,7 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
     }
     return loaded.has_value();
   };
-  constexpr Backoff kBackoff = {.shortest = std::chrono::milliseconds(2), .longest = kWaitSlice};
-  RETURN_IF_ERROR(WaitUntil(take_turn, kBackoff, interruption).status());
+  RETURN_IF_ERROR(WaitUntil(take_turn, kClaimBackoff, interruption).status());
   return *std::move(loaded);  // NOLINT(bugprone-unchecked-optional-access): it waits for ever
 }
 

@@ -42,10 +42,11 @@ absl::StatusOr<std::shared_ptr<void>> OnGpu(int64_t bytes, Device device) {
     };
     Lane::Run(device.index(), free).IgnoreError();
   });
-  return std::shared_ptr<void>(data, [device, memory = std::move(memory)](void* /*data*/) mutable {
-    if (IsForked()) return Abandon(std::move(memory));
-    CompletionQueue::Get().deferred().DropAfterWork(std::move(memory), device, {});
-  });
+  return std::shared_ptr<void>(
+      data, [device, memory = std::move(memory), birth = Birth()](void* /*data*/) mutable {
+        if (birth.is_inherited()) return Abandon(std::move(memory));
+        CompletionQueue::Get().deferred().DropAfterWork(std::move(memory), device, {});
+      });
 }
 
 }  // namespace

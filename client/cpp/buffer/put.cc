@@ -3,6 +3,7 @@
 #include <map>
 #include <tuple>
 
+#include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/sharing.h"
 
 namespace bufsrv::internal {
@@ -113,6 +114,7 @@ absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOption
                    Allocate(session, layout.shape(), layout.dtype(),
                             Placement(options, array.device()), /*zero=*/false, interruption));
   RETURN_IF_ERROR(written.Wait(interruption));
+  PinForCopy(array, buffer);
   RETURN_IF_ERROR(kernels::Copy(AsOperand(array), AsOperand(buffer), {}));
   RETURN_IF_ERROR(PublishOrLabel(buffer, Part::kView, options, interruption));
   return buffer;

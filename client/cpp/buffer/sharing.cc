@@ -16,18 +16,25 @@ absl::Status AwaitWrites(const Buffer& buffer, Stream stream) {
   return WaitUntil(ended, kGpuBackoff, Interruption()).status();
 }
 
-// The session for a request about the buffer: its own, or after a restart, for a durable buffer,
-// one with the daemon's new run.
+// The session for a request about the buffer: its own; in a forked child, one of the child's; or
+// after a restart, for a durable buffer, one with the daemon's new run.
 absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Buffer& buffer) {
   const Hold& hold = Hold::Of(buffer);
+  if (hold.birth.is_inherited()) {
+    return Session::Shared(hold.session->address(), hold.session->connection().daemon_id());
+  }
   if (!buffer.durable() || hold.session->connection().IsAliveNow()) return hold.session;
   return Session::Shared(hold.session->address());
 }
 
-// Explains NotFound for a buffer that we hold: only a restart can have lost it.
+// Explains NotFound for a buffer that we have.
 template <typename Response>
-absl::StatusOr<Response> AboutHeld(absl::StatusOr<Response> response) {
+absl::StatusOr<Response> AboutHeld(const Buffer& buffer, absl::StatusOr<Response> response) {
   if (!absl::IsNotFound(response.status())) return response;
+  if (Hold::Of(buffer).birth.is_inherited()) {
+    return absl::NotFoundError(
+        "the buffer was inherited, and the parent has dropped it since; copy it with put");
+  }
   return Unavailable("the daemon has restarted, and a durable buffer outlives that only by a name");
 }
 
@@ -56,26 +63,28 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
   ToWire(metadata, *request.mutable_metadata());
   request.set_origin(origin);
   ASSIGN_OR_RETURN(const v1::PublishResponse response,
-                   AboutHeld(session->Publish(std::move(request), interruption)));
+                   AboutHeld(buffer, session->Publish(std::move(request), interruption)));
   SetLabel(buffer, name, response.version(), metadata);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream) {
+absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream,
+                                  bool with_ticket) {
   return Doing("making a reference", [&]() -> absl::StatusOr<std::string> {
     RETURN_IF_ERROR(CheckShareable(buffer));
     RETURN_IF_ERROR(AwaitWrites(buffer, stream));
     const Hold& hold = Hold::Of(buffer);
     ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
-    v1::ShareRequest request;
-    request.set_buffer_id(hold.buffer_id);
-    ASSIGN_OR_RETURN(const v1::ShareResponse response,
-                     AboutHeld(session->Ask(&Stub::AsyncShare, request)));
-
     v1::Reference reference;
+    if (with_ticket) {
+      v1::ShareRequest request;
+      request.set_buffer_id(hold.buffer_id);
+      ASSIGN_OR_RETURN(const v1::ShareResponse response,
+                       AboutHeld(buffer, session->Ask(rpc::kShare, request)));
+      reference.set_ticket(response.ticket());
+    }
     reference.set_address(session->address().folder());
     reference.set_daemon_id(session->connection().daemon_id());
-    reference.set_ticket(response.ticket());
     v1::Buffer& described = *reference.mutable_buffer();
     described.set_id(hold.buffer_id);
     ASSIGN_OR_RETURN(*described.mutable_device(), DeviceToWire(hold.device));
@@ -119,7 +128,7 @@ absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption)
   v1::Source source;
   source.set_id(hold.buffer_id);
   ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,
-                   hold.session->ReadAll(&Stub::AsyncGetContents, source, interruption));
+                   hold.session->ReadAll(rpc::kGetContents, source, interruption));
   ASSIGN_OR_RETURN(auto table, TableFromWire(pages));
   return Stored(MakeBundle(std::move(buffer), std::move(table)));
 }

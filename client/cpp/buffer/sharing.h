@@ -22,8 +22,10 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
                              const Metadata& metadata, const Interruption& interruption,
                              const std::string& origin = {});
 
-// Buffer::Share() and Buffer::Open(), for either kind.
-absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream);
+// Buffer::Share() and Buffer::Open(), for either kind. A reference without a ticket opens only
+// while something else keeps the buffer.
+absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream,
+                                  bool with_ticket = true);
 absl::StatusOr<Stored> OpenReference(const std::string& reference);
 
 // Takes a buffer as the daemon has just given it, and if that is a bundle, fetches its table.

@@ -26,7 +26,7 @@ std::optional<Bundle> Frame::bundle() const {
 }
 
 Loan::~Loan() {
-  if (internal::IsForked()) internal::Abandon(std::move(impl_));
+  if (impl_ != nullptr && impl_->is_inherited()) Abandon(std::move(impl_));
 }
 
 absl::Status Loan::Publish() && {
@@ -45,7 +45,7 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 }
 
 Writer::~Writer() {
-  if (internal::IsForked()) internal::Abandon(std::move(impl_));
+  if (impl_ != nullptr && impl_->is_inherited()) Abandon(std::move(impl_));
   if (impl_ == nullptr || impl_->ended()) return;
   const auto end = [writer = impl_](bool failed) {
     writer->End(failed ? EndReason::kLost : EndReason::kClosed);
@@ -102,8 +102,8 @@ Reader& Reader::operator=(Reader&& other) noexcept {
 
 Reader::~Reader() {
   if (impl_ == nullptr) return;
-  if (internal::IsForked()) {
-    internal::Abandon(std::move(impl_));
+  if (impl_->is_inherited()) {
+    Abandon(std::move(impl_));
   } else {
     impl_->End(EndReason::kClosed);
   }
@@ -115,6 +115,10 @@ absl::StatusOr<Frame> Reader::Recv(const RecvOptions& options) const {
 
 absl::StatusOr<bool> Reader::Wait(absl::Duration timeout) const {
   return impl_->Named("wait", impl_->Wait(timeout));
+}
+
+absl::StatusOr<int> Reader::Descriptor() const {
+  return impl_->Named("fileno", impl_->Descriptor());
 }
 
 uint64_t Reader::dropped() const { return impl_->dropped(); }

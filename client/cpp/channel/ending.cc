@@ -11,7 +11,9 @@
 namespace bufsrv::internal {
 namespace {
 
-std::atomic<int64_t> pending_gates = 0;
+struct PendingGates {
+  std::atomic<int64_t> count = 0;
+};
 
 using Undecided = std::pair<Dropped, std::function<void(bool)>>;
 
@@ -23,10 +25,7 @@ struct Verdict {
   std::vector<Undecided> undecided ABSL_GUARDED_BY(mutex);
 };
 
-Verdict& verdict() {
-  static auto* const instance = new Verdict;
-  return *instance;
-}
+Verdict& verdict() { return OnePerProcess<Verdict>(); }
 
 void Settle(const Undecided& undecided, bool failed) {
   const auto& [what, settle] = undecided;
@@ -35,11 +34,12 @@ void Settle(const Undecided& undecided, bool failed) {
 
 }  // namespace
 
-void CountPendingGates(int change) { pending_gates += change; }
+void CountPendingGates(int change) { OnePerProcess<PendingGates>().count += change; }
 
 void AwaitPendingGates(absl::Duration limit) {
   CompletionQueue::Get().deferred().Retry();
-  const auto all_open = [] {
+  const std::atomic<int64_t>& pending_gates = OnePerProcess<PendingGates>().count;
+  const auto all_open = [&] {
     if (pending_gates > 0) CompletionQueue::Get().PollAll();
     return pending_gates == 0;
   };

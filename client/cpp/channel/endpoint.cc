@@ -97,11 +97,10 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
 }
 
 absl::Status Endpoint::Close(EndReason reason) {
-  if (IsForked()) return absl::OkStatus();
+  if (is_inherited()) return absl::OkStatus();
   CompletionQueue::Get().deferred().Retry();
   const bool is_lost = reason == EndReason::kLost;
-  return Detach(End(reason),
-                is_lost ? absl::Now() + kWorkWaitAfterFailure : absl::InfiniteFuture());
+  return Detach(End(reason), is_lost ? WallTime() + kWorkWaitAfterFailure : absl::InfiniteFuture());
 }
 
 absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
@@ -109,12 +108,12 @@ absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
   const std::shared_ptr<Attachment> attachment = std::move(shares.attachment);
   if (attachment == nullptr) return absl::OkStatus();
   const auto is_detached = [&] {
-    if (!attachment->detached() && absl::Now() < deadline) CompletionQueue::Get().PollAll();
+    if (!attachment->detached() && WallTime() < deadline) CompletionQueue::Get().PollAll();
     return attachment->detached();
   };
   constexpr Backoff kBackoff = {.shortest = 10us, .longest = 2ms};
   ASSIGN_OR_RETURN(const bool detached,
-                   WaitUntil(is_detached, kBackoff, Interruption(), deadline - absl::Now()));
+                   WaitUntil(is_detached, kBackoff, Interruption(), deadline - WallTime()));
   if (!detached) attachment->Detach(EndReason::kLost);
   const absl::Status status = AwaitDaemon(attachment->session(), Interruption().Within({}));
   // Without a daemon there is nothing left to close, and a silent one will find the message later.
@@ -128,10 +127,29 @@ void Endpoint::Fail(const absl::Status& why) {
   if (shares.attachment != nullptr) shares.attachment->Detach(EndReason::kLost);
 }
 
+void Endpoint::PruneIfChanged() {
+  const uint64_t version = page_->version.Load();
+  if (std::exchange(pruned_version_, version) != version) Prune();
+}
+
+absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify) {
+  return Watch::Start(bell(), [weak = weak_from_this(), notify = std::move(notify)] {
+    constexpr ring::Outlook kReady = ring::Outlook::kReady;
+    const std::shared_ptr<Endpoint> endpoint = weak.lock();
+    const ring::Outlook outlook = endpoint != nullptr ? endpoint->Peek().value_or(kReady) : kReady;
+    if (outlook == kReady) notify();
+    return outlook;
+  });
+}
+
 absl::Status Endpoint::CheckOpen() const { return why_ended_; }
 
 absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<DetachGuard>* guard) {
-  RETURN_IF_ERROR(CheckNotForked());
+  if (is_inherited()) {
+    return Unavailable(
+        "the ", role_,
+        " was opened before a fork, and stays the parent's; open one in this process");
+  }
   CompletionQueue::Get().deferred().Retry();
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());

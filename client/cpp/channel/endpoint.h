@@ -8,13 +8,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/channel/attachment.h"
+#include "client/cpp/runtime/watch.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::internal {
 
 // The base of WriterImpl and ReaderImpl. It owns the attachment until the endpoint ends; after
 // that, every call fails. Thread-safe.
-class Endpoint {
+class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
   // What keeps it attached. The daemon hears of its end once these are dropped, and its published
   // frames have finished.
@@ -25,6 +26,8 @@ class Endpoint {
 
   virtual ~Endpoint() = default;
 
+  // Whether it is a parent process's. If so, every call fails, and closing it does nothing.
+  bool is_inherited() const { return birth_.is_inherited(); }
   bool ended() const { return ended_; }
   bool Uses(const Session& session) const { return &session == session_; }
 
@@ -47,14 +50,25 @@ class Endpoint {
   void Fail(const absl::Status& why);
 
   virtual bool is_writer() const = 0;
-  // Lets go of the memory that the daemon has dropped.
-  virtual void Prune() = 0;
+  // Lets go of the memory that the daemon has dropped since the last call. It is for one thread.
+  void PruneIfChanged();
+
+  // Whether a reader could receive, or a writer lend, without waiting. It may ask the daemon, and
+  // fails as those calls would.
+  virtual absl::StatusOr<ring::Outlook> Peek() = 0;
+  // Calls `notify`, on a thread of the library's, once Peek() gives kReady or fails. It may be
+  // called again, even just after the Watch has gone, and must only signal.
+  absl::StatusOr<Watch> WhenReady(std::function<void()> notify);
 
  protected:
   Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment);
 
   // Call it once the endpoint is ready. Until then, dropping it leaves the stream as it was.
   void Begin();
+  // Lets go of the memory that the daemon has dropped.
+  virtual void Prune() = 0;
+  // What Peek()'s changes ring.
+  virtual std::shared_ptr<ring::Bell> bell() const = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
   virtual void LetGo() = 0;
 
@@ -82,6 +96,7 @@ class Endpoint {
 
   const Interruption& interruption() const { return interruption_; }
   ring::ChannelPage& page() const { return *page_; }
+  std::shared_ptr<ring::Bell> readers_bell() const { return {page_, &page_->frames}; }
 
   mutable Mutex mutex_;
 
@@ -89,10 +104,12 @@ class Endpoint {
   Shares End(EndReason reason, const absl::Status& why);
   absl::Status CheckChannel(const Attachment& attachment) const;
 
+  const Birth birth_;
   const char* const role_;
   const std::string name_;
   const Session* const session_;
   const std::shared_ptr<ring::ChannelPage> page_;
+  uint64_t pruned_version_ = 0;  // of the page
   std::atomic<bool> ended_ = false;
   std::atomic<bool> expects_close_ = false;
   const Interruption interruption_{ended_, role_};

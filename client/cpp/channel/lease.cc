@@ -71,10 +71,11 @@ class GateOpening final : public Completion {
 struct FrameOwner final : Owner {
   explicit FrameOwner(Lease lease) : lease(std::move(lease)) {}
   ~FrameOwner() override {
-    if (IsForked()) {
+    if (birth.is_inherited()) {
       Abandon(std::move(lease));
       return;
     }
+    if (IsWithAChild()) LeaveToChild();
     const Outcome outcome = is_from_queue() && !given_back ? JudgeDrop(Dropped::kFrame, exceptions)
                                                            : Outcome::kFinished;
     if (outcome == Outcome::kFailed) GiveBack(/*seen=*/true, /*has_views=*/false);
@@ -102,11 +103,21 @@ struct FrameOwner final : Owner {
   // From here on the gate is no longer ours, and the lease only keeps the memory.
   void GiveBack(bool seen, bool has_views) {
     if (given_back.exchange(true)) return;
-    const bool in_use = has_views || (exposed && gpu::Active());
+    const bool in_use = has_views || IsWithAChild() || (exposed && gpu::Active());
     lease.ring->GiveBack(lease.seat, lease.slot, {seen, in_use});
   }
 
-  absl::Status CheckUsable() const override { return CheckNotForked(); }
+  // Has the slot get new memory, and the old never be reused.
+  void LeaveToChild() const {
+    lease.hold->Retire();
+    // Giving the frame back has seen to the slot, which may have moved on since.
+    if (!given_back) lease.ring->ring().slot(lease.slot).tainted.Store(1);
+  }
+
+  bool IsWithAChild() const override {
+    return birth.has_forked_since() && !lease.hold->device.is_gpu();
+  }
+  absl::Status CheckUsable() const override { return lease.hold->CheckUsable(); }
   const Hold* hold() const override { return lease.hold.get(); }
   bool is_frame() const override { return true; }
 
@@ -159,7 +170,8 @@ bool IsFromQueue(const Owner& owner) {
 }
 
 void GiveBack(const std::shared_ptr<Owner>& owner, bool seen) {
-  if (!IsForked()) static_cast<FrameOwner&>(*owner).GiveBack(seen, owner.use_count() > 1);
+  if (owner->birth.is_inherited()) return;
+  static_cast<FrameOwner&>(*owner).GiveBack(seen, owner.use_count() > 1);
 }
 
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,

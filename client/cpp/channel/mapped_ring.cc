@@ -35,6 +35,7 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
     }
     RETURN_IF_ERROR(buffer.status());
     OwnerOf(*buffer)->used_by_library = true;
+    Hold::Of(*buffer).is_slot = true;
     std::shared_ptr<const Hold> hold(OwnerOf(*buffer), &Hold::Of(*buffer));
     MutexLock lock(&mutex_);
     if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.

@@ -9,10 +9,7 @@
 
 namespace bufsrv::internal {
 
-OpenEndpoints& OpenEndpoints::Get() {
-  static auto* const instance = new OpenEndpoints;
-  return *instance;
-}
+OpenEndpoints& OpenEndpoints::Get() { return OnePerProcess<OpenEndpoints>(); }
 
 absl::Status OpenEndpoints::Add(const std::shared_ptr<Endpoint>& endpoint) {
   MutexLock lock(&mutex_);
@@ -37,7 +34,6 @@ std::vector<std::shared_ptr<Endpoint>> OpenEndpoints::List() {
 }
 
 absl::Status OpenEndpoints::Close(const Session& session) {
-  if (IsForked()) return absl::OkStatus();
   // All end before any detaches, so that a call that waits in one does not see another go.
   std::vector<Endpoint::Shares> ended;
   for (const std::shared_ptr<Endpoint>& endpoint : List()) {
@@ -78,9 +74,14 @@ void OpenEndpoints::EndExit(bool failed) {
 }
 
 void OpenEndpoints::Run() {
-  const auto tend = [this] {
+  // Each endpoint costs a cache miss, so with very many, only every few rounds go through them.
+  size_t rounds_to_skip = 0;
+  const auto tend = [&] {
     if (const absl::Status status = OwnBoard::Get().CheckGpus(); !status.ok()) Fail(status);
-    for (const std::shared_ptr<Endpoint>& endpoint : List()) endpoint->Prune();
+    if (rounds_to_skip-- > 0) return;
+    const std::vector<std::shared_ptr<Endpoint>> endpoints = List();
+    for (const std::shared_ptr<Endpoint>& endpoint : endpoints) endpoint->PruneIfChanged();
+    rounds_to_skip = std::min<size_t>(endpoints.size() / 128, 7);
   };
   do {
     {

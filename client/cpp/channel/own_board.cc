@@ -7,10 +7,7 @@
 
 namespace bufsrv::internal {
 
-OwnBoard& OwnBoard::Get() {
-  static auto* const instance = new OwnBoard;
-  return *instance;
-}
+OwnBoard& OwnBoard::Get() { return OnePerProcess<OwnBoard>(); }
 
 absl::StatusOr<Fd> OwnBoard::Share() {
   MutexLock lock(&mutex_);

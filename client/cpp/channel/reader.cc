@@ -1,5 +1,7 @@
 #include "client/cpp/channel/reader.h"
 
+#include "absl/cleanup/cleanup.h"
+#include "client/cpp/buffer/pinning.h"
 #include "client/cpp/channel/open_endpoints.h"
 
 namespace bufsrv::internal {
@@ -119,8 +121,8 @@ absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption
   v1::SurveyResponse survey;
   std::map<uint64_t, Feed> fresh;
   for (bool complete = false; !complete;) {
-    ASSIGN_OR_RETURN(
-        survey, attachment.session().Ask(&Stub::AsyncSurvey, attachment.holder(), interruption));
+    ASSIGN_OR_RETURN(survey,
+                     attachment.session().Ask(rpc::kSurvey, attachment.holder(), interruption));
     complete = true;
     for (const v1::Writer& writer : survey.writers()) {
       if (writer.id() <= known) continue;
@@ -234,9 +236,10 @@ bool ReaderImpl::SkipIfHopeless(const std::shared_ptr<Attachment>& attachment, F
 }
 
 absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& attachment,
-                                         std::optional<Taken>* taken) {
+                                         std::optional<Taken>* taken, bool may_ask) {
   bool is_current = page().version.Load() == refreshed_version_;
   if (!is_current) {
+    if (!may_ask) return Outlook::kPending;
     ASSIGN_OR_RETURN(is_current, TryRefresh(*attachment));
   }
   for (int refreshes = 0;;) {
@@ -269,7 +272,7 @@ absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& atta
       }
     }
     // The slot has new memory. Only a damaged page says so again and again.
-    if (++refreshes > 3 || !is_current) return Outlook::kPending;
+    if (++refreshes > 3 || !is_current || !may_ask) return Outlook::kPending;
     ASSIGN_OR_RETURN(is_current, TryRefresh(*attachment));
   }
 }
@@ -287,6 +290,7 @@ bool ReaderImpl::HoldsEverySlot() {
 
 absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
+  const absl::Cleanup update = [this] { UpdateDescriptor(); };
   std::optional<Taken> taken;
   RETURN_IF_ERROR(AwaitUnlessStuck(
                       *attachment, page().frames, options.timeout,
@@ -304,13 +308,26 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
                      is_silent ? ", and the daemon does not answer" : "",
                      HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ""));
   }
+  return MakeFrame(*std::move(taken), options.stream);
+}
+
+absl::StatusOr<std::optional<Frame>> ReaderImpl::TryRecv(Stream stream, bool may_ask) {
+  ASSIGN_OR_RETURN(const auto attachment, Enter());
+  const absl::Cleanup update = [this] { UpdateDescriptor(); };
+  std::optional<Taken> taken;
+  RETURN_IF_ERROR(Look(attachment, &taken, may_ask).status());
+  if (!taken) return std::nullopt;
+  return MakeFrame(*std::move(taken), stream);
+}
+
+absl::StatusOr<Frame> ReaderImpl::MakeFrame(Taken taken, Stream stream) {
   const auto description =
-      ring::Description::Read(taken->lease.ring->ring().description(taken->offer.slot));
-  ASSIGN_OR_RETURN(Buffer buffer,
-                   MakeFrameBuffer(std::move(taken->lease), description, options.stream));
+      ring::Description::Read(taken.lease.ring->ring().description(taken.offer.slot));
+  ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(taken.lease), description, stream));
+  PinForFrame(buffer);
   Frame frame(std::move(buffer), description->table);
-  frame.sequence_ = taken->offer.sequence;
-  frame.redelivered_ = taken->offer.redelivered();
+  frame.sequence_ = taken.offer.sequence;
+  frame.redelivered_ = taken.offer.redelivered();
   return frame;
 }
 

@@ -8,6 +8,7 @@
 #include "bufsrv/channel.h"
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/lease.h"
+#include "client/cpp/channel/ready_flag.h"
 #include "common/ring/reader.h"
 
 namespace bufsrv::internal {
@@ -24,11 +25,18 @@ class ReaderImpl final : public Endpoint {
 
   absl::StatusOr<Frame> Recv(const RecvOptions& options);
   absl::StatusOr<bool> Wait(absl::Duration timeout);
+  absl::StatusOr<int> Descriptor();
+  // Like Recv() with no wait, but gives nothing in place of DeadlineExceeded. Unless it `may_ask`
+  // the daemon, it also gives nothing if it would have to.
+  absl::StatusOr<std::optional<Frame>> TryRecv(Stream stream, bool may_ask);
+  absl::StatusOr<ring::Outlook> Peek() override { return Peek(/*may_ask=*/true); }
+  // Whether the caller is keeping something that it has received, to give out later. If so, Peek()
+  // and the descriptor say that the reader is ready.
+  void SetHasUntold(bool has_untold);
   Mode mode() const { return mode_; }
   uint64_t dropped() const { return dropped_; }
 
   bool is_writer() const override { return false; }
-  void Prune() override;
 
   using Endpoint::Named;
 
@@ -55,6 +63,8 @@ class ReaderImpl final : public Endpoint {
     ring::Offer offer;
   };
 
+  void Prune() override;
+  std::shared_ptr<ring::Bell> bell() const override { return readers_bell(); }
   void LetGo() override;
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
@@ -67,7 +77,13 @@ class ReaderImpl final : public Endpoint {
   // Looks for what comes next. With `taken`, it takes that: a frame goes there, and the end of the
   // stream or a lost writer is returned as a failure.
   absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment,
-                                     std::optional<Taken>* taken);
+                                     std::optional<Taken>* taken, bool may_ask = true);
+  absl::StatusOr<ring::Outlook> Peek(bool may_ask);
+  absl::StatusOr<Frame> MakeFrame(Taken taken, Stream stream);
+  // Brings the descriptor, if there is one, up to date after something has been taken.
+  void UpdateDescriptor();
+  // The same for its watch, which may ask the daemon.
+  ring::Outlook TendDescriptor(ReadyFlag& flag);
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Acknowledges the offered frame if this reader has failed on it too often. Returns whether it
@@ -83,6 +99,16 @@ class ReaderImpl final : public Endpoint {
   const Mode mode_;
   std::atomic<uint64_t> dropped_ = 0;
   std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
+
+  std::atomic<bool> has_untold_ = false;
+
+  // What Descriptor() has made.
+  struct Selectable {
+    std::shared_ptr<ReadyFlag> flag;
+    Watch watch;
+  };
+  std::atomic<const Selectable*> selectable_ = nullptr;  // `kept_selectable_`, without the lock
+  std::unique_ptr<Selectable> kept_selectable_ ABSL_GUARDED_BY(mutex_);
 
   std::map<uint64_t, Feed> feeds_ ABSL_GUARDED_BY(mutex_);  // by writer
   uint64_t surveyed_version_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -27,7 +27,7 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   request.set_reset(options.reset);
   request.set_awaits_begin(true);
   ASSIGN_OR_RETURN(const v1::Endpoint endpoint,
-                   attachment->session().Ask(&Stub::AsyncOpenWriter, request, interruption));
+                   attachment->session().Ask(rpc::kOpenWriter, request, interruption));
   RETURN_IF_ERROR(attachment->Attach(endpoint, interruption));
   ASSIGN_OR_RETURN(auto ring, MappedRing::Open(*attachment, endpoint.ring(), interruption));
   if (ring == nullptr) return attachment->page()->deleted.Load() != 0 ? Deleted() : NoDescriptor();
@@ -46,6 +46,7 @@ WriterImpl::WriterImpl(std::string name, const std::shared_ptr<Attachment>& atta
     : Endpoint("writer", std::move(name), attachment),
       ring_(std::move(ring)),
       slot_bytes_(slot_bytes),
+      device_(attachment->device()),
       ring_writer_(ring_->ring()) {}
 
 void WriterImpl::LetGo() {
@@ -71,27 +72,37 @@ absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
       absl::StrCat(attached, " of ", count, " readers came ", Within(timeout)));
 }
 
+absl::StatusOr<Outlook> WriterImpl::LookForSlot(const Attachment& attachment, int& slot) {
+  for (;;) {
+    uint32_t missing = 0;
+    {
+      MutexLock lock(&mutex_);
+      RETURN_IF_ERROR(CheckOpen());
+      const ring::Writer::Vacancy vacancy = ring_writer_.Acquire();
+      slot = vacancy.slot;
+      missing = ring_writer_.boards().TakeMissing();
+      if (vacancy.outlook != Outlook::kPending || missing == 0) return vacancy.outlook;
+    }
+    // Without the board, a gate opens only a little later. So it is not worth a wait.
+    auto board = attachment.MapBoard(missing, interruption().Within({}));
+    if (absl::IsDeadlineExceeded(board.status())) return Outlook::kPending;
+    RETURN_IF_ERROR(board.status());
+    MutexLock lock(&mutex_);
+    if (!ring_writer_.boards().Add(missing, *std::move(board))) return Outlook::kPending;
+  }
+}
+
+absl::StatusOr<Outlook> WriterImpl::Peek() {
+  ASSIGN_OR_RETURN(const auto attachment, Enter());
+  int slot = -1;
+  ASSIGN_OR_RETURN(const Outlook outlook, LookForSlot(*attachment, slot));
+  if (outlook == Outlook::kReady) Lease{attachment, ring_, nullptr, slot, Lease::kLent}.Open();
+  return outlook;
+}
+
 absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Duration timeout) {
   int slot = -1;
-  const auto look = [&]() -> absl::StatusOr<Outlook> {
-    for (;;) {
-      uint32_t missing = 0;
-      {
-        MutexLock lock(&mutex_);
-        RETURN_IF_ERROR(CheckOpen());
-        const ring::Writer::Vacancy vacancy = ring_writer_.Acquire();
-        slot = vacancy.slot;
-        missing = ring_writer_.boards().TakeMissing();
-        if (vacancy.outlook != Outlook::kPending || missing == 0) return vacancy.outlook;
-      }
-      // Without the board, a gate opens only a little later. So it is not worth a wait.
-      auto board = attachment.MapBoard(missing, interruption().Within({}));
-      if (absl::IsDeadlineExceeded(board.status())) return Outlook::kPending;
-      RETURN_IF_ERROR(board.status());
-      MutexLock lock(&mutex_);
-      if (!ring_writer_.boards().Add(missing, *std::move(board))) return Outlook::kPending;
-    }
-  };
+  const auto look = [&] { return LookForSlot(attachment, slot); };
   ASSIGN_OR_RETURN(const bool found,
                    AwaitUnlessStuck(attachment, ring_->ring().header().room, timeout, look,
                                     [this] { return HoldsEverySlot(); }));
@@ -149,7 +160,7 @@ absl::StatusOr<std::shared_ptr<const Hold>> WriterImpl::HoldUntainted(
     request.set_slot(slot);
     request.set_old_buffer_id(words.buffer.Load());
     if (words.tainted.Load() == 0) break;
-    const auto replaced = attachment.session().Ask(&Stub::AsyncReplaceSlot, request, interruption);
+    const auto replaced = attachment.session().Ask(rpc::kReplaceSlot, request, interruption);
     RETURN_IF_ERROR(Annotate("replacing a failed reader's slot", replaced.status()));
   }
   if (std::shared_ptr<const Hold> hold = ring_->HoldOf(slot)) return hold;
@@ -159,14 +170,22 @@ absl::StatusOr<std::shared_ptr<const Hold>> WriterImpl::HoldUntainted(
   return Unavailable("the channel's shared page is damaged; open a new writer");
 }
 
+absl::Status WriterImpl::CheckSize(const absl::StatusOr<ring::Description>& frame) const {
+  RETURN_IF_ERROR(frame.status());
+  if (frame->payload() <= slot_bytes_) return absl::OkStatus();
+  return Invalid("the frame has ", frame->payload(), " bytes and a slot has ", slot_bytes_,
+                 "; open a writer with a larger slot_bytes");
+}
+
+absl::Status WriterImpl::CheckFits(const absl::StatusOr<ring::Description>& frame) {
+  RETURN_IF_ERROR(Enter().status());
+  return CheckSize(frame);
+}
+
 absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& frame,
                                       const SendOptions& options) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
-  RETURN_IF_ERROR(frame.status());
-  if (frame->payload() > slot_bytes_) {
-    return Invalid("the frame has ", frame->payload(), " bytes and a slot has ", slot_bytes_,
-                   "; open a writer with a larger slot_bytes");
-  }
+  RETURN_IF_ERROR(CheckSize(frame));
   const Interruption in_time = interruption().Within(options.timeout);
   ASSIGN_OR_RETURN(const int slot, AwaitSlot(*attachment, options.timeout));
   Lease lease = {attachment, ring_, nullptr, slot, Lease::kLent};
@@ -178,7 +197,8 @@ absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& f
   lease.hold = *std::move(hold);
   frame->Write(ring_->ring().description(slot));
   ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(lease), frame, options.stream));
-  return Loan(shared_from_this(), Frame(std::move(buffer), frame->table));
+  return Loan(std::static_pointer_cast<WriterImpl>(shared_from_this()),
+              Frame(std::move(buffer), frame->table));
 }
 
 absl::Status WriterImpl::Publish(Loan loan) {

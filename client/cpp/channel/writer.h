@@ -13,7 +13,7 @@ namespace bufsrv::internal {
 // What a Writer and its Loans share. It owns the writer's ring and the holds on its slots. It finds
 // a slot that nobody needs, lends it, and publishes the frame. Each call is the Writer's of that
 // name, and is thread-safe.
-class WriterImpl final : public Endpoint, public std::enable_shared_from_this<WriterImpl> {
+class WriterImpl final : public Endpoint {
  public:
   static absl::StatusOr<Writer> Open(std::shared_ptr<Session> session, const std::string& name,
                                      int64_t slot_bytes, const WriterOptions& options,
@@ -31,12 +31,23 @@ class WriterImpl final : public Endpoint, public std::enable_shared_from_this<Wr
                     const absl::StatusOr<ring::Description>& frame, const SendOptions& options);
 
   bool is_writer() const override { return true; }
-  void Prune() override { ring_->Prune(/*all=*/false); }
+  absl::StatusOr<ring::Outlook> Peek() override;
+  // The failure that Lend() would give before it waits.
+  absl::Status CheckFits(const absl::StatusOr<ring::Description>& frame);
+  Device device() const { return device_; }
 
   using Endpoint::Named;
 
  private:
+  void Prune() override { ring_->Prune(/*all=*/false); }
+  std::shared_ptr<ring::Bell> bell() const override {
+    return {ring_, &ring_->ring().header().room};
+  }
   void LetGo() override;
+
+  absl::Status CheckSize(const absl::StatusOr<ring::Description>& frame) const;
+  // If the outlook is kReady, `slot` is a free one, with its `lent` gate closed.
+  absl::StatusOr<ring::Outlook> LookForSlot(const Attachment& attachment, int& slot);
 
   // Returns a free slot, with its `lent` gate closed.
   absl::StatusOr<int> AwaitSlot(const Attachment& attachment, absl::Duration timeout);
@@ -49,6 +60,7 @@ class WriterImpl final : public Endpoint, public std::enable_shared_from_this<Wr
 
   const std::shared_ptr<MappedRing> ring_;
   const int64_t slot_bytes_;
+  const Device device_;
   ring::Writer ring_writer_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -57,13 +57,11 @@ void DeferredCompletions::HandOver(DeferredCompletions& heir) {
 }
 
 void DeferredCompletions::RetryAll() {
+  if (OnLibraryThread()) return;
   for (auto& completion : TakeAll()) SubmitOrDefer(std::move(completion), Device::Cpu(), {});
 }
 
-CompletionQueue& CompletionQueue::Get() {
-  static auto* const instance = new CompletionQueue;
-  return *instance;
-}
+CompletionQueue& CompletionQueue::Get() { return OnePerProcess<CompletionQueue>(); }
 
 void CompletionQueue::Submit(const std::shared_ptr<Completion>& completion, Fence fence,
                              Stream stream) {

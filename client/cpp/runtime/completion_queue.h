@@ -47,8 +47,8 @@ class DeferredCompletions {
   void DropAfterWork(std::shared_ptr<void> object, Device device, Stream stream);
   // Leaves those that it has kept to `heir`.
   void HandOver(DeferredCompletions& heir);
-  // Submits those that it has kept, to follow all of the process's work. Only a thread of the
-  // program's may call this, since only there can the hooks see a capture.
+  // Submits those that it has kept, to follow all of the process's work. It does nothing on
+  // the library's own threads, since only on the program's can the hooks see a capture.
   void Retry() {
     if (has_any_.load(std::memory_order_relaxed)) RetryAll();
   }
@@ -84,8 +84,6 @@ class CompletionQueue {
 
  private:
   using List = absl::btree_map<uint64_t, std::shared_ptr<Completion>>;  // the oldest first
-
-  CompletionQueue() = default;
 
   static void Finish(Completion& completion, const absl::Status& work);
   void Add(std::shared_ptr<Completion> completion, bool is_signalled);

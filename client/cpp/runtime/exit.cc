@@ -21,6 +21,7 @@ struct Exit {
 
   Mutex mutex;
   std::vector<ExitTask> tasks ABSL_GUARDED_BY(mutex);
+  std::atomic<bool> is_guarded = false;
   std::atomic<bool> failed = false;
   std::atomic<bool> begun = false;
   std::atomic<bool> ended = false;
@@ -29,14 +30,11 @@ struct Exit {
   std::atomic<bool> stops_work = false;
 };
 
-Exit& exit_state() {
-  static auto* const instance = new Exit;
-  return *instance;
-}
+Exit& exit_state() { return OnePerProcess<Exit>(); }
 
 void BeginExit(int status, void* /*unused*/) {
   Exit& exit = exit_state();
-  if (IsForked() || exit.begun.exchange(true)) return;
+  if (exit.begun.exchange(true)) return;
   exit.failed = (status & 0xff) != 0;
   for (const ExitTask& task : exit.NewestFirst()) task.early(exit.failed);
   exit.stops_work = true;
@@ -47,7 +45,7 @@ void BeginExit(int status, void* /*unused*/) {
 
 __attribute__((destructor)) void EndExit() {
   Exit& exit = exit_state();
-  if (IsForked() || !exit.begun || exit.ended.exchange(true)) return;
+  if (!exit.begun || exit.ended.exchange(true)) return;
   for (const ExitTask& task : exit.NewestFirst()) task.late(exit.failed);
 }
 
@@ -77,7 +75,7 @@ bool UnlessExiting(absl::FunctionRef<void()> work) {
 
 void GuardExit() {
   // Exit handlers run newest first, so this one runs before the CUDA runtime's.
-  [[maybe_unused]] static const int registered = on_exit(BeginExit, nullptr);
+  if (!exit_state().is_guarded.exchange(true)) on_exit(BeginExit, nullptr);
 }
 
 }  // namespace bufsrv::internal

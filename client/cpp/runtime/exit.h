@@ -1,4 +1,4 @@
-// What the library does when its process calls exit(). None of it happens in a forked child.
+// What the library does when its process calls exit(). A forked child runs only its own tasks.
 #ifndef BUFSRV_CLIENT_CPP_RUNTIME_EXIT_H_
 #define BUFSRV_CLIENT_CPP_RUNTIME_EXIT_H_
 

@@ -22,10 +22,7 @@ struct EventPool {
   std::map<int, std::vector<cudaEvent_t>> spare ABSL_GUARDED_BY(mutex);
 };
 
-EventPool& event_pool() {
-  static auto* const pool = new EventPool;
-  return *pool;
-}
+EventPool& event_pool() { return OnePerProcess<EventPool>(); }
 
 // The GPU whose primary context is current, or -1 if some other context is.
 int CurrentPrimary() {

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include <atomic>
 #include <csignal>
 #include <memory>
 #include <mutex>
@@ -13,63 +12,46 @@
 namespace bufsrv::internal {
 namespace {
 
-std::atomic<bool> forked = false;
-std::atomic<bool> has_forked = false;
+constinit thread_local bool is_library_thread = false;
 
-struct Sockets {
-  std::mutex mutex;  // held across fork(), so that the child sees a whole set
-  std::set<int> fds;
-  bool ever_opened = false;
-};
+// Held across fork(), so that the child sees a whole set.
+constinit std::mutex uninherited_mutex;
 
-Sockets& sockets() {
-  static Sockets* const instance = [] {
-    auto* made = new Sockets;
-    const auto in_child = [] {
-      forked = sockets().ever_opened;
-      for (const int fd : sockets().fds) close(fd);
-      sockets().fds.clear();
-      sockets().mutex.unlock();
-    };
-    const auto before = [] {
-      sockets().mutex.lock();
-      has_forked = true;
-    };
-    pthread_atfork(before, [] { sockets().mutex.unlock(); }, in_child);
-    return made;
-  }();
-  return *instance;
+std::set<int>& Uninherited() { return OnePerProcess<std::set<int>>(); }
+
+// The parent's set, for its child to close.
+const std::set<int>* uninherited_at_fork = nullptr;
+
+void BeforeFork() {
+  uninherited_mutex.lock();
+  uninherited_at_fork = &Uninherited();
 }
+
+void InForkedChild() {
+  for (const int fd : *uninherited_at_fork) close(fd);
+  uninherited_mutex.unlock();
+}
+
+[[maybe_unused]] const int closes_sockets =
+    pthread_atfork(BeforeFork, [] { uninherited_mutex.unlock(); }, InForkedChild);
 
 }  // namespace
 
 Hooks& hooks() {
-  static Hooks instance;
+  static constinit Hooks instance;
   return instance;
 }
 
-bool IsForked() { return forked.load(std::memory_order_relaxed); }
-
-bool HasForked() { return has_forked; }
-
-absl::Status CheckNotForked() {
-  if (!IsForked()) return absl::OkStatus();
-  return Unavailable(
-      "this process was forked from one that had connected to bufsrv, and neither gRPC nor CUDA "
-      "survives a fork; start it with 'spawn' or 'forkserver'");
-}
-
 absl::StatusOr<Fd> OpenUninherited(absl::FunctionRef<absl::StatusOr<Fd>()> open) {
-  const std::scoped_lock lock(sockets().mutex);
+  const std::scoped_lock lock(uninherited_mutex);
   ASSIGN_OR_RETURN(Fd fd, open());
-  sockets().fds.insert(fd.get());
-  sockets().ever_opened = true;
+  Uninherited().insert(fd.get());
   return fd;
 }
 
 void ForgetUninherited(int fd) {
-  const std::scoped_lock lock(sockets().mutex);
-  sockets().fds.erase(fd);
+  const std::scoped_lock lock(uninherited_mutex);
+  Uninherited().erase(fd);
 }
 
 absl::Status StartThread(std::function<void()> run) {
@@ -80,6 +62,7 @@ absl::Status StartThread(std::function<void()> run) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   auto* const function = new Function(std::move(run));
   const auto start = [](void* argument) -> void* {
+    is_library_thread = true;
     (*std::unique_ptr<Function>(static_cast<Function*>(argument)))();
     return nullptr;
   };
@@ -93,5 +76,7 @@ absl::Status StartThread(std::function<void()> run) {
   pthread_detach(thread);
   return absl::OkStatus();
 }
+
+bool OnLibraryThread() { return is_library_thread; }
 
 }  // namespace bufsrv::internal

@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/util/fd.h"
+#include "common/util/fork.h"
 
 namespace bufsrv::internal {
 
@@ -32,26 +33,15 @@ struct Hooks {
 };
 Hooks& hooks();
 
-// Unavailable in a child forked after a session was opened. There, the library must touch no lock,
-// no gRPC and no CUDA.
-absl::Status CheckNotForked();
-bool IsForked();
-// Whether the process has forked since its first session, so that a child may have its host memory.
-bool HasForked();
-
 // Opens a socket that forked children close, so that its closing means that this process has gone.
 absl::StatusOr<Fd> OpenUninherited(absl::FunctionRef<absl::StatusOr<Fd>()> open);
 // Call it before closing that socket.
 void ForgetUninherited(int fd);
 
-// In a forked child, lets go of what is the parent's without running its destructor.
-template <typename T>
-void Abandon(T object) {
-  [[maybe_unused]] const T* const abandoned = new T(std::move(object));
-}
-
 // Starts a detached thread that takes none of the program's signals.
 absl::Status StartThread(std::function<void()> run);
+// Whether StartThread() has started the calling thread.
+bool OnLibraryThread();
 
 }  // namespace bufsrv::internal
 

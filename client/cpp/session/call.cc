@@ -44,21 +44,28 @@ bool Call::Await() {
 
 absl::Status Call::AwaitWithoutCancelling() { return Wait().status(); }
 
-void Call::Outlast(std::shared_ptr<void> kept) {
+void KeepUntil(std::function<void()> wait, std::shared_ptr<void> kept) {
   // The thread must have the last share, and drop it while CUDA is there.
   const auto share = std::make_shared<std::shared_ptr<void>>(std::move(kept));
-  const auto wait = [this, share] {
+  const auto run = [wait = std::move(wait), share] {
+    wait();
+    if (!UnlessExiting([&] { share->reset(); })) Abandon(std::move(*share));
+  };
+  if (!StartThread(run).ok()) run();
+}
+
+void Call::Outlast(std::shared_ptr<void> kept) {
+  const auto wait = [this] {
     void* tag = nullptr;
     bool ok = false;
     queue.Next(&tag, &ok);
-    if (!UnlessExiting([&] { share->reset(); })) Abandon(std::move(*share));
   };
-  if (!StartThread(wait).ok()) wait();
+  KeepUntil(wait, std::move(kept));
 }
 
 absl::Status Call::Outcome() const {
   RETURN_IF_ERROR(ended_by_);
-  // gRPC may have reached the daemon's next run, whose refusal would only mislead.
+  // What gRPC says of a daemon that has died would only mislead.
   return status.ok() || connection_.IsAliveNow() ? FromGrpc(status) : DaemonGone();
 }
 

@@ -10,6 +10,9 @@
 
 namespace bufsrv::internal {
 
+// Drops `kept` once `wait` has returned. Never blocks, unless no thread can start.
+void KeepUntil(std::function<void()> wait, std::shared_ptr<void> kept);
+
 // One gRPC call that can be interrupted, which gRPC's blocking calls cannot. The caller starts one
 // operation at a time on `queue`, and awaits it.
 class Call {

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "client/cpp/runtime/process.h"
+#include "client/cpp/runtime/watch.h"
 #include "common/util/status.h"
 #include "common/wire/trust.h"
 
@@ -127,16 +128,44 @@ absl::StatusOr<Connection::Reply> Connection::Exchange(uint64_t request,
                                                        const Interruption& interruption,
                                                        bool may_not_come) {
   RETURN_IF_ERROR(CheckWorthAsking(interruption));
-  mutex_.Lock();
-  replies_[request];
-  mutex_.Unlock();
-  Send(message);
+  Post(request, message);
+  const absl::Status status = AwaitReply(request, interruption, may_not_come);
+  std::optional<Reply> reply = TakeReply(request);
+  RETURN_IF_ERROR(status);
+  if (reply) return *std::move(reply);
+  return alive_ ? absl::DeadlineExceededError("no reply came") : DaemonGone();
+}
+
+void Connection::Post(uint64_t request, const v1::SessionMessage& message, Fd descriptor,
+                      std::function<void()> on_reply) {
+  {
+    MutexLock lock(&mutex_);
+    if (!alive_ && on_reply) on_reply();
+    replies_[request].on_reply = std::move(on_reply);
+  }
+  Send(message, std::move(descriptor));
+}
+
+std::optional<Connection::Reply> Connection::TakeReply(uint64_t request) {
+  MutexLock lock(&mutex_);
+  return std::move(replies_.extract(request).mapped().reply);
+}
+
+void Connection::WakePosters() {
+  MutexLock lock(&mutex_);
+  for (const auto& [request, expected] : replies_) {
+    if (expected.on_reply) expected.on_reply();
+  }
+}
+
+absl::Status Connection::AwaitReply(uint64_t request, const Interruption& interruption,
+                                    bool may_not_come) {
   // The caller reads the socket too: the reply is usually sooner than a sleeping thread wakes, and
   // the session's thread may be held up in an unmap.
   const auto look = [&] {
     ReadMessages();
     MutexLock lock(&mutex_);
-    return !alive_ || replies_[request].has_value();
+    return !alive_ || replies_[request].reply.has_value();
   };
   const auto pause = [&](const WaitState& state) {
     if (state.waited < std::chrono::microseconds(100)) {
@@ -144,17 +173,11 @@ absl::StatusOr<Connection::Reply> Connection::Exchange(uint64_t request,
       return;
     }
     MutexLock lock(&mutex_);
-    if (!alive_ || replies_[request]) return;
+    if (!alive_ || replies_[request].reply) return;
     reply_came_.WaitWithTimeout(&mutex_, absl::FromChrono(state.longest));
   };
-  const absl::Status status =
-      may_not_come ? WaitUntil(look, pause, interruption, interruption.time_left()).status()
-                   : Await(look, pause, interruption);
-  MutexLock lock(&mutex_);
-  std::optional<Reply> reply = std::move(replies_.extract(request).mapped());
-  RETURN_IF_ERROR(status);
-  if (reply) return *std::move(reply);
-  return alive_ ? absl::DeadlineExceededError("no reply came") : DaemonGone();
+  return may_not_come ? WaitUntil(look, pause, interruption, interruption.time_left()).status()
+                      : Await(look, pause, interruption);
 }
 
 void Connection::Release(uint64_t request) {
@@ -175,17 +198,25 @@ void Connection::Close(bool at_once) {
   if (at_once && !owes_releases() && TryFlush()) shutdown(socket_.fd(), SHUT_RDWR);
 }
 
+void Connection::NoteDaemonGone() {
+  mutex_.Lock();
+  const bool is_news = alive_.exchange(false);
+  reply_came_.SignalAll();
+  mutex_.Unlock();
+  Wake();
+  if (!is_news || closing_) return;
+  WakePosters();
+  Watch::PokeAll();
+}
+
 void Connection::ReadMessages() {
   for (v1::SessionMessage message;;) {
     Fd descriptor;
     const absl::StatusOr<bool> received = socket_.Receive(message, descriptor);
     if (received.ok() && !*received) return;
+    if (!received.ok()) return NoteDaemonGone();
     MutexLock lock(&mutex_);
     reply_came_.SignalAll();
-    if (!received.ok()) {
-      alive_ = false;
-      return Wake();
-    }
     if (message.has_unmap()) {
       unmap_requests_[message.unmap().allocation_id()] |= message.unmap().urgent();
       Wake();
@@ -193,7 +224,8 @@ void Connection::ReadMessages() {
       pulse_.NoteAnswer();
     } else if (const auto asked = replies_.find(message.reply().hold_id());
                asked != replies_.end()) {
-      asked->second = {std::move(*message.mutable_reply()), std::move(descriptor)};
+      asked->second.reply = {std::move(*message.mutable_reply()), std::move(descriptor)};
+      if (asked->second.on_reply) asked->second.on_reply();
     }
   }
 }

@@ -3,6 +3,7 @@
 #define BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -10,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "client/cpp/runtime/wait.h"
 #include "client/cpp/session/pulse.h"
+#include "common/util/fork.h"
 #include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
 
@@ -34,6 +36,12 @@ class Connection {
 
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
+  bool relays() const { return welcome_.relays(); }
+  // Whether the daemon is known to serve no other user.
+  bool is_private() const { return welcome_.relays() && !welcome_.serves_group(); }
+
+  // Whether it is a parent process's. If so, call nothing but the methods above.
+  bool is_inherited() const { return birth_.is_inherited(); }
   // False once a read has found that the daemon is gone.
   bool alive() const { return alive_; }
   // Asks the socket, at the cost of a system call.
@@ -64,6 +72,16 @@ class Connection {
   // goes. With `may_not_come`, it gives DeadlineExceeded right at the deadline.
   absl::StatusOr<Reply> Exchange(uint64_t request, const v1::SessionMessage& message,
                                  const Interruption& interruption, bool may_not_come = false);
+
+  // Exchange() in steps. Post() never blocks, and TakeReply() must follow it. `on_reply` is called
+  // when the reply has come or the daemon has gone, under a lock, so it must only signal.
+  void Post(uint64_t request, const v1::SessionMessage& message, Fd descriptor = Fd(),
+            std::function<void()> on_reply = nullptr);
+  absl::Status AwaitReply(uint64_t request, const Interruption& interruption,
+                          bool may_not_come = false);
+  std::optional<Reply> TakeReply(uint64_t request);
+  // Calls each `on_reply` now, so that its caller finds that the client has been closed.
+  void WakePosters();
 
   // Tells the daemon to end what the request made. Never blocks.
   void Release(uint64_t request);
@@ -96,8 +114,15 @@ class Connection {
  private:
   absl::Status AwaitWelcome(const Interruption& interruption);
   bool IsSilent();
+  void NoteDaemonGone();
   void Wake() const;
 
+  struct Expected {
+    std::optional<Reply> reply;
+    std::function<void()> on_reply;
+  };
+
+  const Birth birth_;
   SessionSocket socket_;
   const Fd wake_;
   v1::SessionMessage::Welcome welcome_;
@@ -110,7 +135,7 @@ class Connection {
   Mutex mutex_;
   CondVar reply_came_;
   // By request id, for as long as the request waits.
-  absl::flat_hash_map<uint64_t, std::optional<Reply>> replies_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, Expected> replies_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, bool> unmap_requests_ ABSL_GUARDED_BY(mutex_);
 };
 

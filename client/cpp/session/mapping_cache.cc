@@ -1,6 +1,7 @@
 #include "client/cpp/session/mapping_cache.h"
 
 #include "client/cpp/runtime/exit.h"
+#include "client/cpp/runtime/process.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -11,10 +12,7 @@ class SharedMappings {
  public:
   using Key = std::pair<uint64_t, uint64_t>;  // daemon, allocation
 
-  static SharedMappings& Get() {
-    static auto* const instance = new SharedMappings;
-    return *instance;
-  }
+  static SharedMappings& Get() { return OnePerProcess<SharedMappings>(); }
 
   // Returns the mapping that there is, else `fresh`, which may be null.
   std::shared_ptr<Region> FindOrAdd(Key key, const std::shared_ptr<Region>& fresh) {
@@ -94,7 +92,8 @@ bool MappingCache::TryUnmap(uint64_t allocation, bool urgent, bool all) {
   mutex_.Lock();
   const auto found = mappings_.find(allocation);
   const Device device = found != mappings_.end() ? found->second.device : Device::Cpu();
-  const bool may_wait = !urgent && found != mappings_.end() && found->second.is_ipc;
+  const bool may_wait = !urgent && found != mappings_.end() &&
+                        (found->second.is_ipc || found->second.region->is_pinned());
   mutex_.Unlock();
   v1::SessionMessage message;
   if (may_wait && !all && StreamsNamed() != streams_named_before_) {

@@ -19,18 +19,23 @@ struct Directory {
   std::vector<std::shared_ptr<Session>> kept ABSL_GUARDED_BY(mutex);
 };
 
-Directory& directory() {
-  static auto* const instance = new Directory;
-  return *instance;
-}
+Directory& directory() { return OnePerProcess<Directory>(); }
 
-// gRPC aborts the process if it cannot open the few that it needs to start.
-absl::Status CheckSpareDescriptors() {
+// The Generation() in which we have started gRPC, or -1.
+constinit std::atomic<int64_t> grpc_started_in = -1;
+
+absl::Status StartGrpc() {
+  // gRPC aborts the process if it cannot open the few descriptors that it needs.
   std::array<Fd, 12> spare;
   for (Fd& each : spare) {
     each = Fd(eventfd(0, EFD_CLOEXEC));
     if (!each.valid()) return NoDescriptor();
   }
+  spare = {};
+  // It stays up from here on. Otherwise closing the last session would shut it down, on threads
+  // that race with the process's exit.
+  grpc_started_in = Generation();
+  [[maybe_unused]] static const bool started = (grpc_init(), true);
   return absl::OkStatus();
 }
 
@@ -91,7 +96,7 @@ Session::Session(std::unique_ptr<RpcLink> link, std::shared_ptr<Connection> conn
       mappings_(std::make_shared<MappingCache>(connection_)) {}
 
 Session::~Session() {
-  if (IsForked()) {
+  if (connection_->is_inherited()) {
     // The connection and the mappings live on too, through a thread that the fork did not copy.
     Abandon(std::move(link_));
     Abandon(std::move(deferred_));
@@ -104,17 +109,13 @@ Session::~Session() {
 
 absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
                                                        const Interruption& interruption) {
-  RETURN_IF_ERROR(CheckNotForked());
-  RETURN_IF_ERROR(CheckSpareDescriptors());
-  // gRPC stays up from here on. Otherwise closing the last session would shut it down, on threads
-  // that race with the process's exit.
-  [[maybe_unused]] static const bool started = (grpc_init(), true);
+  if (Generation() == 0) RETURN_IF_ERROR(StartGrpc());
   auto link = std::make_unique<RpcLink>(address);
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                    Connection::Open(address, interruption));
-  // Now, since the folder may be gone by the first RPC.
-  RETURN_IF_ERROR(link->Connect().status());
   auto session = std::make_shared<Session>(std::move(link), connection);
+  // Now, since the folder may be gone by the first RPC.
+  RETURN_IF_ERROR(session->ConnectRpc().status());
   RETURN_IF_ERROR(StartThread(
       [connection, mappings = session->mappings_] { TendSession(*connection, *mappings); }));
   Directory& sessions = directory();
@@ -126,7 +127,6 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
 
 absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address,
                                                          uint64_t daemon_id) {
-  RETURN_IF_ERROR(CheckNotForked());
   Directory& sessions = directory();
   // Ending a session may unmap, so these outlive the lock.
   std::vector<std::shared_ptr<Session>> known;
@@ -158,13 +158,24 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address,
 
 absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
                                  const Interruption& interruption) {
-  ASSIGN_OR_RETURN(const auto stub, link_->Connect());
-  Call call(*connection_, interruption.ForSlowWork());
-  v1::MakeBundleResponse response;
-  const auto writer = stub->AsyncMakeBundle(&call.context, &response, &call.queue, &call);
+  ASSIGN_OR_RETURN(const auto stub, ConnectRpc());
   v1::MakeBundleRequest message;
   message.set_buffer_id(buffer);
   const size_t pages = CountPages(table);
+  if (stub == nullptr) {
+    v1::RelayedCall all;
+    all.set_method("MakeBundle");
+    for (size_t page = 0; page < pages; ++page, message.Clear()) {
+      ToWire(table, page, *message.mutable_contents());
+      all.add_messages(message.SerializeAsString());
+    }
+    ASSIGN_OR_RETURN(const auto relayed, RelayedCall::Start(connection_, NewRequest(), all));
+    RETURN_IF_ERROR(relayed->Await(interruption.ForSlowWork()));
+    return relayed->Finish<v1::MakeBundleResponse>().status();
+  }
+  Call call(*connection_, interruption.ForSlowWork());
+  v1::MakeBundleResponse response;
+  const auto writer = stub->AsyncMakeBundle(&call.context, &response, &call.queue, &call);
   for (size_t page = 0; call.Await() && page < pages; ++page, message.Clear()) {
     ToWire(table, page, *message.mutable_contents());
     page + 1 < pages ? writer->Write(message, &call) : writer->WriteLast(message, {}, &call);
@@ -198,7 +209,7 @@ absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
   ASSIGN_OR_RETURN(const v1::SessionMessage::Reply reply,
                    TryShortcut(publish.hold_id(), message, interruption));
   if (reply.has_published()) return reply.published();
-  return Ask(&Stub::AsyncPublish, publish.request(), interruption);
+  return Ask(rpc::kPublish, publish.request(), interruption);
 }
 
 void Session::ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region, Device device,
@@ -225,7 +236,28 @@ absl::StatusOr<std::shared_ptr<Stub>> Session::PrepareRpc(size_t bytes,
     return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
   }
   RETURN_IF_ERROR(CatchUp(interruption));
+  return ConnectRpc();
+}
+
+absl::StatusOr<std::shared_ptr<Stub>> Session::ConnectRpc() {
+  // Even if we have not started gRPC in the parent, the program may have.
+  if (Generation() > 0 && connection_->relays()) return nullptr;
+  if (const int64_t since = grpc_started_in; since >= 0 && since != Generation()) {
+    return Unavailable(
+        "the daemon is too old to serve a forked process; upgrade it, or start the"
+        " process with 'spawn'");
+  }
+  if (grpc_started_in < 0) RETURN_IF_ERROR(StartGrpc());
   return link_->Connect();
+}
+
+absl::StatusOr<std::unique_ptr<RelayedCall>> Session::Relay(
+    const char* method, const google::protobuf::MessageLite& request,
+    std::function<void()> on_reply) {
+  v1::RelayedCall call;
+  call.set_method(method);
+  call.add_messages(request.SerializeAsString());
+  return RelayedCall::Start(connection_, NewRequest(), call, std::move(on_reply));
 }
 
 absl::Status Session::OutcomeOf(const Call& call) {

@@ -9,26 +9,21 @@
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/session/call.h"
 #include "client/cpp/session/mapping_cache.h"
-#include "client/cpp/session/rpc_link.h"
+#include "client/cpp/session/methods.h"
+#include "client/cpp/session/relayed_call.h"
 #include "common/wire/messages.h"
 
 namespace bufsrv::internal {
 
-// Makes requests, over gRPC or by a short cut, and releases what they hold. Each request follows
-// every release that is due, so that the daemon has seen those first.
+// Makes requests, and releases what they hold. A request takes a short cut, or goes over gRPC; in a
+// forked child the session socket relays it instead. Each follows every release that is due, so
+// that the daemon has seen those first.
 //
 // Clients, buffers and endpoints share it. Its thread reads the session socket and unmaps memory.
 // That thread ends the session once this object is gone and the last release is sent, so nobody
 // ever waits for it. Thread-safe.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  template <typename Request, typename Response>
-  using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
-      grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
-  template <typename Request, typename Response>
-  using Streaming = std::unique_ptr<grpc::ClientAsyncReader<Response>> (Stub::*)(
-      grpc::ClientContext*, const Request&, grpc::CompletionQueue*, void*);
-
   static absl::StatusOr<std::shared_ptr<Session>> Open(const Address& address,
                                                        const Interruption& interruption);
   // For opening references: a session that this process has with the daemon that has that id, else
@@ -49,12 +44,17 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Makes an RPC with one reply.
   template <typename Request, typename Response>
-  absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request,
+  absl::StatusOr<Response> Ask(rpc::Unary<Request, Response> method, const Request& request,
                                const Interruption& interruption = {}) {
     ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
+    if (stub == nullptr) {
+      ASSIGN_OR_RETURN(const auto relayed, Relay(method.name, request));
+      RETURN_IF_ERROR(relayed->Await(interruption));
+      return relayed->template Finish<Response>();
+    }
     Call call(*connection_, interruption);
     Response response;
-    const auto reader = (*stub.*method)(&call.context, request, &call.queue);
+    const auto reader = (*stub.*method.start)(&call.context, request, &call.queue);
     reader->Finish(&response, &call.status, &call);
     call.Await();
     RETURN_IF_ERROR(OutcomeOf(call));
@@ -65,7 +65,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // stops those, so after an interruption `operands` lives on until they have ended.
   template <typename Request, typename Response>
   absl::StatusOr<Response> AskAbout(std::shared_ptr<void> operands,
-                                    Method<Request, Response> method, const Request& request,
+                                    rpc::Unary<Request, Response> method, const Request& request,
                                     const Interruption& interruption) {
     struct Running {
       Running(Connection& connection, const Interruption& interruption)
@@ -78,11 +78,18 @@ class Session : public std::enable_shared_from_this<Session> {
       std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
     };
     ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
+    if (stub == nullptr) {
+      ASSIGN_OR_RETURN(const std::shared_ptr<RelayedCall> relayed, Relay(method.name, request));
+      const absl::Status interrupted = relayed->Await(interruption);
+      if (interrupted.ok()) return relayed->template Finish<Response>();
+      KeepUntil([relayed] { relayed->Await({}).IgnoreError(); }, std::move(operands));
+      return interrupted;
+    }
     auto running = std::make_shared<Running>(*connection_, interruption);
     running->session = shared_from_this();
     running->operands = std::move(operands);
     Call& call = running->call;
-    running->reader = (*stub.*method)(&call.context, request, &call.queue);
+    running->reader = (*stub.*method.start)(&call.context, request, &call.queue);
     running->reader->Finish(&running->response, &call.status, &call);
     if (absl::Status interrupted = call.AwaitWithoutCancelling(); !interrupted.ok()) {
       call.Outlast(std::move(running));
@@ -94,12 +101,17 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Makes an RPC with a stream of replies, and returns them all.
   template <typename Request, typename Response>
-  absl::StatusOr<std::vector<Response>> ReadAll(Streaming<Request, Response> method,
+  absl::StatusOr<std::vector<Response>> ReadAll(rpc::Streaming<Request, Response> method,
                                                 const Request& request,
                                                 const Interruption& interruption) {
     ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
+    if (stub == nullptr) {
+      ASSIGN_OR_RETURN(const auto relayed, Relay(method.name, request));
+      RETURN_IF_ERROR(relayed->Await(interruption));
+      return relayed->template FinishAll<Response>();
+    }
     Call call(*connection_, interruption);
-    const auto reader = (*stub.*method)(&call.context, request, &call.queue, &call);
+    const auto reader = (*stub.*method.start)(&call.context, request, &call.queue, &call);
     std::vector<Response> pages;
     while (call.Await()) reader->Read(&pages.emplace_back(), &call);
     if (!pages.empty()) pages.pop_back();  // the read that found the end
@@ -108,6 +120,11 @@ class Session : public std::enable_shared_from_this<Session> {
     RETURN_IF_ERROR(OutcomeOf(call));
     return pages;
   }
+
+  // Starts an RPC over the session socket. Never blocks. See RelayedCall::Start().
+  absl::StatusOr<std::unique_ptr<RelayedCall>> Relay(const char* method,
+                                                     const google::protobuf::MessageLite& request,
+                                                     std::function<void()> on_reply = nullptr);
 
   // Sends a request over the session socket. The reply is empty if the daemon wants the RPC.
   absl::StatusOr<v1::SessionMessage::Reply> TryShortcut(uint64_t request,
@@ -133,6 +150,8 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   // Comes before a request: sends every release that is due.
   absl::Status CatchUp(const Interruption& interruption);
+  // Both give null if calls are relayed. The second catches up first.
+  absl::StatusOr<std::shared_ptr<Stub>> ConnectRpc();
   absl::StatusOr<std::shared_ptr<Stub>> PrepareRpc(size_t bytes, const Interruption& interruption);
   absl::Status OutcomeOf(const Call& call);
 

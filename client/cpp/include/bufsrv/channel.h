@@ -11,6 +11,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "bufsrv/bundle.h"
@@ -177,6 +178,11 @@ class Reader {
   // `timeout` runs out first. It takes no frame, so in queue mode another reader may get there
   // first.
   absl::StatusOr<bool> Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
+  // A descriptor for poll() and the like, which is readable when Recv() would not wait. Never read
+  // or close it: it lasts as long as the Reader. In queue mode another reader may get to the frame
+  // first, so call Recv() with a timeout of 0.
+  absl::StatusOr<int> Descriptor() const;
+
   // How many frames this reader has skipped: in latest mode, for a newer one; in queue mode,
   // because it had returned the frame 20 times.
   uint64_t dropped() const;
@@ -195,6 +201,12 @@ class Reader {
 
   std::shared_ptr<internal::ReaderImpl> impl_;
 };
+
+// Waits until Recv() would not wait on one or more of the readers, and returns their indexes in
+// order; or none, if `timeout` runs out first. A reader whose Recv() would fail is among them. It
+// takes no frame.
+absl::StatusOr<std::vector<size_t>> WaitAny(absl::Span<const Reader* const> readers,
+                                            absl::Duration timeout = absl::InfiniteDuration());
 
 }  // namespace bufsrv
 

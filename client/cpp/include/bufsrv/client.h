@@ -5,11 +5,12 @@
 //   kInvalidArgument    a bad shape, dtype, name, file or array; a closed object; past a limit
 //   kResourceExhausted  out of memory
 //   kDeadlineExceeded   a timeout ran out
-//   kUnavailable        no daemon, or it died; no such GPU; use after fork()
+//   kUnavailable        no daemon, or it died; no such GPU; a parent's GPU or endpoint
 //   kPermissionDenied   the daemon refuses this user; a file may not be read
 #ifndef BUFSRV_CLIENT_H_
 #define BUFSRV_CLIENT_H_
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -104,7 +105,10 @@ struct Stats {
 
 // A session with the daemon, through which a process makes, names and finds buffers, and opens
 // channels. Thread-safe. Copies of a Client share one session. If the daemon dies, calls under way
-// fail with kUnavailable, and the next call connects again. A forked child cannot use a Client.
+// fail with kUnavailable, and the next call connects again.
+//
+// In a forked child, a Client connects anew on first use. Host buffers that the child has inherited
+// stay valid. Writers and readers stay the parent's, and so does a GPU once CUDA has been started.
 //
 // A call with a timeout above 0 gives DeadlineExceeded within a second of that if the daemon does
 // not answer, as when it is paused. Other calls wait for the daemon.
@@ -165,6 +169,13 @@ class Client {
   absl::StatusOr<Bundle> GetBundle(const std::string& name, const GetOptions& options = {}) const;
   // As Get(), but returns whichever of the two the name stands for.
   absl::StatusOr<Stored> GetEither(const std::string& name, const GetOptions& options = {}) const;
+  // Returns the name's newest version. If it has none, it puts what `make` gives under that name,
+  // with `options`. Of callers that race, in any processes, one runs `make`; if that one fails or
+  // dies, the next does. The others wait up to `timeout`, and then give DeadlineExceeded.
+  using Maker = std::function<absl::StatusOr<std::variant<Array, KeyedArrays>>()>;
+  absl::StatusOr<Stored> GetOrPut(const std::string& name, const Maker& make,
+                                  PutOptions options = {},
+                                  absl::Duration timeout = absl::InfiniteDuration()) const;
   // Removes a name, or a channel. Holders keep their buffers and frames; a channel's writers and
   // readers get NotFound from then on. NotFound if there is no such name.
   absl::Status Delete(const std::string& name) const;

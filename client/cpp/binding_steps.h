@@ -1,0 +1,60 @@
+// For a binding whose callers must not wait, or that runs the program's code in the middle of a
+// call: the library's calls in steps. Like binding.h, it is not installed.
+#ifndef BUFSRV_CLIENT_CPP_BINDING_STEPS_H_
+#define BUFSRV_CLIENT_CPP_BINDING_STEPS_H_
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "bufsrv/client.h"
+
+namespace bufsrv::binding {
+
+// Called on any thread, perhaps more than once, and perhaps just after the wait has been dropped.
+// It must only signal.
+using Notify = std::function<void()>;
+
+// Each calls `notify` once a call on the endpoint would not wait, until the result is dropped.
+absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify notify);
+absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify);
+
+// Reader::Recv() with no wait. It gives nothing if no frame is there; and unless it `may_ask`, also
+// if it would have to ask the daemon.
+absl::StatusOr<std::optional<Frame>> TryRecv(const Reader& reader, Stream stream, bool may_ask);
+// Whether the binding has received something that the program has yet to get.
+void SetHasUntold(const Reader& reader, bool has_untold);
+
+// Writer::Send() in steps: see channel/sending.h.
+class SendSteps {
+ public:
+  virtual ~SendSteps() = default;
+
+  virtual absl::Status Lend(absl::Duration timeout) = 0;
+  virtual bool is_quick() const = 0;
+  virtual absl::Status Fill() = 0;
+  virtual absl::Status Publish() = 0;
+};
+absl::StatusOr<std::unique_ptr<SendSteps>> StartSend(const Writer& writer, Array array,
+                                                     SendOptions options);
+absl::StatusOr<std::unique_ptr<SendSteps>> StartSend(const Writer& writer,
+                                                     const KeyedArrays& arrays, SendOptions options,
+                                                     const std::string& joined_key);
+
+// Starts Client::GetEither(), and calls `notify` when its answer has come. The result finishes it,
+// and may block for that; dropping the result cancels it. The result is null if the client would
+// have to connect first, and may not.
+using FinishGet = std::function<absl::StatusOr<Stored>()>;
+absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name,
+                                   const GetOptions& options, Notify notify, bool may_connect);
+
+// The first half of Client::GetOrPut(): the name, or the claim to make it, until that is dropped.
+using StoredOrClaim = std::variant<Stored, std::shared_ptr<void>>;
+absl::StatusOr<StoredOrClaim> GetOrClaim(const Client& client, const std::string& name,
+                                         absl::Duration timeout);
+
+}  // namespace bufsrv::binding
+
+#endif  // BUFSRV_CLIENT_CPP_BINDING_STEPS_H_

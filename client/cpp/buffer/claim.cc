@@ -1,0 +1,51 @@
+#include "client/cpp/buffer/claim.h"
+
+#include <optional>
+
+#include "client/cpp/buffer/sharing.h"
+
+namespace bufsrv::internal {
+
+Claim::~Claim() {
+  if (!session_->connection().is_inherited()) session_->connection().Release(request_);
+}
+
+absl::StatusOr<v1::ClaimResponse> Claim::Ask(v1::ClaimRequest& request,
+                                             const Interruption& interruption) {
+  request_ = session_->NewRequest(*request.mutable_holder());
+  return session_->Ask(rpc::kClaim, request, interruption);
+}
+
+absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name,
+                                         absl::Duration timeout, const Interruption& interruption) {
+  RETURN_IF_ERROR(CheckName(name));
+  RETURN_IF_ERROR(TimeoutToWire(timeout).status());
+  StoredOrClaim result = nullptr;
+  const auto get = [&]() -> absl::StatusOr<bool> {
+    v1::GetRequest request;
+    request.set_name(name);
+    absl::StatusOr<Buffer> found = RequestGet(session, std::move(request), interruption);
+    if (absl::IsNotFound(found.status())) return false;
+    RETURN_IF_ERROR(found.status());
+    ASSIGN_OR_RETURN(result, Complete(*std::move(found), interruption));
+    return true;
+  };
+  const auto take_turn = [&]() -> absl::StatusOr<bool> {
+    if (absl::StatusOr<bool> found = get(); found.value_or(true)) return found;
+    auto claim = std::make_shared<Claim>(session);
+    v1::ClaimRequest request;
+    request.set_name(name);
+    ASSIGN_OR_RETURN(const v1::ClaimResponse answer, claim->Ask(request, interruption));
+    if (!answer.granted()) return answer.has_version() ? get() : false;
+    // A load may have published it since the first look. If so, this replaces the claim.
+    result = std::move(claim);
+    RETURN_IF_ERROR(get().status());
+    return true;
+  };
+  ASSIGN_OR_RETURN(const bool in_time, WaitUntil(take_turn, kClaimBackoff, interruption, timeout));
+  if (in_time) return result;
+  return absl::DeadlineExceededError(absl::StrCat("another caller is making ", Quote(name),
+                                                  ", and has not finished ", Within(timeout)));
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,42 @@
+// Lets one of several callers that race make a name.
+#ifndef BUFSRV_CLIENT_CPP_BUFFER_CLAIM_H_
+#define BUFSRV_CLIENT_CPP_BUFFER_CLAIM_H_
+
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "client/cpp/buffer/hold.h"
+
+namespace bufsrv::internal {
+
+// How to ask again while another request has the claim.
+inline constexpr Backoff kClaimBackoff = {.shortest = std::chrono::milliseconds(2),
+                                          .longest = kWaitSlice};
+
+// One request for a name's claim. If that is granted, it lasts until this is destroyed, or the
+// process dies.
+class Claim {
+ public:
+  explicit Claim(Session& session) : session_(session.shared_from_this()) {}
+  Claim(Claim&&) = delete;
+  ~Claim();
+
+  // Call it once.
+  absl::StatusOr<v1::ClaimResponse> Ask(v1::ClaimRequest& request,
+                                        const Interruption& interruption);
+
+ private:
+  const std::shared_ptr<Session> session_;
+  uint64_t request_ = 0;
+};
+
+// Returns the name's newest version; or if it has none, the claim. While another has that, it waits
+// up to `timeout`, and then gives DeadlineExceeded.
+using StoredOrClaim = std::variant<Stored, std::shared_ptr<Claim>>;
+absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name,
+                                         absl::Duration timeout, const Interruption& interruption);
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_BUFFER_CLAIM_H_

@@ -1,0 +1,81 @@
+#include "client/cpp/client_impl.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "client/cpp/channel/open_endpoints.h"
+#include "client/cpp/session/autostart.h"
+
+namespace bufsrv {
+
+using internal::Session;
+
+void Client::Impl::Close() {
+  closed_ = true;
+  if (const std::shared_ptr<Session> session = Replace(nullptr)) {
+    session->RetryDeferred();
+    session->connection().WakePosters();
+    internal::OpenEndpoints::Get().Close(*session).IgnoreError();
+  }
+}
+
+absl::StatusOr<internal::StoredOrClaim> Client::Impl::GetOrClaim(const std::string& name,
+                                                                 absl::Duration timeout) {
+  return Run("get_or_put", timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::GetOrClaim(session, name, timeout, in_time);
+  });
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Client::Impl::LiveSession(
+    const Interruption& interruption) {
+  if (closed_) return interruption_.Check();
+  internal::CompletionQueue::Get().deferred().Retry();
+  if (std::shared_ptr<Session> current = CurrentIfAlive()) return current;
+
+  std::atomic<bool>& connecting = link_.Get().connecting;
+  constexpr internal::Backoff kBackoff = {.shortest = std::chrono::microseconds(100),
+                                          .longest = internal::kWaitSlice};
+  ASSIGN_OR_RETURN(const bool has_turn,
+                   WaitUntil([&] { return !connecting.exchange(true); }, kBackoff, interruption,
+                             interruption.time_left() + absl::Milliseconds(100)));
+  if (!has_turn) return internal::NoAnswer();
+  const absl::Cleanup end_turn = [&] { connecting = false; };
+  if (std::shared_ptr<Session> current = CurrentIfAlive()) return current;
+  ASSIGN_OR_RETURN(std::shared_ptr<Session> session, OpenOrStart(interruption));
+  Replace(session);
+  return session;
+}
+
+std::shared_ptr<Session> Client::Impl::CurrentIfAlive() {
+  Link& link = link_.Get();
+  link.mutex.Lock();
+  std::shared_ptr<Session> current = link.session;
+  link.mutex.Unlock();
+  return current != nullptr && current->connection().IsAliveNow() ? current : nullptr;
+}
+
+std::shared_ptr<Session> Client::Impl::Replace(std::shared_ptr<Session> session) {
+  Link& link = link_.Get();
+  MutexLock lock(&link.mutex);
+  return std::exchange(link.session, closed_ ? nullptr : std::move(session));
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Client::Impl::OpenOrStart(
+    const Interruption& interruption) {
+  absl::StatusOr<std::shared_ptr<Session>> session = Session::Open(address_, interruption);
+  if (!address_.is_per_user()) return session;
+  // A start fails while another daemon has the folder: one that is starting, or one that is
+  // exiting. Both are brief.
+  absl::Duration pause = absl::Milliseconds(20);
+  for (; absl::IsUnavailable(session.status()); pause *= 2) {
+    const absl::Status started = internal::StartDaemon(program_, address_);
+    if (!started.ok()) absl::SleepFor(pause);
+    RETURN_IF_ERROR(interruption_.Check());
+    session = Session::Open(address_, interruption);
+    const bool gives_up =
+        pause > absl::Seconds(1) || interruption.time_left() < absl::ZeroDuration();
+    if (!session.ok() && gives_up) return started.ok() ? session : started;
+  }
+  return session;
+}
+
+}  // namespace bufsrv

@@ -1,0 +1,81 @@
+#ifndef BUFSRV_CLIENT_CPP_CLIENT_IMPL_H_
+#define BUFSRV_CLIENT_CPP_CLIENT_IMPL_H_
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "bufsrv/client.h"
+#include "client/cpp/buffer/claim.h"
+#include "client/cpp/session/session.h"
+#include "common/util/fork.h"
+#include "common/util/mutex.h"
+
+namespace bufsrv {
+
+// What copies of a Client share: its current session. That is replaced if the daemon has died, and
+// a forked child makes its own. Thread-safe.
+class Client::Impl {
+ public:
+  using Interruption = internal::Interruption;
+  using Session = internal::Session;
+
+  Impl(Address address, std::string program)
+      : address_(std::move(address)), program_(std::move(program)) {}
+  Impl(Impl&&) = delete;
+  ~Impl() { link_.Destroy(); }
+
+  const Address& address() const { return address_; }
+  const Interruption& interruption() const { return interruption_; }
+  // The same for a call with a timeout. One of 0 is the default, so it sets no deadline: it means
+  // not to wait for a name or for memory, and must not make a busy daemon fail the call.
+  Interruption InterruptionFor(absl::Duration timeout) const {
+    return timeout > absl::ZeroDuration() ? interruption_.Within(timeout) : interruption_;
+  }
+
+  // Both run `body` with a live session, and name the operation in any failure.
+  template <typename Body>
+  auto Run(const char* operation, Body body) {
+    return Run(operation, absl::ZeroDuration(),
+               [&](Session& session, const Interruption& /*unused*/) { return body(session); });
+  }
+  template <typename Body>
+  auto Run(const char* operation, absl::Duration timeout, Body body) {
+    const Interruption in_time = InterruptionFor(timeout);
+    return Doing(operation, [&]() -> decltype(body(std::declval<Session&>(), in_time)) {
+      ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession(in_time));
+      return body(*session, in_time);
+    });
+  }
+
+  // Null if a call would have to connect first.
+  std::shared_ptr<Session> CurrentIfAlive();
+
+  // The first half of Client::GetOrPut().
+  absl::StatusOr<internal::StoredOrClaim> GetOrClaim(const std::string& name,
+                                                     absl::Duration timeout);
+
+  void Close();
+
+ private:
+  struct Link {
+    std::atomic<bool> connecting = false;  // One thread does, and the others wait for it.
+    Mutex mutex;
+    std::shared_ptr<Session> session ABSL_GUARDED_BY(mutex);
+  };
+
+  absl::StatusOr<std::shared_ptr<Session>> LiveSession(const Interruption& interruption);
+  // Makes it the current session, unless the client is closed. Returns the old one.
+  std::shared_ptr<Session> Replace(std::shared_ptr<Session> session);
+  absl::StatusOr<std::shared_ptr<Session>> OpenOrStart(const Interruption& interruption);
+
+  const Address address_;
+  const std::string program_;
+  std::atomic<bool> closed_ = false;
+  const Interruption interruption_{closed_, "client"};
+  PerProcess<Link> link_;
+};
+
+}  // namespace bufsrv
+
+#endif  // BUFSRV_CLIENT_CPP_CLIENT_IMPL_H_

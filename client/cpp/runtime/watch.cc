@@ -1,0 +1,156 @@
+#include "client/cpp/runtime/watch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <list>
+#include <vector>
+
+#include "client/cpp/runtime/exit.h"
+#include "client/cpp/runtime/process.h"
+#include "client/cpp/runtime/wait.h"
+#include "common/util/mutex.h"
+
+namespace bufsrv::internal {
+
+struct Watch::Entry {
+  using Clock = std::chrono::steady_clock;
+
+  // Looks if there is a reason to.
+  void Tend(Clock::time_point now, bool is_poked_too) {
+    using ring::Outlook;
+    const bool has_rung = outlook != Outlook::kReady && bell->HasRung(heard);
+    if (!is_poked.exchange(false) && !is_poked_too && !has_rung && now < due) return;
+    heard = bell->Listen();
+    if (std::exchange(outlook, look()) != Outlook::kPending) pending_since = now;
+    constexpr Backoff kPolls = {.shortest = std::chrono::microseconds(10),
+                                .longest = std::chrono::milliseconds(1)};
+    // A process that is killed as it rings may wake nobody, so even a quiet bell gets a look.
+    constexpr std::chrono::nanoseconds kWhenQuiet = std::chrono::seconds(2);
+    constexpr std::chrono::nanoseconds kWhenReady = std::chrono::milliseconds(100);
+    if (outlook == Outlook::kPending) {
+      due = now + kPolls.NapAfter(now - pending_since);
+    } else if (outlook == Outlook::kReady) {
+      due = now + kWhenReady;
+    } else {
+      // On a multiple, so that quiet watches share one wake-up.
+      due = Clock::time_point((now.time_since_epoch() / kWhenQuiet + 1) * kWhenQuiet);
+    }
+  }
+
+  std::shared_ptr<ring::Bell> bell;
+  Look look;
+  Watcher* watcher = nullptr;
+  std::atomic<bool> is_poked = true;
+  std::atomic<bool> is_over = false;
+
+  // The rest is the watcher's thread's own.
+  ring::Outlook outlook = ring::Outlook::kNothing;
+  uint32_t heard = 0;
+  Clock::time_point due = {};
+  Clock::time_point pending_since = {};
+};
+
+// One thread, and the watches that it serves.
+class Watch::Watcher {
+ public:
+  // False if it is full.
+  bool TryAdd(const std::shared_ptr<Entry>& entry) {
+    {
+      MutexLock lock(&mutex_);
+      if (count_ == ring::Bell::kMostBells - 1) return false;
+      ++count_;
+      entry->watcher = this;
+      added_.push_back(entry);
+    }
+    Wake();
+    return true;
+  }
+
+  void Wake() { changed_.Ring(); }
+
+  void PokeAll() {
+    is_poked_ = true;
+    Wake();
+  }
+
+  void Run() {
+    std::vector<std::pair<ring::Bell*, uint32_t>> bells;
+    for (;;) {
+      bells.assign(1, {&changed_, changed_.Listen()});
+      if (!UnlessExiting([this] { TendAll(); })) return;
+      const Entry::Clock::time_point now = Entry::Clock::now();
+      Entry::Clock::time_point due = now + std::chrono::hours(24);
+      for (const std::shared_ptr<Entry>& entry : entries_) {
+        due = std::min(due, entry->due);
+        if (entry->outlook == ring::Outlook::kReady) continue;
+        bells.emplace_back(entry->bell.get(), entry->heard);
+      }
+      if (due > now) ring::Bell::SleepOnAny(bells, due - now);
+    }
+  }
+
+ private:
+  void TendAll() {
+    const size_t over =
+        std::erase_if(entries_, [](const auto& entry) { return entry->is_over.load(); });
+    {
+      MutexLock lock(&mutex_);
+      count_ -= over;
+      std::ranges::move(added_, std::back_inserter(entries_));
+      added_.clear();
+    }
+    const bool is_poked = is_poked_.exchange(false);
+    const Entry::Clock::time_point now = Entry::Clock::now();
+    for (const std::shared_ptr<Entry>& entry : entries_) entry->Tend(now, is_poked);
+  }
+
+  ring::Bell changed_ = {};
+  std::atomic<bool> is_poked_ = false;
+  std::vector<std::shared_ptr<Entry>> entries_;  // the thread's own
+
+  Mutex mutex_;
+  size_t count_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<std::shared_ptr<Entry>> added_ ABSL_GUARDED_BY(mutex_);
+};
+
+struct Watch::Watchers {
+  Mutex mutex;
+  std::list<Watcher> all ABSL_GUARDED_BY(mutex);
+};
+
+absl::StatusOr<Watch> Watch::Start(std::shared_ptr<ring::Bell> bell, Look look) {
+  auto entry = std::make_shared<Entry>();
+  entry->bell = std::move(bell);
+  entry->look = std::move(look);
+  auto& watchers = OnePerProcess<Watchers>();
+  MutexLock lock(&watchers.mutex);
+  for (Watcher& watcher : watchers.all) {
+    if (watcher.TryAdd(entry)) return Watch(std::move(entry));
+  }
+  Watcher& fresh = watchers.all.emplace_back();
+  if (absl::Status status = StartThread([&fresh] { fresh.Run(); }); !status.ok()) {
+    watchers.all.pop_back();
+    return status;
+  }
+  fresh.TryAdd(entry);
+  return Watch(std::move(entry));
+}
+
+void Watch::PokeAll() {
+  auto& watchers = OnePerProcess<Watchers>();
+  MutexLock lock(&watchers.mutex);
+  for (Watcher& watcher : watchers.all) watcher.PokeAll();
+}
+
+// The thread finds that out when it next wakes.
+Watch::~Watch() {
+  if (entry_ != nullptr) entry_->is_over = true;
+}
+
+void Watch::Poke() const {
+  entry_->is_poked = true;
+  entry_->watcher->Wake();
+}
+
+}  // namespace bufsrv::internal
