@@ -1,12 +1,13 @@
 """Share GPU and host arrays between processes, zero-copy."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from bufsrv import _core
 from bufsrv._array import Array
 from bufsrv._buffer import Buffer, IpcHandle
 from bufsrv._bundle import Bundle
-from bufsrv._channel import Reader, Writer
+from bufsrv._channel import Reader, Writer, wait
 from bufsrv._client import Client, Listing, Stats, Usage, connect
 from bufsrv._errors import (
     EndOfStream,
@@ -20,7 +21,11 @@ from bufsrv._errors import (
     WriterLost,
 )
 from bufsrv._local import copy, view
+from bufsrv._packing import Packed, pack
 from bufsrv._server import Server
+
+if TYPE_CHECKING:
+    from bufsrv import torch as torch
 
 __version__: str = _core.version
 
@@ -36,6 +41,7 @@ __all__ = [
     "Listing",
     "NotFound",
     "OutOfMemory",
+    "Packed",
     "PermissionDenied",
     "Reader",
     "Server",
@@ -47,7 +53,9 @@ __all__ = [
     "WriterLost",
     "connect",
     "copy",
+    "pack",
     "view",
+    "wait",
 ]
 
 # Tracebacks and pickles then name the public path.
@@ -56,7 +64,7 @@ for _name in __all__:
 
 
 def __getattr__(name: str) -> object:
-    """`bufsrv.ray` works without an import of its own."""
-    if name == "ray":
-        return importlib.import_module("bufsrv.ray")
+    """`bufsrv.ray` and `bufsrv.torch` work without an import of their own."""
+    if name in ("ray", "torch"):
+        return importlib.import_module(f"bufsrv.{name}")
     raise AttributeError(f"module 'bufsrv' has no attribute {name!r}")

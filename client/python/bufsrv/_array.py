@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from bufsrv import _core, _dtypes, _exports
 from bufsrv._errors import InvalidArgument, NotExportable
+
+if TYPE_CHECKING:
+    from cupy import ndarray as CupyArray
+    from jax import Array as JaxArray
+    from numpy.typing import NDArray
+    from torch import Tensor
 
 _A = TypeVar("_A", bound="Array")
 
@@ -106,11 +112,11 @@ class Array(_core.BufferProtocol):
         """The same bytes as another dtype."""
         return self._of(self._handle.view(_dtypes.name_of(dtype)))
 
-    def torch(self) -> Any:
+    def torch(self) -> Tensor:
         """A torch.Tensor over the same memory."""
         return _exports.to_torch(self._handle)
 
-    def cupy(self) -> Any:
+    def cupy(self) -> CupyArray:
         """A cupy.ndarray over the same memory."""
         return _exports.to_cupy(self._handle)
 
@@ -118,7 +124,7 @@ class Array(_core.BufferProtocol):
         """A Numba device array over the same memory."""
         return _exports.to_numba(self._handle)
 
-    def jax(self) -> Any:
+    def jax(self) -> JaxArray:
         """A jax.Array over the same memory. JAX assumes that nobody writes to it from now on."""
         return _exports.to_jax(self._handle)
 
@@ -126,7 +132,7 @@ class Array(_core.BufferProtocol):
         """A PyCUDA GPUArray over the same memory."""
         return _exports.to_pycuda(self._handle)
 
-    def numpy(self) -> Any:
+    def numpy(self) -> NDArray[Any]:
         """A numpy.ndarray: over the same memory on the cpu, and a copy from a GPU."""
         return _exports.to_numpy(self._handle)
 

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bufsrv import _core, _dtypes, _exports
+from bufsrv import _core, _dtypes, _exports, _packing
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
 from bufsrv._imports import import_values
 from bufsrv._shared import Shared, Unopened
 from bufsrv._tensors import tensor_operand, tensor_type
+
+if TYPE_CHECKING:
+    from cupy import ndarray as CupyArray
+    from jax import Array as JaxArray
+    from numpy.typing import NDArray
+    from torch import Tensor
 
 
 class Bundle(Shared, Mapping[str, Buffer]):
@@ -60,20 +66,27 @@ class Bundle(Shared, Mapping[str, Buffer]):
         """The size of the whole bundle, with the padding that aligns each array."""
         return self._handle.nbytes
 
-    def torch(self) -> dict[str, Any]:
+    def torch(self) -> dict[str, Tensor]:
         import torch
 
         return self._handle.export(torch.from_dlpack, as_capsules=True)
 
-    def cupy(self) -> dict[str, Any]:
+    def cupy(self) -> dict[str, CupyArray]:
         return self._handle.export(_exports.to_cupy)
 
-    def jax(self) -> dict[str, Any]:
+    def jax(self) -> dict[str, JaxArray]:
         return self._handle.export(_exports.to_jax)
 
-    def numpy(self) -> dict[str, Any]:
+    def numpy(self) -> dict[str, NDArray[Any]]:
         """Views on the cpu, and copies from a GPU."""
         return self._handle.export(_exports.to_numpy)
+
+    def unpack(self, *, trusted: bool = False) -> Any:
+        """The object that was given to bufsrv.pack(), with arrays over this bundle's memory.
+
+        It runs pickle. So on a daemon that serves a group, it needs `trusted`.
+        """
+        return _packing.unpack(self._handle, trusted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_reference, (self._handle.share(),)
@@ -124,7 +137,9 @@ def import_source(source: Any, stream: int | None) -> Any:
     tensor = tensor_type()
     if isinstance(source, tensor):
         return tensor_operand(source, stream, True)
-    if not isinstance(source, Mapping):
+    if isinstance(source, _packing.Packed):
+        source = source._entries
+    elif not isinstance(source, Mapping):
         return import_values(source, stream)
     imported: list[Any] = []
     for key, array in source.items():
@@ -134,7 +149,9 @@ def import_source(source: Any, stream: int | None) -> Any:
             elif not isinstance(array, Mapping):
                 imported += key, import_values(array, stream)
             else:
-                raise InvalidArgument("it is a dict, and a bundle is flat; join the keys with '.'")
+                raise InvalidArgument(
+                    "it is a dict, and a bundle is flat; join the keys with '.', or use bufsrv.pack"
+                )
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r}: {error}") from error
     return imported

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from bufsrv import _core, _endings
 from bufsrv._bundle import import_source, shape_and_dtype, wrap
 from bufsrv._errors import EndOfStream, InvalidArgument, Timeout, WriterLost
+from bufsrv._packing import JOINED, Packed
 from bufsrv._streams import handle_of
+from bufsrv._waiting import Wait, let_others_run
 
 Mode = Literal["broadcast", "queue", "latest"]
 # A Buffer or a Bundle, whichever was sent. The program knows which.
@@ -18,12 +20,10 @@ _E = TypeVar("_E", bound="_Endpoint")
 
 
 class _Endpoint:
-    __slots__ = ("__weakref__", "_handle", "_name", "_untold")
+    __slots__ = ("__weakref__", "_handle", "_name")
 
     _handle: Any
     _name: str
-    # What a reader has taken from the stream, and an interruption has kept from the program.
-    _untold: list[Any]
 
     def __init__(self) -> None:
         raise TypeError("writers and readers come from a Client")
@@ -35,7 +35,6 @@ class _Endpoint:
         endpoint = object.__new__(cls)
         endpoint._handle = None
         endpoint._name = name
-        endpoint._untold = []
         return endpoint
 
     def _withdraw(self) -> None:
@@ -86,14 +85,57 @@ class Writer(_Endpoint):
         timeout: float | None = None,
         stream: Any = None,
     ) -> None:
-        """Copies an array, or a flat dict of arrays, into a slot, and sends the frame.
+        """Copies an array, a flat dict of arrays or a Packed into a slot, and sends the frame.
 
         Raises Timeout if no slot comes free within `timeout`. The source may be changed once this
         returns. But with a `stream` and a source on the channel's GPU, the copy is only queued, so
         only later work on that stream may change the source at once.
         """
+        if type(array) is not Packed:
+            handle = handle_of(stream)
+            return self._handle.send(import_source(array, handle), metadata, timeout, handle)
+        steps = self._start_send(array, metadata, stream)
+        try:
+            steps.lend(timeout)
+            steps.fill()
+            steps.publish()
+        finally:
+            del steps  # or a traceback would keep the slot
+
+    async def asend(
+        self,
+        array: Any,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> None:
+        """Like send(), for asyncio. If it is cancelled, it sends nothing.
+
+        Calls that wait send their frames in the order in which they began.
+        """
+        steps = self._start_send(array, metadata, stream)
+        try:
+            with Wait(timeout, self._handle) as wait:
+                await let_others_run()
+                while not _has_lent(steps, wait):
+                    await wait.pause()
+                if steps.is_quick:
+                    steps.fill()
+                else:
+                    await wait.in_thread(steps.fill)
+                steps.publish()
+        finally:
+            del steps
+
+    def _start_send(
+        self, array: Any, metadata: Mapping[str, str] | None, stream: Any
+    ) -> _core.SendSteps:
         handle = handle_of(stream)
-        self._handle.send(import_source(array, handle), metadata, timeout, handle)
+        joined = JOINED if type(array) is Packed else ""
+        return _core.start_send(
+            self._handle, import_source(array, handle), metadata, handle, joined
+        )
 
     def loan(
         self,
@@ -117,6 +159,24 @@ class Writer(_Endpoint):
     def close(self) -> None:
         """Waits for its frames to finish. If it was the last writer, the stream ends here."""
         self._handle.close(lost=_endings.is_cleaning_up_after_failure())
+
+
+def _has_lent(steps: _core.SendSteps, wait: Wait) -> bool:
+    """Takes a slot if there is one, and it is this call's turn or its last chance."""
+    if not (wait.has_turn or wait.is_over):
+        return False
+    try:
+        steps.lend(0)
+    except Timeout as error:
+        if wait.is_over:
+            raise _after(wait, error) from None
+        return False
+    return True
+
+
+def _after(wait: Wait, error: Timeout) -> Timeout:
+    """The failure of a wait, given that of its last look."""
+    return Timeout(str(error).replace("so far", f"within {wait.seconds:g}s", 1))
 
 
 class Loan:
@@ -145,9 +205,17 @@ class Reader(_Endpoint):
     the frame of a `with frame` block that fails, or of a loop that an exception ends.
     """
 
-    __slots__ = ()
+    __slots__ = ("_untold",)
 
     _handle: _core.Reader
+    # What it has taken from the stream, and an interruption has kept from the program.
+    _untold: list[Any]
+
+    @classmethod
+    def _unopened(cls, name: str) -> Reader:
+        reader = super()._unopened(name)
+        reader._untold = []
+        return reader
 
     def _is_failure(self, error: BaseException | None) -> bool:
         is_its_own = isinstance(error, (EndOfStream, WriterLost, Timeout))
@@ -162,15 +230,52 @@ class Reader(_Endpoint):
         """
         return self._take(timeout, stream, None)
 
-    def _take(self, timeout: float | None, stream: Any, watch: _core.LoopWatch | None) -> Frame:
+    async def arecv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
+        """Like recv(), for asyncio. If it is cancelled, it takes nothing.
+
+        It goes on waiting while this reader holds every slot, since other tasks may drop frames.
+        """
+        return await self._take_when_ready(timeout, stream, None)
+
+    async def _take_when_ready(
+        self, timeout: float | None, stream: Any, watch: _core.LoopWatch | None
+    ) -> Frame:
+        with Wait(timeout, self._handle) as wait:
+            await let_others_run()
+            while not wait.is_over:
+                if wait.has_turn:
+                    # The watch has asked the daemon what there was to ask, or has failed to.
+                    frame = self._take(0, stream, watch, may_ask=wait.has_rung)
+                    if frame is not None:
+                        return frame
+                    wait.has_rung = False
+                await wait.pause()
+            try:
+                return self._take(0, stream, watch)
+            except Timeout as error:
+                raise _after(wait, error) from None
+
+    def _take(
+        self,
+        timeout: float | None,
+        stream: Any,
+        watch: _core.LoopWatch | None,
+        may_ask: bool | None = None,
+    ) -> Frame:
+        """With `may_ask`, true or false, it does not wait, and gives None if nothing is there."""
         # A signal's handler may raise after any call, so the return comes right after the last.
         taken: list[Any] = []
         try:
             if self._untold:
                 self._handle.wait(0)  # which raises if the reader is closed
                 taken, self._untold = self._untold[:1], self._untold[1:]
-            if not taken:
+                self._handle.set_has_untold(bool(self._untold))
+            if not taken and may_ask is None:
                 self._handle.recv(taken, timeout, handle_of(stream), stream, watch)
+            elif not taken:
+                self._handle.try_recv(taken, bool(may_ask), handle_of(stream), stream, watch)
+                if not taken:
+                    return None
             if type(taken[0]) is tuple:
                 handle, sequence, redelivered = taken[0]
                 frame = wrap(handle)
@@ -192,6 +297,7 @@ class Reader(_Endpoint):
                 return
             taken[0].forget_stream()
         self._untold.insert(0, taken)
+        self._handle.set_has_untold(True)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until recv() has something to return or raise. False if `timeout` runs out.
@@ -199,6 +305,13 @@ class Reader(_Endpoint):
         It takes no frame, so in `queue` mode another reader may get there first.
         """
         return self._handle.wait(0 if self._untold else timeout) or bool(self._untold)
+
+    def fileno(self) -> int:
+        """A descriptor for select() and event loops, which is readable when recv() would not wait.
+
+        Never read or close it: it lasts as long as this object.
+        """
+        return self._handle.descriptor()
 
     @property
     def dropped(self) -> int:
@@ -209,11 +322,20 @@ class Reader(_Endpoint):
     def __iter__(self) -> Iterator[Frame]:
         return _QueueLoop(self) if self._handle.is_queue else self
 
-    def __next__(self) -> Frame:
+    def __aiter__(self) -> AsyncIterator[Frame]:
+        return _QueueLoop(self) if self._handle.is_queue else self
+
+    def __next__(self, watch: _core.LoopWatch | None = None) -> Frame:
         try:
-            return self._take(None, None, None)
+            return self._take(None, None, watch)
         except EndOfStream:
             raise StopIteration from None
+
+    async def __anext__(self, watch: _core.LoopWatch | None = None) -> Frame:
+        try:
+            return await self._take_when_ready(None, None, watch)
+        except EndOfStream:
+            raise StopAsyncIteration from None
 
     def close(self) -> None:
         """Detaches the reader, and ends other threads' waits. Frames stay valid."""
@@ -233,12 +355,29 @@ class _QueueLoop:
     def __iter__(self) -> _QueueLoop:
         return self
 
+    def __aiter__(self) -> _QueueLoop:
+        return self
+
     def __next__(self) -> Frame:
-        try:
-            return self._reader._take(None, None, self._watch)
-        except EndOfStream:
-            raise StopIteration from None
+        return self._reader.__next__(self._watch)
+
+    def __anext__(self) -> Awaitable[Frame]:
+        return self._reader.__anext__(self._watch)
 
     def __getattr__(self, name: str) -> Any:
         """In every other way it is the reader, as it is in the other modes."""
         return getattr(self._reader, name)
+
+
+def wait(readers: Iterable[Reader], timeout: float | None = None) -> list[Reader]:
+    """Returns the readers whose recv() would not wait, once there are any; or [] after `timeout`.
+
+    It takes no frame, so in `queue` mode another reader may get there first.
+    """
+    if isinstance(readers, (Reader, str)) or not isinstance(readers, Iterable):
+        raise InvalidArgument(f"wait takes a list of Readers, not {readers!r}")
+    given = list(readers)
+    for reader in given:
+        if not isinstance(reader, Reader):
+            raise InvalidArgument(f"wait takes Readers, not a {type(reader).__name__}")
+    return [given[index] for index in _core.wait_any([each._handle for each in given], timeout)]

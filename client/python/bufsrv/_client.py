@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import builtins
 import os
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex, overload
 
 from bufsrv import _core, _dtypes, _endings
 from bufsrv._buffer import Buffer
@@ -15,11 +16,15 @@ from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer
 from bufsrv._errors import InvalidArgument
 from bufsrv._local import Rounding, pack_conversion
+from bufsrv._packing import Packed
 from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
+from bufsrv._waiting import Wait
 
-# A Buffer, or a Bundle for a dict. The program knows which.
+# A Buffer or a Bundle, whichever was stored. The program knows which.
 Stored = Any
+Shape = SupportsIndex | Sequence[SupportsIndex]
+Fields = Mapping[str, Any]  # key to (shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Usage:
     buffers: int
     clients: int  # on a device: those that hold a buffer there
     used_bytes: int  # in live buffers
-    retired_bytes: int  # freed, but a dead client's kernels may still touch them
+    retired_bytes: int  # freed, but a dead client's kernels or a forked child may still touch them
     reserved_bytes: int  # taken from the device: used, retired and pooled
 
 
@@ -64,12 +69,12 @@ def connect(address: str | os.PathLike[str] | None = None) -> Client:
 class Client:
     """A session with the daemon. Thread-safe.
 
-    If the daemon dies, calls under way raise Unavailable, and the next call connects again.
+    If the daemon dies, calls under way raise Unavailable, and the next call connects again. So does
+    the first call in a forked child.
 
     `timeout` is in seconds, and None waits for ever. One above 0 holds even if the daemon does not
-    answer. `stream` names the GPU work that a call
-    follows; None means all that this process has queued. A `durable` buffer, while it has a name,
-    outlives a crash of the daemon.
+    answer. `stream` names the GPU work that a call follows; None means all that this process has
+    queued. A `durable` buffer, while it has a name, outlives a crash of the daemon.
     """
 
     def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
@@ -77,10 +82,33 @@ class Client:
             raise InvalidArgument(f"connect: the address must be a path, not {address!r}")
         self._handle = _core.Client.connect(os.fsencode(address or ""), os.fsencode(PROGRAM))
         self._endpoints = weakref.WeakValueDictionary[int, Writer | Reader]()
+        self._making: set[tuple[int, int, str]] = set()  # process, thread and name
 
     @property
     def address(self) -> str:
         return os.fsdecode(self._handle.address)
+
+    @overload
+    def empty(
+        self,
+        shape: Fields,
+        dtype: None = None,
+        device: Any = None,
+        *,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Bundle: ...
+
+    @overload
+    def empty(
+        self,
+        shape: Shape,
+        dtype: Any,
+        device: Any = None,
+        *,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Buffer: ...
 
     def empty(
         self,
@@ -98,6 +126,28 @@ class Client:
         shape, name = shape_and_dtype("empty", shape, dtype)
         return wrap(self._handle.allocate(shape, name, device, timeout, bool(durable), zero=False))
 
+    @overload
+    def zeros(
+        self,
+        shape: Fields,
+        dtype: None = None,
+        device: Any = None,
+        *,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Bundle: ...
+
+    @overload
+    def zeros(
+        self,
+        shape: Shape,
+        dtype: Any,
+        device: Any = None,
+        *,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Buffer: ...
+
     def zeros(
         self,
         shape: Any,
@@ -109,6 +159,34 @@ class Client:
     ) -> Stored:
         shape, name = shape_and_dtype("zeros", shape, dtype)
         return wrap(self._handle.allocate(shape, name, device, timeout, bool(durable), zero=True))
+
+    @overload
+    def put(  # type: ignore[overload-overlap]
+        self,
+        array: Packed | Mapping[str, Any],
+        name: str | None = None,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+        metadata: Mapping[str, str] | None = None,
+        stream: Any = None,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Bundle: ...
+
+    @overload
+    def put(
+        self,
+        array: object,
+        name: str | None = None,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+        metadata: Mapping[str, str] | None = None,
+        stream: Any = None,
+        timeout: float | None = 0,
+        durable: bool = False,
+    ) -> Buffer: ...
 
     def put(
         self,
@@ -124,8 +202,8 @@ class Client:
     ) -> Stored:
         """Copies any array or nested list into a new Buffer in C order, and returns it.
 
-        With a `name`, it also publishes the Buffer. A flat dict of arrays gives a Bundle, in which
-        `dtype` casts only the floats. `timeout` is how long to wait for memory.
+        With a `name`, it also publishes the Buffer. A flat dict of arrays or a Packed gives a
+        Bundle, in which `dtype` casts only the floats. `timeout` is how long to wait for memory.
         """
         handle = handle_of(stream)
         source = import_source(array, handle)
@@ -142,7 +220,7 @@ class Client:
         dtype: Any = None,
         device: Any = None,
         durable: bool = False,
-    ) -> Stored:
+    ) -> Buffer | Bundle:
         """Reads a .npy file into a Buffer; or .safetensors, an index or a folder into a Bundle.
 
         It publishes the result as `name`. If the name was already loaded from the same files, with
@@ -160,6 +238,71 @@ class Client:
         Timeout. With a timeout of 0, a missing name raises NotFound.
         """
         return wrap(self._handle.get(name, timeout, newer_than))
+
+    async def aget(
+        self, name: str, *, timeout: float | None = 0, newer_than: int | None = None
+    ) -> Stored:
+        """Like get(), for asyncio. If it is cancelled, it holds nothing."""
+        with Wait(timeout) as wait:
+            request = self._handle, name, timeout, newer_than, wait.doorbell, wait.key
+            started = _core.start_get(*request, False)
+            try:
+                started = started or await wait.in_thread(_core.start_get, *request, True)
+                assert started is not None
+                await wait.pause()
+                return wrap(await wait.in_thread(started.finish))
+            finally:
+                del started  # or a traceback would keep the request going
+
+    @overload
+    def get_or_put(  # type: ignore[overload-overlap]
+        self,
+        name: str,
+        make: Callable[[], Packed | Mapping[str, Any]],
+        *,
+        timeout: float | None = None,
+        **put_options: Any,
+    ) -> Bundle: ...
+
+    @overload
+    def get_or_put(
+        self,
+        name: str,
+        make: Callable[[], object],
+        *,
+        timeout: float | None = None,
+        **put_options: Any,
+    ) -> Buffer: ...
+
+    def get_or_put(
+        self,
+        name: str,
+        make: Callable[[], object],
+        *,
+        timeout: float | None = None,
+        **put_options: Any,
+    ) -> Stored:
+        """Returns the newest version of `name`, or else put(make(), name, **put_options).
+
+        Of callers that race, in any processes, one runs `make`; if that one fails or dies, the next
+        does. The others wait up to `timeout`, and then raise Timeout.
+        """
+        if not callable(make):
+            raise InvalidArgument(f"get_or_put takes a function, not a {type(make).__name__}")
+        if unknown := put_options.keys() - (Client.put.__kwdefaults__ or {}).keys():
+            raise TypeError(f"get_or_put() got an unexpected keyword argument {min(unknown)!r}")
+        caller = os.getpid(), threading.get_ident(), str(name)
+        if caller in self._making:
+            raise InvalidArgument(f"get_or_put: making {name!r} needs that name itself")
+        found = _core.get_or_claim(self._handle, name, timeout)
+        if not isinstance(found, _core.Token):
+            return wrap(found)
+        try:
+            self._making.add(caller)
+            return self.put(make(), name, **put_options)
+        finally:
+            found.close()
+            self._making.discard(caller)
 
     def delete(self, name: str) -> None:
         """Removes a name, or a channel. Holders keep their buffers and frames."""

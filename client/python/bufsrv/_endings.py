@@ -26,6 +26,7 @@ class _Program:
     """What is known so far."""
 
     is_watched = False
+    is_watched_as_child = False
     exit_failed = False  # as far as is known without the status
     exit_is_signalled = False
     thread_hook: object = None
@@ -74,14 +75,24 @@ def watch_program() -> None:
     """Call it before opening an endpoint. What it wraps goes on working as it did."""
     if threading.excepthook is not _Program.thread_hook:
         threading.excepthook = _Program.thread_hook = _noting_failure(threading.excepthook)
-    if _Program.is_watched:
+    if not _Program.is_watched:
+        _Program.is_watched = True
+        sys.exit = _noting_status(sys.exit)
+    # A forked child has inherited the wrappers above, but perhaps not these.
+    if _Program.is_watched_as_child:
         return
-    _Program.is_watched = True
-    sys.exit = _noting_status(sys.exit)
     process = sys.modules.get("multiprocessing.process")
     if process is not None and process.parent_process() is not None:
+        _Program.is_watched_as_child = True
         _core.note_child_runner(process.BaseProcess._bootstrap.__code__)
         os._exit = _finishing_first(os._exit)
+
+
+def _forget_parents_ending() -> None:
+    _Program.exit_failed = _Program.exit_is_signalled = False
+
+
+os.register_at_fork(after_in_child=_forget_parents_ending)
 
 
 def _is_failure(code: object) -> bool:
@@ -147,7 +158,6 @@ def _is_multiprocessing(frame: FrameType | None) -> bool:
 @atexit.register
 def _expect_exit() -> None:
     if _Program.is_watched:
-        _Program.exit_failed = (
-            _seems_to_fail()
-        )  # Python forgets the exception before finalizers run.
+        # Python forgets the exception before finalizers run.
+        _Program.exit_failed = _seems_to_fail()
         _core.guess_exit_later(_Program.exit_failed, closes_all=True)

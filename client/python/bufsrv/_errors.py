@@ -24,11 +24,11 @@ class Timeout(Error, TimeoutError):
 
 
 class Unavailable(Error, ConnectionError):
-    """No daemon, or it died; no such GPU; or use after fork."""
+    """No daemon, or it died; no such GPU; or a parent's GPU or endpoint in a forked child."""
 
 
 class PermissionDenied(Error, PermissionError):
-    """The daemon refuses this user, or a file may not be read."""
+    """The daemon refuses this user; a file may not be read; or a pickle is not trusted."""
 
 
 class EndOfStream(Error, EOFError):

@@ -1,10 +1,15 @@
 """Hands memory to each framework, by the route that keeps it alive and copies nothing."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bufsrv import _core, _dtypes
 from bufsrv._errors import NotExportable
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 DL_CPU = 1
 DL_CUDA = 2
@@ -139,7 +144,7 @@ class _ForNumpy:
         self.__array_interface__ = interface(handle, f"|V{itemsize}")
 
 
-def to_numpy(handle: _core.Array) -> Any:
+def to_numpy(handle: _core.Array) -> NDArray[Any]:
     import numpy
 
     dtype = _dtypes.to_numpy(handle.dtype)

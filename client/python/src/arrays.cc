@@ -95,6 +95,21 @@ void BindBuffer(nb::module_& module) {
   nb::class_<Buffer, Array> buffer(module, "Buffer");
   BindViews(buffer);
   BindSharing(buffer);
+  buffer
+      .def("refer",
+           [](const Buffer& self) {
+             const std::string reference = Blocking([kept = self] { return binding::Refer(kept); });
+             return nb::bytes(reference.data(), reference.size());
+           })
+      .def(
+          "counted_view",
+          [](const Buffer& self, bool for_program) {
+            return Unwrap(binding::CountedView(self, for_program));
+          },
+          "for_program"_a)
+      .def("pin", [](const Buffer& self, nb::handle gpu) {
+        Blocking([kept = self, device = ToDevice(gpu)] { return binding::Pin(kept, device); });
+      });
   buffer.def("ipc_handle", [](const Buffer& self) {
     const IpcHandle ipc = Unwrap(self.GetIpcHandle());
     return std::tuple(nb::bytes(ipc.handle.data(), ipc.handle.size()), ipc.offset,

@@ -176,6 +176,11 @@ std::vector<Field> ToFields(nb::handle fields) {
   return result;
 }
 
+GetOptions ToGetOptions(nb::handle timeout, nb::handle newer_than) {
+  const int64_t version = newer_than.is_none() ? 0 : ToInteger(newer_than, "newer_than");
+  return {ToTimeout(timeout), static_cast<uint64_t>(std::max<int64_t>(version, 0))};
+}
+
 Conversion ToConversion(nb::handle how) {
   if (how.is_none()) return {};
   const std::string rounding = ToText(how[3], "rounding");

@@ -64,7 +64,8 @@ absl::Duration ToTimeout(nb::handle seconds);
 DType ToDType(nb::handle name);
 Device ToDevice(nb::handle name);
 std::vector<Field> ToFields(nb::handle fields);  // (key, shape, dtype) for each
-Conversion ToConversion(nb::handle how);         // None, or (scale, offset, axis, rounding)
+GetOptions ToGetOptions(nb::handle timeout, nb::handle newer_than);
+Conversion ToConversion(nb::handle how);  // None, or (scale, offset, axis, rounding)
 
 template <typename Convert>
 auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(convert(object))> {
@@ -83,6 +84,7 @@ void BindDlpack(nb::module_& module);
 void BindBundles(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
+void BindSteps(nb::module_& module);
 void BindCluster(nb::module_& module);
 
 // Whether the exception that is being raised, if any, means that the frame in hand is unfinished.

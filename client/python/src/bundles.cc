@@ -55,6 +55,18 @@ void BindBundles(nb::module_& module) {
       .def(
           "get", [](const Bundle& self, const std::string& key) { return Unwrap(self.Get(key)); },
           "key"_a)
+      .def_prop_ro("is_private",
+                   [](const Bundle& self) { return Unwrap(binding::IsPrivate(self)); })
+      .def("read",
+           [](const Bundle& self, const std::string& key) {
+             const std::string bytes =
+                 Blocking([array = Unwrap(self.Get(key))] { return binding::ReadFinished(array); });
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def("carve",
+           [](const Bundle& self, nb::handle fields) {
+             return Unwrap(binding::Carve(self, ToFields(fields)));
+           })
       .def("export", Export, "convert"_a, "as_capsules"_a = false);
 }
 

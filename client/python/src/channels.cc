@@ -2,9 +2,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include "bufsrv/channel.h"
 #include "client/cpp/binding.h"
+#include "client/cpp/binding_steps.h"
 #include "client/python/src/boundary.h"
 
 namespace bufsrv::python {
@@ -64,21 +66,33 @@ struct LoopWatch {
 // Appends what it takes from the stream to `taken`: (frame, sequence, redelivered), or the
 // exception for an end or a loss. A result would be lost if a signal's handler raised as the call
 // returns.
-void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle timeout,
-          Stream stream, nb::handle stream_object, LoopWatch* watch) {
+template <typename Take>
+void TakeInto(nb::list& taken, nb::handle stream_object, LoopWatch* watch, const Take& take) {
   if (watch != nullptr) watch->frame.Clear();
-  const RecvOptions options = {ToTimeout(timeout), stream};
-  absl::StatusOr<Frame> result;
+  absl::StatusOr<std::optional<Frame>> result;
   Blocking([&] {
-    result = reader.Recv(options);
+    result = take();
     const absl::Status& status = result.status();
     return absl::IsOutOfRange(status) || absl::IsAborted(status) ? absl::OkStatus() : status;
   });
   if (!result.ok()) return taken.append(ToException(result.status()));
-  const Frame& frame = *result;
-  if (watch != nullptr) watch->frame.Set(frame);
-  taken.append(nb::make_tuple(Expose(frame, frame.bundle(), stream_object), frame.sequence(),
-                              frame.redelivered()));
+  const std::optional<Frame>& frame = *result;
+  if (!frame) return;
+  if (watch != nullptr) watch->frame.Set(*frame);
+  taken.append(nb::make_tuple(Expose(*frame, frame->bundle(), stream_object), frame->sequence(),
+                              frame->redelivered()));
+}
+
+void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle timeout,
+          Stream stream, nb::handle stream_object, LoopWatch* watch) {
+  const RecvOptions options = {ToTimeout(timeout), stream};
+  TakeInto(taken, stream_object, watch, [&] { return reader.Recv(options); });
+}
+
+// Leaves `taken` empty if nothing is there.
+void TryRecv(const Reader& reader, nb::typed<nb::list, nb::any> taken, bool may_ask, Stream stream,
+             nb::handle stream_object, LoopWatch* watch) {
+  TakeInto(taken, stream_object, watch, [&] { return binding::TryRecv(reader, stream, may_ask); });
 }
 
 template <typename Endpoint>
@@ -119,10 +133,22 @@ void BindChannels(nb::module_& module) {
             return Blocking([&, limit = ToTimeout(timeout)] { return self.Wait(limit); });
           },
           "timeout"_a.none())
+      .def("try_recv", TryRecv, "taken"_a, "may_ask"_a, "stream"_a.none(), "stream_object"_a.none(),
+           "watch"_a.none())
+      .def("set_has_untold", binding::SetHasUntold)
+      .def("descriptor",
+           [](const Reader& self) { return Blocking([&] { return self.Descriptor(); }); })
       .def_prop_ro("dropped", &Reader::dropped)
       .def_prop_ro("is_queue", binding::IsQueue)
       .def("withdraw", [](const Reader& self) { binding::Withdraw(self); })
       .def("close", Close<Reader>, "lost"_a);
+
+  module.def(
+      "wait_any",
+      [](const std::vector<const Reader*>& readers, nb::handle timeout) {
+        return Blocking([&, limit = ToTimeout(timeout)] { return WaitAny(readers, limit); });
+      },
+      "readers"_a, "timeout"_a.none());
 }
 
 }  // namespace bufsrv::python

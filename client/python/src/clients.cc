@@ -69,9 +69,7 @@ Stored Load(const Client& client, const nb::bytes& path, nb::handle name, nb::ha
 
 Stored Get(const Client& client, nb::handle name, nb::handle timeout, nb::handle newer_than) {
   const std::string text = ToName(name);
-  const int64_t version = newer_than.is_none() ? 0 : ToInteger(newer_than, "newer_than");
-  const GetOptions options = {ToTimeout(timeout),
-                              static_cast<uint64_t>(std::max<int64_t>(version, 0))};
+  const GetOptions options = ToGetOptions(timeout, newer_than);
   return Blocking([&] { return client.GetEither(text, options); });
 }
 

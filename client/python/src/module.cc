@@ -16,5 +16,6 @@ NB_MODULE(_core, module) {
   BindBundles(module);
   BindChannels(module);
   BindClients(module);
+  BindSteps(module);
   BindCluster(module);
 }

@@ -1,0 +1,100 @@
+"""Any object as a bundle: its arrays, and a pickle of the rest.
+
+The entry PICKLE has two things in one pickle: each array's shape and dtype, and the object's own
+pickle. Array i has the key str(i). A frame has few keys, so there the arrays lie in the same
+places, but within the one entry JOINED.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from bufsrv import _core, _dtypes, _exports, _pickling
+from bufsrv._array import Array
+from bufsrv._buffer import Buffer
+from bufsrv._errors import InvalidArgument, PermissionDenied
+
+PICKLE = "bufsrv.pickle"
+JOINED = "bufsrv.arrays"
+_ALIGNMENT = 256
+_EXPORTS: dict[str, Callable[[Any], Any]] = {
+    "torch": _exports.to_torch,
+    "numpy": _exports.to_numpy,
+    "cupy": _exports.to_cupy,
+    "jax": _exports.to_jax,
+    "bufsrv": Buffer._of,
+}
+
+
+class Packed:
+    """An object that is ready for `put` or `send`. It refers to the object's arrays."""
+
+    __slots__ = ("_entries", "_nbytes")
+
+    _entries: dict[str, Any]
+    _nbytes: int
+
+    def __init__(self) -> None:
+        raise TypeError("packed objects come from bufsrv.pack()")
+
+    @property
+    def nbytes(self) -> int:
+        """The `slot_bytes` that a writer needs for it."""
+        return self._nbytes
+
+    def __repr__(self) -> str:
+        return f"<bufsrv.Packed of {len(self._entries) - 1} arrays, {self._nbytes} bytes>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgument("a Packed cannot be pickled; put it, and send the Bundle")
+
+
+class _Packer(_pickling.ArrayPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Array):  # A reference would expire, and a frame has none.
+            return self.take("bufsrv", Array._of(obj._handle.alias()))
+        return super().reducer_override(obj)
+
+
+def pack(obj: object) -> Packed:
+    """Prepares anything that pickles for `put` or `send`, and copies no array.
+
+    Those calls copy the arrays of PyTorch, NumPy, CuPy and JAX, at any depth, as they are by then.
+    """
+    packer = _Packer()
+    try:
+        body = packer.dumps(obj)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
+    fields = [(tuple(array.shape), _dtypes.name_of(array.dtype)) for array in packer.arrays]
+    data = pickle.dumps((fields, body), 5)
+    packed = object.__new__(Packed)
+    packed._entries = {str(index): array for index, array in enumerate(packer.arrays)}
+    packed._entries[PICKLE] = memoryview(data)
+    packed._nbytes = len(data) + sum(-(-a.nbytes // _ALIGNMENT) * _ALIGNMENT for a in packer.arrays)
+    return packed
+
+
+def export(array: _core.Buffer, kind: _pickling.Kind) -> Any:
+    return _EXPORTS[kind](array)
+
+
+def unpack(
+    bundle: _core.Bundle,
+    trusted: bool,
+    make_array: Callable[[_core.Buffer, _pickling.Kind], Any] = export,
+) -> Any:
+    is_private = bundle.is_private  # which raises if it is closed
+    if not bundle.contains(PICKLE):
+        raise InvalidArgument("unpack: the bundle was not made from bufsrv.pack(); use its torch()")
+    if not (trusted or is_private):
+        raise PermissionDenied(
+            "unpack: it runs pickle, and so whatever code the bundle's maker chose. This daemon"
+            " serves a group, or is too old to say; if you trust its users, pass trusted=True"
+        )
+    fields, body = pickle.loads(bundle.read(PICKLE))
+    if bundle.contains(JOINED):
+        bundle = bundle.carve([(str(index), *field) for index, field in enumerate(fields)])
+    return _pickling.loads(body, lambda index, kind: make_array(bundle.get(str(index)), kind))

@@ -1,0 +1,1 @@
+"""PyTorch's loaders. The public names are in bufsrv.torch."""

@@ -1,0 +1,153 @@
+"""DataLoader: PyTorch's, with another way for batches to travel."""
+
+from __future__ import annotations
+
+import pickle
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import dataloader as stock
+
+from bufsrv import _pickling
+from bufsrv._client import Client
+from bufsrv._errors import InvalidArgument
+from bufsrv._torch.transport import Context, Route
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+def parse_device(device: Any) -> torch.device:
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidArgument(f"{device!r} is not a device: {error}") from None
+    if parsed.type not in ("cpu", "cuda"):
+        raise InvalidArgument(f"the device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    return parsed
+
+
+class DataLoader(stock.DataLoader[_T_co]):  # type: ignore[misc]
+    """A torch.utils.data.DataLoader whose workers collate straight into shared memory.
+
+    It takes that class's arguments, and gives the same batches in the same order. With a `device`,
+    their tensors arrive there, ready on the current stream. A batch is the caller's to keep and to
+    change. The memory is that of `client`'s daemon; None means connect().
+    """
+
+    def __init__(
+        self,
+        dataset: torch.utils.data.Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        device: str | int | torch.device | None = None,
+        client: Client | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(client, (Client, type(None))):
+            raise InvalidArgument(f"client must be a bufsrv.Client, not {client!r}")
+        self.device = None if device is None else parse_device(device)
+        self.client = client
+        gpu = self.device if self.device is not None and self.device.type == "cuda" else None
+        address = None if client is None else client.address
+        if client is None and isinstance(multiprocessing_context, Context):
+            address = multiprocessing_context.route.address
+        self._route = Route(client, address, gpu, pin_memory)
+        super().__init__(
+            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn,
+            pin_memory and gpu is None, drop_last, timeout, worker_init_fn, multiprocessing_context,
+            generator, **kwargs,
+        )  # fmt: skip
+
+    @property
+    def multiprocessing_context(self) -> Context | None:
+        """The context that was given, within the one that carries the batches."""
+        base = stock.DataLoader.multiprocessing_context.fget(self)
+        return Context(base, self._route) if self.num_workers > 0 else None
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        base = context.base if isinstance(context, Context) else context
+        stock.DataLoader.multiprocessing_context.fset(self, base)
+
+    def _get_iterator(self) -> Any:
+        if self._route.device is None:
+            return super()._get_iterator()
+        if self.num_workers == 0:
+            return _MovingIterator(self)
+        self.check_worker_number_rationality()
+        return _UploadingIterator(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"client": None}  # The route has its address.
+
+
+class _UploadingIterator(stock._MultiProcessingDataLoaderIter):  # type: ignore[misc]
+    """Uploads each batch while the step before it runs."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._shutdown = True  # for __del__, if the next line fails before there are workers
+        super().__init__(loader)
+        self._worker_result_queue.inbox.defers = True
+
+    def _next_data(self) -> Any:
+        results = self._worker_result_queue
+        uploader = results.inbox.uploader
+        uploader.drop_sources()  # first, since a worker is about to want a slot
+        parcel = super()._next_data()
+        batch, is_large = parcel.deliver(uploader), parcel.is_large
+        del parcel  # It must not count as the next.
+        if is_large:
+            results.upload_next()
+        return batch
+
+
+class _TensorFinder(_pickling.ArrayPickler):
+    """For a batch that stays in its process, and so need not pickle."""
+
+    def takes(self, kind: _pickling.Kind, array: Any) -> bool:
+        return kind == "torch"
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented or obj is _pickling.array_at:
+            return reduced
+        if not isinstance(obj, (type, types.FunctionType)) and not hasattr(
+            obj, "__array_interface__"
+        ):
+            try:
+                return obj.__reduce_ex__(5)
+            except (TypeError, pickle.PicklingError, InvalidArgument):
+                pass
+        return self.take("bufsrv", obj)  # as it is
+
+
+class _MovingIterator(stock._SingleProcessDataLoaderIter):  # type: ignore[misc]
+    """Moves the tensors of a loader that has no workers."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._gpu = loader._route.find_gpu()
+        super().__init__(loader)
+
+    def _next_data(self) -> Any:
+        return move_tensors(super()._next_data(), lambda tensor: tensor.to(self._gpu))
+
+
+def move_tensors(batch: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of `batch` with move(tensor) in place of each tensor, at any depth."""
+    finder = _TensorFinder()
+    data = finder.dumps(batch)
+    found = finder.arrays
+    return _pickling.loads(data, lambda at, kind: move(found[at]) if kind == "torch" else found[at])

@@ -1,0 +1,184 @@
+"""serve_loader: gives one loader's batches to several trainings.
+
+A loader that is served as NAME has these names in the daemon:
+
+    NAME           a channel. Each epoch is a BEGIN frame, its packed batches, and an END frame.
+                   A training reads it unless it has broken out of an epoch.
+    NAME/trainers  a channel with no frames, which each SharedLoader reads for as long as it lives.
+                   So its readers count the trainings, and its end tells them of the server's.
+    NAME/length    a buffer with the number of batches, or -1
+    NAME/server    a claim, which keeps a second server out
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+import torch
+
+from bufsrv import _core
+from bufsrv._channel import Writer
+from bufsrv._client import Client, connect
+from bufsrv._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
+from bufsrv._packing import pack
+from bufsrv._torch.loader import DataLoader, parse_device
+
+MARK, BEGIN, END = "mark", "begin", "end"  # a frame's metadata, unless it is a batch
+TRAINERS, LENGTH, _SERVER = "{}/trainers", "{}/length", "{}/server"
+
+_SLOTS = 4
+_MOST_READERS = 64
+_LOOK_SECONDS = 0.02  # how often a wait looks for trainings that have left
+_GRACE_SECONDS = 1.0  # how long a new epoch waits for one that has just broken out of the last
+
+
+def serve_loader(
+    loader: Iterable[Any],
+    name: str,
+    *,
+    readers: int,
+    epochs: int | None = None,
+    device: str | int | torch.device | None = None,
+    client: Client | None = None,
+) -> None:
+    """Gives every batch of `loader` to each SharedLoader(name). It starts once `readers` have come.
+
+    It returns after `epochs`, or sooner if every training has left; with None it serves for ever.
+    The batches arrive on `device`: by default that of a bufsrv DataLoader, else the host.
+    """
+    if type(readers) is not int or not 1 <= readers <= _MOST_READERS:
+        raise InvalidArgument(f"readers must be 1 to {_MOST_READERS}, not {readers!r}")
+    if epochs is not None and (type(epochs) is not int or epochs < 0):
+        raise InvalidArgument(f"epochs must be None, or 0 or more, not {epochs!r}")
+    if not isinstance(loader, Iterable) or (hasattr(loader, "__next__") and epochs != 1):
+        raise InvalidArgument(
+            f"serve_loader must iterate over its loader for each epoch, which a"
+            f" {type(loader).__name__} does not allow"
+        )
+    if device is None and isinstance(loader, DataLoader):
+        device = loader.device
+    place = "cpu" if device is None else str(parse_device(device))
+    client = client or connect()
+    with contextlib.ExitStack() as stack:
+        stack.callback(_claim(client, name).close)
+        client.put(_length_of(loader), LENGTH.format(name), device="cpu")
+        stack.callback(_delete, client, LENGTH.format(name))
+        # The batches' channel comes first, so that whoever has found the other finds it too.
+        batches = _Batches(client, name, place)
+        with batches:
+            trainers = stack.enter_context(
+                client.writer(TRAINERS.format(name), 0, slots=1, device="cpu", reset=True)
+            )
+            trainers.wait_readers(readers)
+            _serve(loader, epochs, batches, trainers)
+
+
+def _serve(loader: Iterable[Any], epochs: int | None, batches: _Batches, trainers: Writer) -> None:
+    def count_absent() -> int:
+        return _count_readers(trainers) - batches.count_readers()
+
+    _wait_until(lambda: count_absent() <= 0)
+    absent = 0
+    for _ in itertools.count() if epochs is None else range(epochs):
+        _wait_until(lambda before=absent: count_absent() <= before, _GRACE_SECONDS)  # type: ignore[misc]
+        _wait_until(lambda: batches.count_readers() or (epochs and not _count_readers(trainers)))
+        if epochs and not _count_readers(trainers):
+            return
+        absent = max(count_absent(), 0)
+        # all() gives up the epoch once nobody reads it.
+        if batches.send_mark(BEGIN) and all(batches.send(pack(batch)) for batch in loader):
+            # Otherwise one that breaks out now would lose the start of the next epoch too.
+            batches.wait_until_taken()
+            batches.send_mark(END)
+
+
+class _Batches:
+    """The batches' channel. Its slots grow with the batches. No wait outlasts its last reader."""
+
+    def __init__(self, client: Client, name: str, device: str) -> None:
+        self._client, self._name, self._device = client, name, device
+        self._slot_bytes = 64 << 10
+        self._writer = self._open(reset=True)
+
+    def _open(self, *, reset: bool) -> Writer:
+        return self._client.writer(
+            self._name, self._slot_bytes, slots=_SLOTS, device=self._device, reset=reset
+        )
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *raised: Any) -> None:
+        is_unread = False
+        with contextlib.suppress(Error):
+            is_unread = not _has_readers(self._writer, 1)
+        self._writer.__exit__(*raised)
+        if is_unread:  # or a last frame would keep the slots until a reader came
+            _delete(self._client, self._name)
+
+    def count_readers(self) -> int:
+        return _count_readers(self._writer)
+
+    def send_mark(self, mark: str) -> bool:
+        return self._while_read(self._writer.send, [], metadata={MARK: mark}) is not False
+
+    def send(self, packed: Any) -> bool:
+        """False if nobody reads."""
+        if packed.nbytes > self._slot_bytes:
+            self._slot_bytes = max(packed.nbytes + packed.nbytes // 8, 2 * self._slot_bytes)
+            old, self._writer = self._writer, self._open(reset=False)
+            old.close()  # after the new one has come, so that the stream does not end
+        return self._while_read(self._writer.send, packed) is not False
+
+    def wait_until_taken(self) -> None:
+        loans = [self._while_read(self._writer.loan, 0, "uint8") for _ in range(_SLOTS)]
+        del loans  # which sends nothing
+
+    def _while_read(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        while _has_readers(self._writer, 1):
+            with contextlib.suppress(Timeout):
+                return call(*arguments, timeout=_LOOK_SECONDS, **options)
+        return False
+
+
+def _has_readers(writer: Writer, count: int) -> bool:
+    try:
+        writer.wait_readers(count, timeout=0)
+    except Timeout:
+        return False
+    return True
+
+
+def _count_readers(writer: Writer) -> int:
+    return next((n for n in range(_MOST_READERS) if not _has_readers(writer, n + 1)), _MOST_READERS)
+
+
+def _wait_until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_LOOK_SECONDS)
+
+
+def _length_of(loader: object) -> int:
+    with contextlib.suppress(TypeError):  # as from a DataLoader whose dataset has none
+        if isinstance(loader, Sized):
+            return len(loader)
+    return -1
+
+
+def _claim(client: Client, name: str) -> _core.Token:
+    # A server that was killed a moment ago may have it still.
+    with contextlib.suppress(Timeout):
+        claim = _core.get_or_claim(client._handle, _SERVER.format(name), 0.2)
+        if isinstance(claim, _core.Token):
+            return claim
+    raise InvalidArgument(f"serve_loader: another loader is being served as {name!r}")
+
+
+def _delete(client: Client, name: str) -> None:
+    with contextlib.suppress(NotFound, Unavailable, InvalidArgument):  # or the client is closed
+        client.delete(name)

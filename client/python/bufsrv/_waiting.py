@@ -1,0 +1,126 @@
+"""Waits of an asyncio event loop. The library's threads ring its doorbell when one is over."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import math
+import os
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from bufsrv import _core
+
+if TYPE_CHECKING:
+    import asyncio
+
+_T = TypeVar("_T")
+
+
+class _LoopState:
+    """One event loop's waits."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.doorbell = _core.Doorbell()
+        self.keys = itertools.count()
+        self.waits: dict[int, Wait] = {}
+        self.lines: dict[object, OrderedDict[int, Wait]] = {}
+        # In an empty context, or the first caller's variables would live as long as the loop.
+        contextvars.Context().run(loop.add_reader, self.doorbell.descriptor, self._answer)
+
+    def _answer(self) -> None:
+        for key in self.doorbell.take():
+            if wait := self.waits.get(key):
+                wait.has_rung = True
+                wait.wake()
+
+
+_states = weakref.WeakKeyDictionary["asyncio.AbstractEventLoop", _LoopState]()
+os.register_at_fork(after_in_child=_states.clear)
+
+
+class Wait:
+    """One call's wait, for the length of a `with` block.
+
+    Calls on one endpoint stand in a line, and only the first of them watches it.
+    """
+
+    __slots__ = (
+        "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_timer", "_watch",
+        "doorbell", "has_rung", "is_over", "key", "seconds",
+    )  # fmt: skip
+
+    def __init__(self, timeout: float | None, endpoint: Any = None) -> None:
+        import asyncio
+
+        self.seconds = _core.seconds_of(timeout)
+        self.is_over = self.seconds == 0
+        self.has_rung = self._is_awake = False
+        self._endpoint = endpoint
+        self._loop = loop = asyncio.get_running_loop()
+        self._state = _states.get(loop) or _states.setdefault(loop, _LoopState(loop))
+        self.doorbell = self._state.doorbell
+        self.key = next(self._state.keys)
+        self._future: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._watch: _core.Token | None = None
+
+    def __enter__(self) -> Wait:
+        self._state.waits[self.key] = self
+        if self._endpoint is not None:
+            self._line = self._state.lines.setdefault(self._endpoint, OrderedDict())
+            self._line[self.key] = self
+        if 0 < self.seconds < math.inf:
+            self._timer = self._loop.call_later(self.seconds, self._run_out)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._state.waits[self.key]
+        self._watch = None
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._endpoint is None:
+            return
+        was_first = len(self._line) > 1 and self.has_turn
+        del self._line[self.key]
+        if not self._line:
+            del self._state.lines[self._endpoint]
+        elif was_first and not self._loop.is_closed():
+            next(iter(self._line.values())).wake()
+
+    @property
+    def has_turn(self) -> bool:
+        return next(iter(self._line)) == self.key
+
+    def wake(self) -> None:
+        if self._future is None or self._future.done():
+            self._is_awake = True
+        else:
+            self._future.set_result(None)
+
+    def _run_out(self) -> None:
+        self.is_over = True
+        self.wake()
+
+    def pause(self) -> asyncio.Future[None]:
+        """Ends when the doorbell rings, the call's turn comes, or its time runs out."""
+        self._future = self._loop.create_future()
+        if self._is_awake:
+            self._is_awake = False
+            self._future.set_result(None)
+        elif self._endpoint is not None and self.has_turn:
+            self._watch = _core.notify_when_ready(self._endpoint, self.doorbell, self.key)
+        return self._future
+
+    def in_thread(self, function: Callable[..., _T], *arguments: Any) -> asyncio.Future[_T]:
+        """Runs a step that may block. If the call is cancelled meanwhile, its result is dropped."""
+        return self._loop.run_in_executor(None, function, *arguments)
+
+
+@types.coroutine
+def let_others_run() -> Generator[None, None, None]:
+    """Without this, a stream that is always ready would keep the loop from its other tasks."""
+    yield
