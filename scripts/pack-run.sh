@@ -31,7 +31,9 @@ for name in "$@"; do
       done
       ;;
     bench)
-      for program in sharing channels weights conversions calls cpu scale stalls; do step python3 bench/$program.py; done
+      for program in sharing channels waiting host_frames loaders weights conversions calls cpu scale stalls; do
+        step python3 bench/$program.py
+      done
       ;;
     release)
       for program in sharing channels; do

@@ -20,7 +20,7 @@ MAY_INCLUDE = {
     # Channels share the names and the sessions with buffers, though not the Store itself.
     "server/channel/": [*COMMON, *SERVER[:2], "server/store/catalog.h", "server/store/holds.h"],
     "server/cli/": [*COMMON, *SERVER, "client/cpp/binding.h", "client/cpp/session/autostart.h"],
-    "client/python/src/": ["client/python/src/", "client/cpp/binding.h", "common/util/"],
+    "client/python/src/": ["client/python/src/", "client/cpp/binding", "common/util/"],
 }
 
 

@@ -104,6 +104,22 @@ def test_vmm_memory_stalls_nothing_at_all(serve, program):
     child.finish()
 
 
+def test_host_frames_that_would_be_pinned_stall_nothing(serve, program):
+    code = """
+    with kernel():
+        with client.writer("c", 4 << 20, slots=2, device="cpu") as writer:
+            with client.reader("c") as reader:
+                for _ in range(8):
+                    writer.send(source[: 4 << 20], stream=side)
+                    reader.recv(stream=side).ptr
+                    keep_launching(0.03)
+        keep_launching(0.3)
+        client.close()
+        keep_launching(0.3)
+    """
+    program(serve(gpu_memory="vmm", pool_ttl="10ms")[0], code).finish()
+
+
 def test_dropping_a_private_copy_stalls_nothing(serve, program):
     code = """
     copied = client.put([1], device="cuda").__dlpack__(copy=True)

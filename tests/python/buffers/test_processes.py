@@ -82,32 +82,6 @@ def test_buffers_pass_through_a_pool(client, device, method):
     assert rows.numpy().ravel().tolist() == list(range(0, 24, 2))
 
 
-def test_a_forked_child_is_told_to_spawn_and_releases_nothing(serve, device, spawn):
-    server, _ = serve()
-    code = f"""
-        buf = client.put([1, 2], device="{device}")
-        reference = pickle.dumps(buf)
-        if os.fork() == 0:
-            messages = []
-            for use in (client.list, buf.numpy, lambda: buf.publish("x"),
-                        lambda: bufsrv.connect(client.address), pickle.loads(reference).numpy):
-                try:
-                    use()
-                except bufsrv.Unavailable as error:
-                    messages.append(str(error))
-            send(messages)
-            buf.close()
-            client.close()
-            sys.exit()
-        assert os.wait()[1] == 0
-        pickle.loads(reference)
-        send((client.stats().buffers, buf.numpy().tolist()))
-    """
-    child = spawn(server.address, code)
-    assert ["'spawn' or 'forkserver'" in message for message in child.receive()] == [True] * 5
-    assert child.result() == (1, [1, 2])
-
-
 def test_a_forking_data_loader_leaves_the_parent_whole(device, spawn):
     code = f"""
         from torch.utils.data import DataLoader

@@ -176,7 +176,7 @@ def test_a_forked_child_neither_releases_nor_ends_anything(client, device, spawn
             send((int(frame.numpy()), reader.wait(0)))
     """
     child = spawn(client.address, code)
-    assert child.receive() == 3
+    assert child.receive() == (2 if device == "cpu" else 3)  # A host frame stays readable.
     assert child.result() == (1, False)
 
 

@@ -243,3 +243,43 @@ def test_garbage_on_either_socket_costs_only_its_sender(serve):
     eventually(lambda: client.stats().clients == 1)
     assert client.list()[0].holders == (os.getpid(),)
     assert held.numpy().tolist() == [1]
+
+
+def field(number, value):
+    """A short field of a message: bytes, or a number under 128."""
+    key = number << 3 | (0 if isinstance(value, int) else 2)
+    head = bytes([key] if key < 128 else [key & 127 | 128, key >> 7])
+    return head + (bytes([value]) if isinstance(value, int) else bytes([len(value)]) + value)
+
+
+def test_the_session_socket_relays_calls_and_refuses_malformed_ones(serve):
+    server, client = serve()
+    client.put([1], "a name", device="cpu")
+
+    def relay(number, method, *messages):
+        call = field(1, method) + b"".join(field(2, each) for each in messages)
+        peer.send(field(22, field(1, number) + field(2, call)))
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
+        peer.settimeout(20)
+        peer.connect(f"{server.address}/session.sock")
+        assert peer.recv(4096)  # the welcome
+        cases = [
+            ((b"List", b""), b"a name"),
+            ((b"Delete", field(1, b"other")), b"'other'"),
+            ((b"List",), b"needs a method and a message"),
+            ((b"Hold", b""), b"cannot be relayed"),
+            ((b"../Health/Check", b""), b"cannot be relayed"),
+        ]
+        for number, (call, answer) in enumerate(cases, 110):
+            relay(number, *call)
+            assert answer in peer.recv(4096)
+        peer.send(field(22, field(1, 2)))  # with neither a call nor a descriptor
+        assert peer.recv(4096)
+        rng = random.Random(0)
+        for number, method in enumerate([b"Get", b"MakeBundle", b"Copy", b"Nothing"] * 25, 3):
+            relay(number, method, *(rng.randbytes(rng.randrange(30)) for _ in range(2)))
+            peer.send(field(23, rng.randrange(128)))  # a cancel
+            assert peer.recv(4096)
+    eventually(lambda: client.stats().clients == 1)
+    assert client.get("a name").numpy().tolist() == [1]

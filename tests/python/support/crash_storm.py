@@ -3,7 +3,7 @@
     crash_storm.py ADDRESS DEVICE MODE KILLS SEED
 
 A peer is killed, or is made to raise or exit wherever it is. One writer and one reader are spared.
- Peers keep their records in memory that outlives them.
+Peers keep their records in memory that outlives them.
 They are forked, which is quick, so this process itself never connects and never uses the GPU.
 """
 

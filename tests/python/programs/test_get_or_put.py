@@ -1,0 +1,75 @@
+"""Of callers that race, one makes the name."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import bufsrv
+
+MAKER = """
+    def make():
+        send("making")
+        receive()
+        raise RuntimeError("no luck")
+    try:
+        client.get_or_put("x", make)
+    except RuntimeError:
+        time.sleep(600)
+"""
+
+
+def test_it_puts_with_the_options_and_then_gets(client, device):
+    options = {"device": device, "dtype": "float16", "metadata": {"a": "b"}}
+    first = client.get_or_put("x", lambda: [1, 2], **options)
+    second = client.get_or_put("x", pytest.fail)
+    assert (second.ptr, second.version) == (first.ptr, first.version)
+    assert (second.device, second.dtype, second.metadata) == (device, "float16", {"a": "b"})
+
+
+def test_one_of_many_callers_runs_make(client):
+    calls = []
+
+    def make():
+        calls.append(1)
+        time.sleep(0.1)
+        return bufsrv.pack({"text": "made"})
+
+    def call(index):
+        own = client if index % 2 else bufsrv.connect(client.address)
+        return own.get_or_put("x", make)
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(call, range(8)))
+    assert calls == [1]
+    assert len({each.version for each in results}) == 1
+    assert results[-1].unpack() == {"text": "made"}
+
+
+@pytest.mark.parametrize("ending", ["raises", "is killed"])
+def test_the_next_caller_takes_over(client, spawn, ending):
+    maker = spawn(client.address, MAKER)
+    assert maker.receive() == "making"
+    with pytest.raises(bufsrv.Timeout, match="another caller is making 'x'"):
+        client.get_or_put("x", pytest.fail, timeout=0.05)
+    threading.Timer(0.1, maker.send if ending == "raises" else maker.process.kill).start()
+    assert client.get_or_put("x", lambda: [2], timeout=20).numpy() == 2
+
+
+def test_a_plain_put_ends_the_wait(client, spawn):
+    assert spawn(client.address, MAKER).receive() == "making"
+    threading.Timer(0.1, client.put, ([3], "x")).start()
+    assert client.get_or_put("x", pytest.fail, timeout=20).numpy() == 3
+
+
+def test_misuse_is_named_before_make_runs(client):
+    with pytest.raises(bufsrv.InvalidArgument, match="takes a function"):
+        client.get_or_put("x", [1])
+    with pytest.raises(TypeError, match="'devise'"):
+        client.get_or_put("x", pytest.fail, devise="cpu")
+    with pytest.raises(bufsrv.InvalidArgument, match="name"):
+        client.get_or_put("", pytest.fail)
+    with pytest.raises(bufsrv.InvalidArgument, match="needs that name itself"):
+        client.get_or_put("x", lambda: client.get_or_put("x", pytest.fail))
+    assert client.get_or_put("x", lambda: client.get_or_put("y", lambda: 1), timeout=5).numpy() == 1

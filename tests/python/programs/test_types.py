@@ -1,0 +1,59 @@
+"""What mypy makes of a user's program."""
+
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+from typing import Any, assert_type
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+import bufsrv
+import bufsrv.torch
+from bufsrv import Buffer, Bundle
+
+client = bufsrv.connect()
+array: NDArray[numpy.float32] = numpy.zeros(3, numpy.float32)
+
+assert_type(client.put(array), Buffer)
+assert_type(client.put(torch.zeros(3), "x"), Buffer)
+assert_type(client.put([[1.0]]), Buffer)
+assert_type(client.put({"a": array}), Bundle)
+assert_type(client.put(bufsrv.pack(1)), Bundle)
+assert_type(client.empty((2, 3), "float32"), Buffer)
+assert_type(client.zeros(3, torch.int8, "cpu"), Buffer)
+assert_type(client.empty({"a": ((2,), "int8")}), Bundle)
+assert_type(client.get_or_put("x", lambda: bufsrv.pack(1)), Bundle)
+assert_type(client.get_or_put("x", lambda: array), Buffer)
+assert_type(client.load("a.npy", "x"), Buffer | Bundle)
+assert_type(client.put(array)[0].torch(), torch.Tensor)
+assert_type(client.put(array).numpy(), NDArray[Any])
+assert_type(client.put({"a": array}).torch(), dict[str, torch.Tensor])
+assert_type(bufsrv.wait([client.reader("c")]), list[bufsrv.Reader])
+
+dataset = torch.utils.data.TensorDataset(torch.zeros(3))
+loader = bufsrv.torch.DataLoader(dataset, batch_size=2, num_workers=2, device="cuda")
+stock: torch.utils.data.DataLoader[tuple[torch.Tensor, ...]] = loader
+"""
+# Reading all of PyTorch would take most of a minute.
+SETTINGS = """
+[mypy]
+[mypy-torch.*,jax.*,cupy.*]
+follow_imports = skip
+follow_imports_for_stubs = true
+[mypy-torch,torch._C,torch._C._VariableFunctions,torch._tensor,torch.utils,torch.utils.data.*]
+follow_imports = normal
+"""
+
+
+def test_the_arguments_decide_the_types(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(SETTINGS)
+    command = [sys.executable, "-m", "mypy", "program.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
