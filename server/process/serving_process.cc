@@ -101,7 +101,10 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   };
   Store store(options.store);
   RETURN_IF_ERROR(RestoreNames(std::move(given.names), store, given.keeper));
-  SessionHandlers sessions(store, options.group.has_value());
+  v1::SessionMessage::Welcome welcome;
+  welcome.set_serves_group(options.group.has_value());
+  welcome.set_uses_vmm(options.store.memory.gpu_memory == MemoryKind::kVmm);
+  SessionHandlers sessions(store, welcome);
   GrpcHandlers handlers(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
   RETURN_IF_ERROR(sessions.Start());
   std::shared_ptr<void> metrics;

@@ -36,10 +36,10 @@ EndReason ReadEndReason(const v1::SessionMessage::Detach& detach) {
 
 }  // namespace
 
-SessionHandlers::SessionHandlers(Store& store, bool serves_group)
+SessionHandlers::SessionHandlers(Store& store, v1::SessionMessage::Welcome welcome)
     : store_(store),
       daemon_id_(RandomId()),
-      serves_group_(serves_group),
+      welcome_(std::move(welcome)),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       stop_(eventfd(0, EFD_CLOEXEC)) {
   store_.SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
@@ -126,11 +126,11 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
     return;
   }
   spdlog::debug("pid {} of uid {} has connected", peer.pid, peer.uid);
+  *message.mutable_welcome() = welcome_;
   message.mutable_welcome()->set_session_id(*session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
   message.mutable_welcome()->set_pid(getpid());
   message.mutable_welcome()->set_relays(relay_ != nullptr);
-  message.mutable_welcome()->set_serves_group(serves_group_);
   if (!Watch(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
     store_.EndSession(*session);
     return;

@@ -17,7 +17,8 @@ namespace bufsrv::server {
 // client, the keeper or the GPU: what a client does not read stays in its outbox. Thread-safe.
 class SessionHandlers {
  public:
-  explicit SessionHandlers(Store& store, bool serves_group = false);
+  // Each session's welcome starts as a copy of `welcome`, which tells of the daemon's options.
+  explicit SessionHandlers(Store& store, v1::SessionMessage::Welcome welcome = {});
   // Closes every session's socket.
   ~SessionHandlers();
 
@@ -46,7 +47,7 @@ class SessionHandlers {
 
   Store& store_;
   const uint64_t daemon_id_;
-  const bool serves_group_;
+  const v1::SessionMessage::Welcome welcome_;
   Fd epoll_;
   Fd stop_;
   Mutex mutex_;  // held while messages are handled, so that each session's stay in order

@@ -2,17 +2,21 @@
 
 #include "client/cpp/buffer/hold.h"
 #include "client/cpp/runtime/exit.h"
+#include "client/cpp/runtime/fence.h"
 #include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {
 namespace {
 
-// Null unless the array lies in the daemon's host memory, by a hold of this process's.
+// Null unless the array lies in the daemon's host memory, by a hold of this process's that may be
+// pinned.
 std::shared_ptr<Region> HostRegionOf(const Array& array) {
   const Hold* const hold = OwnerOf(array)->hold();
-  const bool is_ours = hold != nullptr && !hold->birth.is_inherited();
-  return is_ours && !array.device().is_gpu() ? hold->region : nullptr;
+  if (hold == nullptr || hold->birth.is_inherited() || array.device().is_gpu()) return nullptr;
+  // Unpinning stalls a process as unmapping IPC memory does, and this one has been promised none.
+  if (hold->session->connection().uses_vmm() && StreamsNamed() > 0) return nullptr;
+  return hold->region;
 }
 
 void PinRegion(Region& region, int gpu) {
@@ -35,7 +39,7 @@ void PinForFrame(const Array& frame) {
   constexpr int64_t kSmallest = 256 << 10;
   if (frame.device().is_gpu() || frame.nbytes() < kSmallest) return;
   const std::shared_ptr<Region> region = HostRegionOf(frame);
-  const int gpu = region->is_pinned() ? -1 : gpu::FirstInUse();
+  const int gpu = region == nullptr || region->is_pinned() ? -1 : gpu::FirstInUse();
   if (gpu < 0 || !region->CountCrossing(frame.nbytes())) return;
   const auto pin = [gpu, weak = std::weak_ptr(region)] {
     UnlessExiting([&] {

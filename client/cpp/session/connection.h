@@ -37,6 +37,7 @@ class Connection {
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
   bool relays() const { return welcome_.relays(); }
+  bool uses_vmm() const { return welcome_.uses_vmm(); }
   // Whether the daemon is known to serve no other user.
   bool is_private() const { return welcome_.relays() && !welcome_.serves_group(); }
 

@@ -1,5 +1,7 @@
 """Host memory that crosses to a GPU again and again gets pinned, and stays correct."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,19 @@ def test_a_buffer_is_pinned_at_its_second_crossing_and_its_memory_comes_back(ser
     assert set(buf.numpy()) == {4}
     del buf
     eventually(lambda: client.stats().reserved_bytes == 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_reads_a_pinned_buffer(client):
+    buf = client.put(np.full(4 * MIB, 7, "uint8"), device="cpu")
+    out = torch.empty(4 * MIB, dtype=torch.uint8, device="cuda")
+    for _ in range(2):
+        bufsrv.copy(buf, out)
+    assert buf.torch().is_pinned()
+    view = buf.numpy()
+    if (pid := os.fork()) == 0:
+        os._exit(int(view[-1]))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
 
 
 def test_a_pinned_slot_is_not_reused_before_its_upload_has_run(serve, side):

@@ -119,7 +119,10 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("guide", "api", "channels", "endings", "weights", "objects", "loaders")),
+        *(
+            f"docs/{name}.md"
+            for name in ("guide", "api", "channels", "endings", "weights", "objects", "loaders")
+        ),
     ],
 )
 def test_the_samples_of_a_page_run_in_order(serve, page):
