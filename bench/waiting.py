@@ -30,13 +30,14 @@ async def latency(client: bufsrv.Client) -> None:
     PROCESSES.Process(target=send_in_turns, args=(client.address, theirs)).start()
     reader, stream = client.reader("times"), asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(stream)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, ours)
+    pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, ours)
     piped, framed = [], []
     for _ in range(ROUNDS):
         data = await stream.readexactly(8)
         piped.append(time.perf_counter() - np.frombuffer(data)[0])
         with await reader.arecv() as frame:
             framed.append(time.perf_counter() - frame.numpy()[0])
+    pipe.close()
     times = [percentile(each, at) for each in (framed, piped) for at in (0.5, 0.99)]
     row = [*map(micros, times), f"{times[0] / times[2]:.2f}x"]
     print(table(["from `send` to `arecv`", "p99", "through a pipe", "p99", "ratio"], [row]))

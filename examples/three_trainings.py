@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+from collections.abc import Iterable
 
 import torch
 from training import DEVICE, Spots, train
@@ -23,7 +24,9 @@ def main() -> None:
     trainings = [context.Process(target=try_rate, args=(rate,), daemon=True) for rate in RATES]
     for training in trainings:
         training.start()
-    loader = bufsrv.torch.DataLoader(Spots(), 32, shuffle=True, num_workers=2, device=DEVICE)
+    loader: Iterable[object] = bufsrv.torch.DataLoader(
+        Spots(), 32, shuffle=True, num_workers=2, device=DEVICE
+    )
     bufsrv.torch.serve_loader(loader, "spots", readers=len(RATES), epochs=EPOCHS)
     for training in trainings:
         training.join()

@@ -9,11 +9,7 @@ namespace bufsrv::binding {
 namespace {
 
 using internal::Access;
-
-absl::StatusOr<std::shared_ptr<void>> WatchOver(internal::Endpoint& endpoint, Notify notify) {
-  ASSIGN_OR_RETURN(internal::Watch watch, endpoint.WhenReady(std::move(notify)));
-  return std::make_shared<internal::Watch>(std::move(watch));
-}
+using internal::Watch;
 
 class StepsOfSending final : public SendSteps {
  public:
@@ -40,11 +36,19 @@ class StepsOfSending final : public SendSteps {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify notify) {
-  return WatchOver(*(writer.*Access::kWriterImpl), std::move(notify));
+  ASSIGN_OR_RETURN(Watch watch, (writer.*Access::kWriterImpl)->WhenReady(std::move(notify)));
+  return std::make_shared<Watch>(std::move(watch));
 }
 
-absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify) {
-  return WatchOver(*(reader.*Access::kReaderImpl), std::move(notify));
+absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify,
+                                                Listen listen) {
+  internal::Endpoint& endpoint = *(reader.*Access::kReaderImpl);
+  const std::shared_ptr<ring::Bell> bell = endpoint.bell();
+  // The watch's first look comes after this, and so finds whatever the listener would miss.
+  std::shared_ptr<void> listener = listen(bell->futex(), bell->Listen());
+  ASSIGN_OR_RETURN(Watch watch, endpoint.WhenReady(std::move(notify), listener == nullptr));
+  return std::make_shared<std::pair<Watch, std::shared_ptr<void>>>(std::move(watch),
+                                                                   std::move(listener));
 }
 
 absl::StatusOr<std::optional<Frame>> TryRecv(const Reader& reader, Stream stream, bool may_ask) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <variant>
 
+#include "absl/functional/function_ref.h"
 #include "bufsrv/client.h"
 
 namespace bufsrv::binding {
@@ -19,7 +20,11 @@ using Notify = std::function<void()>;
 
 // Each calls `notify` once a call on the endpoint would not wait, until the result is dropped.
 absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify notify);
-absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify);
+// A binding may listen in the place of the library's thread: for the futex to be woken or to differ
+// from `heard`, until the result is dropped. It must then try TryRecv(), and call WhenReady() anew.
+// The result is null if it cannot listen.
+using Listen = absl::FunctionRef<std::shared_ptr<void>(const void* futex, uint32_t heard)>;
+absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify, Listen listen);
 
 // Reader::Recv() with no wait. It gives nothing if no frame is there; and unless it `may_ask`, also
 // if it would have to ask the daemon.

@@ -132,14 +132,15 @@ void Endpoint::PruneIfChanged() {
   if (std::exchange(pruned_version_, version) != version) Prune();
 }
 
-absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify) {
-  return Watch::Start(bell(), [weak = weak_from_this(), notify = std::move(notify)] {
+absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify, bool listens) {
+  auto look = [weak = weak_from_this(), notify = std::move(notify)] {
     constexpr ring::Outlook kReady = ring::Outlook::kReady;
     const std::shared_ptr<Endpoint> endpoint = weak.lock();
     const ring::Outlook outlook = endpoint != nullptr ? endpoint->Peek().value_or(kReady) : kReady;
     if (outlook == kReady) notify();
     return outlook;
-  });
+  };
+  return Watch::Start(bell(), std::move(look), listens);
 }
 
 absl::Status Endpoint::CheckOpen() const { return why_ended_; }

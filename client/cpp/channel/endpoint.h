@@ -56,9 +56,12 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // Whether a reader could receive, or a writer lend, without waiting. It may ask the daemon, and
   // fails as those calls would.
   virtual absl::StatusOr<ring::Outlook> Peek() = 0;
+  // What Peek()'s changes ring.
+  virtual std::shared_ptr<ring::Bell> bell() const = 0;
   // Calls `notify`, on a thread of the library's, once Peek() gives kReady or fails. It may be
-  // called again, even just after the Watch has gone, and must only signal.
-  absl::StatusOr<Watch> WhenReady(std::function<void()> notify);
+  // called again, even just after the Watch has gone, and must only signal. `listens` is the
+  // Watch's.
+  absl::StatusOr<Watch> WhenReady(std::function<void()> notify, bool listens = true);
 
  protected:
   Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment);
@@ -67,8 +70,6 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   void Begin();
   // Lets go of the memory that the daemon has dropped.
   virtual void Prune() = 0;
-  // What Peek()'s changes ring.
-  virtual std::shared_ptr<ring::Bell> bell() const = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
   virtual void LetGo() = 0;
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from bufsrv import _core, _dtypes, _exports, _packing
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
-from bufsrv._imports import import_values
+from bufsrv._imports import import_plain_numpy, import_values
 from bufsrv._shared import Shared, Unopened
 from bufsrv._tensors import tensor_operand, tensor_type
 
@@ -137,6 +137,8 @@ def import_source(source: Any, stream: int | None) -> Any:
     tensor = tensor_type()
     if isinstance(source, tensor):
         return tensor_operand(source, stream, True)
+    if (plain := import_plain_numpy(source)) is not None:
+        return plain
     if isinstance(source, _packing.Packed):
         source = source._entries
     elif not isinstance(source, Mapping):
@@ -147,7 +149,7 @@ def import_source(source: Any, stream: int | None) -> Any:
             if isinstance(array, tensor):
                 imported += key, tensor_operand(array, stream, True)
             elif not isinstance(array, Mapping):
-                imported += key, import_values(array, stream)
+                imported += key, import_plain_numpy(array) or import_values(array, stream)
             else:
                 raise InvalidArgument(
                     "it is a dict, and a bundle is flat; join the keys with '.', or use bufsrv.pack"

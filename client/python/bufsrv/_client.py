@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict, overload
 
 from bufsrv import _core, _dtypes, _endings
 from bufsrv._buffer import Buffer
@@ -21,10 +21,21 @@ from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
 from bufsrv._waiting import Wait
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 # A Buffer or a Bundle, whichever was stored. The program knows which.
 Stored = Any
 Shape = SupportsIndex | Sequence[SupportsIndex]
 Fields = Mapping[str, Any]  # key to (shape, dtype)
+
+
+class PutOptions(TypedDict, total=False):
+    dtype: Any
+    device: Any
+    metadata: Mapping[str, str] | None
+    stream: Any
+    durable: bool
 
 
 @dataclass(frozen=True)
@@ -255,13 +266,13 @@ class Client:
                 del started  # or a traceback would keep the request going
 
     @overload
-    def get_or_put(  # type: ignore[overload-overlap]
+    def get_or_put(
         self,
         name: str,
         make: Callable[[], Packed | Mapping[str, Any]],
         *,
         timeout: float | None = None,
-        **put_options: Any,
+        **put_options: Unpack[PutOptions],
     ) -> Bundle: ...
 
     @overload
@@ -271,7 +282,7 @@ class Client:
         make: Callable[[], object],
         *,
         timeout: float | None = None,
-        **put_options: Any,
+        **put_options: Unpack[PutOptions],
     ) -> Buffer: ...
 
     def get_or_put(
@@ -280,7 +291,7 @@ class Client:
         make: Callable[[], object],
         *,
         timeout: float | None = None,
-        **put_options: Any,
+        **put_options: Unpack[PutOptions],
     ) -> Stored:
         """Returns the newest version of `name`, or else put(make(), name, **put_options).
 
@@ -289,7 +300,7 @@ class Client:
         """
         if not callable(make):
             raise InvalidArgument(f"get_or_put takes a function, not a {type(make).__name__}")
-        if unknown := put_options.keys() - (Client.put.__kwdefaults__ or {}).keys():
+        if unknown := put_options.keys() - PutOptions.__optional_keys__:
             raise TypeError(f"get_or_put() got an unexpected keyword argument {min(unknown)!r}")
         caller = os.getpid(), threading.get_ident(), str(name)
         if caller in self._making:
@@ -299,6 +310,7 @@ class Client:
             return wrap(found)
         try:
             self._making.add(caller)
+            self.put([], **put_options)  # so that bad options fail before a long make()
             return self.put(make(), name, **put_options)
         finally:
             found.close()

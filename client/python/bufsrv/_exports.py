@@ -149,7 +149,8 @@ def to_numpy(handle: _core.Array) -> NDArray[Any]:
 
     dtype = _dtypes.to_numpy(handle.dtype)
     if handle.gpu < 0 and handle.nbytes:
-        return numpy.asarray(_ForNumpy(handle, dtype.itemsize)).view(dtype)
+        shared: numpy.ndarray = numpy.asarray(_ForNumpy(handle, dtype.itemsize)).view(dtype)
+        return shared
     array = numpy.empty(handle.shape, dtype)
     target = _core.wrap(array.ctypes.data, handle.dtype, handle.shape, None, False, False, array)
     _core.copy(handle, target, None, None)

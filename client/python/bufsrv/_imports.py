@@ -1,5 +1,6 @@
 """Finds the memory behind any framework's array, without importing a framework."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -60,7 +61,7 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
     why = f"it refused ({refusal})" if refusal else "it is not an array"
     raise InvalidArgument(
         f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface,"
-        " the buffer protocol and __array__"
+        " the buffer protocol and __array__; to put or send any other object, use bufsrv.pack"
     ) from refusal
 
 
@@ -71,6 +72,21 @@ def import_values(obj: Any, stream: int | None) -> _core.Array:
             obj, lambda leaf: import_array(leaf, stream, may_copy=True), stream
         )
     return import_array(obj, stream, may_copy=True)
+
+
+def import_plain_numpy(obj: Any) -> _core.Array | None:
+    """A short cut of import_values() for the usual NumPy array. None for anything else."""
+    if type(obj) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+        return None
+    dtype = obj.dtype
+    name = _plain_name(dtype.type) if dtype.isnative else None
+    return _core.wrap_numpy(obj, name) if name else None
+
+
+@functools.cache
+def _plain_name(scalar_type: type) -> str | None:
+    name = sys.modules["numpy"].dtype(scalar_type).name
+    return str(name) if name in _dtypes.TYPESTRS else None
 
 
 def _through_numpy(obj: Any) -> _core.Array:

@@ -32,9 +32,9 @@ class _LoopState:
         contextvars.Context().run(loop.add_reader, self.doorbell.descriptor, self._answer)
 
     def _answer(self) -> None:
-        for key in self.doorbell.take():
+        for key, is_from_watch in self.doorbell.take():
             if wait := self.waits.get(key):
-                wait.has_rung = True
+                wait.has_rung |= is_from_watch
                 wait.wake()
 
 

@@ -79,6 +79,18 @@ Array Wrap(nb::handle pointer, nb::handle dtype, nb::handle shape, nb::handle st
                          : Array::Wrap(data, std::move(layout), device, std::move(kept)));
 }
 
+// A read-only view of a NumPy array. Unlike a memoryview, it does not have the dtype spelled out.
+Array WrapNumpy(nb::object array, nb::handle dtype) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const Dims sizes(view.shape, view.shape + view.ndim);
+  const Dims strides(view.strides, view.strides + view.ndim);
+  const void* const data = view.buf;
+  PyBuffer_Release(&view);
+  return Unwrap(Array::Wrap(data, Unwrap(Layout::Strided(ToDType(dtype), sizes, strides)),
+                            Device::Cpu(), KeepAlive(std::move(array))));
+}
+
 uintptr_t AddressOf(nb::handle memoryview) {
   if (!PyMemoryView_Check(memoryview.ptr())) throw nb::type_error("not a memoryview");
   return reinterpret_cast<uintptr_t>(PyMemoryView_GET_BUFFER(memoryview.ptr())->buf);
@@ -169,6 +181,7 @@ void BindArrays(nb::module_& module) {
 
   module.def("wrap", Wrap, "pointer"_a.none(), "dtype"_a, "shape"_a.none(), "strides"_a.none(),
              "on_gpu"_a, "readonly"_a, "owner"_a);
+  module.def("wrap_numpy", WrapNumpy);
   module.def("empty_on_host", [](nb::handle shape, nb::handle dtype) {
     return Unwrap(binding::EmptyPrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
   });

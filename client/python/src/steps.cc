@@ -1,17 +1,14 @@
 // The calls in steps, for asyncio and for get_or_put.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
-#include <sys/eventfd.h>
-
-#include <cerrno>
 
 #include "client/cpp/binding_steps.h"
 #include "client/python/src/boundary.h"
-#include "common/util/fd.h"
-#include "common/util/mutex.h"
+#include "client/python/src/doorbell.h"
 #include "common/util/status.h"
 
 namespace bufsrv::python {
@@ -19,42 +16,6 @@ namespace {
 
 using binding::SendSteps;
 using nb::literals::operator""_a;
-
-// Tells an event loop which of its waits are over. Its descriptor is readable while any are.
-class Doorbell {
- public:
-  Doorbell() : state_(std::make_shared<State>()) {
-    if (!state_->event.valid()) Raise(SystemError(errno, "making a descriptor"));
-  }
-
-  int descriptor() const { return state_->event.get(); }
-
-  binding::Notify For(uint64_t key) const {
-    return [state = state_, key] {
-      state->mutex.Lock();
-      state->keys.push_back(key);
-      const bool is_first = state->keys.size() == 1;
-      state->mutex.Unlock();
-      if (is_first) eventfd_write(state->event.get(), 1);
-    };
-  }
-
-  std::vector<uint64_t> Take() const {
-    eventfd_t count = 0;
-    eventfd_read(state_->event.get(), &count);
-    MutexLock lock(&state_->mutex);
-    return std::exchange(state_->keys, {});
-  }
-
- private:
-  struct State {
-    const Fd event{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    Mutex mutex;
-    std::vector<uint64_t> keys ABSL_GUARDED_BY(mutex);
-  };
-
-  std::shared_ptr<State> state_;
-};
 
 // A watch or a claim, which lasts until this is closed or dropped.
 struct Token {
@@ -65,9 +26,13 @@ struct StartedGet {
   binding::FinishGet finish;
 };
 
-template <typename Endpoint>
-Token NotifyWhenReady(const Endpoint& endpoint, const Doorbell& doorbell, uint64_t key) {
-  return {Unwrap(binding::WhenReady(endpoint, doorbell.For(key)))};
+Token WatchWriter(const Writer& writer, const Doorbell& doorbell, uint64_t key) {
+  return {Unwrap(binding::WhenReady(writer, doorbell.For(key)))};
+}
+
+Token WatchReader(const Reader& reader, Doorbell& doorbell, uint64_t key) {
+  const auto listen = std::bind_front(&Doorbell::Listen, &doorbell, key);
+  return {Unwrap(binding::WhenReady(reader, doorbell.For(key), listen))};
 }
 
 std::unique_ptr<SendSteps> StartSend(const Writer& writer, nb::handle source, nb::handle metadata,
@@ -127,8 +92,8 @@ void BindSteps(nb::module_& module) {
       .def("fill", [](SendSteps& self) { Blocking([&] { return self.Fill(); }); })
       .def("publish", [](SendSteps& self) { Unwrap(self.Publish()); });
 
-  module.def("notify_when_ready", NotifyWhenReady<Writer>);
-  module.def("notify_when_ready", NotifyWhenReady<Reader>);
+  module.def("notify_when_ready", WatchWriter);
+  module.def("notify_when_ready", WatchReader);
   module.def("start_send", StartSend, "writer"_a, "source"_a, "metadata"_a.none(),
              "stream"_a.none(), "joined_key"_a);
   module.def("start_get", StartGet, "client"_a, "name"_a.none(), "timeout"_a.none(),

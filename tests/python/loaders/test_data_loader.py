@@ -276,6 +276,19 @@ def test_nothing_is_left_when_the_training_is_stopped(serve, spawn, device, endi
     eventually(lambda: (client.stats().clients, client.stats().used_bytes) == (1, 0))
 
 
+def test_a_batch_that_is_lost_with_its_daemon_raises_in_its_turn(serve, device):
+    server, client = serve()
+    dataset = data.TensorDataset(torch.arange(6.0)[:, None].expand(6, 10_000))
+    batches = iter(DataLoader(dataset, num_workers=1, client=client, device=device))
+    eventually(lambda: client.stats().buffers == 2)
+    time.sleep(0.2)
+    server.close()
+    for _ in range(2):
+        with pytest.raises(bufsrv.Unavailable, match="a batch is lost"):
+            next(batches)
+    assert [int(batch[0, 0]) for (batch,) in batches] == [2, 3, 4, 5]
+
+
 def test_batches_still_come_when_the_daemon_is_full(serve, device):
     _, client = serve(memory_limit="4MiB")
     dataset = data.TensorDataset(torch.rand(8, MIB // 2))
@@ -365,6 +378,38 @@ def test_batches_are_ready_on_the_current_stream_while_the_gpu_lags(client, side
             torch.cuda._sleep(10_000_000)
             seen.append(torch.cat([before, torch.stack(batch.aminmax())]))
         assert torch.stack(seen).tolist() == [[index] * 4 for index in range(60)]
+
+
+@pytest.mark.gpu
+def test_the_current_stream_may_change_between_batches(client, side):
+    dataset = data.TensorDataset(torch.arange(30.0)[:, None].expand(30, MIB))
+    batches = iter(DataLoader(dataset, num_workers=2, client=client, device="cuda"))
+    seen = []
+    for index in range(30):
+        with torch.cuda.stream(side if index % 3 else torch.cuda.default_stream()):
+            (batch,) = next(batches)
+            torch.cuda._sleep(10_000_000)
+            seen.append(torch.stack(batch.aminmax()))
+    torch.cuda.synchronize()
+    assert torch.stack(seen).tolist() == [[index] * 2 for index in range(30)]
+
+
+@pytest.mark.gpu
+def test_a_worker_may_collect_its_parents_batches_and_iterators(client, spawn):
+    code = """
+        import gc, torch, bufsrv.torch
+        loader = bufsrv.torch.DataLoader(
+            torch.ones(8, 50_000), num_workers=1, worker_init_fn=lambda _: gc.collect(),
+            device="cuda", client=client,
+        )
+        gc.disable()
+        batches = iter(loader)
+        garbage = [batches, next(batches), next(batches)]
+        garbage.append(garbage)
+        del batches, garbage
+        send(len(list(loader)))
+    """
+    assert spawn(client.address, code).result() == 8
 
 
 @pytest.mark.gpu

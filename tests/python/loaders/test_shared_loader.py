@@ -178,6 +178,36 @@ def test_a_killed_server_is_reported_and_can_be_replaced(client, run):
     assert training.result(30) == [whole(0)]
 
 
+def test_an_idle_server_that_is_killed_leaves_no_batch(serve):
+    _, client = serve()
+    source = [torch.ones(1 << 18)] * 8
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: serve_loader(source, "data", readers=1, client=client), daemon=True
+    )
+    process.start()
+    with SharedLoader("data", client=client) as loader:
+        assert len(list(loader)) == 8
+        time.sleep(0.2)  # The server now waits for a slot, in the next epoch.
+    time.sleep(0.5)
+    process.kill()
+    eventually(lambda: client.stats().used_bytes < 1024)
+
+
+def test_a_forked_child_cannot_take_its_parents_epoch(client, run):
+    run(serve_loader, Epochs(), "data", readers=1, epochs=2, client=client)
+    loader = SharedLoader("data", client=client)
+
+    def iterate():
+        with pytest.raises(bufsrv.Unavailable, match="SharedLoader of 'data' was opened before"):
+            iter(loader)
+
+    child = multiprocessing.get_context("fork").Process(target=iterate)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    assert all_epochs(loader) == [whole(0), whole(1)]
+
+
 def test_the_server_returns_when_every_training_has_left(client, run):
     server = run(serve_loader, Epochs(), "data", readers=1, epochs=10**6, client=client)
     with SharedLoader("data", client=client) as loader:

@@ -66,6 +66,10 @@ def test_a_plain_put_ends_the_wait(client, spawn):
 def test_misuse_is_named_before_make_runs(client):
     with pytest.raises(bufsrv.InvalidArgument, match="takes a function"):
         client.get_or_put("x", [1])
+    with pytest.raises(bufsrv.Unavailable, match="GPU 63"):
+        client.get_or_put("x", pytest.fail, device="cuda:63")
+    assert client.get_or_put("y", lambda: [1], dtype="int8", device="cpu", durable=True).durable
+    client.delete("y")
     with pytest.raises(TypeError, match="'devise'"):
         client.get_or_put("x", pytest.fail, devise="cpu")
     with pytest.raises(bufsrv.InvalidArgument, match="name"):

@@ -220,8 +220,9 @@ def test_misuse_is_named(client):
         bufsrv.pack({"a": threading.Lock()})
     with pytest.raises(bufsrv.InvalidArgument, match=r"not made from bufsrv\.pack"):
         client.put({"a": [1]}).unpack()
-    with pytest.raises(bufsrv.InvalidArgument, match=r"bufsrv\.pack"):
-        client.put({"a": {"b": [1]}})
+    for unpacked in ({"a": {"b": [1]}}, {"a": "text"}, torch.nn.ReLU()):
+        with pytest.raises(bufsrv.InvalidArgument, match=r"bufsrv\.pack"):
+            client.put(unpacked)
     with pytest.raises(bufsrv.InvalidArgument, match="cannot be pickled"):
         pickle.dumps(bufsrv.pack(1))
     bundle = client.put(bufsrv.pack(1))

@@ -38,10 +38,13 @@ assert_type(bufsrv.wait([client.reader("c")]), list[bufsrv.Reader])
 dataset = torch.utils.data.TensorDataset(torch.zeros(3))
 loader = bufsrv.torch.DataLoader(dataset, batch_size=2, num_workers=2, device="cuda")
 stock: torch.utils.data.DataLoader[tuple[torch.Tensor, ...]] = loader
+bufsrv.torch.DataLoader(dataset, num_worker=2)  # type: ignore[call-arg]
+client.get_or_put("x", lambda: array, devise="cpu")  # type: ignore[call-overload]
 """
 # Reading all of PyTorch would take most of a minute.
 SETTINGS = """
 [mypy]
+warn_unused_ignores = true
 [mypy-torch.*,jax.*,cupy.*]
 follow_imports = skip
 follow_imports_for_stubs = true

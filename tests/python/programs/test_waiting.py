@@ -282,6 +282,39 @@ def test_a_thousand_waits_take_few_threads(pairs, client):
     asyncio.run(main())
 
 
+def test_every_wait_hears_a_burst_on_many_channels(pairs):
+    writers, readers = pairs(300, slots=1)
+
+    async def main():
+        for value in range(3):
+            calls = asyncio.gather(*(reader.arecv() for reader in readers))
+            await asyncio.sleep(0.05)
+            for writer in writers:
+                writer.send(value)
+            assert {int(frame.numpy()) for frame in await calls} == {value}
+            del calls
+
+    asyncio.run(asyncio.wait_for(main(), 20))
+
+
+def test_a_fork_leaves_the_parents_waits_alone(client, spawn):
+    code = """
+        import asyncio, gc, os
+        writer, reader = client.writer("c", 8, device="cpu"), client.reader("c")
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(reader.arecv(timeout=20))
+        loop.run_until_complete(asyncio.sleep(0.05))
+        if os.fork() == 0:
+            task.get_coro().close()
+            os._exit(0)
+        os.wait()
+        writer.send(3)
+        loop.run_until_complete(asyncio.sleep(0.3))
+        send(int(loop.run_until_complete(task).numpy()))
+    """
+    assert spawn(client.address, code).result() == 3
+
+
 def test_a_paused_daemon_does_not_block_the_loop_and_a_dead_one_ends_each_wait(serve):
     server, client = serve()
     full, idle = client.writer("full", 8, slots=1), client.writer("idle", 8)
@@ -329,12 +362,15 @@ def test_ctrl_c_ends_a_program_that_waits(client, spawn):
         reader.recv(timeout=20)
 
 
-def test_waits_work_on_a_kernel_without_futex_waitv(client, spawn):
-    code = """
+@pytest.mark.parametrize("missing", [[425], [425, 449]], ids=["io_uring", "futex_waitv too"])
+def test_waits_work_without_newer_system_calls(client, spawn, missing):
+    code = f"""
         import asyncio, ctypes, errno, struct, threading
-        # A seccomp filter, under which that one system call fails as it does before Linux 5.16.
-        rules = [(0x20, 0, 0, 0), (0x15, 0, 1, 449), (6, 0, 0, 0x50000 | errno.ENOSYS),
-                 (6, 0, 0, 0x7FFF0000)]
+        # A seccomp filter, under which they fail as they do in Docker, or before Linux 5.16.
+        rules = [(0x20, 0, 0, 0)]
+        for call in {missing}:
+            rules += (0x15, 0, 1, call), (6, 0, 0, 0x50000 | errno.ENOSYS)
+        rules.append((6, 0, 0, 0x7FFF0000))
         table = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *r) for r in rules))
         libc = ctypes.CDLL(None)
         assert libc.prctl(38, 1, 0, 0, 0) == 0

@@ -74,10 +74,7 @@ def make_room(client: Client, description: Description, place: str) -> Buffer | 
             return Bundle._of(
                 _core.empty_bundle(client._handle, description["table"], device, timeout)
             )
-        buffer: Buffer = client.empty(
-            description["shape"], description["dtype"], device, timeout=timeout
-        )
-        return buffer
+        return client.empty(description["shape"], description["dtype"], device, timeout=timeout)
 
     try:
         stored = allocate(_WAIT_FOR_MEMORY_SECONDS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import torch
 from torch.utils.data import dataloader as stock
@@ -15,7 +15,19 @@ from bufsrv._client import Client
 from bufsrv._errors import InvalidArgument
 from bufsrv._torch.transport import Context, Route
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _T_co = TypeVar("_T_co", covariant=True)
+
+
+class _Keywords(TypedDict, total=False):
+    """PyTorch's keyword-only arguments. Those that its version has are passed on as they are."""
+
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory_device: str
+    in_order: bool
 
 
 def parse_device(device: Any) -> torch.device:
@@ -54,7 +66,7 @@ class DataLoader(stock.DataLoader[_T_co]):  # type: ignore[misc]
         *,
         device: str | int | torch.device | None = None,
         client: Client | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[_Keywords],
     ) -> None:
         if not isinstance(client, (Client, type(None))):
             raise InvalidArgument(f"client must be a bufsrv.Client, not {client!r}")

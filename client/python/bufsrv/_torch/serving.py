@@ -23,7 +23,7 @@ import torch
 from bufsrv import _core
 from bufsrv._channel import Writer
 from bufsrv._client import Client, connect
-from bufsrv._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
+from bufsrv._errors import EndOfStream, Error, InvalidArgument, NotFound, Timeout, Unavailable
 from bufsrv._packing import pack
 from bufsrv._torch.loader import DataLoader, parse_device
 
@@ -94,6 +94,7 @@ def _serve(loader: Iterable[Any], epochs: int | None, batches: _Batches, trainer
             # Otherwise one that breaks out now would lose the start of the next epoch too.
             batches.wait_until_taken()
             batches.send_mark(END)
+        batches.discard_unread()
 
 
 class _Batches:
@@ -133,6 +134,14 @@ class _Batches:
             old, self._writer = self._writer, self._open(reset=False)
             old.close()  # after the new one has come, so that the stream does not end
         return self._while_read(self._writer.send, packed) is not False
+
+    def discard_unread(self) -> None:
+        """Takes a frame that was sent as the last reader left, which would outlast a kill."""
+        if not _has_readers(self._writer, 1):
+            with self._client.reader(self._name, timeout=0) as reader:
+                while reader.wait(_LOOK_SECONDS):
+                    with contextlib.suppress(EndOfStream, Timeout):
+                        reader.recv(timeout=0)
 
     def wait_until_taken(self) -> None:
         loans = [self._while_read(self._writer.loan, 0, "uint8") for _ in range(_SLOTS)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,15 @@ from bufsrv import _core, _packing
 from bufsrv._array import Array
 from bufsrv._channel import Reader, wait
 from bufsrv._client import Client, connect
-from bufsrv._errors import EndOfStream, Error, InvalidArgument, NotFound, Timeout, WriterLost
+from bufsrv._errors import (
+    EndOfStream,
+    Error,
+    InvalidArgument,
+    NotFound,
+    Timeout,
+    Unavailable,
+    WriterLost,
+)
 from bufsrv._pickling import Kind
 from bufsrv._torch.serving import BEGIN, END, LENGTH, MARK, TRAINERS
 
@@ -26,6 +35,7 @@ class SharedLoader:
 
     def __init__(self, name: str, *, client: Client | None = None, trusted: bool = False) -> None:
         self._name = name
+        self._pid = os.getpid()
         self._client = client or connect()
         self._trusted = trusted
         self._batches: Reader | None = None
@@ -33,7 +43,7 @@ class SharedLoader:
         self._end: Error | None = None  # why no more epochs will come
         self._presence = self._client.reader(TRAINERS.format(name))
         try:
-            self._length = int(memoryview(self._client.get(LENGTH.format(name)))[()])  # type: ignore[call-overload]
+            self._length = int(memoryview(self._client.get(LENGTH.format(name)))[()])
         except NotFound:  # The server has just ended, which the first epoch will say.
             self._length = -1
 
@@ -71,6 +81,11 @@ class SharedLoader:
         raise InvalidArgument("a SharedLoader cannot be pickled; send its name, and open it there")
 
     def _check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise Unavailable(
+                f"the SharedLoader of {self._name!r} was opened before a fork, and stays the"
+                " parent's; open one in this process"
+            )
         if self._end is not None:
             raise type(self._end)(*self._end.args)
 

@@ -114,7 +114,8 @@ class WorkerSlots:
         except Error as error:
             if not self._has_warned:
                 self._has_warned = True
-                warnings.warn(f"batches now take a slower way: {error}", RuntimeWarning, 1)
+                message = f"a DataLoader worker gets no shared memory, so it is slower: {error}"
+                warnings.warn(message, RuntimeWarning, 1)
             return None
         self._by_size.setdefault(slot.size, []).append(slot)
         self._by_address[slot.address] = slot

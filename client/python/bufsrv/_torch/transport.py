@@ -24,7 +24,7 @@ from torch.utils.data._utils import collate
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 
 from bufsrv._client import Client, connect
-from bufsrv._errors import Error, Unavailable
+from bufsrv._errors import Error, NotFound, Unavailable
 from bufsrv._torch.parcels import Parcel
 from bufsrv._torch.slots import OpenedSlots, WorkerSlots
 from bufsrv._torch.uploads import Uploader
@@ -105,7 +105,7 @@ def _stack(batch: Any, **options: Any) -> torch.Tensor:
     return torch.stack(batch, out=first.new_empty(shape) if out is None else out)
 
 
-class BatchQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
+class BatchQueue(multiprocessing.queues.Queue):
     """A queue in which each batch that a worker puts travels as a Parcel."""
 
     def __init__(self, maxsize: int, context: BaseContext, route: Route) -> None:
@@ -149,6 +149,13 @@ def _has_parcel(message: Any) -> bool:
     return type(message) is tuple and type(message[-1]) is Parcel
 
 
+def _lost_batch(cause: Error) -> ExceptionWrapper:
+    """PyTorch raises it in the batch's turn, as it does a worker's error, and can go on after."""
+    kind = Unavailable if isinstance(cause, NotFound) else type(cause)
+    error = kind(f"a batch is lost, since its daemon or its worker has failed: {cause}")
+    return ExceptionWrapper((kind, error, None), "while a DataLoader received a batch")
+
+
 class Inbox:
     """The training process's end of a BatchQueue."""
 
@@ -165,7 +172,10 @@ class Inbox:
         self._waiting = weakref.WeakValueDictionary[int, Parcel]()  # by their place in the epoch
 
     def receive(self, index: int, parcel: Parcel) -> Any:
-        parcel.open(self._slots, will_upload=self.uploader is not None)
+        try:
+            parcel.open(self._slots, will_upload=self.uploader is not None)
+        except Error as error:
+            return _lost_batch(error)
         if not self.defers:
             return parcel.deliver(self.uploader)
         self._waiting[index] = parcel

@@ -1,8 +1,13 @@
-"""Copies batches to a GPU on a stream of their own, beside the training step."""
+"""Copies batches to a GPU on a stream of their own, beside the training step.
+
+PyTorch aborts a forked child that frees a CUDA event, or a tensor that has had record_stream(). A
+worker does free things: its collector finds its parent's garbage. So a batch's memory is the
+current stream's from the start, and only an Uploader has events.
+"""
 
 from __future__ import annotations
 
-import functools
+import ctypes
 import os
 from collections import deque
 from typing import Any, NamedTuple
@@ -15,56 +20,63 @@ _MOST_AHEAD = 3
 
 class Upload(NamedTuple):
     arrays: list[Any]  # with the tensors on the GPU
+    owner: torch.cuda.Stream  # whose memory those are
+
+
+class _Copy(NamedTuple):
+    upload: Upload
+    sources: list[Any]
     done: torch.cuda.Event
-
-
-@functools.cache
-def _upload_stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch pools memory by stream, so a new one for each epoch would take more and more."""
-    return torch.cuda.Stream(device)
 
 
 class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._pid = os.getpid()
-        self._copies: deque[tuple[torch.cuda.Event, list[Any]]] = deque()  # with their sources
-        self._steps: deque[torch.cuda.Event] = deque()  # where each batch's step begins
+        self._copies: deque[_Copy] = deque()  # that may still be running
         self._device = device
-        self._stream = _upload_stream(device)
+        self._stream = torch.cuda.Stream(device)
 
     def start(self, arrays: list[Any]) -> Upload:
-        """Queues a copy of each tensor, and keeps the sources until those have ended."""
-        self.drop_sources(most_running=_MOST_AHEAD)
-        done = torch.cuda.Event()
-        self._copies.append((done, arrays))
+        """Queues a copy of each tensor. They follow the queued steps, and no later one."""
+        self.drop_sources(most_running=_MOST_AHEAD - 1)
+        moved = [
+            torch.empty_like(each, device=self._device) if torch.is_tensor(each) else each
+            for each in arrays
+        ]
+        upload = Upload(moved, torch.cuda.current_stream(self._device))
+        self._stream.wait_stream(upload.owner)  # which may still be using that memory
+        self._copies.append(_Copy(upload, arrays, torch.cuda.Event()))
         with torch.cuda.stream(self._stream):
             try:
-                moved = [
-                    each.to(self._device, non_blocking=True) if torch.is_tensor(each) else each
-                    for each in arrays
-                ]
+                for source, target in zip(arrays, moved, strict=True):
+                    if target is not source:
+                        target.copy_(source, non_blocking=True)
             finally:
-                done.record(self._stream)
-        return Upload(moved, done)
+                self._copies[-1].done.record(self._stream)
+        return upload
 
     def finish(self, upload: Upload) -> list[Any]:
         """Makes the current stream follow the copies, and returns the arrays."""
         current = torch.cuda.current_stream(self._device)
-        current.wait_event(upload.done)
-        for array in upload.arrays:
-            if torch.is_tensor(array):
-                array.record_stream(current)
-        self._steps.append(current.record_event())
-        if len(self._steps) > _MOST_AHEAD:
-            self._steps.popleft().synchronize()
-        return upload.arrays
+        for copy in self._copies:
+            if copy.upload is upload:
+                current.wait_event(copy.done)
+        if current == upload.owner:
+            return upload.arrays
+        # The program has changed streams since start().
+        arrays = [each.clone() if torch.is_tensor(each) else each for each in upload.arrays]
+        upload.owner.wait_stream(current)
+        return arrays
 
     def drop_sources(self, most_running: int = _MOST_AHEAD) -> None:
         """Frees the slots whose copies have ended, and waits if too many have not."""
-        while self._copies and (len(self._copies) > most_running or self._copies[0][0].query()):
-            self._copies[0][0].synchronize()
-            self._copies.popleft()
+        copies = self._copies
+        while copies and (len(copies) > most_running or copies[0].done.query()):
+            copies[0].done.synchronize()
+            copies.popleft()
 
     def __del__(self) -> None:
         if os.getpid() == self._pid:
             self.drop_sources(most_running=0)
+        else:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._copies))  # so that it is never freed
