@@ -59,8 +59,6 @@ class HostRegion final : public Region {
     const bool has_room = (pinned_bytes += bytes_) <= MachineBytes() / 4;
     if (has_room && scope.ok() &&
         gpu::Check(cudaHostRegister(data_, bytes_, cudaHostRegisterPortable), "").ok()) {
-      // The driver keeps pinned pages from forked children, which shared ones have no need of.
-      madvise(data_, bytes_, MADV_DOFORK);
       pinned_by_ = gpu;
     } else {
       pinned_bytes -= bytes_;
