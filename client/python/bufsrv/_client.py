@@ -266,7 +266,7 @@ class Client:
                 del started  # or a traceback would keep the request going
 
     @overload
-    def get_or_put(
+    def get_or_put(  # type: ignore[overload-overlap]
         self,
         name: str,
         make: Callable[[], Packed | Mapping[str, Any]],

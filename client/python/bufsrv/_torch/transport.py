@@ -105,7 +105,7 @@ def _stack(batch: Any, **options: Any) -> torch.Tensor:
     return torch.stack(batch, out=first.new_empty(shape) if out is None else out)
 
 
-class BatchQueue(multiprocessing.queues.Queue):
+class BatchQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     """A queue in which each batch that a worker puts travels as a Parcel."""
 
     def __init__(self, maxsize: int, context: BaseContext, route: Route) -> None:
@@ -113,7 +113,7 @@ class BatchQueue(multiprocessing.queues.Queue):
         self.inbox = Inbox(route)
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
+        super().__setstate__(state)
         self.inbox = Inbox(Route(None, None, None, False))  # A worker gets no Parcel.
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
