@@ -6,8 +6,8 @@ namespace bufsrv {
 namespace {
 
 // Made at load time, so that no fork can come in the middle of NVTX's start.
-const nvtxDomainHandle_t trace_domain =
-    nvtxDomainCreateA("bufsrv");  // NOLINT(misc-misplaced-const)
+// NOLINTNEXTLINE(misc-misplaced-const,bugprone-throwing-static-initialization): it is C
+const nvtxDomainHandle_t trace_domain = nvtxDomainCreateA("bufsrv");
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 #ifndef BUFSRV_SERVER_RPC_RELAY_H_
 #define BUFSRV_SERVER_RPC_RELAY_H_
 
+#include <grpcpp/channel.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/generic/generic_stub.h>
 

@@ -27,13 +27,15 @@ void BeforeFork() {
   uninherited_at_fork = &Uninherited();
 }
 
+void InForkingParent() { uninherited_mutex.unlock(); }
+
 void InForkedChild() {
   for (const int fd : *uninherited_at_fork) close(fd);
   uninherited_mutex.unlock();
 }
 
 [[maybe_unused]] const int closes_sockets =
-    pthread_atfork(BeforeFork, [] { uninherited_mutex.unlock(); }, InForkedChild);
+    pthread_atfork(BeforeFork, InForkingParent, InForkedChild);
 
 }  // namespace
 

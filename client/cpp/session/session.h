@@ -80,7 +80,7 @@ class Session : public std::enable_shared_from_this<Session> {
     ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
     if (stub == nullptr) {
       ASSIGN_OR_RETURN(const std::shared_ptr<RelayedCall> relayed, Relay(method.name, request));
-      const absl::Status interrupted = relayed->Await(interruption);
+      absl::Status interrupted = relayed->Await(interruption);
       if (interrupted.ok()) return relayed->template Finish<Response>();
       KeepUntil([relayed] { relayed->Await({}).IgnoreError(); }, std::move(operands));
       return interrupted;
