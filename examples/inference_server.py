@@ -77,6 +77,10 @@ def run_web_worker(client: bufsrv.Client, worker: int, listener: socket.socket) 
     asyncio.run(serve_http(Model(client, worker), listener))
 
 
+def seconds_left(request: bufsrv.Buffer) -> float:
+    return max(0, float(request.metadata["deadline"]) - time.monotonic())
+
+
 def next_batch(requests: bufsrv.Reader) -> list[bufsrv.Buffer]:
     """The next request, and those that follow it closely; but none that is past its deadline."""
     batch: list[bufsrv.Buffer] = []
@@ -85,7 +89,7 @@ def next_batch(requests: bufsrv.Reader) -> list[bufsrv.Buffer]:
         end = time.monotonic() + BATCH_SECONDS
         while len(batch) < MOST_IN_BATCH:
             batch.append(requests.recv(timeout=max(0, end - time.monotonic())))
-    return [each for each in batch if float(each.metadata["deadline"]) > time.monotonic()]
+    return [each for each in batch if seconds_left(each) > 0]
 
 
 def run_model(requests: bufsrv.Reader, replies: list[bufsrv.Writer]) -> None:
@@ -97,9 +101,11 @@ def run_model(requests: bufsrv.Reader, replies: list[bufsrv.Writer]) -> None:
         scores = model(torch.stack([each.torch() for each in batch]).to(device)).cpu()
         for request, row in zip(batch, scores, strict=True):
             key = request.metadata["id"]
-            with contextlib.suppress(bufsrv.Timeout):  # That worker has died, or hangs.
-                metadata = {"id": key, "batch": str(len(batch))}
-                replies[int(key.split("/")[0])].send(row, metadata=metadata, timeout=0.1)
+            writer = replies[int(key.split("/")[0])]
+            metadata = {"id": key, "batch": str(len(batch))}
+            with contextlib.suppress(bufsrv.Timeout):  # The worker has died, or the time is up.
+                writer.wait_readers(1, timeout=0)
+                writer.send(row, metadata=metadata, timeout=seconds_left(request))
 
 
 def main() -> None:
@@ -111,9 +117,8 @@ def main() -> None:
     ):
         replies = []
         for worker in range(WORKERS):
-            replies.append(
-                client.writer(f"replies/{worker}", 4 * FEATURES, slots=SLOTS, device="cpu")
-            )
+            name = f"replies/{worker}"
+            replies.append(client.writer(name, 4 * FEATURES, slots=MOST_IN_BATCH, device="cpu"))
             multiprocessing.get_context("fork").Process(
                 target=run_web_worker, args=(client, worker, listener), daemon=True
             ).start()

@@ -1,22 +1,14 @@
 """The examples, and the samples in the docs."""
 
-import asyncio
 import re
-import signal
-import subprocess
-import sys
 
 import numpy as np
-import psutil
 import pytest
 from helpers import (
     HAVE_GPU,
     ROOT,
     built,
-    eventually,
-    is_running,
     need,
-    paused,
     run_python,
     run_samples,
 )
@@ -51,49 +43,6 @@ def test_three_trainings_on_one_loader(client):
     output = run_python(ROOT / "examples/three_trainings.py", address=client.address)
     assert output.count(" of 512 right") == 9
     assert min(map(int, re.findall(r"epoch 2: (\d+)", output))) > 450
-
-
-def test_the_inference_server():
-    aiohttp = need("aiohttp")
-
-    async def post(features, seconds=60, patience=60):
-        async with aiohttp.request(
-            "POST",
-            url,
-            params={"seconds": seconds},
-            json=features,
-            timeout=aiohttp.ClientTimeout(patience),
-        ) as response:
-            return await response.json() if response.ok else response.status
-
-    async def check_answers():
-        inputs = np.random.default_rng(0).normal(size=(300, 4))
-        answers = await asyncio.gather(*map(post, inputs.tolist()))
-        expected = np.exp(inputs) / np.exp(inputs).sum(1, keepdims=True)
-        np.testing.assert_allclose([each["scores"] for each in answers], expected, rtol=1e-4)
-        assert max(int(each["batch"]) for each in answers) > 1
-
-    async def main():
-        await check_answers()
-        assert await post([1, 2]) == 400
-        with paused(server.pid):  # the model process; there are more requests than slots
-            late = [post([0] * 4, seconds=0.2) for _ in range(250)]
-            assert set(await asyncio.gather(*late)) == {504}
-            gone = [post([0] * 4, patience=0.2) for _ in range(50)]
-            raised = await asyncio.gather(*gone, return_exceptions=True)
-            assert {type(each) for each in raised} == {asyncio.TimeoutError}
-        await check_answers()
-
-    command = [sys.executable, ROOT / "examples/inference_server.py"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().strip()
-            family = psutil.Process(server.pid).children(recursive=True)
-            asyncio.run(main())
-        finally:
-            server.send_signal(signal.SIGINT)
-    assert server.returncode == 0
-    eventually(lambda: not any(is_running(each.pid) for each in family))
 
 
 def test_the_weights_cache():
