@@ -35,6 +35,8 @@ class StepsOfSending final : public SendSteps {
 
 }  // namespace
 
+absl::Status CheckTimeout(absl::Duration timeout) { return internal::CheckTimeout(timeout); }
+
 absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify notify) {
   ASSIGN_OR_RETURN(Watch watch, (writer.*Access::kWriterImpl)->WhenReady(std::move(notify)));
   return std::make_shared<Watch>(std::move(watch));

@@ -18,6 +18,9 @@ namespace bufsrv::binding {
 // It must only signal.
 using Notify = std::function<void()>;
 
+// Refuses a timeout as the calls that wait do.
+absl::Status CheckTimeout(absl::Duration timeout);
+
 // Each calls `notify` once a call on the endpoint would not wait, until the result is dropped.
 absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify notify);
 // A binding may listen in the place of the library's thread: for the futex to be woken or to differ

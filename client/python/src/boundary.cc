@@ -164,6 +164,8 @@ absl::Duration ToTimeout(nb::handle seconds) {
   return absl::Seconds(value);
 }
 
+std::string ToName(nb::handle name) { return ToText(name, "a name"); }
+
 DType ToDType(nb::handle name) { return Unwrap(ParseDType(ToText(name, "dtype"))); }
 
 Device ToDevice(nb::handle name) { return Unwrap(Device::Parse(ToText(nb::str(name), "device"))); }

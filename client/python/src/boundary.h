@@ -59,6 +59,7 @@ std::string Show(nb::handle object);
 std::string ToText(nb::handle text, const char* what);
 int64_t ToInteger(nb::handle number, const char* what);
 Dims ToDims(nb::handle sizes, const char* what);  // one integer, or several
+std::string ToName(nb::handle name);
 Metadata ToMetadata(nb::handle metadata);
 absl::Duration ToTimeout(nb::handle seconds);
 DType ToDType(nb::handle name);

@@ -16,8 +16,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-std::string ToName(nb::handle name) { return ToText(name, "a name"); }
-
 Source ToSource(nb::handle source) {
   if (nb::isinstance<Buffer>(source)) return nb::cast<const Buffer&>(source);
   return ToName(source);

@@ -9,7 +9,6 @@
 #include "client/cpp/binding_steps.h"
 #include "client/python/src/boundary.h"
 #include "client/python/src/doorbell.h"
-#include "common/util/status.h"
 
 namespace bufsrv::python {
 namespace {
@@ -50,7 +49,7 @@ std::unique_ptr<SendSteps> StartSend(const Writer& writer, nb::handle source, nb
 std::optional<StartedGet> StartGet(const Client& client, nb::handle name, nb::handle timeout,
                                    nb::handle newer_than, const Doorbell& doorbell, uint64_t key,
                                    bool may_connect) {
-  const std::string text = ToText(name, "a name");
+  const std::string text = ToName(name);
   const GetOptions options = ToGetOptions(timeout, newer_than);
   binding::FinishGet finish = Blocking(
       [&] { return binding::StartGet(client, text, options, doorbell.For(key), may_connect); });
@@ -60,10 +59,9 @@ std::optional<StartedGet> StartGet(const Client& client, nb::handle name, nb::ha
 
 std::variant<Buffer, Bundle, Token> GetOrClaim(const Client& client, nb::handle name,
                                                nb::handle timeout) {
-  binding::StoredOrClaim found =
-      Blocking([&, text = ToText(name, "a name"), limit = ToTimeout(timeout)] {
-        return binding::GetOrClaim(client, text, limit);
-      });
+  binding::StoredOrClaim found = Blocking([&, text = ToName(name), limit = ToTimeout(timeout)] {
+    return binding::GetOrClaim(client, text, limit);
+  });
   auto* const stored = std::get_if<Stored>(&found);
   if (stored == nullptr) return Token{std::get<std::shared_ptr<void>>(std::move(found))};
   if (auto* const buffer = std::get_if<Buffer>(stored)) return std::move(*buffer);
@@ -102,11 +100,9 @@ void BindSteps(nb::module_& module) {
   module.def(
       "seconds_of",
       [](nb::handle timeout) {
-        const double seconds = absl::ToDoubleSeconds(ToTimeout(timeout));
-        if (seconds < 0) {
-          Raise(Invalid("the timeout is ", seconds, "; it must be 0 or more seconds"));
-        }
-        return seconds;
+        const absl::Duration limit = ToTimeout(timeout);
+        Unwrap(binding::CheckTimeout(limit));
+        return absl::ToDoubleSeconds(limit);
       },
       "timeout"_a.none());
 }
