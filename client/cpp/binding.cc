@@ -161,6 +161,11 @@ absl::Status Pin(const Buffer& buffer, Device gpu) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<int> CountReaders(const Writer& writer) {
+  internal::WriterImpl& impl = *(writer.*Access::kWriterImpl);
+  return impl.Named("counting readers", impl.CountReaders());
+}
+
 absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const PlacedField> fields,
                                    const AllocateOptions& options) {
   std::vector<BundleTable::Entry> entries;

@@ -8,6 +8,7 @@
 
 #include "bufsrv/client.h"
 #include "client/cpp/runtime/process.h"
+#include "common/core/bundle_table.h"
 
 namespace bufsrv::binding {
 
@@ -77,6 +78,8 @@ absl::StatusOr<Bundle> Duplicate(const Bundle& bundle);
 
 // For packed objects.
 
+// Each of a bundle's arrays starts at a multiple of this many bytes.
+inline constexpr int64_t kArrayAlignment = kBufferAlignment;
 // Whether only this user can have written the bundle: its daemon serves no group.
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
@@ -92,6 +95,8 @@ absl::StatusOr<std::string> Refer(const Buffer& buffer);
 absl::StatusOr<Array> CountedView(const Buffer& buffer, bool for_program);
 // Pins a host buffer's allocation, if it can.
 absl::Status Pin(const Buffer& buffer, Device gpu);
+// How many readers are attached now.
+absl::StatusOr<int> CountReaders(const Writer& writer);
 
 // For making a buffer's like in another daemon.
 

@@ -54,6 +54,11 @@ void WriterImpl::LetGo() {
   ring_->ring().header().room.Ring();
 }
 
+absl::StatusOr<int> WriterImpl::CountReaders() {
+  RETURN_IF_ERROR(Enter().status());
+  return std::popcount(page().attached.Load());
+}
+
 absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
   if (count < 0 || count > ring::kSeats) {
     return Invalid("the count is ", count, "; a channel has 0 to ", ring::kSeats, " readers");

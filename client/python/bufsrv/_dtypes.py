@@ -23,7 +23,6 @@ TYPESTRS = {
     "complex64": "<c8",
     "complex128": "<c16",
 }
-NAMES = {*TYPESTRS, "bfloat16", "float8_e4m3fn", "float8_e5m2"}
 _BY_CODE = {typestr[1:]: name for name, typestr in TYPESTRS.items()}
 _BUILTINS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _FORMAT_KINDS = {

@@ -10,7 +10,6 @@ from bufsrv import _core, _dtypes
 from bufsrv._errors import InvalidArgument
 from bufsrv._tensors import is_tensor
 
-_MAX_RANK = 16
 _LISTS = (list, tuple, range)
 _NUMBERS = (bool, int, float, complex)
 
@@ -67,7 +66,7 @@ def _flatten(obj: Any, depth: int) -> tuple[list[int], list[Any], set[type]]:
     """Descends while there are only lists. Returns the shape so far, the items and their types."""
     shape: list[int] = []
     level = [obj]
-    while depth + len(shape) <= _MAX_RANK:
+    while depth + len(shape) <= _core.max_rank:
         types = set(map(type, level))
         are_lists = [issubclass(kind, _LISTS) for kind in types]
         if any(are_lists) and any(issubclass(kind, _NUMBERS) for kind in types):
@@ -79,7 +78,7 @@ def _flatten(obj: Any, depth: int) -> tuple[list[int], list[Any], set[type]]:
             raise _ragged(len(shape))
         shape.append(lengths.pop())
         level = [item for row in level for item in row]
-    raise InvalidArgument(f"the list is nested more than {_MAX_RANK} deep")
+    raise InvalidArgument(f"the list is nested more than {_core.max_rank} deep")
 
 
 def _ragged(depth: int, detail: str = "") -> InvalidArgument:

@@ -18,7 +18,6 @@ from bufsrv._errors import InvalidArgument, PermissionDenied
 
 PICKLE = "bufsrv.pickle"
 JOINED = "bufsrv.arrays"
-_ALIGNMENT = 256
 _EXPORTS: dict[str, Callable[[Any], Any]] = {
     "torch": _exports.to_torch,
     "numpy": _exports.to_numpy,
@@ -73,7 +72,7 @@ def pack(obj: object) -> Packed:
     packed = object.__new__(Packed)
     packed._entries = {str(index): array for index, array in enumerate(packer.arrays)}
     packed._entries[PICKLE] = memoryview(data)
-    packed._nbytes = len(data) + sum(-(-a.nbytes // _ALIGNMENT) * _ALIGNMENT for a in packer.arrays)
+    packed._nbytes = len(data) + sum(a.nbytes + -a.nbytes % _core.alignment for a in packer.arrays)
     return packed
 
 

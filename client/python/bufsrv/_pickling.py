@@ -11,12 +11,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
-from bufsrv import _dtypes
+from bufsrv import _core, _dtypes
 from bufsrv._errors import InvalidArgument
 
 Kind = Literal["torch", "numpy", "cupy", "jax", "bufsrv"]
 
-_MAX_RANK = 16
 # A subclass of Tensor that overrides any of these is more than its memory and its __dict__.
 _PICKLING_METHODS = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
 
@@ -35,7 +34,7 @@ class ArrayPickler(pickle.Pickler):
 
     def takes(self, kind: Kind, array: Any) -> bool:
         """Whether to take the array out. Otherwise it pickles as it always does."""
-        return bool(array.ndim <= _MAX_RANK and _name_of(array.dtype) in _dtypes.NAMES)
+        return bool(array.ndim <= _core.max_rank and _is_supported(array.dtype))
 
     def take(self, kind: Kind, array: Any) -> tuple[Any, ...]:
         self.arrays.append(array)
@@ -96,11 +95,11 @@ def loads(data: bytes, fetch: Callable[[int, Kind], Any]) -> Any:
     return unpickler.load()
 
 
-def _name_of(dtype: Any) -> str | None:
+def _is_supported(dtype: Any) -> bool:
     try:
-        return _dtypes.name_of(dtype)
+        return _core.is_dtype(_dtypes.name_of(dtype))
     except InvalidArgument:
-        return None
+        return False
 
 
 def array_at(index: int, kind: Kind) -> NoReturn:

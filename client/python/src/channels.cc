@@ -120,6 +120,8 @@ void BindChannels(nb::module_& module) {
       .def("send", Send, "source"_a, "metadata"_a.none(), "timeout"_a.none(), "stream"_a.none())
       .def("loan", Lend, "shape"_a.none(), "dtype"_a.none(), "metadata"_a.none(),
            "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
+      .def("count_readers",
+           [](const Writer& self) { return Blocking([&] { return binding::CountReaders(self); }); })
       .def("expect_close", binding::ExpectClose)
       .def("withdraw", [](const Writer& self) { binding::Withdraw(self); })
       .def("close", Close<Writer>, "lost"_a);

@@ -1,5 +1,8 @@
 // bufsrv._core: the private extension behind the typed package.
+#include <nanobind/stl/string.h>
+
 #include "absl/synchronization/mutex.h"
+#include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
 
 NB_MODULE(_core, module) {
@@ -9,6 +12,9 @@ NB_MODULE(_core, module) {
   // Debian builds Abseil with this on. It slows every lock, and takes one of its own across a fork.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   module.attr("version") = BUFSRV_VERSION;
+  module.attr("max_rank") = bufsrv::kMaxRank;
+  module.attr("alignment") = bufsrv::binding::kArrayAlignment;
+  module.def("is_dtype", [](const std::string& name) { return bufsrv::ParseDType(name).ok(); });
   BindHooks(module);
   BindBufferProtocol(module);
   BindArrays(module);

@@ -116,7 +116,7 @@ class _Batches:
     def __exit__(self, *raised: Any) -> None:
         is_unread = False
         with contextlib.suppress(Error):
-            is_unread = not _has_readers(self._writer, 1)
+            is_unread = not self.count_readers()
         self._writer.__exit__(*raised)
         if is_unread:  # or a last frame would keep the slots until a reader came
             _delete(self._client, self._name)
@@ -137,7 +137,7 @@ class _Batches:
 
     def discard_unread(self) -> None:
         """Takes a frame that was sent as the last reader left, which would outlast a kill."""
-        if not _has_readers(self._writer, 1):
+        if not self.count_readers():
             with self._client.reader(self._name, timeout=0) as reader:
                 while reader.wait(_LOOK_SECONDS):
                     with contextlib.suppress(EndOfStream, Timeout):
@@ -148,22 +148,14 @@ class _Batches:
         del loans  # which sends nothing
 
     def _while_read(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        while _has_readers(self._writer, 1):
+        while self.count_readers():
             with contextlib.suppress(Timeout):
                 return call(*arguments, timeout=_LOOK_SECONDS, **options)
         return False
 
 
-def _has_readers(writer: Writer, count: int) -> bool:
-    try:
-        writer.wait_readers(count, timeout=0)
-    except Timeout:
-        return False
-    return True
-
-
 def _count_readers(writer: Writer) -> int:
-    return next((n for n in range(_MOST_READERS) if not _has_readers(writer, n + 1)), _MOST_READERS)
+    return writer._handle.count_readers()
 
 
 def _wait_until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
