@@ -1,6 +1,7 @@
 """A frame from a process with no CUDA context, until the reader's kernel on it ends.
 
-Its peer is a frame that a writer with a context uploads from pinned memory, into a GPU's channel.
+Its peer is the fastest way there is: the reader uploads pinned memory of its own. Beside them is a
+frame that a writer with a context uploads from pinned memory, into a GPU's channel.
 """
 
 import statistics
@@ -87,11 +88,11 @@ def main() -> None:
         from_gpu = partial(from_channel, pipes[1], client.reader("cuda"))
         buffer = client.empty(FRAME, "uint8", "cpu")
         cases: dict[str, Callable[[], float]] = {
-            "a writer that uploads pinned memory": lambda: from_gpu(bufsrv.Buffer.torch),
+            "the reader's own pinned memory": lambda: from_memory(pinned, by_torch),
             "a host frame, by `Tensor.copy_`": lambda: from_host(by_torch),
             "a host frame, by `bufsrv.copy`": lambda: from_host(by_bufsrv),
             "a host buffer, by `bufsrv.copy`": lambda: from_memory(buffer, by_bufsrv),
-            "the reader's own pinned memory": lambda: from_memory(pinned, by_torch),
+            "a writer that uploads pinned memory": lambda: from_gpu(bufsrv.Buffer.torch),
             "the reader's own pageable memory": lambda: from_memory(pageable, by_torch),
         }
         # In turns of 20, since each case would otherwise start with another's data in the caches.
