@@ -320,6 +320,33 @@ def test_memory_stays_flat_over_a_hundred_epochs(serve, spawn, device, persisten
     assert (growth <= [8 * MIB, 16 * MIB, 4 * MIB, 8]).all(), growth
 
 
+def allocate_in_bursts(client, bursts):
+    """How many buffers the daemon has after each burst, and after the calm that follows it."""
+    dataset = data.TensorDataset(torch.zeros(1).expand(10_000, 1 << 14))
+    batches = iter(DataLoader(dataset, num_workers=1, client=client))
+    counts = []
+    for _ in range(bursts):
+        kept = [next(batches) for _ in range(12)]
+        peak = client.stats().buffers
+        del kept
+        for _ in range(80):
+            next(batches)
+        counts.append((peak, client.stats().buffers))
+    return counts
+
+
+def test_memory_for_a_burst_is_kept_for_the_next(serve):
+    """Or each burst would pay for page faults and pinning again."""
+    for peak, calm in allocate_in_bursts(serve()[1], 3):
+        assert calm >= peak >= 12
+
+
+def test_memory_for_a_burst_is_returned_in_the_end(serve, monkeypatch):
+    monkeypatch.setattr("bufsrv._torch.slots._SPARE_SECONDS", 0)
+    for peak, calm in allocate_in_bursts(serve()[1], 3):
+        assert calm < 12 <= peak
+
+
 def test_it_needs_no_room_in_dev_shm(client):
     """Each batch is larger than a container's default, in which PyTorch's own loader fails."""
     code = """if True:

@@ -7,6 +7,7 @@ steady state neither side calls the daemon.
 
 from __future__ import annotations
 
+import time
 import warnings
 
 import torch
@@ -21,8 +22,11 @@ SMALLEST = 32 << 10
 
 _COUNTS_BYTES = 256
 _ENDED, _IS_SPOILED, _ARRIVED = range(3)
-# A worker lets go of a slot that this many batches have not used: it is spare, or is being kept.
+# A worker lets go of a slot that this many batches have not used, unless it is a spare: free, and
+# of a size that is still in use.
 _IDLE_BATCHES = 32
+# A spare stays this long. The next hiccup wants it, and a new one costs page faults and pinning.
+_SPARE_SECONDS = 60
 
 
 class _Slot:
@@ -45,6 +49,7 @@ class _OwnSlot(_Slot):
         self.address = self.buffer.ptr + _COUNTS_BYTES
         self.reference = self.buffer._handle.refer()
         self.views = self.sent = self.last_batch = 0
+        self.last_time = 0.0
 
     @property
     def is_free(self) -> bool:
@@ -69,7 +74,7 @@ class WorkerSlots:
         if slot is None:
             return None
         slot.views += 1
-        slot.last_batch = self._batch
+        slot.last_batch, slot.last_time = self._batch, time.monotonic()
         return slot.view(for_program=True)[:nbytes].view(dtype).view(shape)
 
     def send(self, tensor: torch.Tensor) -> bytes | None:
@@ -89,7 +94,7 @@ class WorkerSlots:
         idle = [
             slot
             for slot in self._by_address.values()
-            if self._batch - slot.last_batch > _IDLE_BATCHES or slot.counts[_IS_SPOILED]
+            if slot.counts[_IS_SPOILED] or (self._is_idle(slot) and not self._is_spare(slot))
             if slot.counts[_ARRIVED] == slot.sent  # Until then, only our hold keeps it.
         ]
         for slot in idle:
@@ -101,6 +106,16 @@ class WorkerSlots:
         """Returns the slots to the daemon's pool, where the next epoch's workers find them."""
         self._by_size.clear()
         self._by_address.clear()
+
+    def _is_idle(self, slot: _OwnSlot) -> bool:
+        return self._batch - slot.last_batch > _IDLE_BATCHES
+
+    def _is_spare(self, slot: _OwnSlot) -> bool:
+        return (
+            slot.is_free
+            and time.monotonic() - slot.last_time < _SPARE_SECONDS
+            and not all(map(self._is_idle, self._by_size[slot.size]))
+        )
 
     def _find(self, nbytes: int) -> _OwnSlot | None:
         sizes = sorted(size for size in self._by_size if nbytes <= size <= 3 * nbytes)
