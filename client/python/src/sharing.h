@@ -34,7 +34,7 @@ void BindSharing(nb::class_<T, Bases...>& type) {
       .def(
           "publish",
           [](T& self, nb::handle name, nb::handle metadata, Stream stream) {
-            const std::string text = ToText(name, "a name");
+            const std::string text = ToName(name);
             const Metadata pairs = ToMetadata(metadata);
             T published = self;
             const uint64_t version =
