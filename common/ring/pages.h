@@ -1,5 +1,6 @@
 // The layout of a channel's shared memory: one ChannelPage, and a Ring for each writer. It is part
-// of the protocol, so a change to it needs a new kFormat, served beside the old.
+// of the protocol, so a change that older peers cannot ignore needs a new kFormat, served
+// beside the old.
 //
 // A process may be killed between any two instructions. So there is no lock, each change of state
 // is one store, and a reader records a hold before it takes the frame. Any word may hold garbage:
@@ -14,6 +15,7 @@
 
 #include "bufsrv/mode.h"
 #include "common/ring/gate.h"
+#include "common/ring/notice.h"
 
 namespace bufsrv::ring {
 
@@ -42,6 +44,7 @@ struct ChannelPage {
 
   alignas(kCacheLine) Word stamps;  // orders frames across the rings
   alignas(kCacheLine) Bell frames;  // readers wait here
+  Notice notice;
 };
 
 // In queue mode, who has a slot's frame.

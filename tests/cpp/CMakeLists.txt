@@ -42,7 +42,9 @@ foreach(call GetLastError EventCreateWithFlags EventRecord EventQuery StreamCrea
              StreamQuery StreamWaitEvent StreamIsCapturing HostRegister HostGetDevicePointer)
   target_link_options(simulated_gpu INTERFACE "LINKER:--wrap=cuda${call}")
 endforeach()
-bufsrv_test(fence_test SOURCES daemon.cc fence_test.cc LIBRARIES bufsrv::client simulated_gpu)
+bufsrv_test(fence_test
+  SOURCES daemon.cc fence_test.cc notice_test.cc LIBRARIES bufsrv::client simulated_gpu)
+target_link_options(fence_test PRIVATE "LINKER:--wrap=sched_yield")
 add_dependencies(fence_test bufsrv)
 
 # Without the rest of the client, since ThreadSanitizer cannot see into the system's gRPC.

@@ -38,7 +38,7 @@ class BellPause {
   // How long the wait had lasted when the last pause ended.
   nanoseconds waited() const { return waited_; }
 
-  void Pause(const WaitState& state, bool pending) {
+  void Pause(const WaitState& state, bool pending, absl::FunctionRef<bool()> stay_awake) {
     waited_ = state.waited;
     if (!std::exchange(was_pending_, pending)) pending_since_ = state.waited;
     const nanoseconds pending_for = state.waited - pending_since_;
@@ -46,6 +46,8 @@ class BellPause {
       Relax();
     } else if (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_) {
       sched_yield();
+    } else if (stay_awake()) {
+      return;
     } else if (heard_ == 0) {
       heard_ = bell_.Listen();  // One more look must come before the sleep.
     } else {
@@ -180,7 +182,7 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
     return outlook == ring::Outlook::kReady;
   };
   const auto pause = [&](const WaitState& state) {
-    sleeper.Pause(state, outlook == ring::Outlook::kPending);
+    sleeper.Pause(state, outlook == ring::Outlook::kPending, [this] { return StayAwake(); });
   };
   // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
   absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);

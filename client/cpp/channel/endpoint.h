@@ -72,6 +72,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   virtual void Prune() = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
   virtual void LetGo() = 0;
+  // Called before a wait sleeps. If it returns true, the wait looks again instead.
+  virtual bool StayAwake() { return false; }
 
   // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
   // call gets its own share of the attachment, and if it asks, of the guard.

@@ -308,6 +308,8 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
                      is_silent ? ", and the daemon does not answer" : "",
                      HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ""));
   }
+  const std::shared_ptr<Region>& region = taken->lease.hold->region;
+  vigil_.CountFrame(region != nullptr && region->is_pinned());
   return MakeFrame(*std::move(taken), options.stream);
 }
 

@@ -9,6 +9,7 @@
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/ready_flag.h"
+#include "client/cpp/channel/vigil.h"
 #include "common/ring/reader.h"
 
 namespace bufsrv::internal {
@@ -66,6 +67,7 @@ class ReaderImpl final : public Endpoint {
   void Prune() override;
   std::shared_ptr<ring::Bell> bell() const override { return readers_bell(); }
   void LetGo() override;
+  bool StayAwake() override { return vigil_.StayAwake(); }
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
   // Learns of writers that have come or ended, and maps their memory.
@@ -97,6 +99,7 @@ class ReaderImpl final : public Endpoint {
 
   const int seat_;
   const Mode mode_;
+  Vigil vigil_{page().notice};
   std::atomic<uint64_t> dropped_ = 0;
   std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
 

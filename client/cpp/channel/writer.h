@@ -1,6 +1,7 @@
 #ifndef BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
 #define BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
 
+#include <atomic>
 #include <memory>
 
 #include "bufsrv/channel.h"
@@ -55,6 +56,10 @@ class WriterImpl final : public Endpoint {
   // Returns the hold on the slot's memory. If a dead reader had that, it is replaced first.
   absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot,
                                                             const Interruption& interruption);
+  // For the start and the end of a loan. There is a notice only if a reader has asked for them, and
+  // the last loan was published within a notice's lifetime.
+  void GiveNotice();
+  void WithdrawNotice();
   bool HoldsEverySlot() const;
   // Says who keeps the slots, for a timeout's message.
   std::string DescribeHolders() const;
@@ -62,6 +67,8 @@ class WriterImpl final : public Endpoint {
   const std::shared_ptr<MappedRing> ring_;
   const int64_t slot_bytes_;
   const Device device_;
+  std::atomic<ring::Notice::Clock::time_point> lent_at_;
+  std::atomic<bool> fills_quickly_ = false;
   ring::Writer ring_writer_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,0 +1,40 @@
+// Decides when a reader stays awake for a frame that is being filled.
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_VIGIL_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_VIGIL_H_
+
+#include <atomic>
+
+#include "common/ring/notice.h"
+
+namespace bufsrv::internal {
+
+// Only a reader that uploads its frames heeds notices, since waking it takes half as long as an
+// upload. And it needs a core to spare: a thread that has yielded its core gets it back far later
+// than a sleeper is woken, and one that keeps it may hold up the writer. So each time that it loses
+// its core, or a notice lapses, it ignores notices for more frames.
+//
+// Thread-safe, though threads that race may miscount.
+class Vigil {
+ public:
+  explicit Vigil(ring::Notice& notice) : notice_(notice) {}
+
+  // Call it for each frame that a blocking call receives.
+  void CountFrame(bool is_pinned);
+  // Yields the core once and returns true, if a notice stands and is to be heeded.
+  bool StayAwake();
+
+ private:
+  using Clock = ring::Notice::Clock;
+
+  void ReviewLastYield();
+
+  ring::Notice& notice_;
+  std::atomic<bool> has_asked_ = false;
+  std::atomic<Clock::time_point> yielded_at_;  // zero once it is reviewed
+  std::atomic<int> frames_to_ignore_ = 0;
+  std::atomic<int> last_ignored_ = 1;  // shrinks again with each frame that goes well
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_VIGIL_H_
