@@ -1,10 +1,9 @@
 """A frame from a process with no CUDA context, until the reader's kernel on it ends.
 
-Its peer is the fastest way there is: the reader uploads pinned memory of its own. Beside them is a
-frame that a writer with a context uploads from pinned memory, into a GPU's channel.
+Its peer is the fastest way there is: the reader uploads pinned memory of its own. The other rows
+show what each step away from that costs.
 """
 
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,14 +16,20 @@ import torch
 import bufsrv
 from common import PROCESSES, hardware, micros, table, verdict
 
-FRAME, ROUNDS = 6 << 20, 300
+FRAME, ROUNDS, SLOW_FILL = 6 << 20, 300, 0.002
+
+Upload = Callable[[Any], torch.Tensor]
+# When the frame was full, the reader had it, the upload's call returned, and the kernel ended.
+Moments = tuple[float, ...]
 
 
 def camera(address: str, pipe: Any) -> None:
-    """Fills and sends a frame when asked, and says when it was full once it is asked again."""
+    """Sends a frame when it is given a delay, and says when it was full once it is asked again."""
     with bufsrv.connect(address).writer("cpu", FRAME, slots=4, device="cpu") as writer:
-        while pipe.recv():
+        while (delay := pipe.recv()) is not None:
             with writer.loan(FRAME, "uint8") as frame:
+                if delay:
+                    time.sleep(delay)
                 frame.numpy().fill(1)
                 filled = time.perf_counter()
             pipe.send(pipe.recv() and filled)
@@ -33,7 +38,7 @@ def camera(address: str, pipe: Any) -> None:
 def uploading_camera(address: str, pipe: Any) -> None:
     pinned = torch.empty(FRAME, dtype=torch.uint8, pin_memory=True)
     with bufsrv.connect(address).writer("cuda", FRAME, slots=4, device="cuda") as writer:
-        while pipe.recv():
+        while pipe.recv() is not None:
             with writer.loan(FRAME, "uint8") as frame:
                 slot = frame.torch()
                 pinned.numpy().fill(1)
@@ -43,24 +48,49 @@ def uploading_camera(address: str, pipe: Any) -> None:
             pipe.send(pipe.recv() and filled)
 
 
-def finish_kernel(tensor: torch.Tensor) -> float:
+def use(source: Any, upload: Upload) -> Moments:
+    had = time.perf_counter()
+    tensor = upload(source)
+    returned = time.perf_counter()
     tensor.max()
     torch.cuda.synchronize()
-    return time.perf_counter()
+    return had, returned, time.perf_counter()
 
 
-def from_memory(source: Any, upload: Callable[[Any], torch.Tensor]) -> float:
+def from_memory(source: Any, upload: Upload) -> Moments:
     np.asarray(source).fill(1)
-    start = time.perf_counter()
-    return finish_kernel(upload(source)) - start
+    return time.perf_counter(), *use(source, upload)
 
 
-def from_channel(pipe: Any, reader: bufsrv.Reader, upload: Callable[[Any], torch.Tensor]) -> float:
-    pipe.send(True)
+def from_channel(pipe: Any, reader: bufsrv.Reader, upload: Upload, delay: float = 0) -> Moments:
+    pipe.send(delay)
     with reader.recv() as frame:
-        end = finish_kernel(upload(frame))
+        moments = use(frame, upload)
     pipe.send(True)
-    return end - float(pipe.recv())
+    return pipe.recv(), *moments
+
+
+def report(results: dict[str, list[Moments]]) -> None:
+    rows, totals = [], {}
+    for name, rounds in results.items():
+        moments = np.array(rounds)
+        totals[name] = float(np.median(moments[:, -1] - moments[:, 0]))
+        share = totals[name] / next(iter(totals.values()))
+        steps = np.median(np.diff(moments), axis=0)
+        rows.append([name, micros(totals[name]), f"{share:.2f}x", *map(micros, steps)])
+    header = [
+        "6 MiB from",
+        "in all",
+        "of the first",
+        "handing over",
+        "the upload's call",
+        "the rest",
+    ]
+    print(table(header, rows))
+    peer = next(iter(totals.values()))
+    for name, total in totals.items():
+        if name.startswith("a host"):
+            verdict(f"{name} takes at most 1.3x a pinned upload", total <= 1.3 * peer)
 
 
 def main() -> None:
@@ -87,25 +117,25 @@ def main() -> None:
         from_host = partial(from_channel, pipes[0], client.reader("cpu"))
         from_gpu = partial(from_channel, pipes[1], client.reader("cuda"))
         buffer = client.empty(FRAME, "uint8", "cpu")
-        cases: dict[str, Callable[[], float]] = {
+        cases: dict[str, Callable[[], Moments]] = {
             "the reader's own pinned memory": lambda: from_memory(pinned, by_torch),
+            "the same, by a blocking `Tensor.copy_`": lambda: from_memory(pinned, out.copy_),
             "a host frame, by `Tensor.copy_`": lambda: from_host(by_torch),
             "a host frame, by `bufsrv.copy`": lambda: from_host(by_bufsrv),
+            "a host frame that took over 2 ms to fill": lambda: from_host(by_torch, SLOW_FILL),
+            "a host buffer, by `Tensor.copy_`": lambda: from_memory(buffer, by_torch),
             "a host buffer, by `bufsrv.copy`": lambda: from_memory(buffer, by_bufsrv),
             "a writer that uploads pinned memory": lambda: from_gpu(bufsrv.Buffer.torch),
             "the reader's own pageable memory": lambda: from_memory(pageable, by_torch),
         }
+        results: dict[str, list[Moments]] = {name: [] for name in cases}
         # In turns of 20, since each case would otherwise start with another's data in the caches.
-        turns = [
-            [[case() for _ in range(20)] for case in cases.values()] for _ in range(ROUNDS // 20)
-        ]
+        for _ in range(ROUNDS // 20):
+            for name, case in cases.items():
+                results[name] += [case() for _ in range(20)]
         for pipe in pipes:
-            pipe.send(False)
-    times = [statistics.median(np.ravel(each)) for each in zip(*turns, strict=True)]
-    rows = [[name, micros(t), f"{t / times[0]:.2f}x"] for name, t in zip(cases, times, strict=True)]
-    print(table(["6 MiB from", "until the kernel ends", "of the first"], rows))
-    for name, seconds in list(zip(cases, times, strict=True))[1:4]:
-        verdict(f"{name} takes at most 1.3x a pinned upload", seconds <= 1.3 * times[0])
+            pipe.send(None)
+    report(results)
 
 
 if __name__ == "__main__":

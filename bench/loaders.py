@@ -12,7 +12,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -126,15 +126,23 @@ def bare_ring(dataset: InMemory) -> Iterator[torch.Tensor]:
             yield batch
 
 
+def in_turns(measures: Sequence[Callable[[], float]]) -> list[float]:
+    """Each one's median of three."""
+    rounds = [[measure() for measure in measures] for _ in range(3)]
+    return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+
+def rate_from_memory(start: Callable[[], Iterable[torch.Tensor]]) -> float:
+    return steady_rate(start(), 40, 3)
+
+
 def memory() -> None:
     rows, verdicts = [], []
     for dtype in ("uint8", "float32"):
         dataset = InMemory(torch.randint(256, (2048, *IMAGE), dtype=getattr(torch, dtype)))
-        ours, *theirs = (
-            steady_rate(make(dataset, BATCH, num_workers=WORKERS), 40, 3)
-            for make in LOADERS.values()
-        )
-        ring = steady_rate(bare_ring(dataset), 40, 3)
+        starts = [partial(make, dataset, BATCH, num_workers=WORKERS) for make in LOADERS.values()]
+        starts.append(partial(bare_ring, dataset))
+        ours, *theirs, ring = in_turns([partial(rate_from_memory, start) for start in starts])
         gain, share = ours / max(theirs), ours / ring
         rates = [f"{rate:,.0f}" for rate in (ours, *theirs, ring)]
         rows.append([dtype, *rates, f"{gain:.1f}x", f"{share:.0%}"])
@@ -146,9 +154,7 @@ def memory() -> None:
 
 
 def compare(work: str, rate_of: Callable[[Callable[..., Any]], float]) -> None:
-    """The loaders take turns, and each one's median of three counts."""
-    rounds = [[rate_of(make) for make in LOADERS.values()] for _ in range(3)]
-    ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+    ours, *theirs = in_turns([partial(rate_of, make) for make in LOADERS.values()])
     row = [work, *(f"{rate:,.0f}" for rate in (ours, *theirs)), f"{ours / max(theirs):.2f}x"]
     print(table(["", *LOADERS, "faster by"], [row]))
     verdict(f"{work}: at most 3% slower than PyTorch", ours >= 0.97 * max(theirs))
