@@ -4,9 +4,10 @@ Its peer is the fastest way there is: the reader uploads pinned memory of its ow
 show what each step away from that costs.
 """
 
+import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,29 +17,30 @@ import torch
 import bufsrv
 from common import PROCESSES, hardware, micros, table, verdict
 
-FRAME, ROUNDS, SLOW_FILL = 6 << 20, 300, 0.002
+FRAME, ROUNDS = 6 << 20, 300
 
 Upload = Callable[[Any], torch.Tensor]
 # When the frame was full, the reader had it, the upload's call returned, and the kernel ended.
 Moments = tuple[float, ...]
 
 
-def camera(address: str, pipe: Any) -> None:
-    """Sends a frame when it is given a delay, and says when it was full once it is asked again."""
-    with bufsrv.connect(address).writer("cpu", FRAME, slots=4, device="cpu") as writer:
-        while (delay := pipe.recv()) is not None:
+def camera(address: str, name: str, pipe: Any, delays: Sequence[float] = (0,)) -> None:
+    """Fills and sends a frame when asked, and says when it was full once it is asked again."""
+    delay_for = itertools.cycle(delays)
+    with bufsrv.connect(address).writer(name, FRAME, slots=4, device="cpu") as writer:
+        while pipe.recv():
             with writer.loan(FRAME, "uint8") as frame:
-                if delay:
+                if delay := next(delay_for):
                     time.sleep(delay)
                 frame.numpy().fill(1)
                 filled = time.perf_counter()
             pipe.send(pipe.recv() and filled)
 
 
-def uploading_camera(address: str, pipe: Any) -> None:
+def uploading_camera(address: str, name: str, pipe: Any) -> None:
     pinned = torch.empty(FRAME, dtype=torch.uint8, pin_memory=True)
-    with bufsrv.connect(address).writer("cuda", FRAME, slots=4, device="cuda") as writer:
-        while pipe.recv() is not None:
+    with bufsrv.connect(address).writer(name, FRAME, slots=4, device="cuda") as writer:
+        while pipe.recv():
             with writer.loan(FRAME, "uint8") as frame:
                 slot = frame.torch()
                 pinned.numpy().fill(1)
@@ -62,8 +64,8 @@ def from_memory(source: Any, upload: Upload) -> Moments:
     return time.perf_counter(), *use(source, upload)
 
 
-def from_channel(pipe: Any, reader: bufsrv.Reader, upload: Upload, delay: float = 0) -> Moments:
-    pipe.send(delay)
+def from_channel(pipe: Any, reader: bufsrv.Reader, upload: Upload) -> Moments:
+    pipe.send(True)
     with reader.recv() as frame:
         moments = use(frame, upload)
     pipe.send(True)
@@ -71,13 +73,13 @@ def from_channel(pipe: Any, reader: bufsrv.Reader, upload: Upload, delay: float 
 
 
 def report(results: dict[str, list[Moments]]) -> None:
-    rows, totals = [], {}
-    for name, rounds in results.items():
-        moments = np.array(rounds)
-        totals[name] = float(np.median(moments[:, -1] - moments[:, 0]))
-        share = totals[name] / next(iter(totals.values()))
-        steps = np.median(np.diff(moments), axis=0)
-        rows.append([name, micros(totals[name]), f"{share:.2f}x", *map(micros, steps)])
+    steps = {name: np.diff(rounds) for name, rounds in results.items()}
+    totals = {name: float(np.median(each.sum(axis=1))) for name, each in steps.items()}
+    peer = next(iter(totals.values()))
+    rows = [
+        [name, micros(total), f"{total / peer:.2f}x", *map(micros, np.median(steps[name], axis=0))]
+        for name, total in totals.items()
+    ]
     header = [
         "6 MiB from",
         "in all",
@@ -87,7 +89,6 @@ def report(results: dict[str, list[Moments]]) -> None:
         "the rest",
     ]
     print(table(header, rows))
-    peer = next(iter(totals.values()))
     for name, total in totals.items():
         if name.startswith("a host"):
             verdict(f"{name} takes at most 1.3x a pinned upload", total <= 1.3 * peer)
@@ -110,19 +111,23 @@ def main() -> None:
 
     with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
         pipes = []
-        for target in (camera, uploading_camera):
+
+        def start(writer: Callable[..., None], name: str) -> Callable[[Upload], Moments]:
             ours, theirs = PROCESSES.Pipe()
-            PROCESSES.Process(target=target, args=(server.address, theirs)).start()
+            PROCESSES.Process(target=writer, args=(server.address, name, theirs)).start()
             pipes.append(ours)
-        from_host = partial(from_channel, pipes[0], client.reader("cpu"))
-        from_gpu = partial(from_channel, pipes[1], client.reader("cuda"))
+            return partial(from_channel, ours, client.reader(name))
+
+        from_host = start(camera, "steady")
+        from_unsteady = start(partial(camera, delays=(0, 0.002)), "unsteady")
+        from_gpu = start(uploading_camera, "cuda")
         buffer = client.empty(FRAME, "uint8", "cpu")
         cases: dict[str, Callable[[], Moments]] = {
             "the reader's own pinned memory": lambda: from_memory(pinned, by_torch),
             "the same, by a blocking `Tensor.copy_`": lambda: from_memory(pinned, out.copy_),
             "a host frame, by `Tensor.copy_`": lambda: from_host(by_torch),
             "a host frame, by `bufsrv.copy`": lambda: from_host(by_bufsrv),
-            "a host frame that took over 2 ms to fill": lambda: from_host(by_torch, SLOW_FILL),
+            "a host frame of an unsteady writer": lambda: from_unsteady(by_torch),
             "a host buffer, by `Tensor.copy_`": lambda: from_memory(buffer, by_torch),
             "a host buffer, by `bufsrv.copy`": lambda: from_memory(buffer, by_bufsrv),
             "a writer that uploads pinned memory": lambda: from_gpu(bufsrv.Buffer.torch),
@@ -134,7 +139,7 @@ def main() -> None:
             for name, case in cases.items():
                 results[name] += [case() for _ in range(20)]
         for pipe in pipes:
-            pipe.send(None)
+            pipe.send(False)
     report(results)
 
 

@@ -40,6 +40,7 @@ bool ReadersSleep() {
 struct Setting {
   int64_t frame_bytes = kLargeFrame;
   absl::Duration fill = {};
+  absl::Duration growth = {};  // of the fill, with each frame
   Mode mode = Mode::kBroadcast;
   int readers = 1;
 };
@@ -64,12 +65,13 @@ class NoticeTest : public testing::Test {
     }
     for (int sent = 1; sent <= kFrames; ++sent) {
       Loan loan = lend();
-      absl::SleepFor(setting.fill);
+      absl::SleepFor(setting.fill + sent * setting.growth);
       EXPECT_OK(std::move(loan).Publish());
       EXPECT_TRUE(Eventually([&] { return ReadersSleep() && received == sent; }));
     }
     const int64_t before = yields;
     const Loan unfinished = lend();
+    absl::SleepFor(setting.fill + kFrames * setting.growth);
     EXPECT_TRUE(Eventually(ReadersSleep));
     const bool has_woken = yields > before;
     EXPECT_OK(writer.Close());
@@ -98,7 +100,11 @@ TEST_F(NoticeTest, ALoanWakesAReaderOfPinnedSlots) {
 
 TEST_F(NoticeTest, AReaderOfSmallFramesSleeps) { ExpectSleep({.frame_bytes = 4096}); }
 
-TEST_F(NoticeTest, ASlowWritersReaderSleeps) { ExpectSleep({.fill = absl::Milliseconds(2)}); }
+TEST_F(NoticeTest, ASlowWritersReaderWakesToo) { ExpectWaking({.fill = absl::Milliseconds(8)}); }
+
+TEST_F(NoticeTest, AnUnsteadyWritersReaderSleeps) {
+  ExpectSleep({.growth = absl::Milliseconds(7)});
+}
 
 TEST_F(NoticeTest, ReadersThatShareAQueueSleep) {
   ExpectSleep({.mode = Mode::kQueue, .readers = 2});
@@ -108,9 +114,9 @@ TEST(VigilTest, EachLossOfTheCoreHasItIgnoreNoticesForLonger) {
   ring::Notice notice = {};
   internal::Vigil vigil(notice);
   const auto heeds = [&] {
-    for (int tries = 0; tries < 5; ++tries) {  // A notice may lapse before the next line.
+    for (int tries = 0; tries < 5; ++tries) {  // The margin may pass before the next line.
       notice.Give(ring::Notice::Clock::now());
-      if (vigil.StayAwake()) return true;
+      if (vigil.LongestSleep().count() == 0) return true;
     }
     return false;
   };
@@ -126,13 +132,18 @@ TEST(VigilTest, EachLossOfTheCoreHasItIgnoreNoticesForLonger) {
   }
 }
 
-TEST(NoticeWordTest, ATimeFromAnotherClockKeepsNobodyAwake) {
+TEST(VigilTest, ItSleepsUntilAFrameIsNearlyDueAndOnceItIsLate) {
+  using Clock = ring::Notice::Clock;
+  constexpr std::chrono::hours kHour(1);
   ring::Notice notice = {};
-  EXPECT_EQ(notice.state(), ring::Notice::kNone);
-  for (const int hours : {-1, 1}) {
-    notice.Give(ring::Notice::Clock::now() + std::chrono::hours(hours));
-    EXPECT_EQ(notice.state(), ring::Notice::kLapsed);
-  }
+  internal::Vigil vigil(notice);
+  vigil.CountFrame(/*is_pinned=*/true);
+  EXPECT_EQ(vigil.LongestSleep(), Clock::duration::max());
+  notice.Give(Clock::now() + kHour);
+  EXPECT_GT(vigil.LongestSleep(), std::chrono::minutes(59));
+  EXPECT_LE(vigil.LongestSleep(), kHour - ring::Notice::kMargin);
+  notice.Give(Clock::now() - 2 * ring::Notice::kMargin);
+  EXPECT_EQ(vigil.LongestSleep(), Clock::duration::max());
 }
 
 }  // namespace

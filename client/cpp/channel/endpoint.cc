@@ -38,22 +38,21 @@ class BellPause {
   // How long the wait had lasted when the last pause ended.
   nanoseconds waited() const { return waited_; }
 
-  void Pause(const WaitState& state, bool pending, absl::FunctionRef<bool()> stay_awake) {
+  void Pause(const WaitState& state, bool pending, nanoseconds longest_sleep) {
     waited_ = state.waited;
     if (!std::exchange(was_pending_, pending)) pending_since_ = state.waited;
     const nanoseconds pending_for = state.waited - pending_since_;
     if (state.waited < kBriefSpin) {
       Relax();
-    } else if (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_) {
+    } else if (longest_sleep == 0ns ||
+               (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_)) {
       sched_yield();
-    } else if (stay_awake()) {
-      return;
     } else if (heard_ == 0) {
       heard_ = bell_.Listen();  // One more look must come before the sleep.
     } else {
       const nanoseconds nap = pending ? kGpuBackoff.NapAfter(pending_for) : state.longest;
       const Clock::time_point start = Clock::now();
-      bell_.Sleep(std::exchange(heard_, 0), std::min(nap, state.longest));
+      bell_.Sleep(std::exchange(heard_, 0), std::min({nap, state.longest, longest_sleep}));
       waited_ += Clock::now() - start;
     }
   }
@@ -182,7 +181,7 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
     return outlook == ring::Outlook::kReady;
   };
   const auto pause = [&](const WaitState& state) {
-    sleeper.Pause(state, outlook == ring::Outlook::kPending, [this] { return StayAwake(); });
+    sleeper.Pause(state, outlook == ring::Outlook::kPending, LongestSleep());
   };
   // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
   absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);

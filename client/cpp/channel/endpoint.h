@@ -3,6 +3,7 @@
 #define BUFSRV_CLIENT_CPP_CHANNEL_ENDPOINT_H_
 
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -72,8 +73,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   virtual void Prune() = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
   virtual void LetGo() = 0;
-  // Called before a wait sleeps. If it returns true, the wait looks again instead.
-  virtual bool StayAwake() { return false; }
+  // Limits the next pause of a wait.
+  virtual std::chrono::nanoseconds LongestSleep() { return std::chrono::nanoseconds::max(); }
 
   // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
   // call gets its own share of the attachment, and if it asks, of the guard.

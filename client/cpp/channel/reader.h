@@ -67,7 +67,7 @@ class ReaderImpl final : public Endpoint {
   void Prune() override;
   std::shared_ptr<ring::Bell> bell() const override { return readers_bell(); }
   void LetGo() override;
-  bool StayAwake() override { return vigil_.StayAwake(); }
+  std::chrono::nanoseconds LongestSleep() override { return vigil_.LongestSleep(); }
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
   // Learns of writers that have come or ended, and maps their memory.

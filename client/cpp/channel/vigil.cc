@@ -1,7 +1,5 @@
 #include "client/cpp/channel/vigil.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 namespace bufsrv::internal {
@@ -14,18 +12,21 @@ void Vigil::CountFrame(bool is_pinned) {
   ReviewLastYield();
   if (frames_to_ignore_ > 0) {
     --frames_to_ignore_;
-  } else if (const int last = last_ignored_; last > 1) {
-    last_ignored_ = last - 1;
+  } else {
+    last_ignored_ = std::max(last_ignored_ * 7 / 8, 1);
   }
 }
 
-bool Vigil::StayAwake() {
-  if (!has_asked_) return false;
+Vigil::Clock::duration Vigil::LongestSleep() {
+  if (!has_asked_) return Clock::duration::max();
   ReviewLastYield();
-  if (frames_to_ignore_ > 0 || notice_.state() != ring::Notice::kStands) return false;
+  const std::optional<Clock::duration> left = notice_.TimeLeft();
+  if (frames_to_ignore_ > 0 || !left || *left < -ring::Notice::kMargin) {
+    return Clock::duration::max();
+  }
+  if (*left > ring::Notice::kMargin) return *left - ring::Notice::kMargin;
   yielded_at_ = Clock::now();
-  sched_yield();
-  return true;
+  return Clock::duration::zero();
 }
 
 void Vigil::ReviewLastYield() {
@@ -33,7 +34,8 @@ void Vigil::ReviewLastYield() {
   constexpr int kMostIgnored = 1024;
   const Clock::time_point start = yielded_at_.exchange({});
   if (start == Clock::time_point()) return;
-  if (Clock::now() - start > kLongestYield || notice_.state() == ring::Notice::kLapsed) {
+  const std::optional<Clock::duration> left = notice_.TimeLeft();
+  if (Clock::now() - start > kLongestYield || (left && *left < -ring::Notice::kMargin)) {
     frames_to_ignore_ = last_ignored_ = std::min(4 * last_ignored_, kMostIgnored);
   }
 }

@@ -11,21 +11,21 @@ namespace bufsrv::internal {
 // Only a reader that uploads its frames heeds notices, since waking it takes half as long as an
 // upload. And it needs a core to spare: a thread that has yielded its core gets it back far later
 // than a sleeper is woken, and one that keeps it may hold up the writer. So each time that it loses
-// its core, or a notice lapses, it ignores notices for more frames.
+// its core, or stays awake in vain, it ignores the notices of more frames.
 //
 // Thread-safe, though threads that race may miscount.
 class Vigil {
  public:
+  using Clock = ring::Notice::Clock;
+
   explicit Vigil(ring::Notice& notice) : notice_(notice) {}
 
   // Call it for each frame that a blocking call receives.
   void CountFrame(bool is_pinned);
-  // Yields the core once and returns true, if a notice stands and is to be heeded.
-  bool StayAwake();
+  // How long the reader may sleep now. If not at all, it should yield, look, and ask again.
+  Clock::duration LongestSleep();
 
  private:
-  using Clock = ring::Notice::Clock;
-
   void ReviewLastYield();
 
   ring::Notice& notice_;

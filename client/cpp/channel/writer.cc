@@ -239,15 +239,16 @@ void WriterImpl::GiveNotice() {
   // In a queue, all readers but one would stay awake for nothing.
   const bool is_for_all =
       ring_->ring().mode() != Mode::kQueue || std::has_single_bit(page().attached.Load());
-  if (!fills_quickly_.exchange(false) || !is_for_all) return;
-  page().notice.Give(now);
+  if (!fills_steadily_.exchange(false) || !is_for_all) return;
+  page().notice.Give(now + last_fill_.load());
   page().frames.Ring();
 }
 
 void WriterImpl::WithdrawNotice() {
   if (!page().notice.IsAsked()) return;
   page().notice.Withdraw();
-  fills_quickly_ = ring::Notice::Clock::now() - lent_at_.load() < ring::Notice::kLifetime;
+  const auto fill = ring::Notice::Clock::now() - lent_at_.load();
+  fills_steadily_ = abs(fill - last_fill_.exchange(fill)) < ring::Notice::kMargin;
 }
 
 absl::Status WriterImpl::Send(absl::Span<const Array* const> arrays,

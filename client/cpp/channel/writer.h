@@ -57,7 +57,7 @@ class WriterImpl final : public Endpoint {
   absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot,
                                                             const Interruption& interruption);
   // For the start and the end of a loan. There is a notice only if a reader has asked for them, and
-  // the last loan was published within a notice's lifetime.
+  // the last two frames took about equally long to fill.
   void GiveNotice();
   void WithdrawNotice();
   bool HoldsEverySlot() const;
@@ -68,7 +68,8 @@ class WriterImpl final : public Endpoint {
   const int64_t slot_bytes_;
   const Device device_;
   std::atomic<ring::Notice::Clock::time_point> lent_at_;
-  std::atomic<bool> fills_quickly_ = false;
+  std::atomic<ring::Notice::Clock::duration> last_fill_ = {};
+  std::atomic<bool> fills_steadily_ = false;
   ring::Writer ring_writer_ ABSL_GUARDED_BY(mutex_);
 };
 
