@@ -94,8 +94,9 @@ class NoticeTest : public testing::Test {
 };
 
 TEST_F(NoticeTest, ALoanWakesAReaderOfPinnedSlots) {
-  for (const Mode mode : {Mode::kBroadcast, Mode::kQueue, Mode::kLatest})
+  for (const Mode mode : {Mode::kBroadcast, Mode::kQueue, Mode::kLatest}) {
     ExpectWaking({.mode = mode});
+  }
 }
 
 TEST_F(NoticeTest, AReaderOfSmallFramesSleeps) { ExpectSleep({.frame_bytes = 4096}); }
