@@ -23,8 +23,8 @@ target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)
 
 # The formats that load reads and `bufsrv get` writes.
 add_library(bufsrv_files STATIC
-  files/checkpoint.cc files/header.cc files/input_file.cc files/json.cc files/npy.cc
-  files/output_file.cc files/safetensors.cc)
+  files/checkpoint.cc files/header.cc files/input_file.cc files/json.cc
+  files/model_folder.cc files/npy.cc files/output_file.cc files/safetensors.cc)
 target_link_libraries(bufsrv_files
   PUBLIC bufsrv_base PRIVATE "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")
 

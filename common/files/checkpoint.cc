@@ -1,12 +1,11 @@
 #include "common/files/checkpoint.h"
 
-#include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <set>
 
 #include "absl/strings/match.h"
 #include "common/core/bundle_table.h"
+#include "common/files/model_folder.h"
 #include "common/files/safetensors.h"
 #include "common/util/status.h"
 
@@ -14,52 +13,6 @@ namespace bufsrv::files {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr absl::string_view kSuffix = ".safetensors";
-constexpr absl::string_view kIndexSuffix = ".safetensors.index.json";
-
-// The Hugging Face cache keeps a model's files in snapshots/REVISION, and names that in refs/main.
-fs::path Snapshot(const fs::path& folder) {
-  std::error_code ignored;
-  std::string revision;
-  if (fs::is_regular_file(folder / "refs/main", ignored)) {
-    std::ifstream refs(folder / "refs/main");
-    refs.width(256);
-    refs >> revision;
-  }
-  const fs::path snapshot = folder / "snapshots" / revision;
-  return !revision.empty() && fs::is_directory(snapshot, ignored) ? snapshot : folder;
-}
-
-absl::StatusOr<std::string> FindModel(const fs::path& folder) {
-  std::set<std::string> files;
-  std::set<std::string> indexes;
-  std::string pickle;
-  std::error_code error;
-  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
-       next.increment(error)) {
-    const std::string name = next->path().filename();
-    if (absl::StartsWith(name, ".")) continue;  // such as the "._" files of macOS
-    if (absl::EndsWithIgnoreCase(name, kSuffix)) files.insert(name);
-    if (absl::EndsWithIgnoreCase(name, kIndexSuffix)) indexes.insert(name);
-    if (absl::StartsWith(name, "pytorch_model") || absl::EndsWith(name, ".pt")) pickle = name;
-  }
-  if (error) return SystemError(error.value(), "listing it");
-  for (const char* usual : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (files.count(usual) + indexes.count(usual) > 0) return folder / usual;
-  }
-  const std::set<std::string>& found = indexes.empty() ? files : indexes;
-  if (found.empty()) {
-    return Invalid("the folder has no .safetensors file",
-                   pickle.empty() ? "" : ", and PyTorch's " + Quote(pickle) + " is never loaded");
-  }
-  if (indexes.empty() && absl::StrContains(*found.begin(), "-of-0")) {
-    return Invalid("the folder has the shard ", Quote(*found.begin()), " and no index");
-  }
-  if (found.size() == 1) return folder / *found.begin();
-  return Invalid("the folder has ", found.size(), " models, such as ", Quote(*found.begin()),
-                 " and ", Quote(*found.rbegin()), "; give the path of one");
-}
 
 absl::Status AddShard(const std::string& path, Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
@@ -128,7 +81,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   if (path.find('\0') != std::string::npos) return Invalid("the path ", Quote(path), " has a NUL");
   std::string file = path;
   if (std::error_code ignored; fs::is_directory(path, ignored)) {
-    ASSIGN_OR_RETURN(file, Annotate(QuotePath(path), FindModel(Snapshot(path))));
+    ASSIGN_OR_RETURN(file, Annotate(QuotePath(path), FindModel(path)));
   }
   Checkpoint checkpoint;
   const bool is_index = absl::EndsWithIgnoreCase(file, ".json");
