@@ -1,6 +1,6 @@
 # Values and devices. The kernels link this alone.
 add_library(bufsrv_base STATIC
-  core/bundle_table.cc core/chunks.cc core/device.cc core/dtype.cc core/layout.cc
+  core/bundle_table.cc core/cast_rules.cc core/chunks.cc core/device.cc core/dtype.cc core/layout.cc
   memory/cuda_driver.cc memory/host_memory.cc memory/ipc_memory.cc memory/vmm_memory.cc
   util/fork.cc util/status.cc util/text.cc util/trace.cc)
 target_include_directories(bufsrv_base PUBLIC

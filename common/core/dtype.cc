@@ -11,9 +11,27 @@ namespace bufsrv {
 namespace {
 
 constexpr std::array<const char*, kDTypeCount> kNames = {
-    "bool",    "int8",      "int16",      "int32",         "int64",       "uint8",
-    "uint16",  "uint32",    "uint64",     "float16",       "bfloat16",    "float32",
-    "float64", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2",
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn_x2",
 };
 
 }  // namespace

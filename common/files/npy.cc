@@ -15,9 +15,10 @@ namespace {
 constexpr int64_t kPrefixBytes = 8;  // the magic string and the version
 constexpr uint64_t kMaxHeaderBytes = 1 << 20;
 
-// In the order of DType. NumPy has no bfloat16 and no fp8.
+// In the order of DType. NumPy has no bfloat16, fp8 or fp4.
 constexpr std::array<absl::string_view, kDTypeCount> kTypeCodes = {
-    "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "", "f4", "f8", "c8", "c16", "", "",
+    "b1", "i1", "i2", "i4",  "i8", "u1", "u2", "u4", "u8", "f2", "",
+    "f4", "f8", "c8", "c16", "",   "",   "",   "",   "",   "",
 };
 
 // The little of Python's syntax that a header has.

@@ -20,8 +20,9 @@ constexpr absl::string_view kMetadataKey = "__metadata__";
 
 // In the order of DType. The format has no complex128.
 constexpr std::array<absl::string_view, kDTypeCount> kTypeNames = {
-    "BOOL", "I8",   "I16", "I32", "I64", "U8", "U16",     "U32",     "U64",
-    "F16",  "BF16", "F32", "F64", "C64", "",   "F8_E4M3", "F8_E5M2",
+    "BOOL", "I8",      "I16",     "I32",         "I64",         "U8",      "U16",
+    "U32",  "U64",     "F16",     "BF16",        "F32",         "F64",     "C64",
+    "",     "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "F4",
 };
 
 // An entry of the header, as far as it has been read.
@@ -92,12 +93,37 @@ absl::Status ReadEntries(const std::string& text, std::vector<Draft>& drafts, Me
   });
 }
 
+// The shape of an array that a header describes. A header counts 4-bit numbers along the last axis,
+// and an element is a pair of them.
+absl::StatusOr<Dims> ShapeFromHeader(DType dtype, Dims shape) {
+  if (dtype != DType::kFloat4E2M1FnX2) return shape;
+  if (shape.empty() || shape.back() % 2 != 0) {
+    return Invalid("its shape is ", FormatDims(shape),
+                   ", but F4 needs a last axis of even size, since a byte holds two numbers");
+  }
+  shape.back() /= 2;
+  return shape;
+}
+
+// The reverse of ShapeFromHeader().
+absl::StatusOr<Dims> ShapeForHeader(const StoredArray& array) {
+  Dims shape = array.layout.shape();
+  if (array.layout.dtype() != DType::kFloat4E2M1FnX2) return shape;
+  if (shape.empty() || shape.back() > INT64_MAX / 2) {
+    return Invalid(Quote(array.key), " is ", DTypeName(array.layout.dtype()), FormatDims(shape),
+                   ", and the format needs a last axis to count its numbers along; reshape it");
+  }
+  shape.back() *= 2;
+  return shape;
+}
+
 // The position is yet to be counted from the file's start.
 absl::StatusOr<StoredArray> Finish(const Draft& draft) {
   if (!draft.dtype || !draft.shape || !draft.offsets || draft.offsets->size() != 2) {
     return Invalid("it needs a dtype, a shape and two data_offsets");
   }
-  ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(*draft.dtype, *draft.shape));
+  ASSIGN_OR_RETURN(const Dims shape, ShapeFromHeader(*draft.dtype, *draft.shape));
+  ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(*draft.dtype, shape));
   if (const Dims& offsets = *draft.offsets; offsets[1] - offsets[0] != layout.nbytes()) {
     return Invalid("its data_offsets are ", FormatDims(offsets), ", but ",
                    DTypeName(layout.dtype()), FormatDims(layout.shape()), " has ", layout.nbytes(),
@@ -187,8 +213,9 @@ absl::StatusOr<std::string> WriteSafetensorsHeader(Header& header) {
       return Invalid(Quote(array.key), " is ", DTypeName(array.layout.dtype()),
                      ", which the format lacks; .npy has it");
     }
+    ASSIGN_OR_RETURN(const Dims shape, ShapeForHeader(array));
     entries.push_back(absl::StrCat(nlohmann::json(array.key).dump(), R"(:{"dtype":")", type,
-                                   R"(","shape":[)", absl::StrJoin(array.layout.shape(), ","),
+                                   R"(","shape":[)", absl::StrJoin(shape, ","),
                                    R"(],"data_offsets":[)", array.position, ",",
                                    array.position + array.layout.nbytes(), "]}"));
   }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <vector>
 
+#include "common/core/cast_rules.h"
 #include "common/util/status.h"
 
 namespace bufsrv::kernels {
@@ -70,6 +71,10 @@ absl::Status FillTable(const Conversion& how, const Layout& dst, Problem& proble
   }
   const size_t entries = std::max(how.scale.size(), how.offset.size());
   if (entries == 0) return absl::OkStatus();
+  if (IsOpaque(problem.from)) {
+    return Invalid(DTypeName(problem.from),
+                   " is only copied bit for bit, so it takes no scale or offset");
+  }
   if (IsComplex(problem.from) || IsComplex(problem.to)) {
     return Invalid("complex data takes no scale or offset; scale a float view of it");
   }
@@ -112,6 +117,7 @@ void SortDescending(Problem& problem, Key key) {
 
 absl::StatusOr<Problem> Problem::Make(const Layout& src, const Layout& dst, const Conversion& how) {
   Problem problem = {.from = src.dtype(), .to = dst.dtype(), .rounding = how.rounding};
+  RETURN_IF_ERROR(CheckCast(problem.from, problem.to));
   if (IsComplex(problem.from) && !IsComplex(problem.to) && problem.to != DType::kBool) {
     return Invalid("casting ", DTypeName(problem.from), " to ", DTypeName(problem.to),
                    " would drop the imaginary parts; take a float view and slice it");

@@ -68,8 +68,9 @@ TEST_P(ValuesTest, EveryPairOfTypesFollowsTheRules) {
     for (int j = 0; j < kDTypeCount; ++j) {
       const auto to = static_cast<DType>(j);
       if (IsComplex(from) && !IsComplex(to) && to != DType::kBool) continue;
+      if (from != to && (IsOpaque(from) || IsOpaque(to))) continue;
       for (const Conversion& how : ways) {
-        if (!how.scale.empty() && (IsComplex(from) || IsComplex(to))) continue;
+        if (!how.scale.empty() && (IsComplex(from) || IsComplex(to) || IsOpaque(to))) continue;
         if (how.rounding == Rounding::kNearestEven && !IsInteger(to)) continue;
         ASSERT_TRUE(Matches(
             {Must(Layout::Contiguous(from, {count})), Must(Layout::Contiguous(to, {count})), how},

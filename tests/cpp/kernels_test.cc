@@ -61,11 +61,12 @@ class Generator {
   Case AnyCase(int64_t max_elements) {
     const auto from = static_cast<DType>(Below(kDTypeCount));
     auto to = OneIn(3) ? from : static_cast<DType>(Below(kDTypeCount));
+    if (IsOpaque(from) || IsOpaque(to)) to = from;
     if (IsComplex(from) && !IsComplex(to)) to = OneIn(3) ? DType::kBool : DType::kComplex64;
     const Dims shape = Shape(max_elements);
     Case c = {View(from, shape, true), View(to, shape, false)};
     if (OneIn(4)) c.how.rounding = Rounding::kNearestEven;
-    if (!IsComplex(from) && !IsComplex(to) && OneIn(2)) {
+    if (!IsComplex(from) && !IsComplex(to) && !IsOpaque(to) && OneIn(2)) {
       if (!shape.empty() && !OneIn(4)) c.how.axis = Below(std::ssize(shape));
       for (std::vector<double>* values : {&c.how.scale, &c.how.offset}) {
         values->resize(c.how.axis && !OneIn(4) ? shape[*c.how.axis] : Below(2));

@@ -9,6 +9,7 @@
 #include "client/cpp/buffer/progress.h"
 #include "client/cpp/buffer/put.h"
 #include "client/cpp/buffer/sharing.h"
+#include "common/core/cast_rules.h"
 #include "common/core/chunks.h"
 #include "common/files/checkpoint.h"
 #include "kernels/ingest.h"
@@ -85,28 +86,33 @@ absl::Status RunPlan(const Plan& plan, const Buffer& memory, const std::string& 
   return kernels::Ingest(plan.intakes, AsOperand(memory).base, memory.device(), read);
 }
 
-// The dtype that a stored array has once it is loaded.
-DType LoadedType(const Checkpoint& checkpoint, const StoredArray& array,
-                 const LoadOptions& options) {
-  const DType own = array.layout.dtype();
-  return checkpoint.is_bundle ? EntryType(own, options.dtype) : options.dtype.value_or(own);
+// The checkpoint's arrays in order, each with the dtype that it has once it is loaded.
+absl::StatusOr<std::vector<Field>> LoadedFields(const Checkpoint& checkpoint,
+                                                const LoadOptions& options) {
+  std::vector<Field> fields;
+  for (const Checkpoint::Shard& shard : checkpoint.shards) {
+    for (const StoredArray& array : shard.arrays) {
+      fields.push_back({array.key, array.layout.shape(), array.layout.dtype()});
+    }
+  }
+  if (checkpoint.is_bundle) {
+    RETURN_IF_ERROR(CastUnquantized(absl::MakeSpan(fields), options.dtype));
+  } else if (options.dtype) {
+    fields.front().dtype = *options.dtype;
+  }
+  return fields;
 }
 
 absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
-                                const LoadOptions& options, const Interruption& interruption) {
+                                absl::Span<const Field> fields, const LoadOptions& options,
+                                const Interruption& interruption) {
   const AllocateOptions where = {.device = options.device, .durable = options.durable};
   if (!checkpoint.is_bundle) {
     const StoredArray& array = checkpoint.shards.front().arrays.front();
-    ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(LoadedType(checkpoint, array, options),
-                                                             array.layout.shape()));
+    ASSIGN_OR_RETURN(const Layout layout,
+                     Layout::Contiguous(fields.front().dtype, array.layout.shape()));
     RETURN_IF_ERROR(kernels::CheckCopy(array.layout, layout, {}));
     return Allocate(session, layout.shape(), layout.dtype(), where, /*zero=*/false, interruption);
-  }
-  std::vector<Field> fields;
-  for (const Checkpoint::Shard& shard : checkpoint.shards) {
-    for (const auto& array : shard.arrays) {
-      fields.push_back({array.key, array.layout.shape(), LoadedType(checkpoint, array, options)});
-    }
   }
   return Allocate(session, BundleTable::Pack(fields), where, /*zero=*/false, interruption);
 }
@@ -136,16 +142,23 @@ absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::strin
 }
 
 // Returns bytes that are the same for two loads if they would give the same result.
-absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, const LoadOptions& options) {
+absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, absl::Span<const Field> fields,
+                                     const LoadOptions& options) {
   bool casts = false;
+  bool spares_floats = false;
+  const Field* field = fields.data();
   for (const auto& [file, arrays] : checkpoint.shards) {
     for (const StoredArray& array : arrays) {
-      casts |= LoadedType(checkpoint, array, options) != array.layout.dtype();
+      const DType loaded = (field++)->dtype;
+      casts |= loaded != array.layout.dtype();
+      spares_floats |= IsFloat(loaded) && loaded != options.dtype;
     }
   }
   ASSIGN_OR_RETURN(const std::string device, DeviceToWire(options.device));
+  // Older clients cast quantized arrays too. What they loaded must not pass for this result.
   return absl::StrCat(checkpoint.stamp, device, " ",
-                      casts && options.dtype ? DTypeName(*options.dtype) : "");
+                      casts && options.dtype ? DTypeName(*options.dtype) : "",
+                      casts && spares_floats ? " unless quantized" : "");
 }
 
 // Gives nothing if the name no longer has that version.
@@ -167,18 +180,21 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
                             const LoadOptions& options, const Interruption& interruption) {
   RETURN_IF_ERROR(CheckName(name));
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
+  ASSIGN_OR_RETURN(const std::vector<Field> fields,
+                   Annotate(QuotePath(path), LoadedFields(checkpoint, options)));
   v1::ClaimRequest claim;
   claim.set_name(name);
   claim.set_durable(options.durable);
-  ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, options));
+  ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, fields, options));
 
   std::optional<Stored> loaded;
   const auto take_turn = [&]() -> absl::StatusOr<bool> {
     Claim turn(session);
     ASSIGN_OR_RETURN(const v1::ClaimResponse answer, turn.Ask(claim, interruption));
     if (answer.granted()) {
-      ASSIGN_OR_RETURN(Stored stored, Annotate(QuotePath(path), MakeRoom(session, checkpoint,
-                                                                         options, interruption)));
+      ASSIGN_OR_RETURN(
+          Stored stored,
+          Annotate(QuotePath(path), MakeRoom(session, checkpoint, fields, options, interruption)));
       RETURN_IF_ERROR(Fill(stored, checkpoint, name, interruption));
       RETURN_IF_ERROR(PublishFinished(MemoryOf(stored),
                                       checkpoint.is_bundle ? Part::kBundle : Part::kView, name,

@@ -5,6 +5,7 @@
 
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/sharing.h"
+#include "common/core/cast_rules.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -64,9 +65,10 @@ absl::Status PublishOrLabel(Buffer& buffer, Part part, const PutOptions& options
   return absl::OkStatus();
 }
 
-// For each array, the first whose copy in C order has the same bytes.
-std::vector<size_t> FindTies(const KeyedArrays& arrays) {
-  using Identity = std::tuple<int, const std::byte*, DType, Dims, Dims>;
+// For each array, the first whose copy has the same bytes. A copy is in C order, with the dtype of
+// the array's field.
+std::vector<size_t> FindTies(const KeyedArrays& arrays, absl::Span<const Field> fields) {
+  using Identity = std::tuple<int, const std::byte*, DType, DType, Dims, Dims>;
   absl::flat_hash_map<Identity, size_t> firsts;
   firsts.reserve(arrays.size());
   std::vector<size_t> ties;
@@ -74,9 +76,12 @@ std::vector<size_t> FindTies(const KeyedArrays& arrays) {
   for (const auto& [key, array] : arrays) {
     const auto [base, layout, device] = AsOperand(array);
     const bool flat = layout.IsContiguous();
-    const Identity identity = {
-        device.index(), layout.elements() > 0 ? base + layout.offset() : nullptr, layout.dtype(),
-        flat ? Dims{layout.elements()} : layout.shape(), flat ? Dims() : layout.strides()};
+    const Identity identity = {device.index(),
+                               layout.elements() > 0 ? base + layout.offset() : nullptr,
+                               layout.dtype(),
+                               fields[ties.size()].dtype,
+                               flat ? Dims{layout.elements()} : layout.shape(),
+                               flat ? Dims() : layout.strides()};
     ties.push_back(firsts.emplace(identity, ties.size()).first->second);
   }
   return ties;
@@ -130,10 +135,11 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
     if (const absl::Status status = array.CheckUsable(); !status.ok()) {
       return Annotate(Quote(key), status);
     }
-    fields.push_back({key, array.shape(), EntryType(array.dtype(), options.dtype)});
+    fields.push_back({key, array.shape(), array.dtype()});
     if (!gpu.is_gpu()) gpu = array.device();
   }
-  const std::vector<size_t> ties = FindTies(arrays);
+  RETURN_IF_ERROR(CastUnquantized(absl::MakeSpan(fields), options.dtype));
+  const std::vector<size_t> ties = FindTies(arrays, fields);
 
   ASSIGN_OR_RETURN(const Fence written, Fence::Mark(gpu, options.stream));
   ASSIGN_OR_RETURN(Bundle bundle,

@@ -21,11 +21,6 @@ absl::StatusOr<Buffer> Put(Session& session, const Array& array, const PutOption
 absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const PutOptions& options,
                            const Interruption& interruption);
 
-// The dtype that an array gets in a bundle: `wanted` applies only to floats.
-inline DType EntryType(DType own, std::optional<DType> wanted) {
-  return IsFloat(own) ? wanted.value_or(own) : own;
-}
-
 }  // namespace bufsrv::internal
 
 #endif  // BUFSRV_CLIENT_CPP_BUFFER_PUT_H_

@@ -76,8 +76,12 @@ def to_numpy(name: str) -> Any:
 
     if name in TYPESTRS:
         return numpy.dtype(name)
+    if name == "float4_e2m1fn_x2":  # ml_dtypes' float4_e2m1fn takes a byte for each number.
+        raise NotExportable(f"NumPy and JAX have no {name}; use torch(), or view() it as uint8")
     try:
         import ml_dtypes
     except ImportError:
         raise NotExportable(f"NumPy has no {name}; run `pip install ml_dtypes`") from None
+    if not hasattr(ml_dtypes, name):
+        raise NotExportable(f"this ml_dtypes has no {name}; run `pip install -U ml_dtypes`")
     return numpy.dtype(getattr(ml_dtypes, name))

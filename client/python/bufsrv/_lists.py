@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bufsrv import _core, _dtypes
-from bufsrv._errors import InvalidArgument
+from bufsrv._errors import InvalidArgument, NotExportable
 from bufsrv._tensors import is_tensor
 
 _LISTS = (list, tuple, range)
@@ -119,7 +119,7 @@ def _stack(shape: list[int], parts: list[_core.Array], stream: int | None) -> _c
 def _common_dtype(dtypes: set[str]) -> str:
     if len(dtypes) == 1:
         return dtypes.pop()
-    with contextlib.suppress(ImportError, TypeError, InvalidArgument):
+    with contextlib.suppress(ImportError, TypeError, InvalidArgument, NotExportable):
         import numpy
 
         return str(numpy.result_type(*map(_dtypes.to_numpy, dtypes)).name)

@@ -14,8 +14,8 @@ namespace {
 
 // In the order of DType. Null where the struct module has no such type.
 constexpr std::array<const char*, kDTypeCount> kFormats = {
-    "?", "b",     "h", "i", "l",  "B",  "H",     "I",     "L",
-    "e", nullptr, "f", "d", "Zf", "Zd", nullptr, nullptr,
+    "?", "b", "h",  "i",  "l",     "B",     "H",     "I",     "L",     "e",     nullptr,
+    "f", "d", "Zf", "Zd", nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
 };
 
 // torch.asarray() takes whatever has this protocol for raw bytes of float32, and like

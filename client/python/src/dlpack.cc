@@ -13,10 +13,35 @@ namespace {
 
 // In the order of DType.
 constexpr std::array<DLDataTypeCode, kDTypeCount> kTypeCodes = {
-    kDLBool,  kDLInt,     kDLInt,     kDLInt,           kDLInt,         kDLUInt,
-    kDLUInt,  kDLUInt,    kDLUInt,    kDLFloat,         kDLBfloat,      kDLFloat,
-    kDLFloat, kDLComplex, kDLComplex, kDLFloat8_e4m3fn, kDLFloat8_e5m2,
+    kDLBool,
+    kDLInt,
+    kDLInt,
+    kDLInt,
+    kDLInt,
+    kDLUInt,
+    kDLUInt,
+    kDLUInt,
+    kDLUInt,
+    kDLFloat,
+    kDLBfloat,
+    kDLFloat,
+    kDLFloat,
+    kDLComplex,
+    kDLComplex,
+    kDLFloat8_e4m3fn,
+    kDLFloat8_e5m2,
+    kDLFloat8_e4m3fnuz,
+    kDLFloat8_e5m2fnuz,
+    kDLFloat8_e8m0fnu,
+    kDLFloat4_e2m1fn,
 };
+
+// To DLPack, a pair of 4-bit numbers is one element with two lanes.
+constexpr DLDataType DescribeDType(DType dtype) {
+  const int lanes = dtype == DType::kFloat4E2M1FnX2 ? 2 : 1;
+  return {static_cast<uint8_t>(kTypeCodes[static_cast<int>(dtype)]),
+          static_cast<uint8_t>(8 * ItemSize(dtype) / lanes), static_cast<uint16_t>(lanes)};
+}
 
 template <typename Managed>
 constexpr bool kIsVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
@@ -29,7 +54,8 @@ constexpr const char* kUsedName =
 absl::StatusOr<DType> ReadDType(DLDataType type) {
   for (int i = 0; i < kDTypeCount; ++i) {
     const auto dtype = static_cast<DType>(i);
-    if (type.code == kTypeCodes[i] && type.bits == 8 * ItemSize(dtype) && type.lanes == 1) {
+    const DLDataType known = DescribeDType(dtype);
+    if (type.code == known.code && type.bits == known.bits && type.lanes == known.lanes) {
       return dtype;
     }
   }
@@ -148,8 +174,7 @@ nb::object Export(const Array& array, bool is_copied = false) {
       .data = array.data(),
       .device = {device.is_gpu() ? kDLCUDA : kDLCPU, std::max(device.index(), 0)},
       .ndim = array.layout().rank(),
-      .dtype = {static_cast<uint8_t>(kTypeCodes[static_cast<int>(array.dtype())]),
-                static_cast<uint8_t>(8 * item_size), 1},
+      .dtype = DescribeDType(array.dtype()),
       .shape = exported->shape.data(),
       .strides = exported->strides.data(),
       .byte_offset = 0,
