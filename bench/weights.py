@@ -1,9 +1,12 @@
 """A model's weights: attach, put and load beside their peers, many entries, and a restart.
 
 On a GPU the model has 16 GiB, and needs that much room in $TMPDIR. On host memory it has 2 GiB, and
-only the targets that do not depend on a GPU are judged.
+only the targets that do not depend on a GPU are judged. The peers of `load` are fastsafetensors and
+InstantTensor, where they are installed.
 """
 
+import importlib
+import importlib.util
 import os
 import signal
 import statistics
@@ -13,18 +16,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import bufsrv
-from common import PROCESSES, hardware, median_seconds, table, verdict
+from common import (
+    PROCESSES,
+    hardware,
+    in_new_process,
+    median_seconds,
+    millis,
+    pinned_upload_seconds,
+    table,
+    verdict,
+)
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if GPU else "cpu"
+PEERS = "fastsafetensors", "instanttensor"
 State = dict[str, torch.Tensor]
-
-
-def millis(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
 
 
 def finish(_: object = None) -> None:
@@ -90,21 +99,9 @@ def compare(client: bufsrv.Client, path: str) -> None:
     put = median_seconds(lambda: client.put(state, "model"), 9)
     ours, queue = attach_seconds(client.address, None), attach_seconds(client.address, state)
     client.delete("model")
-
-    def load() -> None:
-        client.load(path, "model").torch()
-        client.delete("model")
-
-    def peer_load() -> None:
-        # On the host the library only maps the file, so the tensors are copied out of it.
-        finish([each if GPU else each.clone() for each in load_file(path, DEVICE).values()])
-
-    loaded, peer_loaded = median_seconds(load, 3), median_seconds(peer_load, 3)
     rows = [
         ("attach", ours, "`Queue`", queue, 15),
-        ("attach", ours, "`load_file`", peer_loaded, 200),
         ("`put`", put, "one plain copy", plain, 0.85),
-        ("`load`", loaded, "`load_file`", peer_loaded, 2),
     ]
     shown = [[work, millis(a), peer, millis(b), f"{b / a:.2f}x"] for work, a, peer, b, _ in rows]
     print(table(["work", "bufsrv", "peer", "its time", "faster by"], shown))
@@ -112,6 +109,57 @@ def compare(client: bufsrv.Client, path: str) -> None:
         verdict(f"{work} is {target}x as fast as {peer}", b >= target * a)
     if GPU:
         show_kernels(lambda: client.put(state), plain)
+
+
+def load_seconds(loader: str, address: str, path: str) -> list[float]:
+    """The times of a process's first four loads. It has a context, and has imported the loader."""
+    module = importlib.import_module(loader)
+    finish(torch.zeros(1, device=DEVICE))
+
+    def load() -> State:
+        if loader == "fastsafetensors":
+            with module.fastsafe_open([path], device=DEVICE, nogds=True) as file:
+                return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if loader == "instanttensor":
+            with module.safe_open(path, framework="pt", device=0) as file:
+                return dict(file.tensors())
+        client = bufsrv.connect(address)
+        bundle = client.load(path, "model", readonly=True)
+        client.delete("model")
+        return bundle.torch()  # type: ignore[return-value]
+
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        state = load()
+        finish()
+        times.append(time.perf_counter() - start)
+        assert len(state) == 291
+        del state
+        time.sleep(0.1)  # for its memory to be freed
+    return times
+
+
+def compare_loads(address: str, path: str) -> None:
+    peers = [name for name in PEERS if GPU and importlib.util.find_spec(name)]
+    times = {}
+    for loader in "bufsrv", *peers:
+        runs = [in_new_process(load_seconds, loader, address, path) for _ in range(3)]
+        later = statistics.median(each for run in runs for each in run[1:])
+        times[loader] = statistics.median(run[0] for run in runs), later
+    with bufsrv.Server() as fresh:
+        cold = in_new_process(load_seconds, "bufsrv", fresh.address, path)[0]
+    rows = [[name, *map(millis, pair)] for name, pair in times.items()]
+    rows.append(["bufsrv, with a daemon that has no context yet", millis(cold), ""])
+    print(table(["loader", "a process's first load", "later ones"], rows))
+    for name in peers:
+        is_ahead = all(a < b for a, b in zip(times["bufsrv"], times[name], strict=True))
+        verdict(f"load is ahead of {name} each time", is_ahead)
+    if GPU:
+        bus = pinned_upload_seconds(os.path.getsize(path))
+        for which, ours in zip(("the first", "a later"), times["bufsrv"], strict=True):
+            share = f"{bus / ours:.0%} of {millis(bus)}"
+            verdict(f"{which} load has 80% of a pinned upload's speed ({share})", bus >= 0.8 * ours)
 
 
 def many_entries(client: bufsrv.Client, path: str) -> None:
@@ -161,6 +209,7 @@ def main() -> None:
         bufsrv.connect(server.address) as client,
     ):
         compare(client, f"{folder}/model.safetensors")
+        compare_loads(server.address, f"{folder}/model.safetensors")
         many_entries(client, f"{folder}/many.safetensors")
         restart(server, client)
 

@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "client/cpp/buffer/counted_view.h"
+#include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
 #include "client/cpp/buffer/put.h"
@@ -120,6 +121,13 @@ absl::StatusOr<Bundle> Duplicate(const Bundle& bundle) {
     arrays.emplace_back(bundle.key(index), std::move(array));
   }
   return PutBeside(bundle.bytes(), arrays);
+}
+
+Metadata CopyMetadata(const Buffer& buffer) { return internal::LabelOf(buffer)->metadata; }
+
+bool IsAsleep(const Buffer& buffer) {
+  const internal::Follower* const follower = internal::FollowerOf(buffer);
+  return follower != nullptr && follower->is_asleep();
 }
 
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle) {

@@ -76,10 +76,17 @@ absl::StatusOr<Array> Clone(const Array& array, Device device);
 absl::StatusOr<Buffer> Duplicate(const Buffer& buffer);
 absl::StatusOr<Bundle> Duplicate(const Bundle& bundle);
 
+// For followers.
+
+// Unlike Buffer::metadata(), it is safe while another thread refreshes.
+Metadata CopyMetadata(const Buffer& buffer);
+bool IsAsleep(const Buffer& buffer);
+
 // For packed objects.
 
 // Each of a bundle's arrays starts at a multiple of this many bytes.
 inline constexpr int64_t kArrayAlignment = kBufferAlignment;
+using ::bufsrv::kPickleKey;
 // Whether only this user can have written the bundle: its daemon serves no group.
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.

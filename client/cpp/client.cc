@@ -1,6 +1,7 @@
 #include "bufsrv/client.h"
 
 #include "client/cpp/buffer/claim.h"
+#include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/load.h"
 #include "client/cpp/buffer/pending_get.h"
 #include "client/cpp/buffer/put.h"
@@ -35,14 +36,17 @@ absl::StatusOr<Wanted> Narrow(const std::string& name, absl::StatusOr<Stored> st
 }
 
 absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
-  ASSIGN_OR_RETURN(Layout layout, FromWire(entry.layout()));
+  ASSIGN_OR_RETURN(Layout layout, FromWire(entry));
   return Listing{entry.name(),
                  std::move(layout),
                  LocalDeviceName(entry.device()),
                  entry.version(),
                  {entry.holders().begin(), entry.holders().end()},
                  entry.durable(),
-                 entry.has_arrays() ? std::optional<size_t>(entry.arrays()) : std::nullopt};
+                 entry.has_arrays() ? std::optional<size_t>(entry.arrays()) : std::nullopt,
+                 entry.readonly(),
+                 entry.evictable(),
+                 !entry.evicted()};
 }
 
 absl::StatusOr<Buffer> MakeResult(Session& session,
@@ -68,8 +72,8 @@ absl::StatusOr<Buffer> MakeResult(Session& session,
     ASSIGN_OR_RETURN(*request.mutable_fallback_device(), DeviceToWire(Device::Current()));
   }
   ToWire(options.how, *request.mutable_conversion());
+  RETURN_IF_ERROR(internal::SetTraits(session, options, request));
   RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption));
-  request.set_durable(options.durable);
   return internal::RequestConvert(session, method, request, sources, interruption);
 }
 
@@ -156,6 +160,25 @@ absl::StatusOr<Stored> Client::GetEither(const std::string& name, const GetOptio
       });
 }
 
+absl::StatusOr<Stored> Client::Follow(const std::string& name, absl::Duration timeout) const {
+  return impl_->Run("follow", timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Follower::Open(session, name, timeout, in_time);
+  });
+}
+
+absl::Status Client::Evict(const std::string& name) const {
+  return impl_->Run("evict", [&](Session& session) {
+    RETURN_IF_ERROR(CheckName(name));
+    if (!session.connection().has_readonly()) {
+      return Unavailable("the daemon is too old to evict; upgrade it");
+    }
+    RETURN_IF_ERROR(session.AwaitDelayedReleases(impl_->interruption()));
+    v1::EvictRequest request;
+    request.set_name(name);
+    return session.Ask(rpc::kEvict, request, impl_->interruption()).status();
+  });
+}
+
 absl::StatusOr<Stored> Client::GetOrPut(const std::string& name, const Maker& make,
                                         PutOptions options, absl::Duration timeout) const {
   ASSIGN_OR_RETURN(internal::StoredOrClaim found, impl_->GetOrClaim(name, timeout));
@@ -228,6 +251,9 @@ absl::StatusOr<Buffer> Client::Stack(absl::Span<const Source> sources,
 absl::Status Client::Copy(const Source& src, const Source& dst, const Conversion& how,
                           Stream stream) const {
   return impl_->Run("copy", [&](Session& session) {
+    if (const auto* buffer = std::get_if<Buffer>(&dst); buffer != nullptr && buffer->readonly()) {
+      return Invalid("the destination is read-only");
+    }
     v1::CopyRequest request;
     Device gpu = Device::Cpu();
     RETURN_IF_ERROR(Describe(dst, session, *request.mutable_destination(), gpu));

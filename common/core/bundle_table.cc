@@ -1,5 +1,8 @@
 #include "common/core/bundle_table.h"
 
+#include <algorithm>
+#include <string_view>
+
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -51,6 +54,35 @@ absl::StatusOr<BundleTable> BundleTable::Pack(absl::Span<const Field> fields,
     ASSIGN_OR_RETURN(Entry entry, Place(field.key, field.shape, field.dtype, offset));
     end = std::max(end, entry.layout.extent().end);
     entries.push_back(std::move(entry));
+  }
+  return Of(std::move(entries));
+}
+
+absl::StatusOr<BundleTable> BundleTable::LaidOutByKey() const {
+  std::vector<Entry> entries = entries_;
+  std::vector<Entry*> by_key;
+  by_key.reserve(entries.size());
+  absl::flat_hash_map<int64_t, int64_t> bytes_at;  // the most of any entry at each old offset
+  for (Entry& entry : entries) {
+    by_key.push_back(&entry);
+    int64_t& bytes = bytes_at[entry.layout.offset()];
+    bytes = std::max(bytes, entry.layout.nbytes());
+  }
+  std::ranges::sort(by_key, {}, [](const Entry* entry) {
+    return std::pair<bool, std::string_view>(entry->key == kPickleKey, entry->key);
+  });
+  absl::flat_hash_map<int64_t, int64_t> moves;  // from an old offset to the new
+  int64_t end = 0;
+  for (Entry* const entry : by_key) {
+    const Layout& old = entry->layout;
+    int64_t offset = 0;
+    if (old.nbytes() > 0) {
+      const auto [move, is_first] = moves.try_emplace(old.offset(), RoundUpToAlignment(end));
+      offset = move->second;
+      if (is_first) end = offset + bytes_at[old.offset()];
+    }
+    ASSIGN_OR_RETURN(entry->layout,
+                     Layout::Strided(old.dtype(), old.shape(), old.strides(), offset));
   }
   return Of(std::move(entries));
 }

@@ -17,6 +17,9 @@ constexpr int64_t RoundUpToAlignment(int64_t bytes) {
   return (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
 }
 
+// The entry that has a packed object's pickle. Its size may change between versions of a name.
+inline constexpr char kPickleKey[] = "bufsrv.pickle";
+
 inline constexpr size_t kMaxBundleArrays = 200'000;
 // InvalidArgument if `count` is above kMaxBundleArrays.
 absl::Status CheckArrayCount(size_t count);
@@ -40,6 +43,10 @@ class BundleTable {
   // below i, array i shares the offset of array `same_as[i]`, and must be no larger.
   static absl::StatusOr<BundleTable> Pack(absl::Span<const Field> fields,
                                           absl::Span<const size_t> same_as = {});
+
+  // The same entries in the same order, laid out by key, with kPickleKey last. So two tables that
+  // have the same arrays and ties get the same offsets, in whatever order they were given.
+  absl::StatusOr<BundleTable> LaidOutByKey() const;
 
   BundleTable(BundleTable&&) = default;
   BundleTable& operator=(BundleTable&&) = default;

@@ -48,15 +48,21 @@ class HostRegion final : public Region {
   std::byte* data() const override { return static_cast<std::byte*>(data_); }
   int descriptor() const override { return fd_.get(); }
 
+  absl::Status Protect() override {
+    if (mprotect(data_, bytes_, PROT_READ) == 0) return absl::OkStatus();
+    return SystemError(errno, "making host memory read-only");
+  }
+
   bool CountCrossing(int64_t bytes) override {
     // Pinning takes every page, and about as long as one crossing of them all.
     return bytes >= bytes_ / 8 && ++crossings_ == 2;
   }
 
-  void Pin(int gpu) override {
+  void Pin(int gpu, PinLimit limit) override {
     if (was_tried_.exchange(true)) return;
     const auto scope = gpu::Scope::Enter(gpu);
-    const bool has_room = (pinned_bytes += bytes_) <= MachineBytes() / 4;
+    const bool has_room =
+        (pinned_bytes += bytes_) <= MachineBytes() / 4 || limit == PinLimit::kNone;
     if (has_room && scope.ok() &&
         gpu::Check(cudaHostRegister(data_, bytes_, cudaHostRegisterPortable), "").ok()) {
       pinned_by_ = gpu;
@@ -74,6 +80,33 @@ class HostRegion final : public Region {
   std::atomic<int64_t> crossings_ = 0;
   std::atomic<bool> was_tried_ = false;
   std::atomic<int> pinned_by_ = -1;  // a GPU
+};
+
+// Maps addresses that have no memory behind them.
+void* MapNothing(void* at, int64_t bytes, int flags) {
+  return mmap(at, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+}
+
+class HostRange final : public Window {
+ public:
+  HostRange(void* data, int64_t bytes) : data_(static_cast<std::byte*>(data)), bytes_(bytes) {}
+  ~HostRange() override { munmap(data_, bytes_); }
+
+  std::byte* data() const override { return data_; }
+
+  absl::Status Show(const Fd& descriptor, int64_t bytes) override {
+    if (mmap(data_, bytes, PROT_READ, MAP_SHARED | MAP_FIXED, descriptor.get(), 0) == MAP_FAILED) {
+      return SystemError(errno, "mapping host memory");
+    }
+    if (bytes < bytes_) MapNothing(data_ + bytes, bytes_ - bytes, MAP_FIXED);
+    return absl::OkStatus();
+  }
+
+  void Clear() override { MapNothing(data_, bytes_, MAP_FIXED); }
+
+ private:
+  std::byte* const data_;
+  const int64_t bytes_;
 };
 
 class HostSource final : public MemorySource {
@@ -98,6 +131,12 @@ class HostSource final : public MemorySource {
 }  // namespace
 
 std::unique_ptr<MemorySource> HostMemory() { return std::make_unique<HostSource>(); }
+
+absl::StatusOr<std::unique_ptr<Window>> HostWindow(int64_t bytes) {
+  void* const data = MapNothing(nullptr, bytes, 0);
+  if (data == MAP_FAILED) return SystemError(errno, "reserving addresses");
+  return std::make_unique<HostRange>(data, bytes);
+}
 
 absl::StatusOr<std::unique_ptr<Region>> AdoptHostMemory(Fd descriptor, int64_t bytes) {
   const int number = descriptor.get();

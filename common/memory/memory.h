@@ -34,16 +34,34 @@ class Region {
   virtual std::string ipc_handle() const { return {}; }
   // What shares host or VMM memory. It is -1 for IPC memory, and in a client.
   virtual int descriptor() const { return -1; }
+  // Takes this process's write access away, for good. IPC memory cannot.
+  virtual absl::Status Protect() { return absl::InvalidArgumentError("it cannot be read-only"); }
 
   // The rest is for host memory, which crosses to or from a GPU several times faster once pinned.
 
   // Counts a crossing of that many bytes. True, only once, when pinning has become worth its cost.
   virtual bool CountCrossing(int64_t /*bytes*/) { return false; }
   // Pins all of it, through that GPU's context, until the region is destroyed. It stays as it is if
-  // the driver refuses, or the process would have pinned more than a quarter of the host's memory.
-  virtual void Pin(int /*gpu*/) {}
+  // the driver refuses, or the process would pass the limit on what it has pinned.
+  enum class PinLimit : uint8_t { kQuarterOfHost, kNone };
+  virtual void Pin(int /*gpu*/, PinLimit /*limit*/) {}
   virtual bool is_pinned() const { return false; }
 };
+
+// Addresses that stay the same while one allocation after another lies behind them, read-only. It
+// starts with none, and touching it then is a fault. No thread or kernel may use it during a
+// change.
+class Window : public Region {
+ public:
+  // Puts the allocation behind the addresses, in place of any other. After a failure the old one is
+  // still there. `bytes` must not be above the size that the window was made with.
+  virtual absl::Status Show(const Fd& descriptor, int64_t bytes) = 0;
+  virtual void Clear() = 0;
+};
+
+// `bytes` is a multiple of 2 MiB.
+absl::StatusOr<std::unique_ptr<Window>> HostWindow(int64_t bytes);
+absl::StatusOr<std::unique_ptr<Window>> VmmWindow(int index, int64_t bytes);
 
 // Makes one kind of memory on one device. Thread-safe. Tests wrap it to inject faults.
 class MemorySource {

@@ -1,5 +1,6 @@
 // GPU memory that belongs to no process: it lives while anyone has its descriptor or a mapping.
 #include <atomic>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "common/memory/cuda_driver.h"
@@ -22,6 +23,37 @@ CUmemLocation LocationOf(int index) {
   return location;
 }
 
+// These need the GPU's context to be current.
+
+absl::StatusOr<CUmemGenericAllocationHandle> Import(const Fd& descriptor) {
+  CUmemGenericAllocationHandle handle = 0;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  void* const shared = reinterpret_cast<void*>(intptr_t{descriptor.get()});
+  RETURN_IF_ERROR(
+      Check(driver().mem_import(&handle, shared, kShareAs), "cuMemImportFromShareableHandle"));
+  return handle;
+}
+
+absl::Status SetAccess(int index, CUdeviceptr address, int64_t bytes, CUmemAccess_flags flags) {
+  const CUmemAccessDesc access = {LocationOf(index), flags};
+  return Check(driver().mem_set_access(address, bytes, &access, 1), "cuMemSetAccess");
+}
+
+// After a failure, nothing is mapped at the address.
+absl::Status MapAt(int index, CUdeviceptr address, int64_t bytes,
+                   CUmemGenericAllocationHandle handle, CUmemAccess_flags flags) {
+  RETURN_IF_ERROR(Check(driver().mem_map(address, bytes, 0, handle, 0), "cuMemMap"));
+  absl::Status status = SetAccess(index, address, bytes, flags);
+  if (!status.ok()) driver().mem_unmap(address, bytes);
+  return status;
+}
+
+// Every other kind of mapping starts the runtime, and callers rely on its exit handler.
+absl::Status StartRuntime(const void* any_address) {
+  cudaPointerAttributes ignored;
+  return Check(cudaPointerGetAttributes(&ignored, any_address), "starting CUDA");
+}
+
 class VmmRegion final : public Region {
  public:
   VmmRegion(int index, Fd descriptor, int64_t bytes)
@@ -39,11 +71,7 @@ class VmmRegion final : public Region {
   absl::Status EnsureMapped() override {
     if (address_ != 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
-    CUmemGenericAllocationHandle handle = 0;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    void* const shared = reinterpret_cast<void*>(intptr_t{descriptor_.get()});
-    RETURN_IF_ERROR(
-        Check(driver().mem_import(&handle, shared, kShareAs), "cuMemImportFromShareableHandle"));
+    ASSIGN_OR_RETURN(const CUmemGenericAllocationHandle handle, Import(descriptor_));
     const absl::Cleanup release = [&] { driver().mem_release(handle); };
     return Map(handle);
   }
@@ -53,16 +81,19 @@ class VmmRegion final : public Region {
     CUdeviceptr address = 0;
     RETURN_IF_ERROR(Check(driver().mem_reserve(&address, bytes_, 0, 0, 0), "cuMemAddressReserve"));
     absl::Cleanup give_back = [&] { driver().mem_free_address(address, bytes_); };
-    RETURN_IF_ERROR(Check(driver().mem_map(address, bytes_, 0, handle, 0), "cuMemMap"));
+    RETURN_IF_ERROR(MapAt(index_, address, bytes_, handle, CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
     absl::Cleanup unmap = [&] { driver().mem_unmap(address, bytes_); };
-    const CUmemAccessDesc access = {LocationOf(index_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    RETURN_IF_ERROR(Check(driver().mem_set_access(address, bytes_, &access, 1), "cuMemSetAccess"));
     // Of threads that race here, the first keeps its mapping.
     if (CUdeviceptr none = 0; address_.compare_exchange_strong(none, address)) {
       std::move(unmap).Cancel();
       std::move(give_back).Cancel();
     }
     return absl::OkStatus();
+  }
+
+  absl::Status Protect() override {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
+    return SetAccess(index_, address_, bytes_, CU_MEM_ACCESS_FLAGS_PROT_READ);
   }
 
   void CloseDescriptor() { descriptor_ = Fd(); }
@@ -77,6 +108,57 @@ class VmmRegion final : public Region {
   Fd descriptor_;
   const int64_t bytes_;
   std::atomic<CUdeviceptr> address_ = 0;
+};
+
+class VmmRange final : public Window {
+ public:
+  VmmRange(int index, CUdeviceptr address, int64_t bytes)
+      : index_(index), address_(address), bytes_(bytes) {}
+  ~VmmRange() override {
+    Clear();
+    if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) {
+      driver().mem_free_address(address_, bytes_);
+    }
+  }
+
+  std::byte* data() const override {
+    return reinterpret_cast<std::byte*>(address_);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  absl::Status Show(const Fd& descriptor, int64_t bytes) override {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index_));
+    Shown other = {.bytes = bytes};
+    ASSIGN_OR_RETURN(other.handle, Import(descriptor));
+    if (shown_.bytes > 0) driver().mem_unmap(address_, shown_.bytes);
+    absl::Status status = Map(other);
+    if (status.ok()) std::swap(shown_, other);
+    if (!status.ok() && shown_.bytes > 0) Map(shown_).IgnoreError();
+    if (other.bytes > 0) driver().mem_release(other.handle);
+    return status;
+  }
+
+  void Clear() override {
+    const Shown old = std::exchange(shown_, {});
+    if (const auto scope = gpu::Scope::Enter(index_); scope.ok() && old.bytes > 0) {
+      driver().mem_unmap(address_, old.bytes);
+      driver().mem_release(old.handle);
+    }
+  }
+
+ private:
+  struct Shown {
+    CUmemGenericAllocationHandle handle = 0;
+    int64_t bytes = 0;  // 0 if there is nothing
+  };
+
+  absl::Status Map(const Shown& memory) const {
+    return MapAt(index_, address_, memory.bytes, memory.handle, CU_MEM_ACCESS_FLAGS_PROT_READ);
+  }
+
+  const int index_;
+  const CUdeviceptr address_;
+  const int64_t bytes_;
+  Shown shown_;
 };
 
 class VmmSource final : public GpuSource {
@@ -109,6 +191,15 @@ class VmmSource final : public GpuSource {
 
 std::unique_ptr<MemorySource> VmmMemory(int index) { return std::make_unique<VmmSource>(index); }
 
+absl::StatusOr<std::unique_ptr<Window>> VmmWindow(int index, int64_t bytes) {
+  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
+  CUdeviceptr address = 0;
+  RETURN_IF_ERROR(Check(driver().mem_reserve(&address, bytes, 0, 0, 0), "cuMemAddressReserve"));
+  auto window = std::make_unique<VmmRange>(index, address, bytes);
+  RETURN_IF_ERROR(StartRuntime(window->data()));
+  return window;
+}
+
 std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes) {
   return std::make_unique<VmmRegion>(index, std::move(descriptor), bytes);
 }
@@ -116,10 +207,8 @@ std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes) 
 absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes) {
   auto region = std::make_unique<VmmRegion>(index, std::move(descriptor), bytes);
   RETURN_IF_ERROR(region->EnsureMapped());
-  // Starts the runtime, as every other kind of mapping does: callers rely on its exit handler.
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
-  cudaPointerAttributes ignored;
-  RETURN_IF_ERROR(Check(cudaPointerGetAttributes(&ignored, region->data()), "starting CUDA"));
+  RETURN_IF_ERROR(StartRuntime(region->data()));
   region->CloseDescriptor();  // A forked child would keep the memory with it.
   return region;
 }

@@ -95,6 +95,15 @@ absl::Status PrintDaemon(const Address& address, bool json) {
   return Print(json ? Format(DaemonAsJson(stats)) : DaemonAsText(stats));
 }
 
+absl::Status EvictName(const Address& address, const std::string& name) {
+  RETURN_IF_ERROR(CheckName(name));
+  constexpr absl::Duration kPatience = absl::Minutes(10);  // It may copy all of a GPU.
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address, kPatience));
+  v1::EvictRequest request;
+  request.set_name(name);
+  return daemon.Ask(&Stub::Evict, request).status();
+}
+
 absl::Status RemoveNames(const Address& address, const std::vector<std::string>& names) {
   ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
   std::vector<std::string> failures;

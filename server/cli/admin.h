@@ -18,6 +18,9 @@ absl::Status PrintNames(const Address& address, const std::string& prefix, bool 
 absl::Status PrintName(const Address& address, const std::string& name, bool json);
 absl::Status PrintDaemon(const Address& address, bool json);
 
+// Returns when the name's memory on its GPU is free.
+absl::Status EvictName(const Address& address, const std::string& name);
+
 // Deletes each name or channel. It goes on after a failure, and reports all the failures together.
 absl::Status RemoveNames(const Address& address, const std::vector<std::string>& names);
 

@@ -70,7 +70,8 @@ absl::Status Save(const Stored& stored, const std::string& path, bool as_npy) {
 }  // namespace
 
 absl::Status PutFile(const Address& address, const FileOptions& options) {
-  LoadOptions how = {.durable = options.durable};
+  LoadOptions how = {
+      .durable = options.durable, .readonly = options.readonly, .evictable = options.evictable};
   if (!options.dtype.empty()) {
     ASSIGN_OR_RETURN(how.dtype, ParseDType(options.dtype));
   }

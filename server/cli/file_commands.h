@@ -12,10 +12,12 @@ namespace bufsrv::server {
 struct FileOptions {
   std::string name;
   std::string path;
-  // These three are for `put` only. An empty string means that the flag was not given.
+  // These are for `put` only. An empty string means that the flag was not given.
   std::string dtype;
   std::string device;
   bool durable = false;
+  bool readonly = false;
+  bool evictable = false;
 };
 
 absl::Status PutFile(const Address& address, const FileOptions& options);

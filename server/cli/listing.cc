@@ -22,7 +22,7 @@ const char* StateName(v1::Writer::State state) {
 }  // namespace
 
 absl::Status Overview::Add(const v1::ListResponse::Entry& entry) {
-  ASSIGN_OR_RETURN(const Layout layout, FromWire(entry.layout()));
+  ASSIGN_OR_RETURN(const Layout layout, FromWire(entry));
   const std::string device = LocalDeviceName(entry.device());
   json.push_back({
       {"name", entry.name()},
@@ -33,14 +33,18 @@ absl::Status Overview::Add(const v1::ListResponse::Entry& entry) {
       {"nbytes", layout.nbytes()},
       {"version", entry.version()},
       {"durable", entry.durable()},
+      {"readonly", entry.readonly()},
+      {"evictable", entry.evictable()},
+      {"resident", !entry.evicted()},
       {"holders", std::vector(entry.holders().begin(), entry.holders().end())},
   });
   if (entry.has_arrays()) json.back()["arrays"] = entry.arrays();
   buffers.push_back(
       {device, entry.has_arrays() ? "bundle" : DTypeName(layout.dtype()),
        entry.has_arrays() ? absl::StrCat(entry.arrays(), " arrays") : FormatDims(layout.shape()),
-       FormatBytes(layout.nbytes()), absl::StrCat(entry.version()), entry.durable() ? "yes" : "no",
-       FormatPids(entry.holders()), entry.name()});
+       FormatBytes(layout.nbytes()), absl::StrCat(entry.version()), YesOrNo(entry.durable()),
+       YesOrNo(entry.readonly()), YesOrNo(!entry.evicted()), FormatPids(entry.holders()),
+       entry.name()});
   return absl::OkStatus();
 }
 
@@ -107,6 +111,7 @@ Json DaemonAsJson(const v1::StatsResponse& stats) {
         {"retired_bytes", device.retired_bytes()},
         {"reserved_bytes", device.reserved_bytes()},
         {"limit_bytes", device.limit_bytes()},
+        {"evicted_bytes", device.evicted_bytes()},
     };
   }
   return {{"version", stats.version()},
@@ -119,12 +124,13 @@ Json DaemonAsJson(const v1::StatsResponse& stats) {
 }
 
 std::string DaemonAsText(const v1::StatsResponse& stats) {
-  Table table = {{"USED", "RETIRED", "RESERVED", "LIMIT", "BUFFERS", "CLIENTS", "DEVICE"}};
+  Table table = {
+      {"USED", "RETIRED", "RESERVED", "LIMIT", "EVICTED", "BUFFERS", "CLIENTS", "DEVICE"}};
   for (const v1::StatsResponse::Device& device : stats.devices()) {
     table.push_back({FormatBytes(device.used_bytes()), FormatBytes(device.retired_bytes()),
                      FormatBytes(device.reserved_bytes()), FormatBytes(device.limit_bytes()),
-                     absl::StrCat(device.buffers()), absl::StrCat(device.clients()),
-                     LocalDeviceName(device.device())});
+                     FormatBytes(device.evicted_bytes()), absl::StrCat(device.buffers()),
+                     absl::StrCat(device.clients()), LocalDeviceName(device.device())});
   }
   const absl::Duration uptime = absl::Seconds(static_cast<int64_t>(stats.uptime_seconds()));
   return absl::StrCat("bufsrv ", Printable(stats.version()), ", pid ", stats.pid(), ", up ",

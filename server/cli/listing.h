@@ -16,10 +16,13 @@ struct Overview {
   std::string Text() const;
 
   Json json = Json::array();
-  Table buffers = {{"DEVICE", "DTYPE", "SHAPE", "SIZE", "VERSION", "DURABLE", "HOLDERS", "NAME"}};
+  Table buffers = {{"DEVICE", "DTYPE", "SHAPE", "SIZE", "VERSION", "DURABLE", "READONLY",
+                    "RESIDENT", "HOLDERS", "NAME"}};
   Table channels = {
       {"DEVICE", "MODE", "SIZE", "DEPTH", "WRITERS", "READERS", "SLOWEST", "CHANNEL"}};
 };
+
+inline const char* YesOrNo(bool yes) { return yes ? "yes" : "no"; }
 
 Json DaemonAsJson(const v1::StatsResponse& stats);
 std::string DaemonAsText(const v1::StatsResponse& stats);

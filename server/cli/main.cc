@@ -53,6 +53,9 @@ int Main(int argc, char** argv) {
       ->take_all()
       ->expected(argc, -1)
       ->allow_extra_args(false);
+  std::string evicted;
+  CLI::App& evict = add_command("evict", "Move an evictable name from its GPU to host memory");
+  evict.add_option("name", evicted, "A buffer or a bundle that nobody holds")->required();
   TopOptions pace;
   CLI::App& top =
       add_command("top", "Show memory by device, name and process, and each channel's rate");
@@ -71,9 +74,13 @@ int Main(int argc, char** argv) {
     command->add_option("name", file.name, "The buffer's or bundle's name")->required();
     command->add_option("file", file.path, "The path")->required();
   }
-  put.add_option("--dtype", file.dtype, "Cast to this; in a bundle, only the floats");
+  put.add_option("--dtype", file.dtype,
+                 "Cast to this; in a bundle, the floats that are not quantized");
   put.add_option("--device", file.device, "cpu, cuda or cuda:N. Default: a GPU if there is one");
   put.add_flag("--durable", file.durable, "Make it outlive a crash of the daemon");
+  CLI::Option* const readonly = put.add_flag("--readonly", file.readonly, "Let nobody write to it");
+  put.add_flag("--evictable", file.evictable, "Let it move to host memory while nobody holds it")
+      ->needs(readonly);
 
   try {
     app.parse(argc, argv);
@@ -90,6 +97,7 @@ int Main(int argc, char** argv) {
     if (stop.parsed()) return StopDaemon(address);
     if (stat.parsed()) return name ? PrintName(address, *name, json) : PrintDaemon(address, json);
     if (rm.parsed()) return RemoveNames(address, names);
+    if (evict.parsed()) return EvictName(address, evicted);
     if (top.parsed()) return RunTop(address, pace, json);
     if (doctor.parsed()) return RunDoctor(address, json);
     if (put.parsed()) return PutFile(address, file);

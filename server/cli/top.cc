@@ -42,12 +42,12 @@ std::string CommandOf(int pid) {
 
 absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool as_json) {
   Overview names;
-  Table by_name = {{"SIZE", "DEVICE", "NAME"}};
+  Table by_name = {{"SIZE", "DEVICE", "RESIDENT", "NAME"}};
   for (const auto& entry : now.stats.largest_names()) {
     RETURN_IF_ERROR(names.Add(entry));
     names.json.back().erase("holders");
-    by_name.push_back(
-        {FormatBytes(names.json.back()["nbytes"]), LocalDeviceName(entry.device()), entry.name()});
+    by_name.push_back({FormatBytes(names.json.back()["nbytes"]), LocalDeviceName(entry.device()),
+                       YesOrNo(!entry.evicted()), entry.name()});
   }
 
   Json processes = Json::array();

@@ -19,8 +19,11 @@ int64_t LimitFor(const Quota& quota, Device device, int64_t total_bytes) {
   return quota.For(device, total_bytes).value_or(device.is_gpu() ? total_bytes : total_bytes / 2);
 }
 
-Allocator::Allocator(Options options, Counter& counter)
-    : options_(std::move(options)), counter_(counter), janitor_([this] { RunJanitor(); }) {}
+Allocator::Allocator(Options options, Counter& counter, MakeRoom make_room)
+    : options_(std::move(options)),
+      counter_(counter),
+      make_room_(std::move(make_room)),
+      janitor_([this] { RunJanitor(); }) {}
 
 Allocator::~Allocator() {
   {
@@ -38,11 +41,11 @@ void Allocator::SetNotify(Notify notify) {
 
 absl::StatusOr<MemoryKind> Allocator::KindFor(Device device, const Traits& traits) const {
   if (!device.is_gpu()) return MemoryKind::kHost;
-  const MemoryKind kind =
-      traits.kind.value_or(traits.durable ? MemoryKind::kVmm : options_.gpu_memory);
-  if (kind == MemoryKind::kVmm || (kind == MemoryKind::kIpc && !traits.durable)) return kind;
-  return Invalid(traits.durable ? "a durable buffer on a GPU needs VMM memory"
-                                : "a buffer on a GPU needs IPC or VMM memory");
+  const bool needs_vmm = traits.is_single_use();
+  const MemoryKind kind = traits.kind.value_or(needs_vmm ? MemoryKind::kVmm : options_.gpu_memory);
+  if (kind == MemoryKind::kVmm || (kind == MemoryKind::kIpc && !needs_vmm)) return kind;
+  return Invalid(needs_vmm ? "a read-only or durable buffer on a GPU needs VMM memory"
+                           : "a buffer on a GPU needs IPC or VMM memory");
 }
 
 Allocator::DeviceMemory* Allocator::FindDevice(Device device) {
@@ -69,14 +72,17 @@ Allocator::DeviceMemory& Allocator::OpenDevice(Device device) {
 }
 
 absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const Layout& layout,
-                                                           Patience patience, Traits traits) {
+                                                           Patience patience, Traits traits,
+                                                           std::optional<uint64_t> id) {
+  if (traits.evictable && !traits.readonly) return Invalid("an evictable buffer must be read-only");
   ASSIGN_OR_RETURN(const MemoryKind kind, KindFor(device, traits));
   DeviceMemory* const memory = patience.at_once ? FindDevice(device) : &OpenDevice(device);
   if (memory == nullptr) return WouldWait();
   const int64_t size = RoundUpToAlignment(layout.nbytes());
-  const Need need = {size,
+  const Need need = {device,
+                     size,
                      kind,
-                     traits.durable,
+                     traits.is_single_use(),
                      patience.at_once,
                      patience.timeout,
                      patience.first_asked.value_or(absl::Now())};
@@ -96,7 +102,23 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const 
     extent = place();
   }
   RETURN_IF_ERROR(extent.status());
-  return Track(*memory, new Block{counter_.Next(), device, layout, *extent, traits});
+  return Track(*memory, new Block{id ? *id : counter_.Next(), device, layout, *extent, traits});
+}
+
+int64_t Allocator::RoomOn(Device device) {
+  const DeviceMemory& memory = OpenDevice(device);
+  const int64_t free = memory.sources.begin()->second->FreeBytes();
+  MutexLock lock(&mutex_);
+  return std::min(memory.usage.limit_bytes - memory.usage.reserved_bytes, free) +
+         memory.pool.idle_bytes() + memory.leaving_bytes;
+}
+
+void Allocator::AwaitFreed(uint64_t allocation) {
+  const absl::Time deadline = absl::Now() + options_.unmap_wait;
+  MutexLock lock(&mutex_);
+  while (unfreed_.contains(allocation) && absl::Now() < deadline) {
+    room_changed_.WaitWithDeadline(&mutex_, deadline);
+  }
 }
 
 uint64_t Allocator::AwaitRoom(uint64_t seen, absl::Duration limit) {
@@ -117,15 +139,16 @@ bool Allocator::has_used_a_gpu() {
 }
 
 std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout& layout,
-                                        std::unique_ptr<Allocation> allocation) {
+                                        std::unique_ptr<Allocation> allocation, Traits traits) {
   DeviceMemory& memory = OpenDevice(device);
   MutexLock lock(&mutex_);
   Extent extent;
   if (allocation != nullptr) {
     memory.usage.reserved_bytes += allocation->size;
+    unfreed_.insert(allocation->id);
     extent = memory.pool.Add(std::move(allocation), RoundUpToAlignment(layout.nbytes()));
   }
-  return Track(memory, new Block{id, device, layout, extent, {.durable = true}});
+  return Track(memory, new Block{id, device, layout, extent, traits});
 }
 
 std::shared_ptr<Block> Allocator::Track(DeviceMemory& memory, Block* block) {
@@ -181,9 +204,27 @@ absl::StatusOr<Extent> Allocator::TakeNew(DeviceMemory& memory, const Need& need
   }
   auto allocation = std::make_unique<Allocation>(
       Allocation{counter_.Next(), bytes, *std::move(region), need.kind, need.single_use});
+  unfreed_.insert(allocation->id);
   const Extent extent = memory.pool.Add(std::move(allocation), need.size);
   Schedule(memory);
   return extent;
+}
+
+absl::StatusOr<Extent> Allocator::TakeNewOrEvict(DeviceMemory& memory, const Need& need,
+                                                 int64_t& missing) {
+  for (;;) {
+    const uint64_t frees = memory.frees;
+    absl::StatusOr<Extent> extent = TakeNew(memory, need, missing);
+    if (!absl::IsResourceExhausted(extent.status()) || !need.device.is_gpu()) return extent;
+    if (memory.frees != frees) continue;  // The driver may have refused just before.
+    const int64_t wanted = missing - memory.pool.idle_bytes() - memory.leaving_bytes;
+    if (wanted <= 0) return extent;
+    mutex_.Unlock();
+    const bool has_changed = make_room_(need.device, wanted);
+    mutex_.Lock();
+    if (has_changed) memory.made_room = absl::Now();
+    if (!has_changed && memory.frees == frees) return extent;
+  }
 }
 
 void Allocator::Press(DeviceMemory& memory, int64_t missing) {
@@ -205,7 +246,7 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
   if (pooled) return *pooled;
   if (need.at_once) return WouldWait();
   int64_t missing = 0;
-  absl::StatusOr<Extent> extent = TakeNew(memory, need, missing);
+  absl::StatusOr<Extent> extent = TakeNewOrEvict(memory, need, missing);
   if (!absl::IsResourceExhausted(extent.status())) return extent;
   const auto spared =
       need.single_use ? std::nullopt : memory.pool.TakeAsLastResort(need.size, need.kind);
@@ -213,9 +254,9 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
 
   const bool could_fit = Pool::AllocationSizeFor(need.size) <= memory.usage.limit_bytes;
   const bool can_be_freed = memory.pool.idle_bytes() + memory.leaving_bytes >= missing;
-  const absl::Duration longest =
-      can_be_freed ? std::max(need.timeout, options_.unmap_wait) : need.timeout;
-  if (could_fit && absl::Now() < need.since + longest) {
+  const absl::Time unmapped_by = std::max(need.since, memory.made_room) + options_.unmap_wait;
+  const absl::Time now = absl::Now();
+  if (could_fit && (now < need.since + need.timeout || (can_be_freed && now < unmapped_by))) {
     if (can_be_freed) Press(memory, missing);
     return WouldWait();
   }
@@ -239,7 +280,11 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
 
 void Allocator::Return(const Block& block) {
   MutexLock lock(&mutex_);
-  blocks_.erase(block.id);
+  // A buffer that has come back from the host may have the id by now.
+  if (const auto found = blocks_.find(block.id);
+      found != blocks_.end() && found->second.expired()) {
+    blocks_.erase(found);
+  }
   DeviceMemory& memory = devices_.at(block.device.index());
   --memory.usage.buffers;
   if (block.extent.allocation == nullptr) return;
@@ -353,6 +398,8 @@ bool Allocator::Sweep() {
     leaving.memory->usage.reserved_bytes -= leaving.allocation->size;
     leaving.memory->usage.retired_bytes -= leaving.allocation->retired_bytes;
     leaving.memory->leaving_bytes -= leaving.allocation->size;
+    ++leaving.memory->frees;
+    unfreed_.erase(leaving.allocation->id);
     NoteRoom();
   }
   return true;

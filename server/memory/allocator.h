@@ -48,21 +48,30 @@ class Allocator {
   // Asks a session to unmap an allocation. It must not block.
   using Notify = std::function<void(uint64_t session, uint64_t allocation, bool urgent)>;
 
-  Allocator(Options options, Counter& counter);
+  // Tries to give back that many bytes of a GPU's buffers. Returns whether to look for room again.
+  // It is called with no lock held, and may wait for the GPU.
+  using MakeRoom = std::function<bool(Device device, int64_t bytes)>;
+
+  Allocator(Options options, Counter& counter, MakeRoom make_room);
   ~Allocator();
 
   // Once this returns, the old function is not running.
   void SetNotify(Notify notify);
 
   // Makes a buffer, from the pool if it can. ResourceExhausted if there is no room, or
-  // DeadlineExceeded if it waited for some.
+  // DeadlineExceeded if it waited for some. `id` is for a buffer that comes back from the host.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
-                                                  Patience patience, Traits traits = {});
+                                                  Patience patience, Traits traits = {},
+                                                  std::optional<uint64_t> id = {});
+  // How many bytes the device could give now, once its idle allocations were freed.
+  int64_t RoomOn(Device device);
+  // Waits until an allocation that has no tenant is freed, for at most `unmap_wait`.
+  void AwaitFreed(uint64_t allocation);
   // Waits until memory has come free since the call that returned `seen`, or for `limit`.
   uint64_t AwaitRoom(uint64_t seen, absl::Duration limit);
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
-                               std::unique_ptr<Allocation> allocation);
+                               std::unique_ptr<Allocation> allocation, Traits traits);
   // Null if the block is gone.
   std::shared_ptr<Block> Find(uint64_t id);
 
@@ -87,6 +96,8 @@ class Allocator {
     std::optional<int64_t> client_limit;
     absl::flat_hash_map<uint64_t, int64_t> made_by = {};  // bytes, under a client limit
     int64_t leaving_bytes = 0;  // in allocations that were given up and are not yet freed
+    uint64_t frees = 0;         // how many allocations have been freed
+    absl::Time made_room = absl::InfinitePast();  // when MakeRoom last did
     // For the janitor's next round.
     bool pressed = false;  // ask urgently for what is leaving
     bool empties = false;  // give up every idle allocation
@@ -101,6 +112,7 @@ class Allocator {
   };
   // What a buffer needs of the pool, and how long it may wait for that.
   struct Need {
+    Device device;
     int64_t size;
     MemoryKind kind;
     bool single_use;
@@ -125,6 +137,9 @@ class Allocator {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Extent> TakeNew(DeviceMemory& memory, const Need& need, int64_t& missing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // As TakeNew(), but it has buffers evicted where idle memory cannot make up for what is missing.
+  absl::StatusOr<Extent> TakeNewOrEvict(DeviceMemory& memory, const Need& need, int64_t& missing)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Has the janitor free idle memory, if that can make up for what is missing. Others' buffers
   // would have come from that memory, and unmapping it may stall their kernels, so it is never
   // given up in vain.
@@ -145,6 +160,7 @@ class Allocator {
 
   const Options options_;
   Counter& counter_;
+  const MakeRoom make_room_;
 
   Mutex notify_mutex_;
   Notify notify_ ABSL_GUARDED_BY(notify_mutex_);
@@ -156,6 +172,7 @@ class Allocator {
   std::map<int, DeviceMemory> devices_ ABSL_GUARDED_BY(mutex_);  // by index; never shrinks
   absl::flat_hash_map<uint64_t, Leaving> leaving_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> blocks_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> unfreed_ ABSL_GUARDED_BY(mutex_);  // every allocation's id
   absl::Time janitor_wakes_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread janitor_;

@@ -32,8 +32,7 @@ struct Allocation {
   int64_t size;
   std::unique_ptr<Region> region;
   MemoryKind kind;
-  // It is never reused. A durable buffer needs that: after a restart nobody knows who still maps
-  // it.
+  // It has one tenant, and is never reused.
   bool single_use = false;
 
   // The rest is guarded by whatever guards the pool.

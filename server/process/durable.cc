@@ -12,13 +12,14 @@ namespace {
 
 absl::StatusOr<std::unique_ptr<Allocation>> AdoptAllocation(Kept& kept, Device device) {
   if (!kept.descriptor.valid()) return nullptr;
-  const v1::Allocation& facts = kept.record.buffer().allocation();
+  const keeper::Record& record = kept.record;
+  const bool is_on_gpu = device.is_gpu() && !record.is_host_copy();
+  const v1::Allocation& facts = record.buffer().allocation();
   const auto size = static_cast<int64_t>(facts.size());
   ASSIGN_OR_RETURN(std::unique_ptr<Region> region,
-                   device.is_gpu()
-                       ? AdoptVmmMemory(device.index(), std::move(kept.descriptor), size)
-                       : AdoptHostMemory(std::move(kept.descriptor), size));
-  const MemoryKind kind = device.is_gpu() ? MemoryKind::kVmm : MemoryKind::kHost;
+                   is_on_gpu ? AdoptVmmMemory(device.index(), std::move(kept.descriptor), size)
+                             : AdoptHostMemory(std::move(kept.descriptor), size));
+  const MemoryKind kind = is_on_gpu ? MemoryKind::kVmm : MemoryKind::kHost;
   return std::make_unique<Allocation>(
       Allocation{facts.id(), size, std::move(region), kind, /*single_use=*/true});
 }
@@ -26,17 +27,15 @@ absl::StatusOr<std::unique_ptr<Allocation>> AdoptAllocation(Kept& kept, Device d
 absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, Store& store) {
   const keeper::Record& record = kept.record;
   // Several names may stand for views of one buffer.
-  if (const auto known = store.Resolve({record.buffer().id()}); known.ok()) return known->block;
+  if (const auto known = store.Locate({record.buffer().id()}); known.ok()) return known->block;
   std::shared_ptr<const BundleTable> table;
   if (record.buffer().has_arrays()) {
     ASSIGN_OR_RETURN(table, TableFromWire(record.contents()));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));
-  std::shared_ptr<Block> block =
-      store.Adopt(record.buffer().id(), device, whole, std::move(allocation));
-  if (table != nullptr) block->SetTable(std::move(table));
-  return block;
+  return store.Adopt(record.buffer().id(), device, whole, std::move(allocation),
+                     ReadTraits(record.buffer()), std::move(table));
 }
 
 absl::Status RestoreName(Kept& kept, Store& store, KeeperSocket& keeper) {
@@ -58,6 +57,15 @@ absl::Status RestoreName(Kept& kept, Store& store, KeeperSocket& keeper) {
   return absl::OkStatus();
 }
 
+// Once there is a host copy the keeper has that, so that an eviction can free the GPU's memory.
+std::shared_ptr<const Block> MemoryToKeep(const std::shared_ptr<Block>& block) {
+  if (block->residence == nullptr) return block;
+  // In this order, since an eviction makes the one before it drops the other.
+  std::shared_ptr<Block> on_gpu = block->residence->on_gpu();
+  std::shared_ptr<Block> host_copy = block->residence->host_copy();
+  return host_copy != nullptr ? host_copy : on_gpu;
+}
+
 }  // namespace
 
 absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Entry* entry) {
@@ -75,8 +83,13 @@ absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Ent
   for (size_t page = 0; entry->view.is_bundle && page < CountPages(*table); ++page) {
     ToWire(*table, page, *record.add_contents());
   }
-  const Allocation* allocation = block.extent.allocation;
-  return keeper.Tell(note, allocation != nullptr ? allocation->region->descriptor() : -1);
+  const std::shared_ptr<const Block> memory = MemoryToKeep(entry->view.block);
+  const Allocation* const allocation = memory->extent.allocation;
+  if (allocation == nullptr) return keeper.Tell(note);
+  record.set_is_host_copy(memory->device != block.device);
+  record.mutable_buffer()->mutable_allocation()->set_id(allocation->id);
+  record.mutable_buffer()->mutable_allocation()->set_size(allocation->size);
+  return keeper.Tell(note, allocation->region->descriptor());
 }
 
 absl::Status RestoreNames(KeptNames names, Store& store, KeeperSocket& keeper) {

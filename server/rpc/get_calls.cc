@@ -59,23 +59,47 @@ class GetCalls::Call {
   absl::Status Look() {
     if (is_hold_ && request_.has_holder()) return Invalid("Hold takes no holder");
     ASSIGN_OR_RETURN(timeout_, TimeoutFromWire(request_.timeout_seconds()));
-    wanted_ = {request_.name(), request_.newer_than(), ReadRequestId(request_.holder())};
-    if (is_hold_) wanted_.holder = request_.pid();
-    const absl::StatusOr<Granted> granted = store_.Get(wanted_);
-    const bool is_too_old = absl::IsDeadlineExceeded(granted.status());
-    if (!is_too_old && !absl::IsNotFound(granted.status())) return Answer(granted);
-    if (timeout_ == absl::ZeroDuration()) return is_too_old ? TimedOut() : granted.status();
+    deadline_ = absl::Now() + timeout_;
+    wanted_ = ReadWanted(request_, ReadRequestId(request_.holder()));
+    if (is_hold_) {
+      wanted_.holder = request_.pid();
+      wanted_.heeds_readonly = true;  // Without a session, it cannot map such a buffer at all.
+    }
+    const absl::StatusOr<EntryPtr> entry = store_.Find(wanted_);
+    if (entry.ok()) return Take(*entry);
+    const bool is_too_old = absl::IsDeadlineExceeded(entry.status());
+    const bool may_come = absl::IsNotFound(entry.status()) && !request_.must_exist();
+    if (!is_too_old && !may_come) return entry.status();
+    if (timeout_ == absl::ZeroDuration()) return is_too_old ? TimedOut() : entry.status();
 
-    // Whatever ends the wait cancels the alarm, so that the rest happens on our thread.
-    constexpr absl::Duration kLongest = absl::Hours(24 * 365 * 50);
-    alarm_.emplace().Set(owner_.queue_.get(),
-                         absl::ToChronoTime(absl::Now() + std::min(timeout_, kLongest)),
-                         Expect(woken_));
+    SetAlarm(deadline_, woken_);
     watch_ = store_.Watch(wanted_, [this](EntryPtr found) {
       found_ = std::move(found);
       Wake();
     });
     return absl::OkStatus();
+  }
+
+  // Answers with the entry, or waits for its buffer to be on the GPU.
+  absl::Status Take(const EntryPtr& entry) {
+    const absl::StatusOr<Granted> granted = store_.Grant(wanted_, entry);
+    if (granted.status() != WouldWait()) return Answer(granted);
+    owner_.service_.CatchUp();  // A release may be what makes the room.
+    device_ = entry->view.block->device;
+    SetAlarm(absl::InfiniteFuture(), served_);
+    place_ = store_.JoinLine(entry, deadline_, [this](absl::StatusOr<EntryPtr> result) {
+      found_ = std::move(result);
+      Wake();
+    });
+    return absl::OkStatus();
+  }
+
+  // Whatever ends a wait cancels the alarm, so that the rest happens on our thread.
+  void SetAlarm(absl::Time deadline, Event& event) {
+    constexpr absl::Duration kLongest = absl::Hours(24 * 365 * 50);
+    alarm_.emplace().Set(owner_.queue_.get(),
+                         absl::ToChronoTime(std::min(deadline, absl::Now() + kLongest)),
+                         Expect(event));
   }
 
   void Wake() {
@@ -84,10 +108,26 @@ class GetCalls::Call {
 
   void OnWoken(bool /*ok*/) {
     store_.Unwatch(watch_);
-    const EntryPtr found = std::move(found_);
+    const EntryPtr found = std::exchange(found_, nullptr).value_or(nullptr);
     if (ended_) return;
-    const absl::Status status = found ? Answer(store_.Grant(wanted_, found)) : TimedOut();
+    if (const absl::Status status = found ? Take(found) : TimedOut(); !status.ok()) Fail(status);
+  }
+
+  void OnServed(bool /*ok*/) {
+    store_.LeaveLine(place_);
+    const absl::StatusOr<EntryPtr> found = std::exchange(found_, nullptr);
+    if (ended_) return;
+    const absl::Status status = found.ok() ? Take(*found) : NotBroughtBack(found.status());
     if (!status.ok()) Fail(status);
+  }
+
+  absl::Status NotBroughtBack(const absl::Status& cause) const {
+    if (absl::IsNotFound(cause)) return cause;
+    const bool waited = absl::IsResourceExhausted(cause) && timeout_ > absl::ZeroDuration();
+    return store_.ExplainFailure(
+        device_, {waited ? absl::StatusCode::kDeadlineExceeded : cause.code(),
+                  absl::StrCat(Quote(request_.name()), " is evicted, and could not come back",
+                               waited ? " " + Within(timeout_) : "", ": ", cause.message())});
   }
 
   absl::Status TimedOut() const {
@@ -134,6 +174,7 @@ class GetCalls::Call {
   const bool is_hold_;
   Event started_ = {this, &Call::OnStarted};
   Event woken_ = {this, &Call::OnWoken};
+  Event served_ = {this, &Call::OnServed};
   Event sent_ = {this, &Call::OnSent};
   Event done_ = {this, &Call::OnDone};
   int pending_ = 0;
@@ -146,13 +187,17 @@ class GetCalls::Call {
 
   Wanted wanted_;
   absl::Duration timeout_;
+  absl::Time deadline_;
   std::optional<grpc::Alarm> alarm_;
   Catalog::WatchId watch_;
-  EntryPtr found_;            // set by the publisher's thread, under the catalog's lock
+  RoomLine::Place place_;
+  Device device_ = Device::Cpu();  // whose line it is in
+  // Set by another thread, under the catalog's lock or the line's.
+  absl::StatusOr<EntryPtr> found_ = nullptr;
   uint64_t own_session_ = 0;  // a Hold's, once it is granted
 };
 
-GetCalls::GetCalls(AsyncGets& service, std::unique_ptr<grpc::ServerCompletionQueue> queue,
+GetCalls::GetCalls(GrpcHandlers& service, std::unique_ptr<grpc::ServerCompletionQueue> queue,
                    Store& store)
     : service_(service), queue_(std::move(queue)), store_(store), thread_([this] { Run(); }) {}
 

@@ -17,7 +17,7 @@ namespace bufsrv::server {
 class GetCalls {
  public:
   // Call it once the server has started.
-  GetCalls(AsyncGets& service, std::unique_ptr<grpc::ServerCompletionQueue> queue, Store& store);
+  GetCalls(GrpcHandlers& service, std::unique_ptr<grpc::ServerCompletionQueue> queue, Store& store);
   // Call it once the server has been shut down.
   ~GetCalls();
 
@@ -26,7 +26,7 @@ class GetCalls {
 
   void Run();
 
-  AsyncGets& service_;
+  GrpcHandlers& service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   Store& store_;
   int calls_ = 0;  // used by thread_ alone

@@ -43,7 +43,7 @@ grpc::Status GrpcHandlers::GetContents(Context* /*context*/, const v1::Source* r
                                        grpc::ServerWriter<v1::Contents>* writer) {
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const Source source, ReadSource(*request));
-    ASSIGN_OR_RETURN(View view, store_.Resolve(source));
+    ASSIGN_OR_RETURN(View view, store_.Locate(source));
     if (!view.is_bundle) return Invalid("the source is not a bundle");
     // So that a caller who stops reading holds no buffer.
     const auto table = std::exchange(view.block, nullptr)->table();
@@ -61,7 +61,7 @@ grpc::Status GrpcHandlers::Claim(Context* /*context*/, const v1::ClaimRequest* r
   return Handle([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const ClaimAnswer answer,
                      store_.Claim(ReadRequestId(request->holder()), request->name(),
-                                  request->origin(), request->durable()));
+                                  request->origin(), ReadTraits(*request)));
     if (answer.loaded != nullptr) response->set_version(answer.loaded->version);
     if (answer.granted) response->set_granted(true);
     return absl::OkStatus();
@@ -76,6 +76,11 @@ grpc::Status GrpcHandlers::Publish(Context* /*context*/, const v1::PublishReques
 grpc::Status GrpcHandlers::Delete(Context* /*context*/, const v1::DeleteRequest* request,
                                   v1::DeleteResponse* /*response*/) {
   return Handle([&] { return store_.Delete(request->name()); });
+}
+
+grpc::Status GrpcHandlers::Evict(Context* /*context*/, const v1::EvictRequest* request,
+                                 v1::EvictResponse* /*response*/) {
+  return Handle([&] { return store_.Evict(request->name()); });
 }
 
 grpc::Status GrpcHandlers::List(Context* /*context*/, const v1::ListRequest* request,
@@ -124,7 +129,7 @@ grpc::Status GrpcHandlers::Share(Context* /*context*/, const v1::ShareRequest* r
 grpc::Status GrpcHandlers::Open(Context* /*context*/, const v1::OpenRequest* request,
                                 v1::Buffer* response) {
   return Handle([&] {
-    return HandleOpen(store_, ReadRequestId(request->holder()), *request, *response).status();
+    return HandleOpen(store_, ReadRequestId(request->holder()), *request, {}, *response).status();
   });
 }
 

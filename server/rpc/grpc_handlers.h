@@ -44,6 +44,8 @@ class GrpcHandlers final : public v1::BufferService::WithAsyncMethod_Allocate<As
                        v1::PublishResponse* response) override;
   grpc::Status Delete(Context* context, const v1::DeleteRequest* request,
                       v1::DeleteResponse* response) override;
+  grpc::Status Evict(Context* context, const v1::EvictRequest* request,
+                     v1::EvictResponse* response) override;
   grpc::Status List(Context* context, const v1::ListRequest* request,
                     grpc::ServerWriter<v1::ListResponse>* writer) override;
   grpc::Status Stat(Context* context, const v1::StatRequest* request,

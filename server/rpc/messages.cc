@@ -25,6 +25,13 @@ void Describe(const WriterFacts& writer, v1::Writer& out) {
   out.set_sent(writer.sent);
 }
 
+template <typename Message>
+void DescribeTraits(const Traits& traits, Message& out) {
+  out.set_durable(traits.durable);
+  out.set_readonly(traits.readonly);
+  out.set_evictable(traits.evictable);
+}
+
 }  // namespace
 
 absl::StatusOr<Source> ReadSource(const v1::Source& source) {
@@ -45,7 +52,7 @@ absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int6
 }
 
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request) {
-  Target target = {.durable = request.durable()};
+  Target target = {.traits = ReadTraits(request)};
   if (request.has_holder()) target.request = ReadRequestId(request.holder());
   if (request.has_name()) target.name = request.name();
   if (!request.dtype().empty()) {
@@ -87,7 +94,7 @@ void Describe(const View& view, v1::Buffer& out) {
   out.set_device(NameOf(block.device));
   ToWire(view.layout, *out.mutable_layout());
   if (view.is_bundle) out.set_arrays(block.table()->entries().size());
-  out.set_durable(block.traits.durable);
+  DescribeTraits(block.traits, out);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);
     out.mutable_allocation()->set_size(allocation->size);
@@ -108,11 +115,12 @@ void Describe(const Listing& listing, v1::ListResponse::Entry& out) {
   out.mutable_holders()->Assign(listing.holders.begin(), listing.holders.end());
   const Block& block = *entry.view.block;
   out.set_name(entry.name);
-  ToWire(entry.view.layout, *out.mutable_layout());
+  ToWire(entry.view.layout, out);
   out.set_device(NameOf(block.device));
   out.set_version(entry.version);
   if (entry.view.is_bundle) out.set_arrays(block.table()->entries().size());
-  out.set_durable(block.traits.durable);
+  DescribeTraits(block.traits, out);
+  out.set_evicted(block.is_evicted());
 }
 
 void Describe(const EndpointFacts& endpoint, v1::Endpoint& out) {
@@ -151,7 +159,7 @@ void Describe(const ChannelFacts& channel, v1::Channel& out) {
 }
 
 void Describe(const Stats& stats, v1::StatsResponse& out) {
-  for (const auto& [device, usage, clients] : stats.devices) {
+  for (const auto& [device, usage, clients, evictions] : stats.devices) {
     v1::StatsResponse::Device& described = *out.add_devices();
     described.set_device(NameOf(device));
     described.set_buffers(usage.buffers);
@@ -160,6 +168,7 @@ void Describe(const Stats& stats, v1::StatsResponse& out) {
     described.set_retired_bytes(usage.retired_bytes);
     described.set_reserved_bytes(usage.reserved_bytes);
     described.set_limit_bytes(usage.limit_bytes);
+    described.set_evicted_bytes(evictions.evicted_bytes);
   }
   out.set_clients(stats.clients);
   out.set_names(stats.names);

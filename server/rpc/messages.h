@@ -11,6 +11,15 @@ namespace bufsrv::server {
 inline RequestId ReadRequestId(const v1::Holder& holder) {
   return {holder.session_id(), holder.hold_id()};
 }
+template <typename Message>
+Traits ReadTraits(const Message& message) {
+  return {message.durable(), message.readonly(), message.evictable()};
+}
+// `id` is the request's, whatever its Holder says.
+inline Wanted ReadWanted(const v1::GetRequest& request, const RequestId& id) {
+  return {request.name(), request.newer_than(), id, request.holder().heeds_readonly(),
+          request.unmaps_at_release()};
+}
 absl::StatusOr<Source> ReadSource(const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request);

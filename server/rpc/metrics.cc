@@ -54,13 +54,17 @@ class Collector final : public prometheus::Collectable {
     out.Add("references", "References that have yet to be opened", stats.references);
     out.Add("uptime_seconds", "Since the serving process last started",
             absl::ToDoubleSeconds(stats.uptime));
-    for (const auto& [device, usage, clients] : stats.devices) {
+    for (const auto& [device, usage, clients, evictions] : stats.devices) {
       const Labels on = {{"device", device.ToString()}};
       out.Add("buffers", "Live buffers", usage.buffers, on);
       out.Add("used_bytes", "In live buffers", usage.used_bytes, on);
       out.Add("retired_bytes", "Freed, but dead clients held them", usage.retired_bytes, on);
       out.Add("reserved_bytes", "Used, retired and pooled", usage.reserved_bytes, on);
       out.Add("limit_bytes", "The most that may be reserved", usage.limit_bytes, on);
+      out.Add("evicted_bytes", "In buffers that are only in host memory now",
+              evictions.evicted_bytes, on);
+      out.Add("evictions_total", "Buffers moved to host memory", evictions.evictions, on);
+      out.Add("returns_total", "Buffers brought back from host memory", evictions.returns, on);
     }
     for (const ChannelFacts& channel : store_.channels().List("")) {
       const Labels of = {{"channel", channel.name}};

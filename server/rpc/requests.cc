@@ -15,16 +15,17 @@ absl::Status HandleAllocate(Store& store, const RequestId& id, const v1::Allocat
   if (!patience.at_once) {
     ASSIGN_OR_RETURN(patience.timeout, TimeoutFromWire(request.timeout_seconds()));
   }
-  const NewBuffer buffer = {device, std::move(layout), request.zero(), request.durable()};
+  const NewBuffer buffer = {device, std::move(layout), request.zero(), ReadTraits(request)};
   ASSIGN_OR_RETURN(const View view, store.Allocate(id, buffer, patience));
   Describe(view, reply);
   return absl::OkStatus();
 }
 
 absl::StatusOr<View> HandleOpen(Store& store, const RequestId& id, const v1::OpenRequest& request,
-                                v1::Buffer& reply) {
+                                const Patience& patience, v1::Buffer& reply) {
   ASSIGN_OR_RETURN(const Source source, ReadSource(request.source()));
-  ASSIGN_OR_RETURN(View view, store.Open(id, source, request.ticket()));
+  ASSIGN_OR_RETURN(View view, store.Open(id, source, request.ticket(), patience,
+                                         request.holder().heeds_readonly()));
   Describe(view, reply);
   return view;
 }

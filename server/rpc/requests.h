@@ -13,7 +13,7 @@ absl::Status HandleAllocate(Store& store, const RequestId& id, const v1::Allocat
                             Patience patience, v1::Buffer& reply);
 // Returns the array, whose table a short cut sends along.
 absl::StatusOr<View> HandleOpen(Store& store, const RequestId& id, const v1::OpenRequest& request,
-                                v1::Buffer& reply);
+                                const Patience& patience, v1::Buffer& reply);
 absl::Status HandlePublish(Store& store, const v1::PublishRequest& request,
                            const Patience& patience, v1::PublishResponse& reply);
 

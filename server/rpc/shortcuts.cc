@@ -34,7 +34,7 @@ absl::Status AnswerShortcut(Store& store, uint64_t session, const v1::SessionMes
   if (message.has_get()) {
     const v1::GetRequest& request = message.get();
     const RequestId id = reply_to(request.holder().hold_id());
-    ASSIGN_OR_RETURN(const Granted granted, store.Get({request.name(), request.newer_than(), id}));
+    ASSIGN_OR_RETURN(const Granted granted, store.Get(ReadWanted(request, id)));
     Describe(*granted.entry, *reply.mutable_buffer());
     if (!Fits(reply)) {
       store.Release(id);  // Its metadata needs the RPC, which will use the same id.
@@ -45,8 +45,8 @@ absl::Status AnswerShortcut(Store& store, uint64_t session, const v1::SessionMes
   }
   if (message.has_open()) {
     const RequestId id = reply_to(message.open().holder().hold_id());
-    ASSIGN_OR_RETURN(const View view,
-                     HandleOpen(store, id, message.open(), *reply.mutable_buffer()));
+    ASSIGN_OR_RETURN(const View view, HandleOpen(store, id, message.open(), Patience::AtOnce(),
+                                                 *reply.mutable_buffer()));
     AddTable(view, reply);
     return absl::OkStatus();
   }

@@ -56,10 +56,41 @@ absl::Status Catalog::Record(const std::string& name, const Entry* entry,
   return status;
 }
 
+EntryPtr Catalog::Insert(const EntryPtr& entry) {
+  evictable_.erase(entry->name);
+  if (entry->view.block->residence != nullptr) evictable_[entry->name] = entry;
+  return std::exchange(entries_[entry->name], entry);
+}
+
+std::vector<EntryPtr> Catalog::Evictable() {
+  std::vector<EntryPtr> entries;
+  MutexLock lock(&mutex_);
+  entries.reserve(evictable_.size());
+  for (const auto& [name, entry] : evictable_) entries.push_back(entry);
+  return entries;
+}
+
+absl::Status Catalog::RecordAgain(const Block& stand_in) {
+  if (!stand_in.traits.durable) return absl::OkStatus();
+  MutexLock lock(&mutex_);
+  // A name that is with the journal now may be about to have it.
+  std::vector<std::string> names(recording_.begin(), recording_.end());
+  for (const auto& [name, entry] : evictable_) {
+    if (entry->view.block.get() == &stand_in) names.push_back(name);
+  }
+  for (const std::string& name : names) {
+    RETURN_IF_ERROR(AwaitTurn(name, {}));
+    const auto found = evictable_.find(name);
+    if (found == evictable_.end() || found->second->view.block.get() != &stand_in) continue;
+    RETURN_IF_ERROR(Record(name, found->second.get(), {}));
+  }
+  return absl::OkStatus();
+}
+
 void Catalog::Restore(Entry entry) {
   const auto restored = std::make_shared<const Entry>(std::move(entry));
   MutexLock lock(&mutex_);
-  entries_[restored->name] = restored;
+  Insert(restored);
   text_.Add(TextBytes(*restored));
 }
 
@@ -87,7 +118,7 @@ absl::StatusOr<EntryPtr> Catalog::Publish(const std::string& name, View view, Me
     text_.Add(-growth);
     return recorded;
   }
-  old = std::exchange(entries_[name], entry);
+  old = Insert(entry);
   WakeWatchers(entry);
   return entry;
 }
@@ -117,6 +148,7 @@ absl::Status Catalog::Delete(const std::string& name) {
   if (!entries_.contains(name)) return NoSuchName(name);
   RETURN_IF_ERROR(Record(name, nullptr, {}));
   old = std::move(entries_.extract(name).mapped());
+  evictable_.erase(name);
   text_.Add(-TextBytes(*old));
   return absl::OkStatus();
 }

@@ -61,6 +61,10 @@ class Catalog {
   std::vector<EntryPtr> List(const std::string& prefix, const std::string& after, size_t limit);
   // The entries with the most bytes, on one device or on any, the largest first.
   std::vector<EntryPtr> Largest(size_t count, std::optional<Device> device);
+  // The entries that have a stand-in, in byte order.
+  std::vector<EntryPtr> Evictable();
+  // Tells the journal again of each name that has this stand-in, if that is durable.
+  absl::Status RecordAgain(const Block& stand_in);
   // How many names there are, with those of channels.
   int64_t size();
 
@@ -92,6 +96,8 @@ class Catalog {
   // meanwhile. The caller has awaited its turn, and makes the change before it unlocks.
   absl::Status Record(const std::string& name, const Entry* entry, const Patience& patience)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns the entry that it replaces, if any.
+  EntryPtr Insert(const EntryPtr& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeWatchers(const EntryPtr& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Counter& counter_;
@@ -101,6 +107,7 @@ class Catalog {
   Mutex mutex_;
   CondVar recorded_;
   absl::btree_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_map<std::string, EntryPtr> evictable_ ABSL_GUARDED_BY(mutex_);  // of those
   absl::flat_hash_set<std::string> channels_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<std::string> recording_ ABSL_GUARDED_BY(mutex_);  // with the journal now
   std::map<WatchId, Watcher> watchers_ ABSL_GUARDED_BY(mutex_);

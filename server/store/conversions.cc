@@ -14,7 +14,7 @@ void PinIfCrossingAgain(const View& src, const View& dst) {
   const Allocation* const allocation = host->block->extent.allocation;
   if (allocation != nullptr && gpu->block->device.is_gpu() &&
       allocation->region->CountCrossing(host->layout.nbytes())) {
-    allocation->region->Pin(gpu->block->device.index());
+    allocation->region->Pin(gpu->block->device.index(), Region::PinLimit::kQuarterOfHost);
   }
 }
 
@@ -52,14 +52,20 @@ absl::StatusOr<View> Store::MakeResult(const View& source, absl::Span<const int6
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
   RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
-  const uint64_t maker = target.request ? target.request->session : 0;
-  return MakeBuffer(device, layout, {}, {.durable = target.durable, .maker = maker});
+  Traits traits = target.traits;
+  traits.maker = target.request ? target.request->session : 0;
+  return MakeBuffer(device, layout, {}, traits);
 }
 
 absl::StatusOr<EntryPtr> Store::Deliver(View result, const Target& target) {
   if (target.request) RETURN_IF_ERROR(holds_.Grant(*target.request, result.block));
-  if (target.name) return catalog_.Publish(*target.name, std::move(result), {});
-  return std::make_shared<const Entry>(Entry{std::move(result), "", /*version=*/0, {}});
+  result.block->is_sealed = target.traits.readonly;
+  Entry delivered = {result, target.name.value_or(""), /*version=*/0, {}};
+  if (target.name) {
+    ASSIGN_OR_RETURN(const EntryPtr published, PublishView(*target.name, std::move(result)));
+    delivered.version = published->version;
+  }
+  return std::make_shared<const Entry>(std::move(delivered));
 }
 
 absl::StatusOr<EntryPtr> Store::Convert(const Source& source, const Target& target,
@@ -108,6 +114,7 @@ absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Ta
 absl::Status Store::Copy(const Source& src, const Source& dst, const Conversion& how) {
   ASSIGN_OR_RETURN(const View from, ResolveOperand(src));
   ASSIGN_OR_RETURN(const View to, ResolveOperand(dst));
+  if (to.block->is_sealed) return Invalid("the destination is read-only");
   PinIfCrossingAgain(from, to);
   return CheckContexts(kernels::Copy(AsOperand(from), AsOperand(to), how));
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "absl/time/clock.h"
 #include "common/util/status.h"
 
 namespace bufsrv::server {
@@ -49,7 +50,9 @@ size_t Holds::EndSession(uint64_t session, const absl::flat_hash_set<uint64_t>& 
   auto ended = sessions_.extract(session);
   if (!ended.empty()) {
     for (const auto& [id, name] : ended.mapped().claims) claimed_.erase(name);
-    for (const auto& [id, block] : ended.mapped().holds) Count(ended.mapped(), *block, -1);
+    for (const auto& [id, block] : ended.mapped().holds) {
+      Count(ended.mapped(), {session, id}, *block, -1);
+    }
   }
   mutex_.Unlock();
   if (ended.empty()) return 0;
@@ -100,12 +103,13 @@ absl::StatusOr<int> Holds::PidOfUnused(const RequestId& request) {
   return session->pid;
 }
 
-absl::Status Holds::Grant(const RequestId& request, const std::shared_ptr<Block>& block) {
+absl::Status Holds::Grant(const RequestId& request, const std::shared_ptr<Block>& block,
+                          bool stays_mapped) {
   MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(Session* const session, FindUnused(request));
-  allocator_.NoteMapped(*block, request.session);
+  if (stays_mapped) allocator_.NoteMapped(*block, request.session);
   session->holds.emplace(request.number, block);
-  Count(*session, *block, 1);
+  Count(*session, request, *block, 1);
   return absl::OkStatus();
 }
 
@@ -117,7 +121,12 @@ absl::StatusOr<bool> Holds::Claim(const RequestId& request, const std::string& n
   return true;
 }
 
-void Holds::Count(Session& session, const Block& block, int change) {
+void Holds::Count(Session& session, const RequestId& request, Block& block, int change) {
+  if (block.traits.evictable) {
+    block.last_used = counter_.Next();
+    if (change > 0) granted_[{block.id, request}] = absl::Now();
+    if (change < 0) granted_.erase({block.id, request});
+  }
   const int device = block.device.index();
   if (Tally(session.holds_on, device, change)) sessions_on_[device] += change;
   // A buffer counts once for a process, however many holds that has on it.
@@ -138,7 +147,7 @@ void Holds::Release(const RequestId& request) {
   if (const auto hold = found->second.holds.extract(request.number)) {
     block = std::move(hold.mapped());
     found->second.untouched.erase(request.number);
-    return Count(found->second, *block, -1);
+    return Count(found->second, request, *block, -1);
   }
   if (const auto claim = found->second.claims.extract(request.number)) {
     claimed_.erase(claim.mapped());
@@ -168,6 +177,16 @@ std::vector<int> Holds::PidsHolding(const Block& block) {
     pids.push_back(next->first.second);
   }
   return pids;
+}
+
+std::optional<absl::Time> Holds::HeldSince(const Block& block) {
+  std::optional<absl::Time> oldest;
+  MutexLock lock(&mutex_);
+  for (auto next = granted_.lower_bound({block.id, {}});
+       next != granted_.end() && next->first.first == block.id; ++next) {
+    oldest = std::min(oldest.value_or(next->second), next->second);
+  }
+  return oldest;
 }
 
 int64_t Holds::SessionsOn(Device device) {

@@ -3,6 +3,7 @@
 #define BUFSRV_SERVER_STORE_HOLDS_H_
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -44,8 +45,10 @@ class Holds {
 
   // These three fail if the session has ended, or has used or released the request's id.
   absl::StatusOr<int> PidOfUnused(const RequestId& request);
-  // Gives the request a hold on the block.
-  absl::Status Grant(const RequestId& request, const std::shared_ptr<Block>& block);
+  // Gives the request a hold on the block. With `stays_mapped`, the session may keep its mapping
+  // after the release.
+  absl::Status Grant(const RequestId& request, const std::shared_ptr<Block>& block,
+                     bool stays_mapped = true);
   // Gives the request a claim on the name. False while another request has one.
   absl::StatusOr<bool> Claim(const RequestId& request, const std::string& name);
 
@@ -58,6 +61,8 @@ class Holds {
 
   // The processes that hold the block, in order.
   std::vector<int> PidsHolding(const Block& block);
+  // Since when the oldest hold on an evictable block has lasted. Nothing if it has none.
+  std::optional<absl::Time> HeldSince(const Block& block);
   // How many sessions hold a buffer on the device.
   int64_t SessionsOn(Device device);
   // The largest first.
@@ -80,7 +85,7 @@ class Holds {
   absl::StatusOr<Session*> FindUnused(const RequestId& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Updates the totals for a hold that has come (`change` is 1) or gone (-1).
-  void Count(Session& session, const Block& block, int change)
+  void Count(Session& session, const RequestId& request, Block& block, int change)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Allocator& allocator_;
@@ -95,6 +100,8 @@ class Holds {
   absl::btree_map<std::pair<uint64_t, int>, int64_t> holders_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::pair<int, int>, Holding> holdings_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int, int64_t> sessions_on_ ABSL_GUARDED_BY(mutex_);
+  // When each hold on an evictable block was granted, by the block's id.
+  absl::btree_map<std::pair<uint64_t, RequestId>, absl::Time> granted_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace bufsrv::server

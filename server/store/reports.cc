@@ -40,7 +40,8 @@ std::vector<Listing> Store::List(const std::string& prefix, const std::string& a
 Stats Store::GetStats(size_t largest) {
   Stats stats = {};
   for (const Device device : ServedDevices()) {
-    stats.devices.push_back({device, allocator_.UsageOf(device), holds_.SessionsOn(device)});
+    stats.devices.push_back({device, allocator_.UsageOf(device), holds_.SessionsOn(device),
+                             evictions_.TotalsOf(device)});
   }
   stats.clients = holds_.session_count();
   stats.names = catalog_.size();
@@ -62,9 +63,16 @@ std::vector<Device> Store::ServedDevices() const {
   return served;
 }
 
+absl::Status Store::ExplainFailure(Device device, const absl::Status& status) {
+  if (!absl::IsResourceExhausted(status) && !absl::IsDeadlineExceeded(status)) return status;
+  return {status.code(), absl::StrCat(status.message(), ". ", DescribeHolders(device),
+                                      evictions_.Explain(device))};
+}
+
 std::string Store::DescribeHolders(Device device) {
   std::vector<std::pair<int64_t, std::string>> names;
   for (const EntryPtr& entry : catalog_.Largest(kShown, device)) {
+    if (entry->view.block->is_evicted()) continue;
     names.emplace_back(entry->view.layout.nbytes(), Quote(entry->name));
   }
   for (const ChannelFacts& channel : channels_.List("")) {

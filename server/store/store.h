@@ -17,7 +17,9 @@
 #include "server/channel/channels.h"
 #include "server/memory/allocator.h"
 #include "server/store/catalog.h"
+#include "server/store/evictions.h"
 #include "server/store/holds.h"
+#include "server/store/room_line.h"
 #include "server/store/tickets.h"
 
 namespace bufsrv::server {
@@ -32,7 +34,7 @@ struct NewBuffer {
   Device device;
   Layout layout;  // in C order
   bool zero = false;
-  bool durable = false;
+  Traits traits = {};  // without the maker
 };
 
 // What a get asks for: a version of `name` above `newer_than`.
@@ -42,6 +44,9 @@ struct Wanted {
   // Who is to hold it: a session's request; or for a caller with no session, its pid. That caller
   // is given a session of its own, which the transport must end.
   std::variant<RequestId, int> holder;
+  // As in the protocol's Holder and GetRequest.
+  bool heeds_readonly = true;
+  bool unmaps_at_release = false;
 };
 struct Granted {
   EntryPtr entry;
@@ -55,7 +60,7 @@ struct Target {
   std::optional<DType> dtype = {};    // by default the sources'
   std::optional<Device> device = {};  // by default the first source's GPU, else `fallback`
   absl::StatusOr<Device> fallback = Device::Cpu();  // a failure counts only if it is needed
-  bool durable = false;
+  Traits traits = {};                               // without the maker
 };
 
 // The answer to a claim. With neither, another request has the claim.
@@ -75,6 +80,7 @@ struct Stats {
     Device device;
     Usage usage;
     int64_t clients;
+    Evictions::Totals evictions;
   };
 
   std::vector<OnDevice> devices;
@@ -99,6 +105,7 @@ class Store {
     std::optional<std::set<int>> gpus = {};  // those that it serves; by default all
     int counter_file = -1;
     Catalog::Journal journal = [](const std::string&, const Entry*) { return absl::OkStatus(); };
+    Evictions::Cross cross = CrossByDma;
     // Called when a CUDA context has failed, after which nothing on that GPU can be served.
     std::function<void(const absl::Status&)> on_gpu_failure = [](const absl::Status&) {};
   };
@@ -139,12 +146,16 @@ class Store {
   }
   // Gives a buffer of exactly the table's bytes that table, once.
   absl::Status MakeBundle(uint64_t id, BundleTable table);
-  // Finds an array, and checks a view against its buffer. It takes no hold.
-  absl::StatusOr<View> Resolve(const Source& source);
+  // Finds an array, and checks a view against its buffer. It takes no hold. The block may be a
+  // stand-in, which has no memory.
+  absl::StatusOr<View> Locate(const Source& source);
+  // The same, but the block has the memory. It brings an evicted buffer back, if there is room now.
+  absl::StatusOr<View> Resolve(const Source& source, const Patience& patience = {});
   // Returns a ticket for the buffer.
   absl::StatusOr<uint64_t> Share(uint64_t id);
   // Holds an array, and uses the ticket up if it is still there.
-  absl::StatusOr<View> Open(const RequestId& request, const Source& source, uint64_t ticket);
+  absl::StatusOr<View> Open(const RequestId& request, const Source& source, uint64_t ticket,
+                            const Patience& patience = {}, bool heeds_readonly = true);
 
   // Names.
 
@@ -153,19 +164,31 @@ class Store {
   absl::StatusOr<EntryPtr> Publish(const Source& source, const std::string& name, Metadata metadata,
                                    std::string origin = {}, const Patience& patience = {});
   // Holds the name's newest version, without waiting. NotFound if there is no such name, and
-  // DeadlineExceeded if that version is not new enough.
+  // DeadlineExceeded if that version is not new enough. WouldWait() if it must JoinLine().
   absl::StatusOr<Granted> Get(const Wanted& wanted);
-  // For a get that waits: Watch() is Catalog::Watch(), and Grant() holds the entry that it gave.
+  // The two halves of Get().
+  absl::StatusOr<EntryPtr> Find(const Wanted& wanted);
+  absl::StatusOr<Granted> Grant(const Wanted& wanted, EntryPtr entry);
+  // For a get that waits: Watch() is Catalog::Watch(), and Grant() takes the entry that it gave.
   Catalog::WatchId Watch(const Wanted& wanted, std::function<void(EntryPtr)> ready) {
     return catalog_.Watch(wanted.name, wanted.newer_than, std::move(ready));
   }
   void Unwatch(const Catalog::WatchId& id) { catalog_.Unwatch(id); }
-  absl::StatusOr<Granted> Grant(const Wanted& wanted, EntryPtr entry);
   // Lets callers that would load the same name take turns. The claim lasts until Release().
   absl::StatusOr<ClaimAnswer> Claim(const RequestId& request, const std::string& name,
-                                    const std::string& origin, bool durable);
+                                    const std::string& origin, Traits traits);
   // Removes a name, or a channel.
   absl::Status Delete(const std::string& name);
+
+  // Evictable buffers, in residency.cc.
+
+  // As Evictions::Evict().
+  absl::Status Evict(const std::string& name);
+  // Waits in the RoomLine until the entry's buffer, or its name's newest, is on the GPU. `done`
+  // then gets an entry for Grant(), or the failure: ResourceExhausted at the deadline.
+  RoomLine::Place JoinLine(const EntryPtr& entry, absl::Time deadline,
+                           std::function<void(absl::StatusOr<EntryPtr>)> done);
+  void LeaveLine(const RoomLine::Place& place) { line_.Leave(place); }
 
   // Conversions, in conversions.cc. Each returns when the work is done, and takes no bundle.
 
@@ -190,6 +213,8 @@ class Store {
   std::vector<Listing> List(const std::string& prefix, const std::string& after, size_t limit);
   // With up to `largest` names, and as many processes.
   Stats GetStats(size_t largest);
+  // Adds to a lack of memory on the device who has the most, and why they are not evicted.
+  absl::Status ExplainFailure(Device device, const absl::Status& status);
   // Whether there is neither a session nor a buffer.
   bool IsIdle() { return holds_.session_count() == 0 && allocator_.empty(); }
   // Changes whenever a session opens.
@@ -197,11 +222,11 @@ class Store {
   // If so, the driver has started, and naming a GPU takes no time.
   bool has_used_a_gpu() { return allocator_.has_used_a_gpu(); }
 
-  // After a restart: these take back a durable buffer, and a name for it.
+  // After a restart: these take back a durable buffer, and a name for it. A GPU buffer whose
+  // allocation is host memory comes back evicted. `table` is null unless it is a bundle.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
-                               std::unique_ptr<Allocation> allocation) {
-    return allocator_.Adopt(id, device, layout, std::move(allocation));
-  }
+                               std::unique_ptr<Allocation> allocation, Traits traits,
+                               Block::Table table);
   void Restore(Entry entry) { catalog_.Restore(std::move(entry)); }
 
  protected:
@@ -219,6 +244,11 @@ class Store {
   // Gives the result to the target's request and name.
   absl::StatusOr<EntryPtr> Deliver(View result, const Target& target);
 
+  // Replaces a stand-in by its block on the GPU. WouldWait() if it has none, or others wait there.
+  absl::StatusOr<View> ResidentNow(View view);
+  absl::StatusOr<EntryPtr> PublishView(const std::string& name, View view, Metadata metadata = {},
+                                       std::string origin = {}, const Patience& patience = {});
+
   std::vector<Device> ServedDevices() const;
   std::string DescribeHolders(Device device);
   // Returns `status`. If that is the failure of a CUDA context, calls on_gpu_failure first.
@@ -233,6 +263,8 @@ class Store {
   Holds holds_;
   Tickets tickets_;
   Channels channels_;
+  Evictions evictions_;
+  RoomLine line_;  // last, since its threads use the rest
 };
 
 inline kernels::Operand AsOperand(const View& view) {

@@ -18,12 +18,13 @@ bufsrv_test(kernels_test
   SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
   LIBRARIES bufsrv_kernels)
 bufsrv_test(store_test
-  SOURCES channel_store_test.cc memory_kinds_test.cc model_test.cc store_test.cc text_test.cc
-          verbs_test.cc
+  SOURCES channel_store_test.cc eviction_test.cc memory_kinds_test.cc model_test.cc store_test.cc
+          text_test.cc verbs_test.cc
   LIBRARIES bufsrv_store)
 bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
-  SOURCES bundle_test.cc channel_test.cc client_test.cc daemon.cc LIBRARIES bufsrv::client)
+  SOURCES bundle_test.cc channel_test.cc client_test.cc daemon.cc follower_test.cc
+  LIBRARIES bufsrv::client)
 add_dependencies(client_test bufsrv)
 
 # With a build of the ring that stops at each step.

@@ -45,7 +45,8 @@ class VerbsTest : public testing::Test {
 
   // Returns its id. The session holds it.
   uint64_t Allocate(bool durable = false) {
-    const server::NewBuffer buffer = {Device::Cpu(), Bytes(8), /*zero=*/false, durable};
+    const server::NewBuffer buffer = {
+        Device::Cpu(), Bytes(8), /*zero=*/false, {.durable = durable}};
     return Must(store_.Allocate(NewRequest(), buffer, {})).block->id;
   }
 
@@ -148,7 +149,7 @@ TEST_F(VerbsTest, ARequestThatMayNotWaitIsAnsweredOrChangesNothing) {
   for (const absl::Status& refusal : {
            at_once({Device::Cpu(), Bytes(8 << 20)}),
            at_once({Device::Cpu(), Bytes(8), /*zero=*/true}),
-           at_once({Device::Cpu(), Bytes(8), /*zero=*/false, /*durable=*/true}),
+           at_once({Device::Cpu(), Bytes(8), /*zero=*/false, {.durable = true}}),
            at_once({Device::Cuda(0), Bytes(8)}),
            store_.Publish({durable}, "new", {}, {}, Patience::AtOnce()).status(),
            store_.Publish({plain}, "kept", {}, {}, Patience::AtOnce()).status(),
@@ -175,13 +176,13 @@ TEST_F(VerbsTest, AGetWithNoSessionHasOneOnlyOnceItIsGranted) {
 
 TEST_F(VerbsTest, OneReleaseEndsAHoldAClaimOrAnEndpoint) {
   Allocate();
-  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", false)).granted);
-  EXPECT_FALSE(Must(store_.Claim(NewRequest(), "x", "origin", false)).granted);
+  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted);
+  EXPECT_FALSE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted);
   EXPECT_OK(OpenWriter("channel"));
   for (uint64_t number = 1; number <= last_request_; ++number) store_.Release({session_, number});
   EXPECT_TRUE(store_.allocator().empty());
   EXPECT_TRUE(store_.channels().List("").empty());
-  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", false)).granted);
+  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted);
 }
 
 TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
@@ -281,7 +282,7 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
             .IgnoreError();
       case 6:
         store.Unwatch(store.Watch({name, UINT64_MAX, request}, [](const auto&) {}));
-        return store.Claim(request, name, "", false).IgnoreError();
+        return store.Claim(request, name, "", {}).IgnoreError();
       default:
         EXPECT_LE(store.List("", "", 10).size() + store.GetStats(1).largest_names.size(), 5);
     }

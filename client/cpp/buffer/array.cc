@@ -65,6 +65,8 @@ void* Array::data() const {
   return base_ + layout_.offset();
 }
 
+bool Array::readonly() const { return readonly_ || (owner_ != nullptr && owner_->is_sealed); }
+
 absl::Status Array::CheckUsable() const {
   return owner_ != nullptr ? owner_->CheckUsable() : Invalid("the buffer is closed");
 }

@@ -1,11 +1,44 @@
 #include "bufsrv/buffer.h"
 
+#include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/sharing.h"
 
 namespace bufsrv {
 
 using internal::Hold;
 using internal::WithLayout;
+
+namespace {
+
+// Runs `change` on the buffer's follower, which it keeps alive meanwhile.
+template <typename Change>
+auto AsFollower(const char* operation, const Buffer& buffer, Change change) {
+  const std::shared_ptr<internal::Owner> owner = internal::OwnerOf(buffer);
+  return Doing(operation, [&]() -> decltype(change(*owner->follower())) {
+    if (owner == nullptr) return buffer.CheckUsable();
+    if (owner->follower() == nullptr) return Invalid("it is not a follower; get it with follow");
+    return change(*owner->follower());
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<const Buffer::Label> Buffer::label() const {
+  internal::Follower* const follower = internal::FollowerOf(*this);
+  return follower != nullptr ? follower->label() : label_;
+}
+
+absl::StatusOr<bool> Buffer::Refresh(absl::Duration timeout) {
+  return AsFollower("refresh", *this, [&](auto& follower) { return follower.Refresh(timeout); });
+}
+
+absl::Status Buffer::Sleep() {
+  return AsFollower("sleep", *this, [](auto& follower) { return follower.Sleep(); });
+}
+
+absl::Status Buffer::Wake(absl::Duration timeout) {
+  return AsFollower("wake", *this, [&](auto& follower) { return follower.Wake(timeout); });
+}
 
 absl::StatusOr<Buffer> Buffer::Open(const std::string& reference) {
   return Annotate("opening a reference",
@@ -25,6 +58,7 @@ absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {
   return Doing("ipc_handle", [&]() -> absl::StatusOr<IpcHandle> {
     RETURN_IF_ERROR(CheckUsable());
     const Hold& hold = Hold::Of(*this);
+    if (hold.is_protected) return Invalid("a read-only buffer has none; copy it with convert");
     if (durable()) return Invalid("a durable buffer has none; copy it with convert");
     if (!device().is_gpu()) return Invalid("the buffer is on the cpu; only GPU memory has one");
     if (hold.region == nullptr) return Invalid("the buffer has no bytes, and so no memory");
@@ -46,6 +80,8 @@ void Buffer::Close(Stream stream) {
   internal::NoteStream(stream);
   // Only for the last view: one that lives on may be dropped after the stream has been destroyed.
   if (stream && owner_.use_count() == 1) owner_->release_stream = stream;
+  label_ = label();
+  readonly_ = readonly();
   owner_.reset();
 }
 

@@ -1,5 +1,6 @@
 #include "bufsrv/bundle.h"
 
+#include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/sharing.h"
 #include "common/core/bundle_table.h"
 #include "common/util/text.h"
@@ -27,7 +28,9 @@ const std::string& Bundle::key(size_t index) const { return table_->entries()[in
 bool Bundle::contains(const std::string& key) const { return table_->Find(key) != nullptr; }
 
 absl::StatusOr<Buffer> Bundle::Get(const std::string& key) const {
-  const Layout* layout = table_->Find(key);
+  internal::Follower* const follower = internal::FollowerOf(bytes_);
+  const auto newer = follower != nullptr && key == kPickleKey ? follower->table() : nullptr;
+  const Layout* layout = (newer != nullptr ? newer : table_)->Find(key);
   if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
   return internal::WithLayout(bytes_, *layout);
 }

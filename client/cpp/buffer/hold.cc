@@ -29,7 +29,8 @@ struct Operands {
 template <typename Request>
 absl::StatusOr<Buffer> ByShortcutOrRpc(Session& session, rpc::Unary<Request, v1::Buffer> method,
                                        Request& request, const v1::SessionMessage& message,
-                                       const Interruption& interruption) {
+                                       const Interruption& interruption,
+                                       Mapping mapping = Mapping::kAsHolder) {
   const uint64_t id = session.NewRequest(*request.mutable_holder());
   const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
     ASSIGN_OR_RETURN(v1::SessionMessage::Reply reply,
@@ -37,20 +38,19 @@ absl::StatusOr<Buffer> ByShortcutOrRpc(Session& session, rpc::Unary<Request, v1:
     if (reply.has_buffer()) return std::move(*reply.mutable_buffer());
     return session.Ask(method, request, interruption);
   };
-  return MapReply(session, id, ask(), interruption);
+  return MapReply(session, id, ask(), interruption, mapping);
 }
 
-// Runs a request for new memory. Memory that the caller has dropped is as good as free, though its
-// release may still wait for GPU work. So if there is no room, this waits for those releases and
-// tries again. It does not wait for ever, since that work may depend on the caller.
+// Runs a request that may need new memory. Memory that the caller has dropped is as good as free,
+// though its release may still wait for GPU work. So if there is no room, this waits for those
+// releases and tries again.
 absl::StatusOr<Buffer> RetryAfterReleases(Session& session,
                                           absl::FunctionRef<absl::StatusOr<Buffer>()> request,
                                           const Interruption& interruption) {
   const bool had_delayed = session.SendDueReleases();
   absl::StatusOr<Buffer> buffer = request();
   if (!had_delayed || !absl::IsResourceExhausted(buffer.status())) return buffer;
-  const auto all_sent = [&] { return !session.SendDueReleases(); };
-  RETURN_IF_ERROR(WaitUntil(all_sent, kGpuBackoff, interruption, absl::Seconds(5)).status());
+  RETURN_IF_ERROR(session.AwaitDelayedReleases(interruption));
   return request();
 }
 
@@ -77,7 +77,9 @@ Hold::~Hold() {
   }
 }
 
-absl::Status Hold::CheckUsable() const {
+absl::Status Hold::CheckUsable() const { return CheckNotFromParent(birth, device); }
+
+absl::Status CheckNotFromParent(const Birth& birth, Device device) {
   if (!device.is_gpu() || !birth.is_inherited()) return absl::OkStatus();
   return Unavailable(
       "the buffer is on a GPU, and CUDA does not survive a fork; start this process with 'spawn' or"
@@ -90,9 +92,17 @@ void Hold::Retire() const {
   session->connection().Send(message);
 }
 
+absl::Status Seal(const Buffer& buffer) {
+  const Hold& hold = Hold::Of(buffer);
+  if (!hold.is_protected || buffer.readonly()) return absl::OkStatus();
+  if (hold.region != nullptr) RETURN_IF_ERROR(hold.region->Protect());
+  OwnerOf(buffer)->is_sealed = true;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
-                                absl::StatusOr<v1::Buffer> reply,
-                                const Interruption& interruption) {
+                                absl::StatusOr<v1::Buffer> reply, const Interruption& interruption,
+                                Mapping mapping) {
   // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
   auto hold = std::make_shared<Hold>(session.shared_from_this(), request);
   RETURN_IF_ERROR(reply.status());
@@ -101,14 +111,16 @@ absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
   hold->buffer_id = reply->id();
   hold->nbytes = layout.nbytes();
   hold->is_bundle = reply->has_arrays();
+  hold->is_protected = reply->readonly();
+  hold->is_sealed = reply->readonly() && mapping != Mapping::kAsMaker;
+  hold->offset = static_cast<int64_t>(reply->allocation_offset());
+  hold->allocation_size = static_cast<int64_t>(reply->allocation().size());
   if (reply->has_contents()) {
     ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&reply->contents(), 1)));
   }
-  if (reply->has_allocation()) {
+  if (reply->has_allocation() && mapping != Mapping::kNone) {
     ASSIGN_OR_RETURN(hold->region, session.mappings().Map(reply->allocation(), hold->device,
-                                                          request, interruption));
-    hold->offset = static_cast<int64_t>(reply->allocation_offset());
-    hold->allocation_size = static_cast<int64_t>(reply->allocation().size());
+                                                          hold->is_sealed, request, interruption));
   }
   return MakeBuffer(
       hold->data(), std::move(layout), hold->device, hold,
@@ -118,8 +130,14 @@ absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption) {
   v1::SessionMessage message;
-  *message.mutable_get() = std::move(request);
-  return ByShortcutOrRpc(session, rpc::kGet, *message.mutable_get(), message, interruption);
+  v1::GetRequest& sent = *message.mutable_get() = std::move(request);
+  const Mapping mapping = sent.unmaps_at_release() ? Mapping::kNone : Mapping::kAsHolder;
+  // An evicted name may be on its way back when the timeout ends.
+  const Interruption slowly = interruption.ForSlowWork();
+  const auto get = [&] {
+    return ByShortcutOrRpc(session, rpc::kGet, sent, message, slowly, mapping);
+  };
+  return RetryAfterReleases(session, get, interruption);
 }
 
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
@@ -135,12 +153,13 @@ absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest req
   v1::AllocateRequest& sent = *message.mutable_allocate() = std::move(request);
   const Interruption slowly = interruption.ForSlowWork();
   const auto allocate = [&] {
-    // The pool has neither zeros nor durable memory, so the short cut would only be refused.
-    if (!sent.zero() && !sent.durable()) {
+    // The pool has no zeros, durable or read-only memory, so the short cut would only be refused.
+    if (!sent.zero() && !sent.durable() && !sent.readonly()) {
       return ByShortcutOrRpc(session, rpc::kAllocate, sent, message, slowly);
     }
     const uint64_t id = session.NewRequest(*sent.mutable_holder());
-    return MapReply(session, id, session.Ask(rpc::kAllocate, sent, slowly), slowly);
+    return MapReply(session, id, session.Ask(rpc::kAllocate, sent, slowly), slowly,
+                    Mapping::kAsMaker);
   };
   return RetryAfterReleases(session, allocate, interruption);
 }

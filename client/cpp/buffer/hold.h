@@ -39,15 +39,45 @@ struct Hold final : Owner {
   int64_t offset = 0;              // of the buffer, in the region
   int64_t allocation_size = 0;
   bool is_bundle = false;
+  bool is_protected = false;                 // It is read-only, or will be once it is sealed.
   std::shared_ptr<const BundleTable> table;  // a bundle's, if the reply had room for it
 };
 
+// Unavailable for memory on a GPU whose owner a forked child has inherited.
+absl::Status CheckNotFromParent(const Birth& birth, Device device);
+
+// How a request maps the buffer that it gets.
+enum class Mapping : uint8_t {
+  kAsHolder,  // without write access if it is read-only
+  kAsMaker,
+  kNone,  // The Buffer has no address.
+};
+
+// Copies `durable`, `readonly` and `evictable` from options to a request. It refuses those that
+// this daemon would ignore.
+template <typename Options, typename Request>
+absl::Status SetTraits(const Session& session, const Options& options, Request& request) {
+  if (options.evictable && !options.readonly) return Invalid("evictable needs readonly too");
+  if (options.readonly && !session.connection().has_readonly()) {
+    return Unavailable("the daemon is too old for read-only buffers; upgrade it");
+  }
+  request.set_durable(options.durable);
+  request.set_readonly(options.readonly);
+  request.set_evictable(options.evictable);
+  return absl::OkStatus();
+}
+
+// Takes the maker's write access to a read-only buffer away. It leaves any other buffer as it is.
+absl::Status Seal(const Buffer& buffer);
+
 // Makes a Buffer of the reply to a request. Any failure, `reply`'s too, releases the request id.
 absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
-                                absl::StatusOr<v1::Buffer> reply, const Interruption& interruption);
+                                absl::StatusOr<v1::Buffer> reply, const Interruption& interruption,
+                                Mapping mapping = Mapping::kAsHolder);
 
 // Each makes its request with a new id, and maps the buffer that comes. A bundle comes as its
-// bytes: see Complete(). The first three try the session socket's short cut before the RPC.
+// bytes: see Complete(). The first three try the session socket's short cut before the RPC. A get
+// with `unmaps_at_release` maps nothing.
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption);
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,

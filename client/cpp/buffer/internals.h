@@ -14,6 +14,7 @@
 namespace bufsrv::internal {
 
 struct Hold;
+class Follower;
 
 // Keeps an array's memory alive. All the views of the array share it, and destroying it releases
 // the memory.
@@ -23,6 +24,7 @@ struct Owner {
   // For a Buffer: the hold on the memory that it lies in.
   virtual const Hold* hold() const { return nullptr; }
   virtual bool is_frame() const { return false; }
+  virtual Follower* follower() { return nullptr; }
 
   // Whether a forked child may be using the memory.
   virtual bool IsWithAChild() const { return false; }
@@ -33,6 +35,8 @@ struct Owner {
   // Whether the program has been given the address. Until then it can have queued no GPU work on
   // the memory, so the release needs no fence.
   std::atomic<bool> exposed = false;
+  // Whether the memory is a read-only buffer's, which this owner's views may not write to.
+  std::atomic<bool> is_sealed = false;
   // Whether the library's own copies, or a channel's frames, have had the address.
   std::atomic<bool> used_by_library = false;
   // How many of this process's requests the daemon may be writing here for.
@@ -49,6 +53,7 @@ struct Access {
   static constexpr auto kLayout = &Array::layout_;
   static constexpr auto kOwner = &Array::owner_;
   static constexpr auto kLabel = &Buffer::label_;
+  static constexpr auto kCurrentLabel = &Buffer::label;
   static constexpr auto kBytes = &Bundle::bytes_;
   static constexpr auto kTable = &Bundle::table_;
   static constexpr auto kClientImpl = &Client::impl_;
@@ -81,10 +86,19 @@ inline void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadat
       Label{std::move(name), version, std::move(metadata), buffer.durable()});
 }
 
+// Unlike what metadata() returns, it stays valid while a follower changes.
+inline std::shared_ptr<const Label> LabelOf(const Buffer& buffer) {
+  return (buffer.*Access::kCurrentLabel)();
+}
+
 // Null once a Buffer is closed.
 inline const std::shared_ptr<Owner>& OwnerOf(const Array& array) { return array.*Access::kOwner; }
 inline const BundleTable& TableOf(const Bundle& bundle) { return *(bundle.*Access::kTable); }
 inline Buffer& BytesOf(Bundle& bundle) { return bundle.*Access::kBytes; }
+// Null unless the array is a follower or a view of one, and is open.
+inline Follower* FollowerOf(const Array& array) {
+  return OwnerOf(array) != nullptr ? OwnerOf(array)->follower() : nullptr;
+}
 
 // Unlike Array::data(), this does not count as giving the program the address.
 inline kernels::Operand AsOperand(const Array& array) {

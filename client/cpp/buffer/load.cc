@@ -106,7 +106,10 @@ absl::StatusOr<std::vector<Field>> LoadedFields(const Checkpoint& checkpoint,
 absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
                                 absl::Span<const Field> fields, const LoadOptions& options,
                                 const Interruption& interruption) {
-  const AllocateOptions where = {.device = options.device, .durable = options.durable};
+  const AllocateOptions where = {.device = options.device,
+                                 .durable = options.durable,
+                                 .readonly = options.readonly,
+                                 .evictable = options.evictable};
   if (!checkpoint.is_bundle) {
     const StoredArray& array = checkpoint.shards.front().arrays.front();
     ASSIGN_OR_RETURN(const Layout layout,
@@ -184,7 +187,7 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
                    Annotate(QuotePath(path), LoadedFields(checkpoint, options)));
   v1::ClaimRequest claim;
   claim.set_name(name);
-  claim.set_durable(options.durable);
+  RETURN_IF_ERROR(SetTraits(session, options, claim));
   ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, fields, options));
 
   std::optional<Stored> loaded;
@@ -198,7 +201,8 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
       RETURN_IF_ERROR(Fill(stored, checkpoint, name, interruption));
       RETURN_IF_ERROR(PublishFinished(MemoryOf(stored),
                                       checkpoint.is_bundle ? Part::kBundle : Part::kView, name,
-                                      checkpoint.metadata, interruption, claim.origin()));
+                                      checkpoint.metadata, interruption, claim.origin())
+                          .status());
       loaded = std::move(stored);
     } else if (answer.has_version()) {
       ASSIGN_OR_RETURN(loaded, GetVersion(session, name, answer.version(), interruption));

@@ -30,7 +30,7 @@ PendingGet::~PendingGet() {
 
 absl::StatusOr<Stored> PendingGet::Finish(const Interruption& interruption) {
   RETURN_IF_ERROR(interruption.Check());
-  RETURN_IF_ERROR(call_->Await(interruption));
+  RETURN_IF_ERROR(call_->Await(interruption.ForSlowWork()));
   const std::unique_ptr<RelayedCall> call = std::move(call_);
   ASSIGN_OR_RETURN(Buffer buffer,
                    MapReply(*session_, request_, call->Finish<v1::Buffer>(), interruption));

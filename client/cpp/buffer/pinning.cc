@@ -14,13 +14,14 @@ namespace {
 std::shared_ptr<Region> HostRegionOf(const Array& array) {
   const Hold* const hold = OwnerOf(array)->hold();
   if (hold == nullptr || hold->birth.is_inherited() || array.device().is_gpu()) return nullptr;
+  if (hold->is_protected) return nullptr;  // A GPU could write to it, whatever the mapping says.
   // Unpinning stalls a process as unmapping IPC memory does, and this one has been promised none.
   if (hold->session->connection().uses_vmm() && StreamsNamed() > 0) return nullptr;
   return hold->region;
 }
 
 void PinRegion(Region& region, int gpu) {
-  region.Pin(gpu);
+  region.Pin(gpu, Region::PinLimit::kQuarterOfHost);
   GuardExit();
 }
 

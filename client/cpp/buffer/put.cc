@@ -20,7 +20,7 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
   ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
   request.set_timeout_seconds(timeout);
   request.set_zero(zero);
-  request.set_durable(options.durable);
+  RETURN_IF_ERROR(SetTraits(session, options, request));
   request.set_dtype(DTypeName(dtype));
   request.mutable_shape()->Assign(shape.begin(), shape.end());
   const std::string device = request.device();
@@ -33,6 +33,7 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
 absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<BundleTable> table,
                                      const AllocateOptions& options, bool zero,
                                      const Interruption& interruption) {
+  if (table.ok() && options.readonly) table = table->LaidOutByKey();  // for its followers
   RETURN_IF_ERROR(table.status());
   const auto what = [&] {
     return absl::StrCat("a bundle of ", table->entries().size(), " arrays");
@@ -53,16 +54,16 @@ absl::Status CheckLabel(const PutOptions& options) {
 
 AllocateOptions Placement(const PutOptions& options, Device source) {
   return {!options.device && source.is_gpu() ? source : options.device, options.timeout,
-          options.durable};
+          options.durable, options.readonly, options.evictable};
 }
 
 absl::Status PublishOrLabel(Buffer& buffer, Part part, const PutOptions& options,
                             const Interruption& interruption) {
   if (options.name) {
-    return PublishFinished(buffer, part, *options.name, options.metadata, interruption);
+    return PublishFinished(buffer, part, *options.name, options.metadata, interruption).status();
   }
   SetLabel(buffer, "", 0, options.metadata);
-  return absl::OkStatus();
+  return Seal(buffer);
 }
 
 // For each array, the first whose copy has the same bytes. A copy is in C order, with the dtype of

@@ -47,14 +47,13 @@ absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& n
     RETURN_IF_ERROR(CheckName(name));
     RETURN_IF_ERROR(CheckMetadata(metadata));
     RETURN_IF_ERROR(AwaitWrites(buffer, stream));
-    RETURN_IF_ERROR(PublishFinished(buffer, part, name, metadata, {}));
-    return buffer.version();
+    return PublishFinished(buffer, part, name, metadata, {});
   });
 }
 
-absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
-                             const Metadata& metadata, const Interruption& interruption,
-                             const std::string& origin) {
+absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::string& name,
+                                         const Metadata& metadata, const Interruption& interruption,
+                                         const std::string& origin) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
   v1::PublishRequest request;
   RETURN_IF_ERROR(DescribeSource(buffer, *session, *request.mutable_source()));
@@ -62,10 +61,11 @@ absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
   request.set_name(name);
   ToWire(metadata, *request.mutable_metadata());
   request.set_origin(origin);
+  RETURN_IF_ERROR(Seal(buffer));
   ASSIGN_OR_RETURN(const v1::PublishResponse response,
                    AboutHeld(buffer, session->Publish(std::move(request), interruption)));
-  SetLabel(buffer, name, response.version(), metadata);
-  return absl::OkStatus();
+  if (FollowerOf(buffer) == nullptr) SetLabel(buffer, name, response.version(), metadata);
+  return response.version();
 }
 
 absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream,

@@ -17,10 +17,11 @@ enum class Part : uint8_t {
 // Waits for the work that `stream` names, and then does as PublishFinished().
 absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& name,
                                  const Metadata& metadata, Stream stream);
-// Publishes the buffer, whose writes have finished, and labels it. `origin` is a PublishRequest's.
-absl::Status PublishFinished(Buffer& buffer, Part part, const std::string& name,
-                             const Metadata& metadata, const Interruption& interruption,
-                             const std::string& origin = {});
+// Seals and publishes the buffer, whose writes have finished, and labels it unless it is a
+// follower. Returns the version. `origin` is a PublishRequest's.
+absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::string& name,
+                                         const Metadata& metadata, const Interruption& interruption,
+                                         const std::string& origin = {});
 
 // Buffer::Share() and Buffer::Open(), for either kind. A reference without a ticket opens only
 // while something else keeps the buffer.

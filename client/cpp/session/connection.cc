@@ -96,6 +96,14 @@ absl::Status Connection::CheckWorthAsking(const Interruption& interruption) {
   return in_vain ? NoAnswer() : absl::OkStatus();
 }
 
+absl::StatusOr<Fd> Connection::DescriptorFor(uint64_t request, const Interruption& interruption) {
+  v1::SessionMessage message;
+  message.set_map(request);
+  ASSIGN_OR_RETURN(Reply reply, Exchange(request, message, interruption));
+  if (!reply.descriptor.valid()) return NoDescriptor();
+  return std::move(reply.descriptor);
+}
+
 bool Connection::IsSilent() {
   if (session_id() == 0) return false;  // Nothing may come before the welcome.
   ReadMessages();

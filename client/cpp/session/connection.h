@@ -38,6 +38,7 @@ class Connection {
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
   bool relays() const { return welcome_.relays(); }
   bool uses_vmm() const { return welcome_.uses_vmm(); }
+  bool has_readonly() const { return welcome_.has_readonly(); }
   // Whether the daemon is known to serve no other user.
   bool is_private() const { return welcome_.relays() && !welcome_.serves_group(); }
 
@@ -73,6 +74,9 @@ class Connection {
   // goes. With `may_not_come`, it gives DeadlineExceeded right at the deadline.
   absl::StatusOr<Reply> Exchange(uint64_t request, const v1::SessionMessage& message,
                                  const Interruption& interruption, bool may_not_come = false);
+
+  // Asks for what maps the allocation in which the request holds a buffer.
+  absl::StatusOr<Fd> DescriptorFor(uint64_t request, const Interruption& interruption);
 
   // Exchange() in steps. Post() never blocks, and TakeReply() must follow it. `on_reply` is called
   // when the reply has come or the daemon has gone, under a lock, so it must only signal.

@@ -36,7 +36,8 @@ class SharedMappings {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& allocation,
-                                                          Device device, uint64_t request,
+                                                          Device device, bool readonly,
+                                                          uint64_t request,
                                                           const Interruption& interruption) {
   {
     MutexLock lock(&mutex_);
@@ -50,6 +51,7 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
     ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh,
                      MapAnew(allocation, device, request, interruption));
     if (device.is_gpu()) GuardExit();
+    if (readonly) RETURN_IF_ERROR(fresh->Protect());
     region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
   MutexLock lock(&mutex_);
@@ -66,13 +68,10 @@ absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocati
   if (!allocation.ipc_handle().empty()) {
     return MapIpcMemory(device.index(), allocation.ipc_handle());
   }
-  v1::SessionMessage message;
-  message.set_map(request);
-  ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(request, message, interruption));
-  if (!reply.descriptor.valid()) return NoDescriptor();
+  ASSIGN_OR_RETURN(Fd descriptor, connection_->DescriptorFor(request, interruption));
   const auto size = static_cast<int64_t>(allocation.size());
-  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(reply.descriptor), size)
-                         : MapHostMemory(reply.descriptor, size);
+  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(descriptor), size)
+                         : MapHostMemory(descriptor, size);
 }
 
 bool MappingCache::UnmapUnwanted(bool all) {

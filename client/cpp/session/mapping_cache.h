@@ -20,9 +20,11 @@ class MappingCache {
   explicit MappingCache(std::shared_ptr<Connection> connection)
       : connection_(std::move(connection)) {}
 
-  // Maps the allocation in which `request` holds a buffer, or finds it mapped.
+  // Maps the allocation in which `request` holds a buffer, or finds it mapped. With
+  // `readonly`, a new mapping has no write access.
   absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
-                                              uint64_t request, const Interruption& interruption);
+                                              bool readonly, uint64_t request,
+                                              const Interruption& interruption);
 
   // Unmaps what the daemon has asked for, or with `all` everything, and tells the daemon. Returns
   // whether any still waits.

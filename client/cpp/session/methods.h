@@ -32,6 +32,7 @@ inline constexpr Unary<v1::ConvertRequest, v1::Buffer> kConvert = {"Convert", &S
 inline constexpr Unary<v1::CopyRequest, v1::CopyResponse> kCopy = {"Copy", &Stub::AsyncCopy};
 inline constexpr Unary<v1::DeleteRequest, v1::DeleteResponse> kDelete = {"Delete",
                                                                          &Stub::AsyncDelete};
+inline constexpr Unary<v1::EvictRequest, v1::EvictResponse> kEvict = {"Evict", &Stub::AsyncEvict};
 inline constexpr Unary<v1::GetRequest, v1::Buffer> kGet = {"Get", &Stub::AsyncGet};
 inline constexpr Unary<v1::OpenRequest, v1::Buffer> kOpen = {"Open", &Stub::AsyncOpen};
 inline constexpr Unary<v1::OpenWriterRequest, v1::Endpoint> kOpenWriter = {"OpenWriter",

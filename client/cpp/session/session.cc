@@ -56,9 +56,10 @@ class HoldRelease final : public Completion {
 
   void Finish(const absl::Status& /*work*/) override {
     // After the release, the daemon may ask for an unmap, and the cache can do that only if nobody
-    // else shares the region. So drop our share first. But if the daemon is gone, the cache has
-    // dropped its own, and dropping ours would unmap: that must wait for the destructor.
-    if (connection_->alive()) region_.reset();
+    // else shares the region. So drop our share first. But the cache has no share of a Window, nor
+    // of anything once the daemon is gone. Dropping ours would unmap, which waits for the
+    // destructor.
+    if (connection_->alive() && region_.use_count() > 1) region_.reset();
     connection_->ReleaseOwed(request_, is_delayed_);
   }
 
@@ -125,8 +126,8 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Address& address,
   return session;
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address,
-                                                         uint64_t daemon_id) {
+absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address, uint64_t daemon_id,
+                                                         const Interruption& interruption) {
   Directory& sessions = directory();
   // Ending a session may unmap, so these outlive the lock.
   std::vector<std::shared_ptr<Session>> known;
@@ -146,7 +147,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address,
       if (fits && session->connection().IsAliveNow()) return session;
     }
   }
-  ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, {}));
+  ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, interruption));
   MutexLock lock(&sessions.mutex);
   // Of threads that race here, the first has its session kept.
   const bool is_first = std::ranges::none_of(sessions.kept, [&](const auto& kept) {
@@ -188,6 +189,7 @@ absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
 uint64_t Session::NewRequest(v1::Holder& holder) {
   holder.set_session_id(connection_->session_id());
   holder.set_hold_id(NewRequest());
+  holder.set_heeds_readonly(true);
   return holder.hold_id();
 }
 
@@ -221,6 +223,11 @@ void Session::ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region,
 bool Session::SendDueReleases() {
   if (connection_->has_delayed_releases()) CompletionQueue::Get().PollUrgent();
   return connection_->has_delayed_releases();
+}
+
+absl::Status Session::AwaitDelayedReleases(const Interruption& interruption) {
+  const auto all_sent = [&] { return !SendDueReleases(); };
+  return WaitUntil(all_sent, kGpuBackoff, interruption, absl::Seconds(5)).status();
 }
 
 absl::Status Session::CatchUp(const Interruption& interruption) {

@@ -29,7 +29,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // For opening references: a session that this process has with the daemon that has that id, else
   // one with the daemon at the address. A new one is kept for the next time.
   static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address,
-                                                         uint64_t daemon_id = 0);
+                                                         uint64_t daemon_id = 0,
+                                                         const Interruption& interruption = {});
 
   Session(std::unique_ptr<RpcLink> link, std::shared_ptr<Connection> connection);
   ~Session();
@@ -144,6 +145,8 @@ class Session : public std::enable_shared_from_this<Session> {
                         Stream stream);
   // Sends the releases whose work has ended. Returns whether any still wait for the GPU.
   bool SendDueReleases();
+  // Waits for those, but only for some seconds, since their work may depend on the caller.
+  absl::Status AwaitDelayedReleases(const Interruption& interruption);
   // Marks the work of the releases that a capture has put off.
   void RetryDeferred() { deferred_->Retry(); }
 

@@ -145,7 +145,11 @@ class Array(_core.BufferProtocol):
         # The framework keeps only this object alive, so keep a second handle on the memory here,
         # which close() does not drop.
         self._lent = handle.alias()
-        return _exports.interface(handle)
+        description = _exports.interface(handle)
+        # PyTorch refuses the flag, and a Buffer's mapping enforces it anyway.
+        if on_gpu and _is_protected(handle) and _core.is_pytorch_asking():
+            description["data"] = handle.ptr, False
+        return description
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -188,9 +192,13 @@ class Array(_core.BufferProtocol):
         if moves or copy:
             handle = handle.clone("cpu" if kind == _exports.DL_CPU else f"cuda:{index}")
         versioned = max_version is not None and max_version[0] >= 1
-        if handle.readonly and not versioned:
+        if handle.readonly and not versioned and not _is_protected(handle):
             _refuse("the array is read-only, which a capsule from before version 1.0 cannot say")
         return _core.to_capsule(handle, versioned, is_copied=handle is not self._handle)
+
+
+def _is_protected(handle: _core.Array) -> bool:
+    return handle.readonly and isinstance(handle, _core.Buffer)
 
 
 def _refuse(why: str) -> NoReturn:

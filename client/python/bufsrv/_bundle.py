@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Bundle(Shared, Mapping[str, Buffer]):
-    """A read-only mapping of keys to Buffers. Each of them keeps the whole bundle's memory."""
+    """A fixed mapping of keys to Buffers. Each of them keeps the whole bundle's memory."""
 
     __slots__ = ("__weakref__", "_handle", "_place")
 
@@ -66,6 +66,10 @@ class Bundle(Shared, Mapping[str, Buffer]):
         """The size of the whole bundle, with the padding that aligns each array."""
         return self._handle.nbytes
 
+    @property
+    def readonly(self) -> bool:
+        return self._handle.readonly
+
     def torch(self) -> dict[str, Tensor]:
         import torch
 
@@ -94,7 +98,8 @@ class Bundle(Shared, Mapping[str, Buffer]):
     def __repr__(self) -> str:
         keys = self._handle.keys()
         shown = ", ".join(map(repr, keys[:4])) + (f" and {len(keys) - 4} more" if keys[4:] else "")
-        return f"<bufsrv.Bundle of {shown or 'nothing'} on {self.device}{self._label()}>"
+        state = " read-only" * self.readonly + self._label()
+        return f"<bufsrv.Bundle of {shown or 'nothing'} on {self.device}{state}>"
 
 
 class _UnopenedBundle(Unopened, Bundle):  # type: ignore[misc]

@@ -16,7 +16,7 @@ from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer
 from bufsrv._errors import InvalidArgument
 from bufsrv._local import Rounding, pack_conversion
-from bufsrv._packing import Packed
+from bufsrv._packing import Packed, keyed_by_path
 from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
 from bufsrv._waiting import Wait
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Stored = Any
 Shape = SupportsIndex | Sequence[SupportsIndex]
 Fields = Mapping[str, Any]  # key to (shape, dtype)
+Traits = tuple[bool, bool, bool]  # durable, readonly, evictable
 
 
 class PutOptions(TypedDict, total=False):
@@ -36,6 +37,8 @@ class PutOptions(TypedDict, total=False):
     metadata: Mapping[str, str] | None
     stream: Any
     durable: bool
+    readonly: bool
+    evictable: bool
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Listing:
     holders: tuple[int, ...]  # pids
     durable: bool = False
     arrays: int | None = None  # of a bundle, whose shape and dtype are those of its bytes
+    readonly: bool = False
+    evictable: bool = False
+    resident: bool = True  # False while it is evicted
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,9 @@ class Client:
 
     `timeout` is in seconds, and None waits for ever. One above 0 holds even if the daemon does not
     answer. `stream` names the GPU work that a call follows; None means all that this process has
-    queued. A `durable` buffer, while it has a name, outlives a crash of the daemon.
+    queued. A `durable` buffer, while it has a name, outlives a crash of the daemon. A `readonly`
+    one is mapped without write access, so a write ends the process or the CUDA context that tried
+    it. If it is also `evictable`, it may move to host memory while it has a name and no holder.
     """
 
     def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
@@ -108,6 +116,8 @@ class Client:
         *,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Bundle: ...
 
     @overload
@@ -119,6 +129,8 @@ class Client:
         *,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Buffer: ...
 
     def empty(
@@ -129,13 +141,16 @@ class Client:
         *,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Stored:
         """A new Buffer with undefined contents, or for a dict of key to (shape, dtype) a Bundle.
 
-        `timeout` is how long to wait for memory.
+        `timeout` is how long to wait for memory. A `readonly` one can be filled until publish().
         """
         shape, name = shape_and_dtype("empty", shape, dtype)
-        return wrap(self._handle.allocate(shape, name, device, timeout, bool(durable), zero=False))
+        traits = _traits(durable, readonly, evictable)
+        return wrap(self._handle.allocate(shape, name, device, timeout, traits, zero=False))
 
     @overload
     def zeros(
@@ -146,6 +161,8 @@ class Client:
         *,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Bundle: ...
 
     @overload
@@ -157,6 +174,8 @@ class Client:
         *,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Buffer: ...
 
     def zeros(
@@ -167,9 +186,12 @@ class Client:
         *,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Stored:
         shape, name = shape_and_dtype("zeros", shape, dtype)
-        return wrap(self._handle.allocate(shape, name, device, timeout, bool(durable), zero=True))
+        traits = _traits(durable, readonly, evictable)
+        return wrap(self._handle.allocate(shape, name, device, timeout, traits, zero=True))
 
     @overload
     def put(  # type: ignore[overload-overlap]
@@ -183,6 +205,8 @@ class Client:
         stream: Any = None,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Bundle: ...
 
     @overload
@@ -197,6 +221,8 @@ class Client:
         stream: Any = None,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Buffer: ...
 
     def put(
@@ -210,17 +236,23 @@ class Client:
         stream: Any = None,
         timeout: float | None = 0,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Stored:
         """Copies any array or nested list into a new Buffer in C order, and returns it.
 
         With a `name`, it also publishes the Buffer. A flat dict of arrays or a Packed gives a
-        Bundle, in which `dtype` casts only the floats. `timeout` is how long to wait for memory.
+        Bundle, in which `dtype` casts the floats that are not quantized weights or their scales.
+        `timeout` is how long to wait for memory.
         """
         handle = handle_of(stream)
+        if isinstance(array, Packed) and (readonly or dtype is not None):
+            array = keyed_by_path(array)
         source = import_source(array, handle)
+        traits = _traits(durable, readonly, evictable)
         dtype = _optional_dtype(dtype)
         return wrap(
-            self._handle.put(source, name, dtype, device, metadata, handle, timeout, bool(durable))
+            self._handle.put(source, name, dtype, device, metadata, handle, timeout, traits)
         )
 
     def load(
@@ -231,6 +263,8 @@ class Client:
         dtype: Any = None,
         device: Any = None,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Buffer | Bundle:
         """Reads a .npy file into a Buffer; or .safetensors, an index or a folder into a Bundle.
 
@@ -240,15 +274,33 @@ class Client:
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise InvalidArgument(f"load takes a path, not {path!r}")
         file = os.fsencode(os.path.expanduser(path))
-        return wrap(self._handle.load(file, name, _optional_dtype(dtype), device, bool(durable)))
+        traits = _traits(durable, readonly, evictable)
+        return wrap(self._handle.load(file, name, _optional_dtype(dtype), device, traits))
 
     def get(self, name: str, *, timeout: float | None = 0, newer_than: int | None = None) -> Stored:
         """Returns the newest version of `name`, as a Buffer or a Bundle, without a copy.
 
         It waits up to `timeout` for the name, or for a version above `newer_than`, and then raises
         Timeout. With a timeout of 0, a missing name raises NotFound.
+
+        An evicted name is brought back. `timeout` is also the wait for room, and with 0 a lack of
+        room raises OutOfMemory.
         """
         return wrap(self._handle.get(name, timeout, newer_than))
+
+    def follow(self, name: str, *, timeout: float | None = 0) -> Stored:
+        """Like get(), for a read-only name, but the result's addresses never change.
+
+        Its refresh(), sleep() and wake() change what lies behind them.
+        """
+        return wrap(self._handle.follow(name, timeout))
+
+    def evict(self, name: str) -> None:
+        """Moves an evictable name to host memory, and frees its GPU memory.
+
+        While the name is held, it raises InvalidArgument, which names the holders.
+        """
+        self._handle.evict(name)
 
     async def aget(
         self, name: str, *, timeout: float | None = 0, newer_than: int | None = None
@@ -340,10 +392,13 @@ class Client:
         rounding: Rounding = "trunc",
         stream: Any = None,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Buffer:
         """The daemon converts `src * scale + offset` into a new buffer in C order."""
         how = pack_conversion(scale, offset, axis, rounding)
-        return self._make([src], False, dtype, device, name, how, stream, durable)
+        traits = _traits(durable, readonly, evictable)
+        return self._make([src], False, dtype, device, name, how, stream, traits)
 
     def stack(
         self,
@@ -358,12 +413,15 @@ class Client:
         rounding: Rounding = "trunc",
         stream: Any = None,
         durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
     ) -> Buffer:
         """Like convert, for sources of one shape, along a new first axis that `axis` counts."""
         if isinstance(sources, str) or not isinstance(sources, Iterable):
             raise InvalidArgument(f"stack takes a list of Buffers or names, not {sources!r}")
         how = pack_conversion(scale, offset, axis, rounding)
-        return self._make(sources, True, dtype, device, name, how, stream, durable)
+        traits = _traits(durable, readonly, evictable)
+        return self._make(sources, True, dtype, device, name, how, stream, traits)
 
     def _make(
         self,
@@ -374,13 +432,13 @@ class Client:
         name: str | None,
         how: object,
         stream: Any,
-        durable: bool,
+        traits: Traits,
     ) -> Buffer:
         handles = [_source(source) for source in sources]
         dtype = _optional_dtype(dtype)
         return Buffer._of(
             self._handle.convert(
-                handles, stack, dtype, device, name, how, handle_of(stream), bool(durable)
+                handles, stack, dtype, device, name, how, handle_of(stream), traits
             )
         )
 
@@ -459,6 +517,10 @@ class Client:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise InvalidArgument("a Client cannot be pickled; send its address, and connect there")
+
+
+def _traits(durable: bool, readonly: bool, evictable: bool) -> Traits:
+    return bool(durable), bool(readonly), bool(evictable)
 
 
 def _optional_dtype(dtype: Any) -> str | None:

@@ -1,8 +1,8 @@
 """Any object as a bundle: its arrays, and a pickle of the rest.
 
-The entry PICKLE has two things in one pickle: each array's shape and dtype, and the object's own
-pickle. Array i has the key str(i). A frame has few keys, so there the arrays lie in the same
-places, but within the one entry JOINED.
+The entry PICKLE has three things in one pickle: each array's shape and dtype, the object's own
+pickle, and perhaps the arrays' keys. Without those, array i has the key str(i). A frame has few
+keys, so there the arrays lie in the same places, but within the one entry JOINED.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from bufsrv import _core, _dtypes, _exports, _pickling
+from bufsrv import _core, _dtypes, _exports, _paths, _pickling
 from bufsrv._array import Array
 from bufsrv._buffer import Buffer
 from bufsrv._errors import InvalidArgument, PermissionDenied
 
-PICKLE = "bufsrv.pickle"
+PICKLE: str = _core.pickle_key
 JOINED = "bufsrv.arrays"
 _EXPORTS: dict[str, Callable[[Any], Any]] = {
     "torch": _exports.to_torch,
@@ -68,12 +68,26 @@ def pack(obj: object) -> Packed:
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
     fields = [(tuple(array.shape), _dtypes.name_of(array.dtype)) for array in packer.arrays]
-    data = pickle.dumps((fields, body), 5)
+    data = pickle.dumps((fields, body, None), 5)
     packed = object.__new__(Packed)
     packed._entries = {str(index): array for index, array in enumerate(packer.arrays)}
     packed._entries[PICKLE] = memoryview(data)
     packed._nbytes = len(data) + sum(a.nbytes + -a.nbytes % _core.alignment for a in packer.arrays)
     return packed
+
+
+def keyed_by_path(packed: Packed) -> dict[str, Any]:
+    """The bundle's entries, with each array's place in the object as its key.
+
+    A follower matches two versions' arrays by key. Numbers would match arrays that only happen to
+    be pickled in the same turn. And a cast knows quantized weights by their keys.
+    """
+    *arrays, data = packed._entries.values()
+    fields, body, _ = pickle.loads(data)
+    keys = _paths.find_paths(body, len(arrays), taken={PICKLE, JOINED})
+    entries = dict(zip(keys, arrays, strict=True))
+    entries[PICKLE] = memoryview(pickle.dumps((fields, body, keys), 5))
+    return entries
 
 
 def export(array: _core.Buffer, kind: _pickling.Kind) -> Any:
@@ -93,7 +107,8 @@ def unpack(
             "unpack: it runs pickle, and so whatever code the bundle's maker chose. This daemon"
             " serves a group, or is too old to say; if you trust its users, pass trusted=True"
         )
-    fields, body = pickle.loads(bundle.read(PICKLE))
+    fields, body, keys = pickle.loads(bundle.read(PICKLE))
+    key_of = keys.__getitem__ if keys else str
     if bundle.contains(JOINED):
         bundle = bundle.carve([(str(index), *field) for index, field in enumerate(fields)])
-    return _pickling.loads(body, lambda index, kind: make_array(bundle.get(str(index)), kind))
+    return _pickling.loads(body, lambda index, kind: make_array(bundle.get(key_of(index)), kind))

@@ -53,6 +53,27 @@ class Shared:
         """Waits for queued writes, makes this the name's newest version, and returns its number."""
         return int(self._handle.publish(name, metadata, handle_of(stream)))
 
+    def refresh(self, timeout: float | None = 0) -> bool:
+        """Puts the name's newest version behind a follower's addresses, with no copy.
+
+        It waits up to `timeout` for a newer version, and returns whether it has moved to one.
+        Like sleep(), it waits for the process's queued GPU work, and no other thread may use the
+        arrays meanwhile. If their keys, shapes, dtypes or ties differ, it raises InvalidArgument,
+        and changes nothing.
+        """
+        return bool(self._handle.refresh(timeout))
+
+    def sleep(self) -> None:
+        """Releases a follower's memory, and keeps its addresses. Do not touch them until wake()."""
+        self._handle.sleep()
+
+    def wake(self, timeout: float | None = None) -> None:
+        """Puts the name's newest version behind a follower's addresses.
+
+        If that is evicted, it waits up to `timeout` for room. After a failure it is still asleep.
+        """
+        self._handle.wake(timeout)
+
     def close(self, stream: Any = None) -> None:
         """Drops this object's share of the memory. Other views stay valid.
 
@@ -81,7 +102,8 @@ class Shared:
 
     def _label(self) -> str:
         name = f" name={self.name!r} version={self.version}" if self.name else ""
-        return name + " durable" * self.durable + " closed" * (not self._handle.usable)
+        state = " asleep" if self._handle.is_asleep else " closed" * (not self._handle.usable)
+        return name + " durable" * self.durable + state
 
 
 class Unopened:

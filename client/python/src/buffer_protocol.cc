@@ -18,11 +18,10 @@ constexpr std::array<const char*, kDTypeCount> kFormats = {
     "f", "d", "Zf", "Zd", nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
 };
 
-// torch.asarray() takes whatever has this protocol for raw bytes of float32, and like
-// torch.frombuffer() goes on using the memory after it has released the view. Its request is the
-// same as that of a file's write(), so only the caller tells them apart.
+// Whether PyTorch is among that many of the calls that have led here.
+template <int kDepth>
 [[gnu::noinline]] bool IsPyTorchAsking() {
-  std::array<void*, 6> callers = {};
+  std::array<void*, kDepth> callers = {};
   const int count = backtrace(callers.data(), callers.size());
   return std::any_of(callers.begin(), callers.begin() + count, [](const void* caller) {
     Dl_info library = {};
@@ -43,7 +42,10 @@ void Describe(nb::handle exporter, Py_buffer& view, int flags) {
   if (format == nullptr) {
     refuse("a memoryview has no ", DTypeName(array->dtype()), "; convert it, or view() its bits");
   }
-  if (!asks(PyBUF_FORMAT) && IsPyTorchAsking()) {
+  // torch.asarray() takes whatever has this protocol for raw bytes of float32, and like
+  // torch.frombuffer() goes on using the memory after it has released the view. Its request is the
+  // same as that of a file's write(), so only the caller tells them apart.
+  if (!asks(PyBUF_FORMAT) && IsPyTorchAsking<6>()) {
     refuse("PyTorch would take it for raw bytes; use its torch(), or torch.from_dlpack()");
   }
   if (array->readonly() && asks(PyBUF_WRITABLE)) refuse("the array is read-only");
@@ -107,6 +109,8 @@ void BindBufferProtocol(nb::module_& module) {
   if (!type.is_valid()) throw nb::python_error();
   type.attr("__module__") = module.attr("__name__");  // which the stubs go by
   module.attr("BufferProtocol") = type;
+  // For a property that is written in Python, so the interpreter's own calls lie in between.
+  module.def("is_pytorch_asking", IsPyTorchAsking<32>);
 }
 
 }  // namespace bufsrv::python

@@ -40,11 +40,13 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
 
 void BindBundles(nb::module_& module) {
   using nb::literals::operator""_a;
+  module.attr("pickle_key") = binding::kPickleKey;
   nb::class_<Bundle> bundle(module, "Bundle");
   BindSharing(bundle);
   bundle.def_prop_ro("size", &Bundle::size)
       .def_prop_ro("device", [](const Bundle& self) { return self.device().ToString(); })
       .def_prop_ro("nbytes", [](const Bundle& self) { return self.bytes().nbytes(); })
+      .def_prop_ro("readonly", &Bundle::readonly)
       .def("keys",
            [](const Bundle& self) {
              nb::typed<nb::list, nb::str> keys = nb::list();

@@ -21,6 +21,15 @@ Source ToSource(nb::handle source) {
   return ToName(source);
 }
 
+// Whether a new buffer is durable, read-only and evictable.
+using Traits = std::tuple<bool, bool, bool>;
+
+template <typename Options>
+Options With(const Traits& traits, Options options) {
+  std::tie(options.durable, options.readonly, options.evictable) = traits;
+  return options;
+}
+
 Client Connect(const nb::bytes& address, const nb::bytes& program) {
   const ConnectOptions options = {{address.c_str(), address.size()}, program.c_str()};
   return Blocking([&] { return Client::Connect(options); });
@@ -28,8 +37,9 @@ Client Connect(const nb::bytes& address, const nb::bytes& program) {
 
 // Without a dtype, `shape` has the fields of a bundle.
 Stored Allocate(const Client& client, nb::handle shape, nb::handle dtype, nb::handle device,
-                nb::handle timeout, bool durable, bool zero) {
-  const AllocateOptions options = {UnlessNone(device, ToDevice), ToTimeout(timeout), durable};
+                nb::handle timeout, const Traits& traits, bool zero) {
+  const auto options =
+      With<AllocateOptions>(traits, {UnlessNone(device, ToDevice), ToTimeout(timeout)});
   if (dtype.is_none()) {
     return Blocking([&, fields = ToFields(shape)] {
       return zero ? client.Zeros(fields, options) : client.Empty(fields, options);
@@ -43,14 +53,10 @@ Stored Allocate(const Client& client, nb::handle shape, nb::handle dtype, nb::ha
 // `source` is an Array, or a list for a bundle.
 Stored Put(const Client& client, nb::handle source, nb::handle name, nb::handle dtype,
            nb::handle device, nb::handle metadata, Stream stream, nb::handle timeout,
-           bool durable) {
-  const PutOptions options = {UnlessNone(name, ToName),
-                              UnlessNone(dtype, ToDType),
-                              UnlessNone(device, ToDevice),
-                              ToMetadata(metadata),
-                              stream,
-                              ToTimeout(timeout),
-                              durable};
+           const Traits& traits) {
+  const auto options = With<PutOptions>(
+      traits, {UnlessNone(name, ToName), UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice),
+               ToMetadata(metadata), stream, ToTimeout(timeout)});
   if (nb::isinstance<nb::list>(source)) {
     return Blocking([&, arrays = ToKeyedArrays(source)] { return client.Put(arrays, options); });
   }
@@ -58,8 +64,9 @@ Stored Put(const Client& client, nb::handle source, nb::handle name, nb::handle 
 }
 
 Stored Load(const Client& client, const nb::bytes& path, nb::handle name, nb::handle dtype,
-            nb::handle device, bool durable) {
-  const LoadOptions options = {UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice), durable};
+            nb::handle device, const Traits& traits) {
+  const auto options =
+      With<LoadOptions>(traits, {UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice)});
   return Blocking([&, file = std::string(path.c_str(), path.size()), text = ToName(name)] {
     return client.Load(file, text, options);
   });
@@ -71,18 +78,20 @@ Stored Get(const Client& client, nb::handle name, nb::handle timeout, nb::handle
   return Blocking([&] { return client.GetEither(text, options); });
 }
 
+Stored Follow(const Client& client, nb::handle name, nb::handle timeout) {
+  return Blocking(
+      [&, text = ToName(name), limit = ToTimeout(timeout)] { return client.Follow(text, limit); });
+}
+
 Buffer Convert(const Client& client, const nb::typed<nb::list, nb::object>& sources, bool stack,
                nb::handle dtype, nb::handle device, nb::handle name, nb::handle how, Stream stream,
-               bool durable) {
+               const Traits& traits) {
   std::vector<Source> inputs;
   inputs.reserve(sources.size());
   for (const nb::handle source : sources) inputs.push_back(ToSource(source));
-  const ConvertOptions options = {UnlessNone(dtype, ToDType),
-                                  UnlessNone(device, ToDevice),
-                                  UnlessNone(name, ToName),
-                                  ToConversion(how),
-                                  stream,
-                                  durable};
+  const auto options =
+      With<ConvertOptions>(traits, {UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice),
+                                    UnlessNone(name, ToName), ToConversion(how), stream});
   return Blocking([&] {
     return stack ? client.Stack(inputs, options) : client.Convert(inputs.front(), options);
   });
@@ -125,13 +134,13 @@ void OpenReader(const Client& client, nb::handle endpoint, nb::handle name, nb::
 auto List(const Client& client, nb::handle prefix) {
   const std::string text = ToText(prefix, "a prefix");
   std::vector<std::tuple<std::string, IntTuple, const char*, std::string, int64_t, uint64_t,
-                         IntTuple, bool, std::optional<size_t>>>
+                         IntTuple, bool, std::optional<size_t>, bool, bool, bool>>
       rows;
   for (const Listing& item : Blocking([&] { return client.List(text); })) {
     rows.emplace_back(item.name, ToTuple(item.layout.shape()), DTypeName(item.layout.dtype()),
                       item.device, item.layout.nbytes(), item.version,
                       ToTuple(Dims(item.holders.begin(), item.holders.end())), item.durable,
-                      item.arrays);
+                      item.arrays, item.readonly, item.evictable, item.resident);
   }
   return rows;
 }
@@ -154,11 +163,10 @@ void BindClients(nb::module_& module) {
       .def_static("connect", Connect, "address"_a, "program"_a)
       .def_prop_ro("address", [](const Client& self) { return nb::bytes(self.address().c_str()); })
       .def("allocate", Allocate, "shape"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "timeout"_a.none(), "durable"_a, "zero"_a)
+           "timeout"_a.none(), "traits"_a, "zero"_a)
       .def("put", Put, "array"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none(), "durable"_a)
-      .def("load", Load, "path"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "durable"_a)
+           "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none(), "traits"_a)
+      .def("load", Load, "path"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(), "traits"_a)
       .def("get", Get, "name"_a.none(), "timeout"_a.none(), "newer_than"_a.none())
       .def(
           "delete",
@@ -166,10 +174,17 @@ void BindClients(nb::module_& module) {
             Blocking([&, text = ToName(name)] { return self.Delete(text); });
           },
           "name"_a.none())
+      .def("follow", Follow, "name"_a.none(), "timeout"_a.none())
+      .def(
+          "evict",
+          [](const Client& self, nb::handle name) {
+            Blocking([&, text = ToName(name)] { return self.Evict(text); });
+          },
+          "name"_a.none())
       .def("names", List, "prefix"_a.none())
       .def("stats", GetStats)
       .def("convert", Convert, "sources"_a, "stack"_a, "dtype"_a.none(), "device"_a.none(),
-           "name"_a.none(), "how"_a.none(), "stream"_a.none(), "durable"_a)
+           "name"_a.none(), "how"_a.none(), "stream"_a.none(), "traits"_a)
       .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
       .def("writer", OpenWriter, "endpoint"_a, "name"_a.none(), "slot_bytes"_a.none(),
            "slots"_a.none(), "mode"_a.none(), "device"_a.none(), "reset"_a)

@@ -23,9 +23,23 @@ void BindSharing(nb::class_<T, Bases...>& type) {
   using nb::literals::operator""_a;
   type.def_prop_ro("name", &T::name)
       .def_prop_ro("version", &T::version)
-      .def_prop_ro("metadata", &T::metadata)
+      .def_prop_ro("metadata", [](const T& self) { return binding::CopyMetadata(*MemoryOf(self)); })
       .def_prop_ro("durable", &T::durable)
       .def_prop_ro("usable", [](const T& self) { return IsUsable(self); })
+      .def_prop_ro("is_asleep", [](const T& self) { return binding::IsAsleep(*MemoryOf(self)); })
+      .def(
+          "refresh",
+          [](T self, nb::handle timeout) {
+            return Blocking([&, limit = ToTimeout(timeout)] { return self.Refresh(limit); });
+          },
+          "timeout"_a.none())
+      .def("sleep", [](T self) { Blocking([&] { return self.Sleep(); }); })
+      .def(
+          "wake",
+          [](T self, nb::handle timeout) {
+            Blocking([&, limit = ToTimeout(timeout)] { return self.Wake(limit); });
+          },
+          "timeout"_a.none())
       .def_static("open",
                   [](const nb::bytes& reference) {
                     const std::string bytes(reference.c_str(), reference.size());

@@ -55,6 +55,16 @@ def test_the_trainer():
     assert run_python(ROOT / "examples/trainer.py").count("has reached step 40") == 2
 
 
+def test_a_trainer_updates_live_replicas():
+    assert run_python(ROOT / "examples/live_replicas.py").count("has reached step 40") == 2
+
+
+def test_three_models_share_room_for_one():
+    output = run_python(ROOT / "examples/three_models.py")
+    assert output.count("has answered 10 times") == 3
+    assert output.endswith(f"resident: {1 if HAVE_GPU else 3}\n")
+
+
 @pytest.mark.gpu
 def test_grpcio_and_cupy_alone_open_a_buffer(client):
     client.put(np.arange(12, dtype=np.float32).reshape(3, 4))[1:, ::2].publish("x")
@@ -70,7 +80,17 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("guide", "api", "channels", "endings", "weights", "objects", "loaders")
+            for name in (
+                "guide",
+                "api",
+                "channels",
+                "endings",
+                "weights",
+                "live",
+                "files",
+                "objects",
+                "loaders",
+            )
         ),
     ],
 )

@@ -67,6 +67,43 @@ def test_buffers_pass_each_way(client, old, device):
     assert client.get("durable").durable
 
 
+def test_an_old_client_is_refused_what_it_would_map_writable(client, old, device):
+    buffer = client.put([1], "x", device=device, readonly=True)
+    child = old("""
+        uses = lambda: client.get("x"), lambda: receive().numpy(), lambda: client.copy("x", "x")
+        for use in uses:
+            try:
+                use()
+            except bufsrv.InvalidArgument as error:
+                send(str(error))
+        send(client.convert("x").numpy().tolist())
+    """)
+    child.send(buffer)
+    for _ in range(3):
+        assert "read-only" in child.receive()
+    assert child.result() == [1]
+
+
+def test_an_old_client_lists_a_dtype_that_it_does_not_know_as_bytes(client, old, device):
+    client.zeros(3, "float8_e8m0fnu", device).publish("x")
+    assert client.list()[0].dtype == "float8_e8m0fnu"
+    assert old("send(client.list()[0].dtype)").result() == "uint8"
+
+
+def test_an_old_daemon_is_not_asked_for_what_it_would_ignore(serve, monkeypatch):
+    monkeypatch.setattr("bufsrv._server.PROGRAM", PROGRAM)
+    _, client = serve()
+    client.put([1], "x", device="cpu")
+    for call in (
+        lambda: client.put([1], "y", device="cpu", readonly=True),
+        lambda: client.convert("x", name="y", readonly=True),
+        lambda: client.evict("x"),
+    ):
+        with pytest.raises(bufsrv.Unavailable, match="too old"):
+            call()
+    assert [item.name for item in client.list()] == ["x"]
+
+
 def test_an_old_client_gets_the_same_errors_and_gives_memory_back(client, old):
     child = old("""
         def failure(call):

@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import bufsrv
+
 FP8, FP4, E8M0 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 F32, F16, I32, I8, U8 = torch.float32, torch.float16, torch.int32, torch.int8, torch.uint8
 
@@ -92,3 +94,13 @@ def test_a_load_is_repeated_only_if_the_result_would_differ(client, tmp_path):
     assert versions(layer) == [0, 0, 0, 0]
     assert versions(layer | {"bias": torch.ones(4).bfloat16()}) == [0, 0, 0, 3]
     assert versions(layer | {"bias": torch.ones(4)}) == [0, 1, 1, 3]
+
+
+def test_a_packed_model_keeps_them_too(client, device):
+    layer = torch.nn.Linear(2, 2)
+    layer.weight = torch.nn.Parameter(layer.weight.to(FP8), requires_grad=False)
+    layer.register_buffer("weight_scale", torch.tensor(0.0013))
+    packed = bufsrv.pack(torch.nn.Sequential(layer))
+    (cast,) = client.put(packed, dtype="bfloat16", device=device).unpack()
+    assert (cast.weight.dtype, cast.bias.dtype) == (FP8, torch.bfloat16)
+    assert cast.weight_scale.cpu() == layer.weight_scale

@@ -43,7 +43,9 @@ class Array {
   DType dtype() const { return layout_.dtype(); }
   int64_t nbytes() const { return layout_.nbytes(); }
   Device device() const { return device_; }
-  bool readonly() const { return readonly_; }
+  // Whether it wraps a const pointer, or is a read-only Buffer that is no longer its maker's to
+  // fill.
+  bool readonly() const;
 
   // OK if the array may be used. InvalidArgument for a closed Buffer, and Unavailable for a Buffer
   // that a forked child has inherited.

@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 
+#include "absl/time/time.h"
 #include "bufsrv/array.h"
 
 namespace bufsrv {
@@ -40,15 +41,18 @@ class Buffer : public Array {
   // buffer has no IPC handle.
   bool durable() const { return label_->durable; }
   // The name and version that this object was got or published under; otherwise empty and 0. They
-  // do not change when the name is later replaced or deleted.
+  // do not change when the name is later replaced or deleted, except that a follower and its views
+  // report the version that they show. For those, metadata() is valid until that changes.
   const std::string& name() const { return label_->name; }
-  uint64_t version() const { return label_->version; }
-  const Metadata& metadata() const { return label_->metadata; }
+  uint64_t version() const { return label()->version; }
+  const Metadata& metadata() const { return label()->metadata; }
 
   // Waits for the work that `stream` names, then atomically makes this view the newest version of
   // `name`. Returns that version, and updates name(), version() and metadata(). The name keeps the
   // memory after this process exits, and holders of an older version keep theirs. InvalidArgument
   // for a bad name, for metadata over 64 KiB, or for a Frame.
+  //
+  // A read-only buffer from Empty() or Zeros() loses its write access here, with all its views.
   absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
                                    Stream stream = {});
 
@@ -59,9 +63,23 @@ class Buffer : public Array {
   absl::StatusOr<std::string> Share(Stream stream = {}) const;
 
   // Returns the CUDA IPC handle of the allocation that this view lies in, and the view's offset
-  // there. InvalidArgument if the buffer is in host or VMM memory (as a durable buffer is, and any
-  // under `serve --gpu-memory=vmm`), or has no bytes.
+  // there. InvalidArgument if the buffer is in host or VMM memory (as a durable or read-only buffer
+  // is, and any under `serve --gpu-memory=vmm`), or has no bytes.
   absl::StatusOr<IpcHandle> GetIpcHandle() const;
+
+  // The next three are for a follower, which Client::Follow() gives; otherwise InvalidArgument.
+  // Each acts on all its copies and views, and first waits for all the GPU work that the process
+  // has queued. No other thread may use the arrays meanwhile. After a failure nothing has changed.
+
+  // Puts the name's newest version behind the same addresses, with no copy. It waits up to
+  // `timeout` for one that is newer, and returns whether there was one. InvalidArgument, naming the
+  // first difference, if that has other keys, shapes, dtypes or ties, or if the follower is asleep.
+  absl::StatusOr<bool> Refresh(absl::Duration timeout = {});
+  // Releases the memory, and keeps the addresses. Touching them before Wake() is a fault.
+  absl::Status Sleep();
+  // Puts the name's newest version behind the addresses. If that has been evicted, it waits for
+  // room as Client::Get() does. NotFound if the name is gone, and InvalidArgument as for Refresh().
+  absl::Status Wake(absl::Duration timeout = absl::InfiniteDuration());
 
   // Drops this object's share of the hold; other copies and views stay valid. If it was the last
   // share, the hold is released once the work that `stream` names has ended. Otherwise `stream` is
@@ -87,6 +105,8 @@ class Buffer : public Array {
   Buffer(std::byte* base, Layout layout, Device device, std::shared_ptr<internal::Owner> owner,
          std::shared_ptr<const Label> label)
       : Array(base, std::move(layout), device, std::move(owner)), label_(std::move(label)) {}
+
+  std::shared_ptr<const Label> label() const;
 
   std::shared_ptr<const Label> label_;
 };

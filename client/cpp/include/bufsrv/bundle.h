@@ -19,9 +19,9 @@ class BundleTable;
 using KeyedArrays = std::vector<std::pair<std::string, Array>>;
 
 // A fixed mapping of keys to Buffers, in the order that they were given. The keys cannot change,
-// but the arrays are writable. Each Buffer is in C order, starts on a 256-byte boundary, and keeps
-// the whole bundle's memory alive. Copies of a Bundle share that memory. Const methods are
-// thread-safe.
+// but the arrays are writable unless readonly(). Each Buffer is in C order, starts on a 256-byte
+// boundary, and keeps the whole bundle's memory alive. Copies of a Bundle share that memory. Const
+// methods are thread-safe.
 class Bundle {
  public:
   // Returns the bundle that a reference from Share() stands for, as Buffer::Open() does.
@@ -44,12 +44,18 @@ class Bundle {
   const std::string& name() const { return bytes_.name(); }
   uint64_t version() const { return bytes_.version(); }
   bool durable() const { return bytes_.durable(); }
+  bool readonly() const { return bytes_.readonly(); }
 
   // Each does for the whole bundle what the Buffer method of the same name does. Buffers from Get()
   // stay valid after Close().
   absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
                                    Stream stream = {});
   absl::StatusOr<std::string> Share(Stream stream = {}) const;
+  absl::StatusOr<bool> Refresh(absl::Duration timeout = {}) { return bytes_.Refresh(timeout); }
+  absl::Status Sleep() { return bytes_.Sleep(); }
+  absl::Status Wake(absl::Duration timeout = absl::InfiniteDuration()) {
+    return bytes_.Wake(timeout);
+  }
   void Close(Stream stream = {}) { bytes_.Close(stream); }
 
  private:

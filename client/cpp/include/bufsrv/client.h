@@ -39,10 +39,17 @@ struct ConnectOptions {
 //   name     If set, the result is published under this name.
 //   stream   The GPU work that the call waits for before it reads its source; see Stream.
 //   durable  Whether the result, for as long as it has a name, outlives a crash of the daemon.
+//   readonly   Whether every process maps the result without write access. One from Empty() or
+//              Zeros() is its maker's to fill until it is published. A write faults, in the process
+//              that tried it.
+//   evictable  Whether the daemon may move the result from a GPU that is short of room to host
+//              memory, while it has a name and no holder. It needs `readonly`.
 struct AllocateOptions {
   std::optional<Device> device = {};
   absl::Duration timeout = {};  // how long to wait for memory
   bool durable = false;
+  bool readonly = false;
+  bool evictable = false;
 };
 
 struct PutOptions {
@@ -53,10 +60,12 @@ struct PutOptions {
   Stream stream = {};
   absl::Duration timeout = {};  // how long to wait for memory
   bool durable = false;
+  bool readonly = false;
+  bool evictable = false;
 };
 
 struct GetOptions {
-  absl::Duration timeout = {};  // how long to wait for the name
+  absl::Duration timeout = {};  // how long to wait for the name, and for room if it is evicted
   uint64_t newer_than = 0;      // only a version above this will do
 };
 
@@ -67,12 +76,16 @@ struct ConvertOptions {
   Conversion how = {};
   Stream stream = {};
   bool durable = false;
+  bool readonly = false;
+  bool evictable = false;
 };
 
 struct LoadOptions {
   std::optional<DType> dtype = {};
   std::optional<Device> device = {};
   bool durable = false;
+  bool readonly = false;
+  bool evictable = false;
 };
 
 // An array that the daemon reads or writes: a Buffer or a view of one, or a name's newest version.
@@ -87,6 +100,9 @@ struct Listing {
   std::vector<int> holders;  // pids
   bool durable;
   std::optional<size_t> arrays;  // set for a bundle, whose layout is that of its bytes
+  bool readonly = false;
+  bool evictable = false;
+  bool resident = true;  // false while it is evicted
 };
 
 // The daemon's memory, on one device or in total.
@@ -138,9 +154,10 @@ class Client {
   // `options.name`, it then publishes the buffer as Buffer::Publish() does.
   absl::StatusOr<Buffer> Put(const Array& array, const PutOptions& options = {}) const;
 
-  // As the three calls above, but each makes a bundle. Put() casts only the float arrays to
-  // `options.dtype`. Arrays that are the same memory in the same order, such as tied weights, are
-  // stored once. InvalidArgument if a key comes twice or is not a valid name.
+  // As the three calls above, but each makes a bundle. Put() casts the float arrays to
+  // `options.dtype`, except for quantized weights and their scales. Arrays that are the same memory
+  // in the same order, such as tied weights, are stored once. InvalidArgument if a key comes twice
+  // or is not a valid name.
   absl::StatusOr<Bundle> Empty(absl::Span<const Field> fields,
                                const AllocateOptions& options = {}) const;
   absl::StatusOr<Bundle> Zeros(absl::Span<const Field> fields,
@@ -151,9 +168,9 @@ class Client {
   // a Buffer; a .safetensors file, a sharded index or a model's folder gives a Bundle.
   //
   // If `name` was already loaded from the same unchanged files, with the same dtype and device, it
-  // returns that version and reads no data, unless `options.durable` is set and that version is not
-  // durable. While another caller is loading `name`, it waits, with no timeout. InvalidArgument for
-  // a missing or malformed file; after a bad file the name keeps what it had.
+  // returns that version and reads no data, unless `options` ask for it to be durable, read-only or
+  // evictable and it is not. While another caller is loading `name`, it waits, with no timeout.
+  // InvalidArgument for a missing or malformed file; after a bad file the name keeps what it had.
   absl::StatusOr<Stored> Load(const std::string& path, const std::string& name,
                               const LoadOptions& options = {}) const;
 
@@ -164,11 +181,22 @@ class Client {
   // `options.timeout` for a publish, and then gives DeadlineExceeded. With the default timeout of 0
   // it does not wait: a missing name is NotFound, and too old a version is DeadlineExceeded.
   // InvalidArgument if the name is a bundle's or a channel's.
+  //
+  // An evicted name is brought back, which may evict others. The same timeout is the wait for room:
+  // after it DeadlineExceeded, or with 0 ResourceExhausted, names the holders.
   absl::StatusOr<Buffer> Get(const std::string& name, const GetOptions& options = {}) const;
   // As Get(), for a bundle. InvalidArgument if the name is a single array's.
   absl::StatusOr<Bundle> GetBundle(const std::string& name, const GetOptions& options = {}) const;
   // As Get(), but returns whichever of the two the name stands for.
   absl::StatusOr<Stored> GetEither(const std::string& name, const GetOptions& options = {}) const;
+  // As GetEither(), but returns a follower: a Buffer or a Bundle whose addresses never change,
+  // while its Refresh(), Sleep() and Wake() change what lies behind them. InvalidArgument unless
+  // the name is read-only.
+  absl::StatusOr<Stored> Follow(const std::string& name, absl::Duration timeout = {}) const;
+  // Moves an evictable name to host memory, and returns when its GPU memory is free.
+  // InvalidArgument, naming the holders, while it is held. ResourceExhausted if the host has no
+  // room. A name that is in host memory already stays there.
+  absl::Status Evict(const std::string& name) const;
   // Returns the name's newest version. If it has none, it puts what `make` gives under that name,
   // with `options`. Of callers that race, in any processes, one runs `make`; if that one fails or
   // dies, the next does. The others wait up to `timeout`, and then give DeadlineExceeded.

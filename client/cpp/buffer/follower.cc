@@ -1,0 +1,201 @@
+#include "client/cpp/buffer/follower.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "client/cpp/buffer/likeness.h"
+#include "client/cpp/buffer/pending_get.h"
+#include "client/cpp/buffer/sharing.h"
+#include "client/cpp/runtime/exit.h"
+#include "common/util/trace.h"
+
+namespace bufsrv::internal {
+namespace {
+
+using Version = Follower::Version;
+
+// A window is this much larger than its first version, since a packed object's pickle may grow.
+constexpr int64_t kSpareBytes = 256 << 20;
+
+absl::StatusOr<Version> RequestVersion(Session& session, v1::GetRequest request,
+                                       const Interruption& interruption) {
+  request.set_unmaps_at_release(true);
+  ASSIGN_OR_RETURN(Buffer buffer, RequestGet(session, std::move(request), interruption));
+  if (!buffer.readonly()) {
+    return Invalid(Quote(buffer.name()), " is not read-only; put it with readonly");
+  }
+  ASSIGN_OR_RETURN(const Stored stored, Complete(buffer, interruption));
+  const auto* const bundle = std::get_if<Bundle>(&stored);
+  return Version{std::move(buffer), bundle != nullptr ? bundle->*Access::kTable : nullptr};
+}
+
+absl::Status Asleep() { return Invalid("the follower is asleep; wake it first"); }
+
+// As for a Client's calls, a timeout of 0 sets no deadline.
+Interruption InTime(absl::Duration timeout) {
+  return timeout > absl::ZeroDuration() ? Interruption().Within(timeout) : Interruption();
+}
+
+}  // namespace
+
+absl::StatusOr<Stored> Follower::Open(Session& session, const std::string& name,
+                                      absl::Duration timeout, const Interruption& interruption) {
+  ASSIGN_OR_RETURN(v1::GetRequest request, MakeGetRequest(name, {timeout}));
+  ASSIGN_OR_RETURN(const Version first, RequestVersion(session, std::move(request), interruption));
+  const Device device = first.buffer.device();
+  const int64_t bytes = Hold::Of(first.buffer).allocation_size + kSpareBytes;
+  ASSIGN_OR_RETURN(auto window,
+                   device.is_gpu() ? VmmWindow(device.index(), bytes) : HostWindow(bytes));
+  if (device.is_gpu()) GuardExit();
+  std::byte* const base = window->data();
+  const auto follower = std::make_shared<Follower>(first, std::move(window), bytes);
+  RETURN_IF_ERROR(follower->MoveTo(first, interruption));
+  Buffer buffer = MakeBuffer(base, first.buffer.layout(), device, follower, *follower->label());
+  if (first.table == nullptr) return Stored(std::move(buffer));
+  return Stored(MakeBundle(std::move(buffer), first.table));
+}
+
+Follower::Follower(Version first, std::unique_ptr<Window> window, int64_t window_bytes)
+    : device_(first.buffer.device()),
+      window_bytes_(window_bytes),
+      window_(std::move(window)),
+      session_(Hold::Of(first.buffer).session),
+      shown_(std::make_shared<const Version>(std::move(first))) {
+  is_sealed = true;
+}
+
+Follower::~Follower() {
+  locks_.Destroy();
+  if (device_.is_gpu() && birth.is_inherited()) {
+    Abandon(std::move(window_));
+  } else if (!is_asleep_) {
+    // The hold's release unmaps it, once the GPU work that may read it has ended.
+    auto& hold = static_cast<Hold&>(*OwnerOf(shown_->buffer));
+    hold.region = std::move(window_);
+    hold.exposed = exposed.load();
+    hold.release_stream = release_stream;
+  }
+}
+
+absl::Status Follower::CheckUsable() const {
+  RETURN_IF_ERROR(CheckNotFromParent(birth, device_));
+  return is_asleep_ ? Asleep() : absl::OkStatus();
+}
+
+const Hold* Follower::hold() const {
+  const std::shared_ptr<const Version> version = shown();
+  return OwnerOf(version->buffer) != nullptr ? &Hold::Of(version->buffer) : nullptr;
+}
+
+std::shared_ptr<const Version> Follower::shown() const {
+  MutexLock lock(&locks_.Get().mutex);
+  return shown_;
+}
+
+void Follower::SetShown(Version version) {
+  auto other = std::make_shared<const Version>(std::move(version));  // released after the lock
+  MutexLock lock(&locks_.Get().mutex);
+  shown_.swap(other);
+}
+
+absl::Status Follower::InTurn(absl::FunctionRef<absl::Status()> change) {
+  RETURN_IF_ERROR(CheckNotFromParent(birth, device_));
+  std::atomic<bool>& is_changing = locks_.Get().is_changing;
+  RETURN_IF_ERROR(
+      WaitUntil([&] { return !is_changing.exchange(true); }, kGpuBackoff, Interruption()).status());
+  const absl::Cleanup end_turn = [&] { is_changing = false; };
+  return change();
+}
+
+absl::StatusOr<Version> Follower::Fetch(v1::GetRequest request, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const double seconds, TimeoutToWire(timeout));
+  request.set_timeout_seconds(seconds);
+  request.set_name(label()->name);
+  const Interruption in_time = InTime(timeout);
+  if (const Connection& own = session_->connection(); own.is_inherited() || !own.IsAliveNow()) {
+    ASSIGN_OR_RETURN(session_, Session::Shared(session_->address(), own.daemon_id(), in_time));
+  }
+  return RequestVersion(*session_, std::move(request), in_time);
+}
+
+absl::Status Follower::CheckFits(const Version& next) const {
+  const std::shared_ptr<const Version> own = shown();
+  if (next.buffer.device() != device_) {
+    return Invalid("it is on ", next.buffer.device().ToString(), ", and was on ",
+                   device_.ToString());
+  }
+  if ((next.table != nullptr) != (own->table != nullptr)) {
+    return Invalid(next.table != nullptr ? "it is a bundle, and was one array"
+                                         : "it is one array, and was a bundle");
+  }
+  RETURN_IF_ERROR(next.table != nullptr ? CheckAlike(*own->table, *next.table)
+                                        : CheckAlike(own->buffer.layout(), next.buffer.layout()));
+  if (Hold::Of(next.buffer).allocation_size <= window_bytes_) return absl::OkStatus();
+  return Invalid("it has grown by over ", FormatBytes(kSpareBytes));
+}
+
+absl::Status Follower::MoveTo(Version next, const Interruption& interruption) {
+  if (const absl::Status fits = CheckFits(next); !fits.ok()) {
+    return Invalid("version ", next.buffer.version(), " of ", Quote(next.buffer.name()),
+                   " cannot take the place of this one: ", fits.message(), "; follow it anew");
+  }
+  if (const Hold& hold = Hold::Of(next.buffer); hold.allocation_size > 0) {
+    ASSIGN_OR_RETURN(const Fd descriptor,
+                     hold.session->connection().DescriptorFor(hold.request, interruption));
+    if (!is_asleep_) RETURN_IF_ERROR(AwaitWork(device_, {}));
+    const Trace trace("remap");
+    RETURN_IF_ERROR(window_->Show(descriptor, hold.allocation_size));
+  }
+  SetShown(std::move(next));
+  is_asleep_ = false;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Follower::MoveIfNewer(absl::Duration timeout) {
+  v1::GetRequest request;
+  request.set_newer_than(label()->version);
+  absl::StatusOr<Version> next = Fetch(request, timeout);
+  if (next.status() == NoAnswer()) return NoAnswer();
+  // Only a request that does not wait tells a lack of room from the lack of a version.
+  if (absl::IsDeadlineExceeded(next.status()) && timeout > absl::ZeroDuration()) {
+    next = Fetch(request, absl::ZeroDuration());
+  }
+  if (absl::IsDeadlineExceeded(next.status()) || absl::IsNotFound(next.status())) return false;
+  RETURN_IF_ERROR(next.status());
+  RETURN_IF_ERROR(MoveTo(*std::move(next), InTime(timeout)));
+  return true;
+}
+
+absl::StatusOr<bool> Follower::Refresh(absl::Duration timeout) {
+  bool has_moved = false;
+  RETURN_IF_ERROR(InTurn([&]() -> absl::Status {
+    if (is_asleep_) return Asleep();
+    ASSIGN_OR_RETURN(has_moved, MoveIfNewer(timeout));
+    return absl::OkStatus();
+  }));
+  return has_moved;
+}
+
+absl::Status Follower::Sleep() {
+  return InTurn([&] {
+    if (is_asleep_) return absl::OkStatus();
+    RETURN_IF_ERROR(AwaitWork(device_, {}));
+    is_asleep_ = true;
+    window_->Clear();
+    Version last = *shown();
+    last.buffer.Close();
+    SetShown(std::move(last));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Follower::Wake(absl::Duration timeout) {
+  RETURN_IF_ERROR(TimeoutToWire(timeout).status());
+  return InTurn([&]() -> absl::Status {
+    if (!is_asleep_) return MoveIfNewer(absl::ZeroDuration()).status();
+    v1::GetRequest request;
+    request.set_must_exist(true);
+    ASSIGN_OR_RETURN(Version next, Fetch(std::move(request), timeout));
+    return MoveTo(std::move(next), InTime(timeout));
+  });
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,95 @@
+// Moves evictable buffers between their GPU and host memory.
+#ifndef BUFSRV_SERVER_STORE_EVICTIONS_H_
+#define BUFSRV_SERVER_STORE_EVICTIONS_H_
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/util/mutex.h"
+#include "server/memory/allocator.h"
+#include "server/store/catalog.h"
+#include "server/store/holds.h"
+
+namespace bufsrv::server {
+
+// To evict a buffer is to drop its stand-in's share of the GPU block, once there is a host copy. So
+// whoever still has a share keeps valid memory, and no race with a holder can do harm. The data
+// never changes, so the host copy is made once, and stays as long as the stand-in.
+//
+// Thread-safe. Its calls may wait for the GPU and the keeper, unless they say otherwise.
+class Evictions {
+ public:
+  // Copies all of one block into another. One of the two is on a GPU.
+  using Cross = std::function<absl::Status(const Block& from, const Block& to)>;
+
+  // One GPU's figures.
+  struct Totals {
+    int64_t evicted_bytes = 0;  // now
+    int64_t evictions = 0;
+    int64_t returns = 0;
+  };
+
+  Evictions(Allocator& allocator, Catalog& catalog, Holds& holds, Counter& counter, Cross cross)
+      : allocator_(allocator),
+        catalog_(catalog),
+        holds_(holds),
+        counter_(counter),
+        cross_(std::move(cross)) {}
+
+  // What a name should have for `block`: its stand-in, or itself if it cannot be evicted. Never
+  // waits.
+  std::shared_ptr<Block> StandInFor(std::shared_ptr<Block> block);
+  // Makes the stand-in of a buffer that has only a host copy, after a restart.
+  std::shared_ptr<Block> Adopt(uint64_t id, Device device, Traits traits,
+                               std::shared_ptr<Block> host_copy);
+  // Null if no stand-in has the id. Never waits.
+  std::shared_ptr<Block> Find(uint64_t id);
+
+  // Evicts the entry's buffer, and waits until its GPU memory is freed. InvalidArgument, naming the
+  // holders, if it is in use, and ResourceExhausted if the host has no room.
+  absl::Status Evict(const Entry& entry);
+  // The allocator's MakeRoom. It evicts buffers that are not in use, the least recently used first,
+  // but none unless that gives all of `bytes`.
+  bool MakeRoom(Device device, int64_t bytes);
+  // Returns the stand-in's block on the GPU, which it makes and fills if need be. ResourceExhausted
+  // if there is no room now. Calls for one GPU must not overlap.
+  absl::StatusOr<std::shared_ptr<Block>> BringBack(const Block& stand_in);
+
+  // Whether the buffer lacks room, and would have it once the holds granted after `time` had ended.
+  bool WaitsForHoldsSince(const Block& stand_in, absl::Time time);
+  // Sentences on why the device's evictable names stay there. Empty if it has none.
+  std::string Explain(Device device);
+  Totals TotalsOf(Device device);
+
+ private:
+  // An entry for each evictable buffer that is on the device now.
+  std::vector<EntryPtr> ResidentOn(Device device);
+  std::string DescribeUse(const Entry& entry);
+  // Returns the id of the allocation that has lost its tenant. The caller has the turn.
+  absl::StatusOr<uint64_t> MoveOut(const Entry& entry);
+  absl::Status MakeHostCopy(const Block& stand_in);
+  std::shared_ptr<Block> Track(uint64_t id, Device device, const Block& like, Traits traits)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Allocator& allocator_;
+  Catalog& catalog_;
+  Holds& holds_;
+  Counter& counter_;
+  const Cross cross_;
+
+  Mutex turn_;  // the queue for evicting; it guards nothing else
+  Mutex mutex_;
+  absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> stand_ins_ ABSL_GUARDED_BY(mutex_);
+  size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<int, Totals> totals_ ABSL_GUARDED_BY(mutex_);  // by GPU, without `evicted_bytes`
+};
+
+// The usual Evictions::Cross. It pins the host's side, so that each return runs at the bus's speed.
+absl::Status CrossByDma(const Block& from, const Block& to);
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_STORE_EVICTIONS_H_
