@@ -54,23 +54,40 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def refresh(client: bufsrv.Client, trained: Any) -> None:
-    client.put(bufsrv.pack(trained), "llm", readonly=True)
-    with client.follow("llm") as first:
-        answer(first.unpack())
+def replica(address: str, trainer: Any) -> None:
+    """Reports the memory that it takes, and then the time of each refresh that it is asked for."""
+    client = bufsrv.connect(address)
+    torch.zeros(1, device="cuda")
     free = torch.cuda.mem_get_info()[0]
     live = client.follow("llm")
     model = live.unpack()
-    per_replica = free - torch.cuda.mem_get_info()[0]
+    trainer.send(free - torch.cuda.mem_get_info()[0])
+    while trainer.recv():
+        answer(model)
+        trainer.send((seconds(live.refresh), answer(model)))
+    trainer.send(median_seconds(live.refresh, 200))
+
+
+def refresh(client: bufsrv.Client, trained: Any) -> None:
+    client.put(bufsrv.pack(trained), "llm", readonly=True)
+    ours, theirs = PROCESSES.Pipe()
+    process = PROCESSES.Process(target=replica, args=(client.address, theirs))
+    process.start()
+    theirs.close()
+    per_replica = ours.recv()
     puts, times = [], []
     for _ in range(15):
         trained.lm_head.weight.data.neg_()
         puts.append(seconds(lambda: client.put(bufsrv.pack(trained), "llm", readonly=True)))
-        answer(model)
-        times.append(seconds(live.refresh))
-        assert answer(model) == answer(trained)
-    poll = median_seconds(live.refresh, 200)
-    sources = list(model.state_dict().values())
+        ours.send(True)
+        taken, result = ours.recv()
+        assert result == answer(trained)
+        times.append(taken)
+    ours.send(False)
+    poll = ours.recv()
+    process.join()
+    live = client.follow("llm")
+    sources = list(live.unpack().state_dict().values())
     targets = list(trained.state_dict().values())
     assert len(targets) == 291
 
@@ -78,20 +95,20 @@ def refresh(client: bufsrv.Client, trained: Any) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
-    ours = statistics.median(times)
+    taken = statistics.median(times)
     peer = min(
         statistics.median(seconds(copy) for _ in range(7))
         for copy in (each, lambda: torch._foreach_copy_(targets, sources))
     )
     rows = [
-        ["`refresh`", millis(ours)],
+        ["`refresh`", millis(taken)],
         ["copying into the model's tensors", millis(peer)],
         ["`refresh` with nothing newer", millis(poll)],
         ["the trainer's `pack` and `put`", millis(statistics.median(puts))],
         ["GPU memory for one more replica", f"{per_replica >> 20} MiB"],
     ]
     print(table(["updating a model", ""], rows))
-    verdict(f"refresh is 5x as fast as copying ({peer / ours:.1f}x)", peer >= 5 * ours)
+    verdict(f"refresh is 5x as fast as copying ({peer / taken:.1f}x)", peer >= 5 * taken)
     verdict("a replica takes no memory", per_replica < live.nbytes / 1000)
 
 

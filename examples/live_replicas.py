@@ -30,7 +30,7 @@ def capture(model: torch.nn.Module, data: torch.Tensor) -> Callable[[], torch.Te
 def serve(address: str, number: int, started: Barrier) -> None:
     torch.set_grad_enabled(False)
     live = bufsrv.connect(address).follow("policy", timeout=None)
-    infer = capture(live.unpack(), torch.ones(WIDTH, device=live.device))
+    infer = capture(live.unpack().eval(), torch.ones(WIDTH, device=live.device))
     started.wait(timeout=120)
     while True:
         step = int(live.metadata["step"])

@@ -125,6 +125,8 @@ absl::StatusOr<Bundle> Duplicate(const Bundle& bundle) {
 
 Metadata CopyMetadata(const Buffer& buffer) { return internal::LabelOf(buffer)->metadata; }
 
+bool IsFollower(const Buffer& buffer) { return internal::FollowerOf(buffer) != nullptr; }
+
 bool IsAsleep(const Buffer& buffer) {
   const internal::Follower* const follower = internal::FollowerOf(buffer);
   return follower != nullptr && follower->is_asleep();

@@ -80,6 +80,7 @@ absl::StatusOr<Bundle> Duplicate(const Bundle& bundle);
 
 // Unlike Buffer::metadata(), it is safe while another thread refreshes.
 Metadata CopyMetadata(const Buffer& buffer);
+bool IsFollower(const Buffer& buffer);
 bool IsAsleep(const Buffer& buffer);
 
 // For packed objects.

@@ -162,7 +162,7 @@ absl::StatusOr<Stored> Client::GetEither(const std::string& name, const GetOptio
 
 absl::StatusOr<Stored> Client::Follow(const std::string& name, absl::Duration timeout) const {
   return impl_->Run("follow", timeout, [&](Session& session, const Interruption& in_time) {
-    return internal::Follower::Open(session, name, timeout, in_time);
+    return internal::Follower::Open(session, impl_->closed(), name, timeout, in_time);
   });
 }
 
@@ -182,7 +182,12 @@ absl::Status Client::Evict(const std::string& name) const {
 absl::StatusOr<Stored> Client::GetOrPut(const std::string& name, const Maker& make,
                                         PutOptions options, absl::Duration timeout) const {
   ASSIGN_OR_RETURN(internal::StoredOrClaim found, impl_->GetOrClaim(name, timeout));
-  if (auto* const stored = std::get_if<Stored>(&found)) return std::move(*stored);
+  if (auto* const stored = std::get_if<Stored>(&found)) {
+    const bool is_readonly =
+        std::visit([](const auto& either) { return either.readonly(); }, *stored);
+    if (is_readonly || !options.readonly) return std::move(*stored);
+    return Invalid("get_or_put: ", Quote(name), " exists, and is writable; delete it first");
+  }
   ASSIGN_OR_RETURN(const auto made, make());
   options.name = name;
   return std::visit(

@@ -10,7 +10,7 @@ namespace bufsrv {
 using internal::Session;
 
 void Client::Impl::Close() {
-  closed_ = true;
+  *closed_ = true;
   if (const std::shared_ptr<Session> session = Replace(nullptr)) {
     session->RetryDeferred();
     session->connection().WakePosters();
@@ -27,7 +27,7 @@ absl::StatusOr<internal::StoredOrClaim> Client::Impl::GetOrClaim(const std::stri
 
 absl::StatusOr<std::shared_ptr<Session>> Client::Impl::LiveSession(
     const Interruption& interruption) {
-  if (closed_) return interruption_.Check();
+  if (*closed_) return interruption_.Check();
   internal::CompletionQueue::Get().deferred().Retry();
   if (std::shared_ptr<Session> current = CurrentIfAlive()) return current;
 
@@ -56,7 +56,7 @@ std::shared_ptr<Session> Client::Impl::CurrentIfAlive() {
 std::shared_ptr<Session> Client::Impl::Replace(std::shared_ptr<Session> session) {
   Link& link = link_.Get();
   MutexLock lock(&link.mutex);
-  return std::exchange(link.session, closed_ ? nullptr : std::move(session));
+  return std::exchange(link.session, *closed_ ? nullptr : std::move(session));
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Client::Impl::OpenOrStart(

@@ -26,6 +26,8 @@ class Client::Impl {
   ~Impl() { link_.Destroy(); }
 
   const Address& address() const { return address_; }
+  // Whether Close() has been called, for what outlives the client.
+  std::shared_ptr<const std::atomic<bool>> closed() const { return closed_; }
   const Interruption& interruption() const { return interruption_; }
   // The same for a call with a timeout. One of 0 is the default, so it sets no deadline: it means
   // not to wait for a name or for memory, and must not make a busy daemon fail the call.
@@ -71,8 +73,8 @@ class Client::Impl {
 
   const Address address_;
   const std::string program_;
-  std::atomic<bool> closed_ = false;
-  const Interruption interruption_{closed_, "client"};
+  const std::shared_ptr<std::atomic<bool>> closed_ = std::make_shared<std::atomic<bool>>();
+  const Interruption interruption_{*closed_, "client"};
   PerProcess<Link> link_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "absl/hash/hash.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -85,6 +86,13 @@ absl::StatusOr<BundleTable> BundleTable::LaidOutByKey() const {
                      Layout::Strided(old.dtype(), old.shape(), old.strides(), offset));
   }
   return Of(std::move(entries));
+}
+
+void BundleTable::MakeHash() {
+  hash_ = absl::HashOf(entries_.size());
+  for (const auto& [key, layout] : entries_) {
+    hash_ = absl::HashOf(hash_, key, layout.dtype(), layout.shape(), layout.offset());
+  }
 }
 
 const Layout* BundleTable::Find(absl::string_view key) const {

@@ -24,7 +24,7 @@ inline constexpr size_t kMaxBundleArrays = 200'000;
 // InvalidArgument if `count` is above kMaxBundleArrays.
 absl::Status CheckArrayCount(size_t count);
 
-// A bundle's table: its entries in order, and an index by key. Immutable once made. Every failure
+// A bundle's table: its entries in order, and an index by key. Immutable once shared. Every failure
 // is InvalidArgument.
 class BundleTable {
  public:
@@ -57,12 +57,17 @@ class BundleTable {
   // The bundle's size: the offset where its last array ends.
   int64_t bytes() const { return bytes_; }
 
+  // A hash of the entries, which only this process can make again; 0 until MakeHash().
+  uint64_t hash() const { return hash_; }
+  void MakeHash();
+
  private:
   BundleTable() = default;
 
   std::vector<Entry> entries_;
   absl::flat_hash_map<absl::string_view, const Layout*> by_key_;  // both point into entries_
   int64_t bytes_ = 0;
+  uint64_t hash_ = 0;
 };
 
 }  // namespace bufsrv

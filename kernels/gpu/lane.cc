@@ -1,5 +1,9 @@
 #include "kernels/gpu/lane.h"
 
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstring>
 #include <map>
 #include <vector>
 
@@ -8,6 +12,25 @@
 #include "common/util/status.h"
 
 namespace bufsrv::kernels {
+namespace {
+
+// Makes memory that is never freed. cudaMallocHost would take the pages under the driver's lock,
+// where the lanes of a first transfer wait for each other, and so do their copies.
+absl::StatusOr<std::byte*> AllocatePinned(int64_t bytes) {
+  void* const data =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return SystemError(errno, "making host memory");
+  madvise(data, bytes, MADV_DONTFORK);  // or a fork could move our pages from under the GPU
+  madvise(data, bytes, MADV_HUGEPAGE);
+  std::memset(data, 0, bytes);
+  const absl::Status status =
+      gpu::Check(cudaHostRegister(data, bytes, cudaHostRegisterDefault), "pinning host memory");
+  if (status.ok()) return static_cast<std::byte*>(data);
+  munmap(data, bytes);
+  return status;
+}
+
+}  // namespace
 
 absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
   static Mutex mutex;
@@ -37,12 +60,11 @@ absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
 }
 
 absl::StatusOr<Lane::Stages> Lane::stages() {
+  if (stages_[0].pinned == nullptr) {
+    ASSIGN_OR_RETURN(stages_[0].pinned, AllocatePinned(2 * kStageBytes));
+    stages_[1].pinned = stages_[0].pinned + kStageBytes;
+  }
   for (Stage& stage : stages_) {
-    if (stage.pinned == nullptr) {
-      void* pinned = nullptr;
-      RETURN_IF_ERROR(gpu::Check(cudaMallocHost(&pinned, kStageBytes), "pinning host memory"));
-      stage.pinned = static_cast<std::byte*>(pinned);
-    }
     if (stage.crossed == nullptr) {
       RETURN_IF_ERROR(gpu::Check(cudaEventCreateWithFlags(&stage.crossed, cudaEventDisableTiming),
                                  "making an event"));

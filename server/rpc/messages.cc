@@ -93,7 +93,10 @@ void Describe(const View& view, v1::Buffer& out) {
   out.set_id(block.id);
   out.set_device(NameOf(block.device));
   ToWire(view.layout, *out.mutable_layout());
-  if (view.is_bundle) out.set_arrays(block.table()->entries().size());
+  if (view.is_bundle) {
+    out.set_arrays(block.table()->entries().size());
+    out.set_table_hash(block.table()->hash());
+  }
   DescribeTraits(block.traits, out);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);

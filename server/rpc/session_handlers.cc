@@ -176,7 +176,12 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
       return relay_->Cancel({session, message.cancel()}, {session, message.cancel()});
     case Kind::kMap:
       return Send(session, ReplyTo(message.map()), store_.DescriptorOf({session, message.map()}));
-    case Kind::kGet:
+    case Kind::kGet: {
+      const v1::SessionMessage answer = TakeShortcut(store_, session, message);
+      const bool will_map = message.get().unmaps_at_release() && answer.reply().has_buffer();
+      return Send(session, answer,
+                  will_map ? store_.DescriptorOf({session, answer.reply().hold_id()}) : Fd());
+    }
     case Kind::kAllocate:
     case Kind::kOpen:
     case Kind::kPublish:

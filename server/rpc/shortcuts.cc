@@ -40,7 +40,9 @@ absl::Status AnswerShortcut(Store& store, uint64_t session, const v1::SessionMes
       store.Release(id);  // Its metadata needs the RPC, which will use the same id.
       return WouldWait();
     }
-    AddTable(granted.entry->view, reply);
+    if (request.known_table() == 0 || request.known_table() != reply.buffer().table_hash()) {
+      AddTable(granted.entry->view, reply);
+    }
     return absl::OkStatus();
   }
   if (message.has_open()) {

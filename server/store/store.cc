@@ -94,6 +94,7 @@ absl::Status Store::MakeBundle(uint64_t id, BundleTable table) {
     return Invalid("these arrays need a buffer of uint8(", table.bytes(), ",), not of ",
                    DTypeName(view.layout.dtype()), FormatDims(view.layout.shape()));
   }
+  if (view.block->traits.readonly) table.MakeHash();  // for its followers
   int64_t text_bytes = 0;
   for (const BundleTable::Entry& entry : table.entries()) {
     text_bytes += std::ssize(entry.key) + static_cast<int64_t>(sizeof entry);

@@ -78,6 +78,14 @@ TEST_P(FollowerTest, ItsViewsSeeEachVersionAtOneAddress) {
   EXPECT_THAT(client_.Evict("model"), Fails(Code::kInvalidArgument, "held by pid"));
 }
 
+TEST_P(FollowerTest, GetOrPutGivesNothingWritableInPlaceOfAReadOnlyOne) {
+  int32_t value = 1;
+  const auto make = [&] { return Scalar(value); };
+  ASSERT_OK(client_.GetOrPut("x", make, {.device = device_}));
+  EXPECT_THAT(client_.GetOrPut("x", make, {.readonly = true}),
+              Fails(Code::kInvalidArgument, "is writable"));
+}
+
 INSTANTIATE_TEST_SUITE_P(, FollowerTest, testing::Bool(),
                          [](const auto& info) { return info.param ? "OnGpu" : "OnHost"; });
 

@@ -10,51 +10,54 @@
 namespace bufsrv::internal {
 namespace {
 
+using Table = Follower::Table;
 using Version = Follower::Version;
 
 // A window is this much larger than its first version, since a packed object's pickle may grow.
 constexpr int64_t kSpareBytes = 256 << 20;
 
-absl::StatusOr<Version> RequestVersion(Session& session, v1::GetRequest request,
+absl::StatusOr<Version> RequestVersion(Session& session, v1::GetRequest request, const Table& known,
                                        const Interruption& interruption) {
   request.set_unmaps_at_release(true);
+  request.set_known_table(known.hash);
   ASSIGN_OR_RETURN(Buffer buffer, RequestGet(session, std::move(request), interruption));
   if (!buffer.readonly()) {
     return Invalid(Quote(buffer.name()), " is not read-only; put it with readonly");
   }
+  const uint64_t hash = Hold::Of(buffer).table_hash;
+  if (hash != 0 && hash == known.hash) return Version{std::move(buffer), known};
   ASSIGN_OR_RETURN(const Stored stored, Complete(buffer, interruption));
   const auto* const bundle = std::get_if<Bundle>(&stored);
-  return Version{std::move(buffer), bundle != nullptr ? bundle->*Access::kTable : nullptr};
+  return Version{std::move(buffer), {bundle != nullptr ? bundle->*Access::kTable : nullptr, hash}};
 }
 
 absl::Status Asleep() { return Invalid("the follower is asleep; wake it first"); }
 
-// As for a Client's calls, a timeout of 0 sets no deadline.
-Interruption InTime(absl::Duration timeout) {
-  return timeout > absl::ZeroDuration() ? Interruption().Within(timeout) : Interruption();
-}
-
 }  // namespace
 
-absl::StatusOr<Stored> Follower::Open(Session& session, const std::string& name,
+absl::StatusOr<Stored> Follower::Open(Session& session, Flag client_closed, const std::string& name,
                                       absl::Duration timeout, const Interruption& interruption) {
   ASSIGN_OR_RETURN(v1::GetRequest request, MakeGetRequest(name, {timeout}));
-  ASSIGN_OR_RETURN(const Version first, RequestVersion(session, std::move(request), interruption));
+  ASSIGN_OR_RETURN(const Version first,
+                   RequestVersion(session, std::move(request), {}, interruption));
   const Device device = first.buffer.device();
   const int64_t bytes = Hold::Of(first.buffer).allocation_size + kSpareBytes;
   ASSIGN_OR_RETURN(auto window,
                    device.is_gpu() ? VmmWindow(device.index(), bytes) : HostWindow(bytes));
   if (device.is_gpu()) GuardExit();
   std::byte* const base = window->data();
-  const auto follower = std::make_shared<Follower>(first, std::move(window), bytes);
-  RETURN_IF_ERROR(follower->MoveTo(first, interruption));
+  const auto follower =
+      std::make_shared<Follower>(first, std::move(client_closed), std::move(window), bytes);
+  RETURN_IF_ERROR(follower->MoveTo(first, /*wakes=*/true, interruption).status());
   Buffer buffer = MakeBuffer(base, first.buffer.layout(), device, follower, *follower->label());
-  if (first.table == nullptr) return Stored(std::move(buffer));
-  return Stored(MakeBundle(std::move(buffer), first.table));
+  if (first.table.entries == nullptr) return Stored(std::move(buffer));
+  return Stored(MakeBundle(std::move(buffer), first.table.entries));
 }
 
-Follower::Follower(Version first, std::unique_ptr<Window> window, int64_t window_bytes)
-    : device_(first.buffer.device()),
+Follower::Follower(Version first, Flag client_closed, std::unique_ptr<Window> window,
+                   int64_t window_bytes)
+    : client_closed_(std::move(client_closed)),
+      device_(first.buffer.device()),
       window_bytes_(window_bytes),
       window_(std::move(window)),
       session_(Hold::Of(first.buffer).session),
@@ -68,7 +71,7 @@ Follower::~Follower() {
     Abandon(std::move(window_));
   } else if (!is_asleep_) {
     // The hold's release unmaps it, once the GPU work that may read it has ended.
-    auto& hold = static_cast<Hold&>(*OwnerOf(shown_->buffer));
+    Hold& hold = Hold::OfReply(shown_->buffer);
     hold.region = std::move(window_);
     hold.exposed = exposed.load();
     hold.release_stream = release_stream;
@@ -105,15 +108,36 @@ absl::Status Follower::InTurn(absl::FunctionRef<absl::Status()> change) {
   return change();
 }
 
+Interruption Follower::InterruptionFor(absl::Duration timeout) const {
+  const Interruption plain =
+      *client_closed_ ? Interruption() : Interruption(*client_closed_, "client");
+  // As for a Client's calls, a timeout of 0 sets no deadline.
+  return timeout > absl::ZeroDuration() ? plain.Within(timeout) : plain;
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Follower::LiveSession(const Interruption& interruption) {
+  Mutex& mutex = locks_.Get().mutex;
+  mutex.Lock();
+  const std::shared_ptr<Session> known = session_;
+  mutex.Unlock();
+  const Connection& connection = known->connection();
+  if (!connection.is_inherited() && connection.IsAliveNow()) return known;
+  ASSIGN_OR_RETURN(std::shared_ptr<Session> fresh,
+                   Session::Shared(known->address(), connection.daemon_id(), interruption));
+  MutexLock lock(&mutex);
+  return session_ = std::move(fresh);
+}
+
 absl::StatusOr<Version> Follower::Fetch(v1::GetRequest request, absl::Duration timeout) {
+  RETURN_IF_ERROR(CheckNotFromParent(birth, device_));
   ASSIGN_OR_RETURN(const double seconds, TimeoutToWire(timeout));
   request.set_timeout_seconds(seconds);
   request.set_name(label()->name);
-  const Interruption in_time = InTime(timeout);
-  if (const Connection& own = session_->connection(); own.is_inherited() || !own.IsAliveNow()) {
-    ASSIGN_OR_RETURN(session_, Session::Shared(session_->address(), own.daemon_id(), in_time));
-  }
-  return RequestVersion(*session_, std::move(request), in_time);
+  const Interruption in_time = InterruptionFor(timeout);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession(in_time));
+  // Only its table is kept, so that a sleep meanwhile releases the version.
+  const Table known = shown()->table;
+  return RequestVersion(*session, std::move(request), known, in_time);
 }
 
 absl::Status Follower::CheckFits(const Version& next) const {
@@ -122,34 +146,44 @@ absl::Status Follower::CheckFits(const Version& next) const {
     return Invalid("it is on ", next.buffer.device().ToString(), ", and was on ",
                    device_.ToString());
   }
-  if ((next.table != nullptr) != (own->table != nullptr)) {
-    return Invalid(next.table != nullptr ? "it is a bundle, and was one array"
-                                         : "it is one array, and was a bundle");
+  const BundleTable* const table = next.table.entries.get();
+  if ((table != nullptr) != (own->table.entries != nullptr)) {
+    return Invalid(table != nullptr ? "it is a bundle, and was one array"
+                                    : "it is one array, and was a bundle");
   }
-  RETURN_IF_ERROR(next.table != nullptr ? CheckAlike(*own->table, *next.table)
-                                        : CheckAlike(own->buffer.layout(), next.buffer.layout()));
+  RETURN_IF_ERROR(table != nullptr ? CheckAlike(*own->table.entries, *table)
+                                   : CheckAlike(own->buffer.layout(), next.buffer.layout()));
   if (Hold::Of(next.buffer).allocation_size <= window_bytes_) return absl::OkStatus();
   return Invalid("it has grown by over ", FormatBytes(kSpareBytes));
 }
 
-absl::Status Follower::MoveTo(Version next, const Interruption& interruption) {
+absl::StatusOr<bool> Follower::MoveTo(Version next, bool wakes, const Interruption& interruption) {
   if (const absl::Status fits = CheckFits(next); !fits.ok()) {
     return Invalid("version ", next.buffer.version(), " of ", Quote(next.buffer.name()),
                    " cannot take the place of this one: ", fits.message(), "; follow it anew");
   }
-  if (const Hold& hold = Hold::Of(next.buffer); hold.allocation_size > 0) {
-    ASSIGN_OR_RETURN(const Fd descriptor,
+  Hold& hold = Hold::OfReply(next.buffer);
+  Fd descriptor = std::move(hold.descriptor);  // which would keep the memory in a forked child
+  if (!descriptor.valid() && hold.allocation_size > 0) {
+    ASSIGN_OR_RETURN(descriptor,
                      hold.session->connection().DescriptorFor(hold.request, interruption));
+  }
+  bool has_moved = false;
+  RETURN_IF_ERROR(InTurn([&] {
+    if (is_asleep_ ? !wakes : next.buffer.version() <= label()->version) return absl::OkStatus();
     if (!is_asleep_) RETURN_IF_ERROR(AwaitWork(device_, {}));
     const Trace trace("remap");
-    RETURN_IF_ERROR(window_->Show(descriptor, hold.allocation_size));
-  }
-  SetShown(std::move(next));
-  is_asleep_ = false;
-  return absl::OkStatus();
+    if (descriptor.valid()) RETURN_IF_ERROR(window_->Show(descriptor, hold.allocation_size));
+    SetShown(std::move(next));
+    is_asleep_ = false;
+    has_moved = true;
+    return absl::OkStatus();
+  }));
+  return has_moved;
 }
 
-absl::StatusOr<bool> Follower::MoveIfNewer(absl::Duration timeout) {
+absl::StatusOr<bool> Follower::Refresh(absl::Duration timeout) {
+  RETURN_IF_ERROR(CheckUsable());
   v1::GetRequest request;
   request.set_newer_than(label()->version);
   absl::StatusOr<Version> next = Fetch(request, timeout);
@@ -160,18 +194,7 @@ absl::StatusOr<bool> Follower::MoveIfNewer(absl::Duration timeout) {
   }
   if (absl::IsDeadlineExceeded(next.status()) || absl::IsNotFound(next.status())) return false;
   RETURN_IF_ERROR(next.status());
-  RETURN_IF_ERROR(MoveTo(*std::move(next), InTime(timeout)));
-  return true;
-}
-
-absl::StatusOr<bool> Follower::Refresh(absl::Duration timeout) {
-  bool has_moved = false;
-  RETURN_IF_ERROR(InTurn([&]() -> absl::Status {
-    if (is_asleep_) return Asleep();
-    ASSIGN_OR_RETURN(has_moved, MoveIfNewer(timeout));
-    return absl::OkStatus();
-  }));
-  return has_moved;
+  return MoveTo(*std::move(next), /*wakes=*/false, InterruptionFor(timeout));
 }
 
 absl::Status Follower::Sleep() {
@@ -189,13 +212,15 @@ absl::Status Follower::Sleep() {
 
 absl::Status Follower::Wake(absl::Duration timeout) {
   RETURN_IF_ERROR(TimeoutToWire(timeout).status());
-  return InTurn([&]() -> absl::Status {
-    if (!is_asleep_) return MoveIfNewer(absl::ZeroDuration()).status();
-    v1::GetRequest request;
-    request.set_must_exist(true);
-    ASSIGN_OR_RETURN(Version next, Fetch(std::move(request), timeout));
-    return MoveTo(std::move(next), InTime(timeout));
-  });
+  if (!is_asleep_) {
+    absl::Status status = Refresh(absl::ZeroDuration()).status();
+    if (!absl::IsResourceExhausted(status)) return status;
+    RETURN_IF_ERROR(Sleep());  // The newest version may need this one's room.
+  }
+  v1::GetRequest request;
+  request.set_must_exist(true);
+  ASSIGN_OR_RETURN(Version next, Fetch(std::move(request), timeout));
+  return MoveTo(std::move(next), /*wakes=*/true, InterruptionFor(timeout)).status();
 }
 
 }  // namespace bufsrv::internal

@@ -13,19 +13,25 @@ namespace bufsrv::internal {
 // The owner of what Client::Follow() returns. It has a Window of its own, and a hold on the version
 // that this shows. Asleep, it has only the Window.
 //
-// Thread-safe: changes take turns. In a forked child, one on the host goes on by itself.
+// Thread-safe: changes take turns, but a wait for the daemon keeps no other call out. In a forked
+// child, one on the host goes on by itself.
 class Follower final : public Owner {
  public:
+  struct Table {
+    std::shared_ptr<const BundleTable> entries = nullptr;  // null unless it is a bundle
+    uint64_t hash = 0;                                     // the daemon's
+  };
   // One version of the name. The Buffer has no address, and is closed while the follower sleeps.
   struct Version {
     Buffer buffer;
-    std::shared_ptr<const BundleTable> table;  // null unless it is a bundle
+    Table table;
   };
+  using Flag = std::shared_ptr<const std::atomic<bool>>;
 
-  static absl::StatusOr<Stored> Open(Session& session, const std::string& name,
+  static absl::StatusOr<Stored> Open(Session& session, Flag client_closed, const std::string& name,
                                      absl::Duration timeout, const Interruption& interruption);
 
-  Follower(Version first, std::unique_ptr<Window> window, int64_t window_bytes);
+  Follower(Version first, Flag client_closed, std::unique_ptr<Window> window, int64_t window_bytes);
   ~Follower() override;
 
   // As the methods of Buffer.
@@ -35,7 +41,7 @@ class Follower final : public Owner {
 
   // Of the version that it shows, or last showed.
   std::shared_ptr<const Label> label() const { return LabelOf(shown()->buffer); }
-  std::shared_ptr<const BundleTable> table() const { return shown()->table; }
+  std::shared_ptr<const BundleTable> table() const { return shown()->table.entries; }
   bool is_asleep() const { return is_asleep_; }
 
   absl::Status CheckUsable() const override;
@@ -47,22 +53,26 @@ class Follower final : public Owner {
   // Both are for one process, since a fork could leave them taken.
   struct Locks {
     std::atomic<bool> is_changing = false;
-    Mutex mutex;  // guards `shown_`
+    Mutex mutex;  // guards `shown_` and `session_`
   };
 
   std::shared_ptr<const Version> shown() const;
   void SetShown(Version version);
 
+  Interruption InterruptionFor(absl::Duration timeout) const;
+  // One with the daemon that runs now.
+  absl::StatusOr<std::shared_ptr<Session>> LiveSession(const Interruption& interruption);
+  // Holds the newest version.
+  absl::StatusOr<Version> Fetch(v1::GetRequest request, absl::Duration timeout);
+
   // Runs a change once the others have ended.
   absl::Status InTurn(absl::FunctionRef<absl::Status()> change);
-  // The rest is for the thread that has the turn.
-
-  // Holds the newest version, by a session with the daemon that runs now.
-  absl::StatusOr<Version> Fetch(v1::GetRequest request, absl::Duration timeout);
-  absl::StatusOr<bool> MoveIfNewer(absl::Duration timeout);
+  // Shows `next`, unless another thread has got as far. Returns whether it did. A follower that is
+  // asleep stays so, unless it `wakes`.
+  absl::StatusOr<bool> MoveTo(Version next, bool wakes, const Interruption& interruption);
   absl::Status CheckFits(const Version& next) const;
-  absl::Status MoveTo(Version next, const Interruption& interruption);
 
+  const Flag client_closed_;
   const Device device_;
   const int64_t window_bytes_;
   std::shared_ptr<Window> window_;

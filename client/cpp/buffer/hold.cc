@@ -32,13 +32,16 @@ absl::StatusOr<Buffer> ByShortcutOrRpc(Session& session, rpc::Unary<Request, v1:
                                        const Interruption& interruption,
                                        Mapping mapping = Mapping::kAsHolder) {
   const uint64_t id = session.NewRequest(*request.mutable_holder());
+  Fd descriptor;
   const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
-    ASSIGN_OR_RETURN(v1::SessionMessage::Reply reply,
-                     session.TryShortcut(id, message, interruption));
-    if (reply.has_buffer()) return std::move(*reply.mutable_buffer());
+    ASSIGN_OR_RETURN(Connection::Reply reply, session.TryShortcut(id, message, interruption));
+    descriptor = std::move(reply.descriptor);
+    if (reply.message.has_buffer()) return std::move(*reply.message.mutable_buffer());
     return session.Ask(method, request, interruption);
   };
-  return MapReply(session, id, ask(), interruption, mapping);
+  absl::StatusOr<Buffer> buffer = MapReply(session, id, ask(), interruption, mapping);
+  if (buffer.ok()) Hold::OfReply(*buffer).descriptor = std::move(descriptor);
+  return buffer;
 }
 
 // Runs a request that may need new memory. Memory that the caller has dropped is as good as free,
@@ -111,6 +114,7 @@ absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
   hold->buffer_id = reply->id();
   hold->nbytes = layout.nbytes();
   hold->is_bundle = reply->has_arrays();
+  hold->table_hash = reply->table_hash();
   hold->is_protected = reply->readonly();
   hold->is_sealed = reply->readonly() && mapping != Mapping::kAsMaker;
   hold->offset = static_cast<int64_t>(reply->allocation_offset());

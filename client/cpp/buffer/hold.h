@@ -13,6 +13,8 @@ namespace bufsrv::internal {
 struct Hold final : Owner {
   // `buffer` must be usable.
   static const Hold& Of(const Buffer& buffer) { return *OwnerOf(buffer)->hold(); }
+  // For a buffer that a request has just given, and so is no frame and no follower.
+  static Hold& OfReply(const Buffer& buffer) { return static_cast<Hold&>(*OwnerOf(buffer)); }
 
   Hold(std::shared_ptr<Session> session, uint64_t request);
   ~Hold() override;
@@ -41,6 +43,8 @@ struct Hold final : Owner {
   bool is_bundle = false;
   bool is_protected = false;                 // It is read-only, or will be once it is sealed.
   std::shared_ptr<const BundleTable> table;  // a bundle's, if the reply had room for it
+  uint64_t table_hash = 0;
+  Fd descriptor;  // of the allocation, if the reply came with it
 };
 
 // Unavailable for memory on a GPU whose owner a forked child has inherited.

@@ -15,6 +15,14 @@ bool HaveSameElements(const Layout& own, const Layout& next) {
   return own.dtype() == next.dtype() && own.shape() == next.shape();
 }
 
+// Null if there is none.
+const std::string* FindNewKey(const BundleTable& own, const BundleTable& next) {
+  for (const auto& [key, layout] : next.entries()) {
+    if (own.Find(key) == nullptr) return &key;
+  }
+  return nullptr;
+}
+
 // For two tables with the same keys, some of whose offsets differ.
 absl::Status ExplainOffsets(const BundleTable& own, const BundleTable& next) {
   // The first key at each offset, in the order of `own`.
@@ -42,20 +50,26 @@ absl::Status CheckAlike(const Layout& own, const Layout& next) {
 }
 
 absl::Status CheckAlike(const BundleTable& own, const BundleTable& next) {
+  if (&own == &next) return absl::OkStatus();
+  if (const bool was_packed = own.Find(kPickleKey) != nullptr;
+      was_packed != (next.Find(kPickleKey) != nullptr)) {
+    return Invalid(was_packed ? "it is not a packed object, and was"
+                              : "it is a packed object, and was not");
+  }
   bool has_moved = false;
   for (const auto& [key, layout] : own.entries()) {
     const Layout* const found = next.Find(key);
-    if (found == nullptr) return Invalid("it has no ", Quote(key));
+    if (found == nullptr) {
+      const std::string* const instead = FindNewKey(own, next);
+      return Invalid("it has no ", Quote(key),
+                     instead != nullptr ? ", and has " + Quote(*instead) : "");
+    }
     if (key != kPickleKey && !HaveSameElements(layout, *found)) {
       return ElementsDiffer(Quote(key), layout, *found);
     }
     has_moved |= layout.nbytes() > 0 && layout.offset() != found->offset();
   }
-  if (next.entries().size() > own.entries().size()) {
-    for (const auto& [key, layout] : next.entries()) {
-      if (own.Find(key) == nullptr) return Invalid(Quote(key), " is new");
-    }
-  }
+  if (const std::string* const key = FindNewKey(own, next)) return Invalid(Quote(*key), " is new");
   return has_moved ? ExplainOffsets(own, next) : absl::OkStatus();
 }
 

@@ -193,13 +193,12 @@ uint64_t Session::NewRequest(v1::Holder& holder) {
   return holder.hold_id();
 }
 
-absl::StatusOr<v1::SessionMessage::Reply> Session::TryShortcut(uint64_t request,
-                                                               const v1::SessionMessage& message,
-                                                               const Interruption& interruption) {
-  if (message.ByteSizeLong() > kMaxPacketBytes) return v1::SessionMessage::Reply();
+absl::StatusOr<Connection::Reply> Session::TryShortcut(uint64_t request,
+                                                       const v1::SessionMessage& message,
+                                                       const Interruption& interruption) {
+  if (message.ByteSizeLong() > kMaxPacketBytes) return Connection::Reply();
   RETURN_IF_ERROR(CatchUp(interruption));
-  ASSIGN_OR_RETURN(Connection::Reply reply, connection_->Exchange(request, message, interruption));
-  return std::move(reply.message);
+  return connection_->Exchange(request, message, interruption);
 }
 
 absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
@@ -208,9 +207,9 @@ absl::StatusOr<v1::PublishResponse> Session::Publish(v1::PublishRequest request,
   v1::SessionMessage::Publish& publish = *message.mutable_publish();
   publish.set_hold_id(NewRequest());
   *publish.mutable_request() = std::move(request);
-  ASSIGN_OR_RETURN(const v1::SessionMessage::Reply reply,
+  ASSIGN_OR_RETURN(const Connection::Reply reply,
                    TryShortcut(publish.hold_id(), message, interruption));
-  if (reply.has_published()) return reply.published();
+  if (reply.message.has_published()) return reply.message.published();
   return Ask(rpc::kPublish, publish.request(), interruption);
 }
 

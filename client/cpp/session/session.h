@@ -128,9 +128,8 @@ class Session : public std::enable_shared_from_this<Session> {
                                                      std::function<void()> on_reply = nullptr);
 
   // Sends a request over the session socket. The reply is empty if the daemon wants the RPC.
-  absl::StatusOr<v1::SessionMessage::Reply> TryShortcut(uint64_t request,
-                                                        const v1::SessionMessage& message,
-                                                        const Interruption& interruption);
+  absl::StatusOr<Connection::Reply> TryShortcut(uint64_t request, const v1::SessionMessage& message,
+                                                const Interruption& interruption);
   // Publishes by the short cut, or else by the RPC.
   absl::StatusOr<v1::PublishResponse> Publish(v1::PublishRequest request,
                                               const Interruption& interruption);

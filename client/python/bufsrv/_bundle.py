@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from bufsrv import _core, _dtypes, _exports, _packing
+from bufsrv import _core, _dtypes, _exports, _packing, _strays
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
 from bufsrv._imports import import_plain_numpy, import_values
@@ -73,7 +73,10 @@ class Bundle(Shared, Mapping[str, Buffer]):
     def torch(self) -> dict[str, Tensor]:
         import torch
 
-        return self._handle.export(torch.from_dlpack, as_capsules=True)
+        tensors = self._handle.export(torch.from_dlpack, as_capsules=True)
+        for tensor in tensors.values() if self._handle.is_follower else ():
+            _strays.watch(tensor)
+        return tensors
 
     def cupy(self) -> dict[str, CupyArray]:
         return self._handle.export(_exports.to_cupy)
@@ -90,7 +93,8 @@ class Bundle(Shared, Mapping[str, Buffer]):
 
         It runs pickle. So on a daemon that serves a group, it needs `trusted`.
         """
-        return _packing.unpack(self._handle, trusted)
+        export = _packing.export_watched if self._handle.is_follower else _packing.export
+        return _packing.unpack(self._handle, trusted, export)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_reference, (self._handle.share(),)

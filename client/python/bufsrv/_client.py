@@ -359,6 +359,11 @@ class Client:
             raise InvalidArgument(f"get_or_put: making {name!r} needs that name itself")
         found = _core.get_or_claim(self._handle, name, timeout)
         if not isinstance(found, _core.Token):
+            if put_options.get("readonly") and not found.readonly:
+                found.close(None)
+                raise InvalidArgument(
+                    f"get_or_put: {name!r} exists, and is writable; delete it first"
+                )
             return wrap(found)
         try:
             self._making.add(caller)

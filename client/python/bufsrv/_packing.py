@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from bufsrv import _core, _dtypes, _exports, _paths, _pickling
+from bufsrv import _core, _dtypes, _exports, _paths, _pickling, _strays
 from bufsrv._array import Array
 from bufsrv._buffer import Buffer
 from bufsrv._errors import InvalidArgument, PermissionDenied
@@ -94,6 +94,13 @@ def export(array: _core.Buffer, kind: _pickling.Kind) -> Any:
     return _EXPORTS[kind](array)
 
 
+def export_watched(array: _core.Buffer, kind: _pickling.Kind) -> Any:
+    exported = export(array, kind)
+    if kind == "torch":
+        _strays.watch(exported)
+    return exported
+
+
 def unpack(
     bundle: _core.Bundle,
     trusted: bool,
@@ -108,6 +115,8 @@ def unpack(
             " serves a group, or is too old to say; if you trust its users, pass trusted=True"
         )
     fields, body, keys = pickle.loads(bundle.read(PICKLE))
+    if bundle.is_follower:
+        _strays.warn_of_pickled(body)
     key_of = keys.__getitem__ if keys else str
     if bundle.contains(JOINED):
         bundle = bundle.carve([(str(index), *field) for index, field in enumerate(fields)])

@@ -44,14 +44,28 @@ class _Anything:
 
 
 class _ArrayAt:
+    order = ""  # how its axes are stored, unless that is in C order
+
     def __init__(self, index: int, kind: str) -> None:
         self.index = index
 
 
+def _reordered(array: _ArrayAt, order: list[int] | None = None) -> _ArrayAt:
+    # A part of the key, since the same numbers in another order are another array to a follower.
+    array.order = f" (with its axes {'reversed' if order is None else f'permuted by {order}'})"
+    return array
+
+
+_OURS = {
+    _pickling.array_at.__name__: _ArrayAt,
+    _pickling.permute_tensor.__name__: _reordered,
+    _pickling.transpose_array.__name__: _reordered,
+}
+
+
 class _Outliner(pickle.Unpickler):
     def find_class(self, module: str, name: str, /) -> Any:
-        is_array = (module, name) == (_pickling.__name__, _pickling.array_at.__name__)
-        return _ArrayAt if is_array else _Anything
+        return _OURS.get(name, _Anything) if module == _pickling.__name__ else _Anything
 
 
 def find_paths(body: bytes, count: int, taken: set[str]) -> list[str]:
@@ -74,7 +88,7 @@ def find_paths(body: bytes, count: int, taken: set[str]) -> list[str]:
             waiting += reversed([(path + step, part) for step, part in _parts(node)])
             continue
         # Escaping doubles each backslash, so no path ends like a repeated one.
-        key = path[1:].encode("unicode_escape").decode()[-_LONGEST:] or "array"
+        key = ((path[1:] or "array") + node.order).encode("unicode_escape").decode()[-_LONGEST:]
         uses[key] = uses.get(key, 0) + 1
         keys[node.index] = key if uses[key] == 1 else f"{key}\\#{uses[key]}\\"
     return [keys.get(index, f"\\#{index}\\") for index in range(count)]

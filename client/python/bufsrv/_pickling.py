@@ -47,7 +47,7 @@ class ArrayPickler(pickle.Pickler):
         for kind in ("numpy", "cupy"):
             if type(obj) is getattr(modules.get(kind), "ndarray", None) and self.takes(kind, obj):
                 if obj.flags.f_contiguous and not obj.flags.c_contiguous:
-                    return getattr, (obj.T, "T")
+                    return transpose_array, (obj.T,)
                 return self.take(kind, obj.view())
         is_jax = isinstance(obj, getattr(modules.get("jax"), "Array", ()))
         if is_jax and self.takes("jax", obj) and len(obj.devices()) == 1:
@@ -104,6 +104,10 @@ def _is_supported(dtype: Any) -> bool:
 
 def array_at(index: int, kind: Kind) -> NoReturn:
     raise InvalidArgument("this pickle's arrays lie in its bundle; call the bundle's unpack()")
+
+
+def transpose_array(array: Any) -> Any:
+    return array.T
 
 
 def permute_tensor(tensor: Any, order: list[int]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
+from bufsrv import _strays
 from bufsrv._endings import fails_frame
 from bufsrv._errors import Error
 from bufsrv._streams import handle_of
@@ -61,7 +62,10 @@ class Shared:
         arrays meanwhile. If their keys, shapes, dtypes or ties differ, it raises InvalidArgument,
         and changes nothing.
         """
-        return bool(self._handle.refresh(timeout))
+        has_moved: bool = self._handle.refresh(timeout)
+        if has_moved:
+            _strays.warn_of_moved()
+        return has_moved
 
     def sleep(self) -> None:
         """Releases a follower's memory, and keeps its addresses. Do not touch them until wake()."""
@@ -73,6 +77,7 @@ class Shared:
         If that is evicted, it waits up to `timeout` for room. After a failure it is still asleep.
         """
         self._handle.wake(timeout)
+        _strays.warn_of_moved()
 
     def close(self, stream: Any = None) -> None:
         """Drops this object's share of the memory. Other views stay valid.

@@ -47,6 +47,8 @@ void BindBundles(nb::module_& module) {
       .def_prop_ro("device", [](const Bundle& self) { return self.device().ToString(); })
       .def_prop_ro("nbytes", [](const Bundle& self) { return self.bytes().nbytes(); })
       .def_prop_ro("readonly", &Bundle::readonly)
+      .def_prop_ro("is_follower",
+                   [](const Bundle& self) { return binding::IsFollower(self.bytes()); })
       .def("keys",
            [](const Bundle& self) {
              nb::typed<nb::list, nb::str> keys = nb::list();

@@ -135,6 +135,20 @@ def test_ctrl_c_ends_a_wake_and_a_paused_sleeper_keeps_nothing(tight, spawn):
 
 
 @pytest.mark.gpu
+def test_an_awake_follower_gives_its_room_to_a_newer_version_only_when_it_wakes(serve):
+    _, client = serve(memory_limit=f"cuda={2 * SIZE}")
+    put(client, "a")
+    live = client.follow("a")
+    put(client, "a"), put(client, "b")
+    with client.get("b"):
+        for timeout in 0, 0.1:
+            with pytest.raises(bufsrv.OutOfMemory, match="'b' is held"):
+                live.refresh(timeout)
+        live.wake(20)
+    assert (live.version, has(live, "a")) == (client.list()[0].version, True)
+
+
+@pytest.mark.gpu
 def test_a_full_host_leaves_the_name_on_the_gpu(serve):
     _, client = serve(memory_limit=[f"cuda={SIZE}", f"cpu={SIZE // 2}"])
     put(client, "a")

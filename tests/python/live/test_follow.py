@@ -161,6 +161,56 @@ def test_a_packed_object_is_keyed_by_path_and_its_pickle_may_change(client, put)
         live.refresh()
 
 
+@pytest.mark.parametrize("square", [torch.arange(4).view(2, 2), np.arange(4).reshape(2, 2)])
+def test_the_same_values_stored_in_another_order_are_refused(client, put, square):
+    put(bufsrv.pack({"w": square}))
+    live = client.follow("x")
+    put(bufsrv.pack({"w": (square.T * 1).T}))  # which is laid out as the first
+    assert live.refresh()
+    put(bufsrv.pack({"w": square.T}))
+    with pytest.raises(bufsrv.InvalidArgument, match=r"no 'w', and has 'w \(with its axes"):
+        live.refresh()
+    assert client.follow("x").unpack()["w"].tolist() == square.T.tolist()
+    put({"w": square})
+    with pytest.raises(bufsrv.InvalidArgument, match="not a packed object"):
+        live.refresh()
+
+
+def test_tensors_that_will_not_follow_are_not_silent(client):
+    def put(source):
+        client.put(source, "x", device="cpu", readonly=True)
+
+    for wrap, export in (bufsrv.pack, bufsrv.Bundle.unpack), (dict, bufsrv.Bundle.torch):
+        put(source := wrap({"a": torch.nn.Parameter(torch.ones(2)), "b": torch.ones(2)}))
+        live = client.follow("x")
+        tensors = export(live)
+        tensors["a"].share_memory_()
+        put(source)
+        with pytest.warns(RuntimeWarning, match="1 tensors of a follower keep their old values"):
+            live.refresh()
+    put(bufsrv.pack(torch.quantize_per_tensor(torch.eye(2), 1, 0, torch.qint8)))
+    with pytest.warns(RuntimeWarning, match="private copies"):
+        client.follow("x").unpack()
+
+
+def test_a_wait_keeps_no_other_call_out_and_ends_when_the_client_closes(client, put):
+    put([1])
+    own = bufsrv.connect(client.address)
+    live = own.follow("x")
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(live.refresh, None)
+        time.sleep(0.2)
+        assert not live.refresh(0.01)
+        live.sleep()
+        assert client.list()[0].holders == ()
+        live.wake(10)
+        own.close()
+        with pytest.raises(bufsrv.InvalidArgument, match="closed"):
+            waiting.result()
+    put([2])
+    assert (live.refresh(1), live.numpy()[0]) == (True, 2)
+
+
 def test_asleep_it_holds_nothing_and_refuses_to_be_used(client, put):
     put({"w": [1]})
     live = client.follow("x")

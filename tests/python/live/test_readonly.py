@@ -153,6 +153,13 @@ def test_load_reads_again_only_for_what_the_name_lacks(client, device, tmp_path)
     assert evictable.version > safe.version
 
 
+def test_get_or_put_gives_nothing_writable_in_place_of_one(client):
+    version = client.put([1], "x").version
+    with pytest.raises(bufsrv.InvalidArgument, match="'x' exists, and is writable"):
+        client.get_or_put("x", lambda: [2], readonly=True)
+    assert client.get("x").version == version
+
+
 def test_it_is_still_read_only_after_a_restart(serve, device):
     server, client = serve()
     client.put({"w": [1]}, "x", device=device, durable=True, readonly=True, evictable=True)

@@ -70,6 +70,7 @@ class Buffer : public Array {
   // The next three are for a follower, which Client::Follow() gives; otherwise InvalidArgument.
   // Each acts on all its copies and views, and first waits for all the GPU work that the process
   // has queued. No other thread may use the arrays meanwhile. After a failure nothing has changed.
+  // Closing the Client ends their waits, and later calls still work.
 
   // Puts the name's newest version behind the same addresses, with no copy. It waits up to
   // `timeout` for one that is newer, and returns whether there was one. InvalidArgument, naming the
