@@ -25,10 +25,12 @@ absl::Status Ingest(absl::Span<const Intake> pieces, std::byte* base, Device dev
     RETURN_IF_ERROR(read(index, memory));
     return problem;
   };
+  // More than usual, since the kernel's reads are slower than a plain copy.
+  constexpr int kMostThreads = 16;
   if (pieces.empty()) return absl::OkStatus();
-  if (device.is_gpu()) return StagesToGpu(std::ssize(pieces), device.index(), stage);
+  if (device.is_gpu()) return StagesToGpu(std::ssize(pieces), device.index(), kMostThreads, stage);
 
-  Tasks tasks(std::ssize(pieces));
+  Tasks tasks(std::ssize(pieces), kMostThreads);
   return tasks.Run([&]() -> absl::Status {
     std::vector<std::byte> memory;
     while (const auto task = tasks.Take()) {

@@ -11,18 +11,17 @@
 namespace bufsrv::kernels {
 namespace {
 
-int64_t ThreadsFor(int64_t tasks) {
-  constexpr int64_t kMaxThreads = 12;
+int64_t ThreadsFor(int64_t tasks, int64_t most) {
   if (tasks < 4) return 1;
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  return std::min({tasks / 2, kMaxThreads, known ? CPU_COUNT(&allowed) : kMaxThreads});
+  return std::min({tasks / 2, most, known ? CPU_COUNT(&allowed) : most});
 }
 
 }  // namespace
 
 absl::Status Tasks::Run(absl::FunctionRef<absl::Status()> worker) {
-  const int64_t wanted = ThreadsFor(count_);
+  const int64_t wanted = ThreadsFor(count_, most_threads_);
   if (wanted == 1) return worker();
 
   Mutex mutex;

@@ -13,10 +13,13 @@ namespace bufsrv::kernels {
 
 class Tasks {
  public:
-  explicit Tasks(int64_t count) : count_(count) {}
+  static constexpr int kUsualThreads = 12;
 
-  // Runs `worker` on the calling thread and, if there are tasks enough to pay for them, on up to
-  // eleven more. Returns the first failure, after which no task is handed out.
+  explicit Tasks(int64_t count, int most_threads = kUsualThreads)
+      : count_(count), most_threads_(most_threads) {}
+
+  // Runs `worker` on the calling thread and, if there are tasks enough to pay for them, on more:
+  // `most_threads` in all. Returns the first failure, after which no task is handed out.
   absl::Status Run(absl::FunctionRef<absl::Status()> worker);
 
   // For workers: the next task, if any is left.
@@ -27,6 +30,7 @@ class Tasks {
 
  private:
   const int64_t count_;
+  const int most_threads_;
   std::atomic<int64_t> next_ = 0;
 };
 

@@ -53,8 +53,8 @@ absl::Status Await(const Lane::Stage& stage) {
 // The driver copies pageable memory through one staging buffer on one thread. Here each of several
 // threads takes tasks, and has a lane of its own.
 template <typename Worker>
-absl::Status Pipeline(int64_t count, int gpu, Worker worker) {
-  Tasks tasks(count);
+absl::Status Pipeline(int64_t count, int gpu, int most_threads, Worker worker) {
+  Tasks tasks(count, most_threads);
   return tasks.Run([&] {
     return Lane::Run(gpu, [&](Lane& lane) -> absl::Status {
       ASSIGN_OR_RETURN(const Lane::Stages stages, lane.stages());
@@ -106,50 +106,53 @@ absl::Status HostToGpu(Problem problem, int gpu) {
   const bool convert_first = problem.Narrows();
   if (auto done = CrossDirectly(problem, &Dim::src, gpu, convert_first)) return *std::move(done);
   const Pieces pieces = StagePieces(std::move(problem), &Dim::src);
-  return StagesToGpu(pieces.size(), gpu, [&](int64_t index, std::byte* pinned) {
-    Problem::Steps steps = pieces[index].Through(pinned, convert_first);
-    RunOnThisThread(steps.first);
-    return absl::StatusOr<Problem>(std::move(steps.second));
-  });
+  return StagesToGpu(pieces.size(), gpu, Tasks::kUsualThreads,
+                     [&](int64_t index, std::byte* pinned) {
+                       Problem::Steps steps = pieces[index].Through(pinned, convert_first);
+                       RunOnThisThread(steps.first);
+                       return absl::StatusOr<Problem>(std::move(steps.second));
+                     });
 }
 
-absl::Status StagesToGpu(int64_t count, int gpu,
+absl::Status StagesToGpu(int64_t count, int gpu, int most_threads,
                          absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage) {
-  return Pipeline(count, gpu, [&](Lane& lane, Lane::Stages stages, Tasks& tasks) -> absl::Status {
-    while (const auto task = tasks.Take()) {
-      std::swap(stages[0], stages[1]);
-      RETURN_IF_ERROR(Await(stages[0]));
-      ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
-      RETURN_IF_ERROR(Land(lane.queue(), problem));
-      RETURN_IF_ERROR(Record(lane, stages[0]));
-    }
-    return absl::OkStatus();
-  });
+  return Pipeline(count, gpu, most_threads,
+                  [&](Lane& lane, Lane::Stages stages, Tasks& tasks) -> absl::Status {
+                    while (const auto task = tasks.Take()) {
+                      std::swap(stages[0], stages[1]);
+                      RETURN_IF_ERROR(Await(stages[0]));
+                      ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
+                      RETURN_IF_ERROR(Land(lane.queue(), problem));
+                      RETURN_IF_ERROR(Record(lane, stages[0]));
+                    }
+                    return absl::OkStatus();
+                  });
 }
 
 absl::Status GpuToHost(Problem problem, int gpu) {
   const bool convert_first = ItemSize(problem.to) <= ItemSize(problem.from);
   if (auto done = CrossDirectly(problem, &Dim::dst, gpu, convert_first)) return *std::move(done);
   const Pieces pieces = StagePieces(std::move(problem), &Dim::dst);
-  return Pipeline(pieces.size(), gpu, [&](Lane& lane, Lane::Stages stages, Tasks& tasks) {
-    std::optional<Problem> crossing;  // its bytes are on their way to stages[1]
-    do {
-      std::optional<Problem> next;
-      if (const auto task = tasks.Take()) {
-        Problem::Steps steps = pieces[*task].Through(stages[0].pinned, convert_first);
-        RETURN_IF_ERROR(Leave(lane.queue(), steps.first));
-        RETURN_IF_ERROR(Record(lane, stages[0]));
-        next = std::move(steps.second);
-      }
-      if (crossing) {
-        RETURN_IF_ERROR(Await(stages[1]));
-        RunOnThisThread(*crossing);
-      }
-      crossing = std::move(next);
-      std::swap(stages[0], stages[1]);
-    } while (crossing);
-    return absl::OkStatus();
-  });
+  return Pipeline(
+      pieces.size(), gpu, Tasks::kUsualThreads, [&](Lane& lane, Lane::Stages stages, Tasks& tasks) {
+        std::optional<Problem> crossing;  // its bytes are on their way to stages[1]
+        do {
+          std::optional<Problem> next;
+          if (const auto task = tasks.Take()) {
+            Problem::Steps steps = pieces[*task].Through(stages[0].pinned, convert_first);
+            RETURN_IF_ERROR(Leave(lane.queue(), steps.first));
+            RETURN_IF_ERROR(Record(lane, stages[0]));
+            next = std::move(steps.second);
+          }
+          if (crossing) {
+            RETURN_IF_ERROR(Await(stages[1]));
+            RunOnThisThread(*crossing);
+          }
+          crossing = std::move(next);
+          std::swap(stages[0], stages[1]);
+        } while (crossing);
+        return absl::OkStatus();
+      });
 }
 
 absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu) {

@@ -16,7 +16,7 @@ absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu);
 // Runs `count` conversions from the host to the GPU, through pinned memory. `stage(i, pinned)` must
 // put the source of the i-th problem in `pinned` (a Lane's stage), dense and in the order of its
 // dims, and return that problem. It may run on several threads at once.
-absl::Status StagesToGpu(int64_t count, int gpu,
+absl::Status StagesToGpu(int64_t count, int gpu, int most_threads,
                          absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage);
 
 }  // namespace bufsrv::kernels

@@ -27,6 +27,12 @@ Interruption Interruption::ForSlowWork() const {
   return copy;
 }
 
+Interruption Interruption::ForUrgentWork() const {
+  Interruption copy = *this;
+  copy.is_for_urgent_work_ = true;
+  return copy;
+}
+
 absl::Duration Interruption::time_left() const {
   if (!deadline_) return absl::InfiniteDuration();
   return absl::FromChrono(*deadline_ - std::chrono::steady_clock::now());

@@ -33,13 +33,17 @@ class Interruption {
   Interruption Within(absl::Duration timeout) const;
   // A copy for a request whose work may take long, as the start of a GPU does.
   Interruption ForSlowWork() const;
+  // A copy for a request that holds up a running model, so that its reply is worth more spinning.
+  Interruption ForUrgentWork() const;
   // Infinite if there is no deadline, and negative once it has passed.
   absl::Duration time_left() const;
   bool is_for_slow_work() const { return is_for_slow_work_; }
+  bool is_for_urgent_work() const { return is_for_urgent_work_; }
 
  private:
   std::optional<std::chrono::steady_clock::time_point> deadline_;
   bool is_for_slow_work_ = false;
+  bool is_for_urgent_work_ = false;
   const std::atomic<bool>* closed_ = nullptr;
   const char* object_ = "";
 };

@@ -175,8 +175,10 @@ absl::Status Connection::AwaitReply(uint64_t request, const Interruption& interr
     MutexLock lock(&mutex_);
     return !alive_ || replies_[request].reply.has_value();
   };
+  // A daemon that has been idle may take some hundred microseconds to wake.
+  const std::chrono::microseconds spin(interruption.is_for_urgent_work() ? 1000 : 100);
   const auto pause = [&](const WaitState& state) {
-    if (state.waited < std::chrono::microseconds(100)) {
+    if (state.waited < spin) {
       sched_yield();
       return;
     }
