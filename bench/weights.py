@@ -126,7 +126,7 @@ def load_seconds(loader: str, address: str, path: str) -> list[float]:
         client = bufsrv.connect(address)
         bundle = client.load(path, "model", readonly=True)
         client.delete("model")
-        return bundle.torch()  # type: ignore[return-value]
+        return bundle.torch()
 
     times = []
     for _ in range(4):

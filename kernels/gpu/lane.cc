@@ -23,7 +23,7 @@ absl::StatusOr<std::byte*> AllocatePinned(int64_t bytes) {
   madvise(data, bytes, MADV_DONTFORK);  // or a fork could move our pages from under the GPU
   madvise(data, bytes, MADV_HUGEPAGE);
   std::memset(data, 0, bytes);
-  const absl::Status status =
+  absl::Status status =
       gpu::Check(cudaHostRegister(data, bytes, cudaHostRegisterDefault), "pinning host memory");
   if (status.ok()) return static_cast<std::byte*>(data);
   munmap(data, bytes);

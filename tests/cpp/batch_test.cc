@@ -97,10 +97,10 @@ TEST_P(BatchTest, CopyEachCopiesRandomRuns) {
 }
 
 TEST_P(BatchTest, IngestCastsEachPieceAndStopsAtAFailure) {
-  constexpr int64_t kPiece = kArenaBytes / 32;
+  constexpr int64_t kPiece = kernels::kMaxIntakeBytes / ItemSize(DType::kUint64);
   std::vector<kernels::Intake> pieces;
   Bytes expected;
-  for (int index = 0; index < 32; ++index) {
+  for (int index = 0; index < kArenaBytes / kPiece; ++index) {
     pieces.push_back(
         {index % 2 == 0 ? DType::kUint8 : DType::kUint64, Stretch(index * kPiece, kPiece)});
     expected.resize(expected.size() + kPiece, static_cast<std::byte>(index));

@@ -260,7 +260,8 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
       case 0:
       case 1:
         if (const auto view = store.Allocate(
-                request, {Device::Cpu(), Bytes(1 << random() % 22), false, random() % 3 == 0},
+                request,
+                {Device::Cpu(), Bytes(1 << random() % 22), false, {.durable = random() % 3 == 0}},
                 patience);
             view.ok()) {
           store.Publish({view->block->id}, name, {}, {}, patience).IgnoreError();

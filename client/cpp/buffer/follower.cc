@@ -118,7 +118,7 @@ Interruption Follower::InterruptionFor(absl::Duration timeout) const {
 absl::StatusOr<std::shared_ptr<Session>> Follower::LiveSession(const Interruption& interruption) {
   Mutex& mutex = locks_.Get().mutex;
   mutex.Lock();
-  const std::shared_ptr<Session> known = session_;
+  std::shared_ptr<Session> known = session_;
   mutex.Unlock();
   const Connection& connection = known->connection();
   if (!connection.is_inherited() && connection.IsAliveNow()) return known;

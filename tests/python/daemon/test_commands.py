@@ -33,7 +33,7 @@ def test_stat_describes_the_daemon(serve, device):
     assert facts == [bufsrv.__version__, server.pid, 1, 1, 1]
     assert stats["devices"][device] == {
         "buffers": 1, "clients": 0, "used_bytes": 256, "retired_bytes": 0,
-        "reserved_bytes": 2 * MIB, "limit_bytes": 1 << 30,
+        "reserved_bytes": 2 * MIB, "limit_bytes": 1 << 30, "evicted_bytes": 0,
     }  # fmt: skip
     assert re.search(f"256 B .* {device}\n", command("stat", "--address", server.address).stdout)
 

@@ -160,7 +160,8 @@ def test_ls_prints_names_as_text(client, device):
     environment = os.environ | {"BUFSRV_ADDRESS": client.address}
     assert json.loads(command("ls", "--json", "a", env=environment).stdout) == [
         {"name": name, "kind": "buffer", "shape": [1, 3], "dtype": "int64", "device": device,
-         "nbytes": 24, "version": buf.version, "durable": False, "holders": [os.getpid()]}
+         "nbytes": 24, "version": buf.version, "durable": False, "holders": [os.getpid()],
+         "readonly": False, "evictable": False, "resident": True}
     ]  # fmt: skip
     header, first, second = command("ls", env=environment).stdout.splitlines()
     assert first.split()[:6] == [device, "int64", "(1,", "3)", "24", "B"]
