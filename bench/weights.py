@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -140,6 +141,20 @@ def load_seconds(loader: str, address: str, path: str) -> list[float]:
     return times
 
 
+def read_seconds(path: str) -> float:
+    """What reading the file takes, on every core, when the bytes go nowhere."""
+    piece, threads = 4 << 20, len(os.sched_getaffinity(0))
+
+    def read(first: int) -> None:
+        memory = [bytearray(piece // 4)] * 4
+        with open(path, "rb") as file:
+            for position in range(first * piece, os.path.getsize(path), threads * piece):
+                os.preadv(file.fileno(), memory, position)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return median_seconds(lambda: list(pool.map(read, range(threads))), 3)
+
+
 def compare_loads(address: str, path: str) -> None:
     peers = [name for name in PEERS if GPU and importlib.util.find_spec(name)]
     times = {}
@@ -151,6 +166,7 @@ def compare_loads(address: str, path: str) -> None:
         cold = in_new_process(load_seconds, "bufsrv", fresh.address, path)[0]
     rows = [[name, *map(millis, pair)] for name, pair in times.items()]
     rows.append(["bufsrv, with a daemon that has no context yet", millis(cold), ""])
+    rows.append(["reading the file, and no more", "", millis(read_seconds(path))])
     print(table(["loader", "a process's first load", "later ones"], rows))
     for name in peers:
         is_ahead = all(a < b for a, b in zip(times["bufsrv"], times[name], strict=True))
