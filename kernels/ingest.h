@@ -8,8 +8,8 @@
 
 namespace bufsrv::kernels {
 
-// On an H200's host, reading into 2 MiB at a time is about a tenth slower.
-inline constexpr int64_t kMaxIntakeBytes = 1 << 20;
+// With half of this, the driver's cost for each copy makes a load on an H200 a sixth slower.
+inline constexpr int64_t kMaxIntakeBytes = 2 << 20;
 
 // One piece to read. The source has its elements in C order, as `dtype`, in 1 to kMaxIntakeBytes
 // bytes. `target` says where they go, counted from Ingest()'s `base`.

@@ -116,17 +116,17 @@ absl::Status HostToGpu(Problem problem, int gpu) {
 
 absl::Status StagesToGpu(int64_t count, int gpu, int most_threads,
                          absl::FunctionRef<absl::StatusOr<Problem>(int64_t, std::byte*)> stage) {
-  return Pipeline(count, gpu, most_threads,
-                  [&](Lane& lane, Lane::Stages stages, Tasks& tasks) -> absl::Status {
-                    while (const auto task = tasks.Take()) {
-                      std::swap(stages[0], stages[1]);
-                      RETURN_IF_ERROR(Await(stages[0]));
-                      ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
-                      RETURN_IF_ERROR(Land(lane.queue(), problem));
-                      RETURN_IF_ERROR(Record(lane, stages[0]));
-                    }
-                    return absl::OkStatus();
-                  });
+  const auto upload = [&](Lane& lane, Lane::Stages stages, Tasks& tasks) -> absl::Status {
+    while (const auto task = tasks.Take()) {
+      std::swap(stages[0], stages[1]);
+      RETURN_IF_ERROR(Await(stages[0]));
+      ASSIGN_OR_RETURN(const Problem problem, stage(*task, stages[0].pinned));
+      RETURN_IF_ERROR(Land(lane.queue(), problem));
+      RETURN_IF_ERROR(Record(lane, stages[0]));
+    }
+    return absl::OkStatus();
+  };
+  return Pipeline(count, gpu, most_threads, upload);
 }
 
 absl::Status GpuToHost(Problem problem, int gpu) {
