@@ -30,7 +30,9 @@ def capture(model: torch.nn.Module, data: torch.Tensor) -> Callable[[], torch.Te
 def serve(address: str, number: int, started: Barrier) -> None:
     torch.set_grad_enabled(False)
     live = bufsrv.connect(address).follow("policy", timeout=None)
-    infer = capture(live.unpack().eval(), torch.ones(WIDTH, device=live.device))
+    # A graph has only their addresses, so both must outlive it.
+    model, data = live.unpack().eval(), torch.ones(WIDTH, device=live.device)
+    infer = capture(model, data)
     started.wait(timeout=120)
     while True:
         step = int(live.metadata["step"])
