@@ -89,12 +89,12 @@ absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name
   if (may_connect) return impl->Run("get", options.timeout, start);
   const std::shared_ptr<internal::Session> session = impl->CurrentIfAlive();
   if (session == nullptr) return FinishGet();
-  return Annotate("get", start(*session, impl->InterruptionFor(options.timeout)));
+  return Annotate("get", start(*session, impl->interruption().ForCall(options.timeout)));
 }
 
 absl::StatusOr<StoredOrClaim> GetOrClaim(const Client& client, const std::string& name,
-                                         absl::Duration timeout) {
-  ASSIGN_OR_RETURN(auto found, (client.*Access::kClientImpl)->GetOrClaim(name, timeout));
+                                         bool readonly, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(auto found, (client.*Access::kClientImpl)->GetOrClaim(name, readonly, timeout));
   return std::visit([](auto& either) { return StoredOrClaim(std::move(either)); }, found);
 }
 

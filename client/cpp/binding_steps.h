@@ -61,7 +61,7 @@ absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name
 // The first half of Client::GetOrPut(): the name, or the claim to make it, until that is dropped.
 using StoredOrClaim = std::variant<Stored, std::shared_ptr<void>>;
 absl::StatusOr<StoredOrClaim> GetOrClaim(const Client& client, const std::string& name,
-                                         absl::Duration timeout);
+                                         bool readonly, absl::Duration timeout);
 
 }  // namespace bufsrv::binding
 

@@ -181,13 +181,9 @@ absl::Status Client::Evict(const std::string& name) const {
 
 absl::StatusOr<Stored> Client::GetOrPut(const std::string& name, const Maker& make,
                                         PutOptions options, absl::Duration timeout) const {
-  ASSIGN_OR_RETURN(internal::StoredOrClaim found, impl_->GetOrClaim(name, timeout));
-  if (auto* const stored = std::get_if<Stored>(&found)) {
-    const bool is_readonly =
-        std::visit([](const auto& either) { return either.readonly(); }, *stored);
-    if (is_readonly || !options.readonly) return std::move(*stored);
-    return Invalid("get_or_put: ", Quote(name), " exists, and is writable; delete it first");
-  }
+  auto found = impl_->GetOrClaim(name, options.readonly, timeout);
+  RETURN_IF_ERROR(found.status());
+  if (auto* const stored = std::get_if<Stored>(&*found)) return std::move(*stored);
   ASSIGN_OR_RETURN(const auto made, make());
   options.name = name;
   return std::visit(

@@ -19,9 +19,10 @@ void Client::Impl::Close() {
 }
 
 absl::StatusOr<internal::StoredOrClaim> Client::Impl::GetOrClaim(const std::string& name,
+                                                                 bool readonly,
                                                                  absl::Duration timeout) {
   return Run("get_or_put", timeout, [&](Session& session, const Interruption& in_time) {
-    return internal::GetOrClaim(session, name, timeout, in_time);
+    return internal::GetOrClaim(session, name, readonly, timeout, in_time);
   });
 }
 

@@ -29,11 +29,6 @@ class Client::Impl {
   // Whether Close() has been called, for what outlives the client.
   std::shared_ptr<const std::atomic<bool>> closed() const { return closed_; }
   const Interruption& interruption() const { return interruption_; }
-  // The same for a call with a timeout. One of 0 is the default, so it sets no deadline: it means
-  // not to wait for a name or for memory, and must not make a busy daemon fail the call.
-  Interruption InterruptionFor(absl::Duration timeout) const {
-    return timeout > absl::ZeroDuration() ? interruption_.Within(timeout) : interruption_;
-  }
 
   // Both run `body` with a live session, and name the operation in any failure.
   template <typename Body>
@@ -43,7 +38,7 @@ class Client::Impl {
   }
   template <typename Body>
   auto Run(const char* operation, absl::Duration timeout, Body body) {
-    const Interruption in_time = InterruptionFor(timeout);
+    const Interruption in_time = interruption_.ForCall(timeout);
     return Doing(operation, [&]() -> decltype(body(std::declval<Session&>(), in_time)) {
       ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession(in_time));
       return body(*session, in_time);
@@ -54,7 +49,7 @@ class Client::Impl {
   std::shared_ptr<Session> CurrentIfAlive();
 
   // The first half of Client::GetOrPut().
-  absl::StatusOr<internal::StoredOrClaim> GetOrClaim(const std::string& name,
+  absl::StatusOr<internal::StoredOrClaim> GetOrClaim(const std::string& name, bool readonly,
                                                      absl::Duration timeout);
 
   void Close();

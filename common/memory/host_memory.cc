@@ -28,8 +28,10 @@ constinit std::atomic<int64_t> pinned_bytes = 0;
 class HostRegion final : public Region {
  public:
   // Maps `fd`. The region keeps `owned`, which is either that descriptor or none.
-  static absl::StatusOr<std::unique_ptr<Region>> Map(int fd, int64_t bytes, Fd owned) {
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  static absl::StatusOr<std::unique_ptr<Region>> Map(int fd, int64_t bytes, Fd owned,
+                                                     bool readonly = false) {
+    void* data =
+        mmap(nullptr, bytes, readonly ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (data == MAP_FAILED) return SystemError(errno, "mapping host memory");
     return std::make_unique<HostRegion>(data, bytes, std::move(owned));
   }
@@ -143,8 +145,9 @@ absl::StatusOr<std::unique_ptr<Region>> AdoptHostMemory(Fd descriptor, int64_t b
   return HostRegion::Map(number, bytes, std::move(descriptor));
 }
 
-absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes) {
-  return HostRegion::Map(descriptor.get(), bytes, Fd());
+absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes,
+                                                      bool readonly) {
+  return HostRegion::Map(descriptor.get(), bytes, Fd(), readonly);
 }
 
 }  // namespace bufsrv

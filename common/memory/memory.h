@@ -81,9 +81,11 @@ std::unique_ptr<MemorySource> IpcMemory(int index);
 std::unique_ptr<MemorySource> VmmMemory(int index);
 
 // For a client: each maps what the daemon's Region::descriptor() or ipc_handle() gave.
-absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes);
+absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int64_t bytes,
+                                                      bool readonly = false);
 absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::string& ipc_handle);
-absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes);
+absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes,
+                                                     bool readonly = false);
 
 // For a daemon that has restarted: each takes over a descriptor that the keeper preserved. VMM
 // memory is not mapped yet, so that it can be served without a CUDA context.

@@ -56,8 +56,12 @@ absl::Status StartRuntime(const void* any_address) {
 
 class VmmRegion final : public Region {
  public:
-  VmmRegion(int index, Fd descriptor, int64_t bytes)
-      : index_(index), descriptor_(std::move(descriptor)), bytes_(bytes) {}
+  VmmRegion(int index, Fd descriptor, int64_t bytes, bool readonly = false)
+      : index_(index),
+        descriptor_(std::move(descriptor)),
+        bytes_(bytes),
+        first_access_(readonly ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                               : CU_MEM_ACCESS_FLAGS_PROT_READWRITE) {}
 
   // Unlike cudaFree, this waits for no kernel. Releases have waited for them already.
   ~VmmRegion() override {
@@ -81,7 +85,7 @@ class VmmRegion final : public Region {
     CUdeviceptr address = 0;
     RETURN_IF_ERROR(Check(driver().mem_reserve(&address, bytes_, 0, 0, 0), "cuMemAddressReserve"));
     absl::Cleanup give_back = [&] { driver().mem_free_address(address, bytes_); };
-    RETURN_IF_ERROR(MapAt(index_, address, bytes_, handle, CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
+    RETURN_IF_ERROR(MapAt(index_, address, bytes_, handle, first_access_));
     absl::Cleanup unmap = [&] { driver().mem_unmap(address, bytes_); };
     // Of threads that race here, the first keeps its mapping.
     if (CUdeviceptr none = 0; address_.compare_exchange_strong(none, address)) {
@@ -107,6 +111,7 @@ class VmmRegion final : public Region {
   const int index_;
   Fd descriptor_;
   const int64_t bytes_;
+  const CUmemAccess_flags first_access_;
   std::atomic<CUdeviceptr> address_ = 0;
 };
 
@@ -204,8 +209,9 @@ std::unique_ptr<Region> AdoptVmmMemory(int index, Fd descriptor, int64_t bytes) 
   return std::make_unique<VmmRegion>(index, std::move(descriptor), bytes);
 }
 
-absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes) {
-  auto region = std::make_unique<VmmRegion>(index, std::move(descriptor), bytes);
+absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes,
+                                                     bool readonly) {
+  auto region = std::make_unique<VmmRegion>(index, std::move(descriptor), bytes, readonly);
   RETURN_IF_ERROR(region->EnsureMapped());
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   RETURN_IF_ERROR(StartRuntime(region->data()));

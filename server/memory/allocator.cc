@@ -110,7 +110,7 @@ int64_t Allocator::RoomOn(Device device) {
   const int64_t free = memory.sources.begin()->second->FreeBytes();
   MutexLock lock(&mutex_);
   return std::min(memory.usage.limit_bytes - memory.usage.reserved_bytes, free) +
-         memory.pool.idle_bytes() + memory.leaving_bytes;
+         memory.freeable_bytes();
 }
 
 void Allocator::AwaitFreed(uint64_t allocation) {
@@ -217,7 +217,7 @@ absl::StatusOr<Extent> Allocator::TakeNewOrEvict(DeviceMemory& memory, const Nee
     absl::StatusOr<Extent> extent = TakeNew(memory, need, missing);
     if (!absl::IsResourceExhausted(extent.status()) || !need.device.is_gpu()) return extent;
     if (memory.frees != frees) continue;  // The driver may have refused just before.
-    const int64_t wanted = missing - memory.pool.idle_bytes() - memory.leaving_bytes;
+    const int64_t wanted = missing - memory.freeable_bytes();
     if (wanted <= 0) return extent;
     mutex_.Unlock();
     const bool has_changed = make_room_(need.device, wanted);
@@ -230,7 +230,7 @@ absl::StatusOr<Extent> Allocator::TakeNewOrEvict(DeviceMemory& memory, const Nee
 void Allocator::Press(DeviceMemory& memory, int64_t missing) {
   // A client that has not unmapped by now is paused, or its kernels are long.
   const absl::Time overdue = absl::Now() - absl::Milliseconds(200);
-  int64_t coming = memory.pool.idle_bytes() + memory.leaving_bytes;
+  int64_t coming = memory.freeable_bytes();
   for (const auto& [id, leaving] : leaving_) {
     if (leaving.memory == &memory && leaving.told_urgently < overdue) {
       coming -= leaving.allocation->size;
@@ -253,7 +253,7 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
   if (spared) return *spared;
 
   const bool could_fit = Pool::AllocationSizeFor(need.size) <= memory.usage.limit_bytes;
-  const bool can_be_freed = memory.pool.idle_bytes() + memory.leaving_bytes >= missing;
+  const bool can_be_freed = memory.freeable_bytes() >= missing;
   const absl::Time unmapped_by = std::max(need.since, memory.made_room) + options_.unmap_wait;
   const absl::Time now = absl::Now();
   if (could_fit && (now < need.since + need.timeout || (can_be_freed && now < unmapped_by))) {

@@ -90,6 +90,9 @@ class Allocator {
 
  private:
   struct DeviceMemory {
+    // What is reserved now, and could be freed without taking a buffer from anyone.
+    int64_t freeable_bytes() const { return pool.idle_bytes() + leaving_bytes; }
+
     std::map<MemoryKind, std::unique_ptr<MemorySource>> sources;  // never changes
     Pool pool;
     Usage usage;

@@ -43,15 +43,11 @@ absl::Status CrossByDma(const Block& from, const Block& to) {
 
 std::shared_ptr<Block> Evictions::Track(uint64_t id, Device device, const Block& like,
                                         Traits traits) {
-  if (stand_ins_.size() >= prune_at_) {
-    absl::erase_if(stand_ins_, [](const auto& known) { return known.second.expired(); });
-    prune_at_ = 2 * stand_ins_.size() + 64;
-  }
   traits.maker = 0;
   std::shared_ptr<Block> stand_in(
       new Block{id, device, like.layout, {}, traits, std::make_unique<Residence>()});
   if (Block::Table table = like.table()) stand_in->SetTable(std::move(table));
-  stand_ins_[id] = stand_in;
+  stand_ins_.Set(id, stand_in);
   return stand_in;
 }
 
@@ -61,7 +57,7 @@ std::shared_ptr<Block> Evictions::StandInFor(std::shared_ptr<Block> block) {
   }
   block->last_used = counter_.Next();
   MutexLock lock(&mutex_);
-  if (std::shared_ptr<Block> known = stand_ins_[block->id].lock()) return known;
+  if (std::shared_ptr<Block> known = stand_ins_.Find(block->id)) return known;
   std::shared_ptr<Block> stand_in = Track(block->id, block->device, *block, block->traits);
   stand_in->residence->SetOnGpu(std::move(block));
   return stand_in;
@@ -77,12 +73,16 @@ std::shared_ptr<Block> Evictions::Adopt(uint64_t id, Device device, Traits trait
 
 std::shared_ptr<Block> Evictions::Find(uint64_t id) {
   MutexLock lock(&mutex_);
-  const auto found = stand_ins_.find(id);
-  return found != stand_ins_.end() ? found->second.lock() : nullptr;
+  return stand_ins_.Find(id);
 }
 
 std::vector<EntryPtr> Evictions::ResidentOn(Device device) {
   return OneForEach(catalog_.Evictable(), device, /*evicted=*/false);
+}
+
+int64_t Evictions::EvictionsFrom(Device device) {
+  MutexLock lock(&mutex_);
+  return totals_[device.index()].evictions;
 }
 
 std::string Evictions::DescribeUse(const Entry& entry) {
@@ -140,11 +140,11 @@ absl::Status Evictions::Evict(const Entry& entry) {
 }
 
 bool Evictions::MakeRoom(Device device, int64_t bytes) {
-  if (ResidentOn(device).empty()) return false;
-  const int64_t evictions = TotalsOf(device).evictions;
+  if (ResidentOn(device).empty()) return false;  // with no wait for the turn
+  const int64_t evictions = EvictionsFrom(device);
   MutexLock lock(&turn_);
   // Whoever had the turn may have made the room.
-  if (TotalsOf(device).evictions != evictions) return true;
+  if (EvictionsFrom(device) != evictions) return true;
   std::map<uint64_t, EntryPtr> unused;  // by last use
   for (EntryPtr& entry : ResidentOn(device)) {
     if (ResidenceOf(entry).is_in_use()) continue;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/util/mutex.h"
+#include "common/util/weak_map.h"
 #include "server/memory/allocator.h"
 #include "server/store/catalog.h"
 #include "server/store/holds.h"
@@ -67,6 +68,7 @@ class Evictions {
  private:
   // An entry for each evictable buffer that is on the device now.
   std::vector<EntryPtr> ResidentOn(Device device);
+  int64_t EvictionsFrom(Device device);
   std::string DescribeUse(const Entry& entry);
   // Returns the id of the allocation that has lost its tenant. The caller has the turn.
   absl::StatusOr<uint64_t> MoveOut(const Entry& entry);
@@ -82,8 +84,7 @@ class Evictions {
 
   Mutex turn_;  // the queue for evicting; it guards nothing else
   Mutex mutex_;
-  absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> stand_ins_ ABSL_GUARDED_BY(mutex_);
-  size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  WeakMap<uint64_t, Block> stand_ins_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Totals> totals_ ABSL_GUARDED_BY(mutex_);  // by GPU, without `evicted_bytes`
 };
 

@@ -16,7 +16,7 @@ absl::StatusOr<v1::ClaimResponse> Claim::Ask(v1::ClaimRequest& request,
   return session_->Ask(rpc::kClaim, request, interruption);
 }
 
-absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name,
+absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name, bool readonly,
                                          absl::Duration timeout, const Interruption& interruption) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(TimeoutToWire(timeout).status());
@@ -27,6 +27,9 @@ absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& na
     absl::StatusOr<Buffer> found = RequestGet(session, std::move(request), interruption);
     if (absl::IsNotFound(found.status())) return false;
     RETURN_IF_ERROR(found.status());
+    if (readonly && !found->readonly()) {
+      return Invalid(Quote(name), " exists, and is writable; delete it first");
+    }
     ASSIGN_OR_RETURN(result, Complete(*std::move(found), interruption));
     return true;
   };

@@ -32,9 +32,10 @@ class Claim {
 };
 
 // Returns the name's newest version; or if it has none, the claim. While another has that, it waits
-// up to `timeout`, and then gives DeadlineExceeded.
+// up to `timeout`, and then gives DeadlineExceeded. With `readonly`, a writable version is
+// InvalidArgument.
 using StoredOrClaim = std::variant<Stored, std::shared_ptr<Claim>>;
-absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name,
+absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name, bool readonly,
                                          absl::Duration timeout, const Interruption& interruption);
 
 }  // namespace bufsrv::internal

@@ -111,8 +111,7 @@ absl::Status Follower::InTurn(absl::FunctionRef<absl::Status()> change) {
 Interruption Follower::InterruptionFor(absl::Duration timeout) const {
   const Interruption plain =
       *client_closed_ ? Interruption() : Interruption(*client_closed_, "client");
-  // As for a Client's calls, a timeout of 0 sets no deadline.
-  return timeout > absl::ZeroDuration() ? plain.Within(timeout) : plain;
+  return plain.ForCall(timeout);
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Follower::LiveSession(const Interruption& interruption) {

@@ -31,6 +31,11 @@ class Interruption {
 
   // A copy whose deadline is `timeout` from now.
   Interruption Within(absl::Duration timeout) const;
+  // The same for a caller's timeout. One of 0 is the default, so it sets no deadline: it means not
+  // to wait for a name or for memory, and must not make a busy daemon fail the call.
+  Interruption ForCall(absl::Duration timeout) const {
+    return timeout > absl::ZeroDuration() ? Within(timeout) : *this;
+  }
   // A copy for a request whose work may take long, as the start of a GPU does.
   Interruption ForSlowWork() const;
   // A copy for a request that holds up a running model, so that its reply is worth more spinning.

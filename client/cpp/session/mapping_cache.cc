@@ -3,6 +3,7 @@
 #include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
 #include "common/util/status.h"
+#include "common/util/weak_map.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -17,20 +18,14 @@ class SharedMappings {
   // Returns the mapping that there is, else `fresh`, which may be null.
   std::shared_ptr<Region> FindOrAdd(Key key, const std::shared_ptr<Region>& fresh) {
     MutexLock lock(&mutex_);
-    if (regions_.size() >= prune_at_) {
-      absl::erase_if(regions_, [](const auto& entry) { return entry.second.expired(); });
-      prune_at_ = 2 * regions_.size() + 64;
-    }
-    std::weak_ptr<Region>& known = regions_[key];
-    if (std::shared_ptr<Region> region = known.lock()) return region;
-    known = fresh;
+    if (std::shared_ptr<Region> region = regions_.Find(key)) return region;
+    regions_.Set(key, fresh);
     return fresh;
   }
 
  private:
   Mutex mutex_;
-  absl::flat_hash_map<Key, std::weak_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
-  size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  WeakMap<Key, Region> regions_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
@@ -49,9 +44,8 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
   std::shared_ptr<Region> region = SharedMappings::Get().FindOrAdd(key, nullptr);
   if (region == nullptr) {
     ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh,
-                     MapAnew(allocation, device, request, interruption));
+                     MapAnew(allocation, device, readonly, request, interruption));
     if (device.is_gpu()) GuardExit();
-    if (readonly) RETURN_IF_ERROR(fresh->Protect());
     region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
   MutexLock lock(&mutex_);
@@ -63,15 +57,16 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
 }
 
 absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocation& allocation,
-                                                              Device device, uint64_t request,
+                                                              Device device, bool readonly,
+                                                              uint64_t request,
                                                               const Interruption& interruption) {
   if (!allocation.ipc_handle().empty()) {
     return MapIpcMemory(device.index(), allocation.ipc_handle());
   }
   ASSIGN_OR_RETURN(Fd descriptor, connection_->DescriptorFor(request, interruption));
   const auto size = static_cast<int64_t>(allocation.size());
-  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(descriptor), size)
-                         : MapHostMemory(descriptor, size);
+  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(descriptor), size, readonly)
+                         : MapHostMemory(descriptor, size, readonly);
 }
 
 bool MappingCache::UnmapUnwanted(bool all) {

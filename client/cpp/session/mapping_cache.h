@@ -47,7 +47,7 @@ class MappingCache {
   };
 
   absl::StatusOr<std::unique_ptr<Region>> MapAnew(const v1::Allocation& allocation, Device device,
-                                                  uint64_t request,
+                                                  bool readonly, uint64_t request,
                                                   const Interruption& interruption);
   // False if it must wait for an idle moment.
   bool TryUnmap(uint64_t allocation, bool urgent, bool all);

@@ -357,13 +357,8 @@ class Client:
         caller = os.getpid(), threading.get_ident(), str(name)
         if caller in self._making:
             raise InvalidArgument(f"get_or_put: making {name!r} needs that name itself")
-        found = _core.get_or_claim(self._handle, name, timeout)
+        found = _core.get_or_claim(self._handle, name, bool(put_options.get("readonly")), timeout)
         if not isinstance(found, _core.Token):
-            if put_options.get("readonly") and not found.readonly:
-                found.close(None)
-                raise InvalidArgument(
-                    f"get_or_put: {name!r} exists, and is writable; delete it first"
-                )
             return wrap(found)
         try:
             self._making.add(caller)

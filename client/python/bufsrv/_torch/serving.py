@@ -174,7 +174,9 @@ def _length_of(loader: object) -> int:
 def _claim(client: Client, name: str) -> _core.Token:
     # A server that was killed a moment ago may have it still.
     with contextlib.suppress(Timeout):
-        claim = _core.get_or_claim(client._handle, _SERVER.format(name), 0.2)
+        claim = _core.get_or_claim(
+            client._handle, _SERVER.format(name), readonly=False, timeout=0.2
+        )
         if isinstance(claim, _core.Token):
             return claim
     raise InvalidArgument(f"serve_loader: another loader is being served as {name!r}")
