@@ -47,6 +47,8 @@ def main() -> None:
             worker = context.Process(target=work, args=(server.address, checkpoint))
             worker.start()
             worker.join()
+            if worker.exitcode != -signal.SIGKILL:
+                sys.exit("the worker failed before it had an answer")
 
 
 if __name__ == "__main__":

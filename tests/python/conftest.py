@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,25 +26,27 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(autouse=True)
-def gpu_turn(request, tmp_path_factory):
-    """Keeps a test that makes a kernel fault apart from the other workers' GPU tests.
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # The wait is no part of the test's time limit.
+def pytest_runtest_protocol(item):
+    """Keeps a test that faults or fills the GPU apart from all the other workers' tests.
 
+    Tests without the `gpu` mark count too, since examples and default devices use any GPU there is.
     A fault in any process sets the GPU's cycle counters back to 0. A kernel that spins on
     clock64(), as torch.cuda._sleep() does, then runs until they have caught up: minutes or days.
     """
-    if not request.node.get_closest_marker("gpu"):
-        yield
-        return
-    alone = request.node.get_closest_marker("faults_gpu")
-    shared = tmp_path_factory.getbasetemp().parent
+    if not HAVE_GPU or not hasattr(item.config, "workerinput"):
+        return (yield)
+    alone = item.get_closest_marker("whole_gpu")
+    shared = Path(item.config.option.basetemp).parent
     with open(shared / "gpu.lock", "w") as turn:
         # Without this line to wait in, the others could overlap for ever.
         with open(shared / "gpu-line.lock", "w") as line:
             fcntl.flock(line, fcntl.LOCK_EX)
             fcntl.flock(turn, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        yield
-        fcntl.flock(turn, fcntl.LOCK_UN)  # A forked child may still have the file open.
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(turn, fcntl.LOCK_UN)  # A forked child may still have the file open.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -226,7 +226,7 @@ def test_a_killed_writers_kernel_cannot_touch_a_new_buffer(serve, spawn):
     assert not any(buf.numpy().any() for buf in [neighbour, *fresh])
 
 
-@pytest.mark.faults_gpu
+@pytest.mark.whole_gpu
 def test_a_client_whose_context_has_failed_releases_and_harms_nobody(serve, spawn):
     server, client = serve()
     code = """

@@ -117,7 +117,7 @@ FAULT = """
 """
 
 
-@pytest.mark.faults_gpu
+@pytest.mark.whole_gpu
 def test_a_writer_whose_context_fails_is_lost_though_it_lives(client, spawn):
     code = """
     writer = client.writer("c", 8)
@@ -136,7 +136,7 @@ def test_a_writer_whose_context_fails_is_lost_though_it_lives(client, spawn):
     assert child.process.poll() is None
 
 
-@pytest.mark.faults_gpu
+@pytest.mark.whole_gpu
 def test_a_reader_whose_context_fails_returns_its_frame_though_it_lives(client, spawn):
     writer = client.writer("c", 8, slots=1, mode="queue")
     writer.send(1)

@@ -160,7 +160,7 @@ def test_a_full_host_leaves_the_name_on_the_gpu(serve):
 
 
 @pytest.mark.gpu
-@pytest.mark.faults_gpu  # It fills the GPU, so no other test may run beside it.
+@pytest.mark.whole_gpu
 def test_the_gpu_itself_may_be_what_is_full_and_its_memory_really_comes_back(serve):
     _, client = serve()
     size, how = 2 << 30, {"readonly": True, "evictable": True, "durable": True}

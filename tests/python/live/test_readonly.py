@@ -83,7 +83,7 @@ ROUTES = {
 
 
 @pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, pytest.mark.faults_gpu])]
+    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, pytest.mark.whole_gpu])]
 )
 def test_a_write_fails_in_its_own_process_and_nobody_else_notices(client, spawn, device):
     original = client.put([0.0], "x", device=device, readonly=True)

@@ -135,7 +135,7 @@ def test_a_holder_goes_on_as_if_nothing_had_happened(serve, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", ["convert", "zeros", "durable"])
-@pytest.mark.faults_gpu
+@pytest.mark.whole_gpu
 def test_a_fault_in_the_daemons_context_restarts_it(serve, monkeypatch, tmp_path, call):
     trigger = tmp_path / "fault"
     with monkeypatch.context() as patch:
