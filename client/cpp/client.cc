@@ -9,6 +9,7 @@
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
 #include "client/cpp/client_impl.h"
+#include "common/core/image_list.h"
 
 namespace bufsrv {
 namespace {
@@ -49,6 +50,21 @@ absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
                  !entry.evicted()};
 }
 
+// Fills in a result's name, device and traits.
+template <typename Options, typename Request>
+absl::Status DescribeTarget(const Session& session, const Options& options, Request& request) {
+  if (options.name) {
+    RETURN_IF_ERROR(CheckName(*options.name));
+    request.set_name(*options.name);
+  }
+  if (options.device) {
+    ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(*options.device));
+  } else {
+    ASSIGN_OR_RETURN(*request.mutable_fallback_device(), DeviceToWire(Device::Current()));
+  }
+  return internal::SetTraits(session, options, request);
+}
+
 absl::StatusOr<Buffer> MakeResult(Session& session,
                                   rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
                                   absl::Span<const Source> sources, const ConvertOptions& options,
@@ -61,18 +77,9 @@ absl::StatusOr<Buffer> MakeResult(Session& session,
   for (const Source& source : sources) {
     RETURN_IF_ERROR(Describe(source, session, *request.add_sources(), gpu));
   }
-  if (options.name) {
-    RETURN_IF_ERROR(CheckName(*options.name));
-    request.set_name(*options.name);
-  }
+  RETURN_IF_ERROR(DescribeTarget(session, options, request));
   if (options.dtype) request.set_dtype(DTypeName(*options.dtype));
-  if (options.device) {
-    ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(*options.device));
-  } else {
-    ASSIGN_OR_RETURN(*request.mutable_fallback_device(), DeviceToWire(Device::Current()));
-  }
   ToWire(options.how, *request.mutable_conversion());
-  RETURN_IF_ERROR(internal::SetTraits(session, options, request));
   RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption));
   return internal::RequestConvert(session, method, request, sources, interruption);
 }
@@ -262,6 +269,41 @@ absl::Status Client::Copy(const Source& src, const Source& dst, const Conversion
     ToWire(how, *request.mutable_conversion());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, stream, impl_->interruption()));
     return internal::RequestCopy(session, request, src, dst, impl_->interruption());
+  });
+}
+
+absl::StatusOr<Buffer> Client::Resize(absl::Span<const SourceImage> images, int64_t height,
+                                      int64_t width, DType dtype,
+                                      const ResizeOptions& options) const {
+  return impl_->Run("resize", [&](Session& session) -> absl::StatusOr<Buffer> {
+    RETURN_IF_ERROR(CheckImageCount(images.size()));
+    v1::ResizeRequest request;
+    Device gpu = Device::Cpu();
+    std::vector<Source> read;
+    const auto add = [&](const Source& source, v1::Source* out) {
+      read.push_back(source);
+      return Describe(source, session, *out, gpu);
+    };
+    if (options.boxes) {
+      RETURN_IF_ERROR(Annotate("boxes", add(*options.boxes, request.mutable_boxes())));
+    }
+    if (options.sources) {
+      RETURN_IF_ERROR(Annotate("sources", add(*options.sources, request.mutable_sources())));
+    }
+    for (size_t index = 0; index < images.size(); ++index) {
+      const auto& [pixels, chroma] = images[index];
+      v1::Image& image = *request.add_images();
+      absl::Status status = add(pixels, image.mutable_pixels());
+      if (chroma) status.Update(add(*chroma, image.mutable_chroma()));
+      RETURN_IF_ERROR(AboutImage(index, status));
+    }
+    RETURN_IF_ERROR(DescribeTarget(session, options, request));
+    request.set_height(height);
+    request.set_width(width);
+    request.set_dtype(DTypeName(dtype));
+    ToWire(options.how, *request.mutable_resizing());
+    RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, impl_->interruption()));
+    return internal::RequestResize(session, request, read, impl_->interruption());
   });
 }
 

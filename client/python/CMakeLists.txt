@@ -24,8 +24,8 @@ endif()
 
 nanobind_add_module(_core NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
   src/arrays.cc src/boundary.cc src/buffer_protocol.cc src/bundles.cc src/channels.cc
-  src/clients.cc src/cluster.cc src/dlpack.cc src/doorbell.cc src/hooks.cc src/module.cc
-  src/steps.cc)
+  src/clients.cc src/cluster.cc src/dlpack.cc src/doorbell.cc src/hooks.cc src/images.cc
+  src/module.cc src/steps.cc)
 target_include_directories(_core SYSTEM PRIVATE "${dlpack_folder}/include")
 target_link_libraries(_core PRIVATE bufsrv_client PkgConfig::liburing)
 bufsrv_compile_together(_core)

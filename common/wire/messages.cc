@@ -1,5 +1,7 @@
 #include "common/wire/messages.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "common/memory/cuda_driver.h"
@@ -16,7 +18,31 @@ std::optional<std::string> TakeLine(absl::string_view& text) {
   return std::string(std::exchange(text, text.substr(end + 1)).substr(0, end));
 }
 
+// Each has an enum's values in the order of their numbers on the wire.
+constexpr std::array kWireFormats = {PixelFormat::kRgb, PixelFormat::kBgr, PixelFormat::kNv12};
+constexpr std::array kWireFilters = {Filter::kBilinear, Filter::kNearest, Filter::kBicubic};
+constexpr std::array kWireFits = {Fit::kStretch, Fit::kContain, Fit::kCover};
+constexpr std::array kWireMatrices = {ColorMatrix::kBt709, ColorMatrix::kBt601};
+
+// A value that is not listed gets a number that EnumFromWire() refuses.
+template <typename Wire, typename Enum, size_t N>
+Wire EnumToWire(const std::array<Enum, N>& values, Enum value) {
+  return static_cast<Wire>(std::ranges::find(values, value) - values.begin());
+}
+
+template <typename Enum, size_t N>
+absl::StatusOr<Enum> EnumFromWire(const std::array<Enum, N>& values, int number, const char* what) {
+  if (number >= 0 && number < std::ssize(values)) return values[number];
+  return Invalid("the ", what, " ", number, " is unknown");
+}
+
 }  // namespace
+
+absl::Status CheckImageCount(size_t count) {
+  constexpr size_t kMost = 65536;
+  if (count <= kMost) return absl::OkStatus();
+  return Invalid("the list has ", count, " images and the limit is ", kMost);
+}
 
 void ToWire(const Layout& layout, v1::Layout& out) {
   out.set_dtype(DTypeName(layout.dtype()));
@@ -105,6 +131,31 @@ absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion) {
       .rounding = conversion.rounding() == v1::ROUNDING_NEAREST_EVEN ? Rounding::kNearestEven
                                                                      : Rounding::kTruncate,
   };
+}
+
+void ToWire(const Resizing& how, v1::Resizing& out) {
+  out.set_format(EnumToWire<v1::Resizing::Format>(kWireFormats, how.format));
+  out.set_filter(EnumToWire<v1::Resizing::Filter>(kWireFilters, how.filter));
+  out.set_antialias(how.antialias);
+  out.set_fit(EnumToWire<v1::Resizing::Fit>(kWireFits, how.fit));
+  out.set_matrix(EnumToWire<v1::Resizing::Matrix>(kWireMatrices, how.matrix));
+  out.set_full_range(how.full_range);
+  out.mutable_fill()->Assign(how.fill.begin(), how.fill.end());
+  out.mutable_scale()->Assign(how.scale.begin(), how.scale.end());
+  out.mutable_offset()->Assign(how.offset.begin(), how.offset.end());
+}
+
+absl::StatusOr<Resizing> FromWire(const v1::Resizing& how) {
+  Resizing read = {.antialias = !how.has_antialias() || how.antialias(),
+                   .full_range = how.full_range(),
+                   .fill = {how.fill().begin(), how.fill().end()},
+                   .scale = {how.scale().begin(), how.scale().end()},
+                   .offset = {how.offset().begin(), how.offset().end()}};
+  ASSIGN_OR_RETURN(read.format, EnumFromWire(kWireFormats, how.format(), "format"));
+  ASSIGN_OR_RETURN(read.filter, EnumFromWire(kWireFilters, how.filter(), "filter"));
+  ASSIGN_OR_RETURN(read.fit, EnumFromWire(kWireFits, how.fit(), "fit"));
+  ASSIGN_OR_RETURN(read.matrix, EnumFromWire(kWireMatrices, how.matrix(), "matrix"));
+  return read;
 }
 
 absl::StatusOr<Mode> FromWire(v1::Mode mode) {

@@ -11,6 +11,7 @@
 #include "bufsrv/device.h"
 #include "bufsrv/layout.h"
 #include "bufsrv/mode.h"
+#include "bufsrv/resizing.h"
 #include "bufsrv/v1/bufsrv.pb.h"
 #include "common/core/bundle_table.h"
 #include "common/util/status.h"
@@ -21,6 +22,9 @@ namespace bufsrv {
 // The largest request or reply, in both directions.
 inline constexpr int kMaxMessageBytes = 64 << 20;
 inline constexpr int kMaxStackSources = 65536;
+
+// InvalidArgument if one request cannot list so many images.
+absl::Status CheckImageCount(size_t count);
 
 void ToWire(const Layout& layout, v1::Layout& out);
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
@@ -49,6 +53,8 @@ absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(const Pages& pa
 
 void ToWire(const Conversion& conversion, v1::Conversion& out);
 absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion);
+void ToWire(const Resizing& how, v1::Resizing& out);
+absl::StatusOr<Resizing> FromWire(const v1::Resizing& how);
 
 using WireMetadata = google::protobuf::Map<std::string, std::string>;
 inline void ToWire(const Metadata& metadata, WireMetadata& out) {

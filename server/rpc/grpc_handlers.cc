@@ -133,47 +133,24 @@ grpc::Status GrpcHandlers::Open(Context* /*context*/, const v1::OpenRequest* req
   });
 }
 
-absl::Status GrpcHandlers::ConvertOrStack(const v1::ConvertRequest& request, bool stack,
-                                          v1::Buffer& response) {
-  if (const int most = stack ? kMaxStackSources : 1;
-      request.sources().empty() || request.sources_size() > most) {
-    return Invalid("there are ", request.sources_size(),
-                   " sources; there must be at least 1, and at most ", most);
-  }
-  std::vector<Source> sources;
-  sources.reserve(request.sources_size());
-  for (const v1::Source& each : request.sources()) {
-    ASSIGN_OR_RETURN(Source source, ReadSource(each));
-    sources.push_back(std::move(source));
-  }
-  ASSIGN_OR_RETURN(const Target target, ReadTarget(request));
-  ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
-  ASSIGN_OR_RETURN(const EntryPtr result, stack ? store_.Stack(sources, target, how)
-                                                : store_.Convert(sources.front(), target, how));
-  Describe(*result, response);
-  // Without a hold, nothing would keep the allocation's handle valid.
-  if (!target.request) response.clear_allocation();
-  return absl::OkStatus();
-}
-
 grpc::Status GrpcHandlers::Convert(Context* /*context*/, const v1::ConvertRequest* request,
                                    v1::Buffer* response) {
-  return Handle([&] { return ConvertOrStack(*request, /*stack=*/false, *response); });
+  return Handle([&] { return HandleConvert(store_, *request, *response); });
 }
 
 grpc::Status GrpcHandlers::Stack(Context* /*context*/, const v1::ConvertRequest* request,
                                  v1::Buffer* response) {
-  return Handle([&] { return ConvertOrStack(*request, /*stack=*/true, *response); });
+  return Handle([&] { return HandleStack(store_, *request, *response); });
 }
 
 grpc::Status GrpcHandlers::Copy(Context* /*context*/, const v1::CopyRequest* request,
                                 v1::CopyResponse* /*response*/) {
-  return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Source src, ReadSource(request->source()));
-    ASSIGN_OR_RETURN(const Source dst, ReadSource(request->destination()));
-    ASSIGN_OR_RETURN(const Conversion how, FromWire(request->conversion()));
-    return store_.Copy(src, dst, how);
-  });
+  return Handle([&] { return HandleCopy(store_, *request); });
+}
+
+grpc::Status GrpcHandlers::Resize(Context* /*context*/, const v1::ResizeRequest* request,
+                                  v1::Buffer* response) {
+  return Handle([&] { return HandleResize(store_, *request, *response); });
 }
 
 grpc::Status GrpcHandlers::Read(Context* /*context*/, const v1::ReadRequest* request,

@@ -62,6 +62,8 @@ class GrpcHandlers final : public v1::BufferService::WithAsyncMethod_Allocate<As
                      v1::Buffer* response) override;
   grpc::Status Copy(Context* context, const v1::CopyRequest* request,
                     v1::CopyResponse* response) override;
+  grpc::Status Resize(Context* context, const v1::ResizeRequest* request,
+                      v1::Buffer* response) override;
   grpc::Status Read(Context* context, const v1::ReadRequest* request,
                     grpc::ServerWriter<v1::ReadResponse>* writer) override;
   grpc::Status Write(Context* context, grpc::ServerReader<v1::WriteRequest>* reader,
@@ -79,7 +81,6 @@ class GrpcHandlers final : public v1::BufferService::WithAsyncMethod_Allocate<As
 
   // Runs a handler after the releases that have been sent, and counts its outcome.
   grpc::Status Handle(absl::FunctionRef<absl::Status()> handler);
-  absl::Status ConvertOrStack(const v1::ConvertRequest& request, bool stack, v1::Buffer& response);
 
   Store& store_;
   const std::function<void()> catch_up_;

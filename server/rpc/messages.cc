@@ -1,5 +1,6 @@
 #include "server/rpc/messages.h"
 
+#include "common/core/image_list.h"
 #include "common/util/status.h"
 #include "common/wire/messages.h"
 
@@ -32,6 +33,29 @@ void DescribeTraits(const Traits& traits, Message& out) {
   out.set_evictable(traits.evictable);
 }
 
+template <typename Request>
+absl::StatusOr<Target> TargetOf(const Request& request) {
+  Target target = {.traits = ReadTraits(request)};
+  if (request.has_holder()) target.request = ReadRequestId(request.holder());
+  if (request.has_name()) target.name = request.name();
+  if (!request.dtype().empty()) {
+    ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
+  }
+  if (!request.device().empty()) {
+    ASSIGN_OR_RETURN(target.device, DeviceFromWire(request.device()));
+  } else if (!request.fallback_device().empty()) {
+    target.fallback = DeviceFromWire(request.fallback_device());
+  }
+  return target;
+}
+
+absl::StatusOr<ResizeJob::Image> ReadImage(const v1::Image& image) {
+  ASSIGN_OR_RETURN(Source pixels, ReadSource(image.pixels()));
+  if (!image.has_chroma()) return ResizeJob::Image{std::move(pixels)};
+  ASSIGN_OR_RETURN(Source chroma, ReadSource(image.chroma()));
+  return ResizeJob::Image{std::move(pixels), std::move(chroma)};
+}
+
 }  // namespace
 
 absl::StatusOr<Source> ReadSource(const v1::Source& source) {
@@ -51,19 +75,26 @@ absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int6
   return Layout::Contiguous(parsed, shape);
 }
 
-absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request) {
-  Target target = {.traits = ReadTraits(request)};
-  if (request.has_holder()) target.request = ReadRequestId(request.holder());
-  if (request.has_name()) target.name = request.name();
-  if (!request.dtype().empty()) {
-    ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
+absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request) { return TargetOf(request); }
+absl::StatusOr<Target> ReadTarget(const v1::ResizeRequest& request) { return TargetOf(request); }
+
+absl::StatusOr<ResizeJob> ReadResizeJob(const v1::ResizeRequest& request) {
+  RETURN_IF_ERROR(CheckImageCount(request.images_size()));
+  ResizeJob job = {.images = {}, .height = request.height(), .width = request.width()};
+  job.images.reserve(request.images_size());
+  for (const v1::Image& each : request.images()) {
+    absl::StatusOr<ResizeJob::Image> image = ReadImage(each);
+    RETURN_IF_ERROR(AboutImage(job.images.size(), image.status()));
+    job.images.push_back(*std::move(image));
   }
-  if (!request.device().empty()) {
-    ASSIGN_OR_RETURN(target.device, DeviceFromWire(request.device()));
-  } else if (!request.fallback_device().empty()) {
-    target.fallback = DeviceFromWire(request.fallback_device());
+  if (request.has_boxes()) {
+    ASSIGN_OR_RETURN(job.boxes, Annotate("boxes", ReadSource(request.boxes())));
   }
-  return target;
+  if (request.has_sources()) {
+    ASSIGN_OR_RETURN(job.sources, Annotate("sources", ReadSource(request.sources())));
+  }
+  ASSIGN_OR_RETURN(job.how, FromWire(request.resizing()));
+  return job;
 }
 
 absl::Status CheckRingFormat(uint32_t format) {

@@ -17,6 +17,12 @@ absl::StatusOr<View> HandleOpen(Store& store, const RequestId& id, const v1::Ope
 absl::Status HandlePublish(Store& store, const v1::PublishRequest& request,
                            const Patience& patience, v1::PublishResponse& reply);
 
+// These return when the kernels are done.
+absl::Status HandleConvert(Store& store, const v1::ConvertRequest& request, v1::Buffer& reply);
+absl::Status HandleStack(Store& store, const v1::ConvertRequest& request, v1::Buffer& reply);
+absl::Status HandleResize(Store& store, const v1::ResizeRequest& request, v1::Buffer& reply);
+absl::Status HandleCopy(Store& store, const v1::CopyRequest& request);
+
 }  // namespace bufsrv::server
 
 #endif  // BUFSRV_SERVER_RPC_REQUESTS_H_

@@ -1,7 +1,10 @@
 // The Store's verbs that run kernels.
+#include <algorithm>
 #include <vector>
 
+#include "common/core/image_list.h"
 #include "common/util/status.h"
+#include "kernels/resize.h"
 #include "server/store/store.h"
 
 namespace bufsrv::server {
@@ -45,13 +48,17 @@ absl::Status Store::CheckTarget(const Target& target) {
 
 absl::StatusOr<View> Store::MakeResult(const View& source, absl::Span<const int64_t> shape,
                                        const Target& target, const Conversion& how) {
-  Device device = target.device.value_or(source.block->device);
-  if (!target.device && !device.is_gpu()) {
-    ASSIGN_OR_RETURN(device, target.fallback);
-  }
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
   RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
+  return PlaceResult(source.block->device, layout, target);
+}
+
+absl::StatusOr<View> Store::PlaceResult(Device near, const Layout& layout, const Target& target) {
+  Device device = target.device.value_or(near);
+  if (!target.device && !device.is_gpu()) {
+    ASSIGN_OR_RETURN(device, target.fallback);
+  }
   Traits traits = target.traits;
   traits.maker = target.request ? target.request->session : 0;
   return MakeBuffer(device, layout, {}, traits);
@@ -108,6 +115,47 @@ absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Ta
   ASSIGN_OR_RETURN(View result, MakeResult(views.front(), shape, target, how));
   for (const View& source : views) PinIfCrossingAgain(source, result);
   RETURN_IF_ERROR(CheckContexts(kernels::Stack(operands, AsOperand(result), how)));
+  return Deliver(std::move(result), target);
+}
+
+absl::StatusOr<EntryPtr> Store::Resize(const ResizeJob& job, const Target& target) {
+  if (!target.dtype) return Invalid("the result needs a dtype");
+  RETURN_IF_ERROR(CheckTarget(target));
+  std::vector<View> views;  // Operands refer to these, so it must never grow past its reserve.
+  views.reserve(2 * job.images.size() + 2);
+  const auto resolve = [&](const Source& source) -> absl::Status {
+    ASSIGN_OR_RETURN(View view, ResolveOperand(source));
+    views.push_back(std::move(view));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(ForEachPlane(job.images, resolve));
+  const absl::Span<const View> planes = views;
+  kernels::ResizeInput input;
+  input.images.reserve(job.images.size());
+  for (const View* next = planes.data(); const ResizeJob::Image& image : job.images) {
+    input.images.push_back({AsOperand(*next++)});
+    if (image.chroma) input.images.back().chroma.emplace(AsOperand(*next++));
+  }
+  if (job.boxes) {
+    RETURN_IF_ERROR(Annotate("boxes", resolve(*job.boxes)));
+    input.boxes.emplace(AsOperand(views.back()));
+  }
+  if (job.sources) {
+    RETURN_IF_ERROR(Annotate("sources", resolve(*job.sources)));
+    input.sources.emplace(AsOperand(views.back()));
+  }
+  ASSIGN_OR_RETURN(const Layout layout,
+                   kernels::ResizedLayout(input, job.height, job.width, *target.dtype, job.how));
+  const auto* const on_gpu =
+      std::ranges::find_if(planes, [](const View& plane) { return plane.block->device.is_gpu(); });
+  const Device near = on_gpu != planes.end() ? on_gpu->block->device : Device::Cpu();
+  ASSIGN_OR_RETURN(View result, PlaceResult(near, layout, target));
+  if (result.block->device.is_gpu()) {
+    for (const View& plane : planes) PinIfCrossingAgain(plane, result);
+  } else if (near.is_gpu()) {
+    PinIfCrossingAgain(*on_gpu, result);
+  }
+  RETURN_IF_ERROR(CheckContexts(kernels::Resize(input, AsOperand(result), job.how)));
   return Deliver(std::move(result), target);
 }
 

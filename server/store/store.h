@@ -13,6 +13,7 @@
 #include "absl/time/clock.h"
 #include "absl/types/span.h"
 #include "bufsrv/conversion.h"
+#include "bufsrv/resizing.h"
 #include "kernels/copy.h"
 #include "server/channel/channels.h"
 #include "server/memory/allocator.h"
@@ -28,6 +29,21 @@ namespace bufsrv::server {
 struct Source {
   std::variant<std::string, uint64_t> buffer;
   std::optional<Layout> layout = {};
+};
+
+// What a resize reads, and the size that it gives each image. kernels/resize.h has the shapes.
+struct ResizeJob {
+  struct Image {
+    Source pixels;
+    std::optional<Source> chroma = {};
+  };
+
+  std::vector<Image> images;
+  std::optional<Source> boxes = {};
+  std::optional<Source> sources = {};
+  int64_t height = 0;
+  int64_t width = 0;
+  Resizing how = {};
 };
 
 struct NewBuffer {
@@ -197,6 +213,8 @@ class Store {
                                    const Conversion& how);
   absl::StatusOr<EntryPtr> Stack(absl::Span<const Source> sources, const Target& target,
                                  const Conversion& how);
+  // The target must have a dtype.
+  absl::StatusOr<EntryPtr> Resize(const ResizeJob& job, const Target& target);
   absl::Status Copy(const Source& src, const Source& dst, const Conversion& how);
   // Copies between any memory. A buffer's must have been through EnsureMapped().
   absl::Status CopyBytes(const kernels::Operand& src, const kernels::Operand& dst);
@@ -241,6 +259,8 @@ class Store {
   absl::StatusOr<View> ResolveOperand(const Source& source);
   absl::StatusOr<View> MakeResult(const View& source, absl::Span<const int64_t> shape,
                                   const Target& target, const Conversion& how);
+  // Makes the target's buffer. `near` is the device of what it is made from.
+  absl::StatusOr<View> PlaceResult(Device near, const Layout& layout, const Target& target);
   // Gives the result to the target's request and name.
   absl::StatusOr<EntryPtr> Deliver(View result, const Target& target);
 

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "absl/time/clock.h"
+#include "bufsrv/images.h"
 #include "tests/cpp/daemon.h"
 #include "tests/cpp/support.h"
 
@@ -64,6 +65,35 @@ TEST_P(ClientTest, PutsGetsAndConverts) {
   ASSERT_OK(client_.Copy(Must(buffer.Index({Range{.step = -1}})), "x"));
   EXPECT_THAT(Read(buffer), ElementsAre(6, 5, 4, 3, 2, 1));
   EXPECT_THAT(Must(client_.List()).at(0).holders, ElementsAre(getpid()));
+}
+
+TEST_P(ClientTest, ResizesHereAndInTheDaemon) {
+  const auto put = [&](const std::vector<int32_t>& values, const Dims& shape) {
+    return Must(Put(values, {.dtype = DType::kFloat32}).Reshape(shape));
+  };
+  Buffer wide = put({1, 3, 5, 7, 1, 3, 5, 7}, {2, 4, 1});
+  const Buffer dot = put({9}, {1, 1, 1});
+  const Resizing how = {.antialias = false, .scale = {10}};
+  const Buffer out = Must(client_.Empty({2, 1, 1, 2}, DType::kFloat32, {.device = device_}));
+  ASSERT_OK(Resize({wide, dot}, out, how));
+  EXPECT_THAT(Read(out), ElementsAre(20, 60, 90, 90));
+
+  ASSERT_OK(wide.Publish("wide").status());
+  const Buffer crops = Must(client_.Resize({dot, "wide"}, 1, 2, DType::kFloat16,
+                                           {.how = {.filter = Filter::kNearest, .fill = {4}},
+                                            .boxes = put({2, 0, 4, 1, 0, 0, 1, 1}, {2, 4}),
+                                            .sources = Put({1, 2})}));
+  EXPECT_THAT(crops.shape(), ElementsAre(2, 1, 1, 2));
+  EXPECT_EQ(crops.device(), device_);
+  EXPECT_THAT(Read(crops), ElementsAre(5, 7, 4, 4));
+
+  EXPECT_THAT(client_.Resize({dot, "gone"}, 1, 2, DType::kFloat16),
+              Fails(StatusCode::kNotFound, "resize: image 1"));
+  EXPECT_THAT(client_.Resize({dot}, 1, 2, DType::kFloat16, {.how = {.fit = Fit{9}}}),
+              Fails(StatusCode::kInvalidArgument, "is unknown"));
+  wide.Close();
+  EXPECT_THAT(Resize({dot, wide}, out),
+              Fails(StatusCode::kInvalidArgument, "resize: image 1: the buffer is closed"));
 }
 
 TEST_P(ClientTest, AViewOutlivesItsBufferItsNameAndItsClient) {

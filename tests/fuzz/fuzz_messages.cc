@@ -42,7 +42,7 @@ class Daemon {
   }
 
   void Take(int kind, const std::string& bytes) {
-    switch (kind % 16) {
+    switch (kind % 17) {
       case 0:
         return Call(&Rpcs::Allocate, bytes);
       case 1:
@@ -71,8 +71,10 @@ class Daemon {
         return Call(&Rpcs::Stat, bytes), Call(&Rpcs::Stats, bytes);
       case 13:
         return ReadContents(bytes);
+      case 16:
+        return Call(&Rpcs::Resize, bytes);
       default:
-        return SendPacket(bytes, /*with_board=*/kind % 16 == 15);
+        return SendPacket(bytes, /*with_board=*/kind % 17 == 15);
     }
   }
 

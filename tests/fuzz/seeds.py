@@ -20,6 +20,7 @@ def packet(**fields):
 VIEW = {"dtype": "int16", "shape": [3, 2], "strides": [2, -6], "offset": 6}
 SOURCE = {"name": "x", "layout": VIEW}
 HOW = {"scale": [1, 2], "axis": 1, "rounding": 1}
+RESIZE = {"images": [{"pixels": {"name": "x"}}], "height": 3, "width": 5, "dtype": "float16"}
 SERIES = {
     "buffers": [
         (0, rpc.AllocateRequest(holder=holder(1), device="cpu", dtype="float32", shape=[2, 3])),
@@ -43,6 +44,13 @@ SERIES = {
         packet(release=1),
         packet(unmapped=1),
         (2, rpc.DeleteRequest(name="x")),
+    ],
+    "images": [
+        (0, rpc.AllocateRequest(holder=holder(1), device="cpu", dtype="uint8", shape=[6, 4])),
+        (1, rpc.PublishRequest(source={"id": 2}, name="x")),
+        (0, rpc.AllocateRequest(holder=holder(2), device="cpu", dtype="float32", shape=[1, 4])),
+        (16, rpc.ResizeRequest(name="y", resizing={"format": 2, "fit": 1, "fill": [9]}, **RESIZE)),
+        (16, rpc.ResizeRequest(holder=holder(3), boxes={"id": 3}, **RESIZE)),
     ],
     "channels": [
         packet(board=True),

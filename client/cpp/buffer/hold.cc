@@ -57,6 +57,20 @@ absl::StatusOr<Buffer> RetryAfterReleases(Session& session,
   return request();
 }
 
+// Has the daemon's kernels make a new buffer from `sources`, which `request` describes.
+template <typename Request>
+absl::StatusOr<Buffer> RequestResult(Session& session, rpc::Unary<Request, v1::Buffer> method,
+                                     Request& request, absl::Span<const Source> sources,
+                                     const Interruption& interruption) {
+  const auto operands = std::make_shared<Operands>(sources, nullptr);
+  const auto convert = [&] {
+    const uint64_t id = session.NewRequest(*request.mutable_holder());
+    return MapReply(session, id, session.AskAbout(operands, method, request, interruption),
+                    interruption);
+  };
+  return RetryAfterReleases(session, convert, interruption);
+}
+
 }  // namespace
 
 Hold::Hold(std::shared_ptr<Session> session, uint64_t request)
@@ -172,13 +186,13 @@ absl::StatusOr<Buffer> RequestConvert(Session& session,
                                       rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
                                       v1::ConvertRequest& request, absl::Span<const Source> sources,
                                       const Interruption& interruption) {
-  const auto operands = std::make_shared<Operands>(sources, nullptr);
-  const auto convert = [&] {
-    const uint64_t id = session.NewRequest(*request.mutable_holder());
-    return MapReply(session, id, session.AskAbout(operands, method, request, interruption),
-                    interruption);
-  };
-  return RetryAfterReleases(session, convert, interruption);
+  return RequestResult(session, method, request, sources, interruption);
+}
+
+absl::StatusOr<Buffer> RequestResize(Session& session, v1::ResizeRequest& request,
+                                     absl::Span<const Source> sources,
+                                     const Interruption& interruption) {
+  return RequestResult(session, rpc::kResize, request, sources, interruption);
 }
 
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,

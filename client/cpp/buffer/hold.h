@@ -92,6 +92,9 @@ absl::StatusOr<Buffer> RequestConvert(Session& session,
                                       rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
                                       v1::ConvertRequest& request, absl::Span<const Source> sources,
                                       const Interruption& interruption);
+absl::StatusOr<Buffer> RequestResize(Session& session, v1::ResizeRequest& request,
+                                     absl::Span<const Source> sources,
+                                     const Interruption& interruption);
 // Has the daemon copy between those two, which `request` describes.
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption);

@@ -41,6 +41,7 @@ inline constexpr Unary<v1::PublishRequest, v1::PublishResponse> kPublish = {"Pub
                                                                             &Stub::AsyncPublish};
 inline constexpr Unary<v1::ReplaceSlotRequest, v1::ReplaceSlotResponse> kReplaceSlot = {
     "ReplaceSlot", &Stub::AsyncReplaceSlot};
+inline constexpr Unary<v1::ResizeRequest, v1::Buffer> kResize = {"Resize", &Stub::AsyncResize};
 inline constexpr Unary<v1::ShareRequest, v1::ShareResponse> kShare = {"Share", &Stub::AsyncShare};
 inline constexpr Unary<v1::ConvertRequest, v1::Buffer> kStack = {"Stack", &Stub::AsyncStack};
 inline constexpr Unary<v1::StatsRequest, v1::StatsResponse> kStats = {"Stats", &Stub::AsyncStats};

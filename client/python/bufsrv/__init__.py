@@ -20,6 +20,7 @@ from bufsrv._errors import (
     Unavailable,
     WriterLost,
 )
+from bufsrv._images import resize
 from bufsrv._local import copy, view
 from bufsrv._packing import Packed, pack
 from bufsrv._server import Server
@@ -54,6 +55,7 @@ __all__ = [
     "connect",
     "copy",
     "pack",
+    "resize",
     "view",
     "wait",
 ]

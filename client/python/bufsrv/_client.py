@@ -8,13 +8,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, overload
 
 from bufsrv import _core, _dtypes, _endings
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer
 from bufsrv._errors import InvalidArgument
+from bufsrv._images import ResizeOptions, import_crops, list_images, pack_resizing
 from bufsrv._local import Rounding, pack_conversion
 from bufsrv._packing import Packed, keyed_by_path
 from bufsrv._program import PROGRAM
@@ -457,6 +458,59 @@ class Client:
         how = pack_conversion(scale, offset, axis, rounding)
         self._handle.copy(_source(src), _source(dst), how, handle_of(stream))
 
+    def resize(
+        self,
+        images: Any,
+        size: Sequence[SupportsIndex],
+        dtype: Any,
+        *,
+        device: Any = None,
+        name: str | None = None,
+        durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
+        **how: Unpack[ResizeOptions],
+    ) -> Buffer:
+        """The daemon does what bufsrv.resize does, into a new N x C x height x width buffer.
+
+        `size` is (height, width). The images are Buffers, frames or names. `boxes` and `sources`
+        may also be other arrays or nested lists, which are put first, on their own device.
+        """
+        resizing = pack_resizing(how)
+        stream = handle_of(how.get("stream"))
+        return Buffer._of(
+            _core.resize_in_daemon(
+                self._handle,
+                list_images(images, how, lambda each: _source(each, "resize"), self._shape_of),
+                size,
+                _dtypes.name_of(dtype),
+                device,
+                name,
+                resizing,
+                self._crops_source("boxes", how.get("boxes"), stream),
+                self._crops_source("sources", how.get("sources"), stream),
+                stream,
+                _traits(durable, readonly, evictable),
+            )
+        )
+
+    def _shape_of(self, source: object) -> tuple[int, ...]:
+        """The shape of a Buffer or a name, or () for anything else. It maps nothing."""
+        if isinstance(source, str):
+            return next((each.shape for each in self.list(source) if each.name == source), ())
+        return source.shape if isinstance(source, Buffer) else ()
+
+    def _crops_source(
+        self, what: Literal["boxes", "sources"], values: Any, stream: int | None
+    ) -> object:
+        if isinstance(values, (Buffer, Bundle, str)):
+            return _source(values)
+        array = import_crops(what, values, stream)
+        if array is None:
+            return None
+        plain = False, False, False
+        return self._handle.put(array, None, None, array.device, None, stream, 0, plain)
+
     def writer(
         self,
         name: str,
@@ -527,7 +581,7 @@ def _optional_dtype(dtype: Any) -> str | None:
     return None if dtype is None else _dtypes.name_of(dtype)
 
 
-def _source(source: object) -> object:
+def _source(source: object, local_call: str = "copy") -> object:
     if isinstance(source, Buffer):
         return source._handle
     if isinstance(source, str):
@@ -536,5 +590,5 @@ def _source(source: object) -> object:
         raise InvalidArgument("the source is a bundle; pass one of its arrays")
     raise InvalidArgument(
         f"the daemon works on Buffers and names, not on a {type(source).__name__};"
-        " put it first, or use bufsrv.copy"
+        f" put it first, or use bufsrv.{local_call}"
     )

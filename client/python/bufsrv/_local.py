@@ -16,16 +16,17 @@ def pack_conversion(scale: Any, offset: Any, axis: int | None, rounding: Roundin
     """The options of a conversion, as the extension reads them."""
     if scale is None and offset is None and axis is None and rounding == "trunc":
         return None
-    return _numbers(scale), _numbers(offset), axis, rounding
+    words = "a scale or offset", "one number per index, and name the `axis`"
+    return flat_numbers(scale, *words), flat_numbers(offset, *words), axis, rounding
 
 
-def _numbers(values: Any) -> object:
+def flat_numbers(values: Any, what: str, wanted: str) -> object:
+    """Turns an array into a number or a list. `what` and `wanted` are for the error."""
     if isinstance(values, Array):
         values = values.numpy()
     if getattr(values, "ndim", 0) > 1:
         raise InvalidArgument(
-            f"a scale or offset of the shape {tuple(values.shape)} is not flat;"
-            " give one number per index, and name the `axis`"
+            f"{what} of the shape {tuple(values.shape)} is not flat; give {wanted}"
         )
     return values.tolist() if hasattr(values, "tolist") else values
 

@@ -31,6 +31,12 @@ def is_tensor(obj: object) -> bool:
 _can_exchange: Callable[[Any], bool] = functools.cache(_core.can_exchange)
 
 
+def exchanged_type() -> type | None:
+    """torch.Tensor, if PyTorch is imported and the extension can read its tensors directly."""
+    kind = tensor_type()
+    return kind if isinstance(kind, type) and _can_exchange(kind) else None
+
+
 def tensor_operand(tensor: Any, stream: int | None, may_copy: bool) -> Any:
     """The tensor itself if the extension can read that, which is quickest; else its capsule."""
     kind = type(tensor)

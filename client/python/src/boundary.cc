@@ -62,17 +62,6 @@ double ToNumber(nb::handle number, const char* what) {
   return value;
 }
 
-std::vector<double> ToNumbers(nb::handle numbers, const char* what) {
-  if (numbers.is_none()) return {};
-  if (PySequence_Check(numbers.ptr()) == 0 || nb::isinstance<nb::str>(numbers)) {
-    return {ToNumber(numbers, what)};
-  }
-  std::vector<double> values;
-  for (const nb::handle number : numbers) values.push_back(ToNumber(number, what));
-  if (values.empty()) Refuse(what, "at least one number", numbers);
-  return values;
-}
-
 }  // namespace
 
 void Raise(const absl::Status& status, const char* error_class) {
@@ -130,6 +119,17 @@ int64_t ToInteger(nb::handle number, const char* what) {
     Refuse(what, is_too_large ? "an integer of at most 64 bits" : "an integer", number);
   }
   return value;
+}
+
+std::vector<double> ToNumbers(nb::handle numbers, const char* what) {
+  if (numbers.is_none()) return {};
+  if (PySequence_Check(numbers.ptr()) == 0 || nb::isinstance<nb::str>(numbers)) {
+    return {ToNumber(numbers, what)};
+  }
+  std::vector<double> values;
+  for (const nb::handle number : numbers) values.push_back(ToNumber(number, what));
+  if (values.empty()) Refuse(what, "at least one number", numbers);
+  return values;
 }
 
 Dims ToDims(nb::handle sizes, const char* what) {

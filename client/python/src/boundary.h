@@ -58,7 +58,8 @@ std::string Show(nb::handle object);
 // These raise InvalidArgument, naming `what`, for an object of the wrong kind.
 std::string ToText(nb::handle text, const char* what);
 int64_t ToInteger(nb::handle number, const char* what);
-Dims ToDims(nb::handle sizes, const char* what);  // one integer, or several
+Dims ToDims(nb::handle sizes, const char* what);                      // one integer, or several
+std::vector<double> ToNumbers(nb::handle numbers, const char* what);  // None, one, or several
 std::string ToName(nb::handle name);
 Metadata ToMetadata(nb::handle metadata);
 absl::Duration ToTimeout(nb::handle seconds);
@@ -85,6 +86,7 @@ void BindDlpack(nb::module_& module);
 void BindBundles(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
+void BindImages(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindCluster(nb::module_& module);
 
@@ -101,6 +103,9 @@ Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = fa
 // _core.can_exchange() is true for that type. Making a Python object is much of a small copy's
 // time.
 Array ToArray(nb::handle array);
+// As ToArray(), but it returns a failure. `owner` keeps a tensor alive, which is quicker for many
+// tensors; if that is null, the array keeps the tensor's storage.
+absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner);
 
 // Converts a flat list [key, array, key, array, ...] of what ToArray() takes.
 KeyedArrays ToKeyedArrays(nb::handle arrays);

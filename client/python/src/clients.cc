@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bufsrv/client.h"
-#include "client/python/src/boundary.h"
+#include "client/python/src/sources.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -15,20 +15,6 @@ namespace bufsrv::python {
 namespace {
 
 using nb::literals::operator""_a;
-
-Source ToSource(nb::handle source) {
-  if (nb::isinstance<Buffer>(source)) return nb::cast<const Buffer&>(source);
-  return ToName(source);
-}
-
-// Whether a new buffer is durable, read-only and evictable.
-using Traits = std::tuple<bool, bool, bool>;
-
-template <typename Options>
-Options With(const Traits& traits, Options options) {
-  std::tie(options.durable, options.readonly, options.evictable) = traits;
-  return options;
-}
 
 Client Connect(const nb::bytes& address, const nb::bytes& program) {
   const ConnectOptions options = {{address.c_str(), address.size()}, program.c_str()};

@@ -220,7 +220,23 @@ void CheckExportable(const Array& array, bool negative_strides) {
   }
 }
 
-// As ToArray(). `owner` keeps a tensor; if that is null, the array keeps the tensor's storage.
+}  // namespace
+
+nb::object ToCapsule(const Array& array) {
+  CheckExportable(array, /*negative_strides=*/false);
+  return Export<DLManagedTensor>(array);
+}
+
+Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
+  if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensor>) != 0) {
+    return Import<DLManagedTensor>(capsule, source, readonly);
+  }
+  if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensorVersioned>) != 0) {
+    return Import<DLManagedTensorVersioned>(capsule, source, readonly);
+  }
+  Raise(Invalid("this is not a DLPack capsule, or it has been consumed"));
+}
+
 absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {
   if (PyCapsule_CheckExact(array.ptr())) return FromCapsule(array);
   if (nb::isinstance<Array>(array)) return nb::cast<const Array&>(array);
@@ -237,23 +253,6 @@ absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>&
   ASSIGN_OR_RETURN(nb::object storage, CheckedStorage(array, tensor, layout));
   return Array::Wrap(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, std::move(layout),
                      device, owner != nullptr ? owner : KeepAlive(std::move(storage)));
-}
-
-}  // namespace
-
-nb::object ToCapsule(const Array& array) {
-  CheckExportable(array, /*negative_strides=*/false);
-  return Export<DLManagedTensor>(array);
-}
-
-Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
-  if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensor>) != 0) {
-    return Import<DLManagedTensor>(capsule, source, readonly);
-  }
-  if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensorVersioned>) != 0) {
-    return Import<DLManagedTensorVersioned>(capsule, source, readonly);
-  }
-  Raise(Invalid("this is not a DLPack capsule, or it has been consumed"));
 }
 
 Array ToArray(nb::handle array) { return Unwrap(ReadOperand(array, nullptr)); }

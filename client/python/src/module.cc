@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
   BindBundles(module);
   BindChannels(module);
   BindClients(module);
+  BindImages(module);
   BindSteps(module);
   BindCluster(module);
 }

@@ -10,6 +10,7 @@
 #ifndef BUFSRV_CLIENT_H_
 #define BUFSRV_CLIENT_H_
 
+#include <concepts>
 #include <functional>
 #include <map>
 #include <memory>
@@ -21,6 +22,7 @@
 #include "absl/time/time.h"
 #include "bufsrv/buffer.h"
 #include "bufsrv/channel.h"
+#include "bufsrv/resizing.h"
 
 namespace bufsrv {
 
@@ -90,6 +92,30 @@ struct LoadOptions {
 
 // An array that the daemon reads or writes: a Buffer or a view of one, or a name's newest version.
 using Source = std::variant<Buffer, std::string>;
+
+// An Image (bufsrv/images.h) that the daemon reads.
+struct SourceImage {
+  template <std::convertible_to<Source> Pixels>
+  // NOLINTNEXTLINE(google-explicit-constructor): a list of Buffers or names is a list of images.
+  SourceImage(Pixels pixels, std::optional<Source> chroma = {})
+      : pixels(std::move(pixels)), chroma(std::move(chroma)) {}
+
+  Source pixels;
+  std::optional<Source> chroma;
+};
+
+struct ResizeOptions {
+  std::optional<Device> device = {};
+  std::optional<std::string> name = {};
+  Resizing how = {};
+  // As in Crops (bufsrv/images.h).
+  std::optional<Source> boxes = {};
+  std::optional<Source> sources = {};
+  Stream stream = {};
+  bool durable = false;
+  bool readonly = false;
+  bool evictable = false;
+};
 
 // One name, as Client::List() describes it.
 struct Listing {
@@ -214,7 +240,7 @@ class Client {
   // Returns the daemon's use of memory, by all its clients.
   absl::StatusOr<Stats> GetStats() const;
 
-  // The next three calls wait for the work that the stream names, run in the daemon, and return
+  // The next four calls wait for the work that the stream names, run in the daemon, and return
   // when the result is finished. NotFound if a Source is a missing name. InvalidArgument if it is a
   // whole bundle, or if the shapes, the dtypes or `how` do not allow the conversion.
   //
@@ -226,6 +252,10 @@ class Client {
   // Converts `src`, broadcast if need be, into the existing array `dst`.
   absl::Status Copy(const Source& src, const Source& dst, const Conversion& how = {},
                     Stream stream = {}) const;
+  // Resizes up to 65,536 images or batches, as bufsrv::Resize() does, into a new buffer in C order:
+  // N x C x `height` x `width`. Unavailable if the daemon is too old to resize.
+  absl::StatusOr<Buffer> Resize(absl::Span<const SourceImage> images, int64_t height, int64_t width,
+                                DType dtype, const ResizeOptions& options = {}) const;
 
   // Attaches a new writer to the channel `name`, and makes the channel if need be. The writer gets
   // `options.slots` slots, each for a frame whose arrays have up to `slot_bytes` in all.

@@ -1,0 +1,156 @@
+"""Resizing: from camera frames to a model's input in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from bufsrv import _core
+from bufsrv._errors import InvalidArgument
+from bufsrv._imports import import_array, import_plain_numpy, import_values
+from bufsrv._local import flat_numbers
+from bufsrv._streams import handle_of
+from bufsrv._tensors import exchanged_type, is_tensor, tensor_operand
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class ResizeOptions(TypedDict, total=False):
+    format: Literal["rgb", "bgr", "nv12"]
+    filter: Literal["nearest", "bilinear", "bicubic"]
+    antialias: bool
+    fit: Literal["stretch", "contain", "cover"]
+    fill: Any
+    boxes: Any
+    sources: Any
+    matrix: Literal["bt601", "bt709"]
+    full_range: bool
+    scale: Any
+    offset: Any
+    stream: Any
+
+
+def resize(images: Any, out: Any, **how: Unpack[ResizeOptions]) -> None:
+    """Crops, resizes and normalizes `images` into `out`, N x C x H x W, in this process.
+
+    `images` is one H x W x C array, a batch of them, or a list of such arrays of any sizes.
+
+    - `format="rgb"` keeps the channels' order, and "bgr" swaps the first and the third. "nv12"
+      takes each image as 3H/2 x W or as a `(y, uv)` pair, and gives RGB by `matrix="bt709"` (or
+      "bt601") and `full_range=False`.
+    - `filter="bilinear"` (or "nearest" or "bicubic") and `antialias=True` are as in PyTorch.
+    - `fit="stretch"` ignores the aspect ratio. "contain" pads with `fill=0`, and "cover" crops.
+    - `boxes`, K x 4 of (x0, y0, x1, y1), gives K results. `sources` has each box's image.
+    - `scale` and `offset`, each one number or one for each channel, come last.
+
+    It returns when the work is done. But given a `stream`, and the images and `out` on one GPU, it
+    only queues the work there, and never reads `boxes` or `sources` that are arrays on that GPU.
+    """
+    resizing = pack_resizing(how)
+    stream = handle_of(how.get("stream"))
+
+    def operand(array: Any) -> Any:
+        if is_tensor(array):
+            return tensor_operand(array, stream, True)
+        return import_plain_numpy(array) or import_array(array, stream, may_copy=True)
+
+    def shape_of(array: Any) -> Sequence[int]:
+        shape: Sequence[int] | None = getattr(array, "shape", None)
+        return import_array(array, stream, may_copy=True).shape if shape is None else shape
+
+    _core.resize(
+        list_images(images, how, operand, shape_of, exchanged_type()),
+        tensor_operand(out, stream, False) if is_tensor(out) else import_array(out, stream),
+        resizing,
+        import_crops("boxes", how.get("boxes"), stream),
+        import_crops("sources", how.get("sources"), stream),
+        stream,
+    )
+
+
+def pack_resizing(how: ResizeOptions) -> object:
+    """Returns the options as the extension reads them. Raises TypeError for an unknown one."""
+    if unknown := how.keys() - ResizeOptions.__optional_keys__:
+        raise TypeError(f"resize() got an unexpected keyword argument {min(unknown)!r}")
+    return (
+        how.get("format", "rgb"),
+        how.get("filter", "bilinear"),
+        bool(how.get("antialias", True)),
+        how.get("fit", "stretch"),
+        how.get("matrix", "bt709"),
+        bool(how.get("full_range")),
+        _per_channel("fill", how.get("fill")),
+        _per_channel("scale", how.get("scale")),
+        _per_channel("offset", how.get("offset")),
+    )
+
+
+def _per_channel(what: str, values: Any) -> object:
+    return None if values is None else flat_numbers(values, what, "one number per channel")
+
+
+def list_images(
+    images: Any,
+    how: ResizeOptions,
+    operand: Callable[[Any], Any],
+    shape_of: Callable[[Any], Sequence[int]],
+    plain_tensor: type | None = None,
+) -> list[Any]:
+    """Returns `operand(array)` for each image, or a tuple of two for a (y, uv) pair.
+
+    A tensor of exactly the type `plain_tensor` is its own operand.
+    """
+    is_nv12 = how.get("format") == "nv12"
+    if not isinstance(images, (list, tuple)) or (is_nv12 and _is_pair(images, shape_of)):
+        images = [images]
+    listed: list[Any] = []
+    try:
+        for image in images:
+            # A batch has hundreds of these. Complex tensors, which may be conjugates, are refused.
+            if type(image) is plain_tensor and not image.is_neg():
+                listed.append(image)
+            elif not isinstance(image, (list, tuple)):
+                listed.append(operand(image))
+            elif is_nv12 and len(image) == 2:
+                listed.append((operand(image[0]), operand(image[1])))
+            else:
+                raise InvalidArgument(
+                    f"it is a {type(image).__name__} of {len(image)}; an image is an array, or with"
+                    " format='nv12' a (y, uv) pair"
+                )
+    except InvalidArgument as error:
+        raise InvalidArgument(f"resize: image {len(listed)}: {error}") from error
+    return listed
+
+
+def _is_pair(images: Sequence[Any], shape_of: Callable[[Any], Sequence[int]]) -> bool:
+    """Whether it is a tuple of a luma and its chroma. Odd sizes count, to be refused as such."""
+    if not isinstance(images, tuple) or len(images) != 2:
+        return False
+    if any(isinstance(image, (list, tuple)) for image in images):
+        return False
+    try:
+        luma, chroma = (tuple(shape_of(image)) for image in images)
+    except InvalidArgument:
+        return False  # The caller finds that too, and says which image it is.
+    if len(chroma) == len(luma) + 1 > 2 and chroma[-1] == 2:
+        chroma = (*chroma[:-2], 2 * chroma[-2])
+    if len(luma) < 2 or len(chroma) != len(luma) or chroma[:-2] != luma[:-2]:
+        return False
+    return abs(2 * chroma[-2] - luma[-2]) <= 1 and abs(chroma[-1] - luma[-1]) <= luma[-1] % 2
+
+
+def import_crops(
+    what: Literal["boxes", "sources"], values: Any, stream: int | None
+) -> _core.Array | None:
+    """Views `boxes` or `sources`, on whatever device. A nested list becomes a host array."""
+    if values is None:
+        return None
+    if isinstance(values, (list, tuple, range)) and not values:
+        shape, dtype = ([0, 4], "float32") if what == "boxes" else ([0], "int64")
+        return _core.empty_on_host(shape, dtype)
+    try:
+        return import_values(values, stream)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"resize: {what}: {error}") from error
