@@ -9,7 +9,7 @@
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
 #include "client/cpp/client_impl.h"
-#include "common/core/image_list.h"
+#include "common/util/image_list.h"
 
 namespace bufsrv {
 namespace {

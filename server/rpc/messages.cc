@@ -1,6 +1,6 @@
 #include "server/rpc/messages.h"
 
-#include "common/core/image_list.h"
+#include "common/util/image_list.h"
 #include "common/util/status.h"
 #include "common/wire/messages.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/core/image_list.h"
+#include "common/util/image_list.h"
 #include "common/util/status.h"
 #include "kernels/resize.h"
 #include "server/store/store.h"

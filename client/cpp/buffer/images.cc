@@ -6,7 +6,7 @@
 #include "client/cpp/buffer/internals.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/runtime/fence.h"
-#include "common/core/image_list.h"
+#include "common/util/image_list.h"
 #include "kernels/resize.h"
 
 namespace bufsrv {

@@ -95,7 +95,7 @@ def list_images(
     how: ResizeOptions,
     operand: Callable[[Any], Any],
     shape_of: Callable[[Any], Sequence[int]],
-    plain_tensor: type | None = None,
+    plain_tensor: Any = None,
 ) -> list[Any]:
     """Returns `operand(array)` for each image, or a tuple of two for a (y, uv) pair.
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "client/python/src/sources.h"
-#include "common/core/image_list.h"
+#include "common/util/image_list.h"
 #include "common/util/text.h"
 
 namespace bufsrv::python {

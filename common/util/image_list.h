@@ -1,6 +1,6 @@
 // Helpers for the list of images that a resize reads, whatever stands for an array in it.
-#ifndef BUFSRV_COMMON_CORE_IMAGE_LIST_H_
-#define BUFSRV_COMMON_CORE_IMAGE_LIST_H_
+#ifndef BUFSRV_COMMON_UTIL_IMAGE_LIST_H_
+#define BUFSRV_COMMON_UTIL_IMAGE_LIST_H_
 
 #include <cstddef>
 
@@ -27,4 +27,4 @@ absl::Status ForEachPlane(const Images& images, Visit visit) {
 
 }  // namespace bufsrv
 
-#endif  // BUFSRV_COMMON_CORE_IMAGE_LIST_H_
+#endif  // BUFSRV_COMMON_UTIL_IMAGE_LIST_H_
