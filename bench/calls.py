@@ -1,10 +1,15 @@
-"""What a conversion costs besides its kernel: host time, the daemon, and the bus."""
+"""What a conversion costs besides its kernel: host time, the daemon, and the bus.
+
+Arguments choose among the sections, such as `calls.py daemon_call transfers`.
+"""
 
 import contextlib
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,6 +86,45 @@ def stacking(client: bufsrv.Client) -> None:
     verdict("stack is at least 10x faster", apart >= 10 * once)
 
 
+def daemon_call(client: bufsrv.Client) -> None:
+    """Where the time of a call in the daemon goes. Each row adds one cost to the row before."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    byte, other = (client.zeros(1, "uint8", "cpu") for _ in range(2))
+    src = client.zeros((1080, 1920, 3), "uint8", device).permute(2, 0, 1)
+    dst = client.empty(src.shape, "float16", device)
+    tensor = dst.torch()
+
+    def kernel() -> None:
+        tensor[0, 0, 0].add(1).item()
+
+    def steps(call: Callable[[], None], after: Callable[[], None], pause: float) -> list[float]:
+        moments = []
+        for _ in range(330):
+            end = time.perf_counter() + pause  # Only the daemon goes to sleep.
+            while (start := time.perf_counter()) < end:
+                pass
+            call()
+            returned = time.perf_counter()
+            after()
+            moments.append((start, returned, time.perf_counter()))
+        times = np.diff(moments[30:])
+        return [*np.median(times, axis=0), float(np.median(times.sum(axis=1)))]
+
+    frame = partial(client.copy, src, dst, axis=0, **HOW)
+    target = "a frame, then the caller's kernel"
+    cases: dict[str, tuple[Callable[[], None], Callable[[], None]]] = {
+        "one byte on the host": (partial(client.copy, byte, other), lambda: None),
+        "a frame, with no switch of the GPU": (frame, lambda: None),
+        target: (frame, kernel),
+        "the same by `bufsrv.copy`": (partial(bufsrv.copy, src, dst, axis=0, **HOW), kernel),
+    }
+    results = {name: [*steps(*case, 0), steps(*case, 0.002)[-1]] for name, case in cases.items()}
+    header = ["`client.copy` of", "the call", "the kernel", "in all", "in all, after 2 ms idle"]
+    print(table(header, [[name, *map(micros, times)] for name, times in results.items()]))
+    if device == "cuda":
+        verdict("a frame and the caller's kernel take at most 500 µs", results[target][2] <= 500e-6)
+
+
 def daemon_or_caller(client: bufsrv.Client) -> None:
     src = client.zeros((1080, 1920, 3), "uint8").permute(2, 0, 1)
     dst = client.empty(src.shape, "float16")
@@ -149,12 +193,14 @@ def transfers() -> None:
 
 def main() -> None:
     print(hardware(), "\n")
-    host_time()
-    transfers()
     with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
-        stacking(client)
-        daemon_or_caller(client)
-        get_beside_conversion(client)
+        sections: dict[str, Callable[[], None]] = {"host_time": host_time, "transfers": transfers}
+        for each in (stacking, daemon_call, daemon_or_caller, get_beside_conversion):
+            sections[each.__name__] = partial(each, client)
+        if not sections.keys() >= set(sys.argv[1:]):
+            sys.exit(f"the sections are {', '.join(sections)}")
+        for name in sys.argv[1:] or sections:
+            sections[name]()
 
 
 if __name__ == "__main__":

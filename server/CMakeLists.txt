@@ -9,7 +9,7 @@ target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree
 # The two transports, which translate the clients' messages for the store.
 add_library(bufsrv_handlers STATIC
   rpc/allocate_calls.cc rpc/get_calls.cc rpc/grpc_handlers.cc rpc/messages.cc rpc/relay.cc
-  rpc/requests.cc rpc/session_handlers.cc rpc/shortcuts.cc)
+  rpc/requests.cc rpc/session_handlers.cc rpc/session_threads.cc rpc/shortcuts.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
 add_executable(bufsrv

@@ -129,7 +129,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
 
   grpc::ChannelArguments in_process;
   in_process.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  sessions.RelayTo(server->InProcessChannel(in_process));
+  sessions.RelayTo(server->InProcessChannel(in_process), handlers);
   const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
     if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
   };
@@ -150,7 +150,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   }
   // Long enough for replies that are on their way. Then every waiting call is cancelled.
   server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(50)));
-  sessions.RelayTo(nullptr);
+  sessions.RelayTo(nullptr, handlers);
   return status;
 }
 

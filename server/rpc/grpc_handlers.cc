@@ -22,6 +22,26 @@ grpc::Status GrpcHandlers::Handle(absl::FunctionRef<absl::Status()> handler) {
   return Conclude(handler());
 }
 
+template <typename Request, typename Response, auto kMethod>
+absl::StatusOr<std::string> GrpcHandlers::CallSerialized(GrpcHandlers& handlers,
+                                                         const std::string& bytes) {
+  Request request;
+  if (!request.ParseFromString(bytes)) return Invalid("the request is malformed");
+  Response response;
+  const grpc::Status status = (handlers.*kMethod)(nullptr, &request, &response);
+  if (status.ok()) return response.SerializeAsString();
+  return absl::Status(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
+}
+
+GrpcHandlers::KernelCall GrpcHandlers::FindKernelCall(const std::string& method) {
+  using Self = GrpcHandlers;
+  if (method == "Copy") return CallSerialized<v1::CopyRequest, v1::CopyResponse, &Self::Copy>;
+  if (method == "Convert") return CallSerialized<v1::ConvertRequest, v1::Buffer, &Self::Convert>;
+  if (method == "Stack") return CallSerialized<v1::ConvertRequest, v1::Buffer, &Self::Stack>;
+  if (method == "Resize") return CallSerialized<v1::ResizeRequest, v1::Buffer, &Self::Resize>;
+  return nullptr;
+}
+
 grpc::Status GrpcHandlers::MakeBundle(Context* context,
                                       grpc::ServerReader<v1::MakeBundleRequest>* reader,
                                       v1::MakeBundleResponse* /*response*/) {

@@ -31,8 +31,18 @@ class GrpcHandlers final : public v1::BufferService::WithAsyncMethod_Allocate<As
   void CatchUp() const { catch_up_(); }
   grpc::Status Conclude(const absl::Status& status);
 
+  // Returns the handler of Convert, Stack, Copy or Resize, or null for any other method. It needs
+  // no gRPC: it takes a serialized request, and returns the serialized response.
+  using KernelCall = absl::StatusOr<std::string> (*)(GrpcHandlers&, const std::string&);
+  static KernelCall FindKernelCall(const std::string& method);
+
  private:
   using Context = grpc::ServerContext;
+
+  // `kMethod` must not use its context.
+  template <typename Request, typename Response, auto kMethod>
+  static absl::StatusOr<std::string> CallSerialized(GrpcHandlers& handlers,
+                                                    const std::string& bytes);
 
   grpc::Status MakeBundle(Context* context, grpc::ServerReader<v1::MakeBundleRequest>* reader,
                           v1::MakeBundleResponse* response) override;

@@ -78,14 +78,19 @@ struct Relay::Call {
   int written = 0;
 };
 
-Relay::Relay(std::shared_ptr<grpc::Channel> channel, Send send)
-    : stub_(std::move(channel)), send_(std::move(send)), thread_([this] { Run(); }) {}
+Relay::Relay(std::shared_ptr<grpc::Channel> channel, GrpcHandlers& handlers,
+             SessionThreads& threads, Send send)
+    : stub_(std::move(channel)),
+      handlers_(handlers),
+      threads_(threads),
+      send_(std::move(send)),
+      thread_([this] { Run(); }) {}
 
 Relay::~Relay() {
   Cancel({0, 0}, {UINT64_MAX, UINT64_MAX});
   {
     MutexLock lock(&mutex_);
-    while (!calls_.empty()) ended_.Wait(&mutex_);
+    while (!calls_.empty() || direct_calls_ > 0) ended_.Wait(&mutex_);
   }
   queue_.Shutdown();
   thread_.join();
@@ -101,16 +106,37 @@ void Relay::Start(uint64_t session, const v1::SessionMessage::Relay& message,
 
 absl::Status Relay::Begin(const RequestId& id, const v1::SessionMessage::Relay& message,
                           const Fd& descriptor) {
-  auto call = std::make_unique<Call>();
-  call->id = id;
-  ASSIGN_OR_RETURN(call->request, ReadCall(message, descriptor));
+  ASSIGN_OR_RETURN(v1::RelayedCall request, ReadCall(message, descriptor));
   MutexLock lock(&mutex_);
   if (calls_.contains(id)) return Invalid("hold_id ", id.number, " has been used before");
+  if (TryDirectly(id, request)) return absl::OkStatus();
+  auto call = std::make_unique<Call>();
+  call->id = id;
+  call->request = std::move(request);
   const std::string method = "/bufsrv.v1.BufferService/" + call->request.method();
   call->stream = stub_.PrepareCall(&call->context, method, &queue_);
   call->stream->StartCall(call.get());
   calls_.emplace(id, std::move(call));
   return absl::OkStatus();
+}
+
+bool Relay::TryDirectly(const RequestId& id, const v1::RelayedCall& request) {
+  const GrpcHandlers::KernelCall handler = GrpcHandlers::FindKernelCall(request.method());
+  if (handler == nullptr || request.messages_size() != 1 ||
+      request.messages(0).size() > kMaxInlinePayload) {
+    return false;
+  }
+  const bool posted = threads_.TryPost([this, id, handler, bytes = request.messages(0)] {
+    absl::StatusOr<std::string> response = handler(handlers_, bytes);
+    v1::RelayedResult result = ResultOf(response.status());
+    if (response.ok()) result.add_messages(*std::move(response));
+    Answer(id, result);
+    MutexLock lock(&mutex_);
+    --direct_calls_;
+    ended_.SignalAll();
+  });
+  if (posted) ++direct_calls_;
+  return posted;
 }
 
 void Relay::Cancel(const RequestId& first, const RequestId& last) {

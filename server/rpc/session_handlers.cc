@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <spdlog/spdlog.h>
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 
 #include <array>
 #include <cerrno>
@@ -41,7 +40,7 @@ SessionHandlers::SessionHandlers(Store& store, v1::SessionMessage::Welcome welco
       daemon_id_(RandomId()),
       welcome_(std::move(welcome)),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
-      stop_(eventfd(0, EFD_CLOEXEC)) {
+      threads_(epoll_.get(), [this] { CatchUp(); }) {
   store_.SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
     v1::SessionMessage message;
     message.mutable_unmap()->set_allocation_id(allocation);
@@ -50,33 +49,20 @@ SessionHandlers::SessionHandlers(Store& store, v1::SessionMessage::Welcome welco
   });
 }
 
-SessionHandlers::~SessionHandlers() {
-  store_.SetNotify(nullptr);
-  eventfd_write(stop_.get(), 1);
-  if (thread_.joinable()) thread_.join();
-}
+SessionHandlers::~SessionHandlers() { store_.SetNotify(nullptr); }
 
 absl::Status SessionHandlers::Start() {
-  if (!stop_.valid() || !epoll_.valid()) return SystemError(errno, "epoll");
-  thread_ = std::thread([this] { Run(); });
-  return absl::OkStatus();
+  return epoll_.valid() ? threads_.Start() : SystemError(errno, "epoll");
 }
 
-void SessionHandlers::RelayTo(std::shared_ptr<grpc::Channel> channel) {
+void SessionHandlers::RelayTo(std::shared_ptr<grpc::Channel> channel, GrpcHandlers& handlers) {
   std::unique_ptr<Relay> relay;  // The old one ends after the lock.
   if (channel != nullptr) {
-    relay =
-        std::make_unique<Relay>(std::move(channel), std::bind_front(&SessionHandlers::Send, this));
+    relay = std::make_unique<Relay>(std::move(channel), handlers, threads_,
+                                    std::bind_front(&SessionHandlers::Send, this));
   }
   MutexLock lock(&mutex_);
   relay_.swap(relay);
-}
-
-void SessionHandlers::Run() {
-  std::array<pollfd, 2> fds = {{{epoll_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
-  while (fds[1].revents == 0) {
-    if (poll(fds.data(), fds.size(), -1) > 0) CatchUp();
-  }
 }
 
 void SessionHandlers::CatchUp() {
@@ -131,6 +117,7 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   message.mutable_welcome()->set_daemon_id(daemon_id_);
   message.mutable_welcome()->set_pid(getpid());
   message.mutable_welcome()->set_relays(relay_ != nullptr);
+  message.mutable_welcome()->set_relays_kernels_quickly(relay_ != nullptr);
   if (!Watch(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
     store_.EndSession(*session);
     return;

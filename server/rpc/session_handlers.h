@@ -3,18 +3,19 @@
 #define BUFSRV_SERVER_RPC_SESSION_HANDLERS_H_
 
 #include <memory>
-#include <thread>
 
 #include "absl/container/flat_hash_map.h"
 #include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
 #include "server/rpc/relay.h"
+#include "server/rpc/session_threads.h"
 #include "server/store/store.h"
 
 namespace bufsrv::server {
 
-// Owns the sessions' sockets, and one thread that answers all of them. Nothing here waits for a
-// client, the keeper or the GPU: what a client does not read stays in its outbox. Thread-safe.
+// Owns the sessions' sockets, and answers all of them, one message at a time. Nothing here waits
+// for a client, the keeper or the GPU: what a client does not read stays in its outbox.
+// Thread-safe.
 class SessionHandlers {
  public:
   // Each session's welcome starts as a copy of `welcome`, which tells of the daemon's options.
@@ -25,15 +26,14 @@ class SessionHandlers {
   absl::Status Start();
   // Opens a session on a new socket, or tells its peer why not. It is a Listener::Greet.
   void Greet(Fd fd, const absl::Status& allowed);
-  // Passes relayed calls to the gRPC server that `channel` leads to. Call it before the first
-  // Greet(), and with null once that server has been shut down.
-  void RelayTo(std::shared_ptr<grpc::Channel> channel);
+  // Passes relayed calls to the gRPC server that `channel` leads to, or to its `handlers`. Call it
+  // before the first Greet(), and with null once that server has been shut down.
+  void RelayTo(std::shared_ptr<grpc::Channel> channel, GrpcHandlers& handlers);
 
   // Handles every message that has been sent so far.
   void CatchUp();
 
  private:
-  void Run();
   // Handles the session's messages that have come. False if it has ended.
   bool HandleWaiting(uint64_t session, SessionSocket& socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Handle(uint64_t session, const v1::SessionMessage& message, Fd descriptor)
@@ -49,13 +49,12 @@ class SessionHandlers {
   const uint64_t daemon_id_;
   const v1::SessionMessage::Welcome welcome_;
   Fd epoll_;
-  Fd stop_;
   Mutex mutex_;  // held while messages are handled, so that each session's stay in order
   std::unique_ptr<Relay> relay_ ABSL_GUARDED_BY(mutex_);
   Mutex sockets_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::flat_hash_map<uint64_t, std::shared_ptr<SessionSocket>> sockets_
       ABSL_GUARDED_BY(sockets_mutex_);
-  std::thread thread_;
+  SessionThreads threads_;  // last, since they use the rest
 };
 
 }  // namespace bufsrv::server

@@ -37,6 +37,7 @@ class Connection {
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
   bool relays() const { return welcome_.relays(); }
+  bool relays_kernels_quickly() const { return welcome_.relays_kernels_quickly(); }
   bool uses_vmm() const { return welcome_.uses_vmm(); }
   bool has_readonly() const { return welcome_.has_readonly(); }
   // Whether the daemon is known to serve no other user.

@@ -11,7 +11,9 @@
 #include "client/cpp/session/mapping_cache.h"
 #include "client/cpp/session/methods.h"
 #include "client/cpp/session/relayed_call.h"
+#include "common/util/trace.h"
 #include "common/wire/messages.h"
+#include "common/wire/payload.h"
 
 namespace bufsrv::internal {
 
@@ -63,7 +65,8 @@ class Session : public std::enable_shared_from_this<Session> {
   }
 
   // The same, for an RPC in which the daemon's kernels use memory that `operands` keeps. Nothing
-  // stops those, so after an interruption `operands` lives on until they have ended.
+  // stops those, so after an interruption `operands` lives on until they have ended. A small
+  // request is relayed, which is quicker.
   template <typename Request, typename Response>
   absl::StatusOr<Response> AskAbout(std::shared_ptr<void> operands,
                                     rpc::Unary<Request, Response> method, const Request& request,
@@ -78,12 +81,16 @@ class Session : public std::enable_shared_from_this<Session> {
       Response response;
       std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
     };
-    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
-    if (stub == nullptr) {
+    const size_t bytes = request.ByteSizeLong();
+    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(bytes, interruption));
+    if (stub == nullptr || (connection_->relays_kernels_quickly() && bytes < kMaxInlinePayload)) {
+      const Trace trace("wait for the daemon");
       ASSIGN_OR_RETURN(const std::shared_ptr<RelayedCall> relayed, Relay(method.name, request));
-      absl::Status interrupted = relayed->Await(interruption);
+      absl::Status interrupted = relayed->Await(interruption.ForUrgentWork());
       if (interrupted.ok()) return relayed->template Finish<Response>();
-      KeepUntil([relayed] { relayed->Await({}).IgnoreError(); }, std::move(operands));
+      using Kept = std::pair<std::shared_ptr<void>, std::shared_ptr<void>>;
+      KeepUntil([relayed] { relayed->Await({}).IgnoreError(); },
+                std::make_shared<Kept>(shared_from_this(), std::move(operands)));
       return interrupted;
     }
     auto running = std::make_shared<Running>(*connection_, interruption);
