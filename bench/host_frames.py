@@ -1,7 +1,8 @@
 """A frame from a process with no CUDA context, until the reader's kernel on it ends.
 
 Its peer is the fastest way there is: the reader uploads pinned memory of its own. The other rows
-show what each step away from that costs.
+show what each step away from that costs. A second table has writers that copy their own memory into
+a slot on the GPU. An argument chooses one table: `uploads` or `loans`.
 """
 
 import itertools
@@ -50,6 +51,21 @@ def uploading_camera(address: str, name: str, pipe: Any) -> None:
             pipe.send(pipe.recv() and filled)
 
 
+def sending_camera(address: str, name: str, pipe: Any) -> None:
+    """Sends from the kind of memory that it is asked for, and says when it began and ended."""
+    sources = {
+        "pinned": torch.empty(FRAME, dtype=torch.uint8, pin_memory=True).numpy(),
+        "pageable": np.empty(FRAME, np.uint8),
+    }
+    with bufsrv.connect(address).writer(name, FRAME, slots=4, device="cuda") as writer:
+        while kind := pipe.recv():
+            sources[kind].fill(1)
+            filled = time.perf_counter()
+            writer.send(sources[kind])
+            sent = time.perf_counter()
+            pipe.send(pipe.recv() and (filled, sent))
+
+
 def use(source: Any, upload: Upload) -> Moments:
     had = time.perf_counter()
     tensor = upload(source)
@@ -94,10 +110,35 @@ def report(results: dict[str, list[Moments]]) -> None:
             verdict(f"{name} takes at most 1.3x a pinned upload", total <= 1.3 * peer)
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a GPU")
-    print(hardware(), "\n")
+def loans() -> None:
+    results: dict[str, list[Moments]] = {"pinned": [], "pageable": []}
+    with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
+        pipe, theirs = PROCESSES.Pipe()
+        writer = PROCESSES.Process(target=sending_camera, args=(server.address, "loans", theirs))
+        writer.start()
+        with client.reader("loans") as reader:
+            for kind in [*results] * (ROUNDS // 20):
+                for _ in range(20):
+                    pipe.send(kind)
+                    with reader.recv() as frame:
+                        had, _, used = use(frame, bufsrv.Buffer.torch)
+                    pipe.send(True)
+                    results[kind].append((*pipe.recv(), had, used))
+        pipe.send(None)
+        writer.join()
+    steps = {kind: np.diff(rounds) for kind, rounds in results.items()}
+    totals = {kind: float(np.median(each.sum(axis=1))) for kind, each in steps.items()}
+    rows = [
+        [f"{kind} memory", micros(totals[kind]), *map(micros, np.median(each, axis=0))]
+        for kind, each in steps.items()
+    ]
+    header = ["6 MiB into a loan from", "in all", "`send`", "handing over", "the reader's kernel"]
+    print(table(header, rows))
+    ratio = totals["pageable"] / totals["pinned"]
+    verdict(f"pageable memory takes at most 2x the time of pinned ({ratio:.2f}x)", ratio <= 2)
+
+
+def uploads() -> None:
     out = torch.empty(FRAME, dtype=torch.uint8, device="cuda")
     pinned = torch.empty(FRAME, dtype=torch.uint8, pin_memory=True)
     pageable = torch.empty(FRAME, dtype=torch.uint8)
@@ -141,6 +182,17 @@ def main() -> None:
         for pipe in pipes:
             pipe.send(False)
     report(results)
+
+
+def main() -> None:
+    sections = {"uploads": uploads, "loans": loans}
+    if not sections.keys() >= set(sys.argv[1:]):
+        sys.exit(f"the sections are {', '.join(sections)}")
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU")
+    print(hardware(), "\n")
+    for name in sys.argv[1:] or sections:
+        sections[name]()
 
 
 if __name__ == "__main__":

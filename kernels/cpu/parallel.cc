@@ -4,19 +4,79 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <csignal>
 #include <vector>
 
+#include "common/util/fork.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::kernels {
 namespace {
 
-int64_t ThreadsFor(int64_t tasks, int64_t most) {
-  if (tasks < 4) return 1;
+// Seven, with the caller, copy about as fast as the bus to a GPU carries.
+constexpr int kMostHelpers = 7;
+
+// How many cores this thread may run on, up to `most`.
+int64_t CountCores(int64_t most) {
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  return std::min({tasks / 2, most, known ? CPU_COUNT(&allowed) : most});
+  return known ? std::min<int64_t>(most, CPU_COUNT(&allowed)) : most;
 }
+
+int64_t ThreadsFor(int64_t tasks, int64_t most) {
+  return tasks < 4 ? 1 : CountCores(std::min(tasks / 2, most));
+}
+
+// The threads of RunWithHelpers(), which never end. It has no lock, since helpers that wake
+// together would put each other back to sleep on it.
+class Helpers {
+ public:
+  void Run(absl::FunctionRef<void()> lead, absl::FunctionRef<void()> help) {
+    if (is_taken_.exchange(true)) return lead();
+    if (threads_ < kMostHelpers) StartThreads();
+    help_ = &help;
+    ++calls_;
+    calls_.notify_all();
+    lead();
+    // A helper counts itself before it reads `help_`, so one of us sees the other.
+    help_ = nullptr;
+    while (helping_ > 0) sched_yield();
+    is_taken_ = false;
+  }
+
+ private:
+  void StartThreads() {
+    const int64_t wanted = CountCores(kMostHelpers + 1) - 1;
+    if (threads_ >= wanted) return;
+    const auto start = [](void* self) -> void* { static_cast<Helpers*>(self)->Serve(); };
+    // The program's signals are not for these threads.
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; threads_ < wanted && pthread_create(&thread, nullptr, start, this) == 0;
+         ++threads_) {
+      pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  [[noreturn]] void Serve() {
+    for (int seen = 0;;) {
+      calls_.wait(seen);
+      seen = calls_;
+      ++helping_;
+      if (const absl::FunctionRef<void()>* const help = help_) (*help)();
+      --helping_;
+    }
+  }
+
+  std::atomic<bool> is_taken_ = false;
+  int threads_ = 0;  // belongs to the caller that has set `is_taken_`
+  std::atomic<const absl::FunctionRef<void()>*> help_ = nullptr;
+  std::atomic<int> calls_ = 0;
+  std::atomic<int> helping_ = 0;
+};
 
 }  // namespace
 
@@ -46,6 +106,10 @@ absl::Status Tasks::Run(absl::FunctionRef<absl::Status()> worker) {
   work();
   for (const pthread_t thread : threads) pthread_join(thread, nullptr);
   return result;
+}
+
+void RunWithHelpers(absl::FunctionRef<void()> lead, absl::FunctionRef<void()> help) {
+  OnePerProcess<Helpers>().Run(lead, help);
 }
 
 }  // namespace bufsrv::kernels

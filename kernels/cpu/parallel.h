@@ -1,4 +1,4 @@
-// Spreads numbered tasks over threads that live for one call, so that none is left across a fork.
+// Spreads work over several threads.
 #ifndef BUFSRV_KERNELS_CPU_PARALLEL_H_
 #define BUFSRV_KERNELS_CPU_PARALLEL_H_
 
@@ -11,6 +11,7 @@
 
 namespace bufsrv::kernels {
 
+// Numbered tasks, for threads that live for one call.
 class Tasks {
  public:
   static constexpr int kUsualThreads = 12;
@@ -33,6 +34,14 @@ class Tasks {
   const int most_threads_;
   std::atomic<int64_t> next_ = 0;
 };
+
+// Runs `lead` on the calling thread, and meanwhile `help` on each of a few other threads. It is for
+// work that takes about as long as starting a thread, so these are kept, asleep; a forked child
+// starts its own. Returns when `lead` and every `help` that began have returned.
+//
+// `lead` must be able to do all the work: helpers may come late, and none comes while they serve
+// another caller.
+void RunWithHelpers(absl::FunctionRef<void()> lead, absl::FunctionRef<void()> help);
 
 }  // namespace bufsrv::kernels
 

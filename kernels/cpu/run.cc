@@ -1,8 +1,12 @@
 #include "kernels/cpu/run.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "kernels/cpu/batch.h"
 #include "kernels/cpu/parallel.h"
@@ -128,6 +132,43 @@ void RunOnCpu(Problem problem) {
     return absl::OkStatus();
   };
   tasks.Run(worker).IgnoreError();
+}
+
+absl::Status FillAndSend(const Problem& problem,
+                         absl::FunctionRef<absl::Status(int64_t, int64_t)> send) {
+  // On a Xeon, a piece takes a core 16 us, and a stretch takes the bus 10 us: twice the call.
+  constexpr int64_t kPieceBytes = 128 << 10;
+  constexpr int64_t kLeastStretchBytes = 512 << 10;
+  const int64_t item_size = ItemSize(problem.to);
+  const Pieces pieces(problem, kPieceBytes / item_size);
+  Tasks tasks(pieces.size());
+  std::vector<std::atomic<int64_t>> ends(pieces.size());  // each is 0 until its piece is finished
+  const auto fill_one = [&] {
+    const std::optional<int64_t> task = tasks.Take();
+    if (!task) return false;
+    const Problem piece = pieces[*task];
+    RunOnThisThread(piece);
+    ends[*task] = piece.dst - problem.dst + piece.elements() * item_size;
+    return true;
+  };
+  absl::Status status;
+  const auto lead = [&] {
+    int64_t sent = 0;
+    int64_t filled = 0;
+    for (int64_t next = 0; next < pieces.size() && status.ok();) {
+      while (next < pieces.size() && ends[next] != 0) filled = ends[next++];
+      if (next == pieces.size() || filled - sent >= kLeastStretchBytes) {
+        status = send(std::exchange(sent, filled), filled);
+      } else if (!fill_one()) {
+        sched_yield();
+      }
+    }
+  };
+  RunWithHelpers(lead, [&] {
+    while (fill_one()) {
+    }
+  });
+  return status;
 }
 
 }  // namespace bufsrv::kernels

@@ -2,6 +2,8 @@
 #ifndef BUFSRV_KERNELS_CPU_RUN_H_
 #define BUFSRV_KERNELS_CPU_RUN_H_
 
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "kernels/plan/problem.h"
 
 namespace bufsrv::kernels {
@@ -10,6 +12,12 @@ namespace bufsrv::kernels {
 // each element is converted in place.
 void RunOnThisThread(const Problem& problem);
 void RunOnCpu(Problem problem);  // with several threads, if it is large
+
+// Runs a problem of a few megabytes, with helpers. Its destination must be dense, in the order of
+// its dims. As that fills, the calling thread passes each stretch of finished bytes to `send(begin,
+// end)`, in order. The first failure of that ends the work.
+absl::Status FillAndSend(const Problem& problem,
+                         absl::FunctionRef<absl::Status(int64_t, int64_t)> send);
 
 }  // namespace bufsrv::kernels
 

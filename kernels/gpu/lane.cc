@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstring>
 #include <map>
@@ -30,21 +32,37 @@ absl::StatusOr<std::byte*> AllocatePinned(int64_t bytes) {
   return status;
 }
 
+// Objects that nobody is using, by kind. Thread-safe.
+template <typename Kind, typename T>
+class IdlePool {
+ public:
+  // Returns the one that was used last, or null if there is none.
+  T* Take(const Kind& kind) {
+    MutexLock lock(&mutex_);
+    std::vector<T*>& idle = idle_[kind];
+    if (idle.empty()) return nullptr;
+    T* const taken = idle.back();
+    idle.pop_back();
+    return taken;
+  }
+
+  void Return(const Kind& kind, T* object) {
+    MutexLock lock(&mutex_);
+    idle_[kind].push_back(object);
+  }
+
+ private:
+  Mutex mutex_;
+  std::map<Kind, std::vector<T*>> idle_ ABSL_GUARDED_BY(mutex_);
+};
+
 }  // namespace
 
 absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
-  static Mutex mutex;
-  static auto* const idle = new std::map<int, std::vector<Lane*>>;
+  static auto* const idle = new IdlePool<int, Lane>;
 
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(gpu));
-  Lane* lane = nullptr;
-  {
-    MutexLock lock(&mutex);
-    if (std::vector<Lane*>& lanes = (*idle)[gpu]; !lanes.empty()) {
-      lane = lanes.back();
-      lanes.pop_back();
-    }
-  }
+  Lane* lane = idle->Take(gpu);
   if (lane == nullptr) {
     cudaStream_t stream = nullptr;
     RETURN_IF_ERROR(
@@ -54,8 +72,23 @@ absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
   absl::Status status = work(*lane);
   // After a failure too: the caller is about to let go of the arrays.
   status.Update(gpu::Check(cudaStreamSynchronize(lane->queue_.stream), "converting on the GPU"));
-  MutexLock lock(&mutex);
-  (*idle)[gpu].push_back(lane);
+  idle->Return(gpu, lane);
+  return status;
+}
+
+absl::Status Lane::RunWithFrameStage(int gpu, int64_t bytes,
+                                     absl::FunctionRef<absl::Status(Lane&, std::byte*)> work) {
+  static auto* const idle = new IdlePool<std::pair<int, int64_t>, std::byte>;
+
+  const auto size = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(bytes, kStageBytes)));
+  std::byte* pinned = idle->Take({gpu, size});
+  absl::Status status = Run(gpu, [&](Lane& lane) -> absl::Status {
+    if (pinned == nullptr) {
+      ASSIGN_OR_RETURN(pinned, AllocatePinned(size));
+    }
+    return work(lane, pinned);
+  });
+  if (pinned != nullptr) idle->Return({gpu, size}, pinned);
   return status;
 }
 

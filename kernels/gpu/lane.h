@@ -29,6 +29,12 @@ class Lane {
   // Returns the lane's two stages, which the first call allocates.
   absl::StatusOr<Stages> stages();
 
+  // As Run(), but also lends `bytes` of pinned memory, at most kFrameStageBytes. That is pooled
+  // apart, since few lanes ever need it.
+  static constexpr int64_t kFrameStageBytes = 16 << 20;
+  static absl::Status RunWithFrameStage(
+      int gpu, int64_t bytes, absl::FunctionRef<absl::Status(Lane&, std::byte* pinned)> work);
+
  private:
   explicit Lane(Queue queue) : queue_(queue) {}
 

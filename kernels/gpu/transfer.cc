@@ -13,6 +13,8 @@ namespace {
 
 // Where no pinned stage sets the size. It bounds the scratch memory.
 constexpr int64_t kLargePieceBytes = 32 << 20;
+// One thread stages less than this before helpers would have woken.
+constexpr int64_t kSmallestFrameBytes = 1 << 20;
 
 // A step between an array and the wire is not needed if the array already looks like the wire.
 bool IsNeedless(const Problem& step, Side array) { return step.IsPlain() && step.IsDense(array); }
@@ -94,6 +96,27 @@ std::optional<absl::Status> CrossDirectly(Problem problem, Side host, int gpu, b
   });
 }
 
+// Uploads a frame: too little for the Pipeline()'s threads to pay for their start, and too much for
+// one core. Helpers fill one stage with small pieces. Only this thread calls the driver, whose lock
+// would put the others to sleep.
+absl::Status UploadFrame(Problem problem, int gpu, bool convert_first) {
+  problem.SortBy(&Dim::src);
+  const int64_t bytes = problem.elements() * problem.narrowest();
+  return Lane::RunWithFrameStage(gpu, bytes, [&](Lane& lane, std::byte* pinned) -> absl::Status {
+    Problem::Steps steps = problem.Through(pinned, convert_first);
+    std::optional<Scratch> scratch;
+    if (!IsNeedless(steps.second, &Dim::dst)) {
+      ASSIGN_OR_RETURN(Scratch allocated, Scratch::Allocate(lane.queue(), bytes));
+      steps.second.src = scratch.emplace(std::move(allocated)).data();
+    }
+    std::byte* const landing = scratch ? scratch->data() : steps.second.dst;
+    RETURN_IF_ERROR(FillAndSend(steps.first, [&](int64_t begin, int64_t end) {
+      return Cross(lane.queue(), landing + begin, pinned + begin, end - begin);
+    }));
+    return scratch ? Enqueue(lane.queue(), steps.second) : absl::OkStatus();
+  });
+}
+
 void EnablePeerAccess(int gpu, int peer) {
   const auto scope = gpu::Scope::Enter(gpu);
   // It fails if it is on already or the hardware cannot. Then the driver goes through the host.
@@ -105,6 +128,10 @@ void EnablePeerAccess(int gpu, int peer) {
 absl::Status HostToGpu(Problem problem, int gpu) {
   const bool convert_first = problem.Narrows();
   if (auto done = CrossDirectly(problem, &Dim::src, gpu, convert_first)) return *std::move(done);
+  if (const int64_t bytes = problem.elements() * problem.narrowest();
+      bytes >= kSmallestFrameBytes && bytes <= Lane::kFrameStageBytes) {
+    return UploadFrame(std::move(problem), gpu, convert_first);
+  }
   const Pieces pieces = StagePieces(std::move(problem), &Dim::src);
   return StagesToGpu(pieces.size(), gpu, Tasks::kUsualThreads,
                      [&](int64_t index, std::byte* pinned) {

@@ -239,3 +239,14 @@ def test_more_than_2_to_the_32_elements(serve, device):
     assert (buf[:-2:4099].numpy() == line).all()
     assert (buf[-3].numpy() == line).all()
     assert (buf.reshape(-1)[-2 * columns :].numpy() == 9).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [171, 1080, 2730])
+def test_frames_in_pageable_memory_reach_the_gpu_whole(client, rows):
+    """From 1 to 16 MiB, helpers stage them in pieces."""
+    values = noise(np.random.default_rng(rows), (rows, 2048, 3), "uint8")
+    for source in (values, values[::-1, 1:], values.transpose(2, 0, 1), values.astype("int16")):
+        for dtype in ("uint8", "float32"):
+            result = client.put(source, dtype=dtype, device="cuda")
+            assert np.array_equal(result.numpy(), source)
