@@ -1,7 +1,12 @@
-"""The conversions on the CPU beside NumPy, scaled down."""
+"""The conversions on the CPU beside NumPy, scaled down.
+
+Arguments choose the rows whose labels have any of those words: `cpu.py "to float32" crop`.
+"""
 
 import math
 import os
+import statistics
+import sys
 from typing import Any
 
 import numpy as np
@@ -39,23 +44,27 @@ def measure(case: Case) -> tuple[float, float, float]:
     cores = os.sched_getaffinity(0)
     every_core = median_seconds(with_bufsrv, 9)
     os.sched_setaffinity(0, [min(cores)])
-    one_core, numpy = median_seconds(with_bufsrv, 9), median_seconds(with_numpy, 5)
+    # They take turns, since the memory's speed drifts.
+    turns = [(median_seconds(with_bufsrv, 3), median_seconds(with_numpy, 3)) for _ in range(3)]
+    one_core, numpy = map(statistics.median, zip(*turns, strict=True))
     os.sched_setaffinity(0, cores)
     return numpy, one_core, every_core
 
 
 def main() -> None:
     print(f"{hardware()}; NumPy {np.__version__}\n")
-    results = {case.label: measure(case) for case in CASES}
+    chosen = [case for case in CASES if any(word in case.label for word in sys.argv[1:] or [""])]
+    results = {case.label: measure(case) for case in chosen}
     rows = [
-        [label, f"{numpy * 1e3:.1f} ms", f"{numpy / one:.1f}x", f"{numpy / every:.1f}x"]
+        [label, f"{numpy * 1e3:.1f} ms", f"{numpy / one:.2f}x", f"{numpy / every:.1f}x"]
         for label, (numpy, one, every) in results.items()
     ]
     print(
         table(["work, cut to about 2^24 elements", "NumPy", "bufsrv, one core", "all cores"], rows)
     )
     verdict(
-        "no row is slower than NumPy", all(every <= numpy for numpy, _, every in results.values())
+        "on one core, no row is slower than NumPy",
+        all(one <= numpy for numpy, one, _ in results.values()),
     )
 
 

@@ -1,5 +1,9 @@
 #include "kernels/cpu/batch.h"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 
 namespace bufsrv::kernels {
@@ -116,6 +120,28 @@ template <int kFrom, int kTo>
 #endif
 
 }  // namespace
+
+#ifdef __x86_64__
+void StreamBytes(std::byte* dst, const std::byte* src, int64_t bytes) {
+  // Only whole lines are streamed: a part of one would cost a trip to memory of its own.
+  int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(dst) % kCacheLine, bytes);
+  if (done > 0) std::memmove(dst, src, done);
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
+    const auto* const from = reinterpret_cast<const __m128i_u*>(src + done);
+    auto* const to = reinterpret_cast<__m128i*>(dst + done);
+    for (int i = 0; i < 4; ++i) _mm_stream_si128(to + i, _mm_loadu_si128(from + i));
+  }
+  if (done < bytes) std::memmove(dst + done, src + done, bytes - done);
+}
+
+void FinishStreaming() { _mm_sfence(); }
+#else
+void StreamBytes(std::byte* dst, const std::byte* src, int64_t bytes) {
+  std::memmove(dst, src, bytes);
+}
+
+void FinishStreaming() {}
+#endif
 
 BatchFunction ChooseBatchFunction(const Cast& cast) {
   BatchFunction function = nullptr;

@@ -21,6 +21,24 @@ using BatchFunction = void (*)(const Loop&, const Batch&);
 // Returns the BatchFunction that is compiled for the cast's element sizes and for this processor.
 BatchFunction ChooseBatchFunction(const Cast& cast);
 
+inline constexpr int64_t kCacheLine = 64;
+
+// Copies bytes with stores that bypass the caches, where the processor has them, so that the
+// destination is not read first. Call FinishStreaming() before another thread may read it.
+void StreamBytes(std::byte* dst, const std::byte* src, int64_t bytes);
+void FinishStreaming();
+
+// Starts to read the memory a page after these bytes, since the processor's own prefetching stops
+// at each page's end. It need not be mapped.
+inline void PrefetchAfter(const std::byte* src, int64_t bytes) {
+  constexpr uintptr_t kDistance = 4096;
+  for (int64_t i = 0; i < bytes; i += kCacheLine) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array.
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(src + i) + kDistance), 0,
+                       2);
+  }
+}
+
 }  // namespace bufsrv::kernels
 
 #endif  // BUFSRV_KERNELS_CPU_BATCH_H_

@@ -23,7 +23,8 @@ bool IsMemcpy(const Cast& cast, const Dim& dim) {
 // batch's range, so that the cache lines that a batch touched are used again at once.
 class Walk {
  public:
-  explicit Walk(const Loop& loop)
+  // With `is_large`, the result is too large to be worth a place in the caches.
+  explicit Walk(const Loop& loop, bool is_large = false)
       : loop_(loop), convert_(ChooseBatchFunction(loop.cast)), outer_(AxesOf(loop)) {
     constexpr int64_t kShort = 16;
     const bool short_rows =
@@ -42,12 +43,22 @@ class Walk {
       batch_ = along_.dim.size;
       if (across_.dim.size == 1) across_ = Take(outer_, outer_.begin());
     }
+    // Memory sets the pace of long rows that have no gaps on either side. The C library knows best
+    // how to copy a single one.
+    const Cast& cast = loop.cast;
+    const Dim& x = along_.dim;
+    streams_ = is_large && x.src == cast.from_size && x.dst == cast.to_size && !cast.from_pair &&
+               !cast.to_pair && x.size * x.dst >= kShortestStreamedRow &&
+               (cast.via != Cast::Via::kBits || loop.dims.size() > 1);
   }
 
-  void Run() const { Visit(static_cast<int>(outer_.size()) - 1, loop_.src, loop_.dst, 0); }
+  void Run() const {
+    Visit(static_cast<int>(outer_.size()) - 1, loop_.src, loop_.dst, 0);
+    if (streams_) FinishStreaming();
+  }
 
  private:
-  static constexpr int64_t kCacheLine = 64;
+  static constexpr int64_t kShortestStreamedRow = 2048;
   static constexpr int64_t kTransposedBatch = 128;
 
   // NOLINTNEXTLINE(misc-no-recursion): at most kMaxRank deep.
@@ -60,6 +71,13 @@ class Walk {
       }
       return;
     }
+    if (streams_) {
+      for (int64_t j = 0; j < across_.dim.size; ++j) {
+        StreamRow(src + j * across_.dim.src, dst + j * across_.dim.dst,
+                  position + j * across_.position);
+      }
+      return;
+    }
     const Dim& x = along_.dim;
     for (int64_t i = 0; i < x.size; i += batch_) {
       Batch batch = {src + i * x.src,
@@ -68,6 +86,31 @@ class Walk {
                      position + i * along_.position,
                      along_.position};
       tiled_ ? SweepInTiles(batch) : Sweep(batch, across_.dim.size);
+    }
+  }
+
+  // Converts each batch in the nearest cache, and streams it out. Batches end where the
+  // destination's cache lines do.
+  void StreamRow(const std::byte* src, std::byte* dst, int64_t position) const {
+    constexpr int64_t kMostBytes = 1024;
+    alignas(kCacheLine) std::byte converted[kMostBytes];
+    const Dim& x = along_.dim;
+    const int64_t most = std::min<int64_t>(kMaxBatch, kMostBytes / x.dst);
+    const auto into_line = static_cast<int64_t>(reinterpret_cast<uintptr_t>(dst) % kCacheLine);
+    for (int64_t i = 0, end = most - into_line / x.dst; i < x.size;
+         i = std::exchange(end, end + most)) {
+      const int64_t count = std::min(end, x.size) - i;
+      const std::byte* from = src + i * x.src;
+      PrefetchAfter(from, count * x.src);
+      if (!IsMemcpy(loop_.cast, x)) {
+        convert_(loop_, {from,
+                         converted,
+                         {count, x.src, x.dst},
+                         position + i * along_.position,
+                         along_.position});
+        from = converted;
+      }
+      StreamBytes(dst + i * x.dst, from, count * x.dst);
     }
   }
 
@@ -112,6 +155,7 @@ class Walk {
   Axis across_ = kNoAxis;
   int64_t batch_ = kMaxBatch;
   bool tiled_ = false;
+  bool streams_ = false;
 };
 
 }  // namespace
@@ -124,11 +168,17 @@ void RunOnThisThread(const Problem& problem) {
 void RunOnCpu(Problem problem) {
   constexpr int64_t kPieceBytes = 4 << 20;
   const int64_t piece_elements = kPieceBytes / problem.widest();
+  // A result of this size leaves a core's share of the caches before anyone reads it.
+  constexpr int64_t kLargeBytes = 8 << 20;
+  const bool is_large = problem.elements() * ItemSize(problem.to) >= kLargeBytes;
   problem.SortForCutting();
   const Pieces pieces(std::move(problem), piece_elements);
   Tasks tasks(pieces.size());
   const auto worker = [&] {
-    while (const auto task = tasks.Take()) RunOnThisThread(pieces[*task]);
+    while (const auto task = tasks.Take()) {
+      const Loop loop = MakeLoop(pieces[*task]);
+      Walk(loop, is_large).Run();
+    }
     return absl::OkStatus();
   };
   tasks.Run(worker).IgnoreError();

@@ -241,6 +241,23 @@ def test_more_than_2_to_the_32_elements(serve, device):
     assert (buf.reshape(-1)[-2 * columns :].numpy() == 9).all()
 
 
+@pytest.mark.parametrize("shift", [0, 1, 20])
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+def test_large_results_on_the_host_are_whole_at_any_alignment(dtype, shift):
+    """These are stored past the caches, a line at a time."""
+    values = noise(np.random.default_rng(0), (3, 1100, 3001), "uint8")
+    scale = np.array([1, 0.5, 0.25]).reshape(3, 1, 1)
+    for source in (values, values[:, 7:, 13:2900]):
+        nbytes = source.size * np.dtype(dtype).itemsize
+        memory = np.full(nbytes + 128, 7, np.uint8)
+        out = memory[shift : shift + nbytes].view(dtype).reshape(source.shape)
+        bufsrv.copy(source, out)
+        assert np.array_equal(out, source)
+        bufsrv.copy(source, out, scale=scale.ravel(), axis=0)
+        assert np.array_equal(out, (source * scale).astype(dtype))
+        assert set(memory[:shift]) | set(memory[shift + nbytes :]) == {7}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [171, 1080, 2730])
 def test_frames_in_pageable_memory_reach_the_gpu_whole(client, rows):
