@@ -1,5 +1,7 @@
-add_executable(tuning tuning.cc)
-target_link_libraries(tuning PRIVATE bufsrv_kernels)
+foreach(program tuning resize_tuning)
+  add_executable(${program} ${program}.cc)
+  target_link_libraries(${program} PRIVATE bufsrv_kernels)
+endforeach()
 
 add_executable(frames frames.cc frame_work.cu)
 target_link_libraries(frames PRIVATE bufsrv::client bufsrv_kernels)

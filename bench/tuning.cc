@@ -1,8 +1,9 @@
 // Sweeps the planner's Tuning over a few kinds of layout, as a share of a plain copy's bandwidth.
 //
-//   tuning          every layout, with every setting
-//   tuning NAME...  those layouts once with the defaults, for a profiler
-//   tuning random   seeded random permutations and crops with the defaults, the slowest first
+//   tuning                every layout, with every setting
+//   tuning random [SEED]  200 random permutations and crops with the defaults, the slowest first
+//   tuning slow [SEED]    the same, and every setting for those that are slow
+//   tuning NAME|SEED...   those layouts once with the defaults, for a profiler
 #include <algorithm>
 #include <cmath>
 #include <iostream>
@@ -10,16 +11,12 @@
 #include <random>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
-#include "common/memory/cuda_driver.h"
-#include "common/util/status.h"
-#include "kernels/gpu/run.h"
+#include "bench/workbench.h"
 
 namespace bufsrv::kernels {
 namespace {
-
-constexpr int64_t kBytes = int64_t{1} << 30;
 
 struct Case {
   std::string name;
@@ -79,7 +76,7 @@ Case RandomCase(int seed) {
   const std::vector<DType> types = {kUint8, kFloat16, kBFloat16, kFloat32, kFloat32, kFloat64};
   Case c = {.name = "", .from = pick(types), .to = pick(types), .shape = {}, .axes = {}};
   if (random() % 2 == 0) c.to = c.from;
-  int64_t room = kBytes / 2 / std::max(ItemSize(c.from), ItemSize(c.to));
+  int64_t room = Workbench::kBytes / 2 / std::max(ItemSize(c.from), ItemSize(c.to));
   for (int64_t rank = between(2, 4); rank > 1 && room > 1000; --rank) {
     c.shape.push_back(pick(std::vector{between(2, 8), int64_t{16} << between(0, 5), between(9, 130),
                                        between(131, 1000)}));
@@ -119,53 +116,11 @@ absl::StatusOr<Problem> MakeProblem(const Case& c, std::byte* src, std::byte* ds
   return problem;
 }
 
-// Bytes a second: the median of several runs.
-template <typename Run>
-absl::StatusOr<double> Bandwidth(int64_t bytes, Run run) {
-  // Without a rest, the power limit lowers the clock, and later settings look worse than they are.
-  absl::SleepFor(absl::Milliseconds(30));
-  std::vector<cudaEvent_t> events(10);
-  for (cudaEvent_t& event : events) {
-    cudaEventCreate(&event);
-    RETURN_IF_ERROR(run());
-    cudaEventRecord(event);
-  }
-  RETURN_IF_ERROR(gpu::Check(cudaDeviceSynchronize(), "running"));
-  std::vector<float> millis(events.size() - 1);
-  for (size_t i = 0; i < millis.size(); ++i) {
-    cudaEventElapsedTime(&millis[i], events[i], events[i + 1]);
-  }
-  for (cudaEvent_t event : events) cudaEventDestroy(event);
-  std::sort(millis.begin(), millis.end());
-  return 1e3 * static_cast<double>(bytes) / millis[millis.size() / 2];
-}
-
 absl::StatusOr<double> Percent(const Problem& problem, const Tuning& tuning, double copy) {
   const int64_t bytes = problem.elements() * (ItemSize(problem.from) + ItemSize(problem.to));
   ASSIGN_OR_RETURN(const double speed,
                    Bandwidth(bytes, [&] { return Enqueue({0, nullptr}, problem, tuning); }));
   return 100 * speed / copy;
-}
-
-absl::Status Survey(std::byte* src, std::byte* dst, double copy) {
-  constexpr int kCases = 200;
-  std::multimap<double, std::string> lines;
-  double logs = 0;
-  for (int seed = 0; seed < kCases; ++seed) {
-    const Case c = RandomCase(seed);
-    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, src, dst));
-    ASSIGN_OR_RETURN(const double percent, Percent(problem, {}, copy));
-    lines.emplace(percent, c.name + ": " + Describe(MakePlan(problem)));
-    logs += std::log(percent);
-  }
-  for (const auto& [percent, line] : lines) {
-    std::cout << absl::StrFormat("%3.0f%% %s\n", percent, line);
-  }
-  std::cout << absl::StrFormat("%d layouts: geometric mean %.0f%%, median %.0f%%, %d under 80%%\n",
-                               kCases, std::exp(logs / kCases),
-                               std::next(lines.begin(), kCases / 2)->first,
-                               std::distance(lines.begin(), lines.lower_bound(80)));
-  return absl::OkStatus();
 }
 
 absl::Status Sweep(const Problem& problem, double copy) {
@@ -201,22 +156,49 @@ absl::Status Sweep(const Problem& problem, double copy) {
   return absl::OkStatus();
 }
 
+absl::Status Survey(std::byte* src, std::byte* dst, double copy, int first_seed, bool sweeps) {
+  constexpr int kCases = 200;
+  std::multimap<double, std::string> lines;
+  double logs = 0;
+  for (int seed = first_seed; seed < first_seed + kCases; ++seed) {
+    const Case c = RandomCase(seed);
+    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, src, dst));
+    ASSIGN_OR_RETURN(const double percent, Percent(problem, {}, copy));
+    const std::string line = absl::StrCat(seed, " ", c.name, ": ", Describe(MakePlan(problem)));
+    if (sweeps && percent < 82) {
+      std::cout << line << "\n";
+      RETURN_IF_ERROR(Sweep(problem, copy));
+      std::cout << "\n";
+    }
+    lines.emplace(percent, line);
+    logs += std::log(percent);
+  }
+  for (const auto& [percent, line] : lines) {
+    std::cout << absl::StrFormat("%3.0f%% %s\n", percent, line);
+  }
+  std::cout << absl::StrFormat("%d layouts: geometric mean %.0f%%, median %.0f%%, %d under 80%%\n",
+                               kCases, std::exp(logs / kCases),
+                               std::next(lines.begin(), kCases / 2)->first,
+                               std::distance(lines.begin(), lines.lower_bound(80)));
+  return absl::OkStatus();
+}
+
 absl::Status Run(const std::vector<std::string>& names) {
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(0));
-  ASSIGN_OR_RETURN(const Scratch src, Scratch::Allocate({0, nullptr}, kBytes));
-  ASSIGN_OR_RETURN(const Scratch dst, Scratch::Allocate({0, nullptr}, kBytes));
-  std::vector<uint64_t> noise(kBytes / 8);
-  std::generate(noise.begin(), noise.end(), std::mt19937_64(noise.size()));
-  RETURN_IF_ERROR(
-      gpu::Check(cudaMemcpy(src.data(), noise.data(), kBytes, cudaMemcpyDefault), "filling"));
-  ASSIGN_OR_RETURN(const double copy, Bandwidth(2 * kBytes, [&] {
-                     return gpu::Check(
-                         cudaMemcpyAsync(dst.data(), src.data(), kBytes, cudaMemcpyDefault),
-                         "copying");
-                   }));
-  std::cout << absl::StrFormat("copy: %.0f GB/s\n", copy / 1e9);
+  ASSIGN_OR_RETURN(const Workbench bench, Workbench::Make());
+  const auto& [src, dst, copy] = bench;
 
-  if (names == std::vector<std::string>{"random"}) return Survey(src.data(), dst.data(), copy);
+  int seed = 0;
+  if (!names.empty() && (names[0] == "random" || names[0] == "slow")) {
+    if (names.size() > 1 && !absl::SimpleAtoi(names[1], &seed))
+      return Invalid("not a seed: ", names[1]);
+    return Survey(src.data(), dst.data(), copy, seed, /*sweeps=*/names[0] == "slow");
+  }
+  for (const std::string& name : names) {
+    if (!absl::SimpleAtoi(name, &seed)) continue;
+    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(RandomCase(seed), src.data(), dst.data()));
+    RETURN_IF_ERROR(Enqueue({0, nullptr}, problem));
+  }
   for (const Case& c : Cases()) {
     ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, src.data(), dst.data()));
     if (names.empty()) {

@@ -26,12 +26,7 @@ absl::StatusOr<Problem> MakeProblem(const Operand& src, const Operand& dst, cons
 
 // Whether writing an element could change one that is still to be read.
 bool Interferes(const Operand& src, const Operand& dst, const Problem& problem) {
-  const Layout::Extent read = src.layout.extent();
-  const Layout::Extent written = dst.layout.extent();
-  if (src.device != dst.device || src.base + read.end <= dst.base + written.begin ||
-      dst.base + written.end <= src.base + read.begin) {
-    return false;
-  }
+  if (!Overlap(src, dst)) return false;
   return problem.src != problem.dst || ItemSize(problem.from) != ItemSize(problem.to) ||
          std::any_of(problem.dims.begin(), problem.dims.end(),
                      [](const Dim& dim) { return dim.size > 1 && dim.src != dim.dst; });
@@ -113,6 +108,13 @@ absl::Status StartCopies(absl::Span<const Pair> pairs, Lane* lane) {
 
 }  // namespace
 
+bool Overlap(const Operand& a, const Operand& b) {
+  if (a.device != b.device) return false;
+  const Layout::Extent first = a.layout.extent();
+  const Layout::Extent second = b.layout.extent();
+  return a.base + first.end > b.base + second.begin && b.base + second.end > a.base + first.begin;
+}
+
 absl::Status CheckCopy(const Layout& src, const Layout& dst, const Conversion& how) {
   return Problem::Make(src, dst, how).status();
 }
@@ -129,12 +131,7 @@ absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversi
   ASSIGN_OR_RETURN(const Problem problem, MakeProblem(src, dst, how));
   if (problem.elements() == 0) return absl::OkStatus();
   const Queue queue = {dst.device.index(), gpu::AsStream(stream)};
-  ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(queue.stream, queue.gpu));
-  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
-  if (const Device streams = Device::Current(); streams != dst.device) {
-    return Invalid("the stream is on ", streams.ToString(), " and the arrays are on ",
-                   dst.device.ToString());
-  }
+  ASSIGN_OR_RETURN(const gpu::Scope scope, EnterContextOf(queue));
   return EnqueueAny(queue, problem, Interferes(src, dst, problem));
 }
 

@@ -22,6 +22,9 @@ struct Operand {
   Device device;
 };
 
+// Whether the stretches of memory that the two arrays span have a byte in common.
+bool Overlap(const Operand& a, const Operand& b);
+
 // Returns the failure that Copy() would give for these layouts and `how`, without touching memory.
 absl::Status CheckCopy(const Layout& src, const Layout& dst, const Conversion& how);
 

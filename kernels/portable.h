@@ -61,6 +61,11 @@ BUFSRV_INLINE constexpr T CeilDiv(T a, T b) {
   return (a + b - 1) / b;
 }
 
+template <typename T>
+BUFSRV_INLINE constexpr T RoundUp(T value, T unit) {
+  return CeilDiv(value, unit) * unit;
+}
+
 // Calls `visit` with `size`, which is 1, 2, 4 or 8, as a constant.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable  // Host code passes visitors that cannot run on a GPU.

@@ -20,12 +20,18 @@ __global__ void __launch_bounds__(kMaxThreads, 4)
   kernel.Finish(params, thread);
 }
 
+template <typename Params>
+cudaError_t StartFunction(void (*function)(Params), const Params& params, const Launch& launch,
+                          cudaStream_t stream) {
+  void* arguments[] = {const_cast<Params*>(&params)};
+  return cudaLaunchKernel(function, dim3(launch.blocks, launch.items), launch.threads, arguments,
+                          launch.shared_bytes, stream);
+}
+
 template <typename Kernel>
 cudaError_t StartKernel(const typename Kernel::Params& params, const Launch& launch,
                         cudaStream_t stream) {
-  void* arguments[] = {const_cast<typename Kernel::Params*>(&params)};
-  return cudaLaunchKernel(Convert<Kernel>, dim3(launch.blocks, launch.items), launch.threads,
-                          arguments, launch.shared_bytes, stream);
+  return StartFunction(Convert<Kernel>, params, launch, stream);
 }
 
 // Starts the version of `Kernel` for the cast's element sizes.

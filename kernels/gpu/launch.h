@@ -9,9 +9,12 @@
 namespace bufsrv::kernels {
 
 struct BatchParams;
+struct ResizeParams;
 
 cudaError_t Start(const BatchParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const ElementParams& params, const Launch& launch, cudaStream_t stream);
+cudaError_t Start(const ParcelParams& params, const Launch& launch, cudaStream_t stream);
+cudaError_t Start(const ResizeParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const RowParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const TileParams& params, const Launch& launch, cudaStream_t stream);
 

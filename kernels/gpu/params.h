@@ -13,11 +13,22 @@ inline constexpr int kVectorBytes = 16;
 // How many elements before its row or run a vector can start.
 inline constexpr int kMaxLead = 128;
 inline constexpr int kMaxThreads = 256;
+// The shared memory that a block gets without asking.
+inline constexpr int64_t kMaxSharedBytes = 48 << 10;
 // A table of up to this size travels in the kernel's parameters, and is read from shared memory.
 inline constexpr int kInlineTableBytes = 512;
 // A table of scales is followed by this many of its entries again, from the first, so that a vector
 // never has to wrap around.
 inline constexpr int kTableOverhang = kVectorBytes - 1;
+
+// The upper half of the product.
+BUFSRV_INLINE uint32_t MultiplyHigh(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);
+#else
+  return static_cast<uint32_t>(uint64_t{a} * b >> 32);
+#endif
+}
 
 // Divides numbers below 2^31 with one multiplication.
 class Divider {
@@ -31,11 +42,7 @@ class Divider {
 
   BUFSRV_INLINE uint32_t divisor() const { return divisor_; }
   BUFSRV_INLINE uint32_t Quotient(uint32_t n) const {
-#ifdef __CUDA_ARCH__
-    return (__umulhi(n, magic_) + n) >> shift_;
-#else
-    return (static_cast<uint32_t>(uint64_t{n} * magic_ >> 32) + n) >> shift_;
-#endif
+    return (MultiplyHigh(n, magic_) + n) >> shift_;
   }
   // Returns the remainder, and leaves the quotient in `n`.
   BUFSRV_INLINE uint32_t Split(uint32_t& n) const {
@@ -95,6 +102,12 @@ struct Common {
   Cast cast;
   Grid grid;
   Scaling scaling;
+};
+
+// Each thread writes one of the words to `dst`. A kernel's parameters may have 4 KiB.
+struct ParcelParams {
+  uint64_t* dst;
+  uint64_t words[511];
 };
 
 struct ElementParams {

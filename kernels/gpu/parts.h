@@ -143,14 +143,52 @@ BUFSRV_INLINE void StoreGlobal(std::byte* address, const T& value) {
   *reinterpret_cast<T*>(address) = value;
 }
 
+// Starts to copy an aligned vector from device memory to shared memory. That needs no register, so
+// a thread can have many on their way.
+BUFSRV_INLINE void CopyToShared(const std::byte* src, std::byte* shared,
+                                [[maybe_unused]] TileLoad load = TileLoad::kPlain) {
+#if __CUDA_ARCH__ >= 800
+  const auto offset = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if (load == TileLoad::kThroughL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
+  } else if (load == TileLoad::kPrefetching) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(offset), "l"(src)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
+  }
+#else
+  *reinterpret_cast<Vector<kVectorBytes>*>(shared) = LoadGlobal<Vector<kVectorBytes>>(src);
+#endif
+}
+
+// Makes a group of the copies that this thread has started since the last one.
+BUFSRV_INLINE void EndCopiesToShared() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's groups of copies, or for all but the last.
+BUFSRV_INLINE void AwaitCopiesToShared([[maybe_unused]] bool but_last = false) {
+#if __CUDA_ARCH__ >= 800
+  if (but_last) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+#endif
+}
+
 BUFSRV_INLINE uint32_t LowBits(const std::byte* address) {
   return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
 }
 
 // The bytes that may be read. An aligned vector at either end of an array reaches past them.
 struct Readable {
+  BUFSRV_INLINE Readable(const std::byte* begin, const std::byte* end) : begin(begin), end(end) {}
   BUFSRV_INLINE Readable(const Common& common, const Place& origin)
-      : begin(origin.src + common.src_begin), end(origin.src + common.src_end) {}
+      : Readable(origin.src + common.src_begin, origin.src + common.src_end) {}
 
   BUFSRV_INLINE bool Covers(const std::byte* address, int bytes) const {
     return address >= begin && address + bytes <= end;

@@ -63,6 +63,16 @@ absl::Status EnqueuePlan(const Queue& queue, Plan& plan) {
 
 }  // namespace
 
+absl::StatusOr<gpu::Scope> EnterContextOf(const Queue& queue) {
+  ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(queue.stream, queue.gpu));
+  ASSIGN_OR_RETURN(gpu::Scope scope, gpu::Scope::Enter(context));
+  if (const Device streams = Device::Current(); streams != Device::Cuda(queue.gpu)) {
+    return Invalid("the stream is on ", streams.ToString(), " and the arrays are on ",
+                   Device::Cuda(queue.gpu).ToString());
+  }
+  return scope;
+}
+
 absl::StatusOr<Scratch> Scratch::Allocate(const Queue& queue, int64_t bytes) {
   ASSIGN_OR_RETURN(cudaMemPool_t pool, ScratchPool(queue.gpu));
   void* data = nullptr;

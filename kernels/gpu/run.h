@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/status/statusor.h"
+#include "common/memory/cuda_driver.h"
 #include "kernels/gpu/plan.h"
 
 namespace bufsrv::kernels {
@@ -13,6 +14,10 @@ struct Queue {
   int gpu;
   cudaStream_t stream;
 };
+
+// Makes the context of a caller's stream current. InvalidArgument if that is not on the queue's
+// GPU.
+absl::StatusOr<gpu::Scope> EnterContextOf(const Queue& queue);
 
 // Device memory for work on one stream. It is given back once the work queued so far has ended.
 class Scratch {

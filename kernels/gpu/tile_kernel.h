@@ -90,20 +90,19 @@ class TileKernel {
     // Only tiles at the array's two ends have vectors that reach out of it.
     if (line + params.reach_begin >= readable.begin && line + params.reach_end <= readable.end) {
       ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
-        CopyVector(params, src, thread.shared, offset);
+        CopyToShared(src, thread.shared + offset, params.load);
       });
     } else {
       ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
         if (readable.Covers(src, kVectorBytes)) {
-          return CopyVector(params, src, thread.shared, offset);
+          return CopyToShared(src, thread.shared + offset, params.load);
         }
         *reinterpret_cast<Vector<kVectorBytes>*>(thread.shared + offset) =
             LoadEdge<kVectorBytes>(src, readable);
       });
     }
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+    EndCopiesToShared();
+    AwaitCopiesToShared();
   }
 
   BUFSRV_INLINE void Finish(const Params& params, const Thread& thread) {
@@ -169,25 +168,6 @@ class TileKernel {
     uint32_t first_near;       // in the first of the far lines
     uint32_t last_near_count;  // in the last
   };
-
-  static BUFSRV_INLINE void CopyVector([[maybe_unused]] const Params& params, const std::byte* src,
-                                       std::byte* shared, uint32_t offset) {
-#if __CUDA_ARCH__ >= 800
-    // Needs no register, so a thread's whole share of the tile is in flight at once.
-    offset += static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-    if (params.load == TileLoad::kThroughL1) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
-    } else if (params.load == TileLoad::kPrefetching) {
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(offset), "l"(src)
-                   : "memory");
-    } else {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(src) : "memory");
-    }
-#else
-    *reinterpret_cast<Vector<kVectorBytes>*>(shared + offset) =
-        LoadGlobal<Vector<kVectorBytes> >(src);
-#endif
-  }
 
   // Calls copy(address in the source, offset in shared memory) for this thread's share of the tile.
   // Each line has the same alignment in both.

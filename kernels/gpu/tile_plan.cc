@@ -16,10 +16,7 @@ constexpr int kBanks = 32;
 constexpr int64_t kSector = 32;
 constexpr int64_t kCacheLine = 128;
 constexpr int64_t kMaxChannels = 128;
-constexpr int64_t kMaxSharedBytes = 48 << 10;  // what a block gets without asking
-constexpr int64_t kMaxTileBytes = 42 << 10;    // which leaves some for skew and padding
-
-int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
+constexpr int64_t kMaxTileBytes = 42 << 10;  // which leaves some shared memory for skew and padding
 
 int64_t PowerOfTwoUpTo(int64_t value) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
@@ -153,7 +150,8 @@ class TilePlanner {
   }
 
   void ChooseShape(int64_t elements) {
-    const int64_t whole = RoundUp(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
+    const int64_t whole =
+        RoundUp<int64_t>(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
     // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
     // feel, and leave a transposed tile wider.
     int lane_bits = tuning_.tile_lane_bits;
@@ -179,7 +177,7 @@ class TilePlanner {
     }
     const int64_t longest = std::max(elements / runs / unit, int64_t{1}) * unit;
     // Equal tiles, so that the last is not nearly empty.
-    p_.tile_length = RoundUp(CeilDiv(whole, CeilDiv(whole, longest)), unit);
+    p_.tile_length = RoundUp<int64_t>(CeilDiv(whole, CeilDiv(whole, longest)), unit);
     runs = std::min<int64_t>(runs * PowerOfTwoUpTo(elements / runs / p_.tile_length), p_.runs);
     p_.tile_runs = runs;
 
@@ -207,7 +205,7 @@ class TilePlanner {
       p_.run_slots = Divider(slots);
       p_.ways = groups / slots;
     }
-    threads_ = RoundUp(p_.run_slots.divisor() * p_.ways << p_.lane_bits, kWarp);
+    threads_ = RoundUp<int64_t>(p_.run_slots.divisor() * p_.ways << p_.lane_bits, kWarp);
   }
 
   // From the nearest coordinate on, each joins the line if it leaves no gap of a whole sector.
@@ -271,7 +269,7 @@ class TilePlanner {
       bytes = std::min(bytes, int64_t{p_.tile_length + p_.lead} * p_.shared[kChannel] +
                                   counts_[kPixel] * gap + 2 * kVectorBytes);
     }
-    return RoundUp(bytes, kVectorBytes);
+    return RoundUp<int64_t>(bytes, kVectorBytes);
   }
 
   uint32_t SharedBytes(int64_t padding) {

@@ -15,7 +15,8 @@ endfunction()
 
 include(GoogleTest)
 bufsrv_test(kernels_test
-  SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc routes.cc
+  SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc resize_test.cc
+          routes.cc
   LIBRARIES bufsrv_kernels)
 bufsrv_test(store_test
   SOURCES channel_store_test.cc eviction_test.cc memory_kinds_test.cc model_test.cc store_test.cc

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/gpu/element_kernel.h"
+#include "kernels/gpu/resize/kernels.h"
 #include "kernels/gpu/row_kernel.h"
 #include "kernels/gpu/tile_kernel.h"
 
@@ -13,25 +14,32 @@ namespace {
 
 using kernels::Launch;
 
-template <typename Kernel>
-void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
-  ASSERT_LE(launch.shared_bytes, 48U << 10);
+// Calls run(thread) for each block, where thread(index) gives its threads.
+template <typename Run>
+void ForEachBlock(const Launch& launch, Run run) {
+  ASSERT_LE(launch.shared_bytes, kernels::kMaxSharedBytes);
   ASSERT_LE(launch.threads, kernels::kMaxThreads);
-  std::vector<Kernel> threads(launch.threads);
   for (uint32_t cell = 0; cell < launch.items * launch.blocks; ++cell) {
     // Exactly as large as promised, and full of garbage, like the real thing.
     std::vector<std::byte> shared(launch.shared_bytes, std::byte{0xA5});
-    const auto thread = [&](uint32_t index) {
+    run([&](uint32_t index) {
       return kernels::Thread{index, launch.threads, cell % launch.blocks, cell / launch.blocks,
                              shared.data()};
-    };
+    });
+  }
+}
+
+template <typename Kernel>
+void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
+  std::vector<Kernel> threads(launch.threads);
+  ForEachBlock(launch, [&](auto thread) {
     const bool barrier = Kernel::NeedsBarrier(params);
     for (uint32_t i = 0; i < launch.threads; ++i) {
       threads[i].Prepare(params, thread(i));
       if (!barrier) threads[i].Finish(params, thread(i));
     }
     for (uint32_t i = 0; barrier && i < launch.threads; ++i) threads[i].Finish(params, thread(i));
-  }
+  });
 }
 
 template <template <int, int, bool> class Kernel, typename Params>
@@ -58,6 +66,21 @@ void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
 
 void Emulate(const kernels::BatchParams& params, const Launch& launch) {
   RunBlocks<kernels::BatchKernel>(params, launch);
+}
+
+void Emulate(const kernels::ResizeParams& params, const Launch& launch) {
+  kernels::WithResizeKernel(params, [&]<typename Kernel>(Kernel* /*type*/) {
+    ForEachBlock(launch, [&](auto thread) {
+      std::vector<Kernel> threads(launch.threads);
+      const int steps = threads[0].Prepare(params, thread(0));
+      for (uint32_t i = 1; i < launch.threads; ++i) {
+        ASSERT_EQ(threads[i].Prepare(params, thread(i)), steps);
+      }
+      for (int step = 0; step < steps; ++step) {
+        for (uint32_t i = 0; i < launch.threads; ++i) threads[i].Step(params, thread(i), step);
+      }
+    });
+  });
 }
 
 }  // namespace bufsrv::test

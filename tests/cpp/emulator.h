@@ -4,11 +4,13 @@
 
 #include "kernels/gpu/batch_kernel.h"
 #include "kernels/gpu/plan.h"
+#include "kernels/gpu/resize/params.h"
 
 namespace bufsrv::test {
 
 void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts = {});
 void Emulate(const kernels::BatchParams& params, const kernels::Launch& launch);
+void Emulate(const kernels::ResizeParams& params, const kernels::Launch& launch);
 
 }  // namespace bufsrv::test
 

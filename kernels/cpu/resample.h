@@ -1,0 +1,61 @@
+// The CPU's inner loops for a resize: they make the rows of one image of the result.
+#ifndef BUFSRV_KERNELS_CPU_RESAMPLE_H_
+#define BUFSRV_KERNELS_CPU_RESAMPLE_H_
+
+#include <vector>
+
+#include "kernels/plan/scene.h"
+
+namespace bufsrv::kernels {
+
+// Gives the part of a row that shows the image, as pixels that follow each other, with their
+// channels in the source's order.
+class Resampler {
+ public:
+  // A row's memory must have this many bytes more than its pixels.
+  static constexpr int kSpareBytes = 16;
+
+  // `placed` must show some of an image. Both arguments must outlive this.
+  Resampler(const Scene& scene, const Placement& placed);
+
+  // Whether rows have the source's own values, in its dtype. Otherwise they are float32, with the
+  // canvas's scale and offset applied.
+  bool copies() const { return scene_.filter == Filter::kNearest && !scene_.is_nv12; }
+
+  void MakeRow(int row, std::byte* out);
+
+ private:
+  struct Column {
+    int first;  // counted from `begin_`
+    int count;
+  };
+
+  void CopyNearest(int row, std::byte* out) const;
+  void Resample(int row, float* out);
+  void ResampleWithAvx2(int row, float* out);
+  // Sums the source rows that `row_weights_` is for, from `first` on, into `sums_`.
+  template <typename Format>
+  void SumChannels(int first);
+  void SumNv12(int first);
+  void Interleave();
+  template <int kTaps>
+  void SumAcross(float* out) const;
+
+  const Scene& scene_;
+  const Picture& picture_;
+  const Sampling& y_;
+  const int taps_;
+  int begin_;  // the source columns that are needed
+  int width_;
+  bool is_packed_;  // whether a source row is one run of elements
+  int step_;        // from one pixel to the next in `sums_`
+  std::vector<Column> columns_;
+  std::vector<float> column_weights_;  // `taps_` for each
+  std::vector<float> row_weights_;
+  std::vector<float> planes_;
+  std::vector<float> sums_;
+};
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_CPU_RESAMPLE_H_

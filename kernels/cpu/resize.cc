@@ -1,0 +1,128 @@
+#include "kernels/cpu/resize.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/resample.h"
+#include "kernels/cpu/run.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+struct Rectangle {
+  int top;
+  int bottom;
+  int left;
+  int right;
+};
+
+// Pixels in memory, with their channels side by side in the source's order.
+struct Tile {
+  const void* data;
+  DType dtype;
+  int64_t row;
+  int64_t pixel;
+  bool is_scaled;
+};
+
+// Casts a tile into a rectangle of the result's image `index`.
+void Paint(const Scene& scene, int64_t index, const Rectangle& area, const Tile& tile) {
+  if (area.top >= area.bottom || area.left >= area.right) return;
+  const Canvas& canvas = scene.canvas;
+  bool is_even = true;  // whether one stride leads from each channel to the next
+  bool scales = false;
+  for (int c = 0; c < scene.channels; ++c) {
+    is_even &= canvas.channels[c] == c * canvas.channels[1];
+    scales |= !tile.is_scaled && (canvas.scale[c] != 1 || canvas.offset[c] != 0);
+  }
+  const int together = is_even ? scene.channels : 1;
+  const int size = ItemSize(tile.dtype);
+  for (int first = 0; first < scene.channels; first += together) {
+    Problem problem = {.src = static_cast<const std::byte*>(tile.data) + first * size,
+                       .dst = canvas.data + index * canvas.item + area.top * canvas.row +
+                              area.left * canvas.pixel + canvas.channels[first],
+                       .from = tile.dtype,
+                       .to = canvas.dtype,
+                       .dims = {{together, size, canvas.channels[1]},
+                                {area.bottom - area.top, tile.row, canvas.row},
+                                {area.right - area.left, tile.pixel, canvas.pixel}},
+                       .rounding = Rounding::kNearestEven};
+    // Between integers, a cast with no scale would wrap round.
+    if (scales ||
+        (IsInteger(tile.dtype) && IsInteger(canvas.dtype) && tile.dtype != canvas.dtype)) {
+      for (int c = first; c < first + together; ++c) {
+        problem.table.push_back({canvas.scale[c], canvas.offset[c]});
+      }
+      problem.axis = together > 1 ? 0 : -1;
+    }
+    RunOnThisThread(problem);
+  }
+}
+
+// Makes the rows [top, bottom) of the result's image `index`.
+void MakeBand(const ResizeJob& job, int64_t index, int top, int bottom) {
+  const Scene& scene = job.scene;
+  const Placement placed = job.Place(index);
+  const Rectangle shown = {std::clamp(placed.y.begin(), top, bottom),
+                           std::clamp(placed.y.end(), top, bottom), placed.x.begin(),
+                           placed.x.end()};
+  const int width = scene.canvas.width;
+  for (const Rectangle& padding : {Rectangle{top, shown.top, 0, width},
+                                   {shown.top, shown.bottom, 0, shown.left},
+                                   {shown.top, shown.bottom, shown.right, width},
+                                   {shown.bottom, bottom, 0, width}}) {
+    Paint(scene, index, padding, {scene.canvas.fill, DType::kFloat32, 0, 0, true});
+  }
+  if (shown.top == shown.bottom) return;
+
+  Resampler resampler(scene, placed);
+  const DType dtype = resampler.copies() ? scene.dtype : DType::kFloat32;
+  const int64_t pixel = ItemSize(dtype) * scene.channels;
+  const int64_t row_bytes = pixel * (shown.right - shown.left);
+  constexpr int64_t kTileBytes = 32 << 10;
+  const auto rows = static_cast<int>(CeilDiv(kTileBytes, row_bytes));
+  const auto memory =
+      std::make_unique_for_overwrite<std::byte[]>(rows * row_bytes + Resampler::kSpareBytes);
+  for (Rectangle area = shown; area.top < shown.bottom; area.top = area.bottom) {
+    area.bottom = std::min(area.top + rows, shown.bottom);
+    for (int row = area.top; row < area.bottom; ++row) {
+      resampler.MakeRow(row, &memory[(row - area.top) * row_bytes]);
+    }
+    Paint(scene, index, area, {memory.get(), dtype, row_bytes, pixel, !resampler.copies()});
+  }
+}
+
+}  // namespace
+
+void ResizeOnCpu(const ResizeJob& job) {
+  // A task takes about 0.1 ms, which pays for a thread and for its columns' weights.
+  constexpr int64_t kTaskPixels = 1 << 16;
+  constexpr int64_t kSourcePixelsForOne = 4;
+  constexpr int64_t kEnoughTasks = 4 * Tasks::kUsualThreads;
+  const Scene& scene = job.scene;
+  const int64_t height = scene.canvas.height;
+  int64_t pixels = height * scene.canvas.width;
+  if (scene.antialias && scene.filter != Filter::kNearest && !job.pictures.empty()) {
+    pixels +=
+        int64_t{job.pictures.front().height} * job.pictures.front().width / kSourcePixelsForOne;
+  }
+  const int64_t bands = std::clamp<int64_t>(pixels / kTaskPixels, 1,
+                                            std::min(height, CeilDiv(kEnoughTasks, scene.results)));
+  const int64_t together = CeilDiv(kTaskPixels, pixels);
+  Tasks tasks(CeilDiv(scene.results, together) * bands);
+  const auto worker = [&] {
+    while (const auto task = tasks.Take()) {
+      const int64_t band = *task % bands;
+      const int64_t first = *task / bands * together;
+      for (int64_t index = first; index < std::min(first + together, scene.results); ++index) {
+        MakeBand(job, index, static_cast<int>(band * height / bands),
+                 static_cast<int>((band + 1) * height / bands));
+      }
+    }
+    return absl::OkStatus();
+  };
+  tasks.Run(worker).IgnoreError();
+}
+
+}  // namespace bufsrv::kernels

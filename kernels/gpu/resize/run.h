@@ -1,0 +1,23 @@
+// Runs a resize within one GPU, whose context must be current.
+#ifndef BUFSRV_KERNELS_GPU_RESIZE_RUN_H_
+#define BUFSRV_KERNELS_GPU_RESIZE_RUN_H_
+
+#include "kernels/gpu/resize/plan.h"
+#include "kernels/gpu/run.h"
+
+namespace bufsrv::kernels {
+
+// Which of a job's arrays are in host memory.
+struct OnHost {
+  bool boxes = false;
+  bool sources = false;
+};
+
+// Queues the resize, and does not wait for it. The job must be as PlanResize() needs it, and have
+// results. What lies on the host has been read when it returns, also during a graph capture.
+absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host,
+                           const ResizeTuning& tuning = {});
+
+}  // namespace bufsrv::kernels
+
+#endif  // BUFSRV_KERNELS_GPU_RESIZE_RUN_H_
