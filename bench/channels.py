@@ -1,14 +1,17 @@
 """Channels beside torch.multiprocessing.Queue, with default arguments.
 
 It uses the GPU if there is one. On host memory, filling a frame costs more than passing it on, so
-the targets for streams are not judged there.
+the targets for streams are not judged there. Arguments choose among the sections, such as
+`channels.py kernels_from_cpp kernels_from_python`.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -49,6 +52,18 @@ def note_arrivals(take: Next, pipe: Any, kernel: bool) -> None:
         pipe.send(now)
 
 
+def note_steps(take: Next, pipe: Any) -> None:
+    """Says when it had each frame, and when its kernel on that ended."""
+    while True:
+        tensor = take()
+        had = time.perf_counter()
+        touch(tensor)
+        finish()
+        used = time.perf_counter()
+        del tensor
+        pipe.send((had, used))
+
+
 def touch_all(take: Next, pipe: Any) -> None:
     """Replies to each empty tensor, once all before it have been touched."""
     while True:
@@ -67,7 +82,7 @@ def hold_all(take: Next, pipe: Any) -> None:
 
 
 def consume(source: Any, work: Callable[[Next, Any], None], pipe: Any) -> None:
-    """`source` is a queue, or the daemon's address."""
+    """`source` is a queue, a BareRing, or the daemon's address."""
     torch.set_num_threads(1)
     if isinstance(source, str):
         reader = bufsrv.connect(source).reader("bench")
@@ -101,10 +116,15 @@ Put = Callable[[int, bool], None]  # sends a frame of a size, filled or not
 
 @contextlib.contextmanager
 def through_channel(
-    client: bufsrv.Client, work: Any, size: int, slots: int = 8, readers: int = 1
+    client: bufsrv.Client,
+    work: Any,
+    size: int,
+    slots: int = 8,
+    readers: int = 1,
+    stream: Any = None,
 ) -> Iterator[tuple[Put, list[Any]]]:
     def put(size: int, fill: bool) -> None:
-        with writer.loan(size, "uint8") as frame:
+        with writer.loan(size, "uint8", stream=stream) as frame:
             if fill:
                 frame.torch().fill_(1)
 
@@ -135,6 +155,46 @@ def through_queues(
 
     with consumers(queues, work) as pipes:
         yield put, pipes
+
+
+class BareRing:
+    """The least that works for one frame at a time: a counter, which the GPU writes."""
+
+    def __init__(self, size: int) -> None:
+        self.frame = torch.empty(size, dtype=torch.uint8, device=DEVICE).share_memory_()
+        self.page = torch.zeros(1024, dtype=torch.int32).share_memory_()
+        self.count = 0
+
+    def get(self) -> torch.Tensor:
+        self.count += 1
+        counter = ctypes.c_int32.from_address(self.page.data_ptr())
+        while counter.value < self.count:
+            pass
+        return self.frame
+
+
+@contextlib.contextmanager
+def through_bare_ring(work: Any, size: int) -> Iterator[tuple[Put, list[Any]]]:
+    ring = BareRing(size)
+    page, word = ctypes.c_void_p(ring.page.data_ptr()), ctypes.c_uint64()
+    with contextlib.ExitStack() as stack:
+        if GPU:
+            finish()  # makes the context current
+            driver = ctypes.CDLL("libcuda.so.1")
+            mapped = 2  # CU_MEMHOSTREGISTER_DEVICEMAP
+            assert driver.cuMemHostRegister_v2(page, ctypes.c_size_t(4096), mapped) == 0
+            stack.callback(driver.cuMemHostUnregister, page)
+            assert driver.cuMemHostGetDevicePointer_v2(ctypes.byref(word), page, 0) == 0
+
+        def put(size: int, fill: bool) -> None:
+            ring.frame.fill_(1)
+            ring.count += 1
+            if GPU:
+                assert driver.cuStreamWriteValue32_v2(None, word, ring.count, 0) == 0
+            else:
+                ring.page[0] = ring.count
+
+        yield put, stack.enter_context(consumers([ring], work))
 
 
 def latencies(route: Any, sizes: dict[str, int], kernel: bool) -> dict[str, list[float]]:
@@ -193,10 +253,52 @@ def compare_streams(client: bufsrv.Client) -> None:
     verdict(f"four readers share one copy of each frame ({copies:.2f})", copies < 1.01)
 
 
-def from_cpp(address: str) -> None:
+def run_frames(client: bufsrv.Client, *arguments: str) -> Any:
     program = shutil.which("frames") or Path(__file__).parents[1] / "build/dev/bin/frames"
-    environment = os.environ | {"BUFSRV_ADDRESS": address}
-    (median, slow), *rates = json.loads(subprocess.check_output([program, DEVICE], env=environment))
+    environment = os.environ | {"BUFSRV_ADDRESS": client.address}
+    return json.loads(subprocess.check_output([program, DEVICE, *arguments], env=environment))
+
+
+def report_kernels(language: str, medians: list[list[float]]) -> None:
+    """Each route's times count from before the writer's kernel is queued."""
+    routes = ["bare ring", "channel", "channel, with its stream named"]
+    bare, channel, _ = (times[-1] for times in medians)
+    rows = [
+        [route, *map(micros, times), f"{times[-1] / bare:.2f}x"]
+        for route, times in zip(routes, medians, strict=True)
+    ]
+    header = [f"a kernel on each side, from {language}", "sent", "received", "used", "of the ring"]
+    print(table(header, rows))
+    if GPU:
+        verdict(f"from {language}, it takes at most 1.25x the bare ring", channel <= 1.25 * bare)
+
+
+def kernels_from_cpp(client: bufsrv.Client) -> None:
+    report_kernels("C++", run_frames(client, "kernels"))
+
+
+def kernels_from_python(client: bufsrv.Client) -> None:
+    size = SIZES["4 KiB"]
+
+    def medians(route: Any) -> list[float]:
+        times = []
+        with route as (put, (pipe,)):
+            for _ in range(ROUNDS):
+                start = time.perf_counter()
+                put(size, True)
+                times.append([moment - start for moment in (time.perf_counter(), *pipe.recv())])
+        return [percentile(step, 0.5) for step in zip(*times, strict=True)]
+
+    routes = [
+        through_bare_ring(note_steps, size),
+        through_channel(client, note_steps, size),
+        through_channel(client, note_steps, size, stream=0),
+    ]
+    report_kernels("Python", [medians(route) for route in routes])
+
+
+def from_cpp(client: bufsrv.Client) -> None:
+    (median, slow), *rates = run_frames(client)
     print(table(["C++, from `Loan` to the reader", "p99"], [[micros(median), micros(slow)]]))
     rows = [[*case, f"{a:,.0f}/s", f"{b:,.0f}/s", f"{a / b:.0%}"] for *case, a, b in rates]
     print(table(["slots", "readers", "channel, from C++", "bare ring", "share"], rows))
@@ -255,12 +357,15 @@ def recovery(client: bufsrv.Client) -> None:
 
 
 def main() -> None:
+    measures = (from_cpp, kernels_from_cpp, kernels_from_python, compare_latency, compare_streams)
+    sections = {each.__name__: each for each in (*measures, waiting, recovery)}
+    if not sections.keys() >= set(sys.argv[1:]):
+        sys.exit(f"the sections are {', '.join(sections)}")
     print(hardware(), "\n")
     torch.set_num_threads(1)
     with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
-        from_cpp(server.address)
-        for measure in (compare_latency, compare_streams, waiting, recovery):
-            measure(client)
+        for name in sys.argv[1:] or sections:
+            sections[name](client)
 
 
 if __name__ == "__main__":

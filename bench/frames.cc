@@ -1,7 +1,8 @@
 // Channels from C++: the latency to a spinning reader, and a stream beside a bare ring. It prints
-// a line of JSON for bench/channels.py.
+// a line of JSON for bench/channels.py. With `kernels`, that is of the latency with a kernel on
+// each side.
 //
-//   BUFSRV_ADDRESS=FOLDER frames cpu|cuda
+//   BUFSRV_ADDRESS=FOLDER frames cpu|cuda [kernels]
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +15,7 @@
 #include <cstdlib>
 #include <functional>
 #include <iostream>
+#include <utility>
 
 #include "bench/frame_work.h"
 #include "bufsrv/client.h"
@@ -149,6 +151,87 @@ double ChannelRate(Device device, Traffic traffic) {
   return Rate(device.is_gpu(), write, traffic.readers, read);
 }
 
+// Times frames one at a time, with a kernel on each side. Make it before the sides are forked.
+class Turns {
+ public:
+  explicit Turns(bool gpu) : gpu_(gpu) {}
+
+  // `send(number)` fills a frame and sends it.
+  void Write(const std::function<void(uint32_t)>& send) const {
+    for (uint32_t number = 0; number < kFrames; ++number) {
+      moments_[number].begun = Now();
+      send(number);
+      moments_[number].sent = Now();
+      AwaitCount(*done_, number + 1);
+    }
+  }
+
+  // `take(number, use)` waits for a frame, and passes its address to `use`.
+  using Use = std::function<void(const void*)>;
+  void Read(const std::function<void(uint32_t, const Use&)>& take) const {
+    for (uint32_t number = 0; number < kFrames; *done_ = ++number) {
+      take(number, [&](const void* frame) {
+        moments_[number].had = Now();
+        Verify(gpu_, frame, number);
+        if (gpu_) Must(cudaStreamSynchronize(nullptr));
+        moments_[number].used = Now();
+      });
+    }
+    if (!AllWereRight(gpu_)) Must(absl::InternalError("a frame was wrong"));
+  }
+
+  // Prints the medians from a frame's start until it was sent, had and used.
+  void Print() const {
+    const char* separator = "[";
+    for (const auto step : {&Moments::sent, &Moments::had, &Moments::used}) {
+      std::array<double, kFrames> times = {};
+      std::transform(moments_, moments_ + kFrames, times.begin(),
+                     [&](const Moments& each) { return each.*step - each.begun; });
+      std::ranges::sort(times);
+      std::cout << std::exchange(separator, ", ") << times[kFrames / 2];
+    }
+    std::cout << "]";
+  }
+
+ private:
+  static constexpr uint32_t kFrames = 1000;
+  struct Moments {
+    double begun;
+    double sent;
+    double had;
+    double used;
+  };
+
+  const bool gpu_;
+  Moments* const moments_ = Shared<Moments>(kFrames);
+  std::atomic<uint32_t>* const done_ = Shared<std::atomic<uint32_t>>();
+};
+
+// Without a `stream`, the channel follows all of a side's work, on a stream of its own.
+Turns ChannelWithKernels(Device device, Stream stream) {
+  const Turns turns(device.is_gpu());
+  const auto write = [&] {
+    const Writer writer =
+        Must(Must(Client::Connect())
+                 .OpenWriter("turns", kFrameBytes, {.device = device, .reset = true}));
+    Must(writer.WaitReaders(1));
+    turns.Write([&](uint32_t number) {
+      Loan loan = Must(writer.Loan({kFrameWords}, DType::kUint32, {.stream = stream}));
+      Fill(device.is_gpu(), loan.data(), number);
+      Must(std::move(loan).Publish());
+    });
+    Must(writer.Close());
+  };
+  const auto read = [&](int /*number*/) {
+    const Reader reader = Must(Must(Client::Connect()).OpenReader("turns"));
+    turns.Read([&](uint32_t /*number*/, const Turns::Use& use) {
+      use(Must(reader.Recv({.stream = stream})).data());
+    });
+  };
+  RunSides(device.is_gpu(), write, 1, read);
+  return turns;
+}
+
 // The least that works: a counter for each side in a shared page, which the GPU writes and the CPU
 // spins on.
 class BareRing {
@@ -161,12 +244,7 @@ class BareRing {
     const auto await_readers = [&](int64_t count) {
       for (int reader = 0; reader < readers; ++reader) AwaitCount(page_->read[reader].count, count);
     };
-    if (gpu_) {
-      Must(cudaMalloc(&memory_, slots_ * kFrameBytes));
-      Must(cudaIpcGetMemHandle(&page_->handle, memory_));
-      Must(cudaHostRegister(page_, sizeof(Page), cudaHostRegisterMapped));
-    }
-    page_->ready = 1;
+    OpenForWriting();
     for (uint32_t number = 0; number < frames; ++number) {
       await_readers(int64_t{number} + 1 - slots_);
       Fill(gpu_, SlotOf(number), number);
@@ -176,16 +254,32 @@ class BareRing {
   }
 
   double Read(uint32_t frames, int reader) {
-    AwaitCount(page_->ready, 1);
-    if (gpu_) {
-      Must(cudaIpcOpenMemHandle(&memory_, page_->handle, cudaIpcMemLazyEnablePeerAccess));
-      Must(cudaHostRegister(page_, sizeof(Page), cudaHostRegisterMapped));
-    }
+    OpenForReading();
     return TimeReader(gpu_, frames, [&](uint32_t number) {
       AwaitCount(page_->written, number + 1);
       Verify(gpu_, SlotOf(number), number);
       Post(page_->read[reader].count, number + 1);
     });
+  }
+
+  Turns TakeTurns() {
+    const Turns turns(gpu_);
+    const auto write = [&] {
+      OpenForWriting();
+      turns.Write([&](uint32_t number) {
+        Fill(gpu_, SlotOf(number), number);
+        Post(page_->written, number + 1);
+      });
+    };
+    const auto read = [&](int /*number*/) {
+      OpenForReading();
+      turns.Read([&](uint32_t number, const Turns::Use& use) {
+        AwaitCount(page_->written, number + 1);
+        use(SlotOf(number));
+      });
+    };
+    RunSides(gpu_, write, 1, read);
+    return turns;
   }
 
  private:
@@ -198,6 +292,22 @@ class BareRing {
     std::atomic<uint32_t> ready;
     cudaIpcMemHandle_t handle;
   };
+
+  void OpenForWriting() {
+    if (gpu_) {
+      Must(cudaMalloc(&memory_, slots_ * kFrameBytes));
+      Must(cudaIpcGetMemHandle(&page_->handle, memory_));
+      Must(cudaHostRegister(page_, sizeof(Page), cudaHostRegisterMapped));
+    }
+    page_->ready = 1;
+  }
+
+  void OpenForReading() {
+    AwaitCount(page_->ready, 1);
+    if (!gpu_) return;
+    Must(cudaIpcOpenMemHandle(&memory_, page_->handle, cudaIpcMemLazyEnablePeerAccess));
+    Must(cudaHostRegister(page_, sizeof(Page), cudaHostRegisterMapped));
+  }
 
   void* SlotOf(uint32_t number) const {
     return static_cast<uint32_t*>(memory_) + number % slots_ * kFrameWords;
@@ -225,6 +335,17 @@ double BareRate(bool gpu, Traffic traffic) {
       [&](int reader) { return ring.Read(traffic.frames, reader); });
 }
 
+void RunWithKernels(bool gpu) {
+  const Device device = gpu ? Device::Cuda(0) : Device::Cpu();
+  const char* separator = "[";
+  for (const Turns& turns : {BareRing(gpu, 8).TakeTurns(), ChannelWithKernels(device, {}),
+                             ChannelWithKernels(device, uintptr_t{0})}) {
+    std::cout << std::exchange(separator, ", ");
+    turns.Print();
+  }
+  std::cout << "]\n";
+}
+
 void Run(bool gpu) {
   const Device device = gpu ? Device::Cuda(0) : Device::Cpu();
   const uint32_t frames = gpu ? 20'000 : 2'000;
@@ -250,4 +371,7 @@ void Run(bool gpu) {
 }  // namespace
 }  // namespace bufsrv::bench
 
-int main(int argc, char** argv) { bufsrv::bench::Run(argc > 1 && std::string(argv[1]) != "cpu"); }
+int main(int argc, char** argv) {
+  const bool gpu = argc > 1 && std::string(argv[1]) != "cpu";
+  argc > 2 ? bufsrv::bench::RunWithKernels(gpu) : bufsrv::bench::Run(gpu);
+}

@@ -22,6 +22,10 @@ using namespace std::chrono_literals;
 // was that short. After the brief spin it yields, in case the peer needs this core.
 constexpr nanoseconds kBriefSpin = 10us;
 constexpr nanoseconds kLongSpin = 200us;
+// A peer that uses the GPU takes longer over its turn, and a sleeper in a virtual machine can take
+// longer to wake than that peer's kernel takes to end. So after a wait that soon found GPU work
+// pending, the next one spins for this long.
+constexpr nanoseconds kSpinForGpuPeer = 500us;
 
 void Relax() {
 #ifdef __x86_64__
@@ -35,8 +39,11 @@ class BellPause {
  public:
   BellPause(ring::Bell& bell, nanoseconds spin) : bell_(bell), spin_(spin) {}
 
-  // How long the wait had lasted when the last pause ended.
-  nanoseconds waited() const { return waited_; }
+  // How long the next wait should spin, once this one is over.
+  nanoseconds NextSpin() const {
+    if (was_pending_ && pending_since_ < kSpinForGpuPeer) return kSpinForGpuPeer;
+    return waited_ < kLongSpin ? kLongSpin : kBriefSpin;
+  }
 
   void Pause(const WaitState& state, bool pending, nanoseconds longest_sleep) {
     waited_ = state.waited;
@@ -60,7 +67,7 @@ class BellPause {
  private:
   ring::Bell& bell_;
   const nanoseconds spin_;
-  nanoseconds waited_ = {};
+  nanoseconds waited_ = {};  // until the end of the last pause
   nanoseconds pending_since_ = {};
   bool was_pending_ = false;
   uint32_t heard_ = 0;  // what Listen() has returned, which is never 0
@@ -74,6 +81,7 @@ Endpoint::Endpoint(const char* role, std::string name,
       name_(std::move(name)),
       session_(&attachment->session()),
       page_(attachment->page()),
+      next_spin_(kLongSpin),
       shares_{attachment, std::make_shared<DetachGuard>(attachment)} {
   OwnBoard::Get().Prepare(attachment->device());
 }
@@ -174,7 +182,7 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
     return outlook == ring::Outlook::kReady;
   }
   const Trace trace("wait on a channel");
-  BellPause sleeper(bell, last_wait_was_short_ ? kLongSpin : kBriefSpin);
+  BellPause sleeper(bell, next_spin_.load(std::memory_order_relaxed));
   const auto is_ready = [&]() -> absl::StatusOr<bool> {
     RETURN_IF_ERROR(CheckChannel(attachment));
     ASSIGN_OR_RETURN(outlook, look());
@@ -185,7 +193,7 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
   };
   // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
   absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);
-  last_wait_was_short_.store(sleeper.waited() < kLongSpin, std::memory_order_relaxed);
+  next_spin_.store(sleeper.NextSpin(), std::memory_order_relaxed);
   return ready;
 }
 

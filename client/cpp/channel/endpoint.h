@@ -117,7 +117,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::atomic<bool> ended_ = false;
   std::atomic<bool> expects_close_ = false;
   const Interruption interruption_{ended_, role_};
-  std::atomic<bool> last_wait_was_short_ = true;
+  std::atomic<std::chrono::nanoseconds> next_spin_;  // how long the next wait spins
 
   Shares shares_ ABSL_GUARDED_BY(mutex_);
   absl::Status why_ended_ ABSL_GUARDED_BY(mutex_);
