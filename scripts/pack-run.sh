@@ -31,7 +31,7 @@ for name in "$@"; do
       done
       ;;
     bench)
-      for program in sharing channels waiting host_frames loaders weights live conversions calls cpu scale stalls; do
+      for program in sharing channels waiting host_frames loaders weights live conversions images calls cpu scale stalls; do
         step python3 bench/$program.py
       done
       ;;

@@ -1,0 +1,135 @@
+"""Where a resize's arrays may come from: names, frames, other devices, and `out` itself."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from arrays import assert_resized, on, pixels, values
+from helpers import need
+
+import bufsrv
+
+
+def test_names_in_and_a_name_out(client, device, rng):
+    images = [pixels(rng, (20, 30, 3)), pixels(rng, (9, 7, 3))]
+    client.put(images[0], "first", device=device)
+    second = client.put(images[1], device=device)
+    result = client.resize(["first", second], (8, 6), torch.float16, device=device, name="batch")
+    assert (result.name, result.strides) == ("batch", (288, 96, 12, 2))
+    assert_resized(values(client.get("batch")), images, "float16")
+    assert_resized(values(client.resize("first", (8, 6), "float32")), images[:1])
+
+
+def test_the_planes_of_nv12_may_be_names(client, device, rng):
+    image = pixels(rng, (30, 16))
+    client.put(image[:20], "y", device=device)
+    client.put(image[20:], "uv", device=device)
+    result = client.resize([("y", "uv")], (8, 6), "float32", format="nv12")
+    assert_resized(values(result), [image], format="nv12")
+
+
+@pytest.mark.parametrize("traits", [["durable"], ["readonly"], ["readonly", "evictable"]])
+def test_the_result_has_the_traits_asked_for(client, device, rng, traits):
+    image = pixels(rng, (20, 30, 3))
+    source = client.put(image, device=device)
+    client.resize(source, (8, 6), "float32", device=device, name="x", **dict.fromkeys(traits, True))
+    client.convert(source, device=device, name="y", **dict.fromkeys(traits, True))
+    resized, converted = sorted(client.list(), key=lambda item: item.name)
+    for each in ("durable", "readonly", "evictable"):
+        assert getattr(resized, each) == getattr(converted, each)
+    assert_resized(values(client.get("x")), [image])
+
+
+def test_a_read_only_image(client, device, rng):
+    image, out = pixels(rng, (20, 30, 3)), torch.empty(1, 3, 8, 6, device=device)
+    client.put(image, "x", device=device, readonly=True)
+    bufsrv.resize(client.get("x"), out)
+    assert_resized(values(out), [image])
+    assert_resized(values(client.resize("x", (8, 6), "float32")), [image])
+
+
+def test_frames_in_and_a_loan_out(client, device, rng):
+    images, how = [pixels(rng, (36, 32)), pixels(rng, (18, 40))], {"format": "nv12", "fit": "cover"}
+    with (
+        client.writer("camera", 2048, device=device) as camera,
+        client.writer("batches", 2048, device=device) as batches,
+        client.reader("camera") as reader,
+        client.reader("batches") as model,
+    ):
+        camera.send(images[0])
+        camera.send({"y": images[1][:12], "uv": images[1][12:]})
+        whole, planes = reader.recv(timeout=20), reader.recv(timeout=20)
+        frames = [whole, (planes["y"], planes["uv"])]
+        with batches.loan((2, 3, 8, 8), "float32") as loan:
+            bufsrv.resize(frames, loan, **how)
+        assert_resized(values(model.recv(timeout=20)), images, **how)
+        assert_resized(values(client.resize(frames, (8, 8), "float32", **how)), images, **how)
+
+
+def test_an_image_that_out_overlaps_is_read_first(device, rng, filtering):
+    batch = pixels(rng, (3, 90, 120, 3), "float32")
+    images = on(device, batch)
+    out = images.view(3, 3, 120, 90)
+    bufsrv.resize(images, out, **filtering)
+    assert_resized(values(out), batch, **filtering)
+
+
+def test_boxes_that_out_overlaps_are_read_first(device, rng):
+    image, boxes = pixels(rng, (40, 40, 1)), [[k % 9, k % 7, 20 + k % 11, 30] for k in range(200)]
+    out = torch.zeros(200, 1, 16, 16, device=device)
+    inside = out.view(-1)[:800].view(200, 4).copy_(torch.tensor(boxes))
+    bufsrv.resize(on(device, image), out, boxes=inside, sources=[0] * 200)
+    assert_resized(values(out), [image], boxes=boxes, sources=[0] * 200)
+
+
+def test_a_forked_child_resizes_after_its_parent_has(client, spawn):
+    code = """
+        import numpy, signal, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        image = client.put(numpy.full((4, 720, 1280, 3), 7, "uint8"), device="cpu")
+
+        def works():
+            out = numpy.zeros((4, 3, 224, 224), "uint8")
+            bufsrv.resize(image, out)  # large enough to use threads
+            made = client.resize(image, (8, 8), "uint8", device="cpu")
+            return bool((out == 7).all() and (made.numpy() == 7).all())
+
+        assert works()
+        if not (pid := os.fork()):
+            signal.alarm(60)
+            os._exit(0 if works() else 1)
+        send((os.waitpid(pid, 0)[1], works()))
+    """
+    assert spawn(client.address, code).result() == (0, True)
+
+
+@pytest.mark.gpu
+def test_every_array_may_be_on_either_device(client, rng):
+    images = [pixels(rng, (20, 30, 3)), pixels(rng, (9, 17, 3))]
+    how = {"boxes": np.float32([[1, 2, 15, 8], [3, 0, 28, 19]]), "sources": np.array([1, 0])}
+    for first, second, boxes, sources, target in itertools.product(["cpu", "cuda:0"], repeat=5):
+        placed = [client.put(images[0], device=first), client.put(images[1], device=second)]
+        given = {"boxes": on(boxes, how["boxes"]), "sources": on(sources, how["sources"])}
+        note = f"{first, second, boxes, sources} to {target}"
+        out = torch.zeros(2, 8, 6, 3, device=target).permute(0, 3, 1, 2)
+        bufsrv.resize(placed, out, **given)
+        assert_resized(values(out), images, note=note, **how)
+        result = client.resize(placed, (8, 6), "float32", device=target, **given)
+        assert result.device == target
+        assert_resized(values(result), images, note=note, **how)
+
+
+@pytest.mark.gpu
+def test_the_planes_of_nv12_may_be_on_different_devices(rng):
+    image, out = pixels(rng, (30, 16)), torch.zeros(1, 3, 8, 6, device="cuda")
+    bufsrv.resize([(on("cuda", image[:20]), image[20:])], out, format="nv12")
+    assert_resized(values(out), [image], format="nv12")
+
+
+@pytest.mark.gpu
+def test_cupys_arrays(rng):
+    cupy, image = need("cupy"), pixels(rng, (20, 30, 3))
+    out = cupy.zeros((1, 3, 8, 6), "float32")
+    bufsrv.resize([cupy.asarray(image)[::-1]], out, boxes=cupy.asarray([[1.0, 2, 25, 18]]))
+    assert_resized(out.get(), [image[::-1]], boxes=[[1, 2, 25, 18]])
