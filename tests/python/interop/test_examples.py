@@ -1,13 +1,20 @@
 """The examples, and the samples in the docs."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
 from helpers import (
     HAVE_GPU,
     ROOT,
     built,
+    eventually,
+    is_running,
     need,
     run_python,
     run_samples,
@@ -23,14 +30,26 @@ def test_the_photo_demo():
     assert ("no GPU" in output) != HAVE_GPU
 
 
-def test_the_video_pipeline():
-    output = run_python(ROOT / "examples/video.py", built("camera"))
-    assert "'every' saw 300 frames and skipped 0" in output
-    seen, skipped = map(
-        int, re.search(r"'newest' saw (\d+) frames and skipped (\d+)", output).groups()
-    )
-    assert seen > 0
-    assert seen + skipped == 300
+def test_the_video_pipeline(tmp_path):
+    picture = tmp_path / "video.png"
+    output = run_python(ROOT / "examples/video.py", built("camera"), "--picture", picture)
+    frames = re.findall(r"(\w+): found and read the card in (\d+) frames", output)
+    assert dict(frames) == {"camera": "300", "coffee": "120", "rocket": "120", "astronaut": "120"}
+    assert ("on cuda" in output) == HAVE_GPU
+    assert 0 < picture.stat().st_size < 300_000
+
+
+def test_ctrl_c_ends_the_video_pipeline_and_its_cameras():
+    command = [sys.executable, ROOT / "examples/video.py", built("camera")]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as pipeline:
+        assert pipeline.stdout.readline().startswith("Watching 4 cameras")
+        children = psutil.Process(pipeline.pid).children(recursive=True)
+        os.killpg(pipeline.pid, signal.SIGINT)  # as a terminal does
+        assert pipeline.communicate(timeout=60) == ("", "")
+    assert pipeline.returncode == 130
+    assert len(children) >= 5
+    eventually(lambda: not any(is_running(child.pid) for child in children))
 
 
 def test_the_training_script_gives_what_it_does_with_pytorchs_loader(client):
@@ -83,6 +102,7 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
             for name in (
                 "guide",
                 "api",
+                "images",
                 "channels",
                 "endings",
                 "weights",
