@@ -13,8 +13,8 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Seven, with the caller, copy about as fast as the bus to a GPU carries.
-constexpr int kMostHelpers = 7;
+// Four, with the caller, copy about as fast as the bus to a GPU carries.
+constexpr int kMostHelpers = 4;
 
 // How many cores this thread may run on, up to `most`.
 int64_t CountCores(int64_t most) {

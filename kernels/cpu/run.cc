@@ -23,8 +23,8 @@ bool IsMemcpy(const Cast& cast, const Dim& dim) {
 // batch's range, so that the cache lines that a batch touched are used again at once.
 class Walk {
  public:
-  // With `is_large`, the result is too large to be worth a place in the caches.
-  explicit Walk(const Loop& loop, bool is_large = false)
+  // With `skips_caches`, the result is not worth a place there.
+  explicit Walk(const Loop& loop, bool skips_caches = false)
       : loop_(loop), convert_(ChooseBatchFunction(loop.cast)), outer_(AxesOf(loop)) {
     constexpr int64_t kShort = 16;
     const bool short_rows =
@@ -43,13 +43,11 @@ class Walk {
       batch_ = along_.dim.size;
       if (across_.dim.size == 1) across_ = Take(outer_, outer_.begin());
     }
-    // Memory sets the pace of long rows that have no gaps on either side. The C library knows best
-    // how to copy a single one.
+    // Memory sets the pace of long rows that have no gaps on either side.
     const Cast& cast = loop.cast;
     const Dim& x = along_.dim;
-    streams_ = is_large && x.src == cast.from_size && x.dst == cast.to_size && !cast.from_pair &&
-               !cast.to_pair && x.size * x.dst >= kShortestStreamedRow &&
-               (cast.via != Cast::Via::kBits || loop.dims.size() > 1);
+    streams_ = skips_caches && x.src == cast.from_size && x.dst == cast.to_size &&
+               !cast.from_pair && !cast.to_pair && x.size * x.dst >= kShortestStreamedRow;
   }
 
   void Run() const {
@@ -177,7 +175,8 @@ void RunOnCpu(Problem problem) {
   const auto worker = [&] {
     while (const auto task = tasks.Take()) {
       const Loop loop = MakeLoop(pieces[*task]);
-      Walk(loop, is_large).Run();
+      // The C library knows best how to copy a single row.
+      Walk(loop, is_large && (loop.cast.via != Cast::Via::kBits || loop.dims.size() > 1)).Run();
     }
     return absl::OkStatus();
   };
@@ -197,7 +196,9 @@ absl::Status FillAndSend(const Problem& problem,
     const std::optional<int64_t> task = tasks.Take();
     if (!task) return false;
     const Problem piece = pieces[*task];
-    RunOnThisThread(piece);
+    // The bus is slow to take lines from a core's cache.
+    const Loop loop = MakeLoop(piece);
+    Walk(loop, /*skips_caches=*/true).Run();
     ends[*task] = piece.dst - problem.dst + piece.elements() * item_size;
     return true;
   };
