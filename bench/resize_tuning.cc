@@ -68,30 +68,29 @@ absl::StatusOr<ResizeJob> MakeJob(const Kind& kind, const Workbench& bench, int6
 }
 
 absl::Status Sweep(const ResizeJob& job, int64_t bytes, double copy) {
+  ASSIGN_OR_RETURN(const GpuSize size, SizeOf(0));
   std::multimap<double, std::string> times;
   const auto time = [&](const ResizeTuning& tuning) -> absl::Status {
-    ASSIGN_OR_RETURN(const double speed,
-                     Bandwidth(
-                         bytes, [&] { return EnqueueResize({0, nullptr}, job, {}, tuning); },
-                         absl::Milliseconds(2)));
+    const auto [params, launch] = PlanResize(job, false, size, tuning);
+    if (tuning.warps && params.route != PlanResize(job, false, size).params.route)
+      return absl::OkStatus();
+    const auto run = [&] { return EnqueueResize({0, nullptr}, job, {}, tuning); };
+    ASSIGN_OR_RETURN(const double speed, Bandwidth(bytes, run, absl::Milliseconds(1)));
     times.emplace(
         copy / speed,
-        absl::StrFormat("%.2fx (%.0f us) threads %d, stages %d of %d, warps %d, turns %d, route %d",
-                        copy / speed, 1e6 * static_cast<double>(bytes) / speed, tuning.most_threads,
-                        tuning.stages, tuning.stage_bytes, tuning.warps, tuning.band_turns,
-                        static_cast<int>(tuning.first_route)));
+        absl::StrFormat("%.2fx (%.1f us) warps %d%s, bands %d, stage %d, %d KiB", copy / speed,
+                        1e6 * static_cast<double>(bytes) / speed, launch.threads / kWarp,
+                        params.interleaves ? " interleaved" : "", params.bands.divisor(),
+                        tuning.stage_bytes, launch.shared_bytes >> 10));
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(time({}));
   std::cout << "  defaults: " << times.begin()->second << "\n";
-  for (const int threads : {32, 64, 128, 256}) {
-    for (const int warps : {24, 48, 96, 192}) {
-      for (const int stage_bytes : {32, 64, 128}) {
-        for (const int stages : {2, 3})
-          RETURN_IF_ERROR(time({threads, stage_bytes, stages, warps}));
-      }
-      RETURN_IF_ERROR(
-          time({.most_threads = threads, .warps = warps, .first_route = ResizeRoute::kDirect}));
+  for (int warps = 1; warps <= kMaxThreads / kWarp; ++warps) {
+    for (int bands = 1; bands <= job.scene.canvas.height; bands += 1 + bands / 4) {
+      for (const int stage_bytes : {48, 72, 120})
+        RETURN_IF_ERROR(time({stage_bytes, warps, bands, false}));
+      RETURN_IF_ERROR(time({.warps = warps, .bands = bands, .interleaves = true}));
     }
   }
   for (const auto& [ratio, line] : times) std::cout << "  " << line << "\n";

@@ -17,7 +17,9 @@
 #ifdef __CUDA_ARCH__
 #define BUFSRV_UNROLL _Pragma("unroll")
 #define BUFSRV_ROLLED _Pragma("unroll 1")
+#define BUFSRV_UNROLL_SOME _Pragma("unroll 4")
 #else
+#define BUFSRV_UNROLL_SOME
 #define BUFSRV_UNROLL
 #define BUFSRV_ROLLED
 #endif

@@ -12,6 +12,8 @@ namespace bufsrv::kernels {
 inline constexpr int kVectorBytes = 16;
 // How many elements before its row or run a vector can start.
 inline constexpr int kMaxLead = 128;
+inline constexpr int kWarp = 32;
+inline constexpr int kBanks = 32;  // of shared memory, each a word wide
 inline constexpr int kMaxThreads = 256;
 // The shared memory that a block gets without asking.
 inline constexpr int64_t kMaxSharedBytes = 48 << 10;
@@ -136,7 +138,7 @@ enum class TileLoad : uint8_t { kPlain, kPrefetching, kThroughL1 };
 struct TileParams {
   Common common;
   Divider channels;
-  uint32_t channel_magic;  // n * channel_magic >> 16 is n / channels, for small n
+  uint32_t channel_magic;  // n * channel_magic >> 20 is n / channels, for small n
   uint32_t length;         // of a run, in elements
   uint32_t runs;
   // The runs may go along two axes that are one in the source. The first is the inner.
@@ -146,8 +148,11 @@ struct TileParams {
 
   uint32_t tile_length;
   uint32_t tile_runs;
+  // Blocks go across a group of tiles, then along the runs, and then to the next group. So tiles
+  // that share sectors on either side run at about the same time.
+  Divider group_tiles;
   Divider tiles_along;
-  Divider tiles_across;
+  Divider groups;
   // A tile's part of a run starts up to this many elements early, where the destination is aligned.
   // So stores are whole vectors at any alignment. One less than a power of two.
   uint32_t lead;
@@ -176,6 +181,8 @@ struct TileParams {
   // The lines go by channel and then by pixel, and a tile has only some of its first and last
   // pixel.
   bool trims_pixels;
+  // Shared memory has room for the elements before and after the runs that vectors cover.
+  bool pads_runs;
   // Shared memory skips one vector after every 2^skew bytes, to spread threads over its banks.
   uint32_t skew;
   // Instead, vectors swap places within each row of banks, so that cache lines arrive whole. Only

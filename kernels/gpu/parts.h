@@ -162,21 +162,34 @@ BUFSRV_INLINE void CopyToShared(const std::byte* src, std::byte* shared,
 #endif
 }
 
-// Makes a group of the copies that this thread has started since the last one.
-BUFSRV_INLINE void EndCopiesToShared() {
+// Waits for the copies that this thread has started.
+BUFSRV_INLINE void AwaitCopiesToShared() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
-// Waits for this thread's groups of copies, or for all but the last.
-BUFSRV_INLINE void AwaitCopiesToShared([[maybe_unused]] bool but_last = false) {
-#if __CUDA_ARCH__ >= 800
-  if (but_last) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+// Returns `value`, and hides from the compiler where it came from. That then keeps it in a
+// register, where it would work it out again in each round of a loop.
+template <typename T>
+BUFSRV_INLINE T Kept(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
   } else {
-    asm volatile("cp.async.wait_group 0;" ::: "memory");
+    asm volatile("" : "+r"(value));
   }
+#endif
+  return value;
+}
+
+// `address + index * stride`, in one instruction.
+BUFSRV_INLINE std::byte* Advance(std::byte* address, int32_t index, int32_t stride) {
+#ifdef __CUDA_ARCH__
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(index), "r"(stride));
+  return address;
+#else
+  return address + int64_t{index} * stride;
 #endif
 }
 

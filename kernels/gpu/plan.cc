@@ -90,10 +90,12 @@ void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
   constexpr int64_t kLongRowBytes = 256;
   const bool has_rows = inner.src == cast.from_size;
   const int64_t row_bytes = inner.size * std::min(cast.from_size, cast.to_size);
-  if (has_rows &&
-      (work.axes.size() == 1 || row_bytes >= kLongRowBytes || row_bytes % kSector == 0)) {
-    return PlanRows(work, tuning, plan);
-  }
+  // The row kernel does the same work for a vector however few bytes its narrower side has.
+  const bool is_lopsided = cast.to_size != cast.from_size && cast.to_size != 2 * cast.from_size;
+  const bool suits_rows =
+      !is_lopsided &&
+      (row_bytes >= kLongRowBytes || (row_bytes >= kLongRowBytes / 2 && row_bytes % kSector == 0));
+  if (has_rows && (work.axes.size() == 1 || suits_rows)) return PlanRows(work, tuning, plan);
   if (work.elements >= tuning.min_tile_elements && PlanTiles(work, tuning, plan)) return;
   if (has_rows && row_bytes >= kSector) return PlanRows(work, tuning, plan);
   PlanElements(work, plan);

@@ -46,10 +46,13 @@ class TileKernel {
     place_ = Origin(params.common, thread);
     const Readable readable(params.common, place_);
     uint32_t index = thread.block;
+    const uint32_t across = params.group_tiles.Split(index);
     start_ = static_cast<int>(params.tiles_along.Split(index) * params.tile_length);
-    first_run_ = params.tiles_across.Split(index) * params.tile_runs;
+    first_run_ =
+        (params.groups.Split(index) * params.group_tiles.divisor() + across) * params.tile_runs;
     Locate<1>(params.common.grid, &index, &place_);
-    runs_ = Min(params.tile_runs, params.runs - first_run_);
+    runs_ = Min(params.tile_runs, params.runs - Min(first_run_, params.runs));
+    if (runs_ == 0) return;
 
     uint32_t first_pixel = Max(start_ - static_cast<int>(params.lead), 0);
     uint32_t last_pixel = Min(start_ + params.tile_length, params.length) - 1;
@@ -75,11 +78,15 @@ class TileKernel {
     };
     const uint32_t near_count = count_of(params.lines[0].coordinate);
     const uint32_t skipped = params.trims_pixels ? first_channel : 0;
+    const uint32_t padding =
+        params.pads_runs && start_ == 0
+            ? RoundUp<uint32_t>(params.lead * params.shared[kPixel], kVectorBytes)
+            : 0;
     const Source source = {
         .first_line = line,
         // The lines that are skipped take no room.
         .first_offset = LowBits(line) % kVectorBytes -
-                        skipped * params.shared[kChannel] / kVectorBytes * kVectorBytes,
+                        skipped * params.shared[kChannel] / kVectorBytes * kVectorBytes + padding,
         .line_bytes = line_bytes,
         .near_count = near_count,
         .far_count = count_of(params.lines[1].coordinate),
@@ -89,9 +96,15 @@ class TileKernel {
     origin_ = source.first_offset + behind - params.shared[kPixel] * first_pixel;
     // Only tiles at the array's two ends have vectors that reach out of it.
     if (line + params.reach_begin >= readable.begin && line + params.reach_end <= readable.end) {
-      ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
-        CopyToShared(src, thread.shared + offset, params.load);
-      });
+      const auto load = [&](TileLoad how) {
+        ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
+          CopyToShared(src, thread.shared + offset, how);
+        });
+      };
+      // Each has a loop of its own, with no choice in it.
+      if (params.load == TileLoad::kPlain) load(TileLoad::kPlain);
+      if (params.load == TileLoad::kPrefetching) load(TileLoad::kPrefetching);
+      if (params.load == TileLoad::kThroughL1) load(TileLoad::kThroughL1);
     } else {
       ForEachVector(params, thread, source, [&](const std::byte* src, uint32_t offset) {
         if (readable.Covers(src, kVectorBytes)) {
@@ -101,7 +114,6 @@ class TileKernel {
             LoadEdge<kVectorBytes>(src, readable);
       });
     }
-    EndCopiesToShared();
     AwaitCopiesToShared();
   }
 
@@ -179,6 +191,8 @@ class TileKernel {
     const uint32_t lane = params.line_threads.Split(first);
     if (first >= params.lines_at_once) return;
     const uint32_t step = params.line_threads.divisor() * kVectorBytes;
+    const int64_t base_step = Kept((near.src - near.shared) * params.lines_at_once);
+    const uint32_t start_step = Kept(near.shared * params.lines_at_once);
     BUFSRV_ROLLED
     for (uint32_t j = 0; j < source.far_count; ++j) {
       uint32_t i = first + (j == 0 ? source.first_near : 0);
@@ -193,8 +207,8 @@ class TileKernel {
              offset < start + source.line_bytes; offset += step) {
           copy(base + offset, kInlineTableBytes + Spread(offset, params));
         }
-        base += (near.src - near.shared) * params.lines_at_once;
-        start += near.shared * params.lines_at_once;
+        base += base_step;
+        start += start_step;
       }
     }
   }
@@ -225,11 +239,13 @@ class TileKernel {
     const uint32_t per_channel = params.shared[kChannel];
     const uint32_t channels = params.channels.divisor();
     const uint32_t per_wrap = per_pixel - channels * per_channel;
-    const bool whole = IsWithinRow(first, kElements, params.length);
+    const bool whole = params.pads_runs || IsWithinRow(first, kElements, params.length);
 
     if (whole && channels == 1) {
       const uint32_t start = run + first * per_pixel;
-      if (start >> skew == (start + (kElements - 1) * per_pixel) >> skew) {
+      // With a lead, some of a warp's vectors would go each way.
+      if (skew == kNoSkew ||
+          (!params.pads_runs && start >> skew == (start + (kElements - 1) * per_pixel) >> skew)) {
         return fill(1, per_pixel, [&](int) { return Spread(start, params); });
       }
       return fill(kElements, 0, [&](int i) { return Skewed(start + i * per_pixel, skew); });
@@ -239,7 +255,7 @@ class TileKernel {
       const uint32_t channel = params.channels.Split(pixel);
       const uint32_t start = run + pixel * per_pixel + channel * per_channel;
       const auto offset_of = [&](int i) {
-        return start + i * per_channel + ((channel + i) * params.channel_magic >> 16) * per_wrap;
+        return start + i * per_channel + ((channel + i) * params.channel_magic >> 20) * per_wrap;
       };
       if (kElements > 4 && skew == kNoSkew) {
         if (channels == 3) return fill(3, per_pixel, offset_of);

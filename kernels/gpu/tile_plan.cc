@@ -11,11 +11,12 @@
 namespace bufsrv::kernels {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kBanks = 32;
 constexpr int64_t kSector = 32;
 constexpr int64_t kCacheLine = 128;
-constexpr int64_t kMaxChannels = 128;
+
+constexpr int64_t kGroupTiles = 8;
+constexpr int64_t kFewChannels = 128;
+constexpr int64_t kMaxChannels = 1000;       // for which TileParams::channel_magic is exact
 constexpr int64_t kMaxTileBytes = 42 << 10;  // which leaves some shared memory for skew and padding
 
 int64_t PowerOfTwoUpTo(int64_t value) {
@@ -37,7 +38,9 @@ class TilePlanner {
     ChooseCoordinates();
     const int64_t dst_bits =
         work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst[0] | p_.run_dst[1];
-    if (dst_bits % kVectorBytes != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
+    // Tiles that share a sector of the destination are slow. Short runs are not cut into tiles.
+    const int64_t alignment = p_.length * to_ > 4 * kCacheLine ? kSector : kVectorBytes;
+    if (dst_bits % alignment != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
   }
 
   // Finds the largest tile of at most `elements` that fits in shared memory.
@@ -65,7 +68,9 @@ class TilePlanner {
       return kInlineTableBytes + LayOutLines(0);
     }
     // Wider elements need fewer reads for the same traffic.
-    const int tolerable = static_cast<int>(from_ + to_) * 2;
+    const int tolerable = tuning_.tolerable
+                              ? std::max<int>(2, (from_ + to_) * tuning_.tolerable / 2)
+                              : static_cast<int>(from_ + to_) * 2;
     int fewest = INT32_MAX;
     std::pair<int64_t, uint32_t> best = {0, kNoSkew};
     const int64_t paddings = p_.lines[0].coordinate == kCoordinates ? 1 : 4;
@@ -94,8 +99,11 @@ class TilePlanner {
           lines.src * (counts_[lines.coordinate] - 1);
     }
     p_.tiles_along = Divider(CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length));
-    p_.tiles_across = Divider(CeilDiv(p_.runs, p_.tile_runs));
-    return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.tiles_across.divisor();
+    const int64_t across = CeilDiv(p_.runs, p_.tile_runs);
+    p_.groups = Divider(CeilDiv(across, IsWide() && !LinesStartAligned(kSector) ? kGroupTiles : 1));
+    p_.group_tiles = Divider(CeilDiv<int64_t>(across, p_.groups.divisor()));
+    return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.groups.divisor() *
+           p_.group_tiles.divisor();
   }
 
   uint32_t threads() const { return threads_; }
@@ -114,16 +122,26 @@ class TilePlanner {
     return line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
   }
 
-  // Short rows that follow each other in the destination become the channels of one long run. The
-  // runs go along whichever other axis is nearest in the source.
-  void ChooseCoordinates() {
+  // Whether rows that follow each other in the destination become the channels of one long run.
+  bool HasChannels() const {
     const Dim inner = outer_[0].dim;
-    bool interleaved =
-        outer_.size() > 1 && inner.size <= kMaxChannels && outer_[1].dim.dst == inner.size * to_;
+    if (outer_.size() == 1 || outer_[1].dim.dst != inner.size * to_) return false;
+    const Dim next = outer_[1].dim;
     // Rows of whole cache lines are better as runs, unless that leaves a tile too little to do.
-    if (interleaved && inner.size * to_ % kCacheLine == 0) {
-      interleaved = inner.size * outer_[1].dim.size * (from_ + to_) < tuning_.tile_traffic / 2;
+    if (next.dst % kCacheLine == 0) {
+      return inner.size <= kFewChannels &&
+             inner.size * next.size * (from_ + to_) < tuning_.tile_traffic / 2;
     }
+    if (inner.size <= kFewChannels || next.dst <= 2 * kCacheLine) return true;
+    // Longer rows would fill their tiles badly, but a tile can have all of few pixels only if its
+    // lines run along another axis.
+    return inner.size <= kMaxChannels &&
+           std::min(std::abs(inner.src), std::abs(next.src)) >= 8 * kCacheLine;
+  }
+
+  // The runs go along whichever other axis is nearest in the source.
+  void ChooseCoordinates() {
+    const bool interleaved = HasChannels();
     const Axis channel = interleaved ? Take(outer_, outer_.begin()) : kNoAxis;
     const Axis pixel = Take(outer_, outer_.begin());
     const Axis run = Take(outer_, NearestInSource(outer_));
@@ -136,7 +154,7 @@ class TilePlanner {
 
     pixels_ = pixel.dim.size;
     p_.channels = Divider(channel.dim.size);
-    p_.channel_magic = (1 << 16) / channel.dim.size + 1;
+    p_.channel_magic = (1 << 20) / channel.dim.size + 1;
     p_.length = channel.dim.size * pixels_;
     p_.runs = run.dim.size * outer_run.dim.size;
     p_.inner_runs = Divider(run.dim.size);
@@ -157,8 +175,9 @@ class TilePlanner {
     int lane_bits = tuning_.tile_lane_bits;
     if (!IsWide() || (is_bits_ && to_ == 4 && p_.lead == 0)) ++lane_bits;
     if (IsWide() && to_ < 4 && p_.lead == 0) --lane_bits;
-    p_.lane_bits =
-        std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)), lane_bits);
+    if (tuning_.lanes) lane_bits = tuning_.lanes;
+    p_.lane_bits = std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)),
+                                 std::min(lane_bits, 5));
     int64_t unit = vector_ << p_.lane_bits;
     if (whole >= 4 * unit) unit *= at_once_;
     // Whole pixels, so that no cache line of the source is read by two tiles.
@@ -173,6 +192,7 @@ class TilePlanner {
       const int64_t square = elements * to_ / std::max(stride, from_);
       runs = PowerOfTwoUpTo(
           std::min<int64_t>(std::llround(std::sqrt(2 * square)), 3 * elements / unit / 2));
+      runs = std::max<int64_t>(runs << (tuning_.runs_shift + 2) >> 2, 1);
       if (p_.runs < 2 * runs) runs = p_.runs;
     }
     const int64_t longest = std::max(elements / runs / unit, int64_t{1}) * unit;
@@ -229,6 +249,8 @@ class TilePlanner {
         p_.lines[used++] = {c, 0, stride};
       }
     }
+    p_.pads_runs =
+        p_.lead != 0 && counts_[kChannel] == 1 && used == 1 && p_.lines[0].coordinate == kPixel;
     // Threads spread over the first kind of line, so there should be many of those.
     constexpr int64_t kManyChannels = 8;
     p_.trims_pixels = used == 2 && p_.within_line[kRun] != 0 && counts_[kChannel] >= kManyChannels;
@@ -240,7 +262,7 @@ class TilePlanner {
     return true;
   }
 
-  bool LinesStartAligned() const {
+  bool LinesStartAligned(int64_t alignment = kVectorBytes) const {
     int64_t bits = work_.src_bits | StrideBits(outer_, &Dim::src);
     if (counts_[kPixel] < pixels_ || p_.lead != 0 || p_.tile_length < p_.length) {
       bits |= p_.src[kPixel] * pixel_step_;
@@ -249,7 +271,7 @@ class TilePlanner {
     for (const Coordinate c : {kChannel, kPixel, kRun}) {
       bits |= p_.within_line[c] == 0 ? p_.src[c] : p_.shared[c] < 0 ? 1 : 0;
     }
-    return bits % kVectorBytes == 0;
+    return bits % alignment == 0;
   }
 
   // Returns the bytes that the lines take, before any skew.
@@ -263,6 +285,7 @@ class TilePlanner {
       const int64_t pitch = bytes + ((lines.src - bytes) & (kVectorBytes - 1)) + padding;
       lines.shared = p_.shared[lines.coordinate] = static_cast<int32_t>(pitch);
       bytes = pitch * counts_[lines.coordinate];
+      if (p_.pads_runs) bytes = pitch * (p_.tile_length + p_.lead) + kVectorBytes;
     }
     if (p_.trims_pixels) {
       const int64_t gap = p_.shared[kPixel] - counts_[kChannel] * p_.shared[kChannel];

@@ -93,9 +93,12 @@ absl::StatusOr<Batch> ReadNv12(const ImageOperand& image) {
   const Axes4 axes = has_rank ? Widen(layout, rank == 3) : Axes4();
   const auto [count, rows, width, unused] = axes.shape;
   if (!has_rank || width % 2 != 0 || rows % (image.chroma ? 2 : 3) != 0) {
-    return Invalid("has the shape ", ShapeOf(image.pixels), "; NV12 is ",
-                   image.chroma ? "a plane of H x W and its chroma" : "3H/2 x W",
-                   ", where H and W are even");
+    if (!image.chroma) {
+      return Invalid("has the shape ", ShapeOf(image.pixels),
+                     "; NV12 is 3H/2 x W, where H and W are even");
+    }
+    return Invalid("has the planes ", ShapeOf(image.pixels), " and ", ShapeOf(*image.chroma),
+                   "; the first must be H x W, where H and W are even");
   }
   const int64_t height = image.chroma ? rows : rows / 3 * 2;
   RETURN_IF_ERROR(CheckSize(height, width, layout));

@@ -43,7 +43,7 @@ class Sampling {
     shift_ = static_cast<float>(cropped - begin_) + 0.5F;
     const float widening = is_wide() ? scale_ : 1;
     const float width = static_cast<float>(TapsOf(filter)) * widening;
-    narrowing_ = 1 / widening;
+    narrowing_ = filter == Filter::kNearest ? 0 : 1 / widening;
     reach_ = width / 2;
     taps_ = static_cast<int>(std::ceil(width));
   }
@@ -66,33 +66,30 @@ class Sampling {
     return {Min(Max(first, 0), size_ - 1), Max(Min(Min(end, first + taps_), size_), 1), centre};
   }
 
-  // The weight of a source pixel, at most about 1. The caller divides by the window's sum.
+  // The weight of a source pixel, at most about 1. The caller divides by the window's sum. Callers
+  // that know TapsOf() the filter, or 2 for kNearest, say so.
+  template <int kTaps = 0>
   BUFSRV_INLINE float Weight(const Window& window, int pixel) const {
-    if (filter_ == Filter::kNearest) return 1;
     const float distance = (static_cast<float>(pixel) + 0.5F - window.centre) * narrowing_;
-    if (filter_ == Filter::kBilinear) return Max(1 - std::fabs(distance), 0.0F);
-    if (antialias_) return Cubic(distance, -0.5F);
+    if (kTaps == 2 || (kTaps == 0 && filter_ != Filter::kBicubic)) {
+      return Max(1 - std::fabs(distance), 0.0F);
+    }
+    const float slope = antialias_ ? -0.5F : -0.75F;
+    float weight = Cubic(distance, slope);
+    if (antialias_) return weight;
     // PyTorch's plain bicubic repeats the pixels at the edges, where Pillow's leaves the rest out.
-    constexpr float kSlope = -0.75F;
-    float weight = Cubic(distance, kSlope);
-    if (pixel == 0) weight += Cubic(distance - 1, kSlope) + Cubic(distance - 2, kSlope);
-    if (pixel == size_ - 1) weight += Cubic(distance + 1, kSlope) + Cubic(distance + 2, kSlope);
+    if (pixel == 0) weight += Cubic(distance - 1, slope) + Cubic(distance - 2, slope);
+    if (pixel == size_ - 1) weight += Cubic(distance + 1, slope) + Cubic(distance + 2, slope);
     return weight;
-  }
-
-  BUFSRV_INLINE float SumOfWeights(const Window& window) const {
-    float sum = 0;
-    BUFSRV_ROLLED
-    for (int pixel = window.begin; pixel < window.end; ++pixel) sum += Weight(window, pixel);
-    return sum;
   }
 
  private:
   // Keys' kernel, with that slope at a distance of 1.
   static BUFSRV_INLINE float Cubic(float distance, float slope) {
     const float x = Min(std::fabs(distance), 2.0F);
-    return x < 1 ? ((slope + 2) * x - (slope + 3)) * x * x + 1
-                 : (((x - 5) * x + 8) * x - 4) * slope;
+    const float inner = ((slope + 2) * x - (slope + 3)) * x * x + 1;
+    const float outer = (((x - 5) * x + 8) * x - 4) * slope;
+    return x < 1 ? inner : outer;
   }
 
   Filter filter_ = {};

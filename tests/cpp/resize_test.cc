@@ -328,8 +328,8 @@ class ResizeTest : public RouteTest {
       job.scene.sources = shoot.sources.data();
     }
     // With few multiprocessors, small images get the long bands that large ones do on a real GPU.
-    auto [params, launch] = kernels::PlanResize(job, studio.Pick({true, false}), 1,
-                                                {.warps = studio.Pick({1, 8, 1000})});
+    auto [params, launch] = kernels::PlanResize(job, studio.Pick({true, false}),
+                                                {studio.Pick({1, 1, 4, 132}), 100 << 10});
     params.pictures = job.pictures.data();
     launch.items = job.scene.results;
     ++emulated_[params.route];

@@ -7,17 +7,19 @@
 
 namespace bufsrv::kernels {
 
+// What one thread has added up. Shared memory has one for each.
+struct AreaSums {
+  float values[kMaxImageChannels];
+  float weight;
+};
+
+// kTaps is as for the strip kernel.
+template <int kTaps>
 class AreaKernel {
  public:
   using Params = ResizeParams;
-  static constexpr int kBlocksAtOnce = 4;
-  static constexpr int kLanes = 32;
-
-  // What one thread has added up. Shared memory has one for each.
-  struct Sums {
-    float values[kMaxImageChannels];
-    float weight;
-  };
+  using Sums = AreaSums;
+  static constexpr int kBlocksAtOnce = 2;
 
   // Returns how many steps follow, as the strip kernel's does.
   BUFSRV_INLINE int Prepare(const Params& params, const Thread& thread) {
@@ -37,16 +39,17 @@ class AreaKernel {
     Sums sums = {};
     WithPixels(params.scene, [&](auto pixels) {
       BUFSRV_ROLLED
-      for (int x = across.begin + static_cast<int>(thread.index % kLanes); x < across.end;
-           x += kLanes) {
+      for (int x = across.begin + static_cast<int>(thread.index % kWarp); x < across.end;
+           x += kWarp) {
         Sums line = {};
-        for (int y = down.begin + static_cast<int>(thread.index / kLanes); y < down.end;
-             y += static_cast<int>(thread.count / kLanes)) {
+        BUFSRV_UNROLL_SOME
+        for (int y = down.begin + static_cast<int>(thread.index / kWarp); y < down.end;
+             y += kMaxThreads / kWarp) {
           Sums pixel = {{}, 1};
           pixels.Load(params.scene, placed.picture, y, x, pixel.values);
-          Add(placed.y.Weight(down, y), pixel, line);
+          Add(placed.y.Weight<kTaps>(down, y), pixel, line);
         }
-        Add(placed.x.Weight(across, x), line, sums);
+        Add(placed.x.Weight<kTaps>(across, x), line, sums);
       }
     });
     reinterpret_cast<Sums*>(thread.shared)[thread.index] = sums;

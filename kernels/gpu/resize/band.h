@@ -2,7 +2,8 @@
 #ifndef BUFSRV_KERNELS_GPU_RESIZE_BAND_H_
 #define BUFSRV_KERNELS_GPU_RESIZE_BAND_H_
 
-#include "kernels/gpu/resize/stager.h"
+#include "kernels/gpu/resize/params.h"
+#include "kernels/gpu/resize/shared.h"
 
 namespace bufsrv::kernels {
 
@@ -25,6 +26,10 @@ class Band {
         top_(y.WindowAt(first).begin),
         bottom_(y.WindowAt(first + count - 1).end),
         skips_rows_(!y.is_wide() && count * y.taps() < bottom_ - top_) {}
+
+  // The source rows that it reads lie within [top(), bottom()).
+  BUFSRV_INLINE int top() const { return top_; }
+  BUFSRV_INLINE int bottom() const { return bottom_; }
 
   // A multiple of kRowsAtOnce. Those past the last that is due read some row again, to no effect.
   BUFSRV_INLINE int turns() const {
@@ -49,7 +54,12 @@ class Band {
     BUFSRV_ROLLED
     for (auto index = static_cast<int>(thread.index); index < count_; index += thread.count) {
       const Window window = y_.WindowAt(first_ + index);
-      const float share = 1 / y_.SumOfWeights(window);
+      float sum = 0;
+      BUFSRV_ROLLED
+      for (int row = window.begin; row < window.end; ++row) sum += y_.Weight<kTaps>(window, row);
+      const auto weight_of = [&, share = 1 / sum](int row) {
+        return y_.Weight<kTaps>(window, row) * (row >= window.begin ? share : 0);
+      };
       dues[index] = (skips_rows_ ? (index + 1) * y_.taps() : window.end - top_) - 1;
       // A sum moves one place forward whenever an earlier row is due. Places that no row of the
       // band has are never stored, so they need no weights.
@@ -57,14 +67,13 @@ class Band {
       BUFSRV_ROLLED
       for (int place = 0; place < kTaps; ++place) {
         if (!y_.is_wide()) {
-          const int row = window.end - kTaps + place;
-          weights[index].of[place] = row >= window.begin ? y_.Weight(window, row) * share : 0;
+          weights[index].of[place] = weight_of(window.end - kTaps + place);
           continue;
         }
         const int begin = index > place ? y_.WindowAt(first_ + index - place - 1).end : top_;
         BUFSRV_ROLLED
         for (int row = begin; row < end; ++row) {
-          weights[row - top_].of[place] = row >= window.begin ? y_.Weight(window, row) * share : 0;
+          weights[row - top_].of[place] = weight_of(row);
         }
         end = begin;
       }

@@ -9,7 +9,7 @@ template <typename Kernel>
 __global__ void __launch_bounds__(kMaxThreads, Kernel::kBlocksAtOnce)
     Resize(const __grid_constant__ ResizeParams params) {
   extern __shared__ uint4 shared[];
-  const Thread thread = {threadIdx.x, blockDim.x, blockIdx.x, blockIdx.y,
+  const Thread thread = {Kept(threadIdx.x), Kept(blockDim.x), blockIdx.x, blockIdx.y,
                          reinterpret_cast<std::byte*>(shared)};
   Kernel kernel;
   const int steps = kernel.Prepare(params, thread);
@@ -30,7 +30,11 @@ __global__ void __launch_bounds__(kMaxThreads, Kernel::kBlocksAtOnce)
 cudaError_t Start(const ResizeParams& params, const Launch& launch, cudaStream_t stream) {
   cudaError_t result = cudaSuccess;
   WithResizeKernel(params, [&]<typename Kernel>(Kernel* /*type*/) {
-    result = StartFunction(Resize<Kernel>, params, launch, stream);
+    if (launch.shared_bytes > kMaxSharedBytes) {
+      result = cudaFuncSetAttribute(Resize<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    kMaxStripBytes);
+    }
+    if (result == cudaSuccess) result = StartFunction(Resize<Kernel>, params, launch, stream);
   });
   return result;
 }

@@ -7,29 +7,29 @@
 
 namespace bufsrv::kernels {
 
+template <int kTaps, typename Visit>
+void WithResizeKernel(ResizeRoute route, Visit visit) {
+  switch (route) {
+    case ResizeRoute::kPlanes:
+      return visit(static_cast<StripKernel<ByteReader<1>, kTaps>*>(nullptr));
+    case ResizeRoute::kTriples:
+      return visit(static_cast<StripKernel<ByteReader<3>, kTaps>*>(nullptr));
+    case ResizeRoute::kQuads:
+      return visit(static_cast<StripKernel<ByteReader<4>, kTaps>*>(nullptr));
+    case ResizeRoute::kNv12:
+      return visit(static_cast<StripKernel<Nv12Reader, kTaps>*>(nullptr));
+    case ResizeRoute::kDirect:
+      return visit(static_cast<StripKernel<DirectReader, kTaps>*>(nullptr));
+    case ResizeRoute::kArea:
+      return visit(static_cast<AreaKernel<kTaps>*>(nullptr));
+  }
+}
+
 // Calls `visit` with a null pointer to that class.
 template <typename Visit>
 void WithResizeKernel(const ResizeParams& params, Visit visit) {
-  const auto with_reader = [&]<typename Reader>(Reader* /*type*/) {
-    if (params.scene.filter == Filter::kBicubic) {
-      return visit(static_cast<StripKernel<Reader, 4>*>(nullptr));
-    }
-    visit(static_cast<StripKernel<Reader, 2>*>(nullptr));
-  };
-  switch (params.route) {
-    case ResizeRoute::kPlanes:
-      return with_reader(static_cast<ByteReader<1>*>(nullptr));
-    case ResizeRoute::kTriples:
-      return with_reader(static_cast<ByteReader<3>*>(nullptr));
-    case ResizeRoute::kQuads:
-      return with_reader(static_cast<ByteReader<4>*>(nullptr));
-    case ResizeRoute::kNv12:
-      return with_reader(static_cast<Nv12Reader*>(nullptr));
-    case ResizeRoute::kDirect:
-      return with_reader(static_cast<DirectReader*>(nullptr));
-    case ResizeRoute::kArea:
-      return visit(static_cast<AreaKernel*>(nullptr));
-  }
+  params.scene.filter == Filter::kBicubic ? WithResizeKernel<4>(params.route, visit)
+                                          : WithResizeKernel<2>(params.route, visit);
 }
 
 }  // namespace bufsrv::kernels

@@ -9,6 +9,8 @@ namespace bufsrv::kernels {
 
 // A thread of the strip kernel reads this many source rows at once.
 inline constexpr int kRowsAtOnce = 4;
+// The shared memory that a block of it may ask for: what every supported GPU can give.
+inline constexpr int kMaxStripBytes = 64 << 10;
 // A list of up to this many pictures travels in the kernel's parameters.
 inline constexpr int kInlinePictures = 16;
 
@@ -22,11 +24,10 @@ enum class ResizeRoute : uint8_t {
   kArea,     // the area kernel
 };
 
-// Where the parts of a strip kernel's shared memory start. The stages come first.
+// Where the parts of a strip kernel's shared memory start. The two stages come first.
 struct StripMemory {
-  uint32_t stages;       // one is read while the others are on their way
-  uint32_t stage_bytes;  // from one stage to the next
-  uint32_t stage_room;   // for rows; the rest may be read, with a weight of 0
+  uint32_t stage_bytes;  // after its planes come bytes that may be read, with a weight of 0
+  uint32_t plane_room;
   uint32_t column_weights;
   uint32_t row_weights;
   uint32_t rows;
@@ -47,6 +48,8 @@ struct ResizeParams {
   Divider strips;
   Divider bands;
   int band_rows;
+  // Whether a warp's columns lie as many apart as the block has warps. Otherwise they are adjacent.
+  bool interleaves;
   StripMemory memory;
   const Picture* pictures;  // in device memory, or null
   Picture inline_pictures[kInlinePictures];

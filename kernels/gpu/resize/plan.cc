@@ -1,6 +1,7 @@
 #include "kernels/gpu/resize/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "kernels/gpu/resize/area_kernel.h"
@@ -46,15 +47,25 @@ class Demand {
   int64_t size_ = 1;
 };
 
+// One way to cut an image of the result into blocks of the strip kernel.
+struct Cut {
+  int64_t warps;  // in a strip
+  int64_t strips;
+  int64_t rows;  // in a band
+  int64_t bands;
+  bool interleaves;
+  double time = 0;
+};
+
 class ResizePlanner {
  public:
-  ResizePlanner(const ResizeJob& job, bool sees_boxes, int multiprocessors,
-                const ResizeTuning& tuning, ResizePlan& plan)
+  ResizePlanner(const ResizeJob& job, bool sees_boxes, GpuSize gpu, const ResizeTuning& tuning,
+                ResizePlan& plan)
       : job_(job),
         scene_(job.scene),
         canvas_(job.scene.canvas),
         tuning_(tuning),
-        wanted_warps_(int64_t{multiprocessors} * tuning.warps),
+        gpu_(gpu),
         guesses_(scene_.boxes != nullptr && !sees_boxes),
         x_(scene_),
         y_(scene_),
@@ -66,18 +77,14 @@ class ResizePlanner {
     // Past this, a thread for each column leaves most of the GPU idle.
     constexpr int64_t kMostTaps = 2048;
     const ResizeRoute staged = StagedRoute();
-    if (staged != ResizeRoute::kDirect && staged >= tuning_.first_route && PlanStrips(staged))
-      return;
-    if ((guesses_ || x_.taps() * y_.taps() <= kMostTaps) &&
-        tuning_.first_route <= ResizeRoute::kDirect && PlanStrips(ResizeRoute::kDirect)) {
+    if (staged != ResizeRoute::kDirect && PlanStrips(staged)) return;
+    if ((guesses_ || x_.taps() * y_.taps() <= kMostTaps) && PlanStrips(ResizeRoute::kDirect)) {
       return;
     }
     PlanAreas();
   }
 
  private:
-  static constexpr int64_t kWarp = 32;
-
   void MeasureResults() {
     const bool are_alike = scene_.is_batch && scene_.boxes == nullptr;
     for (int64_t index = 0; index < (are_alike ? 1 : scene_.results); ++index) {
@@ -129,34 +136,94 @@ class ResizePlanner {
     return route == ResizeRoute::kTriples ? 3 : route == ResizeRoute::kQuads ? 4 : 1;
   }
 
-  // Takes the widest strips that fit in shared memory. False if none does.
+  // Takes the strips and bands that look quickest. False if none fit in shared memory.
   bool PlanStrips(ResizeRoute route) {
     // A sum of bytes times 16-bit weights must fit in 31 bits.
     constexpr int64_t kMostStagedTaps = 480;
+    constexpr int64_t kTallestBand = 256;
     if (route != ResizeRoute::kDirect && x_.taps() > kMostStagedTaps) return false;
     plan_.params.route = route;
-    const int64_t warps = CeilDiv<int64_t>(canvas_.width, kWarp);
-    const int64_t planes = route == ResizeRoute::kPlanes ? scene_.channels : 1;
-    int64_t band =
-        std::clamp<int64_t>(canvas_.height * warps * planes * scene_.results / wanted_warps_, 1,
-                            std::min(tuning_.band_turns, canvas_.height));
-    while (band > 1 && y_.Turns(band) > tuning_.band_turns) band -= CeilDiv<int64_t>(band, 8);
-    const int64_t bands = CeilDiv<int64_t>(canvas_.height, band);
-    band = CeilDiv<int64_t>(canvas_.height, bands);
-
-    for (int64_t each = std::min(tuning_.most_threads / kWarp, warps); each > 0; --each) {
-      const int64_t strips = CeilDiv(warps, each);
-      if (CeilDiv(warps, strips) != each) continue;  // Fewer warps make as many strips.
-      const int64_t bytes = LayOutMemory(each * kWarp, band);
-      if (bytes > kMaxSharedBytes) continue;
-      plan_.params.strips = Divider(strips);
-      plan_.params.bands = Divider(bands);
-      plan_.params.band_rows = static_cast<int>(band);
-      plan_.launch = {static_cast<uint32_t>(strips * bands * planes), 0,
-                      static_cast<uint32_t>(each * kWarp), static_cast<uint32_t>(bytes)};
-      return true;
+    const int64_t all_warps = CeilDiv(canvas_.width, kWarp);
+    std::optional<Cut> best;
+    for (int64_t warps = std::min<int64_t>(kMaxThreads / kWarp, all_warps); warps > 0; --warps) {
+      const int64_t strips = CeilDiv(all_warps, warps);
+      if (CeilDiv(all_warps, strips) != warps) continue;  // Fewer warps make as many strips.
+      if (tuning_.warps.value_or(warps) != warps) continue;
+      const bool interleaves = tuning_.interleaves.value_or(ShouldInterleave(warps));
+      for (int64_t bands = tuning_.bands.value_or(CeilDiv<int64_t>(canvas_.height, kTallestBand));
+           ;) {
+        const int64_t rows = CeilDiv<int64_t>(canvas_.height, bands);
+        Cut cut = {warps, strips, rows, CeilDiv<int64_t>(canvas_.height, rows), interleaves};
+        const int64_t bytes = LayOutMemory(warps * kWarp, rows);
+        const double waves = bytes <= kMaxStripBytes ? Estimate(bytes, cut) : 0;
+        if (waves > 0 && (!best || cut.time < best->time)) best = cut;
+        constexpr double kEnoughWaves = 6;
+        if (rows == 1 || waves > kEnoughWaves || tuning_.bands) break;
+        bands = std::max(CeilDiv<int64_t>(canvas_.height, rows - 1), bands + bands / 8);
+      }
     }
-    return false;
+    if (!best) return false;
+    plan_.params.strips = Divider(best->strips);
+    plan_.params.bands = Divider(best->bands);
+    plan_.params.band_rows = static_cast<int>(best->rows);
+    plan_.params.interleaves = best->interleaves;
+    plan_.launch = {static_cast<uint32_t>(best->strips * best->bands * planes()), 0,
+                    static_cast<uint32_t>(best->warps * kWarp),
+                    static_cast<uint32_t>(LayOutMemory(best->warps * kWarp, best->rows))};
+    return true;
+  }
+
+  int64_t planes() const {
+    return plan_.params.route == ResizeRoute::kPlanes ? scene_.channels : 1;
+  }
+
+  // The turns that shared memory takes to serve a warp whose columns are `spacing` apart.
+  int CountConflicts(int64_t spacing) const {
+    const double words =
+        x_.scale() * static_cast<double>(spacing * PixelBytes(plan_.params.route)) / 4;
+    if (words <= 1) return 1;
+    std::array<int, kBanks> turns = {};
+    for (int lane = 0; lane < kWarp; ++lane)
+      ++turns[static_cast<int64_t>(lane * words + 0.01) % kBanks];
+    return std::ranges::max(turns);
+  }
+
+  // Interleaved warps store parts of sectors, which matters little only in a large reduction.
+  bool ShouldInterleave(int64_t warps) const {
+    return plan_.params.route != ResizeRoute::kDirect && scene_.is_batch &&
+           scene_.boxes == nullptr && x_.is_wide() && x_.scale() * y_.scale() >= 16 &&
+           CountConflicts(warps) + 1 < CountConflicts(1);
+  }
+
+  // Sets the cut's time, in no particular unit. Returns how often its blocks fill the GPU.
+  double Estimate(int64_t shared_bytes, Cut& cut) const {
+    constexpr double kSetupTurns = 14;
+    constexpr int64_t kReservedBytes = 1 << 10;  // of shared memory, for each block
+    constexpr double kHidingWarps = 20;  // with that many, waiting costs as much as working
+    const int64_t most_warps =
+        plan_.params.route == ResizeRoute::kDirect ? 16 : 24;  // by registers
+    const int64_t at_once = std::max<int64_t>(
+        std::min(most_warps / cut.warps, gpu_.shared_bytes / (shared_bytes + kReservedBytes)), 1);
+    const double waves = static_cast<double>(cut.strips * cut.bands * planes() * scene_.results) /
+                         static_cast<double>(at_once * gpu_.multiprocessors);
+    // The time for a wave that is full to that share.
+    const auto wave = [&](double share) {
+      const double warps =
+          std::ceil(share * static_cast<double>(at_once)) * static_cast<double>(cut.warps);
+      return share > 0 ? std::hypot(warps, kHidingWarps) : 0;
+    };
+    const bool is_even = scene_.is_batch && scene_.boxes == nullptr && scene_.fit != Fit::kContain;
+    const double all = is_even || waves < 0.5
+                           ? std::floor(waves) * wave(1) + wave(waves - std::floor(waves))
+                           : (waves + 0.5) * wave(1);
+    // A row of the result takes about as long as a turn with few taps.
+    const double turns = static_cast<double>(y_.Turns(cut.rows) + cut.rows / 2) + kSetupTurns;
+    // Narrow strips fetch more than they need, and conflicts slow a wide filter.
+    const int conflicts =
+        x_.is_wide() && scene_.is_batch ? CountConflicts(cut.interleaves ? cut.warps : 1) : 1;
+    cut.time = all * turns * (1 + 0.1 / static_cast<double>(cut.warps)) *
+               (1 + 0.1 * std::max(conflicts - 2, 0));
+    return waves;
   }
 
   // Returns the bytes of shared memory that such a block needs.
@@ -169,27 +236,24 @@ class ResizePlanner {
       return static_cast<uint32_t>(
           std::exchange(bytes, bytes + RoundUp<int64_t>(size, kVectorBytes)));
     };
-    memory.stages = tuning_.stages;
+    const int64_t sides = route == ResizeRoute::kNv12 ? 2 : 1;
     if (route != ResizeRoute::kDirect) {
-      const bool is_nv12 = route == ResizeRoute::kNv12;
-      const int64_t line = x_.Span(threads) * PixelBytes(route) + (is_nv12 ? 2 : 0);
-      const int64_t group = int64_t{LinePitch(line)} * kRowsAtOnce * (is_nv12 ? 2 : 1);
+      const int64_t line = x_.Span(threads) * PixelBytes(route) + 2 * (sides - 1);
+      const int64_t group = int64_t{LinePitch(line)} * kRowsAtOnce;
       const int64_t groups = std::clamp<int64_t>(
-          (threads * tuning_.stage_bytes + group / 2) / group, 1, turns / kRowsAtOnce);
-      memory.stage_room = static_cast<uint32_t>(groups * group);
+          (threads * tuning_.stage_bytes / sides + group / 2) / group, 1, turns / kRowsAtOnce);
       // A window at the image's edge is read as if it were whole.
-      const int64_t overrun =
-          RoundUp<int64_t>((x_.taps() + 1) * PixelBytes(route) + 8, kVectorBytes);
-      memory.stage_bytes = static_cast<uint32_t>(memory.stage_room + overrun);
-      take((groups * group + overrun) * memory.stages);
+      const auto overrun = RoundUp<int64_t>((x_.taps() + 1) * PixelBytes(route) + 8, kVectorBytes);
+      memory.plane_room = static_cast<uint32_t>(groups * group);
+      take(groups * group * sides + overrun);
+      memory.stage_bytes = take(bytes);
     }
     const int64_t words =
-        route < ResizeRoute::kNv12 ? CeilDiv<int64_t>(x_.taps(), 2) : x_.taps() + 2;
-    memory.column_weights = take(4 * words * threads);
+        route < ResizeRoute::kNv12 ? CeilDiv<int64_t>(x_.taps(), 2) : x_.taps() + 1;
+    memory.column_weights = take(4 * RoundUp<int64_t>(words, 2) * threads);
     memory.row_weights = take(4 * std::max(TapsOf(scene_.filter), 2) * std::max(turns, band));
-    const int64_t lines = turns * (route == ResizeRoute::kNv12 ? 2 : 1);
-    memory.rows = take(4 * lines);
-    memory.lines = take(4 * lines);
+    memory.rows = take(4 * turns * sides);
+    memory.lines = take(4 * turns * sides);
     memory.dues = take(4 * (band + 1));
     return bytes;
   }
@@ -198,14 +262,14 @@ class ResizePlanner {
     plan_.params.route = ResizeRoute::kArea;
     plan_.params.strips = Divider(canvas_.width);
     plan_.launch = {static_cast<uint32_t>(canvas_.width * canvas_.height), 0, kMaxThreads,
-                    kMaxThreads * sizeof(AreaKernel::Sums)};
+                    kMaxThreads * sizeof(AreaSums)};
   }
 
   const ResizeJob& job_;
   const Scene& scene_;
   const Canvas& canvas_;
   const ResizeTuning& tuning_;
-  const int64_t wanted_warps_;
+  const GpuSize gpu_;
   const bool guesses_;  // The boxes are unknown, and most are far smaller than the demands allow.
   Demand x_;
   Demand y_;
@@ -221,14 +285,14 @@ bool IsCanvas(const Layout& out) {
          std::abs(out.strides()[2]) <= INT32_MAX;
 }
 
-ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, int multiprocessors,
+ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, GpuSize gpu,
                       const ResizeTuning& tuning) {
   ResizePlan plan = {};
   plan.params.scene = job.scene;
   if (job.pictures.size() <= kInlinePictures) {
     std::ranges::copy(job.pictures, plan.params.inline_pictures);
   }
-  ResizePlanner(job, sees_boxes, multiprocessors, tuning, plan).Choose();
+  ResizePlanner(job, sees_boxes, gpu, tuning, plan).Choose();
   return plan;
 }
 

@@ -2,6 +2,8 @@
 #ifndef BUFSRV_KERNELS_GPU_RESIZE_PLAN_H_
 #define BUFSRV_KERNELS_GPU_RESIZE_PLAN_H_
 
+#include <optional>
+
 #include "kernels/gpu/resize/params.h"
 #include "kernels/plan/resize_job.h"
 
@@ -9,12 +11,17 @@ namespace bufsrv::kernels {
 
 // Measured with bench/resize_tuning.cc, which can override each.
 struct ResizeTuning {
-  int most_threads = 128;
-  int stage_bytes = 64;  // for each thread, unless kRowsAtOnce rows need more
-  int stages = 2;        // 2 or 3
-  int warps = 64;        // for each multiprocessor: bands are cut until there are as many
-  int band_turns = 160;  // the most source rows that a band should read
-  ResizeRoute first_route = ResizeRoute::kPlanes;  // those before it are not tried
+  int stage_bytes = 72;  // for each thread, unless kRowsAtOnce rows need more
+  // By default, these are whatever the planner expects to be quickest.
+  std::optional<int> warps = {};  // of a block
+  std::optional<int> bands = {};
+  std::optional<bool> interleaves = {};
+};
+
+// What the planner needs to know about a GPU.
+struct GpuSize {
+  int multiprocessors;
+  int shared_bytes;  // of each
 };
 
 struct ResizePlan {
@@ -28,7 +35,7 @@ bool IsCanvas(const Layout& out);
 // The job's result must be one that IsCanvas(), and its images aligned. If
 // `sees_boxes`, the host may read its boxes and sources; otherwise the plan suits any values. The
 // caller sets `params.pictures` if there are more than kInlinePictures.
-ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, int multiprocessors,
+ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, GpuSize gpu,
                       const ResizeTuning& tuning = {});
 
 }  // namespace bufsrv::kernels

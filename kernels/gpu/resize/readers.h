@@ -1,9 +1,9 @@
 // The strip kernel's ways to resample source rows across, for one column of the result.
 //
 // Each reader has:
-//   Open(params, placed, plane, begin, end)  for a strip that needs the columns [begin, end)
-//   Weigh(params, thread, x, window, begin)  keeps the column's weights, and returns their sum
-//   Read(params, thread, turn, sums)         gives the weighted sums of kRowsAtOnce turns' rows
+//   Open(params, thread, placed, plane, needed)    for a block that reads those source pixels
+//   Weigh<kTaps>(params, thread, x, window, left)  keeps the column's weights, and returns their
+//   sum Read(params, thread, turn, sums)         gives the weighted sums of kRowsAtOnce turns' rows
 #ifndef BUFSRV_KERNELS_GPU_RESIZE_READERS_H_
 #define BUFSRV_KERNELS_GPU_RESIZE_READERS_H_
 
@@ -12,22 +12,66 @@
 
 namespace bufsrv::kernels {
 
-// A thread's column weights lie a block's width apart, so that a warp meets no bank conflict.
+// The source pixels that a block reads.
+struct Needed {
+  int left;
+  int right;
+  int top;
+  int bottom;
+};
+
+// A thread's column weights go in pairs of words, which lie a block's width apart so that a warp
+// meets no bank conflict.
 template <typename T>
-BUFSRV_INLINE T& ColumnWeight(const ResizeParams& params, const Thread& thread, int index) {
-  return Table<T>(thread, params.memory.column_weights)[index * thread.count + thread.index];
+class ColumnWeights {
+ public:
+  using Pair = Aligned<T, 2>;
+
+  ColumnWeights() = default;
+  // Keeps word(0) to word(count - 1), and one more if that is odd.
+  template <typename Word>
+  BUFSRV_INLINE ColumnWeights(const ResizeParams& params, const Thread& thread, int count,
+                              Word word)
+      : address_(Kept(
+            SharedAddress(thread, params.memory.column_weights + thread.index * sizeof(Pair)))) {
+    BUFSRV_ROLLED
+    for (int i = 0; i < count; i += 2) {
+      Table<Pair>(thread, params.memory.column_weights)[i / 2 * thread.count + thread.index] = {
+          {word(i), word(i + 1)}};
+    }
+  }
+
+  // The pair that starts with the word `even`.
+  BUFSRV_INLINE Pair At(const Thread& thread, int even) const {
+    return LoadShared<Pair>(thread, address_ + even * (thread.count * 4));
+  }
+
+  BUFSRV_INLINE T One(const Thread& thread, int index) const {
+    return LoadShared<T>(thread, address_ + (index & ~1) * (thread.count * 4) + (index & 1) * 4);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+// 0 outside the window.
+template <int kTaps>
+BUFSRV_INLINE float WeightWithin(const Sampling& x, const Window& window, int pixel) {
+  const float weight = x.Weight<kTaps>(window, pixel);
+  return pixel >= window.begin && pixel < window.end ? weight : 0;
 }
 
-// Keeps the weights of `count` pixels from `first` on as floats, and returns their sum.
-BUFSRV_INLINE float KeepWeights(const ResizeParams& params, const Thread& thread, const Sampling& x,
-                                const Window& window, int first, int count) {
+// Keeps the weights of the pixels from `first` to the window's end, and returns their sum.
+template <int kTaps>
+BUFSRV_INLINE float WeighAsFloats(const ResizeParams& params, const Thread& thread,
+                                  const Sampling& x, const Window& window, int first,
+                                  ColumnWeights<float>& weights) {
   float sum = 0;
-  BUFSRV_ROLLED
-  for (int i = 0; i < count; ++i) {
-    const int pixel = first + i;
-    const float weight = pixel >= window.begin && pixel < window.end ? x.Weight(window, pixel) : 0;
-    sum += ColumnWeight<float>(params, thread, i) = weight;
-  }
+  weights = {params, thread, window.end - first, [&](int i) {
+               const float weight = WeightWithin<kTaps>(x, window, first + i);
+               sum += weight;
+               return weight;
+             }};
   return sum;
 }
 
@@ -40,56 +84,61 @@ class ByteReader {
   static constexpr int kChannels = kBytes;
   static constexpr int kFewestChannels = Min(kBytes, 3);
 
-  BUFSRV_INLINE void Open(const ResizeParams& params, const Placement& placed, int plane, int begin,
-                          int end) {
+  BUFSRV_INLINE void Open(const ResizeParams& params, const Thread& thread, const Placement& placed,
+                          int plane, const Needed& needed) {
     const Picture& picture = placed.picture;
     const int last_bytes = kBytes == 4 ? params.scene.channels : kBytes;
     stager.planes[0] = {picture.data + plane * picture.channel, picture.row, picture.height,
-                        (picture.width - 1) * kBytes + last_bytes, begin * kBytes};
-    stager.Shape(params.memory, (end - begin) * kBytes);
+                        (picture.width - 1) * kBytes + last_bytes, needed.left * kBytes};
+    stager.Shape(params.memory, thread, (needed.right - needed.left) * kBytes, needed.top,
+                 needed.bottom);
   }
 
+  template <int kTaps>
   BUFSRV_INLINE float Weigh(const ResizeParams& params, const Thread& thread, const Sampling& x,
-                            const Window& window, int begin) {
-    start_ = (window.begin - begin) * kBytes;
+                            const Window& window, int left) {
+    start_ = Kept((window.begin - left) * kBytes);
     pairs_ = CeilDiv(x.taps(), 2);
     int sum = 0;
-    BUFSRV_ROLLED
-    for (int i = 0; i < pairs_; ++i) {
-      uint32_t halves[2];
-      BUFSRV_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int pixel = window.begin + 2 * i + half;
-        const float weight = pixel < window.end ? x.Weight(window, pixel) : 0;
-        const auto whole = static_cast<int>(std::rint(weight * (1 << 14)));
-        sum += whole;
-        halves[half] = whole;
-      }
-      ColumnWeight<uint32_t>(params, thread, i) = Join<2, 4>(halves);
-    }
+    weights_ = {params, thread, pairs_, [&](int pair) {
+                  uint32_t halves[2];
+                  BUFSRV_UNROLL
+                  for (int half = 0; half < 2; ++half) {
+                    // The addition leaves the nearest whole number in the lowest bits.
+                    const float weight =
+                        WeightWithin<kTaps>(x, window, window.begin + 2 * pair + half);
+                    halves[half] = BitCast<uint32_t>(std::fma(weight, 0x1p14F, 0x1.8p23F));
+                  }
+                  const uint32_t word = Join<2, 4>(halves);
+                  sum = AddProducts(word, 0x0101, 0, sum);
+                  return word;
+                }};
     return static_cast<float>(sum);
   }
 
-  BUFSRV_INLINE void Read(const ResizeParams& params, const Thread& thread, int turn,
+  BUFSRV_INLINE void Read(const ResizeParams& /*params*/, const Thread& thread, int turn,
                           float (*sums)[kChannels]) const {
-    const auto starts = stager.Find(params.memory, thread, turn);
+    const auto starts = stager.Find(thread, turn);
     Line lines[kRowsAtOnce];
     BUFSRV_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
       const uint32_t at = starts.of[r] + start_;
-      const uint32_t* const words = Table<uint32_t>(thread, at / 4 * 4);
-      lines[r] = {words + 1, *words, at * 8, {}};
+      lines[r] = {at / 4 * 4, LoadShared<uint32_t>(thread, at / 4 * 4), at * 8, {}};
     }
-    const uint32_t* weights = &ColumnWeight<uint32_t>(params, thread, 0);
-    BUFSRV_ROLLED
-    for (int left = pairs_; left > 1; left -= 2, weights += 2 * thread.count) {
-      const uint32_t both[] = {weights[0], weights[thread.count]};
+    const auto add = [&](int first, auto count) {
+      const auto weights = weights_.At(thread, first);
       BUFSRV_UNROLL
-      for (Line& line : lines) line.template Add<2>(both);
-    }
-    if (pairs_ % 2 != 0) {
-      BUFSRV_UNROLL
-      for (Line& line : lines) line.template Add<1>(weights);
+      for (Line& line : lines) line.template Add<decltype(count)::value>(thread, weights.of);
+    };
+    // The first round is apart, since it has no sums to add to.
+    if (pairs_ == 1) {
+      add(0, std::integral_constant<int, 1>());
+    } else {
+      add(0, std::integral_constant<int, 2>());
+      int done = 2;
+      BUFSRV_ROLLED
+      for (; done + 1 < pairs_; done += 2) add(done, std::integral_constant<int, 2>());
+      if (done < pairs_) add(done, std::integral_constant<int, 1>());
     }
     BUFSRV_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
@@ -105,12 +154,13 @@ class ByteReader {
   struct Line {
     // Adds the next kPairs pairs of pixels. One pair must be the last.
     template <int kPairs>
-    BUFSRV_INLINE void Add(const uint32_t* weights) {
+    BUFSRV_INLINE void Add(const Thread& thread, const uint32_t* weights) {
       constexpr int kWords = CeilDiv(2 * kPairs * kBytes, 4);
       uint32_t words[kWords];
       BUFSRV_UNROLL
       for (uint32_t& word : words) {
-        const uint32_t ahead = *next++;
+        address += sizeof behind;
+        const uint32_t ahead = LoadShared<uint32_t>(thread, address);
         word = ShiftDown(behind, ahead, shift);
         behind = ahead;
       }
@@ -132,7 +182,7 @@ class ByteReader {
       }
     }
 
-    const uint32_t* next;
+    uint32_t address;  // of `behind`
     uint32_t behind;
     uint32_t shift;
     int sums[kChannels];
@@ -175,60 +225,68 @@ class ByteReader {
 
   uint32_t start_;  // of the window, in a line
   int pairs_;
+  ColumnWeights<uint32_t> weights_;  // each word has a pair
 };
 
-// Takes the two pixels that share a chroma sample together.
+// A wide filter takes the two pixels that share a chroma sample together. For a narrow one, that
+// would add too many pixels outside its window.
 class Nv12Reader {
  public:
   static constexpr bool kIsStaged = true;
   static constexpr int kChannels = 3;
   static constexpr int kFewestChannels = 3;
 
-  BUFSRV_INLINE void Open(const ResizeParams& params, const Placement& placed, int /*plane*/,
-                          int begin, int end) {
+  BUFSRV_INLINE void Open(const ResizeParams& params, const Thread& thread, const Placement& placed,
+                          int /*plane*/, const Needed& needed) {
     const Picture& picture = placed.picture;
-    const int first = Even(begin);
+    const int first = Even(needed.left);
     stager.planes[0] = {picture.data, picture.row, picture.height, picture.width, first};
     stager.planes[1] = {picture.chroma, picture.chroma_row, picture.height / 2, picture.width,
                         first};
-    stager.Shape(params.memory, Even(end + 1) - first);
+    stager.Shape(params.memory, thread, Even(needed.right + 1) - first, needed.top, needed.bottom);
   }
 
+  template <int kTaps>
   BUFSRV_INLINE float Weigh(const ResizeParams& params, const Thread& thread, const Sampling& x,
-                            const Window& window, int begin) {
-    start_ = Even(window.begin) - Even(begin);
-    count_ = Even(window.end + 1) - Even(window.begin);
-    return KeepWeights(params, thread, x, window, Even(window.begin), count_);
+                            const Window& window, int left) {
+    takes_pairs_ = x.taps() > 4;
+    const int first = takes_pairs_ ? Even(window.begin) : window.begin;
+    start_ = first - Even(left);
+    end_ = window.end - Even(left);
+    return WeighAsFloats<kTaps>(params, thread, x, window, first, weights_);
   }
 
   BUFSRV_INLINE void Read(const ResizeParams& params, const Thread& thread, int turn,
                           float (*sums)[kChannels]) const {
-    const auto starts = stager.Find(params.memory, thread, turn);
-    const uint8_t* luma[kRowsAtOnce];
-    const uint8_t* chroma[kRowsAtOnce];
-    BUFSRV_UNROLL
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      luma[r] = Table<uint8_t>(thread, starts.of[2 * r] + start_);
-      chroma[r] = Table<uint8_t>(thread, starts.of[2 * r + 1] + start_);
-    }
+    const auto starts = stager.Find(thread, turn);
     const ColorConversion& color = params.scene.color;
-    BUFSRV_ROLLED
-    for (int i = 0; i < count_; i += 2) {
-      const float weights[] = {ColumnWeight<float>(params, thread, i),
-                               ColumnWeight<float>(params, thread, i + 1)};
+    const auto sample = [&](uint32_t address) {
+      return ColorConversion::Sample(LoadShared<uint8_t>(thread, address));
+    };
+    // Adds two pixels. `chromas` says where each one's U is in a line.
+    const auto add = [&](int x, const Aligned<int, 2>& chromas) {
+      const auto weights = weights_.At(thread, x - start_);
       BUFSRV_UNROLL
       for (int r = 0; r < kRowsAtOnce; ++r) {
-        float tint[3];
-        color.Tint(color.Sample(chroma[r][i]), color.Sample(chroma[r][i + 1]), tint);
         BUFSRV_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const float y = color.Sample(luma[r][i + half]);
+          const uint32_t chroma = starts.of[2 * r + 1] + chromas.of[half];
+          float tint[3];
+          color.Tint(sample(chroma), sample(chroma + 1), tint);
+          const float y = sample(starts.of[2 * r] + x + half);
           BUFSRV_UNROLL
           for (int c = 0; c < 3; ++c) {
-            sums[r][c] = std::fma(weights[half], color.Mix(y, tint[c]), sums[r][c]);
+            sums[r][c] = std::fma(weights.of[half], color.Mix(y, tint[c]), sums[r][c]);
           }
         }
       }
+    };
+    if (takes_pairs_) {
+      BUFSRV_ROLLED
+      for (int x = start_; x < end_; x += 2) add(x, {{x, x}});
+    } else {
+      add(start_, {{Even(start_), Even(start_ + 1)}});
+      if (start_ + 2 < end_) add(start_ + 2, {{Even(start_ + 2), Even(start_ + 3)}});
     }
   }
 
@@ -237,8 +295,10 @@ class Nv12Reader {
  private:
   static BUFSRV_INLINE int Even(int value) { return value & ~1; }
 
-  uint32_t start_;  // of the window's first pair, in a line
-  int count_;       // of the pixels in its pairs
+  bool takes_pairs_;
+  int start_;  // of the window, in a line
+  int end_;
+  ColumnWeights<float> weights_;
 };
 
 // Any dtype and any strides. It stages nothing, and leaves it to L1 that windows overlap.
@@ -248,16 +308,17 @@ class DirectReader {
   static constexpr int kChannels = kMaxImageChannels;
   static constexpr int kFewestChannels = 1;
 
-  BUFSRV_INLINE void Open(const ResizeParams& /*params*/, const Placement& placed, int /*plane*/,
-                          int /*begin*/, int /*end*/) {
+  BUFSRV_INLINE void Open(const ResizeParams& /*params*/, const Thread& /*thread*/,
+                          const Placement& placed, int /*plane*/, const Needed& /*needed*/) {
     picture_ = placed.picture;
   }
 
+  template <int kTaps>
   BUFSRV_INLINE float Weigh(const ResizeParams& params, const Thread& thread, const Sampling& x,
-                            const Window& window, int /*begin*/) {
+                            const Window& window, int /*left*/) {
     first_ = window.begin;
     count_ = window.end - window.begin;
-    return KeepWeights(params, thread, x, window, first_, count_);
+    return WeighAsFloats<kTaps>(params, thread, x, window, first_, weights_);
   }
 
   BUFSRV_INLINE void Read(const ResizeParams& params, const Thread& thread, int turn,
@@ -266,7 +327,7 @@ class DirectReader {
     WithPixels(params.scene, [&](auto pixels) {
       BUFSRV_ROLLED
       for (int i = 0; i < count_; ++i) {
-        const float weight = ColumnWeight<float>(params, thread, i);
+        const float weight = weights_.One(thread, i);
         if (weight == 0) continue;
         float values[kRowsAtOnce][kChannels] = {};
         BUFSRV_UNROLL
@@ -287,6 +348,7 @@ class DirectReader {
   Picture picture_;
   int first_;
   int count_;
+  ColumnWeights<float> weights_;
 };
 
 }  // namespace bufsrv::kernels

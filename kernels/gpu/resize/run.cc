@@ -25,14 +25,22 @@ absl::Status SendInParcels(const Queue& queue, const std::string& bytes, std::by
 
 }  // namespace
 
+absl::StatusOr<GpuSize> SizeOf(int gpu) {
+  GpuSize size = {};
+  for (const auto& [value, attribute] :
+       {std::pair(&size.multiprocessors, cudaDevAttrMultiProcessorCount),
+        std::pair(&size.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}) {
+    RETURN_IF_ERROR(
+        gpu::Check(cudaDeviceGetAttribute(value, attribute, gpu), "asking about the GPU"));
+  }
+  return size;
+}
+
 absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host,
                            const ResizeTuning& tuning) {
-  int multiprocessors = 0;
-  RETURN_IF_ERROR(gpu::Check(
-      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, queue.gpu),
-      "asking about the GPU"));
+  ASSIGN_OR_RETURN(const GpuSize size, SizeOf(queue.gpu));
   const bool sees_boxes = on_host.boxes && (on_host.sources || job.scene.sources == nullptr);
-  auto [params, launch] = PlanResize(job, sees_boxes, multiprocessors, tuning);
+  auto [params, launch] = PlanResize(job, sees_boxes, size, tuning);
   Scene& scene = params.scene;
 
   std::string bytes;

@@ -7,6 +7,8 @@
 
 namespace bufsrv::kernels {
 
+absl::StatusOr<GpuSize> SizeOf(int gpu);
+
 // Which of a job's arrays are in host memory.
 struct OnHost {
   bool boxes = false;

@@ -23,7 +23,10 @@ class StripKernel {
     const auto left = static_cast<int>(params.strips.Split(index) * thread.count);
     const int top = static_cast<int>(params.bands.Split(index)) * params.band_rows;
     const int plane = kChannels == 1 ? static_cast<int>(index) : 0;
-    const int column = left + static_cast<int>(thread.index);
+    const int column =
+        left + static_cast<int>(params.interleaves ? thread.index % kWarp * (thread.count / kWarp) +
+                                                         thread.index / kWarp
+                                                   : thread.index);
     const int bottom = Min(top + params.band_rows, canvas.height);
 
     // The part of the block that shows the image.
@@ -37,8 +40,8 @@ class StripKernel {
     is_shown_ = column >= first_column && column <= last_column;
     BUFSRV_UNROLL
     for (int c = 0; c < kChannels; ++c) {
-      dst_[c] = canvas.data + (params.first_result + thread.item) * canvas.item +
-                first_row * canvas.row + column * canvas.pixel + canvas.channels[plane + c];
+      dst_[c] = Kept(canvas.data + (params.first_result + thread.item) * canvas.item +
+                     first_row * canvas.row + column * canvas.pixel + canvas.channels[plane + c]);
     }
     if (column < canvas.width) {
       Pad(params, plane, top - first_row, 0);
@@ -46,9 +49,10 @@ class StripKernel {
     }
     if (rows == 0) return 0;
 
-    const int begin = placed.x.WindowAt(first_column).begin;
-    reader_.Open(params, placed, plane, begin, placed.x.WindowAt(last_column).end);
     const Tables band(placed.y, first_row, rows);
+    const Needed needed = {placed.x.WindowAt(first_column).begin,
+                           placed.x.WindowAt(last_column).end, band.top(), band.bottom()};
+    reader_.Open(params, thread, placed, plane, needed);
     turns_ = band.turns();
     BUFSRV_ROLLED
     for (auto turn = static_cast<int>(thread.index); turn < turns_; turn += thread.count) {
@@ -59,24 +63,23 @@ class StripKernel {
       }
     }
     is_wide_ = placed.y.is_wide();
-    setup_ = {placed.x, placed.y, column, begin, first_row, rows, plane};
+    setup_ = {placed.x, placed.y, column, needed.left, first_row, rows, plane};
     return 1 + CeilDiv(turns_, chunk_turns());
   }
 
-  // The first step works out the weights while the first chunks are on their way. Each later one
-  // uses a chunk.
+  // Each step fetches a chunk. Meanwhile the first works out the weights, and each later one uses
+  // the chunk before.
   BUFSRV_INLINE void Step(const Params& params, const Thread& thread, int step) {
-    const auto ahead = static_cast<int>(params.memory.stages) - 1;
-    if (step == 0) {
-      BUFSRV_ROLLED
-      for (int chunk = 0; chunk < ahead; ++chunk) Fetch(params, thread, chunk, chunk);
-      Weigh(params, thread);
-    } else {
-      Fetch(params, thread, step - 1 + ahead, stage_ == 0 ? ahead : stage_ - 1);
-      if (is_shown_) Use(params, thread, step - 1);
-      stage_ = stage_ == ahead ? 0 : stage_ + 1;
+    const int first = Min(step * chunk_turns(), turns_);
+    if constexpr (Reader::kIsStaged) {
+      reader_.stager.Fetch(params.memory, thread, step, first, Min(first + chunk_turns(), turns_));
     }
-    if constexpr (Reader::kIsStaged) AwaitCopiesToShared(/*but_last=*/ahead > 1);
+    if (step == 0) {
+      Weigh(params, thread);
+    } else if (is_shown_) {
+      Use(params, thread, Kept(first));
+    }
+    if constexpr (Reader::kIsStaged) AwaitCopiesToShared();
   }
 
  private:
@@ -92,9 +95,17 @@ class StripKernel {
     return turns_;
   }
 
+  BUFSRV_INLINE auto WeightsAt(const Thread& thread, int index) const {
+    return LoadShared<typename Tables::Weights>(
+        thread, weights_ + index * sizeof(typename Tables::Weights));
+  }
+  BUFSRV_INLINE int DueAt(const Thread& thread, int row) const {
+    return LoadShared<int>(thread, dues_ + row * sizeof(int));
+  }
+
   // Rows count from the block's first that shows the image.
   BUFSRV_INLINE std::byte* Address(const Params& params, int c, int row) const {
-    return dst_[c] + int64_t{row} * static_cast<int32_t>(params.scene.canvas.row);
+    return Advance(dst_[c], row, static_cast<int32_t>(params.scene.canvas.row));
   }
 
   BUFSRV_INLINE void Pad(const Params& params, int plane, int begin, int end) const {
@@ -115,8 +126,11 @@ class StripKernel {
   BUFSRV_INLINE void Weigh(const Params& params, const Thread& thread) {
     Tables(setup_.y, setup_.first_row, setup_.rows).ListWeights(params.memory, thread);
     if (!is_shown_) return;
+    weights_ = Kept(SharedAddress(thread, params.memory.row_weights));
+    dues_ = Kept(SharedAddress(thread, params.memory.dues));
     const Window window = setup_.x.WindowAt(setup_.column);
-    const float share = 1 / reader_.Weigh(params, thread, setup_.x, window, setup_.begin);
+    const float share =
+        1 / reader_.template Weigh<kTaps>(params, thread, setup_.x, window, setup_.left);
     BUFSRV_UNROLL
     for (int c = 0; c < kChannels; ++c) {
       scale_[c] = params.scene.canvas.scale[setup_.plane + c] * share;
@@ -124,58 +138,63 @@ class StripKernel {
     }
   }
 
-  BUFSRV_INLINE void Fetch(const Params& params, const Thread& thread, int chunk, int stage) const {
-    if constexpr (Reader::kIsStaged) {
-      const int first = Min(chunk * chunk_turns(), turns_);
-      reader_.stager.Fetch(params.memory, thread, stage, first, Min(first + chunk_turns(), turns_));
-      EndCopiesToShared();
-    }
-  }
-
-  BUFSRV_INLINE void Use(const Params& params, const Thread& thread, int chunk) {
-    const int first = chunk * chunk_turns();
-    const int end = Min(first + chunk_turns(), turns_);
+  // Takes the turns up to `end`.
+  BUFSRV_INLINE void Use(const Params& params, const Thread& thread, int end) {
+    due_ = DueAt(thread, stored_);
     BUFSRV_ROLLED
-    for (int turn = first; turn < end; turn += kRowsAtOnce) {
+    for (; turn_ < end; turn_ += kRowsAtOnce) {
       float sums[kRowsAtOnce][kChannels] = {};
-      reader_.Read(params, thread, turn, sums);
+      reader_.Read(params, thread, turn_, sums);
       WithBrush(params.scene.canvas, [&](auto brush) {
-        is_wide_ ? Combine<true>(params, thread, brush, turn, sums)
-                 : Combine<false>(params, thread, brush, turn, sums);
+        is_wide_ ? AddToSums(params, thread, brush, sums) : KeepRows(params, thread, brush, sums);
       });
     }
   }
 
-  // Takes the rows of kRowsAtOnce turns, and stores the rows of the result that are then due.
-  template <bool kIsWide, typename Brush>
-  BUFSRV_INLINE void Combine(const Params& params, const Thread& thread, Brush brush, int turn,
-                             const float (*sums)[kChannels]) {
-    const int* const dues = Table<int>(thread, params.memory.dues);
-    const auto* const all_weights =
-        Table<typename Tables::Weights>(thread, params.memory.row_weights);
-    int due = dues[stored_];
+  // These two are a Band's two ways. Each takes the rows of kRowsAtOnce turns, and stores the rows
+  // of the result that are then due.
+  template <typename Brush>
+  BUFSRV_INLINE void AddToSums(const Params& params, const Thread& thread, Brush brush,
+                               const float (*rows)[kChannels]) {
     BUFSRV_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
-      if constexpr (kIsWide) {
-        const auto weights = all_weights[turn + r];
+      auto weights = WeightsAt(thread, turn_ + r);
+      const auto add = [&] {
         BUFSRV_UNROLL
-        for (int k = 0; k < kTaps; ++k) AddRow(weights.of[k], sums[r], kept_[k]);
+        for (int k = 0; k < kTaps; ++k) AddRow(weights.of[k], rows[r], kept_[k]);
+      };
+      const auto store = [&] {
+        const float zeros[kChannels] = {};
+        Store(params, thread, brush, kept_[0]);
+        Push(zeros);
+      };
+      // With additions of its own, this branch moves the sums forward for free.
+      if (due_ == turn_ + r) {
+        BUFSRV_UNROLL
+        for (float& weight : weights.of) weight = BitCast<float>(Kept(BitCast<uint32_t>(weight)));
+        add();
+        store();
+        BUFSRV_ROLLED
+        while (due_ == turn_ + r) store();
       } else {
-        Push(sums[r]);
+        add();
       }
+    }
+  }
+
+  template <typename Brush>
+  BUFSRV_INLINE void KeepRows(const Params& params, const Thread& thread, Brush brush,
+                              const float (*rows)[kChannels]) {
+    BUFSRV_UNROLL
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      Push(rows[r]);
       BUFSRV_ROLLED
-      while (due == turn + r) {
+      while (due_ == turn_ + r) {
+        const auto weights = WeightsAt(thread, stored_);
         float values[kChannels] = {};
-        if constexpr (kIsWide) {
-          Store(params, brush, kept_[0]);
-          Push(values);
-        } else {
-          const auto weights = all_weights[stored_];
-          BUFSRV_UNROLL
-          for (int k = 0; k < kTaps; ++k) AddRow(weights.of[k], kept_[k], values);
-          Store(params, brush, values);
-        }
-        due = dues[++stored_];
+        BUFSRV_UNROLL
+        for (int k = 0; k < kTaps; ++k) AddRow(weights.of[k], kept_[k], values);
+        Store(params, thread, brush, values);
       }
     }
   }
@@ -201,12 +220,15 @@ class StripKernel {
   }
 
   template <typename Brush>
-  BUFSRV_INLINE void Store(const Params& params, Brush brush, const float* values) {
+  BUFSRV_INLINE void Store(const Params& params, const Thread& thread, Brush brush,
+                           const float* values) {
+    due_ = DueAt(thread, stored_ + 1);
     BUFSRV_UNROLL
     for (int c = 0; c < kChannels; ++c) {
       if (!HasChannel(params, c)) continue;
       brush.Store(Address(params, c, stored_), std::fma(values[c], scale_[c], offset_[c]));
     }
+    ++stored_;
   }
 
   // What only the first step needs.
@@ -214,7 +236,7 @@ class StripKernel {
     Sampling x;
     Sampling y;
     int column;
-    int begin;  // the first source column that the block needs
+    int left;  // the first source column that the block needs
     int first_row;
     int rows;
     int plane;
@@ -225,7 +247,10 @@ class StripKernel {
   bool is_shown_;  // whether the thread's column shows the image
   bool is_wide_;
   int turns_;
-  int stage_ = 0;
+  uint32_t weights_;  // the addresses of the Band's tables
+  uint32_t dues_;
+  int turn_ = 0;
+  int due_;  // the turn of the next row to be stored
   int stored_ = 0;
   float scale_[kChannels];
   float offset_[kChannels];
