@@ -53,6 +53,7 @@ class Case:
     planar: bool = False
     channels_last: bool = False
     letterbox: bool = False
+    normalizes: bool = True
     mixed: bool = False  # Each side of each image is up to 100 more or less than `source`'s.
     boxes: int = 0
 
@@ -98,6 +99,17 @@ CPU_CASES = [
     Case("224 up to 512, bilinear", 8, (224, 224), (512, 512)),
     Case("224 up to 512, bicubic", 8, (224, 224), (512, 512), "bicubic"),
     Case("720p to 640x640, nearest", 8, HD, (640, 640), "nearest", False),
+    Case(
+        "720p to 640x640, nearest, to uint8 channels_last with no scale",
+        8,
+        HD,
+        (640, 640),
+        "nearest",
+        False,
+        result=torch.uint8,
+        channels_last=True,
+        normalizes=False,
+    ),
     Case("gray 1080p to 224, bilinear", 8, FULL_HD, (224, 224), channels=1),
     Case("4K to 32x32, bilinear", 1, UHD, (32, 32)),
 ]
@@ -146,8 +158,8 @@ def prepare(case: Case, device: str) -> Work:
         "antialias": case.antialias,
         "fit": "contain" if case.letterbox else "stretch",
         "fill": FILL,
-        "scale": SCALE[:channels],
-        "offset": OFFSET[:channels],
+        "scale": SCALE[:channels] if case.normalizes else [1.0],
+        "offset": OFFSET[:channels] if case.normalizes else [0.0],
     }
     if not case.boxes:
         return Work(case, images, out, how, sum(image.nbytes for image in images) + out.nbytes)
@@ -254,12 +266,12 @@ def with_cvcuda(work: Work) -> Action:
 def check(work: Work) -> None:
     expected = torch.empty_like(work.out, dtype=torch.float32)
     with_torch(work, expected)()
-    work.out.fill_(math.nan)
+    work.out.fill_(math.nan if work.out.is_floating_point() else 0)
     work.run()
     error = (work.out - expected).abs()
     if work.case.boxes:  # PyTorch's filter does not see the pixels just outside a box.
         error = error[..., 4:-4, 4:-4]
-    levels = float(error.max()) / max(SCALE)
+    levels = float(error.max()) / (max(SCALE) if work.case.normalizes else 1)
     assert levels < 0.6, f"{work.case.label}: {levels:.2f} of 255 from PyTorch's result"
 
 
@@ -348,7 +360,7 @@ def report_gpu(cases: Sequence[Case], bandwidth: float, peers: Sequence[str]) ->
 
 
 def measure_cpu(case: Case) -> tuple[float, float, float]:
-    """Pillow only resizes, from its own images to uint8. bufsrv also normalizes to float16 NCHW."""
+    """Pillow only resizes, to uint8. bufsrv also normalizes to float16 NCHW, in all but one row."""
     work = prepare(case, "cpu")
     check(work)
     pictures = [Image.fromarray(image.squeeze(-1).numpy()) for image in work.images]

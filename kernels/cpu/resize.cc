@@ -1,7 +1,11 @@
 #include "kernels/cpu/resize.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/resample.h"
@@ -60,8 +64,87 @@ void Paint(const Scene& scene, int64_t index, const Rectangle& area, const Tile&
   }
 }
 
+// The filter "nearest" without a tile in between: one pass from the source into the result.
+class Gatherer {
+ public:
+  // Nothing, if the scene needs tiles. `scene` must outlive the result.
+  static std::optional<Gatherer> For(const Scene& scene) {
+    if (scene.filter != Filter::kNearest || scene.is_nv12) return std::nullopt;
+    const Canvas& canvas = scene.canvas;
+    const int size = ItemSize(canvas.dtype);
+    bool is_verbatim = canvas.dtype == scene.dtype && canvas.pixel == size * scene.channels;
+    for (int c = 0; c < scene.channels; ++c) {
+      is_verbatim &=
+          canvas.channels[c] == c * size && canvas.scale[c] == 1 && canvas.offset[c] == 0;
+    }
+    if (is_verbatim) return Gatherer(scene, {});
+    if (scene.dtype == DType::kUint8) return Gatherer(scene, MakeTable(scene));
+    return std::nullopt;
+  }
+
+  // Fills `area` of the result's image `index`. It must be as wide as the resampler's rows.
+  void Run(Resampler& resampler, int64_t index, const Rectangle& area) const {
+    const Canvas& canvas = scene_.canvas;
+    for (int row = area.top, previous = -1; row < area.bottom; ++row) {
+      std::byte* const out =
+          canvas.data + index * canvas.item + row * canvas.row + area.left * canvas.pixel;
+      const int source = resampler.SourceRow(row);
+      if (source == previous && !runs_.empty()) {
+        for (const int64_t run : runs_) {
+          std::memcpy(out + run, out + run - canvas.row, (area.right - area.left) * canvas.pixel);
+        }
+      } else if (table_.elements.empty()) {
+        resampler.MakeRow(row, out);
+      } else {
+        resampler.LookUpRow(row, table_, out);
+      }
+      previous = source;
+    }
+  }
+
+ private:
+  Gatherer(const Scene& scene, ByteTable table) : scene_(scene), table_(std::move(table)) {
+    const int size = ItemSize(scene.canvas.dtype);
+    const int64_t* const channels = scene.canvas.channels;
+    const auto [low, high] = std::minmax_element(channels, channels + scene.channels);
+    if (scene.canvas.pixel == size) {
+      runs_.assign(channels, channels + scene.channels);
+    } else if (scene.canvas.pixel == size * scene.channels &&
+               *high - *low + size == scene.canvas.pixel) {
+      runs_ = {*low};
+    }
+  }
+
+  // Paints every byte into a canvas of one row, so that the table agrees with the other casts.
+  static ByteTable MakeTable(Scene scene) {
+    constexpr int kValues = ByteTable::kValues;
+    std::array<uint8_t, kValues * kMaxImageChannels> ramp;
+    for (int i = 0; i < std::ssize(ramp); ++i) ramp[i] = i / kMaxImageChannels;
+    Canvas& canvas = scene.canvas;
+    canvas.pixel = ItemSize(canvas.dtype);
+    std::vector<std::byte> elements(scene.channels * kValues * canvas.pixel);
+    canvas.data = elements.data();
+    for (int c = 0; c < scene.channels; ++c) canvas.channels[c] = c * kValues * canvas.pixel;
+    Paint(scene, 0, {0, 1, 0, kValues}, {ramp.data(), DType::kUint8, 0, kMaxImageChannels, false});
+    std::vector<std::byte> planes(elements.size());
+    const int64_t size = canvas.pixel;
+    for (int64_t plane = 0; plane < scene.channels * size; ++plane) {
+      const std::byte* const from = &elements[plane / size * kValues * size + plane % size];
+      for (int value = 0; value < kValues; ++value)
+        planes[plane * kValues + value] = from[value * size];
+    }
+    return {std::move(elements), std::move(planes)};
+  }
+
+  const Scene& scene_;
+  ByteTable table_;  // empty if pixels are copied as they are
+  // A row of the result is stretches without gaps that begin at these offsets. Empty if it is not.
+  std::vector<int64_t> runs_;
+};
+
 // Makes the rows [top, bottom) of the result's image `index`.
-void MakeBand(const ResizeJob& job, int64_t index, int top, int bottom) {
+void MakeBand(const ResizeJob& job, const std::optional<Gatherer>& gatherer, int64_t index, int top,
+              int bottom) {
   const Scene& scene = job.scene;
   const Placement placed = job.Place(index);
   const Rectangle shown = {std::clamp(placed.y.begin(), top, bottom),
@@ -77,6 +160,7 @@ void MakeBand(const ResizeJob& job, int64_t index, int top, int bottom) {
   if (shown.top == shown.bottom) return;
 
   Resampler resampler(scene, placed);
+  if (gatherer) return gatherer->Run(resampler, index, shown);
   const DType dtype = resampler.copies() ? scene.dtype : DType::kFloat32;
   const int64_t pixel = ItemSize(dtype) * scene.channels;
   const int64_t row_bytes = pixel * (shown.right - shown.left);
@@ -99,10 +183,13 @@ void ResizeOnCpu(const ResizeJob& job) {
   // A task takes about 0.1 ms, which pays for a thread and for its columns' weights.
   constexpr int64_t kTaskPixels = 1 << 16;
   constexpr int64_t kSourcePixelsForOne = 4;
+  constexpr int64_t kGatheredPixelsForOne = 3;
   constexpr int64_t kEnoughTasks = 4 * Tasks::kUsualThreads;
   const Scene& scene = job.scene;
   const int64_t height = scene.canvas.height;
+  const std::optional<Gatherer> gatherer = Gatherer::For(scene);
   int64_t pixels = height * scene.canvas.width;
+  if (gatherer) pixels = CeilDiv(pixels, kGatheredPixelsForOne);
   if (scene.antialias && scene.filter != Filter::kNearest && !job.pictures.empty()) {
     pixels +=
         int64_t{job.pictures.front().height} * job.pictures.front().width / kSourcePixelsForOne;
@@ -116,7 +203,7 @@ void ResizeOnCpu(const ResizeJob& job) {
       const int64_t band = *task % bands;
       const int64_t first = *task / bands * together;
       for (int64_t index = first; index < std::min(first + together, scene.results); ++index) {
-        MakeBand(job, index, static_cast<int>(band * height / bands),
+        MakeBand(job, gatherer, index, static_cast<int>(band * height / bands),
                  static_cast<int>((band + 1) * height / bands));
       }
     }

@@ -1,5 +1,7 @@
 """The values of a resize, for every kind of image, layout and option."""
 
+import itertools
+
 import numpy as np
 import pytest
 from arrays import LAYOUTS, WHITE, Memory, assert_resized, on, pick, pixels
@@ -136,6 +138,26 @@ def test_an_integer_result_is_rounded_to_nearest_and_saturates(memory):
     image = np.array([[-1e9, -0.6, 0.4, 0.6, 1.4, 254.6, 300, 1e9]], np.float32)
     result = memory.resize(memory.put(image), (1, 1, 1, 8), "uint8", filter="nearest")
     assert result.ravel().tolist() == [0, 0, 0, 1, 1, 255, 255, 255]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_nearest_gives_bytes_the_values_that_it_gives_wider_pixels(rng, dtype, layout):
+    """On the CPU, bytes go through a table, and rows that repeat are copied."""
+    memory = Memory("cpu")
+    for channels, width, source, scales in itertools.product(
+        [1, 3, 4], [1, 9, 131, 700], ["dense", "permuted", "flipped", "padded"], [False, True]
+    ):
+        image, shape = pixels(rng, (5, 300, channels)), (1, channels, 12, width)
+        how = {"filter": "nearest", "fit": pick(rng, ["stretch", "stretch", "contain", "cover"])}
+        how["format"] = pick(rng, ["rgb", "bgr"]) if channels > 1 else "rgb"
+        if scales:
+            how |= {"scale": [0.5, 1.25, -0.75, 2][:channels], "offset": 3}
+        actual, expected = (
+            memory.resize(memory.put(each, source), shape, dtype, layout, **how)
+            for each in (image, image.astype(np.uint16))
+        )
+        np.testing.assert_array_equal(actual, expected, f"{shape} {source} {how}")
 
 
 def test_a_float_result_keeps_bicubics_overshoot(memory):
