@@ -166,7 +166,9 @@ absl::StatusOr<int64_t> CountResults(const ResizeInput& input, int64_t images) {
     return images;
   }
   const Layout& boxes = input.boxes->layout;
-  if (boxes.rank() != 2 || boxes.shape()[1] != 4 || !IsReal(boxes.dtype())) {
+  // An array that is made from an empty list of boxes has no second axis.
+  const bool has_shape = boxes.shape() == Dims{0} || (boxes.rank() == 2 && boxes.shape()[1] == 4);
+  if (!has_shape || !IsReal(boxes.dtype())) {
     return Invalid("`boxes` is ", DTypeName(boxes.dtype()), " ", ShapeOf(*input.boxes),
                    "; it must be K x 4 numbers: x0, y0, x1, y1");
   }
@@ -186,6 +188,21 @@ absl::StatusOr<int64_t> CountResults(const ResizeInput& input, int64_t images) {
   return count;
 }
 
+// The end of a refusal, if the caller expects `channels` and may have forgotten the format.
+const char* HintAtNv12(const ResizeInput& input, const Scene& scene, int64_t channels) {
+  const Layout& first = input.images.front().pixels.layout;
+  const bool may_be_nv12 = !scene.is_nv12 && channels == 3 && first.dtype() == DType::kUint8 &&
+                           first.rank() == 2 && first.shape()[0] % 3 == 0;
+  return may_be_nv12 ? ". If the images are NV12, pass format='nv12'" : "";
+}
+
+// The end of the refusal of an `out` of that shape.
+const char* HintAtOut(const ResizeInput& input, const Scene& scene, const Dims& shape) {
+  if (shape.size() != 4 || shape[1] == scene.channels) return "";
+  if (shape[3] != scene.channels) return HintAtNv12(input, scene, shape[1]);
+  return ". If `out` is N x H x W x C, pass its permute(0, 3, 1, 2)";
+}
+
 // Everything but the canvas.
 absl::StatusOr<ResizeJob> ReadInput(const ResizeInput& input, const Resizing& how) {
   ResizeJob job;
@@ -197,7 +214,7 @@ absl::StatusOr<ResizeJob> ReadInput(const ResizeInput& input, const Resizing& ho
     if (values->size() <= 1 || std::ssize(*values) == scene.channels) continue;
     return Invalid("the ", what, " has the shape (", values->size(),
                    ",); give one number, or one for each of the result's ", scene.channels,
-                   " channels");
+                   " channels", HintAtNv12(input, scene, std::ssize(*values)));
   }
   scene.filter = how.filter;
   scene.antialias = how.antialias;
@@ -289,14 +306,20 @@ absl::StatusOr<Layout> ResizedLayout(const ResizeInput& input, int64_t height, i
 
 absl::StatusOr<ResizeJob> ResizeJob::Make(const ResizeInput& input, const Operand& out,
                                           const Resizing& how) {
-  ASSIGN_OR_RETURN(ResizeJob job, ReadInput(input, how));
   const Dims& shape = out.layout.shape();
+  if (input.images.empty() && shape.size() == 4 && shape[0] == 0) {
+    ASSIGN_OR_RETURN(const int64_t results, CountResults(input, 0));
+    RETURN_IF_ERROR(CheckResult(out.layout));
+    if (results == 0) return ResizeJob();
+  }
+  ASSIGN_OR_RETURN(ResizeJob job, ReadInput(input, how));
   if (shape.size() != 4 || shape[0] != job.scene.results || shape[1] != job.scene.channels) {
     return Invalid("`out` has the shape ", ShapeOf(out), ", and must be (", job.scene.results, ", ",
                    job.scene.channels, ", H, W): image 0 has the shape ",
                    ShapeOf(input.images.front().pixels),
                    input.boxes ? ", and `boxes` " + ShapeOf(*input.boxes)
-                               : absl::StrCat(", and the number of images is ", job.scene.images));
+                               : absl::StrCat(", and the number of images is ", job.scene.images),
+                   HintAtOut(input, job.scene, shape));
   }
   RETURN_IF_ERROR(CheckResult(out.layout));
   if (job.scene.is_nv12) job.scene.color = MakeColorConversion(how);

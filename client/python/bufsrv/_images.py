@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from bufsrv import _core
 from bufsrv._errors import InvalidArgument
-from bufsrv._imports import import_array, import_plain_numpy, import_values
+from bufsrv._imports import PACK_ADVICE, import_array, import_plain_numpy, import_values
 from bufsrv._local import flat_numbers
 from bufsrv._streams import handle_of
 from bufsrv._tensors import exchanged_type, is_tensor, tensor_operand
@@ -44,29 +45,51 @@ def resize(images: Any, out: Any, **how: Unpack[ResizeOptions]) -> None:
     - `boxes`, K x 4 of (x0, y0, x1, y1), gives K results. `sources` has each box's image.
     - `scale` and `offset`, each one number or one for each channel, come last.
 
-    It returns when the work is done. But given a `stream`, and the images and `out` on one GPU, it
-    only queues the work there, and never reads `boxes` or `sources` that are arrays on that GPU.
+    It returns None when the work is done. But given a `stream`, and the images and `out` on one
+    GPU, it only queues the work there, and never reads `boxes` or `sources` that are arrays on it.
     """
     resizing = pack_resizing(how)
     stream = handle_of(how.get("stream"))
+    imported: dict[int, _core.Array] = {}  # by id(), since a capsule can be imported only once
+
+    def import_once(array: Any) -> _core.Array:
+        if isinstance(array, (str, os.PathLike)):
+            raise InvalidArgument(
+                f"it is a {type(array).__name__}, not an array; decode a file, or get a name, first"
+            )
+        if id(array) not in imported:
+            imported[id(array)] = import_array(array, stream, may_copy=True)
+        return imported[id(array)]
 
     def operand(array: Any) -> Any:
         if is_tensor(array):
             return tensor_operand(array, stream, True)
-        return import_plain_numpy(array) or import_array(array, stream, may_copy=True)
+        return import_plain_numpy(array) or import_once(array)
 
     def shape_of(array: Any) -> Sequence[int]:
         shape: Sequence[int] | None = getattr(array, "shape", None)
-        return import_array(array, stream, may_copy=True).shape if shape is None else shape
+        return import_once(array).shape if shape is None else shape
 
     _core.resize(
         list_images(images, how, operand, shape_of, exchanged_type()),
-        tensor_operand(out, stream, False) if is_tensor(out) else import_array(out, stream),
+        _import_out(out, stream),
         resizing,
         import_crops("boxes", how.get("boxes"), stream),
         import_crops("sources", how.get("sources"), stream),
         stream,
     )
+
+
+def _import_out(out: Any, stream: int | None) -> Any:
+    try:
+        return tensor_operand(out, stream, False) if is_tensor(out) else import_array(out, stream)
+    except InvalidArgument as error:
+        raise _refusal("`out`, the N x C x H x W array to fill", error) from error.__cause__
+
+
+def _refusal(argument: str, error: InvalidArgument) -> InvalidArgument:
+    """Names the argument that `error` is about. Packing would not make it an array."""
+    return InvalidArgument(f"resize: {argument}: {str(error).removesuffix(PACK_ADVICE)}")
 
 
 def pack_resizing(how: ResizeOptions) -> object:
@@ -120,23 +143,30 @@ def list_images(
                     " format='nv12' a (y, uv) pair"
                 )
     except InvalidArgument as error:
-        raise InvalidArgument(f"resize: image {len(listed)}: {error}") from error
+        raise _refusal(f"image {len(listed)}", error) from error.__cause__
     return listed
 
 
 def _is_pair(images: Sequence[Any], shape_of: Callable[[Any], Sequence[int]]) -> bool:
-    """Whether it is a tuple of a luma and its chroma. Odd sizes count, to be refused as such."""
-    if not isinstance(images, tuple) or len(images) != 2:
-        return False
-    if any(isinstance(image, (list, tuple)) for image in images):
+    """Whether it is a luma and its chroma. Odd sizes count, to be refused as such.
+
+    A list that could also be two whole frames is two frames.
+    """
+    if len(images) != 2 or any(isinstance(image, (list, tuple)) for image in images):
         return False
     try:
         luma, chroma = (tuple(shape_of(image)) for image in images)
     except InvalidArgument:
         return False  # The caller finds that too, and says which image it is.
-    if len(chroma) == len(luma) + 1 > 2 and chroma[-1] == 2:
+    # No width is 1, so a last axis of that size is a channel.
+    luma, chroma = (each[:-1] if each[2:][-1:] == (1,) else each for each in (luma, chroma))
+    has_uv_axis = len(chroma) == len(luma) + 1 > 2 and chroma[-1] == 2
+    if has_uv_axis:
         chroma = (*chroma[:-2], 2 * chroma[-2])
     if len(luma) < 2 or len(chroma) != len(luma) or chroma[:-2] != luma[:-2]:
+        return False
+    are_frames = all(each[-2] % 3 == 0 and each[-1] % 2 == 0 for each in (luma, chroma))
+    if isinstance(images, list) and are_frames and not has_uv_axis:
         return False
     return abs(2 * chroma[-2] - luma[-2]) <= 1 and abs(chroma[-1] - luma[-1]) <= luma[-1] % 2
 
@@ -153,4 +183,4 @@ def import_crops(
     try:
         return import_values(values, stream)
     except InvalidArgument as error:
-        raise InvalidArgument(f"resize: {what}: {error}") from error
+        raise _refusal(what, error) from error.__cause__

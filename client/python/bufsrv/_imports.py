@@ -12,6 +12,7 @@ from bufsrv._tensors import is_tensor, tensor_capsule
 
 _DL_CUDA_DEVICES = (2, 13)  # device and managed memory
 _NO_MASKS = "arrays with a mask are not supported; fill it, or share the mask on its own"
+PACK_ADVICE = "; to put or send any other object, use bufsrv.pack"
 
 
 def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _core.Array:
@@ -61,7 +62,7 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
     why = f"it refused ({refusal})" if refusal else "it is not an array"
     raise InvalidArgument(
         f"cannot view a {type(obj).__name__}: {why}. bufsrv takes DLPack, the CUDA Array Interface,"
-        " the buffer protocol and __array__; to put or send any other object, use bufsrv.pack"
+        f" the buffer protocol and __array__{PACK_ADVICE}"
     ) from refusal
 
 

@@ -1,6 +1,7 @@
 """Where a resize's arrays may come from: names, frames, other devices, and `out` itself."""
 
 import itertools
+import signal
 
 import numpy as np
 import pytest
@@ -27,6 +28,82 @@ def test_the_planes_of_nv12_may_be_names(client, device, rng):
     client.put(image[20:], "uv", device=device)
     result = client.resize([("y", "uv")], (8, 6), "float32", format="nv12")
     assert_resized(values(result), [image], format="nv12")
+
+
+@pytest.mark.parametrize(
+    ("luma", "chroma"),
+    [((12, 16), (6, 8, 2)), ((20, 16), (10, 16)), ((20, 16, 1), (10, 16, 1))],
+)
+def test_a_list_of_planes_that_cannot_be_two_frames_is_one_image(memory, rng, luma, chroma):
+    planes = [pixels(rng, luma), pixels(rng, chroma)]
+    result = memory.resize([memory.put(each) for each in planes], (1, 3, 8, 6), format="nv12")
+    assert_resized(result, [np.vstack([each.reshape(-1, 16) for each in planes])], format="nv12")
+
+
+@pytest.mark.parametrize("shapes", [[(12, 16), (6, 16)], [(6, 16, 1), (6, 8, 1)]])
+def test_a_list_of_two_valid_frames_is_two_images(memory, rng, shapes):
+    frames = [pixels(rng, shape) for shape in shapes]
+    result = memory.resize([memory.put(each) for each in frames], (2, 3, 8, 6), format="nv12")
+    assert_resized(result, [each.reshape(each.shape[:2]) for each in frames], format="nv12")
+
+
+def test_two_frames_may_be_capsules(rng):
+    frames, out = [pixels(rng, (12, 16)), pixels(rng, (6, 16))], np.zeros((2, 3, 8, 6))
+    bufsrv.resize([each.__dlpack__() for each in frames], out, format="nv12")
+    assert_resized(out, frames, format="nv12")
+
+
+@pytest.mark.parametrize("nothing", [np.array([]), torch.tensor([])], ids=["numpy", "torch"])
+def test_an_empty_array_of_one_axis_is_no_boxes(memory, rng, nothing):
+    image = memory.put(pixels(rng, (9, 7, 3)))
+    for how in ({}, {"sources": nothing}):
+        assert memory.resize(image, (0, 3, 8, 6), boxes=nothing, **how).size == 0
+
+
+def test_no_images_fill_an_out_of_no_rows(client, device):
+    out = torch.empty(0, 3, 8, 6, device=device)
+    for how in ({}, {"format": "nv12", "scale": [1, 2, 3]}, {"boxes": [], "sources": []}):
+        assert bufsrv.resize([], out, **how) is None
+    with pytest.raises(bufsrv.InvalidArgument, match="no images"):
+        bufsrv.resize([], out, boxes=[[0, 0, 1, 1]], sources=[0])
+    with pytest.raises(bufsrv.InvalidArgument, match="no images"):
+        client.resize([], (8, 6), "float32", device=device)
+
+
+def test_pil_images(rng):
+    picture = need("PIL.Image").fromarray(pixels(rng, (20, 30, 3)))
+    pictures, out = [picture, picture.quantize().convert("RGB")], np.zeros((2, 3, 8, 6))
+    assert bufsrv.resize(pictures, out) is None
+    assert_resized(out, [np.asarray(each) for each in pictures])
+
+
+def test_ctrl_c_waits_for_a_resize_in_the_caller():
+    images = np.broadcast_to(np.ones((2000, 2000, 3), np.uint8), (200, 2000, 2000, 3))
+    out = np.zeros((200, 3, 4, 4), np.uint8)
+
+    def interrupt(*_):
+        if out.any():
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+        with pytest.raises(KeyboardInterrupt):
+            bufsrv.resize(images, out)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert out.all()
+
+
+@pytest.mark.parametrize("size", [(32, 49), (32, 50), (45, 70), (75, 47), (47, 101)])
+def test_cover_is_within_a_pixel_of_torchvisions_crop(size):
+    transforms = need("torchvision.transforms.functional")
+    places, out = torch.tensor(np.indices(size), dtype=torch.float32), torch.empty(2, 1, 32, 32)
+    bufsrv.resize(places[..., None], out, fit="cover")
+    theirs = transforms.center_crop(transforms.resize(places, 32), 32)
+    assert (out[:, 0] - theirs).abs().max() <= min(size) / 32 * 1.05
 
 
 @pytest.mark.parametrize("traits", [["durable"], ["readonly"], ["readonly", "evictable"]])

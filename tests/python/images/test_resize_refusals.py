@@ -1,5 +1,7 @@
 """What a resize refuses, and that it names the shapes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -122,6 +124,49 @@ def test_an_out_of_a_wrong_shape_is_left_as_it_was(device, shape):
     with pytest.raises(bufsrv.InvalidArgument, match=naming(shape)):
         bufsrv.resize(images, out)
     assert out.all()
+
+
+@pytest.mark.parametrize("out", [(224, 224), None, 224])
+def test_an_out_that_is_no_array(out):
+    with pytest.raises(bufsrv.InvalidArgument, match=r"^resize: `out`") as refusal:
+        bufsrv.resize(np.zeros(RGB, np.uint8), out)
+    assert "pack" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("image", ["cat.jpg", Path("cat.jpg"), None])
+def test_a_path_or_none_is_not_advised_to_be_packed(image):
+    with pytest.raises(bufsrv.InvalidArgument, match=r"^resize: image 0") as refusal:
+        bufsrv.resize(image, np.zeros(OUT))
+    assert "pack" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "out", "how", "hints"),
+    [
+        ((15, 14), "uint8", OUT, {}, ["nv12"]),
+        ((15, 14), "uint8", OUT, {"scale": [1, 2, 3]}, ["nv12"]),
+        ((16, 14), "uint8", OUT, {}, []),
+        ((15, 14), "float32", OUT, {}, []),
+        ((15, 14), "uint8", (1, 4, 5, 6), {}, []),
+        ((15, 14), "uint8", (2, 3, 5, 6), NV12, []),
+        ((15, 14), "uint8", (1, 5, 6, 3), NV12, ["permute"]),
+        (RGB, "uint8", (1, 5, 6, 3), {}, ["permute"]),
+        (RGB, "uint8", (2, 3, 5, 3), {}, []),
+    ],
+)
+def test_the_hints_at_a_likely_mistake(shape, dtype, out, how, hints):
+    with pytest.raises(bufsrv.InvalidArgument) as refusal:
+        bufsrv.resize(np.zeros(shape, dtype), np.zeros(out), **how)
+    assert [hint for hint in ("nv12", "permute") if hint in str(refusal.value)] == hints
+
+
+def test_more_images_or_boxes_than_the_limit():
+    count, image = (1 << 20) + 1, torch.zeros(1, 1, 1)
+    out = torch.zeros(count, 1, 1, 1)
+    with pytest.raises(bufsrv.InvalidArgument, match="1048576"):
+        bufsrv.resize(image.expand(count, 1, 1, 1), out)
+    with pytest.raises(bufsrv.InvalidArgument, match="1048576"):
+        bufsrv.resize(image, out, boxes=torch.zeros(4).expand(count, 4))
 
 
 def test_an_out_whose_elements_overlap(device):
