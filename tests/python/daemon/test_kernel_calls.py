@@ -1,5 +1,7 @@
 """Convert, stack, copy and resize, which small requests make over the session socket."""
 
+import contextlib
+import os
 import threading
 import time
 import urllib.request
@@ -12,11 +14,19 @@ from helpers import MIB
 import bufsrv
 
 
-def slow_copy(client):
+def slow_copy(client, rows=4096):
     """Returns a call that keeps the daemon's cores busy for a good while."""
-    src = client.zeros((4096, 8192), "float16", "cpu").permute(1, 0)
+    src = client.zeros((rows, 8192), "float16", "cpu").permute(1, 0)
     dst = client.empty(src.shape, "float8_e4m3fn", "cpu")
     return lambda: client.copy(src, dst, scale=2)
+
+
+def confine_to_one_core(pid):
+    """Threads that the process starts later inherit it."""
+    core = max(os.sched_getaffinity(pid))
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, [core])
 
 
 def test_more_callers_than_session_threads_each_get_their_own_answer(client, device):
@@ -34,7 +44,8 @@ def test_more_callers_than_session_threads_each_get_their_own_answer(client, dev
 def test_long_calls_do_not_hold_up_the_session_socket(serve):
     server, client = serve()
     client.put([1], "x", device="cpu")
-    copy = slow_copy(client)
+    copy = slow_copy(client, rows=12288)
+    confine_to_one_core(server.pid)  # With many cores, the copies would not be long.
     with ThreadPoolExecutor(6) as pool, bufsrv.connect(server.address) as other:
         calls = [pool.submit(copy) for _ in range(6)]
         answered = 0
