@@ -24,11 +24,7 @@ struct Tuning {
   int tile_lane_bits = 3;
   bool tile_swizzle = true;
   std::optional<TileLoad> tile_load = {};  // by default, it depends on the layout
-  int runs_shift = 0;
-  int lanes = 0;
-  int tolerable = 0;
-  int threads = 0;
-  int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
+  int min_tile_elements = 2048;            // a smaller array is not worth planning tiles for
 };
 
 struct Plan {

@@ -45,8 +45,11 @@ class TilePlanner {
 
   // Finds the largest tile of at most `elements` that fits in shared memory.
   bool Fit(int64_t elements) {
-    // The lead of an unaligned transposition is read twice, which a larger tile makes up for.
-    if (p_.lead != 0 && IsWide()) elements *= 2;
+    // A larger tile reads less twice: the lead, and the sectors at the ends of its lines.
+    if (IsWide() ? p_.lead != 0 || p_.channels.divisor() == 1
+                 : HasManyChannels() && to_ > 1 && !HasShortRuns()) {
+      elements *= 2;
+    }
     constexpr int64_t kSmallestTile = 128;
     for (; elements >= kSmallestTile; elements /= 2) {
       ChooseShape(elements);
@@ -68,9 +71,7 @@ class TilePlanner {
       return kInlineTableBytes + LayOutLines(0);
     }
     // Wider elements need fewer reads for the same traffic.
-    const int tolerable = tuning_.tolerable
-                              ? std::max<int>(2, (from_ + to_) * tuning_.tolerable / 2)
-                              : static_cast<int>(from_ + to_) * 2;
+    const auto tolerable = static_cast<int>(from_ + to_);
     int fewest = INT32_MAX;
     std::pair<int64_t, uint32_t> best = {0, kNoSkew};
     const int64_t paddings = p_.lines[0].coordinate == kCoordinates ? 1 : 4;
@@ -115,10 +116,15 @@ class TilePlanner {
   // Whether it is a transposition with many runs, as opposed to one of a few channels, or none.
   bool IsWide() const { return p_.runs > 4 && std::abs(p_.src[kRun]) < std::abs(p_.src[kPixel]); }
 
+  bool HasShortRuns() const { return p_.length * to_ < 6 * kCacheLine; }
+  bool HasManyChannels() const { return p_.channels.divisor() >= 16; }
+  // Whether it is a transposition whose source fills shared memory, and leaves little to write.
+  bool ShrinksMuch() const { return IsWide() && from_ >= 4 * to_; }
+
   // Measured. Bytes need tiles so large that they leave L1 too small to help.
   TileLoad ChooseLoad() const {
     if (!IsWide()) return TileLoad::kPlain;
-    if (from_ > 1 && !LinesStartAligned()) return TileLoad::kThroughL1;
+    if (from_ > 1 && !ShrinksMuch() && !LinesStartAligned()) return TileLoad::kThroughL1;
     return line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
   }
 
@@ -173,11 +179,14 @@ class TilePlanner {
     // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
     // feel, and leave a transposed tile wider.
     int lane_bits = tuning_.tile_lane_bits;
-    if (!IsWide() || (is_bits_ && to_ == 4 && p_.lead == 0)) ++lane_bits;
-    if (IsWide() && to_ < 4 && p_.lead == 0) --lane_bits;
-    if (tuning_.lanes) lane_bits = tuning_.lanes;
-    p_.lane_bits = std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)),
-                                 std::min(lane_bits, 5));
+    const bool casts_down = !is_bits_ && to_ <= from_;
+    if (HasShortRuns() || (IsWide() && (casts_down || (to_ < 4 && p_.lead == 0)))) {
+      --lane_bits;
+    } else if (!IsWide() || (is_bits_ && to_ == 4 && p_.lead == 0)) {
+      ++lane_bits;
+    }
+    p_.lane_bits =
+        std::min<int>(static_cast<int>(std::bit_width<uint64_t>(whole / vector_ - 1)), lane_bits);
     int64_t unit = vector_ << p_.lane_bits;
     if (whole >= 4 * unit) unit *= at_once_;
     // Whole pixels, so that no cache line of the source is read by two tiles.
@@ -192,7 +201,7 @@ class TilePlanner {
       const int64_t square = elements * to_ / std::max(stride, from_);
       runs = PowerOfTwoUpTo(
           std::min<int64_t>(std::llround(std::sqrt(2 * square)), 3 * elements / unit / 2));
-      runs = std::max<int64_t>(runs << (tuning_.runs_shift + 2) >> 2, 1);
+
       if (p_.runs < 2 * runs) runs = p_.runs;
     }
     const int64_t longest = std::max(elements / runs / unit, int64_t{1}) * unit;
@@ -210,8 +219,11 @@ class TilePlanner {
 
   // Picks the number of threads, and the way to spread them that leaves the fewest idle.
   void ShareOut() {
-    const int64_t affordable =
-        3 * tile_elements() * (from_ + to_) / tuning_.tile_thread_traffic / 2;
+    int64_t each = tuning_.tile_thread_traffic;
+    if (ShrinksMuch()) each /= 2;
+    // Bytes that become halves have the most instructions for their traffic, so setting up hurts.
+    if (from_ == 1 && to_ == 2 && (IsWide() || HasShortRuns() || HasManyChannels())) each *= 2;
+    const int64_t affordable = 3 * tile_elements() * (from_ + to_) / each / 2;
     threads_ = std::clamp<int64_t>(PowerOfTwoUpTo(affordable), kWarp, kMaxThreads);
     const int64_t groups = threads_ >> p_.lane_bits;
     const int64_t runs = p_.tile_runs;
@@ -342,7 +354,7 @@ class TilePlanner {
 bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan) {
   TilePlanner planner(work, tuning, plan.params.emplace<TileParams>());
   if (!planner.Fit(tuning.tile_traffic / (work.cast.from_size + work.cast.to_size)) ||
-      planner.tile_elements() < tuning.min_tile_elements / 8) {
+      planner.tile_elements() < tuning.min_tile_elements / 16) {
     return false;
   }
   plan.launch.shared_bytes = planner.SpreadOverBanks();

@@ -1,5 +1,6 @@
 // Shapes, strides and alignments.
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <random>
 
@@ -118,6 +119,37 @@ TEST_P(LayoutsTest, RandomPermutationsMatchTheReference) {
   for (int seed = 0; seed < Rounds(GetParam() > Route::kGpu ? 20 : 300); ++seed) {
     Generator generator(seed);
     const Case c = generator.Permutation();
+    ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
+  }
+}
+
+// Of many tiles each way, with axes that are split, cropped or shared by both sides.
+TEST_P(LayoutsTest, RandomTranspositionsMatchTheReference) {
+  using enum DType;
+  constexpr std::array kTypes = {kUint8, kUint8, kFloat16, kFloat16, kFloat32, kFloat64};
+  for (int seed = 0; seed < Rounds(GetParam() > Route::kGpu ? 10 : 80); ++seed) {
+    Generator generator(seed);
+    const DType from = kTypes[generator.Below(kTypes.size())];
+    const DType to = generator.OneIn(2) ? from : kTypes[generator.Below(kTypes.size())];
+    const auto few = [&](int64_t most) {
+      return generator.OneIn(3) ? 2 + generator.Below(most - 1) : 1;
+    };
+    Dims shape = {few(2), few(4), 0, few(4), 0, few(5)};
+    const int64_t room = 250000 / (shape[0] * shape[1] * shape[3] * shape[5]);
+    shape[4] = 65 + generator.Below(generator.OneIn(2) ? 30 : 300);
+    shape[2] = std::max<int64_t>(room / shape[4] - generator.Below(9), 3);
+    const int64_t crop = generator.OneIn(4) ? 1 : 0;
+    const Layout whole = Must(Layout::Contiguous(from, shape));
+    const Layout source =
+        Must(Must(whole.Index({Range{}, Range{}, Range{crop}, Range{}, Range{crop}}))
+                 .Permute({0, 4, 3, 2, 1, 5}));
+    Case c = {source, Must(Layout::Contiguous(to, source.shape()))};
+    if (generator.OneIn(4)) {
+      c.how.axis = generator.Below(source.rank());
+      c.how.offset.resize(source.shape()[*c.how.axis]);
+      std::iota(c.how.offset.begin(), c.how.offset.end(), 0);
+    }
+    c.stacked = generator.OneIn(4);
     ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
   }
 }
