@@ -72,8 +72,9 @@ absl::Status Sweep(const ResizeJob& job, int64_t bytes, double copy) {
   std::multimap<double, std::string> times;
   const auto time = [&](const ResizeTuning& tuning) -> absl::Status {
     const auto [params, launch] = PlanResize(job, false, size, tuning);
-    if (tuning.warps && params.route != PlanResize(job, false, size).params.route)
+    if (tuning.warps && params.route != PlanResize(job, false, size).params.route) {
       return absl::OkStatus();
+    }
     const auto run = [&] { return EnqueueResize({0, nullptr}, job, {}, tuning); };
     ASSIGN_OR_RETURN(const double speed, Bandwidth(bytes, run, absl::Milliseconds(1)));
     times.emplace(
@@ -88,8 +89,9 @@ absl::Status Sweep(const ResizeJob& job, int64_t bytes, double copy) {
   std::cout << "  defaults: " << times.begin()->second << "\n";
   for (int warps = 1; warps <= kMaxThreads / kWarp; ++warps) {
     for (int bands = 1; bands <= job.scene.canvas.height; bands += 1 + bands / 4) {
-      for (const int stage_bytes : {48, 72, 120})
+      for (const int stage_bytes : {48, 72, 120}) {
         RETURN_IF_ERROR(time({stage_bytes, warps, bands, false}));
+      }
       RETURN_IF_ERROR(time({.warps = warps, .bands = bands, .interleaves = true}));
     }
   }
@@ -97,9 +99,7 @@ absl::Status Sweep(const ResizeJob& job, int64_t bytes, double copy) {
   return absl::OkStatus();
 }
 
-absl::Status Run(const std::vector<std::string>& names) {
-  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(0));
-  ASSIGN_OR_RETURN(const Workbench bench, Workbench::Make());
+absl::Status Run(const Workbench& bench, const std::vector<std::string>& names) {
   for (const Kind& kind : Kinds()) {
     int64_t bytes = 0;
     ASSIGN_OR_RETURN(const ResizeJob job, MakeJob(kind, bench, bytes));
@@ -110,7 +110,7 @@ absl::Status Run(const std::vector<std::string>& names) {
       RETURN_IF_ERROR(EnqueueResize({0, nullptr}, job, {}));
     }
   }
-  return gpu::Check(cudaDeviceSynchronize(), "running");
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -118,7 +118,5 @@ absl::Status Run(const std::vector<std::string>& names) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) {
-  const absl::Status status = bufsrv::kernels::Run({argv + 1, argv + argc});
-  if (!status.ok()) std::cerr << status << "\n";
-  return status.ok() ? 0 : 1;
+  return bufsrv::kernels::RunOnWorkbench(bufsrv::kernels::Run, argc, argv);
 }

@@ -151,6 +151,8 @@ absl::Status Sweep(const Problem& problem, double copy) {
         std::pair("L1", TileLoad::kThroughL1)}) {
     RETURN_IF_ERROR(print(label, {.tile_load = load}));
   }
+  RETURN_IF_ERROR(print("ungrouped", {.tile_group = 1}));
+  RETURN_IF_ERROR(print("within42K", {.tile_bytes = 42 << 10}));
   RETURN_IF_ERROR(print("unswizzled", {.tile_swizzle = false}));
   RETURN_IF_ERROR(print("align64", {.tile_store_alignment = 64}));
   return absl::OkStatus();
@@ -183,15 +185,14 @@ absl::Status Survey(std::byte* src, std::byte* dst, double copy, int first_seed,
   return absl::OkStatus();
 }
 
-absl::Status Run(const std::vector<std::string>& names) {
-  ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(0));
-  ASSIGN_OR_RETURN(const Workbench bench, Workbench::Make());
+absl::Status Run(const Workbench& bench, const std::vector<std::string>& names) {
   const auto& [src, dst, copy] = bench;
 
   int seed = 0;
   if (!names.empty() && (names[0] == "random" || names[0] == "slow")) {
-    if (names.size() > 1 && !absl::SimpleAtoi(names[1], &seed))
+    if (names.size() > 1 && !absl::SimpleAtoi(names[1], &seed)) {
       return Invalid("not a seed: ", names[1]);
+    }
     return Survey(src.data(), dst.data(), copy, seed, /*sweeps=*/names[0] == "slow");
   }
   for (const std::string& name : names) {
@@ -209,7 +210,7 @@ absl::Status Run(const std::vector<std::string>& names) {
       RETURN_IF_ERROR(Enqueue({0, nullptr}, problem));
     }
   }
-  return gpu::Check(cudaDeviceSynchronize(), "running");
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -217,7 +218,5 @@ absl::Status Run(const std::vector<std::string>& names) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) {
-  const absl::Status status = bufsrv::kernels::Run({argv + 1, argv + argc});
-  if (!status.ok()) std::cerr << status << "\n";
-  return status.ok() ? 0 : 1;
+  return bufsrv::kernels::RunOnWorkbench(bufsrv::kernels::Run, argc, argv);
 }

@@ -61,6 +61,19 @@ struct Workbench {
   double copy;  // the bytes that a plain copy reads and writes in a second
 };
 
+// Calls run(workbench, arguments) on the first GPU, and returns the program's exit status.
+template <typename Run>
+int RunOnWorkbench(Run run, int argc, char** argv) {
+  const absl::Status status = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(0));
+    ASSIGN_OR_RETURN(const Workbench bench, Workbench::Make());
+    RETURN_IF_ERROR(run(bench, {argv + 1, argv + argc}));
+    return gpu::Check(cudaDeviceSynchronize(), "running");
+  }();
+  if (!status.ok()) std::cerr << status << "\n";
+  return status.ok() ? 0 : 1;
+}
+
 }  // namespace bufsrv::kernels
 
 #endif  // BUFSRV_BENCH_WORKBENCH_H_

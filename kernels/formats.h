@@ -138,8 +138,7 @@ struct Half : SmallFloat<uint16_t, 10, 15, 0x7C00, 0x7C00> {
 #ifdef __CUDA_ARCH__
   static __device__ float Widen(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
   static __device__ uint16_t Narrow(float value) {
-    // Of a pair, since the instruction for a single one can be four times as slow.
-    return __half_as_ushort(__low2half(__floats2half2_rn(value, 0)));
+    return __half_as_ushort(__float2half_rn(value));
   }
 #endif
 };
@@ -148,7 +147,7 @@ struct Brain {
   static BUFSRV_INLINE float Widen(uint16_t bits) { return BitCast<float>(uint32_t{bits} << 16); }
   static BUFSRV_INLINE uint16_t Narrow(float value) {
 #if __CUDA_ARCH__ >= 800
-    return __bfloat16_as_ushort(__low2bfloat16(__floats2bfloat162_rn(value, 0)));  // as in Half
+    return __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #else
     const auto bits = BitCast<uint32_t>(value);
     const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;

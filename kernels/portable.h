@@ -68,6 +68,10 @@ BUFSRV_INLINE constexpr T RoundUp(T value, T unit) {
   return CeilDiv(value, unit) * unit;
 }
 
+// A stride or a count that a generic lambda can take in place of a variable.
+template <int64_t kValue>
+inline constexpr std::integral_constant<int64_t, kValue> kFixed;
+
 // Calls `visit` with `size`, which is 1, 2, 4 or 8, as a constant.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable  // Host code passes visitors that cannot run on a GPU.

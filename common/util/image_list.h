@@ -18,8 +18,9 @@ inline absl::Status AboutImage(size_t index, const absl::Status& status) {
 template <typename Images, typename Visit>
 absl::Status ForEachPlane(const Images& images, Visit visit) {
   for (size_t index = 0; index < images.size(); ++index) {
-    absl::Status status = visit(images[index].pixels);
-    if (status.ok() && images[index].chroma) status = visit(*images[index].chroma);
+    const auto& image = images[index];
+    absl::Status status = visit(image.pixels);
+    if (status.ok() && image.chroma) status = visit(*image.chroma);
     if (!status.ok()) return AboutImage(index, status);
   }
   return absl::OkStatus();

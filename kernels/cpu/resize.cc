@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/cpu/nearest.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/resample.h"
 #include "kernels/cpu/run.h"
@@ -64,12 +65,30 @@ void Paint(const Scene& scene, int64_t index, const Rectangle& area, const Tile&
   }
 }
 
+// Paints `whole` a few rows at a time. make_row(row, out) writes the pixels of one.
+void PaintInTiles(const Scene& scene, int64_t index, const Rectangle& whole, DType dtype,
+                  bool is_scaled, absl::FunctionRef<void(int, std::byte*)> make_row) {
+  constexpr int64_t kTileBytes = 32 << 10;
+  const int64_t pixel = ItemSize(dtype) * scene.channels;
+  const int64_t row_bytes = pixel * (whole.right - whole.left);
+  const auto rows = static_cast<int>(CeilDiv(kTileBytes, row_bytes));
+  const auto memory =
+      std::make_unique_for_overwrite<std::byte[]>(rows * row_bytes + Resampler::kSpareBytes);
+  for (Rectangle area = whole; area.top < whole.bottom; area.top = area.bottom) {
+    area.bottom = std::min(area.top + rows, whole.bottom);
+    for (int row = area.top; row < area.bottom; ++row) {
+      make_row(row, &memory[(row - area.top) * row_bytes]);
+    }
+    Paint(scene, index, area, {memory.get(), dtype, row_bytes, pixel, is_scaled});
+  }
+}
+
 // The filter "nearest" without a tile in between: one pass from the source into the result.
 class Gatherer {
  public:
   // Nothing, if the scene needs tiles. `scene` must outlive the result.
   static std::optional<Gatherer> For(const Scene& scene) {
-    if (scene.filter != Filter::kNearest || scene.is_nv12) return std::nullopt;
+    if (!NearestPicker::Suits(scene)) return std::nullopt;
     const Canvas& canvas = scene.canvas;
     const int size = ItemSize(canvas.dtype);
     bool is_verbatim = canvas.dtype == scene.dtype && canvas.pixel == size * scene.channels;
@@ -82,21 +101,21 @@ class Gatherer {
     return std::nullopt;
   }
 
-  // Fills `area` of the result's image `index`. It must be as wide as the resampler's rows.
-  void Run(Resampler& resampler, int64_t index, const Rectangle& area) const {
+  // Fills `area` of the result's image `index`. It must be as wide as the picker's rows.
+  void Run(const NearestPicker& picker, int64_t index, const Rectangle& area) const {
     const Canvas& canvas = scene_.canvas;
     for (int row = area.top, previous = -1; row < area.bottom; ++row) {
       std::byte* const out =
           canvas.data + index * canvas.item + row * canvas.row + area.left * canvas.pixel;
-      const int source = resampler.SourceRow(row);
+      const int source = picker.SourceRow(row);
       if (source == previous && !runs_.empty()) {
         for (const int64_t run : runs_) {
           std::memcpy(out + run, out + run - canvas.row, (area.right - area.left) * canvas.pixel);
         }
       } else if (table_.elements.empty()) {
-        resampler.MakeRow(row, out);
+        picker.CopyRow(row, out);
       } else {
-        resampler.LookUpRow(row, table_, out);
+        picker.LookUpRow(row, table_, out);
       }
       previous = source;
     }
@@ -130,8 +149,9 @@ class Gatherer {
     const int64_t size = canvas.pixel;
     for (int64_t plane = 0; plane < scene.channels * size; ++plane) {
       const std::byte* const from = &elements[plane / size * kValues * size + plane % size];
-      for (int value = 0; value < kValues; ++value)
+      for (int value = 0; value < kValues; ++value) {
         planes[plane * kValues + value] = from[value * size];
+      }
     }
     return {std::move(elements), std::move(planes)};
   }
@@ -159,22 +179,16 @@ void MakeBand(const ResizeJob& job, const std::optional<Gatherer>& gatherer, int
   }
   if (shown.top == shown.bottom) return;
 
-  Resampler resampler(scene, placed);
-  if (gatherer) return gatherer->Run(resampler, index, shown);
-  const DType dtype = resampler.copies() ? scene.dtype : DType::kFloat32;
-  const int64_t pixel = ItemSize(dtype) * scene.channels;
-  const int64_t row_bytes = pixel * (shown.right - shown.left);
-  constexpr int64_t kTileBytes = 32 << 10;
-  const auto rows = static_cast<int>(CeilDiv(kTileBytes, row_bytes));
-  const auto memory =
-      std::make_unique_for_overwrite<std::byte[]>(rows * row_bytes + Resampler::kSpareBytes);
-  for (Rectangle area = shown; area.top < shown.bottom; area.top = area.bottom) {
-    area.bottom = std::min(area.top + rows, shown.bottom);
-    for (int row = area.top; row < area.bottom; ++row) {
-      resampler.MakeRow(row, &memory[(row - area.top) * row_bytes]);
-    }
-    Paint(scene, index, area, {memory.get(), dtype, row_bytes, pixel, !resampler.copies()});
+  if (!NearestPicker::Suits(scene)) {
+    Resampler resampler(scene, placed);
+    return PaintInTiles(
+        scene, index, shown, DType::kFloat32, /*is_scaled=*/true,
+        [&](int row, std::byte* out) { resampler.MakeRow(row, reinterpret_cast<float*>(out)); });
   }
+  const NearestPicker picker(scene, placed);
+  if (gatherer) return gatherer->Run(picker, index, shown);
+  PaintInTiles(scene, index, shown, scene.dtype, /*is_scaled=*/false,
+               [&](int row, std::byte* out) { picker.CopyRow(row, out); });
 }
 
 }  // namespace

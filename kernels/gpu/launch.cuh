@@ -23,6 +23,11 @@ __global__ void __launch_bounds__(kMaxThreads, 4)
 template <typename Params>
 cudaError_t StartFunction(void (*function)(Params), const Params& params, const Launch& launch,
                           cudaStream_t stream) {
+  if (launch.shared_bytes > kUnaskedSharedBytes) {
+    const cudaError_t result = cudaFuncSetAttribute(
+        function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+    if (result != cudaSuccess) return result;
+  }
   void* arguments[] = {const_cast<Params*>(&params)};
   return cudaLaunchKernel(function, dim3(launch.blocks, launch.items), launch.threads, arguments,
                           launch.shared_bytes, stream);

@@ -15,8 +15,9 @@ inline constexpr int kMaxLead = 128;
 inline constexpr int kWarp = 32;
 inline constexpr int kBanks = 32;  // of shared memory, each a word wide
 inline constexpr int kMaxThreads = 256;
-// The shared memory that a block gets without asking.
-inline constexpr int64_t kMaxSharedBytes = 48 << 10;
+// The shared memory that a block gets without asking, and what every supported GPU gives if asked.
+inline constexpr int kUnaskedSharedBytes = 48 << 10;
+inline constexpr int kMaxSharedBytes = 64 << 10;
 // A table of up to this size travels in the kernel's parameters, and is read from shared memory.
 inline constexpr int kInlineTableBytes = 512;
 // A table of scales is followed by this many of its entries again, from the first, so that a vector

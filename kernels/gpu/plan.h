@@ -22,6 +22,9 @@ struct Tuning {
   int tile_thread_traffic = 256;  // the least of that for each thread
   int tile_store_alignment = 32;
   int tile_lane_bits = 3;
+  int tile_group = 8;         // see TileParams::group_tiles
+  int tile_bytes = 58 << 10;  // the most shared memory for its lines, before skew and padding
+
   bool tile_swizzle = true;
   std::optional<TileLoad> tile_load = {};  // by default, it depends on the layout
   int min_tile_elements = 2048;            // a smaller array is not worth planning tiles for

@@ -14,10 +14,9 @@ namespace {
 constexpr int64_t kSector = 32;
 constexpr int64_t kCacheLine = 128;
 
-constexpr int64_t kGroupTiles = 8;
+constexpr int64_t kSpareBytes = 6 << 10;  // of shared memory, for skew and padding
 constexpr int64_t kFewChannels = 128;
-constexpr int64_t kMaxChannels = 1000;       // for which TileParams::channel_magic is exact
-constexpr int64_t kMaxTileBytes = 42 << 10;  // which leaves some shared memory for skew and padding
+constexpr int64_t kMaxChannels = 1000;  // for which TileParams::channel_magic is exact
 
 int64_t PowerOfTwoUpTo(int64_t value) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
@@ -55,7 +54,7 @@ class TilePlanner {
       ChooseShape(elements);
       ShareOut();
       if (!ChooseLines()) return false;
-      if (LayOutLines(0) <= kMaxTileBytes) return true;
+      if (LayOutLines(0) <= tuning_.tile_bytes) return true;
     }
     return false;
   }
@@ -71,14 +70,16 @@ class TilePlanner {
       return kInlineTableBytes + LayOutLines(0);
     }
     // Wider elements need fewer reads for the same traffic.
-    const auto tolerable = static_cast<int>(from_ + to_);
+    // Narrow elements whose vectors start anywhere, or whose runs are short, have none to spare.
+    const bool is_tight = to_ <= 2 && (IsWide() ? p_.lead != 0 : HasShortRuns());
+    const int tolerable = static_cast<int>(from_ + to_) * (is_tight ? 1 : 2);
     int fewest = INT32_MAX;
     std::pair<int64_t, uint32_t> best = {0, kNoSkew};
     const int64_t paddings = p_.lines[0].coordinate == kCoordinates ? 1 : 4;
     for (const uint32_t skew : {kNoSkew, 13U, 12U, 11U, 10U, 9U, 8U, 7U}) {
       for (int64_t padding = 0; padding < paddings && fewest > tolerable; ++padding) {
         p_.skew = skew;
-        if (SharedBytes(padding) > kMaxSharedBytes) break;
+        if (SharedBytes(padding) > tuning_.tile_bytes + kSpareBytes) break;
         if (const int cost = ReadCost(); cost < fewest) {
           fewest = cost;
           best = {padding, skew};
@@ -101,7 +102,11 @@ class TilePlanner {
     }
     p_.tiles_along = Divider(CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length));
     const int64_t across = CeilDiv(p_.runs, p_.tile_runs);
-    p_.groups = Divider(CeilDiv(across, IsWide() && !LinesStartAligned(kSector) ? kGroupTiles : 1));
+    // Where the runs are short, L2 still has the shared sectors when the next tiles come.
+    constexpr uint32_t kManyTiles = 512;
+    const bool groups =
+        IsWide() && !LinesStartAligned(kSector) && p_.tiles_along.divisor() > kManyTiles;
+    p_.groups = Divider(CeilDiv<int64_t>(across, groups ? tuning_.tile_group : 1));
     p_.group_tiles = Divider(CeilDiv<int64_t>(across, p_.groups.divisor()));
     return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.groups.divisor() *
            p_.group_tiles.divisor();
@@ -222,7 +227,7 @@ class TilePlanner {
     int64_t each = tuning_.tile_thread_traffic;
     if (ShrinksMuch()) each /= 2;
     // Bytes that become halves have the most instructions for their traffic, so setting up hurts.
-    if (from_ == 1 && to_ == 2 && (IsWide() || HasShortRuns() || HasManyChannels())) each *= 2;
+    if (from_ == 1 && to_ == 2 && (p_.runs >= 4 || HasShortRuns() || HasManyChannels())) each *= 2;
     const int64_t affordable = 3 * tile_elements() * (from_ + to_) / each / 2;
     threads_ = std::clamp<int64_t>(PowerOfTwoUpTo(affordable), kWarp, kMaxThreads);
     const int64_t groups = threads_ >> p_.lane_bits;

@@ -16,8 +16,8 @@ using kernels::Launch;
 
 // Calls run(thread) for each block, where thread(index) gives its threads.
 template <typename Run>
-void ForEachBlock(const Launch& launch, int64_t most_shared_bytes, Run run) {
-  ASSERT_LE(launch.shared_bytes, most_shared_bytes);
+void ForEachBlock(const Launch& launch, Run run) {
+  ASSERT_LE(launch.shared_bytes, kernels::kMaxSharedBytes);
   ASSERT_LE(launch.threads, kernels::kMaxThreads);
   for (uint32_t cell = 0; cell < launch.items * launch.blocks; ++cell) {
     // Exactly as large as promised, and full of garbage, like the real thing.
@@ -32,7 +32,7 @@ void ForEachBlock(const Launch& launch, int64_t most_shared_bytes, Run run) {
 template <typename Kernel>
 void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
   std::vector<Kernel> threads(launch.threads);
-  ForEachBlock(launch, kernels::kMaxSharedBytes, [&](auto thread) {
+  ForEachBlock(launch, [&](auto thread) {
     const bool barrier = Kernel::NeedsBarrier(params);
     for (uint32_t i = 0; i < launch.threads; ++i) {
       threads[i].Prepare(params, thread(i));
@@ -70,7 +70,7 @@ void Emulate(const kernels::BatchParams& params, const Launch& launch) {
 
 void Emulate(const kernels::ResizeParams& params, const Launch& launch) {
   kernels::WithResizeKernel(params, [&]<typename Kernel>(Kernel* /*type*/) {
-    ForEachBlock(launch, kernels::kMaxStripBytes, [&](auto thread) {
+    ForEachBlock(launch, [&](auto thread) {
       std::vector<Kernel> threads(launch.threads);
       const int steps = threads[0].Prepare(params, thread(0));
       for (uint32_t i = 1; i < launch.threads; ++i) {

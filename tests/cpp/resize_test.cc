@@ -80,8 +80,9 @@ std::vector<double> Decode(const Shoot& shoot, int64_t image) {
   const Plane& plane = shoot.images[image * (shoot.is_nv12() ? 2 : 1)];
   std::vector<double> values = plane.Values();
   if (shoot.how.format == PixelFormat::kBgr) {
-    for (size_t i = 0; i < values.size(); i += plane.layout.shape()[2])
+    for (size_t i = 0; i < values.size(); i += plane.layout.shape()[2]) {
       std::swap(values[i], values[i + 2]);
+    }
   }
   if (!shoot.is_nv12()) return values;
   const std::vector<double> chroma = shoot.images[2 * image + 1].Values();
@@ -122,8 +123,9 @@ void AppendExpected(const Shoot& shoot, int64_t index, std::vector<double>& expe
       const float low = shoot.boxes.empty() ? 0 : shoot.boxes[4 * index + axis];
       const float high = shoot.boxes.empty() ? size : shoot.boxes[4 * index + 2 + axis];
       start[axis] = std::max(low, 0.0F);
-      if (std::isfinite(low) && std::isfinite(high))
+      if (std::isfinite(low) && std::isfinite(high)) {
         length[axis] = std::min(high, size) - start[axis];
+      }
     }
     for (int axis = 0; axis < 2 && length[0] > 0 && length[1] > 0; ++axis) {
       const auto own = static_cast<double>(shape[3 - axis]);
@@ -236,8 +238,9 @@ class Studio {
                                               : Pick<int64_t>({-1, count, 1L << 32, INT64_MIN}));
     for (const int edge : {0, 1, 2, 3}) {
       const int64_t eighths = 8 * sides[image][1 - edge % 2];
-      const auto usual =
-          static_cast<float>(Between(-eighths / 8, eighths * 5 / 8) + edge / 2 * eighths / 2) / 8;
+      const int64_t middle = edge < 2 ? 0 : eighths / 2;
+      const int64_t place = middle + Between(-eighths / 8, eighths * 5 / 8);
+      const float usual = static_cast<float>(place) / 8;
       shoot.boxes.push_back(Between(0, 19) > 0
                                 ? usual
                                 : Pick({Limits::quiet_NaN(), Limits::infinity(), Limits::max(),

@@ -30,11 +30,7 @@ __global__ void __launch_bounds__(kMaxThreads, Kernel::kBlocksAtOnce)
 cudaError_t Start(const ResizeParams& params, const Launch& launch, cudaStream_t stream) {
   cudaError_t result = cudaSuccess;
   WithResizeKernel(params, [&]<typename Kernel>(Kernel* /*type*/) {
-    if (launch.shared_bytes > kMaxSharedBytes) {
-      result = cudaFuncSetAttribute(Resize<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    kMaxStripBytes);
-    }
-    if (result == cudaSuccess) result = StartFunction(Resize<Kernel>, params, launch, stream);
+    result = StartFunction(Resize<Kernel>, params, launch, stream);
   });
   return result;
 }

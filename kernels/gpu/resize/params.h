@@ -9,8 +9,6 @@ namespace bufsrv::kernels {
 
 // A thread of the strip kernel reads this many source rows at once.
 inline constexpr int kRowsAtOnce = 4;
-// The shared memory that a block of it may ask for: what every supported GPU can give.
-inline constexpr int kMaxStripBytes = 64 << 10;
 // A list of up to this many pictures travels in the kernel's parameters.
 inline constexpr int kInlinePictures = 16;
 

@@ -150,12 +150,12 @@ class ResizePlanner {
       if (CeilDiv(all_warps, strips) != warps) continue;  // Fewer warps make as many strips.
       if (tuning_.warps.value_or(warps) != warps) continue;
       const bool interleaves = tuning_.interleaves.value_or(ShouldInterleave(warps));
-      for (int64_t bands = tuning_.bands.value_or(CeilDiv<int64_t>(canvas_.height, kTallestBand));
-           ;) {
+      int64_t bands = tuning_.bands.value_or(CeilDiv<int64_t>(canvas_.height, kTallestBand));
+      for (;;) {
         const int64_t rows = CeilDiv<int64_t>(canvas_.height, bands);
         Cut cut = {warps, strips, rows, CeilDiv<int64_t>(canvas_.height, rows), interleaves};
         const int64_t bytes = LayOutMemory(warps * kWarp, rows);
-        const double waves = bytes <= kMaxStripBytes ? Estimate(bytes, cut) : 0;
+        const double waves = bytes <= kMaxSharedBytes ? Estimate(bytes, cut) : 0;
         if (waves > 0 && (!best || cut.time < best->time)) best = cut;
         constexpr double kEnoughWaves = 6;
         if (rows == 1 || waves > kEnoughWaves || tuning_.bands) break;
@@ -183,8 +183,9 @@ class ResizePlanner {
         x_.scale() * static_cast<double>(spacing * PixelBytes(plan_.params.route)) / 4;
     if (words <= 1) return 1;
     std::array<int, kBanks> turns = {};
-    for (int lane = 0; lane < kWarp; ++lane)
+    for (int lane = 0; lane < kWarp; ++lane) {
       ++turns[static_cast<int64_t>(lane * words + 0.01) % kBanks];
+    }
     return std::ranges::max(turns);
   }
 
@@ -199,7 +200,7 @@ class ResizePlanner {
   double Estimate(int64_t shared_bytes, Cut& cut) const {
     constexpr double kSetupTurns = 14;
     constexpr int64_t kReservedBytes = 1 << 10;  // of shared memory, for each block
-    constexpr double kHidingWarps = 20;  // with that many, waiting costs as much as working
+    constexpr double kHidingWarps = 20;          // with that many, waiting costs as much as working
     const int64_t most_warps =
         plan_.params.route == ResizeRoute::kDirect ? 16 : 24;  // by registers
     const int64_t at_once = std::max<int64_t>(
@@ -216,8 +217,8 @@ class ResizePlanner {
     const double all = is_even || waves < 0.5
                            ? std::floor(waves) * wave(1) + wave(waves - std::floor(waves))
                            : (waves + 0.5) * wave(1);
-    // A row of the result takes about as long as a turn with few taps.
-    const double turns = static_cast<double>(y_.Turns(cut.rows) + cut.rows / 2) + kSetupTurns;
+    // A row of the result takes about half as long as a turn with few taps.
+    const double turns = static_cast<double>(2 * y_.Turns(cut.rows) + cut.rows) / 2 + kSetupTurns;
     // Narrow strips fetch more than they need, and conflicts slow a wide filter.
     const int conflicts =
         x_.is_wide() && scene_.is_batch ? CountConflicts(cut.interleaves ? cut.warps : 1) : 1;

@@ -337,8 +337,9 @@ class DirectReader {
         BUFSRV_UNROLL
         for (int r = 0; r < kRowsAtOnce; ++r) {
           BUFSRV_UNROLL
-          for (int c = 0; c < kChannels; ++c)
+          for (int c = 0; c < kChannels; ++c) {
             sums[r][c] = std::fma(weight, values[r][c], sums[r][c]);
+          }
         }
       }
     });
