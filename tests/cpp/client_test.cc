@@ -80,7 +80,8 @@ TEST_P(ClientTest, ResizesHereAndInTheDaemon) {
 
   ASSERT_OK(wide.Publish("wide").status());
   const Buffer crops = Must(client_.Resize({dot, "wide"}, 1, 2, DType::kFloat16,
-                                           {.how = {.filter = Filter::kNearest, .fill = {4}},
+                                           {.device = device_,
+                                            .how = {.filter = Filter::kNearest, .fill = {4}},
                                             .boxes = put({2, 0, 4, 1, 0, 0, 1, 1}, {2, 4}),
                                             .sources = Put({1, 2})}));
   EXPECT_THAT(crops.shape(), ElementsAre(2, 1, 1, 2));
