@@ -1,9 +1,9 @@
 // The strip kernel's ways to resample source rows across, for one column of the result.
 //
 // Each reader has:
-//   Open(params, thread, placed, plane, needed)    for a block that reads those source pixels
-//   Weigh<kTaps>(params, thread, x, window, left)  keeps the column's weights, and returns their
-//   sum Read(params, thread, turn, sums)         gives the weighted sums of kRowsAtOnce turns' rows
+//   Open()   for a block that needs some of the source
+//   Weigh()  keeps the column's weights, and returns their sum
+//   Read()   gives the weighted sums of the rows of kRowsAtOnce turns
 #ifndef BUFSRV_KERNELS_GPU_RESIZE_READERS_H_
 #define BUFSRV_KERNELS_GPU_RESIZE_READERS_H_
 
@@ -12,7 +12,7 @@
 
 namespace bufsrv::kernels {
 
-// The source pixels that a block reads.
+// The source pixels that a block reads, up to but not including `right` and `bottom`.
 struct Needed {
   int left;
   int right;
