@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "common/util/status.h"
 #include "kernels/plan/problem.h"
