@@ -49,11 +49,11 @@ absl::StatusOr<Target> TargetOf(const Request& request) {
   return target;
 }
 
-absl::StatusOr<ResizeJob::Image> ReadImage(const v1::Image& image) {
+absl::StatusOr<ResizeOrder::Image> ReadImage(const v1::Image& image) {
   ASSIGN_OR_RETURN(Source pixels, ReadSource(image.pixels()));
-  if (!image.has_chroma()) return ResizeJob::Image{std::move(pixels)};
+  if (!image.has_chroma()) return ResizeOrder::Image{std::move(pixels)};
   ASSIGN_OR_RETURN(Source chroma, ReadSource(image.chroma()));
-  return ResizeJob::Image{std::move(pixels), std::move(chroma)};
+  return ResizeOrder::Image{std::move(pixels), std::move(chroma)};
 }
 
 }  // namespace
@@ -78,23 +78,23 @@ absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int6
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request) { return TargetOf(request); }
 absl::StatusOr<Target> ReadTarget(const v1::ResizeRequest& request) { return TargetOf(request); }
 
-absl::StatusOr<ResizeJob> ReadResizeJob(const v1::ResizeRequest& request) {
+absl::StatusOr<ResizeOrder> ReadResizeOrder(const v1::ResizeRequest& request) {
   RETURN_IF_ERROR(CheckImageCount(request.images_size()));
-  ResizeJob job = {.images = {}, .height = request.height(), .width = request.width()};
-  job.images.reserve(request.images_size());
+  ResizeOrder order = {.images = {}, .height = request.height(), .width = request.width()};
+  order.images.reserve(request.images_size());
   for (const v1::Image& each : request.images()) {
-    absl::StatusOr<ResizeJob::Image> image = ReadImage(each);
-    RETURN_IF_ERROR(AboutImage(job.images.size(), image.status()));
-    job.images.push_back(*std::move(image));
+    absl::StatusOr<ResizeOrder::Image> image = ReadImage(each);
+    RETURN_IF_ERROR(AboutImage(order.images.size(), image.status()));
+    order.images.push_back(*std::move(image));
   }
   if (request.has_boxes()) {
-    ASSIGN_OR_RETURN(job.boxes, Annotate("boxes", ReadSource(request.boxes())));
+    ASSIGN_OR_RETURN(order.boxes, Annotate("boxes", ReadSource(request.boxes())));
   }
   if (request.has_sources()) {
-    ASSIGN_OR_RETURN(job.sources, Annotate("sources", ReadSource(request.sources())));
+    ASSIGN_OR_RETURN(order.sources, Annotate("sources", ReadSource(request.sources())));
   }
-  ASSIGN_OR_RETURN(job.how, FromWire(request.resizing()));
-  return job;
+  ASSIGN_OR_RETURN(order.how, FromWire(request.resizing()));
+  return order;
 }
 
 absl::Status CheckRingFormat(uint32_t format) {

@@ -24,7 +24,7 @@ absl::StatusOr<Source> ReadSource(const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request);
 absl::StatusOr<Target> ReadTarget(const v1::ResizeRequest& request);
-absl::StatusOr<ResizeJob> ReadResizeJob(const v1::ResizeRequest& request);
+absl::StatusOr<ResizeOrder> ReadResizeOrder(const v1::ResizeRequest& request);
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
 // Unavailable if the client lays out a channel's pages differently.
 absl::Status CheckRingFormat(uint32_t format);

@@ -79,9 +79,9 @@ absl::Status HandleStack(Store& store, const v1::ConvertRequest& request, v1::Bu
 }
 
 absl::Status HandleResize(Store& store, const v1::ResizeRequest& request, v1::Buffer& reply) {
-  ASSIGN_OR_RETURN(const ResizeJob job, ReadResizeJob(request));
+  ASSIGN_OR_RETURN(const ResizeOrder order, ReadResizeOrder(request));
   ASSIGN_OR_RETURN(const Target target, ReadTarget(request));
-  ASSIGN_OR_RETURN(const EntryPtr result, store.Resize(job, target));
+  ASSIGN_OR_RETURN(const EntryPtr result, store.Resize(order, target));
   DescribeResult(*result, target, reply);
   return absl::OkStatus();
 }

@@ -118,34 +118,34 @@ absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Ta
   return Deliver(std::move(result), target);
 }
 
-absl::StatusOr<EntryPtr> Store::Resize(const ResizeJob& job, const Target& target) {
+absl::StatusOr<EntryPtr> Store::Resize(const ResizeOrder& order, const Target& target) {
   if (!target.dtype) return Invalid("the result needs a dtype");
   RETURN_IF_ERROR(CheckTarget(target));
   std::vector<View> views;  // Operands refer to these, so it must never grow past its reserve.
-  views.reserve(2 * job.images.size() + 2);
+  views.reserve(2 * order.images.size() + 2);
   const auto resolve = [&](const Source& source) -> absl::Status {
     ASSIGN_OR_RETURN(View view, ResolveOperand(source));
     views.push_back(std::move(view));
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(ForEachPlane(job.images, resolve));
+  RETURN_IF_ERROR(ForEachPlane(order.images, resolve));
   const absl::Span<const View> planes = views;
   kernels::ResizeInput input;
-  input.images.reserve(job.images.size());
-  for (const View* next = planes.data(); const ResizeJob::Image& image : job.images) {
+  input.images.reserve(order.images.size());
+  for (const View* next = planes.data(); const ResizeOrder::Image& image : order.images) {
     input.images.push_back({AsOperand(*next++)});
     if (image.chroma) input.images.back().chroma.emplace(AsOperand(*next++));
   }
-  if (job.boxes) {
-    RETURN_IF_ERROR(Annotate("boxes", resolve(*job.boxes)));
+  if (order.boxes) {
+    RETURN_IF_ERROR(Annotate("boxes", resolve(*order.boxes)));
     input.boxes.emplace(AsOperand(views.back()));
   }
-  if (job.sources) {
-    RETURN_IF_ERROR(Annotate("sources", resolve(*job.sources)));
+  if (order.sources) {
+    RETURN_IF_ERROR(Annotate("sources", resolve(*order.sources)));
     input.sources.emplace(AsOperand(views.back()));
   }
-  ASSIGN_OR_RETURN(const Layout layout,
-                   kernels::ResizedLayout(input, job.height, job.width, *target.dtype, job.how));
+  ASSIGN_OR_RETURN(const Layout layout, kernels::ResizedLayout(input, order.height, order.width,
+                                                               *target.dtype, order.how));
   const auto* const on_gpu =
       std::ranges::find_if(planes, [](const View& plane) { return plane.block->device.is_gpu(); });
   const Device near = on_gpu != planes.end() ? on_gpu->block->device : Device::Cpu();
@@ -155,7 +155,7 @@ absl::StatusOr<EntryPtr> Store::Resize(const ResizeJob& job, const Target& targe
   } else if (near.is_gpu()) {
     PinIfCrossingAgain(*on_gpu, result);
   }
-  RETURN_IF_ERROR(CheckContexts(kernels::Resize(input, AsOperand(result), job.how)));
+  RETURN_IF_ERROR(CheckContexts(kernels::Resize(input, AsOperand(result), order.how)));
   return Deliver(std::move(result), target);
 }
 

@@ -32,7 +32,7 @@ struct Source {
 };
 
 // What a resize reads, and the size that it gives each image. kernels/resize.h has the shapes.
-struct ResizeJob {
+struct ResizeOrder {
   struct Image {
     Source pixels;
     std::optional<Source> chroma = {};
@@ -214,7 +214,7 @@ class Store {
   absl::StatusOr<EntryPtr> Stack(absl::Span<const Source> sources, const Target& target,
                                  const Conversion& how);
   // The target must have a dtype.
-  absl::StatusOr<EntryPtr> Resize(const ResizeJob& job, const Target& target);
+  absl::StatusOr<EntryPtr> Resize(const ResizeOrder& order, const Target& target);
   absl::Status Copy(const Source& src, const Source& dst, const Conversion& how);
   // Copies between any memory. A buffer's must have been through EnsureMapped().
   absl::Status CopyBytes(const kernels::Operand& src, const kernels::Operand& dst);
