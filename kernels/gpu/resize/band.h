@@ -33,7 +33,7 @@ class Band {
 
   // A multiple of kRowsAtOnce. Those past the last that is due read some row again, to no effect.
   BUFSRV_INLINE int turns() const {
-    return CeilDiv(skips_rows_ ? count_ * y_.taps() : bottom_ - top_, kRowsAtOnce) * kRowsAtOnce;
+    return RoundUp(skips_rows_ ? count_ * y_.taps() : bottom_ - top_, kRowsAtOnce);
   }
 
   BUFSRV_INLINE int RowAt(int turn) const {

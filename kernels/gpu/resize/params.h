@@ -9,6 +9,8 @@ namespace bufsrv::kernels {
 
 // A thread of the strip kernel reads this many source rows at once.
 inline constexpr int kRowsAtOnce = 4;
+// How many blocks of kMaxThreads its registers leave room for on a multiprocessor.
+BUFSRV_INLINE constexpr int StripBlocksAtOnce(bool is_staged) { return is_staged ? 3 : 2; }
 // A list of up to this many pictures travels in the kernel's parameters.
 inline constexpr int kInlinePictures = 16;
 

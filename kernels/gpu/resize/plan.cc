@@ -202,7 +202,7 @@ class ResizePlanner {
     constexpr int64_t kReservedBytes = 1 << 10;  // of shared memory, for each block
     constexpr double kHidingWarps = 20;          // with that many, waiting costs as much as working
     const int64_t most_warps =
-        plan_.params.route == ResizeRoute::kDirect ? 16 : 24;  // by registers
+        StripBlocksAtOnce(plan_.params.route != ResizeRoute::kDirect) * kMaxThreads / kWarp;
     const int64_t at_once = std::max<int64_t>(
         std::min(most_warps / cut.warps, gpu_.shared_bytes / (shared_bytes + kReservedBytes)), 1);
     const double waves = static_cast<double>(cut.strips * cut.bands * planes() * scene_.results) /

@@ -14,7 +14,7 @@ template <typename Reader, int kTaps>
 class StripKernel {
  public:
   using Params = ResizeParams;
-  static constexpr int kBlocksAtOnce = Reader::kIsStaged ? 3 : 2;
+  static constexpr int kBlocksAtOnce = StripBlocksAtOnce(Reader::kIsStaged);
 
   // Returns how many steps follow, the same for all threads. A barrier comes before each.
   BUFSRV_INLINE int Prepare(const Params& params, const Thread& thread) {
