@@ -95,6 +95,11 @@ Case RandomCase(int seed) {
 }
 
 std::string Describe(const Plan& plan) {
+  if (const auto* scatter = std::get_if<ScatterParams>(&plan.params)) {
+    return absl::StrFormat("scatter, %d lines of %d, margin %d, %d threads, %d KiB", scatter->lines,
+                           scatter->line_length, scatter->along.margin(), plan.launch.threads,
+                           plan.launch.shared_bytes >> 10);
+  }
   const auto* tiles = std::get_if<TileParams>(&plan.params);
   if (tiles == nullptr) return std::holds_alternative<RowParams>(plan.params) ? "rows" : "elements";
   return absl::StrFormat("%dx%d of %dx%d, %d channels, lead %d, %d threads, %d KiB",
@@ -124,13 +129,27 @@ absl::StatusOr<double> Percent(const Problem& problem, const Tuning& tuning, dou
 }
 
 absl::Status Sweep(const Problem& problem, double copy) {
-  const bool tiled = std::holds_alternative<TileParams>(MakePlan(problem).params);
-  const auto print = [&](const std::string& label, const Tuning& tuning) -> absl::Status {
+  constexpr int64_t kNever = INT64_MAX;
+  const bool tiled =
+      std::holds_alternative<TileParams>(MakePlan(problem, {}, {.scatter_saving = kNever}).params);
+  const auto measure = [&](const std::string& label, const Tuning& tuning) -> absl::Status {
     ASSIGN_OR_RETURN(const double percent, Percent(problem, tuning, copy));
     std::cout << absl::StrFormat(" %s=%.1f", label, percent);
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(print("default", {}));
+  RETURN_IF_ERROR(measure("default", {}));
+  for (const int rank : {0, 1, 2, 3}) {
+    if (std::holds_alternative<ScatterParams>(
+            MakePlan(problem, {}, {.scatter_rank = rank}).params)) {
+      RETURN_IF_ERROR(measure(absl::StrCat("scatter", rank), {.scatter_rank = rank}));
+    }
+  }
+  // The rest are settings of the other kernels.
+  const auto print = [&](const std::string& label, Tuning tuning) {
+    tuning.scatter_saving = kNever;
+    return measure(label, tuning);
+  };
+  RETURN_IF_ERROR(print("unscattered", {}));
   if (!tiled) {
     for (const int threads : {32, 64, 128, 256}) {
       RETURN_IF_ERROR(print(absl::StrCat(threads), {.row_threads = threads}));
@@ -178,10 +197,11 @@ absl::Status Survey(std::byte* src, std::byte* dst, double copy, int first_seed,
   for (const auto& [percent, line] : lines) {
     std::cout << absl::StrFormat("%3.0f%% %s\n", percent, line);
   }
-  std::cout << absl::StrFormat("%d layouts: geometric mean %.0f%%, median %.0f%%, %d under 80%%\n",
-                               kCases, std::exp(logs / kCases),
-                               std::next(lines.begin(), kCases / 2)->first,
-                               std::distance(lines.begin(), lines.lower_bound(80)));
+  std::cout << absl::StrFormat(
+      "%d layouts: geometric mean %.0f%%, median %.0f%%, %d under 80%%, %d under 70%%\n", kCases,
+      std::exp(logs / kCases), std::next(lines.begin(), kCases / 2)->first,
+      std::distance(lines.begin(), lines.lower_bound(80)),
+      std::distance(lines.begin(), lines.lower_bound(70)));
   return absl::OkStatus();
 }
 

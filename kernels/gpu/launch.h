@@ -10,12 +10,14 @@ namespace bufsrv::kernels {
 
 struct BatchParams;
 struct ResizeParams;
+struct ScatterParams;
 
 cudaError_t Start(const BatchParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const ElementParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const ParcelParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const ResizeParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const RowParams& params, const Launch& launch, cudaStream_t stream);
+cudaError_t Start(const ScatterParams& params, const Launch& launch, cudaStream_t stream);
 cudaError_t Start(const TileParams& params, const Launch& launch, cudaStream_t stream);
 
 }  // namespace bufsrv::kernels

@@ -10,6 +10,8 @@ namespace bufsrv::kernels {
 
 // The widest access that a thread can make.
 inline constexpr int kVectorBytes = 16;
+// The least that the caches and device memory read or write.
+inline constexpr int kSector = 32;
 // How many elements before its row or run a vector can start.
 inline constexpr int kMaxLead = 128;
 inline constexpr int kWarp = 32;
@@ -18,6 +20,7 @@ inline constexpr int kMaxThreads = 256;
 // The shared memory that a block gets without asking, and what every supported GPU gives if asked.
 inline constexpr int kUnaskedSharedBytes = 48 << 10;
 inline constexpr int kMaxSharedBytes = 64 << 10;
+inline constexpr int kReservedSharedBytes = 1 << 10;  // what CUDA adds for each block
 // A table of up to this size travels in the kernel's parameters, and is read from shared memory.
 inline constexpr int kInlineTableBytes = 512;
 // A table of scales is followed by this many of its entries again, from the first, so that a vector

@@ -45,6 +45,19 @@ BUFSRV_INLINE void Locate(const Grid& grid, uint32_t* indices, Place* places) {
   }
 }
 
+// Each hexadecimal digit of `places` picks one of the eight bytes.
+BUFSRV_INLINE uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t places) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, places);
+#else
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i) {
+    picked |= ((low | uint64_t{high} << 32) >> (places >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  }
+  return picked;
+#endif
+}
+
 // Puts elements of kSize bytes side by side, up to kBytes.
 template <int kSize, int kBytes>
 BUFSRV_INLINE uint32_t Join(const uint32_t* words) {
@@ -53,12 +66,17 @@ BUFSRV_INLINE uint32_t Join(const uint32_t* words) {
   } else {
     const uint32_t low = Join<kSize, kBytes / 2>(words);
     const uint32_t high = Join<kSize, kBytes / 2>(words + kBytes / 2 / kSize);
-#ifdef __CUDA_ARCH__
-    return __byte_perm(low, high, kBytes == 2 ? 0x40 : 0x5410);
-#else
-    return static_cast<Word<kBytes / 2>>(low) | high << (4 * kBytes);
-#endif
+    return PickBytes(low, high, kBytes == 2 ? 0x40 : 0x5410);
   }
+}
+
+// The word that starts `bits` modulo 32 into `low`, and goes on in `high`.
+BUFSRV_INLINE uint32_t ShiftDown(uint32_t low, uint32_t high, uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __funnelshift_r(low, high, bits);
+#else
+  return static_cast<uint32_t>((low | uint64_t{high} << 32) >> bits % 32);
+#endif
 }
 
 template <int kBytes>
@@ -184,7 +202,8 @@ BUFSRV_INLINE T Kept(T value) {
 }
 
 // `address + index * stride`, in one instruction.
-BUFSRV_INLINE std::byte* Advance(std::byte* address, int32_t index, int32_t stride) {
+template <typename Byte>
+BUFSRV_INLINE Byte* Advance(Byte* address, int32_t index, int32_t stride) {
 #ifdef __CUDA_ARCH__
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(index), "r"(stride));
   return address;

@@ -1,9 +1,11 @@
 #include "kernels/gpu/plan.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "kernels/gpu/element_kernel.h"
 #include "kernels/gpu/row_kernel.h"
+#include "kernels/gpu/scatter/plan.h"
 #include "kernels/gpu/tile_plan.h"
 
 namespace bufsrv::kernels {
@@ -80,13 +82,14 @@ void PlanRows(const Work& work, const Tuning& tuning, Plan& plan) {
   plan.launch.blocks = params.blocks = CeilDiv(params.count, plan.launch.threads * per_thread);
 }
 
-void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
+// Plans for any kernel but the scatter kernel. The destination's innermost axis is contiguous.
+// Returns the Cost(), which for all but tiles is a rule of thumb.
+double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
   const Cast& cast = work.cast;
   const Dim& inner = work.axes[0].dim;
-  if (cast.from_pair || cast.to_pair || inner.dst != cast.to_size) return PlanElements(work, plan);
+  const double traffic = cast.from_size + cast.to_size;
 
   // Short rows waste much of each sector and vector, unless they are made of whole ones.
-  constexpr int64_t kSector = 32;
   constexpr int64_t kLongRowBytes = 256;
   const bool has_rows = inner.src == cast.from_size;
   const int64_t row_bytes = inner.size * std::min(cast.from_size, cast.to_size);
@@ -95,10 +98,32 @@ void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
   const bool suits_rows =
       !is_lopsided &&
       (row_bytes >= kLongRowBytes || (row_bytes >= kLongRowBytes / 2 && row_bytes % kSector == 0));
-  if (has_rows && (work.axes.size() == 1 || suits_rows)) return PlanRows(work, tuning, plan);
-  if (work.elements >= tuning.min_tile_elements && PlanTiles(work, tuning, plan)) return;
-  if (has_rows && row_bytes >= kSector) return PlanRows(work, tuning, plan);
-  PlanElements(work, plan);
+  if (has_rows && (work.axes.size() == 1 || suits_rows)) {
+    PlanRows(work, tuning, plan);
+    // Finding a vector's row is much work for the few bytes that a narrow source gives it.
+    const bool is_busy = work.axes.size() > 1 && cast.from_size < std::min<int>(cast.to_size, 4);
+    return is_busy ? 1.35 * traffic : traffic;
+  }
+  if (work.elements >= tuning.min_tile_elements) {
+    if (const std::optional<double> cost = PlanTiles(work, tuning, plan)) return *cost;
+  }
+  has_rows&& row_bytes >= kSector ? PlanRows(work, tuning, plan) : PlanElements(work, plan);
+  return 3 * traffic;
+}
+
+void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
+  const Cast& cast = work.cast;
+  if (cast.from_pair || cast.to_pair || work.axes[0].dim.dst != cast.to_size) {
+    return PlanElements(work, plan);
+  }
+  const double cost = PlanWithoutScatter(work, tuning, plan);
+  // The estimates are too rough to choose between two kernels that are both this good.
+  const double good = 1.1 * (cast.from_size + cast.to_size);
+  if (tuning.scatter_rank) {
+    PlanScatter(work, tuning, std::numeric_limits<double>::max(), plan);
+  } else if (cost - good > Ratio(tuning.scatter_saving, work.elements)) {
+    PlanScatter(work, tuning, cost, plan);
+  }
 }
 
 }  // namespace
@@ -120,7 +145,8 @@ Plan MakePlan(Problem problem, absl::Span<const int64_t> item_shifts, const Tuni
                      .src_bits = reinterpret_cast<intptr_t>(loop.src) | src_shifts,
                      .dst_bits = reinterpret_cast<intptr_t>(loop.dst) | item_dst,
                      .axes = axes,
-                     .elements = axes.back().position * axes.back().dim.size};
+                     .elements = axes.back().position * axes.back().dim.size,
+                     .scales = std::max(loop.table.size(), item_table.size())};
   Plan plan = {};
   plan.launch.items = std::max<size_t>(item_shifts.size(), 1);
   plan.launch.shared_bytes = loop.cast.scaled ? kInlineTableBytes : 0;

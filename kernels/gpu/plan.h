@@ -8,6 +8,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/gpu/params.h"
+#include "kernels/gpu/scatter/params.h"
 #include "kernels/plan/loop.h"
 
 namespace bufsrv::kernels {
@@ -15,7 +16,7 @@ namespace bufsrv::kernels {
 // The wider side of one launch has at most this many bytes, which keeps its counts below 2^31.
 inline constexpr int64_t kMaxLaunchBytes = int64_t{1} << 30;
 
-// Measured on an H200 with bench/tuning.cc, which can override each.
+// Measured with bench/tuning.cc, which can override each.
 struct Tuning {
   int row_threads = 64;
   int tile_traffic = 32 << 10;    // the bytes that a tile reads and writes
@@ -28,6 +29,14 @@ struct Tuning {
   bool tile_swizzle = true;
   std::optional<TileLoad> tile_load = {};  // by default, it depends on the layout
   int min_tile_elements = 2048;            // a smaller array is not worth planning tiles for
+
+  int scatter_bytes = 36 << 10;  // the most that a tile's elements take in shared memory
+  int scatter_group = 16;
+  // Planning for the scatter kernel takes about as long as moving this many bytes, so it is tried
+  // only where it might save more.
+  int64_t scatter_saving = 32 << 20;
+  // Takes it wherever it can do the work, with the tiling of this rank. 0 looks the quickest.
+  std::optional<int> scatter_rank = {};
 };
 
 struct Plan {
@@ -35,7 +44,7 @@ struct Plan {
     return std::visit([](auto& specific) -> Common& { return specific.common; }, params);
   }
 
-  std::variant<ElementParams, RowParams, TileParams> params;
+  std::variant<ElementParams, RowParams, ScatterParams, TileParams> params;
   Launch launch;
   // If not empty, this goes to device memory, and Scaling::table points at it.
   std::vector<uint32_t> table;

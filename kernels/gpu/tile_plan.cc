@@ -11,7 +11,6 @@
 namespace bufsrv::kernels {
 namespace {
 
-constexpr int64_t kSector = 32;
 constexpr int64_t kCacheLine = 128;
 
 constexpr int64_t kSpareBytes = 6 << 10;  // of shared memory, for skew and padding
@@ -110,6 +109,26 @@ class TilePlanner {
     p_.group_tiles = Divider(CeilDiv<int64_t>(across, p_.groups.divisor()));
     return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.groups.divisor() *
            p_.group_tiles.divisor();
+  }
+
+  // Returns the Cost() of the finished plan.
+  double Estimate(uint32_t blocks) const {
+    const double run_bytes = Ratio(p_.length * to_, p_.tiles_along.divisor());
+    const bool has_channels = counts_[kChannel] > 4;
+    const double reads = 1 + 0.62 * Ratio(p_.lead, p_.tile_length) +
+                         Ratio(LinesStartAligned(kSector) ? 24 : 32, line_bytes_) +
+                         (has_channels && from_ >= 4 * to_ ? 0.16 : 0) +
+                         (run_bytes <= 2 * kSector ? 0.31 : 0);
+
+    const double to = work_.cast.to_size;
+    double each = 0.36 * to + (is_bits_ ? 0 : 0.51) + (has_channels ? 0.49 : 0);
+    if (p_.lead != 0) each += IsWide() && to_ == 1 ? 0.61 : 0.17;
+    if (p_.skew != kNoSkew && !p_.swizzled) each += 0.14;
+    const uint32_t run_starts = CeilDiv(p_.tile_runs, p_.run_slots.divisor()) * threads();
+    const double tile = each * p_.tile_runs * p_.tile_length + 4.25 * run_starts + 1900;
+    // Without padding, the vectors at a run's ends take the slowest way.
+    const double ends = p_.lead != 0 && !p_.pads_runs ? Ratio(340, p_.length * to_) : 0;
+    return Cost(work_.cast.from_size * reads + to, tile * Ratio(blocks, work_.elements) + ends);
   }
 
   uint32_t threads() const { return threads_; }
@@ -356,16 +375,16 @@ class TilePlanner {
 
 }  // namespace
 
-bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan) {
+std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& plan) {
   TilePlanner planner(work, tuning, plan.params.emplace<TileParams>());
   if (!planner.Fit(tuning.tile_traffic / (work.cast.from_size + work.cast.to_size)) ||
       planner.tile_elements() < tuning.min_tile_elements / 16) {
-    return false;
+    return std::nullopt;
   }
   plan.launch.shared_bytes = planner.SpreadOverBanks();
   plan.launch.blocks = planner.FillInGrid();
   plan.launch.threads = planner.threads();
-  return true;
+  return planner.Estimate(plan.launch.blocks);
 }
 
 }  // namespace bufsrv::kernels

@@ -7,10 +7,10 @@
 
 namespace bufsrv::kernels {
 
-// Fills in `plan` for the tile kernel. The innermost axis of `work` must be contiguous in the
-// destination. Returns false if the source is so sparse, or the tiles so small, that tiling gains
-// nothing.
-bool PlanTiles(const Work& work, const Tuning& tuning, Plan& plan);
+// Fills in `plan` for the tile kernel, and returns its Cost(). The innermost axis of `work` must be
+// contiguous in the destination. Returns nothing if the source is so sparse, or the tiles so small,
+// that tiling gains nothing.
+std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& plan);
 
 }  // namespace bufsrv::kernels
 

@@ -2,6 +2,8 @@
 #ifndef BUFSRV_KERNELS_GPU_WORK_H_
 #define BUFSRV_KERNELS_GPU_WORK_H_
 
+#include <cmath>
+
 #include "absl/types/span.h"
 #include "kernels/gpu/params.h"
 #include "kernels/plan/loop.h"
@@ -15,7 +17,19 @@ struct Work {
   int64_t dst_bits;
   Axes axes;
   int64_t elements;
+  size_t scales;  // the entries of its table
 };
+
+// The planners estimate the time for an element as the bytes that a plain copy would move in it.
+// `memory` is what moving it would cost alone, and `instructions` what handling it would. Their
+// factors are fitted to timings of bench/tuning.cc's random layouts; see docs/performance.md.
+inline double Cost(double memory, double instructions) {
+  return std::sqrt(memory * memory + instructions * instructions);
+}
+
+inline double Ratio(int64_t a, int64_t b) {
+  return static_cast<double>(a) / static_cast<double>(b);
+}
 
 inline int64_t StrideBits(absl::Span<const Axis> axes, Side side) {
   int64_t bits = 0;

@@ -7,6 +7,7 @@
 #include "kernels/gpu/element_kernel.h"
 #include "kernels/gpu/resize/kernels.h"
 #include "kernels/gpu/row_kernel.h"
+#include "kernels/gpu/scatter/kernel.h"
 #include "kernels/gpu/tile_kernel.h"
 
 namespace bufsrv::test {
@@ -42,6 +43,21 @@ void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
   });
 }
 
+// Each step of a block ends at a barrier.
+template <typename Kernel, typename Params>
+void RunSteps(const Params& params, const Launch& launch) {
+  ForEachBlock(launch, [&](auto thread) {
+    std::vector<Kernel> threads(launch.threads);
+    const int steps = threads[0].Prepare(params, thread(0));
+    for (uint32_t i = 1; i < launch.threads; ++i) {
+      ASSERT_EQ(threads[i].Prepare(params, thread(i)), steps);
+    }
+    for (int step = 0; step < steps; ++step) {
+      for (uint32_t i = 0; i < launch.threads; ++i) threads[i].Step(params, thread(i), step);
+    }
+  });
+}
+
 template <template <int, int, bool> class Kernel, typename Params>
 void RunSized(const Params& params, const Launch& launch) {
   kernels::WithKernel<Kernel>(params.common.cast, [&]<typename Sized>(Sized* /*version*/) {
@@ -59,6 +75,10 @@ void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
                : RunSized<kernels::RowKernel>(*rows, plan.launch);
   } else if (const auto* tiles = std::get_if<kernels::TileParams>(&plan.params)) {
     RunSized<kernels::TileKernel>(*tiles, plan.launch);
+  } else if (const auto* scatter = std::get_if<kernels::ScatterParams>(&plan.params)) {
+    kernels::WithKernel<kernels::ScatterKernel>(
+        scatter->common.cast,
+        [&]<typename Sized>(Sized* /*version*/) { RunSteps<Sized>(*scatter, plan.launch); });
   } else {
     RunBlocks<kernels::ElementKernel>(std::get<kernels::ElementParams>(plan.params), plan.launch);
   }
@@ -69,18 +89,8 @@ void Emulate(const kernels::BatchParams& params, const Launch& launch) {
 }
 
 void Emulate(const kernels::ResizeParams& params, const Launch& launch) {
-  kernels::WithResizeKernel(params, [&]<typename Kernel>(Kernel* /*type*/) {
-    ForEachBlock(launch, [&](auto thread) {
-      std::vector<Kernel> threads(launch.threads);
-      const int steps = threads[0].Prepare(params, thread(0));
-      for (uint32_t i = 1; i < launch.threads; ++i) {
-        ASSERT_EQ(threads[i].Prepare(params, thread(i)), steps);
-      }
-      for (int step = 0; step < steps; ++step) {
-        for (uint32_t i = 0; i < launch.threads; ++i) threads[i].Step(params, thread(i), step);
-      }
-    });
-  });
+  kernels::WithResizeKernel(
+      params, [&]<typename Kernel>(Kernel* /*type*/) { RunSteps<Kernel>(params, launch); });
 }
 
 }  // namespace bufsrv::test

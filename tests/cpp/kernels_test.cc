@@ -104,6 +104,13 @@ class Generator {
   std::mt19937_64 random_;
 };
 
+template <typename Params>
+bool Uses(DType from, DType to, const Dims& shape, const Dims& strides) {
+  const kernels::Problem problem = Must(kernels::Problem::Make(
+      Must(Layout::Strided(from, shape, strides)), Must(Layout::Contiguous(to, shape)), {}));
+  return std::holds_alternative<Params>(kernels::MakePlan(problem).params);
+}
+
 class LayoutsTest : public RouteTest {};
 
 TEST_P(LayoutsTest, RandomCasesMatchTheReference) {
@@ -166,6 +173,58 @@ TEST_P(LayoutsTest, ArraysOfManyPiecesMatchTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(, LayoutsTest, RouteTest::AllRoutes(), RouteTest::Name);
 
+// The planner takes the scatter kernel only for large arrays. These tests ask for it, with small
+// tiles of any shape.
+class ScatterTest : public RouteTest {
+ protected:
+  static void Check(Case (*make)(Generator&), int rounds, int least_percent) {
+    int scattered = 0;
+    for (int seed = 0; seed < rounds; ++seed) {
+      Generator generator(seed);
+      Case c = make(generator);
+      c.tuning = {.scatter_bytes = 512 << generator.Below(7),
+                  .scatter_group = 1 << generator.Below(4),
+                  .scatter_rank = generator.OneIn(2) ? 0 : generator.Below(100)};
+      ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
+      const kernels::Problem problem = Must(kernels::Problem::Make(c.from, c.to, c.how));
+      if (problem.elements() == 0) continue;
+      const kernels::Plan plan = kernels::MakePlan(problem, {}, *c.tuning);
+      scattered += std::holds_alternative<kernels::ScatterParams>(plan.params) ? 1 : 0;
+    }
+    EXPECT_GE(100 * scattered, least_percent * rounds);
+  }
+};
+
+TEST_P(ScatterTest, RandomCasesMatchTheReference) {
+  Check([](Generator& generator) { return generator.AnyCase(20000); }, Rounds(1500), 15);
+}
+
+TEST_P(ScatterTest, RandomPermutationsMatchTheReference) {
+  Check([](Generator& generator) { return generator.Permutation(); }, Rounds(250), 60);
+}
+
+TEST_P(ScatterTest, OneScaleAndOffsetApplyToEveryElement) {
+  const auto scaled = [](Generator& generator) {
+    Case c = generator.Permutation();
+    c.how = {.scale = {0.37}, .offset = {-2}};
+    return c;
+  };
+  Check(scaled, Rounds(60), 90);
+}
+
+// As the planner picks it: a few MB whose near axes are all short.
+TEST_P(ScatterTest, ALargeArrayMatchesTheReference) {
+  const Layout from =
+      Must(Must(Layout::Contiguous(DType::kUint8, {8, 6, 50001, 2})).Permute({2, 0, 3, 1}));
+  const Case c = {from, Must(Layout::Contiguous(DType::kUint8, from.shape()))};
+  ASSERT_TRUE(
+      Uses<kernels::ScatterParams>(from.dtype(), c.to.dtype(), from.shape(), from.strides()));
+  EXPECT_TRUE(Matches(c, Generator(1).Noise(from.extent().end)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ScatterTest, testing::Values(Route::kEmulatedGpu, Route::kGpu),
+                         RouteTest::Name);
+
 class OverlapTest : public RouteTest {};
 
 TEST_P(OverlapTest, GivesTheResultOfReadingEverythingFirst) {
@@ -225,13 +284,6 @@ TEST(RefusalTest, NamesBothShapes) {
   EXPECT_THAT(kernels::CheckCopy(small, complex, {.scale = {2}}), Fails(kInvalid, "no scale"));
 }
 
-template <typename Params>
-bool Uses(DType from, DType to, const Dims& shape, const Dims& strides) {
-  const kernels::Problem problem = Must(kernels::Problem::Make(
-      Must(Layout::Strided(from, shape, strides)), Must(Layout::Contiguous(to, shape)), {}));
-  return std::holds_alternative<Params>(kernels::MakePlan(problem).params);
-}
-
 TEST(PlannerTest, CommonLayoutsNeverFallBack) {
   using enum DType;
   using kernels::RowParams;
@@ -247,6 +299,20 @@ TEST(PlannerTest, CommonLayoutsNeverFallBack) {
   EXPECT_TRUE(Uses<TileParams>(kUint8, kUint8, {3, 224, 224}, {1, 3, 672}))
       << "every axis reversed";
   EXPECT_TRUE(Uses<TileParams>(kFloat32, kFloat32, {100000}, {0})) << "fill";
+}
+
+TEST(PlannerTest, LargeArraysThatTilesSuitBadlyAreScattered) {
+  using enum DType;
+  using kernels::ScatterParams;
+  const auto reversed = [](DType from, DType to, const Dims& shape) {
+    Dims strides = {ItemSize(from)};
+    for (size_t i = 1; i < shape.size(); ++i) strides.push_back(strides.back() * shape[i - 1]);
+    return Uses<ScatterParams>(from, to, shape, strides);
+  };
+  EXPECT_TRUE(reversed(kFloat16, kUint8, {4793490, 8, 7})) << "short axes";
+  EXPECT_TRUE(reversed(kFloat32, kUint8, {10007, 20011})) << "odd sizes, and a narrowing cast";
+  EXPECT_FALSE(reversed(kFloat32, kUint8, {107, 211})) << "too small to be worth planning";
+  EXPECT_FALSE(reversed(kUint8, kUint8, {3, 1 << 26})) << "to planar";
 }
 
 TEST(PlannerTest, AStackOfFramesIsOneLaunch) {

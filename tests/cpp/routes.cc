@@ -6,6 +6,7 @@
 #include "common/memory/cuda_driver.h"
 #include "common/util/status.h"
 #include "kernels/copy.h"
+#include "kernels/gpu/run.h"
 #include "kernels/gpu/transfer.h"
 #include "tests/cpp/emulator.h"
 #include "tests/cpp/reference.h"
@@ -49,7 +50,7 @@ absl::Status RunEmulated(const Case& c, Bytes& src, Bytes& dst) {
   for (int64_t i = 0; c.stacked && i < c.to.shape()[0]; ++i) {
     shifts.push_back(i * problem.dims[0].src);
   }
-  Emulate(kernels::MakePlan(problem, shifts), shifts);
+  Emulate(kernels::MakePlan(problem, shifts, c.tuning.value_or(kernels::Tuning())), shifts);
   return absl::OkStatus();
 }
 
@@ -63,6 +64,9 @@ absl::Status RunOn(Route route, const Case& c, Bytes src, Bytes& dst) {
   const GpuBytes gpu_dst(dst);
   if (route == Route::kHostToGpu) {
     RETURN_IF_ERROR(RunThroughApi(c, src.data(), cpu, gpu_dst.data(), gpu));
+  } else if (c.tuning && c.to.elements() > 0) {
+    RETURN_IF_ERROR(
+        kernels::Enqueue({0, nullptr}, MakeProblem(c, gpu_src.data(), gpu_dst.data()), *c.tuning));
   } else if (route == Route::kGpu) {
     RETURN_IF_ERROR(RunThroughApi(c, gpu_src.data(), gpu, gpu_dst.data(), gpu));
   } else if (c.to.elements() > 0) {

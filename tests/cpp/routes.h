@@ -2,10 +2,12 @@
 #ifndef BUFSRV_TESTS_CPP_ROUTES_H_
 #define BUFSRV_TESTS_CPP_ROUTES_H_
 
+#include <optional>
 #include <vector>
 
 #include "bufsrv/conversion.h"
 #include "bufsrv/layout.h"
+#include "kernels/gpu/plan.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
@@ -19,6 +21,8 @@ struct Case {
   Layout to;
   Conversion how = {};
   bool stacked = false;  // go through the stack's code, with the first axis as its items
+  // Tells the planner what to pick. Only for the emulator and for one GPU.
+  std::optional<kernels::Tuning> tuning = {};
 };
 
 // Memory on the GPU, exactly as large as asked, so that compute-sanitizer sees any overrun.

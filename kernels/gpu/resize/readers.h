@@ -188,28 +188,6 @@ class ByteReader {
     int sums[kChannels];
   };
 
-  // The 32 bits that start `bits` % 32 into `low`, and go on in `high`.
-  static BUFSRV_INLINE uint32_t ShiftDown(uint32_t low, uint32_t high, uint32_t bits) {
-#ifdef __CUDA_ARCH__
-    return __funnelshift_r(low, high, bits);
-#else
-    return static_cast<uint32_t>((low | uint64_t{high} << 32) >> bits % 32);
-#endif
-  }
-
-  // Each hexadecimal digit of `places` picks one of the eight bytes.
-  static BUFSRV_INLINE uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t places) {
-#ifdef __CUDA_ARCH__
-    return __byte_perm(low, high, places);
-#else
-    uint32_t picked = 0;
-    for (int i = 0; i < 4; ++i) {
-      picked |= ((low | uint64_t{high} << 32) >> (places >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
-    }
-    return picked;
-#endif
-  }
-
   // Adds two signed 16-bit weights times the two bytes in that half of `bytes`.
   static BUFSRV_INLINE int AddProducts(uint32_t weights, uint32_t bytes, int half, int sum) {
 #ifdef __CUDA_ARCH__

@@ -1,0 +1,318 @@
+#include "kernels/gpu/scatter/plan.h"
+
+#include <array>
+#include <cstdlib>
+#include <numeric>
+#include <utility>
+
+#include "kernels/gpu/scatter/roles.h"
+
+namespace bufsrv::kernels {
+namespace {
+
+// Cuts `size` into equal tiles of at most `most`, a multiple of `unit` if that fits. Each overlaps
+// the one before it by `margin`.
+Chain Cut(int64_t size, int64_t most, int64_t unit, int64_t margin = 0) {
+  int64_t count = size;
+  if (most < size) {
+    if (most / unit * unit <= margin) unit = 1;
+    const int64_t tiles = CeilDiv(size - margin, most / unit * unit - margin);
+    count = RoundUp(CeilDiv(size - margin, tiles) + margin, unit);
+  }
+  return {static_cast<uint32_t>(size), static_cast<uint32_t>(count),
+          static_cast<uint32_t>(count == size ? size : count - margin)};
+}
+
+// The fewest steps of `stride` that make a multiple of `unit`.
+int64_t StepsTo(int64_t unit, int64_t stride) { return unit / std::gcd(unit, stride); }
+
+// One way to cut the work into tiles.
+class Tiling {
+ public:
+  // Lines get up to `extension` steps of Roles::next. `roles` must outlive this.
+  Tiling(const Roles& roles, const ScatterSizes& sizes, int64_t extension)
+      : roles_(&roles), sizes_(sizes), line_step_(roles.line.Elements() * sizes.from) {
+    const int64_t unit = roles.src_bits % kSector == 0 ? StepsTo(kSector, line_step_) : 1;
+    const Chain cut = Cut(roles.Reach(), extension, unit);
+    extension_ = roles.AlongIsInLine() ? extension : cut.count;
+    if (!roles.across.empty()) across_ = cut;
+    if (roles.has_pieces) pieces_ = cut.tiles();
+    runs_ = roles.runs.Elements() * across_.count;
+  }
+
+  // Makes the runs long enough for tiles of about `bytes`. Returns false if that is of no use.
+  bool CutAlong(int64_t bytes, bool has_margin) {
+    const int64_t stride = roles_->along_dst();
+    const int64_t size = roles_->along.Elements();
+    const int64_t most = std::max<int64_t>(bytes * sizes_.widening / (runs_ * stride), 1);
+    const int64_t margin = has_margin ? CeilDiv<int64_t>(kSector - sizes_.to, stride) : 0;
+    if (has_margin && (most >= size || most < 2 * margin)) return false;
+    if (roles_->AlongIsInLine()) extension_ = std::min({extension_, size, most});
+    const int64_t lines_per_step = pieces_ * roles_->others.Elements();
+    int64_t unit = StepsTo(sizes_.lines, lines_per_step) * AlongStep();
+    if (unit > most) unit = 1;
+    if (!has_margin && roles_->dst_bits % kSector == 0) {
+      const int64_t aligned = StepsTo(kSector, stride);
+      unit = std::lcm(unit, aligned) <= most ? std::lcm(unit, aligned) : aligned;
+    }
+    along_ = Cut(size, most, unit, margin);
+    if (roles_->AlongIsInLine()) extension_ = std::min<int64_t>(extension_, along_.count);
+
+    loads_ = CeilDiv<int64_t>(line_step_ * extension_ / sizes_.from, sizes_.per_load);
+    lines_ = RoundUp<int64_t>(lines_per_step * CeilDiv<int64_t>(along_.count, AlongStep()),
+                              sizes_.lines);
+    pitch_ = along_.count * stride / sizes_.widening;
+    if (roles_->IsTransposition()) {
+      // An odd number of what a thread stores at once meets no bank conflicts.
+      const int64_t vector = std::min(sizes_.batch * sizes_.held, kVectorBytes);
+      pitch_ = (lines_ * sizes_.held / vector | 1) * vector;
+    }
+    return line_step_ * extension_ >= kVectorBytes;
+  }
+
+  // Pads the runs and turns the words until a warp meets the fewest bank conflicts. Until then,
+  // Estimate() counts on none.
+  void SpreadOverBanks() {
+    if (roles_->IsTransposition()) return;
+    constexpr int kPaddings = 8;
+    Tiling tried = *this;
+    const int64_t unpadded = pitch_;
+    conflicts_ = kWarp + 1;
+    for (const uint32_t mask : {0U, 2U, 3U}) {
+      if (mask != 0 && (sizes_.per_load == 1 || mask % sizes_.from != 0)) return;
+      for (int64_t padding = 0; padding < (runs_ == 1 ? 1 : kPaddings); ++padding) {
+        tried.pitch_ = unpadded + padding * sizes_.held;
+        tried.turn_mask_ = mask;
+        tried.conflicts_ = tried.CountConflicts();
+        if (tried.conflicts_ < conflicts_) *this = tried;
+        if (conflicts_ <= (sizes_.held == 8 ? 2 : 1)) return;
+      }
+    }
+  }
+
+  int64_t SharedBytes() const {
+    const int64_t slots = roles_->IsTransposition() ? loads_ * sizes_.per_load : runs_;
+    // The vector after a run's last is read too.
+    return TileOffset() + slots * pitch_ + kVectorBytes;
+  }
+
+  // Returns its Cost().
+  double Estimate(bool casts) const {
+    const double from = sizes_.from;
+    const double to = sizes_.to;
+    const double run_bytes = Ratio(along_.size * roles_->along_dst(), along_.tiles());
+    const double elements =
+        run_bytes / to * Ratio(roles_->runs.Elements() * across_.size, across_.tiles());
+    const double fetched = Ratio(runs_ * along_.count * roles_->along_dst(), sizes_.to) / elements;
+    const double handled = Ratio(loads_ * sizes_.per_load * lines_, 1) / elements;
+    // The share of runs that end within a sector.
+    const double ragged = IsAligned() ? 0 : Ratio(1, along_.margin() != 0 ? along_.tiles() : 1);
+    const int64_t line_bytes = line_step_ * (roles_->has_pieces        ? roles_->Reach()
+                                             : roles_->AlongIsInLine() ? along_.count
+                                                                       : extension_);
+    const int64_t line_waste = (roles_->src_bits | line_bytes) % kSector == 0 ? 8 : 16;
+    const double memory = from * (1 + 0.55 * (fetched - 1) + Ratio(line_waste, line_bytes)) +
+                          to * (1 + (11 + 31 * ragged) / run_bytes);
+
+    double each = 0.4 + (LinesStraddle() ? 1.2 / sizes_.per_load : 0);
+    if (!roles_->IsTransposition()) {
+      each += 0.26 + 0.49 * conflicts_ + 0.4 * std::max(Ratio(kWarp, loads_) - 1, 0.0);
+    }
+    return Cost(CrowdsOutL1() ? 1.14 * memory : memory, handled * each + (casts ? 0.47 : 0) +
+                                                            to * (0.26 + 123 * ragged / run_bytes) +
+                                                            2700 / elements);
+  }
+
+  void Fill(const Tuning& tuning, Plan& plan) const {
+    auto& p = plan.params.emplace<ScatterParams>();
+    p.along = along_;
+    p.across = across_;
+    p.tiles_along = Divider(along_.tiles());
+    p.groups = Divider(CeilDiv<int64_t>(across_.tiles(), tuning.scatter_group));
+    p.group_tiles = Divider(CeilDiv(across_.tiles(), p.groups.divisor()));
+    FillLines(p);
+    FillRuns(p);
+    p.line_table = LineTableOffset();
+    p.run_table = RunTableOffset();
+    p.tile = TileOffset();
+    plan.launch.blocks = FillGrid(roles_->grid, p.common.grid) * along_.tiles() *
+                         p.groups.divisor() * p.group_tiles.divisor();
+    plan.launch.threads = Threads();
+    plan.launch.shared_bytes = SharedBytes();
+  }
+
+ private:
+  int64_t AlongStep() const { return roles_->AlongIsInLine() ? extension_ : 1; }
+
+  bool IsAligned() const {
+    const int64_t bits = roles_->dst_bits | (along_.step | along_.size) * roles_->along_dst();
+    return bits % kSector == 0 && along_.margin() == 0;
+  }
+
+  bool LinesStraddle() const {
+    int64_t steps = 0;  // the OR of where lines start in Roles::next; the last ones move back
+    if (extension_ < roles_->Reach()) steps |= extension_ | roles_->Reach();
+    if (roles_->AlongIsInLine()) steps |= along_.count | along_.step;
+    return (roles_->src_bits | steps * line_step_) % 4 != 0;
+  }
+
+  int64_t LineTableOffset() const {
+    if (roles_->IsTransposition()) return 0;
+    return RoundUp<int64_t>(4 * loads_ * sizes_.per_load, kVectorBytes);
+  }
+  int64_t RunTableOffset() const { return LineTableOffset() + 8 * lines_; }
+  int64_t TileOffset() const {
+    return RoundUp<int64_t>(RunTableOffset() + 8 * runs_, kVectorBytes);
+  }
+
+  // As many as fill each of their rounds.
+  int64_t Threads() const {
+    const int64_t items = loads_ * lines_ / sizes_.lines;
+    return RoundUp<int64_t>(CeilDiv(items, CeilDiv<int64_t>(items, kMaxThreads)), kWarp);
+  }
+
+  // Whether the blocks on a multiprocessor leave L1 too little room for the loads on their way.
+  bool CrowdsOutL1() const {
+    constexpr int64_t kMostBytes = 228 << 10;
+    constexpr int64_t kHarmlessBytes = 196 << 10;
+    const int64_t threads = sizes_.from == 8 ? 1280 : 1024;  // by registers
+    const int64_t bytes = SharedBytes() + kReservedSharedBytes;
+    return std::min(threads / Threads(), kMostBytes / bytes) * bytes > kHarmlessBytes;
+  }
+
+  // See ScatterParams::line_shared.
+  Digits Places() const {
+    Digits places = {};
+    int64_t run_stride = pitch_;
+    for (const Axis* axis : roles_->line) {
+      const bool counts_runs = roles_->runs.Has(axis);
+      places.Append(axis->dim.size, counts_runs ? run_stride : axis->dim.dst / sizes_.widening);
+      if (counts_runs) run_stride *= axis->dim.size;
+    }
+    if (const Axis* const next = roles_->next) {
+      places.Append(extension_,
+                    roles_->across.empty() ? next->dim.dst / sizes_.widening : run_stride);
+    }
+    return places;
+  }
+
+  // The turns that the first warp takes to store one element each.
+  int CountConflicts() const {
+    const Digits places = Places();
+    std::array<int32_t, kBanks> last_word;
+    last_word.fill(-1);
+    std::array<int, kBanks> turns = {};
+    for (uint32_t load = 0; load < std::min<int64_t>(loads_, kWarp); ++load) {
+      const int32_t word =
+          places.Offset(load * sizes_.per_load + ScatterTurn(turn_mask_, load) / sizes_.from) / 4;
+      if (std::exchange(last_word[word % kBanks], word) != word) ++turns[word % kBanks];
+    }
+    return *std::max_element(turns.begin(), turns.end());
+  }
+
+  void FillLines(ScatterParams& p) const {
+    p.line_length = line_step_ * extension_ / sizes_.from;
+    p.line_loads = Divider(loads_);
+    p.line_step = line_step_;
+    p.lines_straddle = LinesStraddle();
+    p.is_transposition = roles_->IsTransposition();
+    p.turn_mask = turn_mask_;
+    p.line_shared = Places();
+    p.lines = lines_;
+    p.pieces = Divider(pieces_);
+    if (roles_->has_pieces) {
+      p.piece_length = extension_;
+      p.last_piece = roles_->Reach() - extension_;
+      p.piece_dst = roles_->next->dim.dst;
+    }
+    p.others = Divider(roles_->others.Elements());
+    p.others_src = roles_->others.Strides(&Dim::src);
+    p.others_dst = roles_->others.Strides(&Dim::dst);
+    p.along_step = AlongStep();
+    p.along_src = roles_->along.Strides(&Dim::src);
+    p.along_dst = roles_->along_dst();
+  }
+
+  void FillRuns(ScatterParams& p) const {
+    p.runs_per_across = roles_->runs.Elements();
+    p.run_dst = roles_->runs.Strides(&Dim::dst);
+    for (const Axis* axis : roles_->across) p.run_dst.Append(axis->dim.size, axis->dim.dst);
+    p.run_pitch = pitch_;
+    const int64_t sectors = std::max<int64_t>(along_.count * roles_->along_dst() / kSector, 1);
+    p.run_vectors = Divider(sectors * kSector / kVectorBytes);
+    p.is_aligned = IsAligned();
+  }
+
+  const Roles* roles_;
+  ScatterSizes sizes_;
+  int64_t line_step_;
+  int64_t extension_;
+  Chain along_ = {1, 1, 1};
+  Chain across_ = {1, 1, 1};
+  int64_t pieces_ = 1;
+  int64_t runs_;
+  int64_t loads_ = 0;  // in a line
+  int64_t lines_ = 0;
+  int64_t pitch_ = 0;
+  uint32_t turn_mask_ = 0;
+  int conflicts_ = 1;
+};
+
+// Calls visit(tiling) for lines and tiles of several sizes, with and without a margin.
+template <typename Visit>
+void ForEachTiling(const Roles& roles, const ScatterSizes& sizes, int64_t most_bytes, Visit visit) {
+  constexpr int64_t kShortestLine = 64;
+  int64_t extension = 0;
+  for (int64_t bytes = kShortestLine; bytes <= kLongestLine && extension < roles.Reach();
+       bytes *= 2) {
+    const int64_t longer = std::max<int64_t>(bytes / sizes.from / roles.line.Elements(), 1);
+    if (std::exchange(extension, longer) == longer) continue;
+    const Tiling uncut(roles, sizes, extension);
+    for (const bool has_margin : {false, true}) {
+      for (const int64_t quarters : {2, 3, 4}) {
+        Tiling tiling = uncut;
+        if (tiling.CutAlong(most_bytes / 4 * quarters, has_margin)) visit(tiling);
+      }
+    }
+  }
+}
+
+bool CanScatter(const Work& work) {
+  int64_t src = 0;
+  int64_t dst = 0;
+  for (const Axis& axis : work.axes) {
+    src += std::abs(axis.dim.src) * (axis.dim.size - 1);
+    dst += axis.dim.dst * (axis.dim.size - 1);
+  }
+  constexpr int64_t kLongestSpan = INT32_MAX - 2 * kSector;
+  return work.scales <= 1 && work.axes.size() <= Digits::kMost && std::max(src, dst) < kLongestSpan;
+}
+
+}  // namespace
+
+void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Plan& plan) {
+  if (!CanScatter(work)) return;
+  const bool casts = work.cast.via != Cast::Via::kBits;
+  const ScatterSizes sizes(work.cast.from_size, work.cast.to_size, !casts);
+  const std::vector<Roles> all = AllRoles(work, tuning.tile_bytes / sizes.held);
+  std::vector<std::pair<double, Tiling>> found;
+  for (const Roles& roles : all) {
+    ForEachTiling(roles, sizes, tuning.scatter_bytes, [&](Tiling& tiling) {
+      const auto will_do = [&] {
+        return tiling.SharedBytes() <= tuning.tile_bytes && tiling.Estimate(casts) < cost_to_beat;
+      };
+      if (!will_do()) return;
+      tiling.SpreadOverBanks();
+      if (!will_do()) return;
+      found.emplace_back(tiling.Estimate(casts), tiling);
+      if (!tuning.scatter_rank) cost_to_beat = found.back().first;
+    });
+  }
+  if (found.empty()) return;
+  const auto chosen = found.begin() + tuning.scatter_rank.value_or(0) % std::ssize(found);
+  std::nth_element(found.begin(), chosen, found.end(),
+                   [](const auto& a, const auto& b) { return a.first < b.first; });
+  chosen->second.Fill(tuning, plan);
+}
+
+}  // namespace bufsrv::kernels
