@@ -92,6 +92,21 @@ BUFSRV_INLINE void CastGroups(const Common& common, const Place* places, ScalerO
   }
 }
 
+// The same for a table with at most one entry, which needs no Scaler and no shared memory.
+template <int kFrom, int kTo, bool kBits, int kCount, typename In, typename Out>
+BUFSRV_INLINE void CastAlike(const Common& common, const In* in, Out* out) {
+  if constexpr (kBits) {
+    BUFSRV_UNROLL
+    for (int i = 0; i < kCount; ++i) out[i] = in[i];
+  } else {
+    CastBatch<kFrom, kTo, kCount>(common.cast, in, out, kCount, [&]<typename Real>(Real* values) {
+      const auto affine = *reinterpret_cast<const Affine<Real>*>(common.scaling.words);
+      BUFSRV_UNROLL
+      for (int i = 0; i < kCount; ++i) values[i] = affine(values[i]);
+    });
+  }
+}
+
 }  // namespace bufsrv::kernels
 
 #endif  // BUFSRV_KERNELS_GPU_CONVERT_H_

@@ -63,6 +63,14 @@ struct Chain {
   uint32_t step;   // from a tile to the next
 };
 
+// Where a tile starts in each chain, and where it reads from, which is earlier if it moved back.
+struct Corner {
+  uint32_t own_along;
+  uint32_t own_across;
+  uint32_t first_along;
+  uint32_t first_across;
+};
+
 // The bytes by which a load's word is turned; see ScatterParams::turn_mask.
 BUFSRV_INLINE uint32_t ScatterTurn(uint32_t mask, uint32_t load) { return load / 8 & mask; }
 
