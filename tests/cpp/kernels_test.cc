@@ -185,9 +185,11 @@ class ScatterTest : public RouteTest {
       c.tuning = {.scatter_bytes = 512 << generator.Below(7),
                   .scatter_group = 1 << generator.Below(4),
                   .scatter_rank = generator.OneIn(2) ? 0 : generator.Below(100)};
-      ASSERT_TRUE(Matches(c, generator.Noise(c.from.extent().end))) << "seed " << seed;
-      const kernels::Problem problem = Must(kernels::Problem::Make(c.from, c.to, c.how));
-      if (problem.elements() == 0) continue;
+      const Bytes src = generator.Noise(c.from.extent().end);
+      ASSERT_TRUE(Matches(c, src)) << "seed " << seed;
+      if (c.to.elements() == 0) continue;
+      Bytes dst(c.to.extent().end);
+      const kernels::Problem problem = MakeProblem(c, src.data(), dst.data());
       const kernels::Plan plan = kernels::MakePlan(problem, {}, *c.tuning);
       scattered += std::holds_alternative<kernels::ScatterParams>(plan.params) ? 1 : 0;
     }

@@ -20,13 +20,6 @@ void MustRun(cudaError_t result) {
   if (result != cudaSuccess) Abandon(gpu::Check(result, "CUDA"));
 }
 
-Problem MakeProblem(const Case& c, const std::byte* src, std::byte* dst) {
-  Problem problem = Must(Problem::Make(c.from, c.to, c.how));
-  problem.src = src + c.from.offset();
-  problem.dst = dst + c.to.offset();
-  return problem;
-}
-
 absl::Status RunThroughApi(const Case& c, std::byte* src, Device from, std::byte* dst, Device to) {
   if (!c.stacked) return kernels::Copy({src, c.from, from}, {dst, c.to, to}, c.how);
   const Layout item = Must(c.from.Index({int64_t{0}}));
@@ -83,6 +76,13 @@ std::string Describe(const Layout& layout) {
 }
 
 }  // namespace
+
+Problem MakeProblem(const Case& c, const std::byte* src, std::byte* dst) {
+  Problem problem = Must(Problem::Make(c.from, c.to, c.how));
+  problem.src = src + c.from.offset();
+  problem.dst = dst + c.to.offset();
+  return problem;
+}
 
 GpuBytes::GpuBytes(size_t size) : size_(size) {
   MustRun(cudaMalloc(reinterpret_cast<void**>(&data_), std::max<size_t>(size, 1)));

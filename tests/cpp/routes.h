@@ -25,6 +25,9 @@ struct Case {
   std::optional<kernels::Tuning> tuning = {};
 };
 
+// `src` and `dst` are the starts of the buffers that the case's layouts describe.
+kernels::Problem MakeProblem(const Case& c, const std::byte* src, std::byte* dst);
+
 // Memory on the GPU, exactly as large as asked, so that compute-sanitizer sees any overrun.
 class GpuBytes {
  public:
