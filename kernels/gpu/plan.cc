@@ -107,7 +107,11 @@ double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
   if (work.elements >= tuning.min_tile_elements) {
     if (const std::optional<double> cost = PlanTiles(work, tuning, plan)) return *cost;
   }
-  has_rows&& row_bytes >= kSector ? PlanRows(work, tuning, plan) : PlanElements(work, plan);
+  if (has_rows && row_bytes >= kSector) {
+    PlanRows(work, tuning, plan);
+  } else {
+    PlanElements(work, plan);
+  }
   return 3 * traffic;
 }
 
