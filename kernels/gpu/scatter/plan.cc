@@ -298,14 +298,15 @@ void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Pl
   std::vector<std::pair<double, Tiling>> found;
   for (const Roles& roles : all) {
     ForEachTiling(roles, sizes, tuning.scatter_bytes, [&](Tiling& tiling) {
-      const auto will_do = [&] {
-        return tiling.SharedBytes() <= tuning.tile_bytes && tiling.Estimate(casts) < cost_to_beat;
-      };
-      if (!will_do()) return;
+      // Spreading takes long, so what is already too large or too slow is dropped before it.
+      if (tiling.SharedBytes() > tuning.tile_bytes || tiling.Estimate(casts) >= cost_to_beat) {
+        return;
+      }
       tiling.SpreadOverBanks();
-      if (!will_do()) return;
-      found.emplace_back(tiling.Estimate(casts), tiling);
-      if (!tuning.scatter_rank) cost_to_beat = found.back().first;
+      const double cost = tiling.Estimate(casts);
+      if (tiling.SharedBytes() > tuning.tile_bytes || cost >= cost_to_beat) return;
+      found.emplace_back(cost, tiling);
+      if (!tuning.scatter_rank) cost_to_beat = cost;
     });
   }
   if (found.empty()) return;
