@@ -72,39 +72,40 @@ class Scaler {
   uint32_t first_;
 };
 
-// Converts kGroups groups of kCount elements. Group g lies at places[g], and scaler_of(g)
-// gives its Scaler. With kBits, nothing is converted and no code for it is compiled.
+// CastBatch() for all of kCount elements. With kBits, it copies them, and no code to convert them
+// is compiled.
+template <int kFrom, int kTo, bool kBits, int kCount, typename In, typename Out, typename Scale>
+BUFSRV_INLINE void CastOrCopy(const Cast& cast, const In* in, Out* out, Scale scale) {
+  if constexpr (kBits) {
+    BUFSRV_UNROLL
+    for (int i = 0; i < kCount; ++i) out[i] = in[i];
+  } else {
+    CastBatch<kFrom, kTo, kCount>(cast, in, out, kCount, scale);
+  }
+}
+
+// Converts kGroups groups of kCount elements. Group g lies at places[g], and scaler_of(g) gives its
+// Scaler.
 template <int kFrom, int kTo, bool kBits, int kGroups, int kCount, typename ScalerOf>
 BUFSRV_INLINE void CastGroups(const Common& common, const Place* places, ScalerOf scaler_of,
                               const Register<kFrom>* in, Register<kTo>* out) {
-  constexpr int kAll = kGroups * kCount;
-  if constexpr (kBits) {
+  CastOrCopy<kFrom, kTo, kBits, kGroups * kCount>(common.cast, in, out, [&](auto* values) {
     BUFSRV_UNROLL
-    for (int i = 0; i < kAll; ++i) out[i] = in[i];
-  } else {
-    CastBatch<kFrom, kTo, kAll>(common.cast, in, out, kAll, [&](auto* values) {
-      BUFSRV_UNROLL
-      for (int group = 0; group < kGroups; ++group) {
-        const Scaler scaler = scaler_of(group);
-        scaler.Apply<kCount>(common.scaling, places[group].position, values + group * kCount);
-      }
-    });
-  }
+    for (int group = 0; group < kGroups; ++group) {
+      const Scaler scaler = scaler_of(group);
+      scaler.Apply<kCount>(common.scaling, places[group].position, values + group * kCount);
+    }
+  });
 }
 
 // The same for a table with at most one entry, which needs no Scaler and no shared memory.
 template <int kFrom, int kTo, bool kBits, int kCount, typename In, typename Out>
 BUFSRV_INLINE void CastAlike(const Common& common, const In* in, Out* out) {
-  if constexpr (kBits) {
+  CastOrCopy<kFrom, kTo, kBits, kCount>(common.cast, in, out, [&]<typename Real>(Real* values) {
+    const auto affine = *reinterpret_cast<const Affine<Real>*>(common.scaling.words);
     BUFSRV_UNROLL
-    for (int i = 0; i < kCount; ++i) out[i] = in[i];
-  } else {
-    CastBatch<kFrom, kTo, kCount>(common.cast, in, out, kCount, [&]<typename Real>(Real* values) {
-      const auto affine = *reinterpret_cast<const Affine<Real>*>(common.scaling.words);
-      BUFSRV_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] = affine(values[i]);
-    });
-  }
+    for (int i = 0; i < kCount; ++i) values[i] = affine(values[i]);
+  });
 }
 
 }  // namespace bufsrv::kernels

@@ -82,6 +82,39 @@ struct Grid {
   Axis axes[17];  // kMaxRank, and one more for the pieces of a split element
 };
 
+// Which tile each block takes. Blocks go across a group of tiles, then along the runs, and then to
+// the next group. So tiles that share sectors on either side run at about the same time.
+class TileOrder {
+ public:
+  struct Tile {
+    uint32_t along;
+    uint32_t across;  // in the last group, this may be past the last tile
+  };
+
+  TileOrder() = default;
+  // The groups are equal, and have at most `group` tiles across.
+  TileOrder(int64_t along, int64_t across, int64_t group)
+      : along_(along),
+        groups_(CeilDiv(across, group)),
+        members_(CeilDiv<int64_t>(across, groups_.divisor())) {}
+
+  uint32_t tiles_along() const { return along_.divisor(); }
+  // For each cell of the Grid.
+  uint32_t blocks() const { return along_.divisor() * groups_.divisor() * members_.divisor(); }
+
+  // Returns a block's tile, and leaves its cell in `block`.
+  BUFSRV_INLINE Tile Split(uint32_t& block) const {
+    const uint32_t member = members_.Split(block);
+    const uint32_t along = along_.Split(block);
+    return {along, groups_.Split(block) * members_.divisor() + member};
+  }
+
+ private:
+  Divider along_;
+  Divider groups_;
+  Divider members_;
+};
+
 struct Scaling {
   // How the entry changes from one element of a row or run to the next.
   enum class Pattern : uint8_t { kConstant, kPeriod3, kPeriod4, kEveryElement, kAny };
@@ -152,11 +185,7 @@ struct TileParams {
 
   uint32_t tile_length;
   uint32_t tile_runs;
-  // Blocks go across a group of tiles, then along the runs, and then to the next group. So tiles
-  // that share sectors on either side run at about the same time.
-  Divider group_tiles;
-  Divider tiles_along;
-  Divider groups;
+  TileOrder order;
   // A tile's part of a run starts up to this many elements early, where the destination is aligned.
   // So stores are whole vectors at any alignment. One less than a power of two.
   uint32_t lead;

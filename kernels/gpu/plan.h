@@ -23,7 +23,7 @@ struct Tuning {
   int tile_thread_traffic = 256;  // the least of that for each thread
   int tile_store_alignment = 32;
   int tile_lane_bits = 3;
-  int tile_group = 8;         // see TileParams::group_tiles
+  int tile_group = 8;         // see TileOrder
   int tile_bytes = 58 << 10;  // the most shared memory for its lines, before skew and padding
 
   bool tile_swizzle = true;

@@ -46,10 +46,9 @@ class TileKernel {
     place_ = Origin(params.common, thread);
     const Readable readable(params.common, place_);
     uint32_t index = thread.block;
-    const uint32_t across = params.group_tiles.Split(index);
-    start_ = static_cast<int>(params.tiles_along.Split(index) * params.tile_length);
-    first_run_ =
-        (params.groups.Split(index) * params.group_tiles.divisor() + across) * params.tile_runs;
+    const TileOrder::Tile tile = params.order.Split(index);
+    start_ = static_cast<int>(tile.along * params.tile_length);
+    first_run_ = tile.across * params.tile_runs;
     Locate<1>(params.common.grid, &index, &place_);
     runs_ = Min(params.tile_runs, params.runs - Min(first_run_, params.runs));
     if (runs_ == 0) return;

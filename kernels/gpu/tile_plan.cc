@@ -99,21 +99,17 @@ class TilePlanner {
       (lines.src < 0 ? p_.reach_begin : p_.reach_end) +=
           lines.src * (counts_[lines.coordinate] - 1);
     }
-    p_.tiles_along = Divider(CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length));
-    const int64_t across = CeilDiv(p_.runs, p_.tile_runs);
+    const int64_t along = CeilDiv<int64_t>(p_.length + p_.lead, p_.tile_length);
     // Where the runs are short, L2 still has the shared sectors when the next tiles come.
-    constexpr uint32_t kManyTiles = 512;
-    const bool groups =
-        IsWide() && !LinesStartAligned(kSector) && p_.tiles_along.divisor() > kManyTiles;
-    p_.groups = Divider(CeilDiv<int64_t>(across, groups ? tuning_.tile_group : 1));
-    p_.group_tiles = Divider(CeilDiv<int64_t>(across, p_.groups.divisor()));
-    return FillGrid(outer_, p_.common.grid) * p_.tiles_along.divisor() * p_.groups.divisor() *
-           p_.group_tiles.divisor();
+    constexpr int64_t kManyTiles = 512;
+    const bool groups = IsWide() && !LinesStartAligned(kSector) && along > kManyTiles;
+    p_.order = TileOrder(along, CeilDiv(p_.runs, p_.tile_runs), groups ? tuning_.tile_group : 1);
+    return FillGrid(outer_, p_.common.grid) * p_.order.blocks();
   }
 
   // Returns the Cost() of the finished plan.
   double Estimate(uint32_t blocks) const {
-    const double run_bytes = Ratio(p_.length * to_, p_.tiles_along.divisor());
+    const double run_bytes = Ratio(p_.length * to_, p_.order.tiles_along());
     const bool has_channels = counts_[kChannel] > 4;
     const double reads = 1 + 0.62 * Ratio(p_.lead, p_.tile_length) +
                          Ratio(LinesStartAligned(kSector) ? 24 : 32, line_bytes_) +

@@ -5,6 +5,7 @@
 namespace bufsrv::kernels {
 namespace {
 
+// Unlike Resize(), it keeps nothing in registers for a loop, since some versions would then spill.
 template <typename Kernel>
 __global__ void __launch_bounds__(kMaxThreads, 4)
     Scatter(const __grid_constant__ ScatterParams params) {

@@ -19,10 +19,9 @@ class ScatterKernel {
   BUFSRV_INLINE int Prepare(const ScatterParams& params, const Thread& thread) {
     const Place origin = Origin(params.common, thread);
     uint32_t index = thread.block;
-    const uint32_t member = params.group_tiles.Split(index);
-    const uint32_t along = params.tiles_along.Split(index) * params.along.step;
-    const uint32_t across =
-        (params.groups.Split(index) * params.group_tiles.divisor() + member) * params.across.step;
+    const TileOrder::Tile tile = params.order.Split(index);
+    const uint32_t along = tile.along * params.along.step;
+    const uint32_t across = tile.across * params.across.step;
     if (across >= params.across.size) return 0;
     Place place = origin;
     Locate<1>(params.common.grid, &index, &place);

@@ -81,9 +81,7 @@ struct ScatterParams {
   Common common;
   Chain along;
   Chain across;
-  Divider group_tiles;  // blocks go in the order that TileParams describes
-  Divider tiles_along;
-  Divider groups;
+  TileOrder order;
 
   uint32_t line_length;  // in elements
   Divider line_loads;

@@ -127,16 +127,13 @@ class Tiling {
     auto& p = plan.params.emplace<ScatterParams>();
     p.along = along_;
     p.across = across_;
-    p.tiles_along = Divider(along_.tiles());
-    p.groups = Divider(CeilDiv<int64_t>(across_.tiles(), tuning.scatter_group));
-    p.group_tiles = Divider(CeilDiv(across_.tiles(), p.groups.divisor()));
+    p.order = TileOrder(along_.tiles(), across_.tiles(), tuning.scatter_group);
     FillLines(p);
     FillRuns(p);
     p.line_table = LineTableOffset();
     p.run_table = RunTableOffset();
     p.tile = TileOffset();
-    plan.launch.blocks = FillGrid(roles_->grid, p.common.grid) * along_.tiles() *
-                         p.groups.divisor() * p.group_tiles.divisor();
+    plan.launch.blocks = FillGrid(roles_->grid, p.common.grid) * p.order.blocks();
     plan.launch.threads = Threads();
     plan.launch.shared_bytes = SharedBytes();
   }
