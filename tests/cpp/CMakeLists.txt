@@ -18,6 +18,8 @@ bufsrv_test(kernels_test
   SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc resize_test.cc
           routes.cc
   LIBRARIES bufsrv_kernels)
+# It has every version of every kernel, and takes longer to compile than the rest together.
+set_source_files_properties(emulator.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 bufsrv_test(store_test
   SOURCES channel_store_test.cc eviction_test.cc memory_kinds_test.cc model_test.cc store_test.cc
           text_test.cc verbs_test.cc
