@@ -101,8 +101,8 @@ double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
   if (has_rows && (work.axes.size() == 1 || suits_rows)) {
     PlanRows(work, tuning, plan);
     // Finding a vector's row is much work for the few bytes that a narrow source gives it.
-    const bool is_busy = work.axes.size() > 1 && cast.from_size < std::min<int>(cast.to_size, 4);
-    return is_busy ? 1.35 * traffic : traffic;
+    const bool is_busy = work.axes.size() > 1 && cast.from_size < cast.to_size;
+    return is_busy ? 1.2 * traffic : traffic;
   }
   if (work.elements >= tuning.min_tile_elements) {
     if (const std::optional<double> cost = PlanTiles(work, tuning, plan)) return *cost;
@@ -126,7 +126,8 @@ void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
   if (tuning.scatter_rank) {
     PlanScatter(work, tuning, std::numeric_limits<double>::max(), plan);
   } else if (cost - good > Ratio(tuning.scatter_saving, work.elements)) {
-    PlanScatter(work, tuning, cost, plan);
+    // The lowest of many estimates tends to be too low, so it must win by a little.
+    PlanScatter(work, tuning, 0.97 * cost, plan);
   }
 }
 

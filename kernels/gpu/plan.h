@@ -30,7 +30,7 @@ struct Tuning {
   std::optional<TileLoad> tile_load = {};  // by default, it depends on the layout
   int min_tile_elements = 2048;            // a smaller array is not worth planning tiles for
 
-  int scatter_bytes = 36 << 10;  // the most that a tile's elements take in shared memory
+  int scatter_bytes = 54 << 10;  // the most that a tile's elements take in shared memory
   int scatter_group = 16;
   // Planning for the scatter kernel takes about as long as moving this many bytes, so it is tried
   // only where it might save more.

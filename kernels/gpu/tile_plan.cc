@@ -34,11 +34,10 @@ class TilePlanner {
         outer_(work.axes),
         p_(params) {
     ChooseCoordinates();
-    const int64_t dst_bits =
-        work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst[0] | p_.run_dst[1];
+    dst_bits_ = work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst[0] | p_.run_dst[1];
     // Tiles that share a sector of the destination are slow. Short runs are not cut into tiles.
     const int64_t alignment = p_.length * to_ > 4 * kCacheLine ? kSector : kVectorBytes;
-    if (dst_bits % alignment != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
+    if (dst_bits_ % alignment != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
   }
 
   // Finds the largest tile of at most `elements` that fits in shared memory.
@@ -58,15 +57,15 @@ class TilePlanner {
     return false;
   }
 
-  // Tries paddings and skews until a warp's reads meet few enough bank conflicts. Returns the bytes
-  // of shared memory.
-  uint32_t SpreadOverBanks() {
+  // Tries paddings and skews until a warp's reads meet few enough bank conflicts.
+  void SpreadOverBanks() {
     p_.swizzled = tuning_.tile_swizzle && is_bits_ && IsWide() && counts_[kChannel] == 1 &&
                   p_.lead == 0 && p_.within_line[kPixel] == 0 && LinesStartAligned() &&
                   line_bytes_ >= kBankBytes && line_bytes_ == PowerOfTwoUpTo(line_bytes_);
     if (p_.swizzled) {
       p_.skew = std::countr_zero<uint64_t>(line_bytes_ * vector_);
-      return kInlineTableBytes + LayOutLines(0);
+      shared_bytes_ = kInlineTableBytes + LayOutLines(0);
+      return;
     }
     // Wider elements need fewer reads for the same traffic.
     // Narrow elements whose vectors start anywhere, or whose runs are short, have none to spare.
@@ -86,7 +85,8 @@ class TilePlanner {
       }
     }
     p_.skew = best.second;
-    return SharedBytes(best.first);
+    shared_bytes_ = SharedBytes(best.first);
+    read_cost_ = ReadCost();
   }
 
   // Returns how many blocks there are.
@@ -109,25 +109,11 @@ class TilePlanner {
 
   // Returns the Cost() of the finished plan.
   double Estimate(uint32_t blocks) const {
-    const double run_bytes = Ratio(p_.length * to_, p_.order.tiles_along());
-    const bool has_channels = counts_[kChannel] > 4;
-    const double reads = 1 + 0.62 * Ratio(p_.lead, p_.tile_length) +
-                         Ratio(LinesStartAligned(kSector) ? 24 : 32, line_bytes_) +
-                         (has_channels && from_ >= 4 * to_ ? 0.16 : 0) +
-                         (run_bytes <= 2 * kSector ? 0.31 : 0);
-
-    const double to = work_.cast.to_size;
-    double each = 0.36 * to + (is_bits_ ? 0 : 0.51) + (has_channels ? 0.49 : 0);
-    if (p_.lead != 0) each += IsWide() && to_ == 1 ? 0.61 : 0.17;
-    if (p_.skew != kNoSkew && !p_.swizzled) each += 0.14;
-    const uint32_t run_starts = CeilDiv(p_.tile_runs, p_.run_slots.divisor()) * threads();
-    const double tile = each * p_.tile_runs * p_.tile_length + 4.25 * run_starts + 1900;
-    // Without padding, the vectors at a run's ends take the slowest way.
-    const double ends = p_.lead != 0 && !p_.pads_runs ? Ratio(340, p_.length * to_) : 0;
-    return Cost(work_.cast.from_size * reads + to, tile * Ratio(blocks, work_.elements) + ends);
+    return Cost(MemoryCost(), InstructionCost(Ratio(work_.elements, blocks)));
   }
 
   uint32_t threads() const { return threads_; }
+  uint32_t shared_bytes() const { return shared_bytes_; }
   int64_t tile_elements() const {
     return int64_t{std::min(p_.tile_length, p_.length)} * p_.tile_runs;
   }
@@ -141,11 +127,36 @@ class TilePlanner {
   // Whether it is a transposition whose source fills shared memory, and leaves little to write.
   bool ShrinksMuch() const { return IsWide() && from_ >= 4 * to_; }
 
-  // Measured. Bytes need tiles so large that they leave L1 too small to help.
+  Occupancy occupancy() const { return {threads_, shared_bytes_}; }
+
+  // Measured. L1 joins the requests for a sector that vectors share, if it has the room.
   TileLoad ChooseLoad() const {
-    if (!IsWide()) return TileLoad::kPlain;
-    if (from_ > 1 && !ShrinksMuch() && !LinesStartAligned()) return TileLoad::kThroughL1;
-    return line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
+    if (!LinesStartAligned(kSector) && !occupancy().CrowdsOutL1()) return TileLoad::kThroughL1;
+    return IsWide() && line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
+  }
+
+  double MemoryCost() const {
+    const double crowding = If(occupancy().CrowdsOutL1(), 0.05);
+    const double reads = 0.92 + If(!LinesStartAligned(kCacheLine), Ratio(26, line_bytes_));
+    const bool shares_sectors = p_.lead == 0 && dst_bits_ % kSector != 0;
+    const double writes =
+        1.09 + If(dst_bits_ % kCacheLine != 0, 0.054) + If(IsWide(), 0.073) +
+        (shares_sectors ? 133 : 14) * Ratio(p_.order.tiles_along(), p_.length * to_);
+    return work_.cast.from_size * (reads + crowding) + work_.cast.to_size * (writes + crowding);
+  }
+
+  // `elements` is what the average tile writes.
+  double InstructionCost(double elements) const {
+    const double casting = If(!is_bits_, std::max(from_, to_) == 8 ? 1.49 : 0.28);
+    const double conflicts = std::max(read_cost_ - 2 * work_.cast.to_size - 2, 0);
+    const double each = 0.29 + casting + 0.127 * conflicts + If(counts_[kChannel] > 4, 0.45) +
+                        If(p_.lead != 0 && IsWide() && to_ == 1, 0.49);
+    // A tile waits for its loads, while other blocks work.
+    const double tile = each * static_cast<double>(passes_ * threads_ * at_once_ * vector_) +
+                        Ratio(50400, occupancy().blocks());
+    // Without padding, the vectors at a run's ends take the slowest way.
+    const double ends = If(p_.lead != 0, Ratio(p_.pads_runs ? 387 : 638, p_.length * to_));
+    return tile / elements + ends;
   }
 
   // Whether rows that follow each other in the destination become the channels of one long run.
@@ -248,12 +259,12 @@ class TilePlanner {
     const int64_t groups = threads_ >> p_.lane_bits;
     const int64_t runs = p_.tile_runs;
     const int64_t stretches = p_.tile_length / vector_ >> p_.lane_bits;
-    int64_t fewest = INT64_MAX;
+    passes_ = INT64_MAX;
     for (int64_t slots = std::min(runs, groups);
          slots >= std::min<int64_t>(runs, kWarp >> p_.lane_bits); --slots) {
       const int64_t passes = CeilDiv(runs, slots) * CeilDiv(stretches, groups / slots * at_once_);
-      if (passes >= fewest) continue;
-      fewest = passes;
+      if (passes >= passes_) continue;
+      passes_ = passes;
       p_.run_slots = Divider(slots);
       p_.ways = groups / slots;
     }
@@ -362,7 +373,11 @@ class TilePlanner {
   const Tuning& tuning_;
   Axes outer_;
   TileParams& p_;
+  int64_t dst_bits_ = 0;  // tells how the runs are aligned
   int64_t threads_ = 0;
+  int64_t passes_ = 0;  // in which a thread writes its vectors
+  uint32_t shared_bytes_ = 0;
+  int read_cost_ = 0;
   int64_t pixels_ = 0;
   std::array<int64_t, kCoordinates> counts_ = {};  // the most that a tile has
   int64_t pixel_step_ = 1;                         // tiles start on multiples of it
@@ -377,9 +392,10 @@ std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& pl
       planner.tile_elements() < tuning.min_tile_elements / 16) {
     return std::nullopt;
   }
-  plan.launch.shared_bytes = planner.SpreadOverBanks();
+  planner.SpreadOverBanks();
   plan.launch.blocks = planner.FillInGrid();
   plan.launch.threads = planner.threads();
+  plan.launch.shared_bytes = planner.shared_bytes();
   return planner.Estimate(plan.launch.blocks);
 }
 

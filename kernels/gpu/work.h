@@ -2,6 +2,7 @@
 #ifndef BUFSRV_KERNELS_GPU_WORK_H_
 #define BUFSRV_KERNELS_GPU_WORK_H_
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/types/span.h"
@@ -26,6 +27,29 @@ struct Work {
 inline double Cost(double memory, double instructions) {
   return std::sqrt(memory * memory + instructions * instructions);
 }
+
+// A term of an estimate that counts only if `applies`.
+inline double If(bool applies, double term) { return applies ? term : 0; }
+
+// How blocks of one size share a multiprocessor of Hopper, on which the estimates were fitted.
+class Occupancy {
+ public:
+  Occupancy(int64_t threads, int64_t shared_bytes)
+      : bytes_(shared_bytes + kReservedSharedBytes),
+        blocks_(std::min(kThreads / threads, kBytes / bytes_)) {}
+
+  int64_t blocks() const { return blocks_; }  // that run at once
+  // Whether they leave L1 too little room for the loads on their way.
+  bool CrowdsOutL1() const { return blocks_ * bytes_ > kHarmlessBytes; }
+
+ private:
+  static constexpr int64_t kThreads = 1024;  // by registers
+  static constexpr int64_t kBytes = 228 << 10;
+  static constexpr int64_t kHarmlessBytes = 196 << 10;
+
+  int64_t bytes_;
+  int64_t blocks_;
+};
 
 inline double Ratio(int64_t a, int64_t b) {
   return static_cast<double>(a) / static_cast<double>(b);

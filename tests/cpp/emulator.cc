@@ -17,9 +17,9 @@ using kernels::Launch;
 
 // Calls run(thread) for each block, where thread(index) gives its threads.
 template <typename Run>
-void ForEachBlock(const Launch& launch, Run run) {
+void ForEachBlock(const Launch& launch, int most_threads, Run run) {
   ASSERT_LE(launch.shared_bytes, kernels::kMaxSharedBytes);
-  ASSERT_LE(launch.threads, kernels::kMaxThreads);
+  ASSERT_LE(launch.threads, most_threads);
   for (uint32_t cell = 0; cell < launch.items * launch.blocks; ++cell) {
     // Exactly as large as promised, and full of garbage, like the real thing.
     std::vector<std::byte> shared(launch.shared_bytes, std::byte{0xA5});
@@ -33,7 +33,7 @@ void ForEachBlock(const Launch& launch, Run run) {
 template <typename Kernel>
 void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
   std::vector<Kernel> threads(launch.threads);
-  ForEachBlock(launch, [&](auto thread) {
+  ForEachBlock(launch, kernels::kMaxThreads, [&](auto thread) {
     const bool barrier = Kernel::NeedsBarrier(params);
     for (uint32_t i = 0; i < launch.threads; ++i) {
       threads[i].Prepare(params, thread(i));
@@ -45,8 +45,8 @@ void RunBlocks(const typename Kernel::Params& params, const Launch& launch) {
 
 // Each step of a block ends at a barrier.
 template <typename Kernel, typename Params>
-void RunSteps(const Params& params, const Launch& launch) {
-  ForEachBlock(launch, [&](auto thread) {
+void RunSteps(const Params& params, const Launch& launch, int most_threads = kernels::kMaxThreads) {
+  ForEachBlock(launch, most_threads, [&](auto thread) {
     std::vector<Kernel> threads(launch.threads);
     const int steps = threads[0].Prepare(params, thread(0));
     for (uint32_t i = 1; i < launch.threads; ++i) {
@@ -77,8 +77,9 @@ void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
     RunSized<kernels::TileKernel>(*tiles, plan.launch);
   } else if (const auto* scatter = std::get_if<kernels::ScatterParams>(&plan.params)) {
     kernels::WithKernel<kernels::ScatterKernel>(
-        scatter->common.cast,
-        [&]<typename Sized>(Sized* /*version*/) { RunSteps<Sized>(*scatter, plan.launch); });
+        scatter->common.cast, [&]<typename Sized>(Sized* /*version*/) {
+          RunSteps<Sized>(*scatter, plan.launch, kernels::kMaxScatterThreads);
+        });
   } else {
     RunBlocks<kernels::ElementKernel>(std::get<kernels::ElementParams>(plan.params), plan.launch);
   }

@@ -182,7 +182,7 @@ class ScatterTest : public RouteTest {
     for (int seed = 0; seed < rounds; ++seed) {
       Generator generator(seed);
       Case c = make(generator);
-      c.tuning = {.scatter_bytes = 512 << generator.Below(7),
+      c.tuning = {.scatter_bytes = 864 << generator.Below(7),
                   .scatter_group = 1 << generator.Below(4),
                   .scatter_rank = generator.OneIn(2) ? 0 : generator.Below(100)};
       const Bytes src = generator.Noise(c.from.extent().end);
@@ -222,6 +222,26 @@ TEST_P(ScatterTest, ALargeArrayMatchesTheReference) {
   ASSERT_TRUE(
       Uses<kernels::ScatterParams>(from.dtype(), c.to.dtype(), from.shape(), from.strides()));
   EXPECT_TRUE(Matches(c, Generator(1).Noise(from.extent().end)));
+}
+
+TEST_P(ScatterTest, TheLargestBlocksMatchTheReference) {
+  const Layout from = Must(Must(Layout::Contiguous(DType::kUint8, {1201, 1009})).Permute({1, 0}));
+  Case c = {from, Must(Layout::Contiguous(DType::kUint8, from.shape()))};
+  const Bytes src = Generator(1).Noise(from.extent().end);
+  Bytes dst(c.to.extent().end);
+  int tried = 0;
+  for (int rank = 0; rank < 40; ++rank) {
+    c.tuning = {.scatter_rank = rank};
+    const kernels::Launch launch =
+        kernels::MakePlan(MakeProblem(c, src.data(), dst.data()), {}, *c.tuning).launch;
+    if (launch.threads <= kernels::kMaxThreads ||
+        launch.shared_bytes <= kernels::kUnaskedSharedBytes) {
+      continue;
+    }
+    EXPECT_TRUE(Matches(c, src)) << "rank " << rank;
+    ++tried;
+  }
+  EXPECT_GT(tried, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(, ScatterTest, testing::Values(Route::kEmulatedGpu, Route::kGpu),
@@ -315,6 +335,18 @@ TEST(PlannerTest, LargeArraysThatTilesSuitBadlyAreScattered) {
   EXPECT_TRUE(reversed(kFloat32, kUint8, {10007, 20011})) << "odd sizes, and a narrowing cast";
   EXPECT_FALSE(reversed(kFloat32, kUint8, {107, 211})) << "too small to be worth planning";
   EXPECT_FALSE(reversed(kUint8, kUint8, {3, 1 << 26})) << "to planar";
+  EXPECT_FALSE(reversed(kUint8, kUint8, {30011, 20011})) << "odd sizes, but long lines and runs";
+}
+
+TEST(PlannerTest, UnalignedLinesGoThroughL1) {
+  const auto load = [](int64_t columns) {
+    const Layout from = Must(Layout::Strided(DType::kUint8, {columns, 2011}, {1, columns}));
+    const Layout to = Must(Layout::Contiguous(DType::kUint8, from.shape()));
+    const kernels::Plan plan = kernels::MakePlan(Must(kernels::Problem::Make(from, to, {})));
+    return std::get<kernels::TileParams>(plan.params).load;
+  };
+  EXPECT_EQ(load(3011), kernels::TileLoad::kThroughL1);
+  EXPECT_EQ(load(3072), kernels::TileLoad::kPlain);
 }
 
 TEST(PlannerTest, AStackOfFramesIsOneLaunch) {

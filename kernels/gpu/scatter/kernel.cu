@@ -7,7 +7,7 @@ namespace {
 
 // Unlike Resize(), it keeps nothing in registers for a loop, since some versions would then spill.
 template <typename Kernel>
-__global__ void __launch_bounds__(kMaxThreads, 4)
+__global__ void __launch_bounds__(kMaxScatterThreads, 3)
     Scatter(const __grid_constant__ ScatterParams params) {
   extern __shared__ uint4 shared[];
   const Thread thread = {threadIdx.x, blockDim.x, blockIdx.x, blockIdx.y,

@@ -6,6 +6,8 @@
 
 namespace bufsrv::kernels {
 
+inline constexpr int kMaxScatterThreads = 320;
+
 // How the kernel handles elements of `from` bytes that become `to` bytes.
 struct ScatterSizes {
   BUFSRV_INLINE constexpr ScatterSizes(int from, int to, bool bits)

@@ -10,6 +10,10 @@
 namespace bufsrv::kernels {
 namespace {
 
+// Of shared memory, with the tables. Three such blocks do not crowd out L1.
+constexpr int64_t kMostBytes = 62 << 10;
+static_assert(kMostBytes <= kMaxSharedBytes);
+
 // Cuts `size` into equal tiles of at most `most`, a multiple of `unit` if that fits. Each overlaps
 // the one before it by `margin`.
 Chain Cut(int64_t size, int64_t most, int64_t unit, int64_t margin = 0) {
@@ -41,7 +45,8 @@ class Tiling {
   }
 
   // Makes the runs long enough for tiles of about `bytes`. Returns false if that is of no use.
-  bool CutAlong(int64_t bytes, bool has_margin) {
+  bool CutAlong(int64_t bytes, int64_t most_threads, bool has_margin) {
+    most_threads_ = most_threads;
     const int64_t stride = roles_->along_dst();
     const int64_t size = roles_->along.Elements();
     const int64_t most = std::max<int64_t>(bytes * sizes_.widening / (runs_ * stride), 1);
@@ -98,29 +103,8 @@ class Tiling {
 
   // Returns its Cost().
   double Estimate(bool casts) const {
-    const double from = sizes_.from;
-    const double to = sizes_.to;
-    const double run_bytes = Ratio(along_.size * roles_->along_dst(), along_.tiles());
-    const double elements =
-        run_bytes / to * Ratio(roles_->runs.Elements() * across_.size, across_.tiles());
-    const double fetched = Ratio(runs_ * along_.count * roles_->along_dst(), sizes_.to) / elements;
-    const double handled = Ratio(loads_ * sizes_.per_load * lines_, 1) / elements;
-    // The share of runs that end within a sector.
-    const double ragged = IsAligned() ? 0 : Ratio(1, along_.margin() != 0 ? along_.tiles() : 1);
-    const int64_t line_bytes = line_step_ * (roles_->has_pieces        ? roles_->Reach()
-                                             : roles_->AlongIsInLine() ? along_.count
-                                                                       : extension_);
-    const int64_t line_waste = (roles_->src_bits | line_bytes) % kSector == 0 ? 8 : 16;
-    const double memory = from * (1 + 0.55 * (fetched - 1) + Ratio(line_waste, line_bytes)) +
-                          to * (1 + (11 + 31 * ragged) / run_bytes);
-
-    double each = 0.4 + (LinesStraddle() ? 1.2 / sizes_.per_load : 0);
-    if (!roles_->IsTransposition()) {
-      each += 0.26 + 0.49 * conflicts_ + 0.4 * std::max(Ratio(kWarp, loads_) - 1, 0.0);
-    }
-    return Cost(CrowdsOutL1() ? 1.14 * memory : memory, handled * each + (casts ? 0.47 : 0) +
-                                                            to * (0.26 + 123 * ragged / run_bytes) +
-                                                            2700 / elements);
+    const Occupancy occupancy(Threads(), SharedBytes());
+    return Cost(MemoryCost(occupancy), InstructionCost(occupancy, casts));
   }
 
   void Fill(const Tuning& tuning, Plan& plan) const {
@@ -162,19 +146,43 @@ class Tiling {
     return RoundUp<int64_t>(RunTableOffset() + 8 * runs_, kVectorBytes);
   }
 
+  int64_t Items() const { return loads_ * lines_ / sizes_.lines; }  // see ScatterReader::Scatter()
+  int64_t Rounds() const { return CeilDiv(Items(), most_threads_); }
   // As many as fill each of their rounds.
-  int64_t Threads() const {
-    const int64_t items = loads_ * lines_ / sizes_.lines;
-    return RoundUp<int64_t>(CeilDiv(items, CeilDiv<int64_t>(items, kMaxThreads)), kWarp);
+  int64_t Threads() const { return RoundUp<int64_t>(CeilDiv(Items(), Rounds()), kWarp); }
+
+  // What the average tile writes.
+  double RunBytes() const { return Ratio(along_.size * roles_->along_dst(), along_.tiles()); }
+  double Elements() const {
+    return RunBytes() / sizes_.to * Ratio(roles_->runs.Elements() * across_.size, across_.tiles());
   }
 
-  // Whether the blocks on a multiprocessor leave L1 too little room for the loads on their way.
-  bool CrowdsOutL1() const {
-    constexpr int64_t kMostBytes = 228 << 10;
-    constexpr int64_t kHarmlessBytes = 196 << 10;
-    const int64_t threads = sizes_.from == 8 ? 1280 : 1024;  // by registers
-    const int64_t bytes = SharedBytes() + kReservedSharedBytes;
-    return std::min(threads / Threads(), kMostBytes / bytes) * bytes > kHarmlessBytes;
+  double MemoryCost(const Occupancy& occupancy) const {
+    const double traffic = sizes_.from + sizes_.to;
+    const double fetched =
+        Ratio(runs_ * along_.count * roles_->along_dst(), sizes_.to) / Elements();
+    const int64_t line_bytes = line_step_ * (roles_->has_pieces        ? roles_->Reach()
+                                             : roles_->AlongIsInLine() ? along_.count
+                                                                       : extension_);
+    const int64_t line_waste = (roles_->src_bits | line_bytes) % kSector == 0 ? 13 : 27;
+    // The share of runs that end within a sector.
+    const double ragged = If(!IsAligned(), Ratio(1, along_.margin() != 0 ? along_.tiles() : 1));
+    const double run_waste = 15 + If(!IsAligned(), 23) + 87 * ragged;
+    return sizes_.from * (0.69 + 0.12 * fetched + Ratio(line_waste, line_bytes)) +
+           sizes_.to * (0.785 + run_waste / RunBytes()) +
+           traffic * (If(occupancy.CrowdsOutL1(), 0.2) + 4e-7 * traffic * Elements());
+  }
+
+  double InstructionCost(const Occupancy& occupancy, bool casts) const {
+    const double each =
+        0.32 + If(LinesStraddle(), 0.59 / sizes_.per_load) +
+        If(!roles_->IsTransposition(),
+           0.03 + 0.22 * conflicts_ + 0.23 * std::max(Ratio(kWarp, loads_) - 1, 0.0));
+    // Each round waits for its loads, while other blocks work.
+    const double tile = each * static_cast<double>(loads_ * sizes_.per_load * lines_) +
+                        32700 * Ratio(Rounds(), occupancy.blocks());
+    const double casting = If(casts, std::max(sizes_.from, sizes_.to) == 8 ? 0.92 : 0.23);
+    return tile / Elements() + 0.72 * sizes_.to + casting;
   }
 
   // See ScatterParams::line_shared.
@@ -251,6 +259,7 @@ class Tiling {
   int64_t loads_ = 0;  // in a line
   int64_t lines_ = 0;
   int64_t pitch_ = 0;
+  int64_t most_threads_ = 0;
   uint32_t turn_mask_ = 0;
   int conflicts_ = 1;
 };
@@ -266,9 +275,11 @@ void ForEachTiling(const Roles& roles, const ScatterSizes& sizes, int64_t most_b
     if (std::exchange(extension, longer) == longer) continue;
     const Tiling uncut(roles, sizes, extension);
     for (const bool has_margin : {false, true}) {
-      for (const int64_t quarters : {2, 3, 4}) {
+      for (const int64_t sixths : {2, 3, 4, 6}) {
+        // Only three of the largest fit on a multiprocessor, so each may have more threads.
+        const int64_t threads = sixths == 6 ? kMaxScatterThreads : kMaxThreads;
         Tiling tiling = uncut;
-        if (tiling.CutAlong(most_bytes / 4 * quarters, has_margin)) visit(tiling);
+        if (tiling.CutAlong(most_bytes / 6 * sixths, threads, has_margin)) visit(tiling);
       }
     }
   }
@@ -291,17 +302,15 @@ void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Pl
   if (!CanScatter(work)) return;
   const bool casts = work.cast.via != Cast::Via::kBits;
   const ScatterSizes sizes(work.cast.from_size, work.cast.to_size, !casts);
-  const std::vector<Roles> all = AllRoles(work, tuning.tile_bytes / sizes.held);
+  const std::vector<Roles> all = AllRoles(work, kMostBytes / sizes.held);
   std::vector<std::pair<double, Tiling>> found;
   for (const Roles& roles : all) {
     ForEachTiling(roles, sizes, tuning.scatter_bytes, [&](Tiling& tiling) {
       // Spreading takes long, so what is already too large or too slow is dropped before it.
-      if (tiling.SharedBytes() > tuning.tile_bytes || tiling.Estimate(casts) >= cost_to_beat) {
-        return;
-      }
+      if (tiling.SharedBytes() > kMostBytes || tiling.Estimate(casts) >= cost_to_beat) return;
       tiling.SpreadOverBanks();
       const double cost = tiling.Estimate(casts);
-      if (tiling.SharedBytes() > tuning.tile_bytes || cost >= cost_to_beat) return;
+      if (tiling.SharedBytes() > kMostBytes || cost >= cost_to_beat) return;
       found.emplace_back(cost, tiling);
       if (!tuning.scatter_rank) cost_to_beat = cost;
     });
