@@ -2,6 +2,7 @@
 #ifndef BUFSRV_KERNELS_GPU_PARAMS_H_
 #define BUFSRV_KERNELS_GPU_PARAMS_H_
 
+#include <algorithm>
 #include <bit>
 
 #include "kernels/cast.h"
@@ -26,6 +27,12 @@ inline constexpr int kInlineTableBytes = 512;
 // A table of scales is followed by this many of its entries again, from the first, so that a vector
 // never has to wrap around.
 inline constexpr int kTableOverhang = kVectorBytes - 1;
+
+// How many such blocks fit on a multiprocessor that has room for `most_threads` and `most_bytes`.
+inline int64_t BlocksAtOnce(int64_t threads, int64_t shared_bytes, int64_t most_threads,
+                            int64_t most_bytes) {
+  return std::min(most_threads / threads, most_bytes / (shared_bytes + kReservedSharedBytes));
+}
 
 // The upper half of the product.
 BUFSRV_INLINE uint32_t MultiplyHigh(uint32_t a, uint32_t b) {

@@ -71,22 +71,21 @@ class TilePlanner {
     // Narrow elements whose vectors start anywhere, or whose runs are short, have none to spare.
     const bool is_tight = to_ <= 2 && (IsWide() ? p_.lead != 0 : HasShortRuns());
     const int tolerable = static_cast<int>(from_ + to_) * (is_tight ? 1 : 2);
-    int fewest = INT32_MAX;
+    read_cost_ = INT32_MAX;
     std::pair<int64_t, uint32_t> best = {0, kNoSkew};
     const int64_t paddings = p_.lines[0].coordinate == kCoordinates ? 1 : 4;
     for (const uint32_t skew : {kNoSkew, 13U, 12U, 11U, 10U, 9U, 8U, 7U}) {
-      for (int64_t padding = 0; padding < paddings && fewest > tolerable; ++padding) {
+      for (int64_t padding = 0; padding < paddings && read_cost_ > tolerable; ++padding) {
         p_.skew = skew;
         if (SharedBytes(padding) > tuning_.tile_bytes + kSpareBytes) break;
-        if (const int cost = ReadCost(); cost < fewest) {
-          fewest = cost;
+        if (const int cost = ReadCost(); cost < read_cost_) {
+          read_cost_ = cost;
           best = {padding, skew};
         }
       }
     }
     p_.skew = best.second;
     shared_bytes_ = SharedBytes(best.first);
-    read_cost_ = ReadCost();
   }
 
   // Returns how many blocks there are.

@@ -2,7 +2,6 @@
 #ifndef BUFSRV_KERNELS_GPU_WORK_H_
 #define BUFSRV_KERNELS_GPU_WORK_H_
 
-#include <algorithm>
 #include <cmath>
 
 #include "absl/types/span.h"
@@ -36,7 +35,7 @@ class Occupancy {
  public:
   Occupancy(int64_t threads, int64_t shared_bytes)
       : bytes_(shared_bytes + kReservedSharedBytes),
-        blocks_(std::min(kThreads / threads, kBytes / bytes_)) {}
+        blocks_(BlocksAtOnce(threads, shared_bytes, kThreads, kBytes)) {}
 
   int64_t blocks() const { return blocks_; }  // that run at once
   // Whether they leave L1 too little room for the loads on their way.

@@ -104,11 +104,14 @@ class Generator {
   std::mt19937_64 random_;
 };
 
+kernels::Plan PlanOf(DType from, DType to, const Dims& shape, const Dims& strides) {
+  return kernels::MakePlan(Must(kernels::Problem::Make(Must(Layout::Strided(from, shape, strides)),
+                                                       Must(Layout::Contiguous(to, shape)), {})));
+}
+
 template <typename Params>
 bool Uses(DType from, DType to, const Dims& shape, const Dims& strides) {
-  const kernels::Problem problem = Must(kernels::Problem::Make(
-      Must(Layout::Strided(from, shape, strides)), Must(Layout::Contiguous(to, shape)), {}));
-  return std::holds_alternative<Params>(kernels::MakePlan(problem).params);
+  return std::holds_alternative<Params>(PlanOf(from, to, shape, strides).params);
 }
 
 class LayoutsTest : public RouteTest {};
@@ -340,9 +343,7 @@ TEST(PlannerTest, LargeArraysThatTilesSuitBadlyAreScattered) {
 
 TEST(PlannerTest, UnalignedLinesGoThroughL1) {
   const auto load = [](int64_t columns) {
-    const Layout from = Must(Layout::Strided(DType::kUint8, {columns, 2011}, {1, columns}));
-    const Layout to = Must(Layout::Contiguous(DType::kUint8, from.shape()));
-    const kernels::Plan plan = kernels::MakePlan(Must(kernels::Problem::Make(from, to, {})));
+    const kernels::Plan plan = PlanOf(DType::kUint8, DType::kUint8, {columns, 2011}, {1, columns});
     return std::get<kernels::TileParams>(plan.params).load;
   };
   EXPECT_EQ(load(3011), kernels::TileLoad::kThroughL1);

@@ -200,11 +200,10 @@ class ResizePlanner {
   double Estimate(int64_t shared_bytes, Cut& cut) const {
     constexpr double kSetupTurns = 14;
     constexpr double kHidingWarps = 20;  // with that many, waiting costs as much as working
-    const int64_t most_warps =
-        StripBlocksAtOnce(plan_.params.route != ResizeRoute::kDirect) * kMaxThreads / kWarp;
+    const int most_threads =
+        StripBlocksAtOnce(plan_.params.route != ResizeRoute::kDirect) * kMaxThreads;
     const int64_t at_once = std::max<int64_t>(
-        std::min(most_warps / cut.warps, gpu_.shared_bytes / (shared_bytes + kReservedSharedBytes)),
-        1);
+        BlocksAtOnce(cut.warps * kWarp, shared_bytes, most_threads, gpu_.shared_bytes), 1);
     const double waves = static_cast<double>(cut.strips * cut.bands * planes() * scene_.results) /
                          static_cast<double>(at_once * gpu_.multiprocessors);
     // The time for a wave that is full to that share.
