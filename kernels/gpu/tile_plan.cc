@@ -78,7 +78,7 @@ class TilePlanner {
       for (int64_t padding = 0; padding < paddings && read_cost_ > tolerable; ++padding) {
         p_.skew = skew;
         if (SharedBytes(padding) > tuning_.tile_bytes + kSpareBytes) break;
-        if (const int cost = ReadCost(); cost < read_cost_) {
+        if (const int cost = ReadCost(/*lead=*/0); cost < read_cost_) {
           read_cost_ = cost;
           best = {padding, skew};
         }
@@ -86,6 +86,10 @@ class TilePlanner {
     }
     p_.skew = best.second;
     shared_bytes_ = SharedBytes(best.first);
+    // Leads can bring the runs onto the same banks again. Measured: a few such conflicts do no
+    // harm, and a search that avoids them finds slower skews.
+    constexpr int kHarmless = 4;
+    if (p_.lead != 0) read_cost_ = std::max(read_cost_, ReadCost(p_.lead) - kHarmless);
   }
 
   // Returns how many blocks there are.
@@ -341,14 +345,18 @@ class TilePlanner {
     return kInlineTableBytes + Skewed(LayOutLines(padding * kVectorBytes), p_.skew);
   }
 
-  // The turns that the first warp takes to read two of its elements.
-  int ReadCost() const {
+  // The turns that the first warp takes to read two of its elements, if each run's vectors start
+  // up to `lead` elements early, as its address asks.
+  int ReadCost(uint32_t lead) const {
     int cost = 0;
     for (const int64_t element : {int64_t{0}, vector_ - 1}) {
       std::array<uint32_t, kWarp> words;
       for (int lane = 0; lane < kWarp; ++lane) {
         const TileVector vector(p_, lane);
-        uint32_t pixel = vector.along * vector_ + element;
+        uint32_t outer = vector.run;
+        const uint32_t inner = p_.inner_runs.Split(outer);
+        const int64_t early = (p_.run_dst[0] * inner + p_.run_dst[1] * outer) / to_ & lead;
+        uint32_t pixel = vector.along * vector_ + element + lead - early;
         const uint32_t channel = p_.channels.Split(pixel);
         const uint32_t offset = (1U << 20) + channel * p_.shared[kChannel] +
                                 pixel * p_.shared[kPixel] + vector.run * p_.shared[kRun];

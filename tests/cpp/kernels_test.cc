@@ -336,6 +336,9 @@ TEST(PlannerTest, LargeArraysThatTilesSuitBadlyAreScattered) {
   };
   EXPECT_TRUE(reversed(kFloat16, kUint8, {4793490, 8, 7})) << "short axes";
   EXPECT_TRUE(reversed(kFloat32, kUint8, {10007, 20011})) << "odd sizes, and a narrowing cast";
+  EXPECT_TRUE(reversed(kUint8, kUint8, {150, 3579139})) << "leads that bring bank conflicts";
+  EXPECT_TRUE(Uses<ScatterParams>(kUint8, kFloat32, {389, 128, 2695}, {344960, 1, 128}))
+      << "the same, in a batch";
   EXPECT_FALSE(reversed(kFloat32, kUint8, {107, 211})) << "too small to be worth planning";
   EXPECT_FALSE(reversed(kUint8, kUint8, {3, 1 << 26})) << "to planar";
   EXPECT_FALSE(reversed(kUint8, kUint8, {30011, 20011})) << "odd sizes, but long lines and runs";
