@@ -21,7 +21,8 @@ for name in "$@"; do
       for program in bin/*_test; do step "$program" --gtest_brief=1; done
       ;;
     python)
-      step python3 -m pytest -q --ignore tests/python/daemon/test_soak.py --ignore tests/python/cluster
+      step python3 -m pytest -q -n 8 --ignore tests/python/daemon/test_soak.py \
+        --ignore tests/python/cluster
       BUFSRV_SOAK_SECONDS=120 step python3 -m pytest -q -s -m gpu tests/python/daemon/test_soak.py
       ;;
     sanitizer)
