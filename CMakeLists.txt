@@ -1,10 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
 
-# Machine code for the main GPUs, and PTX that the driver compiles for any newer one.
-set(BUFSRV_RELEASE_ARCHITECTURES "75-real;80-real;89-real;90;100-real;120-real")
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES ${BUFSRV_RELEASE_ARCHITECTURES})
-endif()
 include(cmake/FindNvcc.cmake)
 
 project(bufsrv VERSION 0.1.0 LANGUAGES C CXX CUDA)

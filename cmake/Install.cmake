@@ -1,4 +1,4 @@
-# `cmake --install`: the program, the C++ library, and find_package(bufsrv).
+# `cmake --install`: the program, the C++ libraries, and find_package(bufsrv).
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
@@ -8,6 +8,9 @@ foreach(name IN LISTS libraries)
   set_target_properties(bufsrv_${name} PROPERTIES EXPORT_NAME ${name})
   install(TARGETS bufsrv_${name} EXPORT bufsrv)
 endforeach()
+set_target_properties(bufsrv_shared PROPERTIES EXPORT_NAME shared)
+install(TARGETS bufsrv_shared EXPORT bufsrv-shared)
+install(EXPORT bufsrv-shared NAMESPACE bufsrv:: DESTINATION "${package_folder}")
 install(TARGETS bufsrv)
 install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE)
 install(DIRECTORY proto/bufsrv DESTINATION "${CMAKE_INSTALL_DATADIR}/bufsrv/proto")

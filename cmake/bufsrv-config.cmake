@@ -1,9 +1,15 @@
-# Gives the target bufsrv::client. The libraries are static, so their own dependencies are needed.
+# Gives the targets bufsrv::shared and bufsrv::client. The second is static, so it needs its own
+# dependencies; find_package(bufsrv COMPONENTS shared) leaves it out.
 include(CMakeFindDependencyMacro)
+find_dependency(absl CONFIG)
+include("${CMAKE_CURRENT_LIST_DIR}/bufsrv-shared.cmake")
+if(bufsrv_FIND_COMPONENTS STREQUAL "shared")
+  return()
+endif()
+
 include("${CMAKE_CURRENT_LIST_DIR}/OldCMake.cmake")
 find_dependency(CUDAToolkit)
 find_dependency(Threads)
-find_dependency(absl CONFIG)
 find_dependency(gRPC CONFIG)
 if(NOT TARGET protobuf::libprotobuf)
   find_dependency(Protobuf)

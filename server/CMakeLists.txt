@@ -12,16 +12,19 @@ add_library(bufsrv_handlers STATIC
   rpc/requests.cc rpc/session_handlers.cc rpc/session_threads.cc rpc/shortcuts.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
-add_executable(bufsrv
-  process/durable.cc process/keeper.cc process/keeper_socket.cc process/orphans.cc
+# The program's own sources. Tests link them to a simulated GPU too.
+add_library(bufsrv_program OBJECT
+  process/durable.cc process/gpus.cc process/keeper.cc process/keeper_socket.cc process/orphans.cc
   process/runtime_folder.cc process/serving_process.cc process/startup.cc
   rpc/health.cc rpc/listener.cc rpc/metrics.cc
   cli/admin.cc cli/doctor.cc cli/file_commands.cc cli/listing.cc cli/main.cc cli/output.cc
-  cli/serve_flags.cc cli/top.cc)
-target_link_libraries(bufsrv PRIVATE
+  cli/round_trips.cc cli/serve_flags.cc cli/top.cc)
+target_link_libraries(bufsrv_program PUBLIC
   bufsrv_client bufsrv_files bufsrv_handlers bufsrv_health_proto bufsrv_keeper_proto CLI11::CLI11
   gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull)
 # Little time is spent in these sources, and they compile far sooner this way.
-target_compile_options(bufsrv PRIVATE -O1)
+target_compile_options(bufsrv_program PRIVATE -O1)
+add_executable(bufsrv)
+target_link_libraries(bufsrv PRIVATE bufsrv_program)
 
-bufsrv_compile_together(bufsrv bufsrv_handlers bufsrv_store)
+bufsrv_compile_together(bufsrv_handlers bufsrv_program bufsrv_store)

@@ -1,7 +1,7 @@
 # Each folder builds on those before it: runtime, session, buffer, channel.
 add_library(bufsrv_client STATIC
-  runtime/completion_queue.cc runtime/exit.cc runtime/fence.cc runtime/process.cc runtime/wait.cc
-  runtime/watch.cc
+  runtime/completion_queue.cc runtime/drain.cc runtime/exit.cc runtime/fence.cc runtime/process.cc
+  runtime/wait.cc runtime/watch.cc
   session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
   session/pulse.cc session/relayed_call.cc session/rpc_link.cc session/session.cc
   buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/claim.cc buffer/counted_view.cc
@@ -19,3 +19,21 @@ target_compile_features(bufsrv_client PUBLIC cxx_std_20)
 target_link_libraries(bufsrv_client
   PUBLIC bufsrv_base PRIVATE bufsrv_files bufsrv_kernels bufsrv_ring bufsrv_wire)
 bufsrv_compile_together(bufsrv_client)
+
+# The same code as one shared library, whose users need nothing else but Abseil. It exports what the
+# public headers mark with BUFSRV_EXPORT.
+add_library(bufsrv_shared SHARED $<TARGET_OBJECTS:bufsrv_client>)
+add_library(bufsrv::shared ALIAS bufsrv_shared)
+set_target_properties(bufsrv_shared PROPERTIES
+  OUTPUT_NAME bufsrv VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+target_include_directories(bufsrv_shared INTERFACE
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/common/include>"
+  "$<INSTALL_INTERFACE:include>")
+target_compile_features(bufsrv_shared INTERFACE cxx_std_20)
+target_link_libraries(bufsrv_shared
+  PUBLIC absl::inlined_vector absl::statusor absl::time
+  PRIVATE bufsrv_files bufsrv_kernels bufsrv_ring bufsrv_wire)
+# Its threads and exit handlers outlive a dlclose().
+target_link_options(bufsrv_shared PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,-z,nodelete")

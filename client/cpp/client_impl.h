@@ -15,7 +15,7 @@ namespace bufsrv {
 
 // What copies of a Client share: its current session. That is replaced if the daemon has died, and
 // a forked child makes its own. Thread-safe.
-class Client::Impl {
+class __attribute__((visibility("hidden"))) Client::Impl {
  public:
   using Interruption = internal::Interruption;
   using Session = internal::Session;

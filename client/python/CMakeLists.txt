@@ -1,4 +1,4 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 # Sets `variable` to a Python package's folder, without importing it.
 function(bufsrv_python_package variable module requirement)
@@ -16,13 +16,13 @@ bufsrv_python_package(nanobind_folder nanobind nanobind)
 bufsrv_python_package(dlpack_folder tvm_ffi apache-tvm-ffi)
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
 bufsrv_require(PkgConfig pkg-config)
-pkg_check_modules(liburing QUIET IMPORTED_TARGET liburing>=2.2)
+pkg_check_modules(liburing QUIET IMPORTED_TARGET GLOBAL liburing>=2.2)
 if(NOT liburing_FOUND)
   message(FATAL_ERROR
     "liburing 2.2 was not found. Run scripts/setup, or: sudo apt-get install liburing-dev")
 endif()
 
-nanobind_add_module(_core NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(_core STABLE_ABI NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
   src/arrays.cc src/boundary.cc src/buffer_protocol.cc src/bundles.cc src/channels.cc
   src/clients.cc src/cluster.cc src/dlpack.cc src/doorbell.cc src/hooks.cc src/images.cc
   src/module.cc src/steps.cc)

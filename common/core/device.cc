@@ -1,10 +1,13 @@
 #include "bufsrv/device.h"
 
+#include <atomic>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "common/memory/cuda_driver.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
+#include "common/util/warn.h"
 
 namespace bufsrv {
 
@@ -13,7 +16,7 @@ absl::StatusOr<Device> Device::Parse(const std::string& text) {
   int index = 0;
   absl::string_view rest = text;
   if (text == "cuda") {
-    index = std::max(Current().index(), 0);
+    index = gpu::Count() > 0 ? Current().index() : 0;
   } else if (!absl::ConsumePrefix(&rest, "cuda:") || !absl::SimpleAtoi(rest, &index) || index < 0) {
     return Invalid("the device ", Quote(text), " is unknown; use 'cpu', 'cuda' or 'cuda:N'");
   }
@@ -22,7 +25,14 @@ absl::StatusOr<Device> Device::Parse(const std::string& text) {
 }
 
 Device Device::Current() {
-  if (gpu::Count() == 0) return Cpu();
+  if (gpu::Count() == 0) {
+    static constinit std::atomic<bool> has_looked = false;
+    if (!has_looked.exchange(true) && !gpu::CheckDriver().ok()) {
+      Warn(absl::StrCat("the default device is host memory, because ",
+                        gpu::CheckDriver().message()));
+    }
+    return Cpu();
+  }
   CUdevice current = 0;
   return Cuda(gpu::driver().ctx_get_device(&current) == CUDA_SUCCESS ? current : 0);
 }

@@ -1,7 +1,5 @@
 #include "common/memory/cuda_driver.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -14,70 +12,8 @@
 #include "common/util/status.h"
 #include "common/util/text.h"
 
-// cuda.h renames a function to its current version with a macro; this spells the new name.
-#define BUFSRV_QUOTED(name) #name
-#define BUFSRV_SYMBOL(name) BUFSRV_QUOTED(name)
-
 namespace bufsrv::gpu {
 namespace {
-
-constexpr int kMaxGpus = 64;
-
-absl::StatusOr<Driver> Load() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return Unavailable("no NVIDIA driver is installed");
-  bool complete = true;
-  const auto find = [&]<typename Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    complete = complete && function != nullptr;
-  };
-  Driver d = {};
-  decltype(&cuDriverGetVersion) get_version = nullptr;
-  find(get_version, BUFSRV_SYMBOL(cuDriverGetVersion));
-  find(d.init, BUFSRV_SYMBOL(cuInit));
-  find(d.get_error_string, BUFSRV_SYMBOL(cuGetErrorString));
-  find(d.device_get_count, BUFSRV_SYMBOL(cuDeviceGetCount));
-  find(d.device_get_uuid, "cuDeviceGetUuid_v2");  // tells MIG instances apart
-  find(d.device_total_mem, BUFSRV_SYMBOL(cuDeviceTotalMem));
-  find(d.primary_retain, BUFSRV_SYMBOL(cuDevicePrimaryCtxRetain));
-  find(d.primary_get_state, BUFSRV_SYMBOL(cuDevicePrimaryCtxGetState));
-  find(d.ctx_get_current, BUFSRV_SYMBOL(cuCtxGetCurrent));
-  find(d.ctx_get_device, BUFSRV_SYMBOL(cuCtxGetDevice));
-  find(d.ctx_push, BUFSRV_SYMBOL(cuCtxPushCurrent));
-  find(d.ctx_pop, BUFSRV_SYMBOL(cuCtxPopCurrent));
-  find(d.ctx_record_event, BUFSRV_SYMBOL(cuCtxRecordEvent));
-  find(d.ctx_synchronize, BUFSRV_SYMBOL(cuCtxSynchronize));
-  find(d.stream_get_ctx, BUFSRV_SYMBOL(cuStreamGetCtx));
-  find(d.stream_write_value, BUFSRV_SYMBOL(cuStreamWriteValue32));
-  find(d.mem_create, BUFSRV_SYMBOL(cuMemCreate));
-  find(d.mem_release, BUFSRV_SYMBOL(cuMemRelease));
-  find(d.mem_export, BUFSRV_SYMBOL(cuMemExportToShareableHandle));
-  find(d.mem_import, BUFSRV_SYMBOL(cuMemImportFromShareableHandle));
-  find(d.mem_reserve, BUFSRV_SYMBOL(cuMemAddressReserve));
-  find(d.mem_free_address, BUFSRV_SYMBOL(cuMemAddressFree));
-  find(d.mem_map, BUFSRV_SYMBOL(cuMemMap));
-  find(d.mem_unmap, BUFSRV_SYMBOL(cuMemUnmap));
-  find(d.mem_set_access, BUFSRV_SYMBOL(cuMemSetAccess));
-  find(d.pointer_get_attributes, BUFSRV_SYMBOL(cuPointerGetAttributes));
-  find(d.exchange_capture_mode, BUFSRV_SYMBOL(cuThreadExchangeStreamCaptureMode));
-  int version = 0;
-  if (!complete || get_version(&version) != CUDA_SUCCESS || version / 1000 < CUDA_VERSION / 1000) {
-    return Unavailable("the NVIDIA driver is too old for this build, which is for CUDA ",
-                       CUDA_VERSION / 1000, ".", CUDA_VERSION % 1000 / 10);
-  }
-  return d;
-}
-
-// It takes no lock, which a fork could leave locked. Threads that race load the same.
-const absl::StatusOr<Driver>& Loaded() {
-  static constinit std::atomic<const absl::StatusOr<Driver>*> loaded = nullptr;
-  const absl::StatusOr<Driver>* known = loaded.load(std::memory_order_acquire);
-  if (known != nullptr) return *known;
-  const auto* const fresh = new absl::StatusOr<Driver>(Load());
-  if (loaded.compare_exchange_strong(known, fresh)) return *fresh;
-  delete fresh;
-  return *known;
-}
 
 // The Generation() in which we have started CUDA, or -1.
 constinit std::atomic<int64_t> started_in = -1;
@@ -90,16 +26,21 @@ absl::Status StartedBeforeFork() {
       " process with 'spawn' or 'forkserver'");
 }
 
+absl::Status NoGpu() { return Unavailable("the NVIDIA driver shows this process no GPU"); }
+
 // Gives the number of GPUs.
 absl::StatusOr<int> Initialize() {
-  RETURN_IF_ERROR(Loaded().status());
+  RETURN_IF_ERROR(LoadedDriver().usable);
   if (ParentHasStarted()) return StartedBeforeFork();
   started_in = Generation();
   const CUresult result = driver().init(0);
   if (result != CUDA_SUCCESS) started_in = -1;
   // The driver's answer if something else in the parent had started it.
   if (result == CUDA_ERROR_NOT_INITIALIZED) return StartedBeforeFork();
-  RETURN_IF_ERROR(Check(result, "starting CUDA"));
+  if (result == CUDA_ERROR_NO_DEVICE) return NoGpu();
+  if (const absl::Status status = Check(result, "the NVIDIA driver does not start"); !status.ok()) {
+    return Unavailable(status.message(), " (", LoadedDriver().DescribeVersions(), ")");
+  }
   int found = 0;
   RETURN_IF_ERROR(Check(driver().device_get_count(&found), "counting GPUs"));
   return std::min(found, kMaxGpus);
@@ -119,9 +60,12 @@ constexpr absl::string_view kContextFailure = "bufsrv/context-failure";
 
 // The runtime and the driver give each of these errors the same number.
 absl::Status Failure(int error, absl::string_view what, const char* reason) {
+  // CUDA 12.8 names these, and any later driver may give them.
+  constexpr auto kContained = static_cast<CUresult>(226);
+  constexpr auto kTensorMemoryLeak = static_cast<CUresult>(721);
   constexpr std::array kEndAContext = {CUDA_ERROR_ECC_UNCORRECTABLE,
                                        CUDA_ERROR_NVLINK_UNCORRECTABLE,
-                                       CUDA_ERROR_CONTAINED,
+                                       kContained,
                                        CUDA_ERROR_ILLEGAL_ADDRESS,
                                        CUDA_ERROR_LAUNCH_TIMEOUT,
                                        CUDA_ERROR_CONTEXT_IS_DESTROYED,
@@ -132,7 +76,7 @@ absl::Status Failure(int error, absl::string_view what, const char* reason) {
                                        CUDA_ERROR_INVALID_ADDRESS_SPACE,
                                        CUDA_ERROR_INVALID_PC,
                                        CUDA_ERROR_LAUNCH_FAILED,
-                                       CUDA_ERROR_TENSOR_MEMORY_LEAK,
+                                       kTensorMemoryLeak,
                                        CUDA_ERROR_MPS_CLIENT_TERMINATED,
                                        CUDA_ERROR_EXTERNAL_DEVICE};
   absl::Status status(error == CUDA_ERROR_OUT_OF_MEMORY ? absl::StatusCode::kResourceExhausted
@@ -157,16 +101,17 @@ std::pair<unsigned int, int> Identify(const void* pointer) {
 
 }  // namespace
 
-const Driver& driver() { return *Loaded(); }
+const Driver& driver() { return LoadedDriver().calls; }
 
 bool Active() {
   CUcontext context = nullptr;
-  return Loaded().ok() && !ParentHasStarted() && driver().ctx_get_current(&context) == CUDA_SUCCESS;
+  return LoadedDriver().usable.ok() && !ParentHasStarted() &&
+         driver().ctx_get_current(&context) == CUDA_SUCCESS;
 }
 
 bool NeverStarted() {
   CUcontext context = nullptr;
-  return !Loaded().ok() || ParentHasStarted() ||
+  return !LoadedDriver().is_installed || ParentHasStarted() ||
          driver().ctx_get_current(&context) == CUDA_ERROR_NOT_INITIALIZED;
 }
 
@@ -180,6 +125,12 @@ absl::Status CheckIndex(int index) {
   }
   return Unavailable("there is no GPU ", index, ": this process sees ", Count(),
                      "; check CUDA_VISIBLE_DEVICES");
+}
+
+absl::Status CheckDriver() {
+  const absl::Status& status = Initialized().status();
+  const bool has_one = LoadedDriver().is_installed || LoadedDriver().version > 0;
+  return has_one && status != NoGpu() && status != StartedBeforeFork() ? status : absl::OkStatus();
 }
 
 std::string Uuid(int index) {
@@ -202,6 +153,7 @@ absl::StatusOr<int> IndexOf(const std::string& uuid) {
     if (Uuid(index) == uuid) return index;
   }
   if (Initialized().status() == StartedBeforeFork()) return StartedBeforeFork();
+  RETURN_IF_ERROR(CheckDriver());
   return Unavailable(Quote(uuid), " is not among the ", Count(),
                      " GPUs that this process sees; check CUDA_VISIBLE_DEVICES");
 }
@@ -212,6 +164,7 @@ absl::StatusOr<int> IndexOf(const void* pointer) {
     if (Generation() > 0 && Initialized().status() == StartedBeforeFork()) {
       return StartedBeforeFork();
     }
+    if (LoadedDriver().version > 0) RETURN_IF_ERROR(LoadedDriver().usable);
     return Invalid("the pointer 0x", absl::Hex(pointer), " is not device memory");
   }
   return index;
@@ -242,6 +195,24 @@ int FirstInUse() {
     if (HasPrimaryContext(index)) return index;
   }
   return -1;
+}
+
+std::vector<CUcontext> ContextsOfTooOldDriver() {
+  std::vector<CUcontext> contexts;
+  if (LoadedDriver().usable.ok() || !LoadedDriver().is_installed) return contexts;
+  CUcontext context = nullptr;
+  int count = 0;
+  if (driver().ctx_get_current(&context) != CUDA_SUCCESS) return contexts;
+  if (context != nullptr) contexts.push_back(context);
+  driver().device_get_count(&count);
+  for (int index = 0; index < count; ++index) {
+    // It is never released, so the count does not matter.
+    if (HasPrimaryContext(index) && driver().primary_retain(&context, index) == CUDA_SUCCESS &&
+        std::ranges::count(contexts, context) == 0) {
+      contexts.push_back(context);
+    }
+  }
+  return contexts;
 }
 
 absl::Status Check(CUresult result, absl::string_view what) {
@@ -287,27 +258,6 @@ Scope::~Scope() {
   if (!entered_) return;
   driver().exchange_capture_mode(&capture_mode_);
   if (pushed_) driver().ctx_pop(nullptr);
-}
-
-absl::StatusOr<CUcontext> ContextOf(cudaStream_t stream, int index) {
-  RETURN_IF_ERROR(CheckIndex(index));
-  CUcontext context = nullptr;
-  if (stream == nullptr || stream == cudaStreamLegacy || stream == cudaStreamPerThread) {
-    // A default stream belongs to whichever context is current.
-    CUdevice current = -1;
-    if (driver().ctx_get_device(&current) != CUDA_SUCCESS || current != index) {
-      return PrimaryContext(index);
-    }
-    driver().ctx_get_current(&context);
-    return context;
-  }
-  // The driver dereferences a handle, so catch the likely mistake: a small number.
-  if (reinterpret_cast<uintptr_t>(stream) >= 0x10000) {
-    absl::Status status = Check(driver().stream_get_ctx(stream, &context), "using a stream");
-    if (status.ok()) return context;
-    if (IsContextFailure(status)) return status;
-  }
-  return Invalid(reinterpret_cast<uintptr_t>(stream), " is not the handle of a CUDA stream");
 }
 
 }  // namespace bufsrv::gpu

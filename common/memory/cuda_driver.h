@@ -1,5 +1,4 @@
-// Loads the CUDA driver at run time; every driver call goes through here. Nothing links libcuda, so
-// one build runs with or without a driver.
+// This process's GPUs and contexts, and CUDA's errors as statuses.
 #ifndef BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_
 #define BUFSRV_COMMON_MEMORY_CUDA_DRIVER_H_
 
@@ -7,42 +6,16 @@
 #include <cuda_runtime_api.h>
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "bufsrv/device.h"
+#include "common/memory/driver_library.h"
 
 namespace bufsrv::gpu {
 
-// The driver calls that the runtime API has no equal for.
-struct Driver {
-  decltype(&cuInit) init;
-  decltype(&cuGetErrorString) get_error_string;
-  decltype(&cuDeviceGetCount) device_get_count;
-  decltype(&cuDeviceGetUuid) device_get_uuid;
-  decltype(&cuDeviceTotalMem) device_total_mem;
-  decltype(&cuDevicePrimaryCtxRetain) primary_retain;
-  decltype(&cuDevicePrimaryCtxGetState) primary_get_state;
-  decltype(&cuCtxGetCurrent) ctx_get_current;
-  decltype(&cuCtxGetDevice) ctx_get_device;
-  decltype(&cuCtxPushCurrent) ctx_push;
-  decltype(&cuCtxPopCurrent) ctx_pop;
-  decltype(&cuCtxRecordEvent) ctx_record_event;
-  decltype(&cuCtxSynchronize) ctx_synchronize;
-  decltype(&cuStreamGetCtx) stream_get_ctx;
-  decltype(&cuStreamWriteValue32) stream_write_value;
-  decltype(&cuMemCreate) mem_create;
-  decltype(&cuMemRelease) mem_release;
-  decltype(&cuMemExportToShareableHandle) mem_export;
-  decltype(&cuMemImportFromShareableHandle) mem_import;
-  decltype(&cuMemAddressReserve) mem_reserve;
-  decltype(&cuMemAddressFree) mem_free_address;
-  decltype(&cuMemMap) mem_map;
-  decltype(&cuMemUnmap) mem_unmap;
-  decltype(&cuMemSetAccess) mem_set_access;
-  decltype(&cuPointerGetAttributes) pointer_get_attributes;
-  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
-};
+inline constexpr int kMaxGpus = 64;
 
 // The driver's entry points. Call it only after Active() or CheckIndex() has succeeded.
 const Driver& driver();
@@ -62,6 +35,10 @@ absl::StatusOr<int> IndexOf(const std::string& uuid);
 // Returns the GPU that `pointer` is on. InvalidArgument unless it is device memory.
 absl::StatusOr<int> IndexOf(const void* pointer);
 
+// Unavailable, naming both versions of CUDA, if a driver is installed and this build cannot use it.
+// OK on a host with no driver or no GPU. It initializes the driver.
+absl::Status CheckDriver();
+
 // Whether `pointer` is page-locked host memory.
 bool IsPinned(const void* pointer);
 
@@ -71,6 +48,10 @@ absl::StatusOr<CUcontext> PrimaryContext(int index);
 bool HasPrimaryContext(int index);
 // The first GPU that has one, or -1. Does not initialize CUDA.
 int FirstInUse();
+
+// If the driver is too old for this build, the contexts that the program itself has made with it:
+// primary ones, and the current one. Otherwise none.
+std::vector<CUcontext> ContextsOfTooOldDriver();
 
 // Turn a CUDA result into a status whose message starts with `what`: ResourceExhausted for a lack
 // of memory, and Unavailable for any other failure.
@@ -97,13 +78,6 @@ class Scope {
   bool pushed_ = false;
   CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
-
-// The context whose work `stream` names, when it is used with memory on GPU `index`.
-absl::StatusOr<CUcontext> ContextOf(cudaStream_t stream, int index);
-
-inline cudaStream_t AsStream(uintptr_t handle) {
-  return reinterpret_cast<cudaStream_t>(handle);  // NOLINT(performance-no-int-to-ptr)
-}
 
 }  // namespace bufsrv::gpu
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <fstream>
 
+#include "common/memory/cgroup.h"
 #include "common/memory/cuda_driver.h"
 #include "common/memory/memory.h"
 #include "common/util/status.h"
@@ -13,14 +13,12 @@
 namespace bufsrv {
 namespace {
 
-// The machine's memory, or the container's share of it.
 int64_t MachineBytes() {
-  int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) total = std::min(total, limit);
+  static constinit std::atomic<int64_t> known = 0;
+  if (known == 0) {
+    known = std::min(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), CgroupMemoryLimit());
   }
-  return total;
+  return known;
 }
 
 constinit std::atomic<int64_t> pinned_bytes = 0;

@@ -8,36 +8,110 @@
 #include "common/memory/cuda_driver.h"
 #include "common/memory/gpu_source.h"
 #include "common/memory/memory.h"
+#include "common/memory/peers.h"
+#include "common/util/mutex.h"
 #include "common/util/status.h"
 
 namespace bufsrv {
 namespace {
 
-class IpcRegion final : public Region {
- public:
-  using Free = cudaError_t (*)(void*);
+// The driver may refuse a handle that another thread is opening or closing just then.
+cudaError_t OpenWhenFree(void** data, const cudaIpcMemHandle_t& handle, int most_tries) {
+  for (int tries = 1;; ++tries) {
+    const cudaError_t result = cudaIpcOpenMemHandle(data, handle, cudaIpcMemLazyEnablePeerAccess);
+    if (result != cudaErrorAlreadyMapped || tries == most_tries) return result;
+    cudaGetLastError();
+    usleep(1000);
+  }
+}
 
-  IpcRegion(int index, void* data, Free free, const cudaIpcMemHandle_t& handle = {})
-      : index_(index), data_(data), free_(free), handle_(handle) {}
-  ~IpcRegion() override {
-    // A failure here means that the context has failed or is going, and the memory goes with it.
-    if (const auto scope = gpu::Scope::Enter(index_); scope.ok()) {
-      gpu::Check(free_(data_), "giving GPU memory back").IgnoreError();
+// The driver refuses a handle that has this process's pid, though in another pid namespace that is
+// another process's. The handle is opaque, so each word that could be the pid is tried with a
+// value that no process has. A change to any other word leaves the refusal as it was.
+cudaError_t Open(void** data, const cudaIpcMemHandle_t& handle, int most_tries) {
+  constexpr uint32_t kNoPid = 1 << 30;
+  cudaError_t result = OpenWhenFree(data, handle, most_tries);
+  const auto words = std::bit_cast<std::array<uint32_t, sizeof handle / sizeof(uint32_t)>>(handle);
+  for (size_t index = 0; index < words.size() && result == cudaErrorDeviceUninitialized; ++index) {
+    if (words[index] != static_cast<uint32_t>(getpid())) continue;
+    auto changed = words;
+    changed[index] |= kNoPid;
+    cudaGetLastError();
+    if (OpenWhenFree(data, std::bit_cast<cudaIpcMemHandle_t>(changed), most_tries) == cudaSuccess) {
+      result = cudaSuccess;
     }
   }
+  return result;
+}
+
+// A failure means that the context has failed or is going, and the memory goes with it.
+void GiveBack(cudaError_t (*free)(void*), int index, void* data) {
+  if (const auto scope = gpu::Scope::Enter(index); scope.ok()) {
+    gpu::Check(free(data), "giving GPU memory back").IgnoreError();
+  }
+}
+
+class IpcRegion : public Region {
+ public:
+  IpcRegion(int index, void* data, const cudaIpcMemHandle_t& handle = {})
+      : index_(index), data_(data), handle_(handle) {}
+
+  std::byte* data() const final { return static_cast<std::byte*>(data_); }
+  std::string ipc_handle() const final { return {handle_.reserved, sizeof handle_.reserved}; }
+
+ protected:
+  const int index_;
+  void* const data_;
+  cudaIpcMemHandle_t handle_;
+};
+
+class OwnedIpcRegion final : public IpcRegion {
+ public:
+  using IpcRegion::IpcRegion;
+  ~OwnedIpcRegion() override { GiveBack(cudaFree, index_, data_); }
 
   absl::Status Export() {
     return gpu::Check(cudaIpcGetMemHandle(&handle_, data_), "cudaIpcGetMemHandle");
   }
+};
 
-  std::byte* data() const override { return static_cast<std::byte*>(data_); }
-  std::string ipc_handle() const override { return {handle_.reserved, sizeof handle_.reserved}; }
+class ImportedIpcRegion final : public IpcRegion {
+ public:
+  using IpcRegion::IpcRegion;
+  ~ImportedIpcRegion() override {
+    for (const int peer : reached_) GiveBack(cudaIpcCloseMemHandle, peer, data_);
+    GiveBack(cudaIpcCloseMemHandle, index_, data_);
+  }
+
+  // A handle maps memory for the context that opens it. Making a context for every peer would take
+  // hundreds of MiB of each.
+  void ReachPeers() override {
+    if (!has_peers_ || !gpu::Active()) return;
+    MutexLock lock(&mutex_);
+    for (auto peer = untried_.begin(); peer != untried_.end();) {
+      if (!gpu::HasPrimaryContext(*peer)) {
+        ++peer;
+        continue;
+      }
+      if (OpenFor(*peer)) reached_.push_back(*peer);
+      peer = untried_.erase(peer);
+    }
+  }
 
  private:
-  const int index_;
-  void* const data_;
-  const Free free_;
-  cudaIpcMemHandle_t handle_;
+  bool OpenFor(int peer) const {
+    const auto scope = gpu::Scope::Enter(peer);
+    void* data = nullptr;
+    if (!scope.ok() || !gpu::Check(Open(&data, handle_, /*most_tries=*/1), "").ok()) return false;
+    // CUDA does not promise the same address, and a view has only one.
+    if (data != data_) GiveBack(cudaIpcCloseMemHandle, peer, data);
+    return data == data_;
+  }
+
+  Mutex mutex_;
+  absl::InlinedVector<int, 8> untried_ = gpu::PeersOf(index_);
+  absl::InlinedVector<int, 8> reached_;
+  const bool has_peers_ = !untried_.empty();
 };
 
 class IpcSource final : public GpuSource {
@@ -48,31 +122,11 @@ class IpcSource final : public GpuSource {
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index()));
     void* data = nullptr;
     RETURN_IF_ERROR(gpu::Check(cudaMalloc(&data, bytes), "cudaMalloc"));
-    auto region = std::make_unique<IpcRegion>(index(), data, cudaFree);
+    auto region = std::make_unique<OwnedIpcRegion>(index(), data);
     RETURN_IF_ERROR(region->Export());
     return region;
   }
 };
-
-// The driver refuses a handle that has this process's pid, though in another pid namespace that is
-// another process's. The handle is opaque, so each word that could be the pid is tried with a
-// value that no process has. A change to any other word leaves the refusal as it was.
-cudaError_t Open(void** data, const cudaIpcMemHandle_t& handle) {
-  constexpr uint32_t kNoPid = 1 << 30;
-  cudaError_t result = cudaIpcOpenMemHandle(data, handle, cudaIpcMemLazyEnablePeerAccess);
-  const auto words = std::bit_cast<std::array<uint32_t, sizeof handle / sizeof(uint32_t)>>(handle);
-  for (size_t index = 0; index < words.size() && result == cudaErrorDeviceUninitialized; ++index) {
-    if (words[index] != static_cast<uint32_t>(getpid())) continue;
-    auto changed = words;
-    changed[index] |= kNoPid;
-    cudaGetLastError();
-    if (cudaIpcOpenMemHandle(data, std::bit_cast<cudaIpcMemHandle_t>(changed),
-                             cudaIpcMemLazyEnablePeerAccess) == cudaSuccess) {
-      result = cudaSuccess;
-    }
-  }
-  return result;
-}
 
 }  // namespace
 
@@ -86,8 +140,8 @@ absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::strin
   std::memcpy(&handle, ipc_handle.data(), sizeof handle);
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   void* data = nullptr;
-  RETURN_IF_ERROR(gpu::Check(Open(&data, handle), "cudaIpcOpenMemHandle"));
-  return std::make_unique<IpcRegion>(index, data, cudaIpcCloseMemHandle, handle);
+  RETURN_IF_ERROR(gpu::Check(Open(&data, handle, /*most_tries=*/1000), "cudaIpcOpenMemHandle"));
+  return std::make_unique<ImportedIpcRegion>(index, data, handle);
 }
 
 }  // namespace bufsrv

@@ -34,6 +34,9 @@ class Region {
   virtual std::string ipc_handle() const { return {}; }
   // What shares host or VMM memory. It is -1 for IPC memory, and in a client.
   virtual int descriptor() const { return -1; }
+  // Maps imported IPC memory for each peer GPU on which the process has come to have a context.
+  // VMM memory is mapped for every peer from the start.
+  virtual void ReachPeers() {}
   // Takes this process's write access away, for good. IPC memory cannot.
   virtual absl::Status Protect() { return absl::InvalidArgumentError("it cannot be read-only"); }
 
@@ -70,7 +73,7 @@ class MemorySource {
 
   // ResourceExhausted if there is no room. VMM memory comes in multiples of 2 MiB.
   virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) = 0;
-  // The size of the GPU, or of the host or its container. Makes no CUDA context.
+  // The size of the GPU, or of the host or this process's cgroup. Makes no CUDA context.
   virtual int64_t TotalBytes() = 0;
   // What the device could still give to anyone.
   virtual int64_t FreeBytes() = 0;

@@ -6,6 +6,7 @@
 #include "common/memory/cuda_driver.h"
 #include "common/memory/gpu_source.h"
 #include "common/memory/memory.h"
+#include "common/memory/peers.h"
 #include "common/util/status.h"
 
 namespace bufsrv {
@@ -34,9 +35,17 @@ absl::StatusOr<CUmemGenericAllocationHandle> Import(const Fd& descriptor) {
   return handle;
 }
 
-absl::Status SetAccess(int index, CUdeviceptr address, int64_t bytes, CUmemAccess_flags flags) {
-  const CUmemAccessDesc access = {LocationOf(index), flags};
+absl::Status SetAccessOf(int gpu, CUdeviceptr address, int64_t bytes, CUmemAccess_flags flags) {
+  const CUmemAccessDesc access = {LocationOf(gpu), flags};
   return Check(driver().mem_set_access(address, bytes, &access, 1), "cuMemSetAccess");
+}
+
+// Sets it for the memory's GPU and for its peers, which cudaDeviceEnablePeerAccess() does not do. A
+// peer that refuses, as one with too many peers does, is left out.
+absl::Status SetAccess(int index, CUdeviceptr address, int64_t bytes, CUmemAccess_flags flags) {
+  RETURN_IF_ERROR(SetAccessOf(index, address, bytes, flags));
+  for (const int peer : gpu::PeersOf(index)) SetAccessOf(peer, address, bytes, flags).IgnoreError();
+  return absl::OkStatus();
 }
 
 // After a failure, nothing is mapped at the address.

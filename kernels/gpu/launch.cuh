@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(kMaxThreads, 4)
 template <typename Params>
 cudaError_t StartFunction(void (*function)(Params), const Params& params, const Launch& launch,
                           cudaStream_t stream) {
+  static_assert(sizeof(Params) <= 4096, "driver 525 takes no more");
   if (launch.shared_bytes > kUnaskedSharedBytes) {
     const cudaError_t result = cudaFuncSetAttribute(
         function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);

@@ -5,7 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/status/statusor.h"
-#include "common/memory/cuda_driver.h"
+#include "common/memory/cuda_streams.h"
 #include "kernels/gpu/plan.h"
 
 namespace bufsrv::kernels {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "common/memory/cuda_driver.h"
+#include "common/memory/peers.h"
 #include "common/util/status.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/run.h"
@@ -24,12 +25,20 @@ absl::Status Cross(const Queue& queue, std::byte* dst, const std::byte* src, int
                     "copying between devices");
 }
 
-// Brings the wire's bytes to the GPU and does the second step there.
-absl::Status Land(const Queue& queue, Problem second) {
+// Brings the wire's bytes from `source` to the GPU, and does the second step there.
+absl::Status Land(const Queue& queue, Problem second, Device source = Device::Cpu()) {
   const int64_t bytes = second.elements() * ItemSize(second.from);
-  if (IsNeedless(second, &Dim::dst)) return Cross(queue, second.dst, second.src, bytes);
+  const auto bring = [&](std::byte* landing) {
+    if (!source.is_gpu()) return Cross(queue, landing, second.src, bytes);
+    // Peer access covers neither scratch nor VMM memory, and only this call does without it. Do not
+    // open the scratch pool to peers: CUDA.jl reports that this call then loses data on driver 590.
+    return gpu::Check(
+        cudaMemcpyPeerAsync(landing, queue.gpu, second.src, source.index(), bytes, queue.stream),
+        "copying between GPUs");
+  };
+  if (IsNeedless(second, &Dim::dst)) return bring(second.dst);
   ASSIGN_OR_RETURN(const Scratch scratch, Scratch::Allocate(queue, bytes));
-  RETURN_IF_ERROR(Cross(queue, scratch.data(), second.src, bytes));
+  RETURN_IF_ERROR(bring(scratch.data()));
   second.src = scratch.data();
   return Enqueue(queue, second);
 }
@@ -117,12 +126,6 @@ absl::Status UploadFrame(Problem problem, int gpu, bool convert_first) {
   });
 }
 
-void EnablePeerAccess(int gpu, int peer) {
-  const auto scope = gpu::Scope::Enter(gpu);
-  // It fails if it is on already or the hardware cannot. Then the driver goes through the host.
-  if (scope.ok()) gpu::Check(cudaDeviceEnablePeerAccess(peer, 0), "").IgnoreError();
-}
-
 }  // namespace
 
 absl::Status HostToGpu(Problem problem, int gpu) {
@@ -183,8 +186,7 @@ absl::Status GpuToHost(Problem problem, int gpu) {
 }
 
 absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu) {
-  EnablePeerAccess(from_gpu, to_gpu);
-  EnablePeerAccess(to_gpu, from_gpu);
+  gpu::EnablePeerAccess(from_gpu, to_gpu);
   const bool convert_first = problem.Narrows();
   const int64_t wire_size = problem.narrowest();
   problem.SortBy(&Dim::dst);
@@ -193,7 +195,9 @@ absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu) {
     const Problem piece = pieces[i];
     RETURN_IF_ERROR(Lane::Run(from_gpu, [&](Lane& source) -> absl::Status {
       const auto land = [&](const Problem& second) {
-        return Lane::Run(to_gpu, [&](Lane& target) { return Land(target.queue(), second); });
+        return Lane::Run(to_gpu, [&](Lane& target) {
+          return Land(target.queue(), second, Device::Cuda(from_gpu));
+        });
       };
       // If the source already looks like the wire, the other GPU takes it from where it lies.
       Problem::Steps steps = piece.Through(nullptr, convert_first);

@@ -6,14 +6,13 @@
 #include <filesystem>
 
 #include "absl/strings/str_format.h"
-#include "bufsrv/client.h"
-#include "client/cpp/binding.h"
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
 #include "common/wire/messages.h"
 #include "server/cli/admin.h"
 #include "server/cli/admin_client.h"
 #include "server/cli/output.h"
+#include "server/cli/round_trips.h"
 #include "server/process/orphans.h"
 #include "server/process/runtime_folder.h"
 
@@ -22,19 +21,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Finding {
-  enum Verdict : uint8_t { kOk, kNote, kFailed };
-
-  std::string check;
-  Verdict verdict;
-  std::string detail;
-  std::string remedy = {};
-};
-using Findings = std::vector<Finding>;
-
 Finding CheckDriver() {
   const absl::Status status = gpu::CheckIndex(0);
-  if (status.ok()) return {"driver", Finding::kOk, absl::StrCat(gpu::Count(), " GPUs")};
+  const gpu::DriverLibrary& driver = gpu::LoadedDriver();
+  if (status.ok()) {
+    const std::string detail = absl::StrCat(gpu::Count(), gpu::Count() == 1 ? " GPU" : " GPUs",
+                                            ", CUDA ", driver.VersionText());
+    if (driver.calls.ctx_record_event != nullptr) return {"driver", Finding::kOk, detail};
+    return {"driver", Finding::kNote, detail + "; a call that names no stream takes longer on it",
+            "pass stream=, or install driver 555 or later"};
+  }
+  if (const absl::Status unusable = gpu::CheckDriver(); !unusable.ok()) {
+    return {"driver", Finding::kFailed, std::string(unusable.message()),
+            driver.usable.ok()
+                ? "check that `nvidia-smi` works; after an upgrade of the driver, reboot"
+                : "upgrade the driver; bufsrv's wheel runs on 525 and later"};
+  }
   const std::string detail(status.message());
   if (std::getenv("CUDA_VISIBLE_DEVICES") != nullptr) {
     return {"driver", Finding::kNote, detail, "unset CUDA_VISIBLE_DEVICES to check the GPUs"};
@@ -124,54 +126,6 @@ void CheckOrphans(const Address& address, Findings& findings) {
                       QuotePath(refuge.folder()), ": ", state),
          absl::StrCat("save what you need with `bufsrv ls` and `bufsrv get`, each with `--address ",
                       Printable(refuge.folder()), "`; then `bufsrv stop` it the same way")});
-  }
-}
-
-// This process writes a pattern, the daemon's kernel reverses and widens it, and this process reads
-// that.
-absl::Status RoundTrip(const Address& address, Device device) {
-  constexpr int64_t kCount = 50'000;
-  std::vector<uint16_t> sent(kCount);
-  std::vector<int32_t> came(kCount);
-  for (int64_t index = 0; index < kCount; ++index) sent[index] = index * 40503 + getpid();
-  ASSIGN_OR_RETURN(const Layout narrow, Layout::Contiguous(DType::kUint16, {kCount}));
-  ASSIGN_OR_RETURN(const Layout wide, Layout::Contiguous(DType::kInt32, {kCount}));
-  ASSIGN_OR_RETURN(const Array source, Array::Wrap(sent.data(), narrow, Device::Cpu()));
-  ASSIGN_OR_RETURN(const Array target, Array::Wrap(came.data(), wide, Device::Cpu()));
-
-  ASSIGN_OR_RETURN(const Client client, Client::Connect({address.folder()}));
-  ASSIGN_OR_RETURN(const Buffer stored, client.Put(source, {.device = device}));
-  ASSIGN_OR_RETURN(const Buffer reversed, stored.Index({Range{.step = -1}}));
-  ASSIGN_OR_RETURN(const Buffer result,
-                   client.Convert(reversed, {.dtype = DType::kInt32, .device = device}));
-  RETURN_IF_ERROR(Copy(result, target));
-  if (std::equal(came.begin(), came.end(), sent.rbegin())) return absl::OkStatus();
-  return absl::DataLossError("the pattern came back wrong");
-}
-
-void CheckRoundTrips(const Address& address, const v1::StatsResponse& stats, Findings& findings) {
-  static absl::Time deadline;
-  binding::SetHooks({.interrupted = [] { return absl::Now() > deadline; }});
-  for (const v1::StatsResponse::Device& served : stats.devices()) {
-    const std::string check = "round trip on " + LocalDeviceName(served.device());
-    const absl::StatusOr<Device> device = DeviceFromWire(served.device());
-    if (!device.ok()) {
-      findings.push_back({check, Finding::kNote, "this process does not see that GPU",
-                          "check CUDA_VISIBLE_DEVICES"});
-      continue;
-    }
-    deadline = absl::Now() + absl::Seconds(30);
-    const absl::Status status = RoundTrip(address, *device);
-    const bool at_limit = absl::IsResourceExhausted(status) || absl::IsInvalidArgument(status);
-    findings.push_back(
-        status.ok()
-            ? Finding{check, Finding::kOk, "the pattern went through the daemon and came back"}
-            : Finding{check, Finding::kFailed, std::string(status.message()),
-                      at_limit ? "free some with `bufsrv rm`, or raise the limit; `bufsrv top` "
-                                 "shows who has it"
-                               : "read the daemon's log. On a GPU, both processes need the same "
-                                 "driver, and the "
-                                 "compute mode Default (see `nvidia-smi -q`)"});
   }
 }
 

@@ -17,6 +17,22 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
 
+// CLI11 reads the argument "[a,b]" as a list, and some versions read "[[aa]]" as "[a]". So those
+// are parsed behind a character that no argument can have, which every option then takes off.
+void ParseLiterally(CLI::App& app, int argc, char** argv) {
+  for (CLI::App* command : app.get_subcommands({})) {
+    for (CLI::Option* option : command->get_options()) {
+      option->transform(
+          [](const std::string& text) { return text.substr(text.find('\0') == 0 ? 1 : 0); });
+    }
+  }
+  std::vector<std::string> reversed;
+  for (int index = argc - 1; index > 0; --index) {
+    reversed.push_back(std::string(argv[index][0] == '[' ? 1 : 0, '\0') + argv[index]);
+  }
+  app.parse(reversed);
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Owns GPU and host buffers, and shares them between processes.", "bufsrv");
   app.set_version_flag("--version", "bufsrv " BUFSRV_VERSION);
@@ -46,8 +62,8 @@ int Main(int argc, char** argv) {
       "name", [&](const std::string& text) { name = text; }, "A buffer, a bundle or a channel");
   std::vector<std::string> names;
   CLI::App& rm = add_command("rm", "Delete names. Their holders keep the memory");
-  // As an open-ended list, CLI11 would read the name "[a,b]" as two. So it is told to expect more
-  // names than there can be, and to take as many as come.
+  // CLI11 ends a command at "--" if its list could be complete. So it is told to expect more names
+  // than there can be, and to take as many as come.
   rm.add_option("names", names, "Buffers, bundles or channels")
       ->required()
       ->take_all()
@@ -83,7 +99,7 @@ int Main(int argc, char** argv) {
       ->needs(readonly);
 
   try {
-    app.parse(argc, argv);
+    ParseLiterally(app, argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

@@ -82,7 +82,7 @@ void AddServeFlags(CLI::App& serve, DaemonOptions& options) {
       ->transform(CLI::IsMember({"ipc", "vmm"}, CLI::ignore_case))
       ->default_str("ipc");
   AddList(serve, "--devices", "LIST",
-          "The GPUs to serve, by index or UUID; or cpu for none. Default: all",
+          "The GPUs to serve, by index or UUID (GPU-... or MIG-...); or cpu for none. Default: all",
           [&options](const std::string& name) {
             (options.devices ? *options.devices : options.devices.emplace()).push_back(name);
             return absl::OkStatus();

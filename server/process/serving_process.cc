@@ -9,13 +9,12 @@
 
 #include <csignal>
 
-#include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
-#include "common/memory/cuda_driver.h"
 #include "common/util/status.h"
 #include "common/wire/envelope.h"
 #include "common/wire/messages.h"
 #include "server/process/durable.h"
+#include "server/process/gpus.h"
 #include "server/rpc/allocate_calls.h"
 #include "server/rpc/get_calls.h"
 #include "server/rpc/grpc_handlers.h"
@@ -57,27 +56,6 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritanc
   }
 }
 
-// The flags that name GPUs are checked here, since the keeper must not start the driver.
-absl::Status ResolveGpus(DaemonOptions& options) {
-  for (const Quota* quota : {&options.store.memory.limit, &options.store.memory.client_limit}) {
-    if (quota->last_gpu() >= 0) {
-      RETURN_IF_ERROR(Annotate("a limit", gpu::CheckIndex(quota->last_gpu())));
-    }
-  }
-  if (!options.devices) return absl::OkStatus();
-  std::set<int>& gpus = options.store.gpus.emplace();
-  for (const std::string& name : *options.devices) {
-    const bool is_index = !name.empty() && absl::ascii_isdigit(name.front());
-    ASSIGN_OR_RETURN(
-        const Device device,
-        Annotate("--devices", name.starts_with("GPU-")
-                                  ? DeviceFromWire(name)
-                                  : Device::Parse(absl::StrCat(is_index ? "cuda:" : "", name))));
-    if (device.is_gpu()) gpus.insert(device.index());
-  }
-  return absl::OkStatus();
-}
-
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
@@ -92,7 +70,7 @@ void Configure(grpc::ServerBuilder& builder) {
 
 absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given,
                                const Fd& signals) {
-  RETURN_IF_ERROR(ResolveGpus(options));
+  RETURN_IF_ERROR(ChooseGpus(options));
   options.store.counter_file = given.counter_file.get();
   options.store.journal = std::bind_front(TellKeeper, std::ref(given.keeper));
   options.store.on_gpu_failure = [](const absl::Status& status) {

@@ -202,7 +202,7 @@ grpc::Status GrpcHandlers::Write(Context* context, grpc::ServerReader<v1::WriteR
     RETURN_IF_ERROR(CheckName(header.name()));
     RETURN_IF_ERROR(CheckMetadata(metadata));
     ASSIGN_OR_RETURN(const Layout layout, ReadShape(header.dtype(), header.shape()));
-    ASSIGN_OR_RETURN(const Device device, DeviceFromWire(header.device()));
+    ASSIGN_OR_RETURN(const Device device, ReadDevice(header.device()));
     ASSIGN_OR_RETURN(const View view, store_.MakeBuffer(device, layout, {}));
     ByteWriter bytes(store_, view);
     do {

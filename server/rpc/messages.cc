@@ -1,5 +1,6 @@
 #include "server/rpc/messages.h"
 
+#include "common/memory/cuda_driver.h"
 #include "common/util/image_list.h"
 #include "common/util/status.h"
 #include "common/wire/messages.h"
@@ -42,9 +43,9 @@ absl::StatusOr<Target> TargetOf(const Request& request) {
     ASSIGN_OR_RETURN(target.dtype, ParseDType(request.dtype()));
   }
   if (!request.device().empty()) {
-    ASSIGN_OR_RETURN(target.device, DeviceFromWire(request.device()));
+    ASSIGN_OR_RETURN(target.device, ReadDevice(request.device()));
   } else if (!request.fallback_device().empty()) {
-    target.fallback = DeviceFromWire(request.fallback_device());
+    target.fallback = ReadDevice(request.fallback_device());
   }
   return target;
 }
@@ -103,10 +104,23 @@ absl::Status CheckRingFormat(uint32_t format) {
                      ring::kFormat, "; upgrade the daemon");
 }
 
+absl::StatusOr<Device> ReadDevice(const std::string& name) {
+  absl::StatusOr<Device> device = DeviceFromWire(name);
+  if (!absl::IsUnavailable(device.status())) return device;
+  if (const absl::Status driver = gpu::CheckDriver(); !driver.ok()) {
+    return Unavailable("for the daemon, ", driver.message(), ". Once that is mended, restart it");
+  }
+  return Unavailable(
+      Quote(name), " is not among the ", gpu::Count(),
+      " GPUs that the daemon sees: it was started with another CUDA_VISIBLE_DEVICES, or for "
+      "another MIG instance, Slurm job or container. For a daemon of your own, set BUFSRV_ADDRESS "
+      "to a new folder, and run `bufsrv serve --detach`");
+}
+
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
   RETURN_IF_ERROR(CheckRingFormat(request.format()));
   ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
-  ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
   return WriterRequest{.id = ReadRequestId(request.holder()),
                        .name = request.name(),
                        .slot_bytes = request.slot_bytes(),

@@ -25,6 +25,8 @@ absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int6
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request);
 absl::StatusOr<Target> ReadTarget(const v1::ResizeRequest& request);
 absl::StatusOr<ResizeOrder> ReadResizeOrder(const v1::ResizeRequest& request);
+// As DeviceFromWire(), but its failure is for the client to read.
+absl::StatusOr<Device> ReadDevice(const std::string& name);
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
 // Unavailable if the client lays out a channel's pages differently.
 absl::Status CheckRingFormat(uint32_t format);

@@ -41,7 +41,7 @@ absl::Status HandleAllocate(Store& store, const RequestId& id, const v1::Allocat
   ASSIGN_OR_RETURN(Layout layout, ReadShape(request.dtype(), request.shape()));
   // Naming a GPU for the first time starts the driver, which takes a while.
   if (patience.at_once && request.device() != "cpu" && !store.has_used_a_gpu()) return WouldWait();
-  ASSIGN_OR_RETURN(const Device device, DeviceFromWire(request.device()));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
   if (!patience.at_once) {
     ASSIGN_OR_RETURN(patience.timeout, TimeoutFromWire(request.timeout_seconds()));
   }

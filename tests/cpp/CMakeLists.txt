@@ -14,15 +14,17 @@ function(bufsrv_test name)
 endfunction()
 
 include(GoogleTest)
+# It has every version of every kernel, and takes longer to compile than the tests together.
+add_library(bufsrv_emulator STATIC emulator.cc)
+target_link_libraries(bufsrv_emulator PUBLIC bufsrv_kernels GTest::gtest)
+target_compile_options(bufsrv_emulator PRIVATE -O1)
+
 bufsrv_test(kernels_test
-  SOURCES batch_test.cc emulator.cc formats_test.cc kernels_test.cc reference.cc resize_test.cc
-          routes.cc
-  LIBRARIES bufsrv_kernels)
-# It has every version of every kernel, and takes longer to compile than the rest together.
-set_source_files_properties(emulator.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  SOURCES batch_test.cc formats_test.cc kernels_test.cc reference.cc resize_test.cc routes.cc
+  LIBRARIES bufsrv_emulator)
 bufsrv_test(store_test
-  SOURCES channel_store_test.cc eviction_test.cc memory_kinds_test.cc model_test.cc store_test.cc
-          text_test.cc verbs_test.cc
+  SOURCES cgroup_test.cc channel_store_test.cc eviction_test.cc memory_kinds_test.cc model_test.cc
+          store_test.cc text_test.cc verbs_test.cc
   LIBRARIES bufsrv_store)
 bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
@@ -36,18 +38,9 @@ list(TRANSFORM ring_sources PREPEND "${PROJECT_SOURCE_DIR}/common/")
 bufsrv_test(ring_test SOURCES ring_test.cc ring_world.cc ${ring_sources})
 target_compile_definitions(ring_test PRIVATE BUFSRV_RING_STEPS)
 
-# These programs have loaded this "libcuda.so.1" before the library looks for the driver. It has a folder
-# of its own, and scripts/pack leaves them out, so that no other program finds it.
-add_library(simulated_gpu SHARED simulated_gpu.cc)
-target_include_directories(simulated_gpu SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-set_target_properties(simulated_gpu PROPERTIES
-  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY simulated)
-foreach(call GetLastError EventCreateWithFlags EventRecord EventQuery StreamCreateWithFlags
-             StreamQuery StreamWaitEvent StreamIsCapturing HostRegister HostGetDevicePointer)
-  target_link_options(simulated_gpu INTERFACE "LINKER:--wrap=cuda${call}")
-endforeach()
+add_subdirectory(simulated)
 bufsrv_test(fence_test
-  SOURCES daemon.cc fence_test.cc notice_test.cc LIBRARIES bufsrv::client simulated_gpu)
+  SOURCES daemon.cc drain_test.cc fence_test.cc notice_test.cc LIBRARIES bufsrv::client simulated_gpu)
 target_link_options(fence_test PRIVATE "LINKER:--wrap=sched_yield")
 add_dependencies(fence_test bufsrv)
 
@@ -60,7 +53,7 @@ bufsrv_test(runtime_test
   LIBRARIES bufsrv_ring simulated_gpu)
 
 # Beside the programs, so that scripts/pack takes them along.
-foreach(plugin fault_injector nvtx_recorder)
+foreach(plugin driver_525 fault_injector nvtx_recorder)
   add_library(${plugin} MODULE ${plugin}.cc)
   target_include_directories(${plugin} SYSTEM PRIVATE
     "${BUFSRV_NVTX_FOLDER}" ${CUDAToolkit_INCLUDE_DIRS})

@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "tests/cpp/simulated_gpu.h"
+#include "tests/cpp/simulated/gpu.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {

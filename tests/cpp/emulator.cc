@@ -70,19 +70,27 @@ void RunSized(const Params& params, const Launch& launch) {
 void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts) {
   plan.common().scaling.table = plan.table.data();
   plan.common().item_src = item_shifts.empty() ? nullptr : item_shifts.data();
-  if (const auto* rows = std::get_if<kernels::RowParams>(&plan.params)) {
-    rows->flat ? RunSized<kernels::FlatKernel>(*rows, plan.launch)
-               : RunSized<kernels::RowKernel>(*rows, plan.launch);
-  } else if (const auto* tiles = std::get_if<kernels::TileParams>(&plan.params)) {
-    RunSized<kernels::TileKernel>(*tiles, plan.launch);
-  } else if (const auto* scatter = std::get_if<kernels::ScatterParams>(&plan.params)) {
-    kernels::WithKernel<kernels::ScatterKernel>(
-        scatter->common.cast, [&]<typename Sized>(Sized* /*version*/) {
-          RunSteps<Sized>(*scatter, plan.launch, kernels::kMaxScatterThreads);
-        });
-  } else {
-    RunBlocks<kernels::ElementKernel>(std::get<kernels::ElementParams>(plan.params), plan.launch);
-  }
+  std::visit([&](const auto& params) { Emulate(params, plan.launch); }, plan.params);
+}
+
+void Emulate(const kernels::ElementParams& params, const Launch& launch) {
+  RunBlocks<kernels::ElementKernel>(params, launch);
+}
+
+void Emulate(const kernels::RowParams& params, const Launch& launch) {
+  params.flat ? RunSized<kernels::FlatKernel>(params, launch)
+              : RunSized<kernels::RowKernel>(params, launch);
+}
+
+void Emulate(const kernels::ScatterParams& params, const Launch& launch) {
+  kernels::WithKernel<kernels::ScatterKernel>(
+      params.common.cast, [&]<typename Sized>(Sized* /*version*/) {
+        RunSteps<Sized>(params, launch, kernels::kMaxScatterThreads);
+      });
+}
+
+void Emulate(const kernels::TileParams& params, const Launch& launch) {
+  RunSized<kernels::TileKernel>(params, launch);
 }
 
 void Emulate(const kernels::BatchParams& params, const Launch& launch) {

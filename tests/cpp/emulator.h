@@ -10,7 +10,11 @@ namespace bufsrv::test {
 
 void Emulate(kernels::Plan plan, absl::Span<const int64_t> item_shifts = {});
 void Emulate(const kernels::BatchParams& params, const kernels::Launch& launch);
+void Emulate(const kernels::ElementParams& params, const kernels::Launch& launch);
 void Emulate(const kernels::ResizeParams& params, const kernels::Launch& launch);
+void Emulate(const kernels::RowParams& params, const kernels::Launch& launch);
+void Emulate(const kernels::ScatterParams& params, const kernels::Launch& launch);
+void Emulate(const kernels::TileParams& params, const kernels::Launch& launch);
 
 }  // namespace bufsrv::test
 

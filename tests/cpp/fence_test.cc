@@ -7,7 +7,7 @@
 #include "absl/time/clock.h"
 #include "bufsrv/client.h"
 #include "tests/cpp/daemon.h"
-#include "tests/cpp/simulated_gpu.h"
+#include "tests/cpp/simulated/gpu.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {

@@ -10,7 +10,7 @@
 #include "bufsrv/client.h"
 #include "client/cpp/channel/vigil.h"
 #include "tests/cpp/daemon.h"
-#include "tests/cpp/simulated_gpu.h"
+#include "tests/cpp/simulated/gpu.h"
 #include "tests/cpp/support.h"
 
 namespace {

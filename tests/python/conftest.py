@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, Child, channels
+from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, SIMULATED, Child, channels
 
 import bufsrv
 
@@ -17,6 +17,8 @@ import bufsrv
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if SIMULATED:
+    torch.cuda._lazy_init = lambda: pytest.skip("PyTorch cannot use a simulated GPU")
 
 
 def pytest_runtest_setup(item):
@@ -49,7 +51,10 @@ def pytest_runtest_protocol(item):
             fcntl.flock(turn, fcntl.LOCK_UN)  # A forked child may still have the file open.
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+# Of two simulated GPUs, it is the one that is not the default.
+@pytest.fixture(
+    params=["cuda:1"] if SIMULATED else ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
 def device(request):
     return request.param
 

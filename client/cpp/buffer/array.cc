@@ -1,9 +1,10 @@
 #include "bufsrv/array.h"
 
+#include "client/cpp/buffer/hold.h"
 #include "client/cpp/buffer/internals.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/runtime/fence.h"
-#include "common/memory/cuda_driver.h"
+#include "common/memory/cuda_streams.h"
 
 namespace bufsrv {
 namespace {
@@ -22,7 +23,8 @@ absl::Status CheckedCopy(const Array& src, const Array& dst, const Conversion& h
   RETURN_IF_ERROR(src.CheckUsable());
   RETURN_IF_ERROR(dst.CheckUsable());
   if (dst.readonly()) return Invalid("the destination is read-only");
-  if (stream && dst.device().is_gpu() && src.device() == dst.device()) {
+  if (stream && dst.device().is_gpu() && src.device() == dst.device() &&
+      gpu::MayQueueOn(*stream, dst.device())) {
     internal::NoteStream(stream);
     OwnerOf(src)->exposed = true;
     OwnerOf(dst)->exposed = true;
@@ -62,6 +64,11 @@ absl::StatusOr<Array> Array::Wrap(const void* base, Layout layout, Device device
 void* Array::data() const {
   if (owner_ == nullptr || layout_.elements() == 0) return nullptr;
   owner_->exposed.store(true, std::memory_order_relaxed);
+  // The program may run any GPU's kernels on it. A follower's memory needs nothing for that.
+  const bool is_on_gpu = device_.is_gpu() && owner_->follower() == nullptr;
+  if (const internal::Hold* hold = is_on_gpu ? owner_->hold() : nullptr) {
+    if (hold->region != nullptr && !hold->birth.is_inherited()) hold->region->ReachPeers();
+  }
   return base_ + layout_.offset();
 }
 

@@ -6,6 +6,7 @@
 #include "client/cpp/buffer/internals.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/runtime/fence.h"
+#include "common/memory/cuda_streams.h"
 #include "common/util/image_list.h"
 #include "kernels/resize.h"
 
@@ -44,7 +45,7 @@ absl::Status CheckedResize(absl::Span<const Image> images, const Array& out, con
   }
   const kernels::Operand result = internal::AsOperand(out);
   const auto is_on_gpu = [](const Array* array) { return array->device().is_gpu(); };
-  if (stream && kernels::CanQueueResize(input, result)) {
+  if (stream && gpu::MayQueueOn(*stream, out.device()) && kernels::CanQueueResize(input, result)) {
     internal::NoteStream(stream);
     for (const Array* array : arrays) {
       if (is_on_gpu(array)) internal::OwnerOf(*array)->exposed = true;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "client/cpp/runtime/exit.h"
+#include "common/memory/cuda_streams.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -62,6 +63,7 @@ void OwnBoard::Prepare(Device device) {
 }
 
 absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t mark) {
+  if (!fence.is_on_streams()) return Unavailable("no stream can wait for the fence");
   mutex_.Lock();
   const auto found = routes_.find(fence.gpu());
   const Route route = found != routes_.end() ? found->second : Route();
@@ -69,7 +71,7 @@ absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t ma
   mutex_.Unlock();
   if (route.words == 0) return Unavailable("the GPU cannot reach the board");
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(fence.gpu()));
-  if (!stream) {
+  if (!stream || !fence.is_on_one_gpu()) {
     stream = reinterpret_cast<uintptr_t>(route.stream);
     RETURN_IF_ERROR(fence.Precede(Device::Cuda(fence.gpu()), *stream));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/cpp/buffer/pinning.h"
+#include "common/memory/cuda_streams.h"
 
 namespace bufsrv::internal {
 
@@ -38,7 +39,7 @@ absl::Status Sending::Prepare(absl::StatusOr<ring::Description> frame) {
   const auto check_and_mark = [this]() -> absl::Status {
     RETURN_IF_ERROR(writer_->CheckFits(frame_));
     Device gpu = writer_->device();
-    only_queues_ = options_.stream && gpu.is_gpu();
+    only_queues_ = options_.stream && gpu.is_gpu() && gpu::MayQueueOn(*options_.stream, gpu);
     for (const Array& source : sources_) {
       RETURN_IF_ERROR(source.CheckUsable());
       only_queues_ &= source.device() == writer_->device();

@@ -7,7 +7,7 @@
 
 #include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
-#include "common/memory/cuda_driver.h"
+#include "common/memory/cuda_streams.h"
 #include "common/util/mutex.h"
 #include "common/util/status.h"
 #include "common/util/trace.h"
@@ -84,10 +84,26 @@ absl::StatusOr<Fence::Event> Fence::TakeEvent(int gpu) {
 absl::StatusOr<Fence> Fence::Mark(Device device, Stream stream) {
   Fence fence;
   NoteStream(stream);
-  if (!gpu::Active() || gpu::Count() == 0) return fence;
-  RETURN_IF_ERROR(fence.UnlessContextFailed(stream ? fence.MarkStream(GpuFor(device), *stream)
-                                                   : fence.MarkEverything()));
+  absl::Status status;
+  if (!gpu::Active()) {
+    status = fence.MarkWithTooOldDriver();
+  } else if (gpu::Count() > 0) {
+    status = stream ? fence.MarkNamed(device, *stream) : fence.MarkEverything();
+  }
+  RETURN_IF_ERROR(fence.UnlessContextFailed(status));
   return fence;
+}
+
+// The program's own GPU work may use a buffer in host memory. The runtime, and so an event, is not
+// to be had, and the contexts need not be primary ones. So this waits.
+absl::Status Fence::MarkWithTooOldDriver() {
+  for (CUcontext context : gpu::ContextsOfTooOldDriver()) {
+    if (hooks().capturing()) return DuringCapture();
+    ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
+    RETURN_IF_ERROR(
+        UnlessContextFailed(gpu::Check(gpu::driver().ctx_synchronize(), "waiting for the GPU")));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Fence::UnlessContextFailed(const absl::Status& status) {
@@ -116,11 +132,27 @@ absl::Status Fence::MarkContext(int gpu, CUcontext context) {
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
   // CUDA will tell us this much: that a stream which blocks with the default one is capturing.
   if (IsCapturing(cudaStreamLegacy)) return DuringCapture();
+  if (gpu::driver().ctx_record_event == nullptr) return KeepIfPending(Drain::Start(context));
   ASSIGN_OR_RETURN(Event event, TakeEvent(gpu));
   const CUresult result = gpu::driver().ctx_record_event(context, event.get());
   if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return DuringCapture();
   RETURN_IF_ERROR(gpu::Check(result, "marking queued GPU work"));
   return KeepIfPending(std::move(event));
+}
+
+absl::Status Fence::MarkNamed(Device device, uintptr_t handle) {
+  if (gpu::Count() == 1 || !gpu::IsDefault(gpu::AsStream(handle))) {
+    return MarkStream(GpuFor(device), handle);
+  }
+  const int tagged = gpu::TaggedGpu(handle);
+  const int meant = tagged >= 0 ? tagged : Device::Current().index();
+  if (device.is_gpu()) RETURN_IF_ERROR(UnlessContextFailed(MarkStream(device.index(), handle)));
+  // A GPU that has no context has no work, unless the current context is not a primary one.
+  CUcontext current = nullptr;
+  gpu::driver().ctx_get_current(&current);
+  const bool has_context =
+      gpu::HasPrimaryContext(meant) || (current != nullptr && meant == Device::Current().index());
+  return meant != device.index() && has_context ? MarkStream(meant, handle) : absl::OkStatus();
 }
 
 absl::Status Fence::MarkStream(int gpu, uintptr_t handle) {
@@ -141,6 +173,12 @@ absl::Status Fence::KeepIfPending(Event event) {
   return absl::OkStatus();
 }
 
+absl::Status Fence::KeepIfPending(Drain drain) {
+  ASSIGN_OR_RETURN(const bool ended, drain.HasEnded());
+  if (!ended) drains_.push_back(drain);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<bool> Fence::Query(const Event& event) {
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(event.get_deleter().gpu));
   return IsReached(event.get());
@@ -153,18 +191,27 @@ absl::StatusOr<bool> Fence::HasEnded() const {
     if (!reached.value_or(gpu::IsContextFailure(reached.status()))) return false;
     work.Update(reached.status());
   }
+  for (const Drain& drain : drains_) {
+    const absl::StatusOr<bool> ended = drain.HasEnded();
+    if (!ended.value_or(true)) return false;
+    work.Update(ended.status());
+  }
   RETURN_IF_ERROR(work);
   return true;
 }
 
 absl::Status Fence::Wait(const Interruption& interruption) const {
-  if (events_.empty() || !failure_.ok()) return failure_;
+  if (!pending() || !failure_.ok()) return failure_;
   const Trace trace("wait for the GPU");
   const auto all_reached = [this]() -> absl::StatusOr<bool> {
     bool all = true;
     for (const Event& event : events_) {
       ASSIGN_OR_RETURN(const bool reached, Query(event));
       all &= reached;
+    }
+    for (const Drain& drain : drains_) {
+      ASSIGN_OR_RETURN(const bool ended, drain.HasEnded());
+      all &= ended;
     }
     return all;
   };
@@ -174,6 +221,7 @@ absl::Status Fence::Wait(const Interruption& interruption) const {
 
 absl::Status Fence::Precede(Device device, uintptr_t stream) const {
   RETURN_IF_ERROR(failure_);
+  if (!drains_.empty()) return Wait({});
   for (const Event& event : events_) {
     ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(gpu::AsStream(stream), GpuFor(device)));
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));

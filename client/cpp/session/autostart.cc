@@ -7,10 +7,12 @@
 
 #include <array>
 #include <cerrno>
+#include <filesystem>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "common/util/fd.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
@@ -18,14 +20,29 @@
 namespace bufsrv::internal {
 namespace {
 
-// The daemon serves all of the user's programs, so it must see every GPU.
+// The daemon serves all of the user's programs, so it must see every GPU. But a process sees a MIG
+// instance only by naming it.
 std::vector<char*> DaemonEnvironment() {
   std::vector<char*> variables;
   for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (!absl::StartsWith(*variable, "CUDA_VISIBLE_DEVICES=")) variables.push_back(*variable);
+    if (!absl::StartsWith(*variable, "CUDA_VISIBLE_DEVICES=") ||
+        absl::StrContains(*variable, "MIG-")) {
+      variables.push_back(*variable);
+    }
   }
   variables.push_back(nullptr);
   return variables;
+}
+
+// Otherwise whoever waits for one of our pipes to close would wait for the daemon. glibc 2.28 has
+// no posix_spawn_file_actions_addclosefrom_np().
+void CloseOurDescriptors(posix_spawn_file_actions_t& actions) {
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
+    if (int fd = 0; absl::SimpleAtoi(entry.path().filename().native(), &fd) && fd > STDERR_FILENO) {
+      posix_spawn_file_actions_addclose(&actions, fd);
+    }
+  }
 }
 
 absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output) {
@@ -36,8 +53,7 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output) {
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDERR_FILENO);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  // Otherwise whoever waits for one of our pipes to close would wait for the daemon.
-  posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+  CloseOurDescriptors(actions);
   pid_t pid = 0;
   const int error = posix_spawnp(&pid, arguments[0], &actions, nullptr, arguments.data(),
                                  DaemonEnvironment().data());

@@ -23,7 +23,18 @@ class SharedMappings {
     return fresh;
   }
 
+  // Returns the mapping that there is, or else opens the handle. Threads take turns, since closing
+  // a second mapping would wait for the process's kernels.
+  absl::StatusOr<std::shared_ptr<Region>> FindOrOpen(Key key, Device device,
+                                                     const std::string& handle) {
+    MutexLock lock(&opening_);
+    if (std::shared_ptr<Region> region = FindOrAdd(key, nullptr)) return region;
+    ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh, MapIpcMemory(device.index(), handle));
+    return FindOrAdd(key, fresh);
+  }
+
  private:
+  Mutex opening_;
   Mutex mutex_;
   WeakMap<Key, Region> regions_ ABSL_GUARDED_BY(mutex_);
 };
@@ -43,10 +54,15 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
   const SharedMappings::Key key = {connection_->daemon_id(), allocation.id()};
   std::shared_ptr<Region> region = SharedMappings::Get().FindOrAdd(key, nullptr);
   if (region == nullptr) {
-    ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh,
-                     MapAnew(allocation, device, readonly, request, interruption));
+    if (allocation.ipc_handle().empty()) {
+      ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh,
+                       MapAnew(allocation, device, readonly, request, interruption));
+      region = SharedMappings::Get().FindOrAdd(key, fresh);
+    } else {
+      ASSIGN_OR_RETURN(region,
+                       SharedMappings::Get().FindOrOpen(key, device, allocation.ipc_handle()));
+    }
     if (device.is_gpu()) GuardExit();
-    region = SharedMappings::Get().FindOrAdd(key, fresh);
   }
   MutexLock lock(&mutex_);
   const bool is_new =
@@ -60,9 +76,6 @@ absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocati
                                                               Device device, bool readonly,
                                                               uint64_t request,
                                                               const Interruption& interruption) {
-  if (!allocation.ipc_handle().empty()) {
-    return MapIpcMemory(device.index(), allocation.ipc_handle());
-  }
   ASSIGN_OR_RETURN(Fd descriptor, connection_->DescriptorFor(request, interruption));
   const auto size = static_cast<int64_t>(allocation.size());
   return device.is_gpu() ? MapVmmMemory(device.index(), std::move(descriptor), size, readonly)

@@ -115,7 +115,7 @@ def _from_numpy(numpy: Any, obj: Any) -> _core.Array:
 def _from_dlpack(obj: Any, stream: int | None) -> _core.Array:
     ordering = {}
     if obj.__dlpack_device__()[0] in _DL_CUDA_DEVICES:
-        ordering["stream"] = stream or _streams.LEGACY
+        ordering["stream"] = _streams.untagged(stream or 0) or _streams.LEGACY
     try:
         capsule = obj.__dlpack__(max_version=(1, 1), **ordering)
     except TypeError:

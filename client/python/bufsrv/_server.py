@@ -77,7 +77,7 @@ class Server:
         return self._pid
 
     def close(self) -> None:
-        """Stops the daemon. Every buffer is lost, though views that exist stay readable."""
+        """Stops the daemon. Every buffer is lost, though in practice views stay readable."""
         self._stop()
 
     def __enter__(self) -> Server:

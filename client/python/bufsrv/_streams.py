@@ -6,10 +6,14 @@ from typing import Any
 from bufsrv._errors import InvalidArgument
 
 LEGACY = 1  # how DLPack and the CUDA Array Interface spell the default stream
+_PER_THREAD = 2
+# Every GPU's default stream has the same handle. This bit, with the GPU's index in the second byte,
+# tells the extension whose is meant.
+_TAG = 1 << 62
 
 
 def handle_of(stream: Any) -> int | None:
-    """The cudaStream_t behind a `stream=` argument."""
+    """The cudaStream_t behind a `stream=` argument. That of a default stream may have a tag."""
     if stream is None:
         return None
     handle = stream if type(stream) is int else getattr(stream, "cuda_stream", None)  # PyTorch
@@ -17,7 +21,22 @@ def handle_of(stream: Any) -> int | None:
         handle = _other_handle(stream)
     if type(handle) is not int or not 0 <= handle < 1 << 63:
         raise InvalidArgument(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    if handle <= _PER_THREAD and stream is not handle and 0 <= (gpu := _gpu_of(stream)) < 256:
+        return _TAG | gpu << 8 | handle
     return handle
+
+
+def untagged(handle: int) -> int:
+    """A result of handle_of(), as CUDA knows it."""
+    return handle & 0xFF if handle >> 16 == _TAG >> 16 else handle
+
+
+def _gpu_of(stream: Any) -> int:
+    """The GPU that a stream of PyTorch or CuPy is on. -1 if it does not say."""
+    gpu = getattr(stream, "device_index", None)
+    if gpu is None:
+        gpu = getattr(stream, "device_id", None)
+    return gpu if type(gpu) is int else -1
 
 
 def _other_handle(stream: Any) -> object:

@@ -91,6 +91,7 @@ def _torch_stream(torch: Any, tensor: Any, stream: int | None) -> Any:
     if stream is None:
         torch.cuda.synchronize(tensor.device)  # The values may come from any stream.
         return contextlib.nullcontext()
+    stream = _streams.untagged(stream)
     if stream <= _streams.LEGACY:
         return torch.cuda.stream(torch.cuda.default_stream(tensor.device))
     return torch.cuda.stream(torch.cuda.ExternalStream(stream, tensor.device))

@@ -92,8 +92,11 @@ Array WrapNumpy(nb::object array, nb::handle dtype) {
 }
 
 uintptr_t AddressOf(nb::handle memoryview) {
-  if (!PyMemoryView_Check(memoryview.ptr())) throw nb::type_error("not a memoryview");
-  return reinterpret_cast<uintptr_t>(PyMemoryView_GET_BUFFER(memoryview.ptr())->buf);
+  Py_buffer view;
+  if (PyObject_GetBuffer(memoryview.ptr(), &view, PyBUF_FULL_RO) != 0) throw nb::python_error();
+  const auto address = reinterpret_cast<uintptr_t>(view.buf);
+  PyBuffer_Release(&view);
+  return address;
 }
 
 void CopyArrays(nb::handle src, nb::handle dst, nb::handle how, Stream stream) {

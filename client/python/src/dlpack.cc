@@ -96,7 +96,7 @@ absl::StatusOr<Array> ReadTensor(const DLTensor& tensor, std::shared_ptr<void> o
 }
 
 nb::object CallMethod(nb::handle object, PyObject* name) {
-  PyObject* const result = PyObject_CallMethodNoArgs(object.ptr(), name);
+  PyObject* const result = PyObject_CallMethodObjArgs(object.ptr(), name, nullptr);
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }

@@ -1,9 +1,11 @@
 // What the library asks of Python in the middle of a call or of a destructor, and what
 // bufsrv._endings tells it.
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
+#include "common/util/warn.h"
 
 namespace bufsrv::python {
 namespace {
@@ -15,7 +17,8 @@ thread_local bool thread_has_failed = false;
 // The code that runs a multiprocessing child's target. Null in other processes.
 PyObject* child_runner = nullptr;
 
-bool OnMainThread() { return gettid() == getpid(); }
+// glibc 2.28 has no gettid().
+bool OnMainThread() { return syscall(SYS_gettid) == getpid(); }
 
 // Whether the thread may run Python code. One that Python has never seen has nothing to tell.
 bool KnowsPython() { return Py_IsInitialized() != 0 && PyGILState_GetThisThreadState() != nullptr; }
@@ -38,6 +41,14 @@ bool IsInterrupted() {
     WithGil([&] { interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
   }
   return interrupted;
+}
+
+void WarnInPython(const std::string& message) {
+  WithGil([&] {
+    const nb::error_scope keep_any_exception;
+    // It fails if the program has made warnings errors.
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 2) != 0) RaiseLater(nb::python_error());
+  });
 }
 
 bool IsCapturing() {
@@ -115,6 +126,7 @@ bool IsFailingNow() {
 void BindHooks(nb::module_& module) {
   using nb::literals::operator""_a;
   binding::SetHooks({IsInterrupted, IsCapturing, OutcomeOfDrop});
+  SetWarner(WarnInPython);
   module.def("note_thread_failure", [] { thread_has_failed = true; });
   module.def("note_child_runner", [](nb::object code) { child_runner = code.release().ptr(); });
   module.def("set_exit_is_signalled", binding::SetExitIsSignalled);

@@ -7,11 +7,12 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "bufsrv/export.h"
 
 namespace bufsrv {
 
 // Host memory, or one GPU in this process's numbering.
-class Device {
+class BUFSRV_EXPORT Device {
  public:
   static constexpr Device Cpu() { return Device(-1); }
   // The GPU with this CUDA ordinal. It does not check that the GPU exists.
@@ -20,7 +21,8 @@ class Device {
   // is not there, and InvalidArgument for any other text.
   static absl::StatusOr<Device> Parse(const std::string& text);
   // The calling thread's current GPU, or GPU 0 if the thread has none. The CPU if the process sees
-  // no GPU. Makes no CUDA context.
+  // no GPU; if that is for a driver that it cannot use, the first call warns. Makes no CUDA
+  // context.
   static Device Current();
 
   constexpr bool is_gpu() const { return index_ >= 0; }

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "bufsrv/export.h"
+
 namespace bufsrv {
 
 enum class DType : uint8_t {
@@ -76,7 +78,7 @@ constexpr bool IsComplex(DType dtype) {
 constexpr bool IsOpaque(DType dtype) { return dtype >= DType::kFloat8E4M3Fnuz; }
 
 // NumPy's, ml_dtypes' or PyTorch's name for the type: "float32", "float8_e4m3fn".
-const char* DTypeName(DType dtype);
+BUFSRV_EXPORT const char* DTypeName(DType dtype);
 
 }  // namespace bufsrv
 

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "bufsrv/dtype.h"
+#include "bufsrv/export.h"
 
 namespace bufsrv {
 
@@ -34,7 +35,7 @@ using Subscript = std::variant<int64_t, Range, NewAxis, Ellipsis>;
 // Element (i, j, ...) lies `offset + i * strides[0] + j * strides[1] + ...` bytes from a base that
 // the layout does not know. The factories prove that no such sum overflows, so code that is handed
 // a Layout does plain arithmetic on it. Every failure is InvalidArgument.
-class Layout {
+class BUFSRV_EXPORT Layout {
  public:
   // Returns the layout in C order, at offset 0. Fails for a negative size, more than kMaxRank axes,
   // or more than 2^56 bytes.
@@ -87,10 +88,10 @@ class Layout {
 };
 
 // Returns the type whose DTypeName() is `name`, or InvalidArgument.
-absl::StatusOr<DType> ParseDType(const std::string& name);
+BUFSRV_EXPORT absl::StatusOr<DType> ParseDType(const std::string& name);
 
 // As Python prints a tuple: "(2, 3)", "(5,)".
-std::string FormatDims(absl::Span<const int64_t> dims);
+BUFSRV_EXPORT std::string FormatDims(absl::Span<const int64_t> dims);
 
 }  // namespace bufsrv
 

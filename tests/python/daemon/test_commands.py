@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import HAVE_GPU, MIB, PROGRAM, built, command, eventually, pause, report
+from helpers import HAVE_GPU, MIB, OLD_DRIVER, PROGRAM, built, command, eventually, pause, report
 from prometheus_client.parser import text_string_to_metric_families
 
 import bufsrv
@@ -64,9 +64,10 @@ def test_rm_goes_on_after_a_failure(client):
 
 
 def test_rm_takes_names_around_its_flags(client):
-    for name in ("[a]", "[]", "stop", "-d", "a"):
+    for name in ("[a]", "[]", "[[aa]]", "stop", "-d", "a"):
         client.put([1], name)
-    result = command("rm", "[a]", "--address", client.address, "[]", "stop", "--", "-d")
+    assert report(client, "stat", "[[aa]]")["name"] == "[[aa]]"
+    result = command("rm", "[a]", "--address", client.address, "[]", "[[aa]]", "stop", "--", "-d")
     assert (result.returncode, result.stderr) == (0, "")
     assert [item.name for item in client.list()] == ["a"]
     assert command("rm", "a", "--nope", "--address", client.address).returncode == 2
@@ -142,7 +143,7 @@ def test_doctor_passes_with_or_without_a_daemon_and_leaves_nothing(serve, device
     for address, daemon in ((server.address, "ok"), (f"{folder}/none", "note")):
         findings, failed = doctor(address)
         assert (failed, findings["daemon"]["result"]) == ([], daemon)
-        assert findings["driver"]["result"] == ("ok" if HAVE_GPU else "note")
+        assert findings["driver"]["result"] == ("ok" if HAVE_GPU and not OLD_DRIVER else "note")
         assert findings[f"round trip on {device}"]["result"] == "ok"
     assert (client.stats().buffers, os.listdir(folder)) == (0, [])
 

@@ -1,5 +1,6 @@
 """The installed program, and the installed C++ library."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -40,3 +41,33 @@ def test_the_example_builds_against_the_installed_library(client, tmp_path):
     )
     for header in (tmp_path / "prefix/include/bufsrv").iterdir():
         assert not any(word in header.read_text() for word in ("<grpc", ".pb.h", "<cuda"))
+
+
+SHARED_PROJECT = """
+cmake_minimum_required(VERSION 3.25)
+project(app LANGUAGES CXX)
+foreach(unneeded gRPC Protobuf CUDAToolkit)
+  set(CMAKE_DISABLE_FIND_PACKAGE_${unneeded} ON)
+endforeach()
+find_package(bufsrv REQUIRED COMPONENTS shared)
+add_executable(hello hello.cc)
+target_link_libraries(hello PRIVATE bufsrv::shared)
+"""
+
+
+@pytest.mark.skipif(not BUILD.exists(), reason="needs the build folder")
+def test_the_shared_library_needs_only_abseil_and_exports_only_the_interface(client, tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "CMakeLists.txt").write_text(SHARED_PROJECT)
+    shutil.copy(ROOT / "examples/hello.cc", project)
+    assert build_examples(project, tmp_path, client.address)("hello").wait(60) == 0
+    assert client.get("scaled").numpy().max() == pytest.approx(1)
+
+    (library,) = (tmp_path / "prefix").glob("lib*/libbufsrv.so")
+    exported = subprocess.check_output(["nm", "-DCj", "--defined-only", library], text=True)
+    headers = "".join(each.read_text() for each in (tmp_path / "prefix/include/bufsrv").iterdir())
+    public = set(re.findall(r"(?<!define )BUFSRV_EXPORT (?:[^(;{]*? )??(\w+)(?: :| {|\()", headers))
+    names = [re.match(r"[\w:~]*", line)[0].split("::") for line in exported.splitlines()]
+    assert {tuple(name[:2]) for name in names} == {("bufsrv", each) for each in public}
+    assert [name for name in names if "Impl" in name] == []

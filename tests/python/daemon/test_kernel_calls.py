@@ -41,6 +41,18 @@ def test_more_callers_than_session_threads_each_get_their_own_answer(client, dev
         list(pool.map(work, range(12)))
 
 
+def test_threads_that_map_one_allocation_at_once_all_get_it(client, spawn, device):
+    code = f"for n in range(40): client.zeros(3 << 20, 'uint8', '{device}').publish(str(n))"
+    spawn(client.address, code).finish()
+    together = threading.Barrier(12, timeout=60)
+
+    def pointers(_):
+        return [(together.wait(), client.get(str(n)).ptr)[1] for n in range(40)]
+
+    with ThreadPoolExecutor(12) as pool:
+        assert len(set(map(tuple, pool.map(pointers, range(12))))) == 1
+
+
 def test_long_calls_do_not_hold_up_the_session_socket(serve):
     server, client = serve()
     client.put([1], "x", device="cpu")

@@ -121,7 +121,7 @@ def test_each_released_command_keeps_its_flags():
         return subprocess.check_output([PROGRAM, *words, "--help"], text=True)
 
     def flags(text):
-        return set(re.findall(r"(?:^  |,)(--?[a-z][a-z-]*)", text, re.MULTILINE))
+        return set(re.findall(r"(?:^ +|, *)(--?[a-z][a-z-]*)", text, re.MULTILINE))
 
     names = re.findall(r"^  ([a-z]+) ", released_help().split("Subcommands:")[1], re.MULTILINE)
     assert {"serve", "doctor"} <= set(names)

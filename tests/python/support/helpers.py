@@ -24,6 +24,8 @@ from bufsrv._program import PROGRAM
 
 ROOT = Path(__file__).resolve().parents[3]
 REQUIRE_GPU = os.environ.get("BUFSRV_REQUIRE_GPU") == "1"
+SIMULATED = "SIMULATED_GPUS" in os.environ  # See tests/python/gpus/test_simulated.py.
+OLD_DRIVER = "driver_525" in os.environ.get("LD_AUDIT", "")  # See tests/cpp/driver_525.cc.
 EFFORT = float(os.environ.get("BUFSRV_TEST_EFFORT", "1"))
 MIB = 1 << 20
 SLOW = 400_000_000  # cycles: about a fifth of a second
@@ -44,7 +46,7 @@ def _count_gpus():
 
 
 GPU_COUNT = _count_gpus()
-HAVE_GPU = GPU_COUNT > 0
+HAVE_GPU = GPU_COUNT > 0 and not SIMULATED
 
 
 def need(module):

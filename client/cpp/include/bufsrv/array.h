@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "bufsrv/conversion.h"
 #include "bufsrv/device.h"
+#include "bufsrv/export.h"
 #include "bufsrv/layout.h"
 
 namespace bufsrv {
@@ -19,7 +20,7 @@ struct Owner;
 
 // Copies and views of an Array share its memory, and each keeps that memory alive. Const methods
 // are thread-safe.
-class Array {
+class BUFSRV_EXPORT Array {
  public:
   // Returns a view of the caller's own memory. It copies nothing, and waits for no GPU work. If
   // `owner` is given, the Array and its views keep it alive; otherwise the memory must outlive
@@ -80,8 +81,8 @@ class Array {
 //
 // InvalidArgument if `src` does not broadcast to `dst`, if `dst` is read-only or its elements
 // overlap each other, or if the dtypes or `how` do not allow the conversion.
-absl::Status Copy(const Array& src, const Array& dst, const Conversion& how = {},
-                  Stream stream = {});
+BUFSRV_EXPORT absl::Status Copy(const Array& src, const Array& dst, const Conversion& how = {},
+                                Stream stream = {});
 
 }  // namespace bufsrv
 

@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "bufsrv/array.h"
+#include "bufsrv/export.h"
 
 namespace bufsrv {
 
@@ -30,7 +31,7 @@ struct IpcHandle {
 // process has queued by then has ended. Destroying the last one records a fence after all of that
 // work, which CUDA does not allow during a graph capture. So a program that captures graphs must
 // end each Buffer with Close(stream).
-class Buffer : public Array {
+class BUFSRV_EXPORT Buffer : public Array {
  public:
   // Returns the view that a reference from Share() stands for. Any process on this host may call
   // it, without a Client: it connects to the daemon that the reference names. NotFound if the

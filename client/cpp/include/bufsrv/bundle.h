@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bufsrv/buffer.h"
+#include "bufsrv/export.h"
 #include "bufsrv/field.h"
 
 namespace bufsrv {
@@ -22,7 +23,7 @@ using KeyedArrays = std::vector<std::pair<std::string, Array>>;
 // but the arrays are writable unless readonly(). Each Buffer is in C order, starts on a 256-byte
 // boundary, and keeps the whole bundle's memory alive. Copies of a Bundle share that memory. Const
 // methods are thread-safe.
-class Bundle {
+class BUFSRV_EXPORT Bundle {
  public:
   // Returns the bundle that a reference from Share() stands for, as Buffer::Open() does.
   // InvalidArgument if the reference is a Buffer's.

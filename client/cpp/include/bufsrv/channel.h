@@ -15,6 +15,7 @@
 
 #include "absl/time/time.h"
 #include "bufsrv/bundle.h"
+#include "bufsrv/export.h"
 #include "bufsrv/mode.h"
 
 namespace bufsrv {
@@ -56,7 +57,7 @@ struct RecvOptions {
 // In queue mode, the going of its last view acknowledges the frame. But if an exception is
 // unwinding the stack then, or the process is exiting with a status other than 0, it returns to the
 // queue.
-class Frame : public Buffer {
+class BUFSRV_EXPORT Frame : public Buffer {
  public:
   // The frame's number among its writer's frames, from 0.
   uint64_t sequence() const { return sequence_; }
@@ -81,7 +82,7 @@ class Frame : public Buffer {
 
 // A slot that Writer::Loan() has lent, so that the caller can write a frame in place. Only
 // Publish() sends the frame: destroying the Loan discards it. Not thread-safe.
-class Loan {
+class BUFSRV_EXPORT Loan {
  public:
   Loan(Loan&&) = default;
   Loan& operator=(Loan&&) noexcept = default;
@@ -112,7 +113,7 @@ class Loan {
 // the writer without waiting; if an exception is unwinding the stack, it aborts the writer instead.
 // A writer that is open when the process calls exit() is closed if the status is 0, and else
 // aborted.
-class Writer {
+class BUFSRV_EXPORT Writer {
  public:
   Writer(Writer&&) = default;
   Writer& operator=(Writer&& other) noexcept;
@@ -161,7 +162,7 @@ class Writer {
 
 // The receiving end of a channel. It gets the frames of all the channel's writers, each writer's in
 // order. Thread-safe. The destructor closes the reader without waiting.
-class Reader {
+class BUFSRV_EXPORT Reader {
  public:
   Reader(Reader&&) = default;
   Reader& operator=(Reader&& other) noexcept;
@@ -205,8 +206,8 @@ class Reader {
 // Waits until Recv() would not wait on one or more of the readers, and returns their indexes in
 // order; or none, if `timeout` runs out first. A reader whose Recv() would fail is among them. It
 // takes no frame.
-absl::StatusOr<std::vector<size_t>> WaitAny(absl::Span<const Reader* const> readers,
-                                            absl::Duration timeout = absl::InfiniteDuration());
+BUFSRV_EXPORT absl::StatusOr<std::vector<size_t>> WaitAny(
+    absl::Span<const Reader* const> readers, absl::Duration timeout = absl::InfiniteDuration());
 
 }  // namespace bufsrv
 

@@ -22,6 +22,7 @@
 #include "absl/time/time.h"
 #include "bufsrv/buffer.h"
 #include "bufsrv/channel.h"
+#include "bufsrv/export.h"
 #include "bufsrv/resizing.h"
 
 namespace bufsrv {
@@ -154,7 +155,7 @@ struct Stats {
 //
 // A call with a timeout above 0 gives DeadlineExceeded within a second of that if the daemon does
 // not answer, as when it is paused. Other calls wait for the daemon.
-class Client {
+class BUFSRV_EXPORT Client {
  public:
   // Connects to the daemon, and waits for its answer. At the per-user folder, it first starts a
   // daemon if none runs. Unavailable if there is no daemon, PermissionDenied if either side does

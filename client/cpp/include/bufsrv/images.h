@@ -7,6 +7,7 @@
 
 #include "absl/types/span.h"
 #include "bufsrv/array.h"
+#include "bufsrv/export.h"
 #include "bufsrv/resizing.h"
 
 namespace bufsrv {
@@ -39,8 +40,9 @@ struct Crops {
 // the resize is done.
 //
 // InvalidArgument if `out` is read-only, or if the shapes, the dtypes and `how` do not fit.
-absl::Status Resize(absl::Span<const Image> images, const Array& out, const Resizing& how = {},
-                    const Crops& crops = {}, Stream stream = {});
+BUFSRV_EXPORT absl::Status Resize(absl::Span<const Image> images, const Array& out,
+                                  const Resizing& how = {}, const Crops& crops = {},
+                                  Stream stream = {});
 
 }  // namespace bufsrv
 
