@@ -5,9 +5,11 @@
 FROM debian:12-slim AS build
 # Empty means every supported GPU.
 ARG CUDAARCHS=
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends ca-certificates python3-venv
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/micromamba
 WORKDIR /src
 COPY . .
-RUN scripts/wheel
+RUN scripts/wheel /usr/bin/python3
 RUN /usr/bin/python3 -m venv /opt/bufsrv && /opt/bufsrv/bin/pip install --no-cache-dir dist/*.whl numpy
 
 FROM debian:12-slim

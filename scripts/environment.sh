@@ -2,7 +2,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools=$PWD/.tools
 python_env=$tools/python
-export PATH=$python_env/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin:$tools/cuda/bin
+export PATH=$python_env/bin:$tools/cuda/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }

@@ -2,7 +2,8 @@
 # Runs a folder that scripts/pack made. Each step runs under a time limit, whether or not an earlier
 # one failed.
 #
-#   run [STEP...]       cpp, python, sanitizer, bench, release, ray; the default is the first four
+#   run [STEP...]       cpp, python, sanitizer, bench, release, ray, old-driver; the default is the
+#                       first four
 #   run -- COMMAND...   any command, with the packed wheel installed
 set -uo pipefail
 cd "$(dirname "$0")"
@@ -25,6 +26,9 @@ for name in "$@"; do
         --ignore tests/python/cluster
       BUFSRV_SOAK_SECONDS=120 step python3 -m pytest -q -s -m gpu tests/python/daemon/test_soak.py
       ;;
+    old-driver)
+      LD_AUDIT=$PWD/bin/driver_525 ./run python || failed=1
+      ;;
     sanitizer)
       for tool in memcheck racecheck; do
         BUFSRV_TEST_EFFORT=0.5 step compute-sanitizer --tool $tool --error-exitcode 1 \
@@ -32,7 +36,7 @@ for name in "$@"; do
       done
       ;;
     bench)
-      for program in sharing channels waiting host_frames loaders weights live conversions images calls cpu scale stalls; do
+      for program in sharing fences channels waiting host_frames loaders weights live conversions images calls cpu scale stalls; do
         step python3 bench/$program.py
       done
       ;;
