@@ -23,8 +23,8 @@ bufsrv_test(kernels_test
   SOURCES batch_test.cc formats_test.cc kernels_test.cc reference.cc resize_test.cc routes.cc
   LIBRARIES bufsrv_emulator)
 bufsrv_test(store_test
-  SOURCES cgroup_test.cc channel_store_test.cc eviction_test.cc memory_kinds_test.cc model_test.cc
-          store_test.cc text_test.cc verbs_test.cc
+  SOURCES cgroup_test.cc channel_store_test.cc eviction_test.cc fd_test.cc memory_kinds_test.cc
+          model_test.cc store_test.cc text_test.cc verbs_test.cc
   LIBRARIES bufsrv_store)
 bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
