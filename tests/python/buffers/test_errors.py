@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import GPU_COUNT, MIB, pause
+from helpers import GPU_COUNT, MIB, assert_buffers_left, pause
 
 import bufsrv
 
@@ -218,4 +218,4 @@ def test_ctrl_c_ends_a_wait_and_leaks_nothing(serve, paused):
     os.kill(server.pid, signal.SIGCONT)
     client.put([1], "x", device="cpu")
     client.delete("x")
-    assert client.stats().buffers == 0
+    assert_buffers_left(client, 0)

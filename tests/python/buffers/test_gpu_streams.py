@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import MIB, SLOW, eventually, need, write_slowly
+from helpers import MIB, SLOW, assert_buffers_left, eventually, need, write_slowly
 
 import bufsrv
 
@@ -109,7 +109,7 @@ def test_a_dropped_view_is_not_reused_under_a_running_kernel(serve, side):
     side.synchronize()
     assert seen.tolist() == [7] * 1024
     fresh.close()
-    assert client.stats().buffers == 0
+    assert_buffers_left(client, 0)
 
 
 def test_a_release_needs_no_further_call(serve, side):

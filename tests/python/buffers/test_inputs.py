@@ -11,7 +11,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import NUMPY_DTYPES, assert_same_bits, command, eventually, noise
+from helpers import NUMPY_DTYPES, assert_buffers_left, assert_same_bits, command, eventually, noise
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import bufsrv
@@ -191,7 +191,7 @@ def test_a_memoryview_writes_through_and_keeps_the_memory(serve):
     client.delete("x")
     assert client.stats().buffers == 1
     memory.release()
-    assert client.stats().buffers == 0
+    assert_buffers_left(client, 0)
     assert memoryview(bufsrv.view(b"ab")).readonly
     with pytest.raises(BufferError, match="bfloat16"):
         memoryview(client.zeros(1, "bfloat16", "cpu"))

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import MIB, eventually, need, pause
+from helpers import MIB, OLD_DRIVER, assert_buffers_left, eventually, need, pause
 
 import bufsrv
 
@@ -68,7 +68,7 @@ def test_an_unconsumed_capsule_releases_its_memory(serve):
     capsule = client.empty(1, "uint8", "cpu").__dlpack__()
     assert client.stats().buffers == 1
     del capsule
-    assert client.stats().buffers == 0
+    assert_buffers_left(client, 0)
 
 
 @pytest.mark.parametrize("make", [np.ones, torch.ones])
@@ -90,7 +90,9 @@ def test_a_view_may_be_dropped_on_any_thread_and_at_exit(serve, device, spawn):
         thread = threading.Thread(target=views.clear)
         thread.start()
         thread.join()
-        assert client.stats().buffers == 0
+        deadline = time.monotonic() + {20 if OLD_DRIVER else 0}  # As in assert_buffers_left.
+        while client.stats().buffers:
+            assert time.monotonic() < deadline
         torch.kept = [client.empty(8, "uint8", "{device}").torch(), bufsrv.view(b"12").torch()]
         def churn():
             while True:

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import eventually
+from helpers import assert_buffers_left, eventually
 
 import bufsrv
 
@@ -37,7 +37,7 @@ def test_a_reference_holds_until_it_is_first_opened(serve):
     first = pickle.loads(reference)
     assert pickle.loads(reference).ptr == first.ptr
     del first
-    assert client.stats().buffers == 0
+    assert_buffers_left(client, 0)
     late = pickle.loads(reference)
     with pytest.raises(bufsrv.NotFound, match="opened before or has expired"):
         late.numpy()

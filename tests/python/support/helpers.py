@@ -79,6 +79,13 @@ def eventually(condition, seconds=20):
         time.sleep(0.005)
 
 
+def assert_buffers_left(client, count):
+    """For just after a drop on an idle GPU. Before driver 555, a thread must first see it idle."""
+    if OLD_DRIVER:
+        eventually(lambda: client.stats().buffers == count)
+    assert client.stats().buffers == count
+
+
 def write_slowly(tensor, stream, cycles=SLOW):
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, MIB, assert_same_bits, command, eventually, noise
+from helpers import DTYPES, MIB, assert_buffers_left, assert_same_bits, command, eventually, noise
 
 import bufsrv
 
@@ -156,7 +156,7 @@ def test_one_entry_keeps_an_old_version_and_no_longer(serve, device):
     client.put({"a": [2]}, "w", device=device)
     assert (client.stats().buffers, kept.item()) == (2, 1)
     del kept
-    assert client.stats().buffers == 1
+    assert_buffers_left(client, 1)
 
 
 @pytest.mark.parametrize("durable", [False, True])
