@@ -63,7 +63,7 @@ install_nvcc() {
   echo "Installing the nvcc of CUDA $major in $tools/cuda"
   if ((major == 12)); then # NVIDIA's wheels for CUDA 12 have no nvcc.
     conda_environment "$tools/nvidia" "${cuda_12_packages[@]}"
-    ln -sfn "nvidia/targets/$(uname -m)-linux" "$tools/cuda"
+    ln -sfn nvidia "$tools/cuda"
   else # from NVIDIA's own wheels, laid out as CMake expects a toolkit
     rm -rf "$tools/nvidia"
     pip install -q --target "$tools/nvidia" 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl,nvtx]==13.0.*'
