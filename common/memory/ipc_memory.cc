@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstring>
 
@@ -86,7 +87,7 @@ class ImportedIpcRegion final : public IpcRegion {
   // A handle maps memory for the context that opens it. Making a context for every peer would take
   // hundreds of MiB of each.
   void ReachPeers() override {
-    if (!has_peers_ || !gpu::Active()) return;
+    if (!has_untried_ || !gpu::Active()) return;
     MutexLock lock(&mutex_);
     for (auto peer = untried_.begin(); peer != untried_.end();) {
       if (!gpu::HasPrimaryContext(*peer)) {
@@ -96,6 +97,7 @@ class ImportedIpcRegion final : public IpcRegion {
       if (OpenFor(*peer)) reached_.push_back(*peer);
       peer = untried_.erase(peer);
     }
+    has_untried_ = !untried_.empty();
   }
 
  private:
@@ -111,7 +113,7 @@ class ImportedIpcRegion final : public IpcRegion {
   Mutex mutex_;
   absl::InlinedVector<int, 8> untried_ = gpu::PeersOf(index_);
   absl::InlinedVector<int, 8> reached_;
-  const bool has_peers_ = !untried_.empty();
+  std::atomic<bool> has_untried_ = !untried_.empty();  // read without the mutex
 };
 
 class IpcSource final : public GpuSource {

@@ -29,7 +29,7 @@ absl::Status FromGrpc(const grpc::Status& status) {
     case grpc::CANCELLED:
     case grpc::UNKNOWN:
     case grpc::INTERNAL:
-      return Unavailable("the daemon has stopped, or cannot serve this: ", status.error_message());
+      return Unavailable("the daemon could not serve this call: ", status.error_message());
     case grpc::UNIMPLEMENTED:
       return Unavailable("the daemon is older than this client; upgrade it");
     default:

@@ -150,6 +150,7 @@ def test_a_daemon_that_starts_by_itself_sees_the_callers_mig_instance(simulate, 
     finally:
         run("stop", address=first)
     assert "Slurm job" in refusal
+    assert "stopped" not in refusal
     run(*re.search("`bufsrv (serve .*)`", refusal)[1].split(), address=second)
     try:
         assert put_with("1", second) == "cuda:0"
