@@ -1,13 +1,12 @@
 """Work that crosses from one GPU to another. test_simulated.py runs it where there are not two."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from gpu_work import own_work
-from helpers import GPU_COUNT, MIB, ROOT, SIMULATED, assert_same_bits, command, noise
+from helpers import GPU_COUNT, MIB, ROOT, SIMULATED, assert_same_bits, noise, report
 
 import bufsrv
 
@@ -199,8 +198,7 @@ def test_a_call_on_another_device_follows_a_default_stream(client, work, call):
 
 
 def test_doctor_tries_each_pair(server, work):
-    result = command("doctor", "--json", "--address", server.address)
-    findings = {each["check"]: each for each in json.loads(result.stdout)}
+    findings = {each["check"]: each for each in report(server, "doctor")}
     for here, there in WAYS:
         finding = findings[f"copy from {here} to {there}"]
         assert finding["result"] == "ok"
