@@ -314,6 +314,11 @@ bool Allocator::empty() {
   return blocks_.empty();
 }
 
+bool Allocator::has_freed_all() {
+  MutexLock lock(&mutex_);
+  return unfreed_.empty();
+}
+
 void Allocator::NoteMapped(const Block& block, uint64_t session) {
   MutexLock lock(&mutex_);
   if (block.extent.allocation != nullptr) block.extent.allocation->mapped_by.insert(session);

@@ -78,6 +78,8 @@ class Allocator {
   Usage UsageOf(Device device);
   // Whether no block exists.
   bool empty();
+  // Whether no allocation exists, not even in a pool.
+  bool has_freed_all();
   bool has_used_a_gpu();
 
   // The block's allocation is not freed until the session has unmapped it, or has ended.

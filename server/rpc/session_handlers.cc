@@ -155,6 +155,8 @@ void SessionHandlers::Handle(uint64_t session, const v1::SessionMessage& message
       return store_.NoteUntouched({session, message.untouched()});
     case Kind::kRetire:
       return store_.Retire({session, message.retire()});
+    case Kind::kPassive:
+      return store_.NotePassive(session);
     case Kind::kRelay:
       if (relay_ != nullptr) relay_->Start(session, message.relay(), descriptor);
       return;

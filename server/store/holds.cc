@@ -212,6 +212,18 @@ int64_t Holds::session_count() {
   return std::ssize(sessions_);
 }
 
+void Holds::NotePassive(uint64_t session) {
+  MutexLock lock(&mutex_);
+  if (const auto found = sessions_.find(session); found != sessions_.end()) {
+    found->second.is_passive = true;
+  }
+}
+
+bool Holds::are_all_passive() {
+  MutexLock lock(&mutex_);
+  return std::ranges::all_of(sessions_, [](const auto& each) { return each.second.is_passive; });
+}
+
 uint64_t Holds::newest_session() {
   MutexLock lock(&mutex_);
   return newest_session_;

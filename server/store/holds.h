@@ -40,6 +40,8 @@ class Holds {
   void NoteUntouched(const RequestId& request);
   // Keeps the held buffer's memory from being reused, since a forked child may still have it.
   void Retire(const RequestId& request);
+  // See `passive` in session.proto.
+  void NotePassive(uint64_t session);
   // Unavailable if the session has ended.
   absl::Status CheckSession(uint64_t session);
 
@@ -68,6 +70,7 @@ class Holds {
   // The largest first.
   std::vector<Holding> ByProcess();
   int64_t session_count();
+  bool are_all_passive();
   // Changes whenever a session opens.
   uint64_t newest_session();
 
@@ -75,6 +78,7 @@ class Holds {
   // Holds and claims go by their requests' numbers.
   struct Session {
     int pid = 0;
+    bool is_passive = false;
     absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> holds;
     absl::flat_hash_map<uint64_t, std::string> claims;
     absl::flat_hash_set<uint64_t> untouched;     // holds

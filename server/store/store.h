@@ -146,6 +146,7 @@ class Store {
   void NoteKept(uint64_t allocation, uint64_t session) { allocator_.NoteKept(allocation, session); }
   // The end of the session need not retire what this request holds.
   void NoteUntouched(const RequestId& request) { holds_.NoteUntouched(request); }
+  void NotePassive(uint64_t session) { holds_.NotePassive(session); }
   void Retire(const RequestId& request) { holds_.Retire(request); }
 
   // Buffers.
@@ -233,8 +234,12 @@ class Store {
   Stats GetStats(size_t largest);
   // Adds to a lack of memory on the device who has the most, and why they are not evicted.
   absl::Status ExplainFailure(Device device, const absl::Status& status);
-  // Whether there is neither a session nor a buffer.
-  bool IsIdle() { return holds_.session_count() == 0 && allocator_.empty(); }
+  // Whether there is neither a session nor a buffer. A passive session counts only while there is
+  // memory that it may have mapped: the daemon's exit would make it unmap, which can stall kernels.
+  bool IsIdle() {
+    return allocator_.empty() && (holds_.session_count() == 0 ||
+                                  (allocator_.has_freed_all() && holds_.are_all_passive()));
+  }
   // Changes whenever a session opens.
   uint64_t newest_session() { return holds_.newest_session(); }
   // If so, the driver has started, and naming a GPU takes no time.

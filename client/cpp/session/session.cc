@@ -148,6 +148,9 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Shared(const Address& address,
     }
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Open(address, interruption));
+  v1::SessionMessage message;
+  message.set_passive(true);
+  session->connection().Send(message);
   MutexLock lock(&sessions.mutex);
   // Of threads that race here, the first has its session kept.
   const bool is_first = std::ranges::none_of(sessions.kept, [&](const auto& kept) {

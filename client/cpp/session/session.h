@@ -29,7 +29,8 @@ class Session : public std::enable_shared_from_this<Session> {
   static absl::StatusOr<std::shared_ptr<Session>> Open(const Address& address,
                                                        const Interruption& interruption);
   // For opening references: a session that this process has with the daemon that has that id, else
-  // one with the daemon at the address. A new one is kept for the next time.
+  // one with the daemon at the address. A new one is kept for the next time, and is passive: it
+  // does not put off the daemon's idle exit.
   static absl::StatusOr<std::shared_ptr<Session>> Shared(const Address& address,
                                                          uint64_t daemon_id = 0,
                                                          const Interruption& interruption = {});

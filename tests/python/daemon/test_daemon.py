@@ -206,6 +206,18 @@ def test_it_exits_when_idle_but_not_while_it_stores_something(folder):
         eventually(lambda: not is_running(server.pid))
 
 
+def test_a_process_that_has_only_opened_references_does_not_keep_it(folder, spawn):
+    with bufsrv.Server(folder, idle_exit="300ms", pool_ttl="100ms") as server:
+        with bufsrv.connect(folder) as client:
+            child = spawn(None, "send(receive().numpy().tolist()); receive()")
+            child.send(client.put([1], device="cpu"))
+            assert child.receive() == [1]
+            time.sleep(1)
+            assert client.stats().clients == 2
+        eventually(lambda: not is_running(server.pid))
+        assert is_running(child.pid)
+
+
 @pytest.mark.parametrize("prefix", ["", "@"])
 def test_it_tells_systemd_when_it_is_ready(folder, prefix):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
