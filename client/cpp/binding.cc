@@ -188,6 +188,40 @@ absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const Placed
   return (client.*internal::Access::kEmptyWithTable)(BundleTable::Of(std::move(entries)), options);
 }
 
+absl::StatusOr<Transferable> MapForTransfer(const Buffer& buffer) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  const internal::Hold& hold = internal::Hold::Of(buffer);
+  if (hold.region == nullptr) return Transferable{buffer, 0, 0};
+  const int64_t bytes = hold.allocation_size;
+  if (!hold.is_protected) {
+    return Transferable{buffer, reinterpret_cast<uintptr_t>(hold.region->data()), bytes};
+  }
+  struct SecondMapping {
+    Buffer buffer;
+    std::unique_ptr<Region> region;  // unmapped before the buffer is released
+  };
+  const auto kept = std::make_shared<SecondMapping>(SecondMapping{buffer, nullptr});
+  ASSIGN_OR_RETURN(Fd descriptor, hold.session->connection().DescriptorFor(hold.request, {}));
+  ASSIGN_OR_RETURN(kept->region, hold.device.is_gpu()
+                                     ? MapVmmMemory(hold.device.index(), std::move(descriptor),
+                                                    bytes, /*readonly=*/false)
+                                     : MapHostMemory(descriptor, bytes, /*readonly=*/false));
+  std::byte* const start = kept->region->data();
+  ASSIGN_OR_RETURN(Array array,
+                   Array::Wrap(start + hold.offset, buffer.layout(), hold.device, kept));
+  return Transferable{std::move(array), reinterpret_cast<uintptr_t>(start), bytes};
+}
+
+absl::Status Seal(const Buffer& buffer) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  return internal::Seal(buffer);
+}
+
+absl::StatusOr<std::string> AddressOf(const Buffer& buffer) {
+  RETURN_IF_ERROR(buffer.CheckUsable());
+  return internal::Hold::Of(buffer).session->address().folder();
+}
+
 void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata) {
   internal::SetLabel(buffer, std::move(name), version, std::move(metadata));
 }

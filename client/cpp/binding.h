@@ -115,6 +115,19 @@ struct PlacedField {
 };
 absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const PlacedField> fields,
                                    const AllocateOptions& options);
+// The buffer's memory as a transfer uses it. The array keeps the buffer, and is writable even if
+// that is read-only or becomes so: a network card registers only writable memory, and a transfer
+// goes on while the buffer is sealed.
+struct Transferable {
+  Array array;
+  uintptr_t allocation;  // where the whole allocation is mapped, or 0 if there are no bytes
+  int64_t allocation_bytes;
+};
+absl::StatusOr<Transferable> MapForTransfer(const Buffer& buffer);
+// Takes the maker's write access to a read-only buffer away, as publishing it would.
+absl::Status Seal(const Buffer& buffer);
+// The folder of the buffer's daemon.
+absl::StatusOr<std::string> AddressOf(const Buffer& buffer);
 // Changes what the object reports, and publishes nothing.
 void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata);
 void SetLabel(Bundle& bundle, std::string name, uint64_t version, Metadata metadata);

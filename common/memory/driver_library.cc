@@ -40,6 +40,7 @@ DriverLibrary Load() {
   find(d.device_get_count, BUFSRV_SYMBOL(cuDeviceGetCount));
   find(d.device_get_uuid, "cuDeviceGetUuid_v2");  // tells MIG instances apart
   find(d.device_can_access_peer, BUFSRV_SYMBOL(cuDeviceCanAccessPeer));
+  find(d.device_get_attribute, BUFSRV_SYMBOL(cuDeviceGetAttribute));
   find(d.device_total_mem, BUFSRV_SYMBOL(cuDeviceTotalMem));
   find(d.primary_retain, BUFSRV_SYMBOL(cuDevicePrimaryCtxRetain));
   find(d.primary_get_state, BUFSRV_SYMBOL(cuDevicePrimaryCtxGetState));

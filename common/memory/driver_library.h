@@ -38,6 +38,7 @@ struct Driver {
   decltype(&cuMemMap) mem_map;
   decltype(&cuMemUnmap) mem_unmap;
   decltype(&cuMemSetAccess) mem_set_access;
+  decltype(&cuDeviceGetAttribute) device_get_attribute;
   decltype(&cuPointerGetAttributes) pointer_get_attributes;
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 };

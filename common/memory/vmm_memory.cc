@@ -189,6 +189,11 @@ class VmmSource final : public GpuSource {
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = kShareAs;
     properties.location = LocationOf(index());
+    // Without this, a network card could not reach the memory.
+    int takes_rdma = 0;
+    driver().device_get_attribute(
+        &takes_rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, index());
+    properties.allocFlags.gpuDirectRDMACapable = takes_rdma != 0 ? 1 : 0;
     CUmemGenericAllocationHandle handle = 0;
     RETURN_IF_ERROR(Check(driver().mem_create(&handle, bytes, &properties, 0), "cuMemCreate"));
     const absl::Cleanup release = [&] { driver().mem_release(handle); };

@@ -54,6 +54,7 @@ class Server:
             start_new_session=True,
         )
         _daemons.add(process)
+        self._process = process
         self._pid = self._keeper = process.pid
         self._stop = weakref.finalize(self, _stop, process, temporary, os.getpid())
         assert process.stdout is not None

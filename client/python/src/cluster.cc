@@ -8,6 +8,7 @@
 #include "bufsrv/client.h"
 #include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
+#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {
@@ -29,15 +30,26 @@ Table TableOf(const Bundle& bundle) {
   return table;
 }
 
-Bundle EmptyBundle(const Client& client, const Table& table, nb::handle device,
-                   nb::handle timeout) {
-  const AllocateOptions options = {ToDevice(device), ToTimeout(timeout)};
+Bundle EmptyBundle(const Client& client, const Table& table, nb::handle device, nb::handle timeout,
+                   bool readonly) {
+  const AllocateOptions options = {
+      .device = ToDevice(device), .timeout = ToTimeout(timeout), .readonly = readonly};
   std::vector<binding::PlacedField> fields;
   fields.reserve(table.size());
   for (const auto& [key, shape, dtype, offset] : table) {
     fields.push_back({{key, Dims(shape.begin(), shape.end()), Unwrap(ParseDType(dtype))}, offset});
   }
   return Blocking([&] { return binding::EmptyBundle(client, fields, options); });
+}
+
+std::tuple<Array, uintptr_t, int64_t> MapForTransfer(const Buffer& buffer) {
+  binding::Transferable mapped = Blocking([&] { return binding::MapForTransfer(buffer); });
+  return {std::move(mapped.array), mapped.allocation, mapped.allocation_bytes};
+}
+
+nb::bytes DaemonOf(const Buffer& buffer) {
+  const std::string folder = Unwrap(binding::AddressOf(buffer));
+  return nb::bytes(folder.data(), folder.size());
 }
 
 // "cpu" or a GPU's UUID, which mean the same to every process of a machine.
@@ -56,7 +68,12 @@ std::optional<std::string> DeviceAt(const std::string& place) {
 void BindCluster(nb::module_& module) {
   module.def("table_of", TableOf)
       .def("bytes_of", [](const Bundle& bundle) { return bundle.bytes(); })
-      .def("empty_bundle", EmptyBundle, "client"_a, "table"_a, "device"_a, "timeout"_a)
+      .def("empty_bundle", EmptyBundle, "client"_a, "table"_a, "device"_a, "timeout"_a,
+           "readonly"_a)
+      .def("map_for_transfer", MapForTransfer)
+      .def("seal", [](const Buffer& buffer) { Blocking([&] { return binding::Seal(buffer); }); })
+      .def("daemon_of", DaemonOf)
+      .def("check_name", [](nb::handle name) { Unwrap(CheckName(ToName(name))); })
       .def("set_label",
            nb::overload_cast<Buffer&, std::string, uint64_t, Metadata>(binding::SetLabel))
       .def("set_label",

@@ -128,6 +128,7 @@ CUresult cuCtxGetDevice(CUdevice* out) {
   return CurrentIfAny() != nullptr ? Give(out, IndexOf(CurrentIfAny()))
                                    : CUDA_ERROR_INVALID_CONTEXT;
 }
+CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute, CUdevice) { return Give(out, 0); }
 CUresult cuCtxPushCurrent(CUcontext context) { return Give(&pushed.at(++depth), context); }
 CUresult cuCtxPopCurrent(CUcontext*) {
   --depth;

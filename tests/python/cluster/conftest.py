@@ -1,15 +1,16 @@
-"""A real Ray cluster on this machine, with a daemon for each node."""
+"""A real Ray cluster on this machine: each node has a network namespace, a link and a daemon."""
 
 import os
 
-import psutil
 import pytest
-import ray
 from nodes import Nodes
+from testbed import is_isolated
+
+ISOLATED = is_isolated()
 
 
 def pytest_runtest_setup(item):
-    if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
+    if not ISOLATED:
         refuse = pytest.fail if os.environ.get("CI") else pytest.skip
         refuse("Ray listens on every interface; run these under scripts/loopback-only")
 
@@ -18,8 +19,7 @@ def pytest_runtest_setup(item):
 def running_nodes():
     nodes = Nodes()
     yield nodes
-    ray.shutdown()
-    nodes.cluster.shutdown()
+    nodes.testbed.close()
 
 
 @pytest.fixture

@@ -1,16 +1,12 @@
-import contextlib
 import functools
 import gc
 import os
-import signal
 import time
 from pathlib import Path
-from unittest import mock
 
-import psutil
 import ray
-from ray.cluster_utils import Cluster
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from helpers import ROOT
+from testbed import Testbed
 
 import bufsrv
 from bufsrv._ray import refs
@@ -31,9 +27,8 @@ class Worker:
 
 
 class Node:
-    def __init__(self, process):
-        self.process, self.id = process, process.node_id
-        self.placed = {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.id, soft=False)}
+    def __init__(self, host):
+        self.host, self.id, self.placed = host, host.id, host.placed
         self.workers = []
 
     @functools.cached_property
@@ -63,10 +58,15 @@ class Node:
 
     def in_agent(self, function):
         assert self.address  # which has started it
-        return ray.get(find_agent(self.id).__ray_call__.remote(function), timeout=60)
+        return in_agent(self, function)
 
     def agent_pid(self):
         return self.in_agent(lambda _: os.getpid())
+
+
+def in_agent(node, function):
+    call = find_agent(node.id).__ray_call__
+    return ray.get(call.remote(lambda actor: function(actor.agent)), timeout=60)
 
 
 def run(worker, function, *arguments):
@@ -76,39 +76,30 @@ def run(worker, function, *arguments):
         raise error.cause from None
 
 
+def python_path(*first):
+    """A worker that gets a test's function must be able to import its module."""
+    tests = [Path(__file__).parent, ROOT / "tests/python/support", ROOT / "bench"]
+    return ":".join(map(str, filter(None, [*first, *tests, os.environ.get("PYTHONPATH")])))
+
+
 class Nodes:
     def __init__(self):
-        self.cluster, self.all = Cluster(shutdown_at_exit=True), []
-        self.here = self.add(_system_config=IMPATIENT, include_dashboard=False)
-        ray.init(address=self.cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
-        self.there = self.add()
+        environment = {
+            "BUFSRV_ADDRESS": "",
+            "BUFSRV_RAY_IDLE_SECONDS": "inf",
+            "PYTHONPATH": python_path(),
+        }
+        self.testbed = Testbed(200 << 20, IMPATIENT, environment)
+        self.all = [Node(self.testbed.head)]
+        self.here, self.there = self.all[0], self.add()
 
-    def add(self, address="", **options):
-        # A worker that gets a test's function must be able to import its module.
-        folder = Path(__file__).parent
-        path = [
-            str(folder),
-            str(folder.parent / "support"),
-            *filter(None, [os.environ.get("PYTHONPATH")]),
-        ]
-        with mock.patch.dict(os.environ, BUFSRV_ADDRESS=address, PYTHONPATH=":".join(path)):
-            node = self.cluster.add_node(
-                num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=200 << 20, **options
-            )
-        self.all.append(Node(node))
+    def add(self, **environment):
+        self.all.append(Node(self.testbed.add(**environment)))
         return self.all[-1]
 
     def kill(self, node):
-        """As a power cut would: the raylet and all that it has started."""
-        raylet = psutil.Process(node.process.all_processes["raylet"][0].process.pid)
-        for process in [raylet, *raylet.children(recursive=True)]:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
-        self.remove(node)
-
-    def remove(self, node):
         self.all.remove(node)
-        self.cluster.remove_node(node.process, allow_graceful=False)
+        node.host.kill()
 
     def assert_all_freed(self):
         def remains(node):

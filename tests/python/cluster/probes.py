@@ -5,17 +5,18 @@ import contextlib
 
 import numpy as np
 
+from bufsrv._ray.movers import Movers
 from bufsrv._ray.refs import connect, fetch, share
 
-SIZE = 64 << 20  # eight chunks
+SIZE = 64 << 20
 
 
 def pattern(nbytes):
     return np.arange(nbytes // 4, dtype=np.uint32)
 
 
-def make(device="cpu", size=SIZE):
-    return share(connect().put(pattern(size), device=device))
+def make(device="cpu", size=SIZE, readonly=False):
+    return share(connect().put(pattern(size), device=device, readonly=readonly))
 
 
 def arrival(ref):
@@ -33,7 +34,7 @@ def count_transfers(node):
     """Returns a function that says how many that node has begun to send since."""
 
     def install(agent):
-        mover, agent.sent = agent._mover, []
+        mover, agent.sent = agent._movers.ray, []
 
         def answer(source, lane, index):
             if index is not None and not any(getattr(each, "start", each) for each in index):
@@ -47,33 +48,63 @@ def count_transfers(node):
 
 
 @contextlib.contextmanager
-def stalled(node):
-    """That node takes two chunks, and the rest wait for the block's end.
+def stalled(node, after=2):
+    """That node takes a few chunks, and the rest wait for the block's end.
 
     Gives a function that says whether any is waiting.
     """
 
     def install(agent):
-        mover, agent.chunks = agent._mover, 0
+        movers, agent.chunks = agent._movers, 0
 
         async def hold_up(reply):
             data = await reply
             agent.chunks += 1
-            while agent.chunks > 2 and "pull" in vars(mover):
+            while agent.chunks > after and "pull" in vars(movers):
                 await asyncio.sleep(0.005)
             return data
 
-        def pull(target, peer):
-            def slow_peer(lane, index):
-                reply = peer(lane, index)
-                return reply if index is None else hold_up(reply)
+        def slow(peer):
+            return lambda *said: peer(*said) if said[1] is None else hold_up(peer(*said))
 
-            return type(mover).pull(mover, target, slow_peer)
+        def pull(remainder, node, by_ray, by_nixl):
+            return type(movers).pull(
+                movers, remainder, node, slow(by_ray), by_nixl and slow(by_nixl)
+            )
 
-        mover.pull = pull
+        movers.pull = pull
 
     node.in_agent(install)
     try:
-        yield lambda: node.in_agent(lambda agent: agent.chunks > 2)
+        yield lambda: node.in_agent(lambda agent: agent.chunks > after)
     finally:
-        node.in_agent(lambda agent: bool(vars(agent._mover).pop("pull", None)))
+        node.in_agent(lambda agent: bool(vars(agent._movers).pop("pull", None)))
+
+
+def filled(node):
+    """How much that node has of the one read-only buffer that it is fetching."""
+    return node.in_agent(
+        lambda agent: sum(item.relay._filled.count for item in agent._items.values() if item.relay)
+    )
+
+
+@contextlib.contextmanager
+def moving_by(mover, nodes):
+    """As if they had been started with that BUFSRV_RAY_MOVER, which would take longer.
+
+    Gives a function that returns the nodes from which NIXL has failed.
+    """
+
+    def choose(agent, mover):
+        agent._movers.rest()
+        agent._movers = Movers(mover == "nixl")
+
+    for node in nodes:
+        node.in_agent(lambda agent: choose(agent, mover))
+    try:
+        yield lambda: [
+            source for node in nodes for source in node.in_agent(lambda a: [*a._movers._shunned])
+        ]
+    finally:
+        for node in nodes:
+            node.in_agent(lambda agent: choose(agent, "ray"))

@@ -57,7 +57,7 @@ def test_the_source_nodes_death_ends_its_transfers_and_frees_its_copies(nodes, d
 
 def test_a_full_destination_says_so_and_succeeds_once_there_is_room(nodes, serve, device):
     server, client = serve(memory_limit="80MiB")
-    small = nodes.add(server.address)
+    small = nodes.add(BUFSRV_ADDRESS=server.address)
     try:
         assert small.address == server.address
         client.empty(SIZE, "uint8", device).publish("hog")

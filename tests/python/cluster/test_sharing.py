@@ -34,8 +34,9 @@ def test_each_node_has_one_daemon_which_outlives_the_task_that_started_it(nodes)
     assert node.run(lambda: [item.name for item in connect().list()]) == ["0", "1"]
 
     pid = node.daemon_pid()
-    nodes.remove(node)
+    next(each for each in node.host.processes() if each.name() == "raylet").kill()
     eventually(lambda: not is_running(pid))
+    nodes.kill(node)
 
 
 def test_on_one_node_all_have_the_same_memory(nodes, device):
@@ -180,6 +181,9 @@ def test_bad_arguments_are_refused(nodes):
         (lambda: share(buf), "closed"),
         (lambda: fetch(ray.put(ref)), r"ray.get\(\) it first"),
         (lambda: fetch(ref, "tpu"), "'tpu' is unknown"),
+        (lambda: fetch(ref, name=""), "fetch: .*name"),
+        (lambda: fetch(ref, name="a\nb"), "control character"),
+        (lambda: fetch(ref, name=7), "a name must be"),
         (lambda: fetch(ref, timeout=-1), "not -1"),
         (lambda: fetch(ref, timeout=float("nan")), "not nan"),
     ]:

@@ -1,11 +1,14 @@
 """The chunked mover of bufsrv.ray between two daemons, with plain calls in place of Ray's."""
 
 import asyncio
+import contextlib
 import random
 
 import numpy as np
+import pytest
 from helpers import assert_same_bits, noise
 
+from bufsrv._ray.chunks import Chunks, Payload, Progress
 from bufsrv._ray.mover import ChunkMover
 
 
@@ -13,11 +16,15 @@ class SmallMover(ChunkMover):
     CHUNK_BYTES = 256
 
 
+def all_of(target):
+    return Chunks(Payload(target), Progress(), Progress(target.nbytes))
+
+
 class Network:
     """Notes the replies that a source has made, and that have yet to arrive."""
 
     def __init__(self, mover, source):
-        self.mover, self.source = mover, source
+        self.mover, self.source = mover, Payload(source)
         self.in_flight = self.most_in_flight = self.largest = 0
         self.calls = []
 
@@ -41,7 +48,7 @@ def test_any_view_arrives_in_chunks_of_bounded_size(serve, device):
 
     async def move(source, target):
         network = Network(SmallMover(), source)
-        await SmallMover().pull(target, network)
+        await SmallMover().pull(all_of(target), network)
         await asyncio.gather(*network.calls)
         assert network.largest <= SmallMover.CHUNK_BYTES
         assert not network.mover._expiries
@@ -66,9 +73,9 @@ def test_many_destinations_take_turns_and_a_dead_one_gives_its_turns_back(client
         network = Network(mover := SmallMover(), source)
         mover.TURN_SECONDS = 0.05
         for lane in range(mover.TURNS):
-            await mover.answer(source, f"dead {lane}", (slice(0, 1),))
+            await mover.answer(network.source, f"dead {lane}", (slice(0, 1),))
         del mover.TURN_SECONDS
-        await asyncio.gather(*(SmallMover().pull(target, network) for target in targets))
+        await asyncio.gather(*(SmallMover().pull(all_of(target), network) for target in targets))
         return network.most_in_flight
 
     assert 1 < asyncio.run(broadcast()) <= SmallMover.TURNS
@@ -85,10 +92,53 @@ def test_one_destinations_transfers_share_its_room_and_a_small_one_is_not_last(c
 
         async def move(source):
             target = client.empty(source.shape, "int64", "cpu")
-            await there.pull(target, Network(here, source))
+            await there.pull(all_of(target), Network(here, source))
             ended.append(target.numpy().tolist())
 
         await asyncio.wait_for(asyncio.gather(*map(move, sources)), 60)
 
     asyncio.run(gather())
     assert ended == [[0], *[list(range(8192))] * 5]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_pull_goes_on_where_the_last_stopped_and_takes_only_what_is_offered(client, seed):
+    choose = random.Random(seed)
+    shape = tuple(choose.choice([1, 3, 11, 23]) for _ in range(3))
+    array = noise(np.random.default_rng(seed), shape, choose.choice(["uint8", "complex128"]))
+    source = client.put(array, device="cpu")
+    target = client.zeros(shape, source.dtype, "cpu")
+    filled, mover = Progress(), SmallMover()
+
+    async def attempt():
+        offered, network = Progress(), Network(mover, source)
+
+        async def unreliable(lane, index):
+            end = source[index].ptr - source.ptr + source[index].nbytes
+            assert before <= source[index].ptr - source.ptr < end <= offered.count
+            await asyncio.sleep(choose.random() / 1000)
+            if choose.random() < 0.05:
+                raise ConnectionError
+            return await network(lane, index)
+
+        def peer(lane, index):
+            return network(lane, index) if index is None else unreliable(lane, index)
+
+        before = filled.count
+        chunks = Chunks(Payload(target), filled, offered)
+        pull = asyncio.create_task(SmallMover().pull(chunks, peer))
+        while not pull.done():
+            step = array.itemsize * choose.randrange(200)
+            offered.advance(min(array.nbytes, max(offered.count, before - step) + step))
+            await asyncio.sleep(0.001)
+        assert target.numpy().tobytes()[: filled.count] == array.tobytes()[: filled.count]
+        with contextlib.suppress(ConnectionError):
+            await pull
+
+    async def move():
+        mover.TURN_SECONDS = 0.05
+        while filled.count < array.nbytes:
+            await attempt()
+
+    asyncio.run(move())
+    assert_same_bits(target.numpy(), array)

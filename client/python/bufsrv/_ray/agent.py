@@ -8,22 +8,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import gc
 import os
-from collections.abc import Coroutine, Iterator
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
-from bufsrv import _local
 from bufsrv._errors import Error, NotFound, Unavailable
 from bufsrv._ray import cluster, copies
 from bufsrv._ray.copies import Copy, Description
 from bufsrv._ray.daemon import NodeDaemon
-from bufsrv._ray.mover import ChunkMover, Mover
+from bufsrv._ray.idle import Idleness
+from bufsrv._ray.mover import tidying
+from bufsrv._ray.movers import Movers
+from bufsrv._ray.names import Names, Stamp
+from bufsrv._ray.origins import Origins
+from bufsrv._ray.relays import Relays
+from bufsrv._ray.settings import Settings
+from bufsrv._ray.transfer import Transfer
 
 _THREADS = 32
 
@@ -36,10 +40,15 @@ class _Item:
     held: dict[str, Copy] = field(default_factory=dict)  # by place, the oldest first
     jobs: dict[str, asyncio.Task[bytes]] = field(default_factory=dict)  # making copies, by place
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # One job runs at a time.
+    shared_at: int = 0  # see Stamp
+    # At a destination alone.
+    origin_agent: Any = None
+    relay: Transfer | None = None  # of a read-only buffer, while it runs and once it is whole
     # At the origin alone.
     original: Copy | None = None
     tokens: int = 0
     destinations: dict[str, Any] = field(default_factory=dict)  # their agents, by node
+    relays: Relays | None = None
 
 
 def _gone() -> NotFound:
@@ -51,45 +60,78 @@ def _gone() -> NotFound:
 class Agent:
     """Its methods run on one event loop. Whatever may block goes to a thread."""
 
-    async def __init__(self) -> None:  # type: ignore[misc]
+    # The first release ran this class as the actor, so a handle to its agent loads each method that
+    # it had by name. These are the ones that have gone.
+    _make_room = _start = _tidying = _watch = _gone
+
+    def __init__(self) -> None:
         # Ray hides the GPUs from an actor that has reserved none.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         self._node = ray.get_runtime_context().get_node_id()
         self._items: dict[str, _Item] = {}
-        self._origins: dict[str, Any] = {}  # the agents that we watch, by node
-        self._background: set[asyncio.Task[None]] = set()
-        self._mover: Mover = ChunkMover()
+        self._origins = Origins(self._drop_all_from)
+        self._refusal: Error | None = None  # Ray would hide the cause if this method raised.
+        try:
+            settings = Settings.read()
+            self._movers = Movers(settings.uses_nixl)
+        except Error as error:
+            self._refusal, settings, self._movers = error, Settings(), Movers(uses_nixl=False)
+        self._idleness = Idleness(settings.idle_seconds)
         folder = cluster.node_folder()
         self._directory = cluster.Directory(folder)
         self._directory.reset()
-        self._daemon = NodeDaemon(folder)
+        self._names = Names(folder)
+        self._daemon = NodeDaemon(folder, self._idleness.daemon_seconds)
         # After a restart, clients reconnect without a call. A failure shows again in address().
         with contextlib.suppress(Error):
             self._daemon.connect()
+        self._leaving = asyncio.create_task(
+            self._idleness.leave_when_idle(
+                lambda: bool(self._items), self._rest, lambda: not self._daemon.is_ours_running()
+            )
+        )
 
     # For this node's workers.
 
     async def address(self) -> str:
-        return (await asyncio.to_thread(self._daemon.connect)).address
+        with self._serving():
+            return (await asyncio.to_thread(self._daemon.connect)).address
 
     async def adopt(self, key: str, reference: bytes) -> tuple[str, list[Any]]:
         """Becomes the origin, and returns this actor's id and a token."""
-        original = await asyncio.to_thread(Copy, reference)
-        token = await asyncio.to_thread(ray.put, None)
-        self._items[key] = _Item(self._node, original=original)
-        self._keep(key, original)
-        return ray.get_runtime_context().get_actor_id(), self._count(key, token)
+        with self._serving():
+            shared_at = time.monotonic_ns()
+            original = await asyncio.to_thread(Copy, reference)
+            token = await asyncio.to_thread(ray.put, None)
+            self._items[key] = _Item(self._node, shared_at=shared_at, original=original)
+            self._keep(key, original)
+            return ray.get_runtime_context().get_actor_id(), self._count(key, token)
 
     async def fetch(self, key: str, origin: str, place: str) -> bytes:
         """Returns a reference to this node's copy. Callers that race share one job."""
-        if key not in self._items and origin == self._node:
-            raise _gone()
-        item = self._items.setdefault(key, _Item(origin))
-        if place not in item.jobs:
-            item.jobs[place] = asyncio.create_task(self._provide(key, item, place))
-        return await asyncio.shield(item.jobs[place])
+        with self._serving():
+            if key not in self._items and origin == self._node:
+                raise _gone()
+            item = self._items.setdefault(key, _Item(origin))
+            if place not in item.jobs:
+                item.jobs[place] = asyncio.create_task(self._provide(key, item, place))
+            return await asyncio.shield(item.jobs[place])
+
+    async def fetch_named(self, key: str, origin: str, place: str, name: str) -> bytes:
+        """Like fetch(), and publishes the copy: see Names."""
+
+        def publish(copy: Copy, shared_at: int) -> None:
+            client, stamp = self._daemon.connect(), Stamp(*copy.label[:2], shared_at)
+            self._names.publish(client, name, copy, origin, stamp, is_local=origin == self._node)
+
+        with self._serving(), tidying():
+            reference = await self.fetch(key, origin, place)
+            if (item := self._items.get(key)) is None or place not in item.held:
+                raise _gone()
+            await asyncio.to_thread(publish, item.held[place], item.shared_at)
+            return reference
 
     # At the origin, for any node.
 
@@ -106,14 +148,31 @@ class Agent:
     async def subscribe(self, key: str, node: str, agent: Any) -> Description:
         """Describes the data to `node`'s agent, and will tell that agent when to drop its copy."""
         original = await self._original(key)
-        self._items[key].destinations[node] = agent
-        return await asyncio.to_thread(original.describe)
+        item = self._items[key]
+        item.destinations[node] = agent
+
+        def describe() -> Description:
+            nixl = self._movers.offers_nixl(original.payload)
+            return original.describe() | {"shared_at": item.shared_at, "nixl": nixl}
+
+        return await asyncio.to_thread(describe)
+
+    async def route(self, key: str, transfer: str, node: str) -> tuple[str, str, Any] | None:
+        """Where to take a read-only buffer from: a relay's transfer, node and agent, or None."""
+        if (item := self._items.get(key)) is None or item.original is None:
+            raise _gone()
+        item.relays = item.relays or Relays(item.original.payload.array.nbytes)
+        if (source := item.relays.route(transfer, node)) is None:
+            return None
+        relay = item.relays.node_of(source)
+        return source, relay, item.destinations[relay]
+
+    async def end_route(self, key: str, transfer: str, is_whole: bool) -> None:
+        if key in self._items and (relays := self._items[key].relays) is not None:
+            relays.end(transfer, is_whole=is_whole)
 
     async def answer(self, key: str, *message: Any) -> Any:
-        if key not in self._items or (original := self._items[key].original) is None:
-            raise _gone()
-        with self._tidying():
-            return await self._mover.answer(original.payload, *message)
+        return await self.serve(key, None, "ray", *message)
 
     async def confirm(self, key: str) -> None:
         """Raises if the original is gone, as after its daemon's death.
@@ -126,23 +185,43 @@ class Agent:
         """Never returns, so the call fails when this process ends."""
         await asyncio.Future()
 
+    # At the origin or a relay, for the nodes that it feeds.
+
+    async def serve(self, key: str, transfer: str | None, mover: str, *message: Any) -> Any:
+        """Has that mover answer. `transfer` is the relay's, or None at the origin."""
+        if transfer is not None:
+            source = self._relay(key, transfer).target
+        elif key in self._items and (original := self._items[key].original) is not None:
+            source = original.payload
+        else:
+            raise _gone()
+        with tidying():
+            return await self._movers.answer(mover, source, *message)
+
+    async def watch(self, key: str, transfer: str, known: int) -> int:
+        with tidying():
+            return await self._relay(key, transfer).watch(known)
+
     # At a destination, for the origin.
 
     async def drop(self, key: str) -> None:
         self._drop(key)
 
-    @contextlib.contextmanager
-    def _tidying(self) -> Iterator[None]:
-        """Schedules garbage collections if the block raises.
+    def _serving(self) -> contextlib.AbstractContextManager[None]:
+        if self._refusal is not None:
+            raise type(self._refusal)(f"{self._refusal} (on the Ray node {self._node})")
+        return self._idleness.busy()
 
-        The traceback holds views and may be in a cycle, which an idle process would never collect.
-        """
-        try:
-            yield
-        except BaseException:
-            for delay in (0.1, 5):
-                self._loop.call_later(delay, gc.collect)
-            raise
+    def _rest(self) -> None:
+        self._daemon.disconnect()
+        self._origins.forget_all()
+        self._movers.rest()
+
+    def _relay(self, key: str, transfer: str) -> Transfer:
+        relay = self._items[key].relay if key in self._items else None
+        if relay is None or relay.id != transfer:
+            raise Unavailable("the relay no longer has the data")
+        return relay
 
     def _count(self, key: str, token: Any) -> list[Any]:
         self._items[key].tokens += 1
@@ -167,9 +246,13 @@ class Agent:
         for place in item.held:
             self._directory.remove(key, place)
         item.held.clear()
-        item.original = None
+        item.original = item.relay = None
         for agent in item.destinations.values():
             agent.drop.options(max_task_retries=-1).remote(key)
+
+    def _drop_all_from(self, agent: Any) -> None:
+        for key in [key for key, item in self._items.items() if item.origin_agent is agent]:
+            self._drop(key)
 
     async def _original(self, key: str) -> Copy:
         original = self._items[key].original if key in self._items else None
@@ -187,11 +270,12 @@ class Agent:
             async with item.lock:
                 for copy in list(item.held.values()):
                     if not await asyncio.to_thread(copy.is_intact):
+                        item.relay = None
                         item.held.pop(copy.place, None)
                         self._directory.remove(key, copy.place)
                 if place in item.held:
                     return item.held[place].reference
-                with self._tidying():
+                with tidying():
                     copy = await self._make(key, item, place)
                 if self._items.get(key) is not item:
                     raise _gone()
@@ -207,45 +291,29 @@ class Agent:
             return await asyncio.to_thread(self._duplicate, await self._original(key), place)
         if item.held:
             return await asyncio.to_thread(self._duplicate, next(iter(item.held.values())), place)
-        with cluster.calling(item.origin):
-            return await self._pull(key, item.origin, place)
-
-    def _make_room(self, description: Description, place: str) -> Any:
-        return copies.make_room(self._daemon.connect(), description, place)
+        try:
+            with cluster.calling(item.origin):
+                return await self._pull(key, item, place)
+        except BaseException:
+            item.relay = None
+            raise
 
     def _duplicate(self, source: Copy, place: str) -> Copy:
-        with self._make_room(source.describe(), place) as stored:
-            _local.copy(source.payload, copies.payload_of(stored))
-            return copies.seal(stored)
+        return copies.duplicate(self._daemon.connect(), source, place)
 
-    async def _pull(self, key: str, node: str, place: str) -> Copy:
-        origin = await self._watch(node)
+    async def _pull(self, key: str, item: _Item, place: str) -> Copy:
+        def make_room() -> Any:
+            return copies.make_room(self._daemon.connect(), description, place)
+
         this = ray.get_runtime_context().current_actor
-        description = await origin.subscribe.remote(key, self._node, this)
-        with await asyncio.to_thread(self._make_room, description, place) as stored:
-            peer = functools.partial(origin.answer.remote, key)
-            await self._mover.pull(copies.payload_of(stored), peer)
-            await origin.confirm.remote(key)
-            return await asyncio.to_thread(copies.seal, stored)
-
-    async def _watch(self, node: str) -> Any:
-        """Returns that node's agent, and drops our copies of its data if that agent dies."""
-
-        async def mourn(death: Any) -> None:
-            with contextlib.suppress(ray.exceptions.RayError):
-                await death
-            del self._origins[node]
-            for key in [key for key, item in self._items.items() if item.origin == node]:
-                self._drop(key)
-
-        if node not in self._origins:
-            agent = await asyncio.to_thread(cluster.find_agent, node)
-            if node not in self._origins:
-                self._origins[node] = agent
-                self._start(mourn(agent.outlive.remote()))
-        return self._origins[node]
-
-    def _start(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._background.add(task)  # The loop's own reference is weak.
-        task.add_done_callback(self._background.discard)
+        item.origin_agent, description = await self._origins.ask(
+            item.origin, "subscribe", key, self._node, this
+        )
+        item.shared_at = description.get("shared_at") or item.shared_at or time.monotonic_ns()
+        with await asyncio.to_thread(make_room) as stored:
+            target = await asyncio.to_thread(copies.payload_of, stored)
+            transfer = Transfer(key, description, target, self._movers)
+            if description.get("readonly"):
+                item.relay = transfer
+            await transfer.run(self._node, item.origin, item.origin_agent)
+            return await asyncio.to_thread(copies.finish, stored)

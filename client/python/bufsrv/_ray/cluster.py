@@ -42,17 +42,17 @@ def calling(node: str) -> Iterator[None]:
     """Gives the failure of a call to that node's agent as one of bufsrv's own errors."""
     try:
         yield
-    except RayTaskError as error:
-        if isinstance(error.cause, Error):
-            # The cause itself would make a cycle, whose frames would keep the caller's refs.
-            raise type(error.cause)(*error.cause.args) from None
-        raise Unavailable(f"the agent of the Ray node {node} failed: {error.cause!r}") from error
-    except GetTimeoutError:
-        raise Timeout("the data has yet to come; the transfer goes on, so ask again") from None
     except TaskCancelledError:
         raise
     except RayError as error:
-        raise lost(node, type(error).__name__) from error
+        error.__traceback__ = None  # It makes a cycle, whose frames would keep the caller's refs.
+        if isinstance(error, GetTimeoutError):
+            raise Timeout("the data has yet to come; the transfer goes on, so ask again") from None
+        if not isinstance(error, RayTaskError):
+            raise lost(node, type(error).__name__) from error
+        if isinstance(error.cause, Error):
+            raise type(error.cause)(*error.cause.args) from None
+        raise Unavailable(f"the agent of the Ray node {node} failed: {error.cause!r}") from error
 
 
 class Directory:

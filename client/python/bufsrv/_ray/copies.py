@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from typing import Any
 
-from bufsrv import _core
+from bufsrv import _core, _local
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle
 from bufsrv._client import Client
 from bufsrv._errors import NotFound, Timeout, Unavailable
+from bufsrv._ray.chunks import Payload
 
 # Plain values, so that agents of different releases understand each other.
 Description = dict[str, Any]
@@ -48,33 +51,50 @@ class Copy:
         return True
 
     @property
-    def payload(self) -> Buffer:
+    def address(self) -> str:
+        """The folder of its daemon."""
+        return os.fsdecode(_core.daemon_of(_bytes_or_array(self._stored)._handle))
+
+    @property
+    def label(self) -> tuple[str, int, dict[str, str]]:
+        """The name, version and metadata that it had when it was shared."""
+        return self._stored.name or "", self._stored.version or 0, self._stored.metadata
+
+    @functools.cached_property
+    def payload(self) -> Payload:
+        """The first use may block."""
         return payload_of(self._stored)
 
     def describe(self) -> Description:
         stored = self._stored
-        label = {"label": (stored.name or "", stored.version or 0, stored.metadata)}
+        both = {"label": self.label, "readonly": stored.readonly}
         if isinstance(stored, Bundle):
-            return label | {"table": _core.table_of(stored._handle)}
-        return label | {"shape": stored.shape, "dtype": stored.dtype}
+            return both | {"table": _core.table_of(stored._handle)}
+        return both | {"shape": stored.shape, "dtype": stored.dtype}
 
 
-def payload_of(stored: Buffer | Bundle) -> Buffer:
+def _bytes_or_array(stored: Buffer | Bundle) -> Buffer:
     """A bundle moves as its bytes, so tied entries move once and stay tied."""
     return Buffer._of(_core.bytes_of(stored._handle)) if isinstance(stored, Bundle) else stored
 
 
+def payload_of(stored: Buffer | Bundle) -> Payload:
+    return Payload(_bytes_or_array(stored))
+
+
 def make_room(client: Client, description: Description, place: str) -> Buffer | Bundle:
+    """Allocates a copy, to fill and then to finish()."""
+    readonly = description.get("readonly", False)
     device = _core.device_at(place)
     if device is None:
         raise Unavailable(f"this node's agent does not see the GPU {place}")
 
     def allocate(timeout: float) -> Buffer | Bundle:
         if "table" in description:
-            return Bundle._of(
-                _core.empty_bundle(client._handle, description["table"], device, timeout)
-            )
-        return client.empty(description["shape"], description["dtype"], device, timeout=timeout)
+            table = description["table"]
+            return Bundle._of(_core.empty_bundle(client._handle, table, device, timeout, readonly))
+        shape, dtype = description["shape"], description["dtype"]
+        return client.empty(shape, dtype, device, timeout=timeout, readonly=readonly)
 
     try:
         stored = allocate(_WAIT_FOR_MEMORY_SECONDS)
@@ -84,5 +104,13 @@ def make_room(client: Client, description: Description, place: str) -> Buffer | 
     return stored
 
 
-def seal(stored: Buffer | Bundle) -> Copy:
+def finish(stored: Buffer | Bundle) -> Copy:
+    _core.seal(_bytes_or_array(stored)._handle)
     return Copy(make_reference(stored))
+
+
+def duplicate(client: Client, source: Copy, place: str) -> Copy:
+    """Another copy on this node."""
+    with make_room(client, source.describe(), place) as stored:
+        _local.copy(_bytes_or_array(source._stored), _bytes_or_array(stored))
+        return finish(stored)

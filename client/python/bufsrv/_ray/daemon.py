@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import tempfile
 import threading
@@ -18,9 +19,14 @@ _START_SECONDS = 5
 
 
 class NodeDaemon:
-    """The one that $BUFSRV_ADDRESS names, else one that ends with this process."""
+    """The one that $BUFSRV_ADDRESS names, else one of our own.
 
-    def __init__(self, folder: Path) -> None:
+    Ours ends with this process, or after `idle_seconds` with no client and nothing stored. It makes
+    that choice itself, so no client that has got in loses anything by it.
+    """
+
+    def __init__(self, folder: Path, idle_seconds: float) -> None:
+        self._idle_exit = None if idle_seconds == math.inf else f"{min(idle_seconds, 1e9):f}"
         self._existing = os.environ.get("BUFSRV_ADDRESS")
         fits = len(os.fsencode(folder)) <= _LONGEST_ADDRESS
         self._folder = folder if fits else Path(tempfile.gettempdir(), folder.name)
@@ -38,6 +44,13 @@ class NodeDaemon:
             self._client = Client(self._existing) if self._existing else self._connect_to_ours()
             return self._client
 
+    def disconnect(self) -> None:
+        """Drops our client, so that the daemon may go idle."""
+        self._client = None
+
+    def is_ours_running(self) -> bool:
+        return self._server is not None and self._server._process.poll() is None
+
     def _connect_to_ours(self) -> Client:
         if self._server is not None:
             with contextlib.suppress(Unavailable):
@@ -50,6 +63,6 @@ class NodeDaemon:
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(Unavailable):
-                return Server(self._folder)
+                return Server(self._folder, idle_exit=self._idle_exit)
             time.sleep(0.05)
-        return Server(self._folder)
+        return Server(self._folder, idle_exit=self._idle_exit)

@@ -3,36 +3,66 @@
 from __future__ import annotations
 
 import asyncio
-import math
+import contextlib
+import gc
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
 import numpy
 
 from bufsrv import _local
 from bufsrv._array import Array
+from bufsrv._ray.chunks import Chunks, Payload
 
 # Calls answer() of the source's mover. Ray carries the arguments and the result.
 Peer = Callable[..., Awaitable[Any]]
-Index = tuple[int | slice, ...]
+
+
+class MoverFailed(Exception):
+    """The mover cannot move the data between these two nodes, though Ray's calls may."""
 
 
 class Mover(Protocol):
-    """Each agent has one. With RDMA, `answer` describes the memory and `pull` reads it."""
+    """The two ends of a transfer. Each agent has one of each kind that it uses."""
 
-    async def pull(self, target: Array, peer: Peer) -> None:
-        """On the destination: fills `target`, which has the source's shape and is in C order.
+    async def pull(self, chunks: Chunks, peer: Peer) -> None:
+        """On the destination: moves every chunk. The target has the source's shape, in C order.
 
         After a failure, nothing writes to the memory unless it also holds it.
         """
 
-    async def answer(self, source: Array, *message: Any) -> Any:
-        """On the source, which may have any strides: replies to what `pull` passed to its peer."""
+    async def answer(self, source: Payload, *message: Any) -> Any:
+        """On the source: replies to what `pull` passed to its peer."""
+
+
+async def run_together(*work: Coroutine[None, None, None]) -> None:
+    """Like asyncio.gather(), but a failure cancels the others, and waits for their end."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+@contextlib.contextmanager
+def tidying() -> Iterator[None]:
+    """Schedules garbage collections if the block raises.
+
+    The traceback holds views and may be in a cycle, which an idle process would never collect.
+    """
+    try:
+        yield
+    except BaseException:
+        for delay in (0.1, 5):
+            asyncio.get_running_loop().call_later(delay, gc.collect)
+        raise
 
 
 class ChunkMover:
-    """Asks for chunks through Ray's calls, in several lanes at a time.
+    """Asks for chunks through Ray's calls, in several lanes. The source may have any strides.
 
     A source does not hear when its reply has left. So a lane has a turn there from one request
     until its next message, and the number of turns bounds the source's memory.
@@ -57,34 +87,33 @@ class ChunkMover:
         self._room = asyncio.Semaphore(self.TURNS)
         self._expiries: dict[bytes, asyncio.TimerHandle] = {}  # by lane
 
-    async def pull(self, target: Array, peer: Peer) -> None:
-        if target.nbytes == 0:
-            return
-        itemsize = target.nbytes // math.prod(target.shape)
-        indices = split(target.shape, self.CHUNK_BYTES // itemsize)
-
+    async def pull(self, chunks: Chunks, peer: Peer) -> None:
         async def run(lane: bytes) -> None:
-            asked = False
+            has_turn = False
             try:
-                for index in indices:
-                    if asked and self._room.locked():
-                        peer(lane, None)  # The lanes that have the room may need its turn.
+                while True:
+                    # Whatever this lane waits for may need its turn.
+                    if has_turn and chunks.must_wait:
+                        peer(lane, None)
+                        has_turn = False
+                    if (chunk := await chunks.take(self.CHUNK_BYTES)) is None:
+                        return
+                    if has_turn and self._room.locked():
+                        peer(lane, None)
                     async with self._room:
-                        asked = True
-                        part = _bytes_of(target[index])
-                        await asyncio.to_thread(_local.copy, await peer(lane, index), part)
+                        has_turn = True
+                        part = _bytes_of(chunks.target.array[chunk.where])
+                        with chunks.moving(chunk):
+                            await asyncio.to_thread(
+                                _local.copy, await peer(lane, chunk.where), part
+                            )
             finally:
-                if asked:
+                if has_turn:
                     peer(lane, None)
 
-        lanes = [asyncio.create_task(run(uuid.uuid4().bytes)) for _ in range(self.LANES)]
-        try:
-            await asyncio.gather(*lanes)
-        finally:
-            for each in lanes:
-                each.cancel()
+        await run_together(*(run(uuid.uuid4().bytes) for _ in range(self.LANES)))
 
-    async def answer(self, source: Array, *message: Any) -> Any:
+    async def answer(self, source: Payload, *message: Any) -> Any:
         lane, index = message
         self._end_turn(lane)
         if index is None:
@@ -92,23 +121,12 @@ class ChunkMover:
         await self._turns.acquire()
         loop = asyncio.get_running_loop()
         self._expiries[lane] = loop.call_later(self.TURN_SECONDS, self._end_turn, lane)
-        return await asyncio.to_thread(_pack, source[index])
+        return await asyncio.to_thread(_pack, source.array[index])
 
     def _end_turn(self, lane: bytes) -> None:
         if (expiry := self._expiries.pop(lane, None)) is not None:
             expiry.cancel()
             self._turns.release()
-
-
-def split(shape: tuple[int, ...], most: int) -> Iterator[Index]:
-    """Indices of parts with at most `most` elements, which follow each other in C order."""
-    if math.prod(shape) <= most:
-        yield ()
-    elif rows := most // math.prod(shape[1:]):
-        yield from ((slice(row, row + rows),) for row in range(0, shape[0], rows))
-    else:
-        for row in range(shape[0]):
-            yield from ((row, *rest) for rest in split(shape[1:], most))
 
 
 def _bytes_of(dense: Array) -> Array:

@@ -18,11 +18,14 @@ from bufsrv._bundle import Bundle
 from bufsrv._client import Client, Stored
 from bufsrv._errors import Error, InvalidArgument, NotFound, Unavailable
 from bufsrv._ray import cluster, copies
-from bufsrv._ray.agent import Agent
+from bufsrv._ray.actor import actor_class
 from bufsrv._ray.mover import ChunkMover
 from bufsrv._streams import handle_of
 
 _LEASE_SECONDS = 5
+_TRIES = 3  # for a call that meets an agent or a daemon just as it leaves
+# An agent does not wait for the answers to its notices, or to calls that it has given up on.
+_AGENT_ENVIRONMENT = dict(ChunkMover.ENVIRONMENT, RAY_IGNORE_UNHANDLED_ERRORS="1")
 
 
 class Whereabouts(NamedTuple):
@@ -41,12 +44,12 @@ class _Node:
         self.id = ray.get_runtime_context().get_node_id()
         self.directory = cluster.Directory(cluster.node_folder())
         self._origins: dict[str, Any] = {}  # agents, by id
+        self._agent: Any = None  # kept for its connection
 
-    @functools.cached_property
-    def _agent(self) -> Any:
+    def _find_or_start_agent(self) -> Any:
         with contextlib.suppress(Unavailable):
             return cluster.find_agent(self.id)
-        options = ray.remote(Agent).options(
+        options = ray.remote(actor_class()).options(
             name=cluster.agent_name(self.id),
             namespace=cluster.NAMESPACE,
             get_if_exists=True,
@@ -56,24 +59,28 @@ class _Node:
             max_restarts=-1,
             max_concurrency=100_000,
             enable_task_events=False,
-            runtime_env={"env_vars": dict(ChunkMover.ENVIRONMENT)},
+            runtime_env={"env_vars": _AGENT_ENVIRONMENT},
         )
         return options.remote()
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls this node's agent, which the first call starts."""
+        """Calls this node's agent, and starts one if there is none."""
 
         def call() -> Any:
+            agent = self._agent = self._find_or_start_agent()
+            if not hasattr(agent, method):
+                raise Unavailable("this node's agent is from an older release; restart the node")
             # Ray sends the call again if the agent restarts, or is restarting.
-            remote = getattr(self._agent, method).options(max_task_retries=3)
+            remote = getattr(agent, method).options(max_task_retries=3)
             return ray.get(remote.remote(*arguments), timeout=timeout)
 
         with cluster.calling(self.id):
-            try:
-                return call()
-            except ray.exceptions.ActorDiedError:  # for good, as after ray.kill()
-                del self._agent
-                return call()
+            for _ in range(_TRIES - 1):
+                try:
+                    return call()
+                except ray.exceptions.ActorDiedError as error:  # It has left for good.
+                    error.__traceback__ = None  # or a cycle would keep the caller's refs
+            return call()
 
     def ask_for_token(self, where: Whereabouts) -> Any:
         if where.agent not in self._origins:
@@ -153,9 +160,13 @@ def _unpickle(where: tuple[str, ...], tokens: list[Any]) -> Ref:
 def connect() -> Client:
     """A new connection to the daemon of this Ray node.
 
-    That is the one that the node's $BUFSRV_ADDRESS names. Otherwise the first call on a node
-    starts one, which runs until the cluster stops.
+    That is the one that the node's $BUFSRV_ADDRESS names. Otherwise a call starts one, which runs
+    until it has had no client and has stored nothing for a while.
     """
+    for _ in range(_TRIES - 1):
+        address = _node().ask("address")
+        with contextlib.suppress(Unavailable):
+            return Client(address)
     return Client(_node().ask("address"))
 
 
@@ -175,11 +186,14 @@ def share(buffer: Buffer | Bundle, *, stream: Any = None) -> Ref:
     return Ref._of(Whereabouts(key, node.id, agent, place), tokens)
 
 
-def fetch(ref: Ref, device: Any = None, *, timeout: float | None = None) -> Stored:
+def fetch(
+    ref: Ref, device: Any = None, *, timeout: float | None = None, name: str | None = None
+) -> Stored:
     """The data, in this node's daemon. It crosses the network once for the whole node.
 
     Without a `device`, it stays on the host or on its own GPU if this process can use that, and
-    otherwise comes to the current GPU.
+    otherwise comes to the current GPU. With a `name`, the node's copy is also published under that
+    name, unless the name has already had this ref or a newer one from the same node.
     """
     if not isinstance(ref, Ref):
         hint = "; ray.get() it first" if isinstance(ref, ray.ObjectRef) else ""
@@ -189,17 +203,23 @@ def fetch(ref: Ref, device: Any = None, *, timeout: float | None = None) -> Stor
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout >= 0):
         raise InvalidArgument(f"fetch: the timeout must be None, or 0 or more, not {timeout!r}")
     try:
-        return fetch_from(ref._where, device, None if timeout == math.inf else timeout)
+        if name is not None:
+            _core.check_name(name)
+        return fetch_from(ref._where, device, None if timeout == math.inf else timeout, name)
     except Error as error:
         raise type(error)(f"fetch: {error}") from error.__cause__
 
 
-def fetch_from(where: Whereabouts, device: Any, timeout: float | None) -> Stored:
+def fetch_from(
+    where: Whereabouts, device: Any, timeout: float | None, name: str | None = None
+) -> Stored:
     node = _node()
     key, origin, _, place = where
     stays = place == "cpu" or (origin == node.id and _core.device_at(place) is not None)
     if device is not None or not stays:
         place = _core.place_of(device)
+    if name is not None:
+        return copies.open_reference(node.ask("publish", key, origin, place, name, timeout=timeout))
     if (reference := node.directory.find(key, place)) is not None:
         with contextlib.suppress(NotFound, Unavailable):  # The agent knows why, or mends it.
             return copies.open_reference(reference)

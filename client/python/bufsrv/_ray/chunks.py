@@ -1,0 +1,122 @@
+"""An array that is on its way between nodes, and the chunks in which it moves."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bufsrv import _core
+from bufsrv._array import Array
+from bufsrv._buffer import Buffer
+
+Index = tuple[int | slice, ...]
+
+
+class Progress:
+    """A number of bytes that only grows, and that tasks can wait for."""
+
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
+        self.grown_at = time.monotonic()
+        self._grown = asyncio.Event()
+
+    def advance(self, count: int) -> None:
+        if count > self.count:
+            self.count, self.grown_at = count, time.monotonic()
+            self._grown.set()
+            self._grown.clear()
+
+    async def exceed(self, count: int) -> None:
+        while self.count <= count:
+            await self._grown.wait()
+
+
+class Payload:
+    """A buffer's memory as movers use it. It holds the buffer, and may write to a read-only one."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        handle, start, size = _core.map_for_transfer(buffer._handle)
+        self.array = Array._of(handle)
+        self.allocation = start, size
+
+
+class Chunk(NamedTuple):
+    where: Index  # in the array
+    start: int  # in bytes, in C order
+    nbytes: int
+
+
+class Chunks:
+    """Deals out what a target still lacks, to the lanes of one pull from one source.
+
+    `filled` is how much of the target is in place, from its start and with no gap. `offered` is the
+    same for the source.
+
+    A relay can pass a chunk on only when all of it has come, so chunks are no larger than it takes
+    to keep the link busy. They grow while they come quickly, and shrink when they do not.
+    """
+
+    SMALLEST = 256 << 10
+    QUICK_SECONDS = 0.04
+
+    def __init__(self, target: Payload, filled: Progress, offered: Progress) -> None:
+        self.target = target
+        self._filled, self._offered = filled, offered
+        self._next = filled.count
+        self._early: dict[int, int] = {}  # the ends of chunks that lie beyond a gap, by their start
+        self._size = self.SMALLEST
+        self._quickest = math.inf
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether take() would wait for the source."""
+        return self._offered.count <= self._next < self.target.array.nbytes
+
+    async def take(self, most: int) -> Chunk | None:
+        """The next chunk, of at most `most` bytes, once the source has it. None after the last."""
+        array = self.target.array
+        while self.must_wait:
+            await self._offered.exceed(self._offered.count)
+        if self._next == array.nbytes:
+            return None
+        itemsize = array.nbytes // math.prod(array.shape)
+        most = min(most, self._size, self._offered.count - self._next)
+        index, elements = part_at(array.shape, self._next // itemsize, most // itemsize)
+        chunk = Chunk(index, self._next, elements * itemsize)
+        self._next += chunk.nbytes
+        return chunk
+
+    @contextlib.contextmanager
+    def moving(self, chunk: Chunk) -> Iterator[None]:
+        """The chunk is in place if the block ends without an exception."""
+        began = time.monotonic()
+        yield
+        self._pace(chunk.nbytes, time.monotonic() - began)
+        self._early[chunk.start] = chunk.start + chunk.nbytes
+        while (end := self._early.pop(self._filled.count, None)) is not None:
+            self._filled.advance(end)
+
+    def _pace(self, nbytes: int, seconds: float) -> None:
+        self._quickest = min(self._quickest, seconds)
+        quick = max(self.QUICK_SECONDS, 2 * self._quickest)  # A distant source needs more at once.
+        if seconds < quick:
+            self._size = max(self._size, 2 * nbytes)
+        elif seconds > 2 * quick:
+            self._size = max(self.SMALLEST, min(self._size, nbytes // 2))
+
+
+def part_at(shape: tuple[int, ...], start: int, most: int) -> tuple[Index, int]:
+    """An index of 1 to `most` elements that follow `start` others in C order, and their number."""
+    if start == 0 and math.prod(shape) <= most:
+        return (), math.prod(shape)
+    step = math.prod(shape[1:])
+    row, within = divmod(start, step)
+    if within == 0 and step <= most:
+        rows = min(most // step, shape[0] - row)
+        return (slice(row, row + rows),), rows * step
+    index, elements = part_at(shape[1:], within, most)
+    return (row, *index), elements

@@ -1,0 +1,58 @@
+"""When an agent leaves. Ray's autoscaler does not count a node as idle while it has an actor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import ray
+
+
+class Idleness:
+    """Ends this actor once it has held nothing and had no call for `seconds`.
+
+    The first quarter of that time is for the agent to keep its connections. The rest is for its
+    daemon to see that it has no client either.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.daemon_seconds = seconds * 3 / 4
+        self._calls = 0
+        self._busy_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._busy_at = time.monotonic()
+
+    async def leave_when_idle(
+        self, holds_any: Callable[[], bool], rest: Callable[[], None], may_leave: Callable[[], bool]
+    ) -> None:
+        """Calls `rest` again and again while the agent is idle. Never returns."""
+        while True:
+            await asyncio.sleep(min(self._seconds / 8, 1))
+            if self._calls or holds_any():
+                self._busy_at = time.monotonic()
+            idle = time.monotonic() - self._busy_at
+            if idle >= self._seconds / 4:
+                rest()
+            if idle >= self._seconds and may_leave():
+                _leave()
+
+
+def _leave() -> None:
+    """Blocks the event loop for good, so that no call begins after the choice to leave.
+
+    Ray frees the actor's name before it fails the calls that have come, so their callers can start
+    another agent at once.
+    """
+    ray.kill(ray.get_runtime_context().current_actor, no_restart=True)
+    while True:
+        time.sleep(1)

@@ -1,0 +1,58 @@
+"""An agent's movers, and the choice between them."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from bufsrv._ray.chunks import Chunks, Payload
+from bufsrv._ray.mover import ChunkMover, MoverFailed, Peer, tidying
+from bufsrv._ray.nixl_mover import NixlMover
+
+_SMALLEST_FOR_NIXL = 1 << 20  # Less goes in the reply to one call, sooner than NIXL connects.
+_SHUN_SECONDS = 60
+
+
+class Movers:
+    """NIXL where both ends have it and it works, and otherwise Ray's calls."""
+
+    def __init__(self, uses_nixl: bool) -> None:
+        self.ray = ChunkMover()
+        self.nixl = NixlMover() if uses_nixl else None
+        self._shunned: dict[str, float] = {}  # until when NIXL is not tried, by the source's node
+
+    def offers_nixl(self, source: Payload) -> bool:
+        array = source.array
+        is_suited = array._handle.contiguous and array.nbytes > _SMALLEST_FOR_NIXL
+        return self.nixl is not None and is_suited
+
+    async def pull(
+        self, remainder: Callable[[], Chunks], node: str, by_ray: Peer, by_nixl: Peer | None
+    ) -> None:
+        """Moves the chunks that `remainder` gives, from that node."""
+        if self.nixl and by_nixl and time.monotonic() > self._shunned.get(node, 0):
+            try:
+                with tidying():
+                    return await self.nixl.pull(remainder(), by_nixl)
+            except MoverFailed as error:
+                self._shunned[node] = time.monotonic() + _SHUN_SECONDS
+                logging.getLogger("bufsrv").warning(
+                    "bufsrv: NIXL failed to bring data from the Ray node %s, so Ray's calls will"
+                    " for the next %d s: %s",
+                    *(node, _SHUN_SECONDS, str(error)),
+                )
+        await self.ray.pull(remainder(), by_ray)
+
+    async def answer(self, mover: str, source: Payload, *message: Any) -> Any:
+        if mover == "ray":
+            return await self.ray.answer(source, *message)
+        if self.nixl is None:
+            return "BUFSRV_RAY_MOVER is not 'nixl' on that node"
+        return await self.nixl.answer(source, *message)
+
+    def rest(self) -> None:
+        """Closes the ports. The next transfer opens them again."""
+        if self.nixl is not None:
+            self.nixl.close()

@@ -1,0 +1,107 @@
+"""A destination's side of one transfer: it pulls, from one source after another, and relays."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+import uuid
+from typing import Any
+
+from ray.exceptions import RayError
+
+from bufsrv._errors import Unavailable
+from bufsrv._ray.chunks import Chunks, Payload, Progress
+from bufsrv._ray.copies import Description
+from bufsrv._ray.mover import Peer, tidying
+from bufsrv._ray.movers import Movers
+
+
+class Transfer:
+    """Fills `target` with the data of `key`. Other nodes may read what it has so far.
+
+    A read-only buffer has the same bytes at every source. So a new source goes on where the last
+    one stopped, and a chunk that comes late from that one does no harm.
+    """
+
+    BEAT_SECONDS = 1.0  # the longest that a relay holds back its answer to watch()
+    STALL_SECONDS = 5.0  # without that answer
+    STUCK_SECONDS = 30.0  # for a relay that answers, but does not send what it has
+
+    def __init__(self, key: str, description: Description, target: Payload, movers: Movers) -> None:
+        self.id = uuid.uuid4().hex
+        self.target = target
+        self._key, self._description, self._movers = key, description, movers
+        self._filled = Progress()
+        self._is_at_origin = False
+
+    async def run(self, here: str, node: str, origin: Any) -> None:
+        """Returns once the data is whole. `origin` is the agent of `node`. Raises Ray's errors."""
+        if not self._description.get("readonly"):
+            await self._pull_from_origin(node, origin)
+            await origin.confirm.remote(self._key)
+            return
+        is_whole = False
+        try:
+            while (relay := await origin.route.remote(self._key, self.id, here)) is not None:
+                with contextlib.suppress(RayError, asyncio.TimeoutError), tidying():
+                    await self._pull_from_relay(*relay)
+                    break
+            else:
+                await self._pull_from_origin(node, origin)
+            await origin.confirm.remote(self._key)
+            is_whole = True
+        finally:
+            origin.end_route.remote(self._key, self.id, is_whole)
+
+    async def watch(self, known: int) -> int:
+        """For a node that this one feeds: how many bytes are here, once that exceeds `known`.
+
+        After BEAT_SECONDS it answers anyway. It raises if the origin has stopped sending, since
+        this node has nobody else to turn to, and the caller may have.
+        """
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._filled.exceed(known), self.BEAT_SECONDS)
+        silence = time.monotonic() - self._filled.grown_at
+        if self._is_at_origin and silence > 2 * self.STALL_SECONDS:
+            raise Unavailable("the relay is getting nothing from the origin")
+        return self._filled.count
+
+    async def _pull_from_origin(self, node: str, origin: Any) -> None:
+        self._is_at_origin, self._filled.grown_at = True, time.monotonic()
+        by_ray = functools.partial(origin.answer.remote, self._key)
+        await self._pull(node, origin, None, by_ray, Progress(self.target.array.nbytes))
+        self._is_at_origin = False
+
+    async def _pull_from_relay(self, transfer: str, node: str, agent: Any) -> None:
+        offered = Progress()
+        by_ray = functools.partial(agent.serve.remote, self._key, transfer, "ray")
+        pull = asyncio.create_task(self._pull(node, agent, transfer, by_ray, offered))
+        listen = asyncio.create_task(self._listen(agent, transfer, offered))
+        try:
+            await asyncio.wait([pull, listen], return_when=asyncio.FIRST_COMPLETED)
+            await (pull if pull.done() else listen)
+        finally:
+            pull.cancel()
+            listen.cancel()
+
+    async def _listen(self, agent: Any, transfer: str, offered: Progress) -> None:
+        """Keeps `offered` up to date, and ends only by raising, when the relay has failed."""
+        owed_since = time.monotonic()
+        while time.monotonic() - max(owed_since, self._filled.grown_at) < self.STUCK_SECONDS:
+            beat = agent.watch.remote(self._key, transfer, offered.count)
+            count = await asyncio.wait_for(beat, self.STALL_SECONDS)
+            if offered.count <= self._filled.count:
+                owed_since = time.monotonic()
+            offered.advance(count)
+        raise asyncio.TimeoutError
+
+    async def _pull(
+        self, node: str, agent: Any, transfer: str | None, by_ray: Peer, offered: Progress
+    ) -> None:
+        by_nixl = None
+        if self._description.get("nixl"):
+            by_nixl = functools.partial(agent.serve.remote, self._key, transfer, "nixl")
+        remainder = functools.partial(Chunks, self.target, self._filled, offered)
+        await self._movers.pull(remainder, node, by_ray, by_nixl)
