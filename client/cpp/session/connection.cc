@@ -6,6 +6,8 @@
 
 #include <array>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
 #include "client/cpp/runtime/process.h"
 #include "client/cpp/runtime/watch.h"
 #include "common/util/status.h"
@@ -97,6 +99,17 @@ absl::Status Connection::CheckWorthAsking(const Interruption& interruption) {
 }
 
 absl::StatusOr<Fd> Connection::DescriptorFor(uint64_t request, const Interruption& interruption) {
+  // Replies are told apart by the request id alone, so threads that ask about one take turns.
+  const auto take_turn = [&] {
+    MutexLock lock(&mutex_);
+    return being_mapped_.insert(request).second;
+  };
+  const auto pause = [](const WaitState&) { absl::SleepFor(absl::Microseconds(100)); };
+  RETURN_IF_ERROR(Await(take_turn, pause, interruption));
+  const absl::Cleanup end_turn = [&] {
+    MutexLock lock(&mutex_);
+    being_mapped_.erase(request);
+  };
   v1::SessionMessage message;
   message.set_map(request);
   ASSIGN_OR_RETURN(Reply reply, Exchange(request, message, interruption));

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "client/cpp/runtime/wait.h"
 #include "client/cpp/session/pulse.h"
@@ -76,7 +77,7 @@ class Connection {
   absl::StatusOr<Reply> Exchange(uint64_t request, const v1::SessionMessage& message,
                                  const Interruption& interruption, bool may_not_come = false);
 
-  // Asks for what maps the allocation in which the request holds a buffer.
+  // Asks for what maps the allocation in which the request holds a buffer. Thread-safe.
   absl::StatusOr<Fd> DescriptorFor(uint64_t request, const Interruption& interruption);
 
   // Exchange() in steps. Post() never blocks, and TakeReply() must follow it. `on_reply` is called
@@ -142,6 +143,7 @@ class Connection {
   CondVar reply_came_;
   // By request id, for as long as the request waits.
   absl::flat_hash_map<uint64_t, Expected> replies_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> being_mapped_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, bool> unmap_requests_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -142,3 +143,10 @@ def test_a_pull_goes_on_where_the_last_stopped_and_takes_only_what_is_offered(cl
 
     asyncio.run(move())
     assert_same_bits(target.numpy(), array)
+
+
+def test_threads_map_one_read_only_buffer_at_once(client, device):
+    buf = client.put(np.arange(3), device=device, readonly=True)
+    with ThreadPoolExecutor(4) as threads:
+        lasts = threads.map(lambda _: Payload(buf).array.numpy()[-1], range(400), timeout=60)
+        assert set(lasts) == {2}
