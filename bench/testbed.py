@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -152,6 +153,7 @@ class Testbed:
         """`config` is Ray's system config, and `environment` is for every node."""
         if not is_isolated():
             raise RuntimeError("Ray listens on every interface; run under scripts/loopback-only")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # `ray start` makes none.
         self._flags = ["--num-cpus=1", f"--object-store-memory={store_bytes}"]
         self._environment = environment
         self._numbers = itertools.count(1)

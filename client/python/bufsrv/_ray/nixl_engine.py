@@ -25,6 +25,9 @@ _Allocation = tuple[int, int]  # its address and size
 
 _UCX_DEFAULTS = {
     "UCX_TCP_CONN_NB": "y",  # or a connection to a port that is filtered would block for minutes
+    "UCX_MEMTYPE_CACHE": "n",  # or GPU memory whose mapping UCX has not seen would pass for host's
+    "UCX_TCP_TX_SEG_SIZE": "1m",  # Each segment of GPU memory is a copy of its own.
+    "UCX_TCP_RX_SEG_SIZE": "1m",
 }
 
 

@@ -89,7 +89,7 @@ class _Node:
 
 
 @functools.lru_cache(maxsize=1)
-def _node_of(worker: str) -> _Node:
+def _node_of(node: str, worker: str) -> _Node:
     return _Node()
 
 
@@ -98,8 +98,8 @@ def _node() -> _Node:
         raise Unavailable("a Ray Client is on no node; call bufsrv.ray from a task or an actor")
     if not ray.is_initialized():
         raise Unavailable("this process is not on a Ray cluster; call ray.init() first")
-    # A driver gets a new id with each ray.init().
-    return _node_of(ray.get_runtime_context().get_worker_id())
+    context = ray.get_runtime_context()  # Each ray.init() changes one of these, or both.
+    return _node_of(context.get_node_id(), context.get_worker_id())
 
 
 class Ref:
