@@ -11,6 +11,7 @@ from helpers import DTYPES, MIB, assert_same_bits, eventually, noise, paused
 from probes import arrival, check_pattern, filled, make, moving_by, stalled
 
 import bufsrv
+from bufsrv._ray import relays
 from bufsrv._ray.transfer import Transfer
 from bufsrv.ray import connect, fetch, share
 
@@ -21,6 +22,8 @@ SIZE = 24 * MIB
 def three(running_nodes):
     added = [running_nodes.add() for _ in range(3)]
     ray.get([node.worker().run.remote(lambda: connect().address) for node in added])
+    for node in running_nodes.all:  # or these small buffers would go down a tree, after a quick one
+        node.in_agent(lambda _: setattr(relays, "HOP_SECONDS", 0))
     yield added
     for node in added:
         if node in running_nodes.all:

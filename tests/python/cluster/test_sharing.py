@@ -1,5 +1,6 @@
 """share() and fetch(), within a node and between two."""
 
+import multiprocessing
 import os
 import pickle
 import random
@@ -133,6 +134,57 @@ def test_a_ref_outlives_the_actor_that_made_it_and_kept_it(nodes):
     assert check_pattern(opened) == nodes.here.run(check_pattern, unopened) == "cpu"
 
 
+def test_a_ref_that_is_only_an_argument_lives_as_long_as_the_call(nodes):
+    def value(ref):
+        time.sleep(0.3)
+        return fetch(ref).numpy().item()
+
+    def pass_on(ref, worker):
+        return [worker.run.remote(value, ref)]
+
+    def new(number):
+        return share(connect().put([number], device="cpu"))
+
+    worker, task = nodes.there.worker(), ray.remote(value).options(**nodes.there.placed)
+    worker.run.remote(time.sleep, 0.3)  # so that the arguments wait
+    results = [
+        worker.run.remote(value, new(0)),
+        worker.run.remote(lambda refs: value(*refs), [new(1)]),
+        task.remote(ref=new(2)),
+        task.remote(nodes.here.run(new, 3)),
+        *nodes.here.run(pass_on, new(4), worker),
+    ]
+    assert ray.get(results, timeout=60) == [0, 1, 2, 3, 4]
+
+
+def test_a_forked_child_opens_what_is_here_and_is_refused_the_rest(nodes):
+    def in_child(fetched, other):
+        assert fetch(fetched).numpy() == 1
+        for call in connect, lambda: fetch(other), lambda: fetch(fetched, name="x"):
+            with pytest.raises(bufsrv.Unavailable, match="forked child"):
+                call()
+
+    def fork(*refs):
+        fetch(refs[0])
+        child = multiprocessing.get_context("fork").Process(target=in_child, args=refs)
+        child.start()
+        child.join(30)
+        child.kill()
+        return child.exitcode, fetch(refs[1]).numpy().item()
+
+    refs = [share(connect().put([value], device="cpu")) for value in (1, 2)]
+    assert nodes.there.run(fork, *refs) == (0, 2)
+
+
+def test_sharing_ends_the_makers_writes_to_a_read_only_buffer(nodes, device):
+    buf = connect().zeros(4, "int64", device, readonly=True)
+    bufsrv.copy(np.arange(4), buf)
+    ref = share(buf[1:])
+    with pytest.raises(bufsrv.InvalidArgument, match="read-only"):
+        bufsrv.copy(np.ones(4, np.int64), buf)
+    assert nodes.there.run(arrival, ref)[0].tolist() == [1, 2, 3]
+
+
 def test_the_last_reference_frees_every_copy_but_not_a_view(nodes):
     ref = nodes.there.run(lambda: share(connect().put(pattern(MIB), device="cpu")))
     view, result = fetch(ref).numpy(), nodes.here.worker().run.remote(check_pattern, ref)
@@ -177,7 +229,7 @@ def test_bad_arguments_are_refused(nodes):
             share(reader.recv())
     buf.close()
     for call, complaint in [
-        (lambda: share(np.zeros(1)), "not a ndarray; make one with"),
+        (lambda: share(np.zeros(1)), "not ndarray; make one with"),
         (lambda: share(buf), "closed"),
         (lambda: fetch(ray.put(ref)), r"ray.get\(\) it first"),
         (lambda: fetch(ref, "tpu"), "'tpu' is unknown"),

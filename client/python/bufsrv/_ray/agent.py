@@ -25,7 +25,7 @@ from bufsrv._ray.mover import tidying
 from bufsrv._ray.movers import Movers
 from bufsrv._ray.names import Names, Stamp
 from bufsrv._ray.origins import Origins
-from bufsrv._ray.relays import Relays
+from bufsrv._ray.relays import Link, Relays
 from bufsrv._ray.settings import Settings
 from bufsrv._ray.transfer import Transfer
 
@@ -71,6 +71,7 @@ class Agent:
         self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         self._node = ray.get_runtime_context().get_node_id()
         self._items: dict[str, _Item] = {}
+        self._link = Link()
         self._origins = Origins(self._drop_all_from)
         self._refusal: Error | None = None  # Ray would hide the cause if this method raised.
         try:
@@ -161,7 +162,7 @@ class Agent:
         """Where to take a read-only buffer from: a relay's transfer, node and agent, or None."""
         if (item := self._items.get(key)) is None or item.original is None:
             raise _gone()
-        item.relays = item.relays or Relays(item.original.payload.array.nbytes)
+        item.relays = item.relays or Relays(item.original.payload.array.nbytes, self._link)
         if (source := item.relays.route(transfer, node)) is None:
             return None
         relay = item.relays.node_of(source)

@@ -104,8 +104,13 @@ def make_room(client: Client, description: Description, place: str) -> Buffer | 
     return stored
 
 
-def finish(stored: Buffer | Bundle) -> Copy:
+def seal(stored: Buffer | Bundle) -> None:
+    """Ends the maker's writing, if the buffer is a read-only one."""
     _core.seal(_bytes_or_array(stored)._handle)
+
+
+def finish(stored: Buffer | Bundle) -> Copy:
+    seal(stored)
     return Copy(make_reference(stored))
 
 

@@ -39,9 +39,9 @@ class Movers:
             except MoverFailed as error:
                 self._shunned[node] = time.monotonic() + _SHUN_SECONDS
                 logging.getLogger("bufsrv").warning(
-                    "bufsrv: NIXL failed to bring data from the Ray node %s, so Ray's calls will"
-                    " for the next %d s: %s",
-                    *(node, _SHUN_SECONDS, str(error)),
+                    "bufsrv: NIXL failed to bring data from the Ray node %s (%s). Ray's calls take"
+                    " over for the next %d s.",
+                    *(node, str(error), _SHUN_SECONDS),
                 )
         await self.ray.pull(remainder(), by_ray)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -40,11 +41,24 @@ class Whereabouts(NamedTuple):
 class _Node:
     """The cluster, as this process sees it from its node."""
 
+    _is_forked = False
+
     def __init__(self) -> None:
         self.id = ray.get_runtime_context().get_node_id()
         self.directory = cluster.Directory(cluster.node_folder())
         self._origins: dict[str, Any] = {}  # agents, by id
         self._agent: Any = None  # kept for its connection
+
+    @classmethod
+    def note_fork(cls) -> None:
+        cls._is_forked = ray.is_initialized()
+
+    def _check_not_forked(self) -> None:
+        """A call would hang, and would spoil connections that the parent still uses."""
+        if self._is_forked:
+            raise Unavailable(
+                "Ray does not work in a forked child; call connect, share and fetch before the fork"
+            )
 
     def _find_or_start_agent(self) -> Any:
         with contextlib.suppress(Unavailable):
@@ -74,6 +88,7 @@ class _Node:
             remote = getattr(agent, method).options(max_task_retries=3)
             return ray.get(remote.remote(*arguments), timeout=timeout)
 
+        self._check_not_forked()
         with cluster.calling(self.id):
             for _ in range(_TRIES - 1):
                 try:
@@ -83,9 +98,13 @@ class _Node:
             return call()
 
     def ask_for_token(self, where: Whereabouts) -> Any:
+        self._check_not_forked()
         if where.agent not in self._origins:
             self._origins[where.agent] = cluster.find_agent(where.origin)
         return self._origins[where.agent].lease.remote(where.key)
+
+
+os.register_at_fork(after_in_child=_Node.note_fork)
 
 
 @functools.lru_cache(maxsize=1)
@@ -106,8 +125,9 @@ class Ref:
     """Keeps shared data alive, and passes to any task or actor. fetch() gives the data.
 
     If a process that has borrowed a Ray object is killed, the owner never hears whom it had passed
-    the object to, and frees it. So no token is both kept and passed on: each pickle has a new one,
-    and each process that unpickles a Ref asks the origin for its own.
+    the object to, and frees it. So each pickle has a new token, which its maker does not keep, and
+    each process that unpickles a Ref asks the origin for its own. A pickle has its maker's own too:
+    of a task's arguments, Ray counts only the references that outlast the pickling.
     """
 
     __slots__ = ("_lease", "_tokens", "_where")
@@ -129,7 +149,8 @@ class Ref:
         # On another thread, since Ray's serializer is running on this one and is not reentrant.
         with ThreadPoolExecutor(1) as other:
             tokens = other.submit(_new_tokens, self._where).result()
-        return _unpickle, (tuple(self._where), tokens or self._tokens)
+        own = [self._lease] if hasattr(self, "_lease") else self._tokens
+        return _unpickle, (tuple(self._where), tokens + own if tokens else self._tokens)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Ref) and self._where == other._where
@@ -173,16 +194,19 @@ def connect() -> Client:
 def share(buffer: Buffer | Bundle, *, stream: Any = None) -> Ref:
     """Waits for queued writes, and makes the data available to the whole cluster. No copy is made.
 
-    The data lives while Ray counts a reference to the result, and this node lives.
+    The data lives while Ray counts a reference to the result, and this node lives. As with
+    publish(), the maker of a read-only buffer can no longer write to it.
     """
     if not isinstance(buffer, (Buffer, Bundle)):
         raise InvalidArgument(
-            f"share takes a Buffer or a Bundle, not a {type(buffer).__name__};"
+            f"share takes a Buffer or a Bundle, not {type(buffer).__name__};"
             " make one with bufsrv.ray.connect().put(array)"
         )
     node = _node()
     key, place = uuid.uuid4().hex, _core.place_of(buffer.device)
-    agent, tokens = node.ask("adopt", key, copies.make_reference(buffer, handle_of(stream)))
+    reference = copies.make_reference(buffer, handle_of(stream))
+    copies.seal(buffer)
+    agent, tokens = node.ask("adopt", key, reference)
     return Ref._of(Whereabouts(key, node.id, agent, place), tokens)
 
 
@@ -198,7 +222,7 @@ def fetch(
     if not isinstance(ref, Ref):
         hint = "; ray.get() it first" if isinstance(ref, ray.ObjectRef) else ""
         raise InvalidArgument(
-            f"fetch takes what bufsrv.ray.share() returns, not a {type(ref).__name__}{hint}"
+            f"fetch takes what bufsrv.ray.share() returns, not {type(ref).__name__}{hint}"
         )
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout >= 0):
         raise InvalidArgument(f"fetch: the timeout must be None, or 0 or more, not {timeout!r}")

@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-# What one more relay on a route costs, as the bytes that a link moves meanwhile.
-HOP_BYTES = 4 << 20
+HOP_SECONDS = 0.07  # what one more relay on a route costs, on a link of any speed
+
+
+class Link:
+    """The origin's own, as its last large transfer has shown it."""
+
+    def __init__(self) -> None:
+        self._bytes_per_second = 0.0
+
+    def note(self, nbytes: int, seconds: float) -> None:
+        if nbytes >= 16 << 20:  # The time of a smaller one says little about the speed.
+            self._bytes_per_second = nbytes / seconds
+
+    @property
+    def hop_bytes(self) -> float:
+        """What it moves in the time of a hop."""
+        return max(4 << 20, self._bytes_per_second * HOP_SECONDS)
 
 
 @dataclass
@@ -15,6 +31,8 @@ class _Member:
     source: str | None = None  # the transfer that feeds it, or None for the origin
     is_whole: bool = False
     has_failed: bool = False
+    is_resumed: bool = False
+    began: float = field(default_factory=time.monotonic)
 
 
 class Relays:
@@ -24,8 +42,8 @@ class Relays:
     a small one, for which the hops cost more than the bytes, down a wide tree.
     """
 
-    def __init__(self, nbytes: int) -> None:
-        self._nbytes = nbytes
+    def __init__(self, nbytes: int, link: Link) -> None:
+        self._nbytes, self._link = nbytes, link
         self._members: dict[str, _Member] = {}
 
     def node_of(self, transfer: str) -> str:
@@ -42,9 +60,11 @@ class Relays:
                 if earlier.node == node:
                     earlier.has_failed = True
             member = self._members[transfer] = _Member(node)
-        elif member.source is not None and not member.has_failed:
+        else:
+            member.is_resumed = True
             # One that has been reported itself was more likely at fault than its source.
-            self._members[member.source].has_failed = True
+            if member.source is not None and not member.has_failed:
+                self._members[member.source].has_failed = True
         member.has_failed = True  # for the search, which then passes over all that it feeds
         member.source = self._choose()
         member.has_failed = False
@@ -53,6 +73,8 @@ class Relays:
     def end(self, transfer: str, *, is_whole: bool) -> None:
         if (member := self._members.get(transfer)) is not None:
             member.is_whole, member.has_failed = is_whole, not is_whole
+            if is_whole and member.source is None and not member.is_resumed:
+                self._link.note(self._nbytes, time.monotonic() - member.began)
 
     def _choose(self) -> str | None:
         fed = defaultdict[str | None, list[str]](list)
@@ -66,4 +88,5 @@ class Relays:
                 fed[member.source].append(transfer)
         for source, hops in reached:  # which grows meanwhile
             reached.extend((transfer, hops + 1) for transfer in fed[source])
-        return min(reached, key=lambda at: at[1] * HOP_BYTES + len(fed[at[0]]) * self._nbytes)[0]
+        hop = self._link.hop_bytes
+        return min(reached, key=lambda at: at[1] * hop + len(fed[at[0]]) * self._nbytes)[0]
