@@ -3,9 +3,10 @@
 import os
 import signal
 
+import psutil
 import pytest
 import ray
-from helpers import MIB, eventually, is_running
+from helpers import MIB, eventually, is_running, paused
 from nodes import run
 from probes import SIZE, check_pattern, count_transfers, make, pattern, stalled
 
@@ -72,12 +73,15 @@ def test_a_full_destination_says_so_and_succeeds_once_there_is_room(nodes, serve
     eventually(lambda: client.stats().buffers == 0)  # That daemon is not the node's to end.
 
 
-def test_a_destinations_agent_restarts_and_the_fetch_goes_on(nodes):
-    ref, pid = make(), nodes.there.agent_pid()
+def test_a_destinations_agent_restarts_however_slowly_and_the_fetch_goes_on(nodes):
+    ref, pid, daemon = make(), nodes.there.agent_pid(), nodes.there.daemon_pid()
     with stalled(nodes.there) as waiting:
         result = nodes.there.worker().run.remote(check_pattern, ref)
         eventually(waiting)
-        os.kill(pid, signal.SIGKILL)
+        # The next agent's daemon waits for the end of this one, and of its keeper.
+        with paused(psutil.Process(daemon).ppid()):
+            os.kill(pid, signal.SIGKILL)
+            assert ray.wait([result], timeout=6)[0] == []
         assert ray.get(result, timeout=60) == "cpu"
 
 

@@ -55,13 +55,15 @@ def test_it_moves_what_is_dense_and_registers_the_whole_allocation(nodes, failur
     eventually(lambda: ports(nodes.there) == before)
 
 
-def test_many_transfers_to_reused_addresses_leak_nothing_and_it_sleeps_between(nodes, failures):
+def test_many_transfers_to_reused_addresses_leak_nothing_and_it_sleeps_between(
+    nodes, failures, device
+):
     agents = [psutil.Process(node.agent_pid()) for node in (nodes.here, nodes.there)]
 
     def descriptors_after(count):
         for value in range(count):
             ref = share(
-                connect().put(np.full((2 + value % 7) * MIB, value, np.uint8), device="cpu")
+                connect().put(np.full((2 + value % 7) * MIB, value, np.uint8), device=device)
             )
             assert nodes.there.run(lambda ref: set(fetch(ref).numpy()[::999]), ref) == {value}
         del ref

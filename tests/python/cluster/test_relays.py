@@ -131,8 +131,8 @@ def test_those_below_a_relay_go_on_without_it(nodes, three, nixl_failures, fault
     with limited(relay, 40e6):
         results = start_chain(ref, chain)
         eventually(lambda: filled(last) > SIZE // 4)
+        assert filled(last) < SIZE * 3 // 4
         with FAULTS[fault](relay, origin):
-            assert filled(last) < SIZE
             assert ray.get(results[1:], timeout=60) == ["cpu"] * 2
             relay.host.limit(None)
     assert ray.get(results[0], timeout=60) == "cpu"

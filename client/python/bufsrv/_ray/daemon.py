@@ -15,7 +15,7 @@ from bufsrv._errors import Unavailable
 from bufsrv._server import Server
 
 _LONGEST_ADDRESS = 94  # that leaves room for a socket's name
-_START_SECONDS = 5
+_START_SECONDS = 30
 
 
 class NodeDaemon:
@@ -61,8 +61,10 @@ class NodeDaemon:
     def _start(self) -> Server:
         # The daemon of an agent that was killed may still have the folder.
         deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(Unavailable):
+        while True:
+            try:
                 return Server(self._folder, idle_exit=self._idle_exit)
+            except Unavailable as error:
+                if "already running" not in str(error) or time.monotonic() > deadline:
+                    raise
             time.sleep(0.05)
-        return Server(self._folder, idle_exit=self._idle_exit)

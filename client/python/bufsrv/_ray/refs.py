@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from bufsrv._ray.mover import ChunkMover
 from bufsrv._streams import handle_of
 
 _LEASE_SECONDS = 5
+_RESTART_SECONDS = 60
 _TRIES = 3  # for a call that meets an agent or a daemon just as it leaves
 # An agent does not wait for the answers to its notices, or to calls that it has given up on.
 _AGENT_ENVIRONMENT = dict(ChunkMover.ENVIRONMENT, RAY_IGNORE_UNHANDLED_ERRORS="1")
@@ -78,24 +80,29 @@ class _Node:
         return options.remote()
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls this node's agent, and starts one if there is none."""
+        """Calls this node's agent. Starts one if there is none, and waits for one that restarts."""
+        began = time.monotonic()
 
         def call() -> Any:
             agent = self._agent = self._find_or_start_agent()
             if not hasattr(agent, method):
                 raise Unavailable("this node's agent is from an older release; restart the node")
-            # Ray sends the call again if the agent restarts, or is restarting.
-            remote = getattr(agent, method).options(max_task_retries=3)
-            return ray.get(remote.remote(*arguments), timeout=timeout)
+            left = None if timeout is None else max(began + timeout - time.monotonic(), 0)
+            return ray.get(getattr(agent, method).remote(*arguments), timeout=left)
 
         self._check_not_forked()
+        deaths, give_up_at = 0, math.inf
         with cluster.calling(self.id):
-            for _ in range(_TRIES - 1):
+            while True:
                 try:
                     return call()
-                except ray.exceptions.ActorDiedError as error:  # It has left for good.
+                except ray.exceptions.RayActorError as error:
                     error.__traceback__ = None  # or a cycle would keep the caller's refs
-            return call()
+                    deaths += isinstance(error, ray.exceptions.ActorDiedError)
+                    give_up_at = min(give_up_at, time.monotonic() + _RESTART_SECONDS)
+                    if deaths == _TRIES or time.monotonic() > give_up_at:
+                        raise
+                time.sleep(0.1)
 
     def ask_for_token(self, where: Whereabouts) -> Any:
         self._check_not_forked()
