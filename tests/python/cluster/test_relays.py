@@ -122,21 +122,27 @@ def test_those_below_a_relay_go_on_without_it(nodes, three, nixl_failures, fault
     origin, relay, last = three
     chain = [relay, last, nodes.here]
 
-    def be_impatient(agent):
-        Transfer.BEAT_SECONDS, Transfer.STALL_SECONDS = 0.2, 1.5
+    def allow(seconds):
+        for node in chain:
+            node.in_agent(lambda _: setattr(Transfer, "BEAT_SECONDS", 0.2))
+            node.in_agent(lambda _: setattr(Transfer, "STALL_SECONDS", seconds))
 
-    for node in chain:
-        node.in_agent(be_impatient)
     ref, before = origin.run(make, "cpu", SIZE, True), last.host.traffic()[1]
     with limited(relay, 40e6):
-        results = start_chain(ref, chain)
-        eventually(lambda: filled(last) > SIZE // 4)
-        assert filled(last) < SIZE * 3 // 4
+        allow(30)
+        with stalled(relay, after=8):  # for NIXL, which may take seconds to start
+            results = start_chain(ref, chain)
+        was = filled(relay)
+        eventually(lambda: filled(relay) > was)
+        allow(1.5)
+        eventually(lambda: filled(last) > SIZE // 2)
+        assert filled(last) < SIZE
         with FAULTS[fault](relay, origin):
             assert ray.get(results[1:], timeout=60) == ["cpu"] * 2
             relay.host.limit(None)
     assert ray.get(results[0], timeout=60) == "cpu"
-    assert last.host.traffic()[1] - before < 1.24 * SIZE  # It did not start again.
+    assert last.host.traffic()[1] - before < 1.5 * SIZE  # which a new start would exceed
+    allow(5)
 
 
 def test_a_node_that_comes_late_takes_a_whole_copy_that_is_free(nodes, three):
