@@ -4,7 +4,7 @@
 
 A transfer is timed from the sender's array until the workers on the other nodes have read a byte
 of each page. With a GPU it is also timed from GPU to GPU. The broadcast is of host memory, over
-links of a limited speed; on two cores, links of more than 200 Mb/s are no longer its limit.
+links of a limited speed; two cores are nearly busy at 400 Mb/s, so use a slower link there.
 """
 
 import argparse

@@ -5,7 +5,6 @@ The benchmark and the tests use it, under scripts/loopback-only, so nothing has 
 """
 
 import contextlib
-import itertools
 import json
 import os
 import secrets
@@ -156,7 +155,6 @@ class Testbed:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # `ray start` makes none.
         self._flags = ["--num-cpus=1", f"--object-store-memory={store_bytes}"]
         self._environment = environment
-        self._numbers = itertools.count(1)
         self._folder = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
         self._switch = _Namespace()
         self._switch.run("ip link add name bridge0 type bridge", "ip link set bridge0 up")
@@ -188,7 +186,7 @@ class Testbed:
         self._folder.cleanup()
 
     def _start(self, flags: list[str], environment: Mapping[str, str]) -> Node:
-        self.nodes.append(node := Node(next(self._numbers), self._switch))
+        self.nodes.append(node := Node(len(self.nodes) + 1, self._switch))
         flags = [*flags, *self._flags, f"--node-ip-address={node.ip}"]
         node.start(flags, {**self._environment, **environment})
         return node

@@ -54,8 +54,8 @@ class Server:
             start_new_session=True,
         )
         _daemons.add(process)
-        self._process = process
-        self._pid = self._keeper = process.pid
+        self._process = process  # the keeper
+        self._pid = process.pid
         self._stop = weakref.finalize(self, _stop, process, temporary, os.getpid())
         assert process.stdout is not None
         # The daemon lets go of the pipe when it is ready, or when it fails.
@@ -73,7 +73,7 @@ class Server:
             if self._stop.alive:
                 pid = int(Path(self.address, "daemon.pid").read_text())
                 # If the folder was deleted, that may be another daemon's.
-                if f"\nPPid:\t{self._keeper}\n" in Path(f"/proc/{pid}/status").read_text():
+                if f"\nPPid:\t{self._process.pid}\n" in Path(f"/proc/{pid}/status").read_text():
                     self._pid = pid
         return self._pid
 

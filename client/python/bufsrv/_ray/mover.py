@@ -61,7 +61,7 @@ def tidying() -> Iterator[None]:
         raise
 
 
-class ChunkMover:
+class ChunkMover(Mover):
     """Asks for chunks through Ray's calls, in several lanes. The source may have any strides.
 
     A source does not hear when its reply has left. So a lane has a turn there from one request

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from bufsrv._ray.chunks import Chunks, Payload
-from bufsrv._ray.mover import MoverFailed, Peer, run_together, tidying
+from bufsrv._ray.mover import Mover, MoverFailed, Peer, run_together, tidying
 from bufsrv._ray.nixl_engine import Engine, Opening, load_nixl
 
 
-class NixlMover:
+class NixlMover(Mover):
     """The destination says where a chunk goes, and the source writes it there and then replies.
 
     So the source knows when its memory is no longer read. The destination knows that the writing
