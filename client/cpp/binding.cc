@@ -202,10 +202,8 @@ absl::StatusOr<Transferable> MapForTransfer(const Buffer& buffer) {
   };
   const auto kept = std::make_shared<SecondMapping>(SecondMapping{buffer, nullptr});
   ASSIGN_OR_RETURN(Fd descriptor, hold.session->connection().DescriptorFor(hold.request, {}));
-  ASSIGN_OR_RETURN(kept->region, hold.device.is_gpu()
-                                     ? MapVmmMemory(hold.device.index(), std::move(descriptor),
-                                                    bytes, /*readonly=*/false)
-                                     : MapHostMemory(descriptor, bytes, /*readonly=*/false));
+  ASSIGN_OR_RETURN(kept->region,
+                   MapByDescriptor(hold.device, std::move(descriptor), bytes, /*readonly=*/false));
   std::byte* const start = kept->region->data();
   ASSIGN_OR_RETURN(Array array,
                    Array::Wrap(start + hold.offset, buffer.layout(), hold.device, kept));

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "bufsrv/device.h"
@@ -89,6 +90,13 @@ absl::StatusOr<std::unique_ptr<Region>> MapHostMemory(const Fd& descriptor, int6
 absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::string& ipc_handle);
 absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, int64_t bytes,
                                                      bool readonly = false);
+
+// Maps whichever kind of memory is shared by a descriptor on that device.
+inline absl::StatusOr<std::unique_ptr<Region>> MapByDescriptor(Device device, Fd descriptor,
+                                                               int64_t bytes, bool readonly) {
+  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(descriptor), bytes, readonly)
+                         : MapHostMemory(descriptor, bytes, readonly);
+}
 
 // For a daemon that has restarted: each takes over a descriptor that the keeper preserved. VMM
 // memory is not mapped yet, so that it can be served without a CUDA context.

@@ -77,9 +77,8 @@ absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocati
                                                               uint64_t request,
                                                               const Interruption& interruption) {
   ASSIGN_OR_RETURN(Fd descriptor, connection_->DescriptorFor(request, interruption));
-  const auto size = static_cast<int64_t>(allocation.size());
-  return device.is_gpu() ? MapVmmMemory(device.index(), std::move(descriptor), size, readonly)
-                         : MapHostMemory(descriptor, size, readonly);
+  return MapByDescriptor(device, std::move(descriptor), static_cast<int64_t>(allocation.size()),
+                         readonly);
 }
 
 bool MappingCache::UnmapUnwanted(bool all) {
