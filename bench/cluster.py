@@ -5,10 +5,12 @@
 A transfer is timed from the sender's array until the workers on the other nodes have read a byte
 of each page. With a GPU it is also timed from GPU to GPU. The broadcast is of host memory, over
 links of a limited speed; two cores are nearly busy at 400 Mb/s, so use a slower link there.
+`--movers ray --parts transfer` also runs on the release, which has no read-only buffers.
 """
 
 import argparse
 import contextlib
+import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -25,6 +27,7 @@ from common import hardware, micros, millis, samples, table, verdict
 GIB, MIB = 1 << 30, 1 << 20
 ROUNDS = 5
 DEVICES = ["cuda:0"] * torch.cuda.is_available() + ["cpu"]
+HAS_READONLY = "readonly" in inspect.signature(bufsrv.Client.put).parameters
 
 
 class Reader:
@@ -83,10 +86,8 @@ class Delivery:
         ref = ray.put(self._source if self._device == "cpu" else self._source.cpu().numpy())
         return ref, [each.plain.remote([ref], self._device) for each in readers]
 
-    def writable(self, readers: list[Any], readonly: bool = False) -> tuple[Any, list[Any]]:
-        ref = bufsrv.ray.share(
-            self._client.put(self._source, device=self._device, readonly=readonly)
-        )
+    def writable(self, readers: list[Any], **options: Any) -> tuple[Any, list[Any]]:
+        ref = bufsrv.ray.share(self._client.put(self._source, device=self._device, **options))
         return ref, [each.shared.remote(ref, self._device) for each in readers]
 
     def readonly(self, readers: list[Any]) -> tuple[Any, list[Any]]:
@@ -111,16 +112,12 @@ def compare_transfer(readers: list[Any], device: str) -> None:
     # Each way's rounds run together, since both keep freed pages for a few seconds.
     theirs = delivery.seconds(delivery.plain, readers, 1 + ROUNDS)
     ours = delivery.seconds(delivery.writable, readers, 1 + ROUNDS)
-    fresh = delivery.seconds(delivery.readonly, readers, 3)
     bar, later = statistics.median(theirs[1:]), statistics.median(ours[1:])
-    rows = [
-        [label, f"{a:.2f} s", f"{b:.2f} s", f"{a / b:.2f}x"]
-        for label, a, b in (
-            ("first", ours[0], theirs[0]),
-            ("later", later, bar),
-            ("read-only", statistics.median(fresh), bar),
-        )
-    ]
+    cases = [("first", ours[0], theirs[0]), ("later", later, bar)]
+    if HAS_READONLY:
+        fresh = delivery.seconds(delivery.readonly, readers, 3)
+        cases.append(("read-only", statistics.median(fresh), bar))
+    rows = [[label, f"{a:.2f} s", f"{b:.2f} s", f"{a / b:.2f}x"] for label, a, b in cases]
     print(table([f"1 GiB on {device}", "bufsrv", "`ray.put`", "time taken"], rows))
     target = 1.0 if device == "cpu" else 0.41
     verdict(f"it takes at most {target}x as long, by this mover", later <= target * bar)

@@ -52,6 +52,9 @@ for name in "$@"; do
     ray)
       step scripts/loopback-only python3 -m pytest -q tests/python/cluster
       step scripts/loopback-only python3 bench/cluster.py
+      echo "== transfers, on the release"
+      PYTHONPATH=$PWD/build/released/site \
+        step scripts/loopback-only python3 bench/cluster.py --movers ray --parts transfer
       ;;
     *)
       echo "unknown step: $name" >&2

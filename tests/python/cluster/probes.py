@@ -30,21 +30,31 @@ def check_pattern(ref, device=None):
     return buf.device
 
 
-def count_transfers(node):
-    """Returns a function that says how many that node has begun to send since."""
+def chunks_sent(node):
+    """Returns a function that lists what Ray's calls have taken from that node since.
+
+    Each chunk is its offset in the source and its size.
+    """
 
     def install(agent):
         mover, agent.sent = agent._movers.ray, []
 
         def answer(source, lane, index):
-            if index is not None and not any(getattr(each, "start", each) for each in index):
-                agent.sent.append(1)
+            if index is not None:
+                chunk = source.array[index]
+                agent.sent.append((chunk.ptr - source.array.ptr, chunk.nbytes))
             return type(mover).answer(mover, source, lane, index)
 
         mover.answer = answer
 
     node.in_agent(install)
-    return lambda: node.in_agent(lambda agent: len(agent.sent))
+    return lambda: node.in_agent(lambda agent: agent.sent)
+
+
+def count_transfers(node):
+    """Returns a function that says how many that node has begun to send since."""
+    sent = chunks_sent(node)
+    return lambda: sum(offset == 0 for offset, _ in sent())
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import ray
 from helpers import DTYPES, MIB, assert_same_bits, eventually, noise, paused
-from probes import arrival, check_pattern, filled, make, moving_by, stalled
+from probes import arrival, check_pattern, chunks_sent, filled, make, moving_by, stalled
 
 import bufsrv
 from bufsrv._ray import relays
@@ -71,6 +71,14 @@ def test_each_node_passes_it_on_while_it_receives_and_sends_it_once(
     sent = [node.host.traffic()[0] - was for node, was in zip(chain, before, strict=True)]
     assert [round(each / SIZE) for each in sent] == [1, 1, 1, 0]
     assert nixl_failures() == []
+
+
+@pytest.mark.parametrize(("readonly", "smallest"), [(True, MIB // 4), (False, 8 * MIB)])
+def test_only_what_can_be_relayed_starts_in_small_chunks(nodes, readonly, smallest):
+    sent = chunks_sent(nodes.here)
+    assert nodes.there.run(check_pattern, make(size=SIZE, readonly=readonly)) == "cpu"
+    sizes = [size for _, size in sorted(sent())]
+    assert (sizes[:3], sum(sizes)) == ([smallest] * 3, SIZE)
 
 
 def test_any_read_only_data_is_read_only_on_every_node(nodes, three, nixl_failures, device):

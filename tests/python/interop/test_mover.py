@@ -126,7 +126,7 @@ def test_a_pull_goes_on_where_the_last_stopped_and_takes_only_what_is_offered(cl
             return network(lane, index) if index is None else unreliable(lane, index)
 
         before = filled.count
-        chunks = Chunks(Payload(target), filled, offered)
+        chunks = Chunks(Payload(target), filled, offered, is_relayed=True)
         pull = asyncio.create_task(SmallMover().pull(chunks, peer))
         while not pull.done():
             step = array.itemsize * choose.randrange(200)

@@ -314,7 +314,7 @@ class Agent:
         with await asyncio.to_thread(make_room) as stored:
             target = await asyncio.to_thread(copies.payload_of, stored)
             transfer = Transfer(key, description, target, self._movers)
-            if description.get("readonly"):
+            if transfer.is_relayed:
                 item.relay = transfer
             await transfer.run(self._node, item.origin, item.origin_agent)
             return await asyncio.to_thread(copies.finish, stored)

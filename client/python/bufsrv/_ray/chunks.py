@@ -54,17 +54,19 @@ class Chunks:
     """Deals out what a target still lacks, to the lanes of one pull from one source.
 
     `filled` is how much of the target is in place, from its start and with no gap. `offered` is the
-    same for the source.
+    same for the source. `is_relayed` says that other nodes may take the data from the target.
 
-    A relay can pass a chunk on only when all of it has come, so chunks are no larger than it takes
-    to keep the link busy. They grow while they come quickly, and shrink when they do not.
+    Paced chunks are no larger than it takes to keep the link busy. They grow while they come
+    quickly, and shrink when they do not. That costs more calls.
     """
 
     SMALLEST = 256 << 10
     QUICK_SECONDS = 0.04
 
-    def __init__(self, target: Payload, filled: Progress, offered: Progress) -> None:
-        self.target = target
+    def __init__(
+        self, target: Payload, filled: Progress, offered: Progress, *, is_relayed: bool = False
+    ) -> None:
+        self.target, self.is_relayed = target, is_relayed
         self._filled, self._offered = filled, offered
         self._next = filled.count
         self._early: dict[int, int] = {}  # the ends of chunks that lie beyond a gap, by their start
@@ -76,7 +78,7 @@ class Chunks:
         """Whether take() would wait for the source."""
         return self._offered.count <= self._next < self.target.array.nbytes
 
-    async def take(self, most: int) -> Chunk | None:
+    async def take(self, most: int, *, is_paced: bool) -> Chunk | None:
         """The next chunk, of at most `most` bytes, once the source has it. None after the last."""
         array = self.target.array
         while self.must_wait:
@@ -84,7 +86,7 @@ class Chunks:
         if self._next == array.nbytes:
             return None
         itemsize = array.nbytes // math.prod(array.shape)
-        most = min(most, self._size, self._offered.count - self._next)
+        most = min(most, self._size if is_paced else most, self._offered.count - self._next)
         index, elements = part_at(array.shape, self._next // itemsize, most // itemsize)
         chunk = Chunk(index, self._next, elements * itemsize)
         self._next += chunk.nbytes

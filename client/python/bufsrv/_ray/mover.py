@@ -96,7 +96,9 @@ class ChunkMover(Mover):
                     if has_turn and chunks.must_wait:
                         peer(lane, None)
                         has_turn = False
-                    if (chunk := await chunks.take(self.CHUNK_BYTES)) is None:
+                    # A relay can pass a chunk on only when all of it has come.
+                    chunk = await chunks.take(self.CHUNK_BYTES, is_paced=chunks.is_relayed)
+                    if chunk is None:
                         return
                     if has_turn and self._room.locked():
                         peer(lane, None)

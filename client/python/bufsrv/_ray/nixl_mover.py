@@ -30,7 +30,8 @@ class NixlMover(Mover):
 
     async def pull(self, chunks: Chunks, peer: Peer) -> None:
         async def run(lane: int) -> None:
-            while (chunk := await chunks.take(self.CHUNK_BYTES)) is not None:
+            # Always paced, or on a slow link a chunk would outlast Engine.WRITE_SECONDS.
+            while (chunk := await chunks.take(self.CHUNK_BYTES, is_paced=True)) is not None:
                 async with self._inbound.borrow(lane) as engine:
                     opening = await engine.open(chunks.target)
                     with chunks.moving(chunk):

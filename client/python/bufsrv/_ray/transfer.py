@@ -32,13 +32,14 @@ class Transfer:
     def __init__(self, key: str, description: Description, target: Payload, movers: Movers) -> None:
         self.id = uuid.uuid4().hex
         self.target = target
+        self.is_relayed: bool = description.get("readonly", False)
         self._key, self._description, self._movers = key, description, movers
         self._filled = Progress()
         self._is_at_origin = False
 
     async def run(self, here: str, node: str, origin: Any) -> None:
         """Returns once the data is whole. `origin` is the agent of `node`. Raises Ray's errors."""
-        if not self._description.get("readonly"):
+        if not self.is_relayed:
             await self._pull_from_origin(node, origin)
             await origin.confirm.remote(self._key)
             return
@@ -103,5 +104,7 @@ class Transfer:
         by_nixl = None
         if self._description.get("nixl"):
             by_nixl = functools.partial(agent.serve.remote, self._key, transfer, "nixl")
-        remainder = functools.partial(Chunks, self.target, self._filled, offered)
+        remainder = functools.partial(
+            Chunks, self.target, self._filled, offered, is_relayed=self.is_relayed
+        )
         await self._movers.pull(remainder, node, by_ray, by_nixl)
