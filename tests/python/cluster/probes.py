@@ -98,6 +98,16 @@ def filled(node):
     )
 
 
+def arrived(node):
+    """The same, with the chunks that lie beyond a gap."""
+
+    def total(agent):
+        (filled,) = (item.relay._filled for item in agent._items.values() if item.relay)
+        return filled.count + sum(end - start for start, end in filled._early.items())
+
+    return node.in_agent(total)
+
+
 @contextlib.contextmanager
 def moving_by(mover, nodes):
     """As if they had been started with that BUFSRV_RAY_MOVER, which would take longer.

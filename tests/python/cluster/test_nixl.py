@@ -90,14 +90,14 @@ def test_rays_calls_take_over_where_it_cannot_connect(nodes, failures, device):
 def test_nothing_lands_after_a_pull_has_been_given_up(client, spawn, device):
     code = f"""
         import asyncio
-        from bufsrv._ray.chunks import Chunks, Payload, Progress
+        from bufsrv._ray.chunks import Chunks, Filled, Payload, Progress
         from bufsrv._ray.nixl_mover import NixlMover
 
         async def main():
             here, there, connected, late = NixlMover(), NixlMover(), set(), []
             source = Payload(client.put(bytearray([7]) * {SIZE}, device={device!r}))
             target = client.zeros({SIZE}, "uint8", {device!r})
-            filled, payload = Progress(), Payload(target)
+            filled, payload = Filled(), Payload(target)
 
             async def peer(*message):
                 if message[0] not in connected:

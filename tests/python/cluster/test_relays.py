@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import ray
 from helpers import DTYPES, MIB, assert_same_bits, eventually, noise, paused
-from probes import arrival, check_pattern, chunks_sent, filled, make, moving_by, stalled
+from probes import arrival, arrived, check_pattern, chunks_sent, filled, make, moving_by, stalled
 
 import bufsrv
 from bufsrv._ray import relays
@@ -143,8 +143,8 @@ def test_those_below_a_relay_go_on_without_it(nodes, three, nixl_failures, fault
         was = filled(relay)
         eventually(lambda: filled(relay) > was)
         allow(1.5)
-        eventually(lambda: filled(last) > SIZE // 2)
-        assert filled(last) < SIZE
+        eventually(lambda: arrived(last) > SIZE // 2)
+        assert arrived(last) < SIZE
         with FAULTS[fault](relay, origin):
             assert ray.get(results[1:], timeout=60) == ["cpu"] * 2
             relay.host.limit(None)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_bits, noise
 
-from bufsrv._ray.chunks import Chunks, Payload, Progress
+from bufsrv._ray.chunks import Chunks, Filled, Payload, Progress
 from bufsrv._ray.mover import ChunkMover
 
 
@@ -18,7 +18,7 @@ class SmallMover(ChunkMover):
 
 
 def all_of(target):
-    return Chunks(Payload(target), Progress(), Progress(target.nbytes))
+    return Chunks(Payload(target), Filled(), Progress(target.nbytes))
 
 
 class Network:
@@ -109,7 +109,13 @@ def test_a_pull_goes_on_where_the_last_stopped_and_takes_only_what_is_offered(cl
     array = noise(np.random.default_rng(seed), shape, choose.choice(["uint8", "complex128"]))
     source = client.put(array, device="cpu")
     target = client.zeros(shape, source.dtype, "cpu")
-    filled, mover = Progress(), SmallMover()
+    filled, mover, added = Filled(), SmallMover(), []
+
+    def add(start, nbytes):
+        added.extend(range(start, start + nbytes))
+        Filled.add(filled, start, nbytes)
+
+    filled.add = add
 
     async def attempt():
         offered, network = Progress(), Network(mover, source)
@@ -143,6 +149,38 @@ def test_a_pull_goes_on_where_the_last_stopped_and_takes_only_what_is_offered(cl
 
     asyncio.run(move())
     assert_same_bits(target.numpy(), array)
+    assert sorted(added) == list(range(array.nbytes))  # Nothing came twice.
+
+
+def test_what_came_after_a_chunk_that_failed_does_not_come_again(client):
+    source, target = client.put(np.arange(640), device="cpu"), client.zeros(640, "int64", "cpu")
+    filled, network, asked = Filled(), Network(SmallMover(), source), []
+
+    async def lose_the_second(lane, index):
+        if index != (slice(32, 64),):
+            return await network(lane, index)
+        while filled.gap(512, source.nbytes):
+            await asyncio.sleep(0.001)
+        raise ConnectionError
+
+    def pull(carry):
+        def peer(lane, index):
+            asked.append(index)
+            return (network if index is None else carry)(lane, index)
+
+        return SmallMover().pull(Chunks(Payload(target), filled, Progress(source.nbytes)), peer)
+
+    async def move():
+        with pytest.raises(ConnectionError):
+            await pull(lose_the_second)
+        assert filled.count <= 256
+        asked.clear()
+        await pull(network)
+
+    asyncio.run(move())
+    assert (slice(32, 64),) in asked
+    assert all(index is None or index[0].stop <= 64 for index in asked)
+    assert (filled.count, target.numpy().tolist()) == (source.nbytes, list(range(640)))
 
 
 def test_threads_map_one_read_only_buffer_at_once(client, device):

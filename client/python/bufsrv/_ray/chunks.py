@@ -35,6 +35,26 @@ class Progress:
             await self._grown.wait()
 
 
+class Filled(Progress):
+    """What is in place in a target. `count` is the part from its start, up to the first gap."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._early: dict[int, int] = {}  # the ends of chunks that lie beyond a gap, by their start
+
+    def add(self, start: int, nbytes: int) -> None:
+        self._early[start] = start + nbytes
+        while (end := self._early.pop(self.count, None)) is not None:
+            self.advance(end)
+
+    def gap(self, start: int, size: int) -> range:
+        """The first bytes that a target of that size lacks, from the end of a chunk on."""
+        start = max(start, self.count)
+        while start in self._early:
+            start = self._early[start]
+        return range(start, min((at for at in self._early if at > start), default=size))
+
+
 class Payload:
     """A buffer's memory as movers use it. It holds the buffer, and may write to a read-only one."""
 
@@ -53,8 +73,8 @@ class Chunk(NamedTuple):
 class Chunks:
     """Deals out what a target still lacks, to the lanes of one pull from one source.
 
-    `filled` is how much of the target is in place, from its start and with no gap. `offered` is the
-    same for the source. `is_relayed` says that other nodes may take the data from the target.
+    `filled` lasts from one pull to the next. `offered` is how much the source has, from its start.
+    `is_relayed` says that other nodes may take the data from the target.
 
     Paced chunks are no larger than it takes to keep the link busy. They grow while they come
     quickly, and shrink when they do not. That costs more calls.
@@ -64,32 +84,34 @@ class Chunks:
     QUICK_SECONDS = 0.04
 
     def __init__(
-        self, target: Payload, filled: Progress, offered: Progress, *, is_relayed: bool = False
+        self, target: Payload, filled: Filled, offered: Progress, *, is_relayed: bool = False
     ) -> None:
         self.target, self.is_relayed = target, is_relayed
         self._filled, self._offered = filled, offered
-        self._next = filled.count
-        self._early: dict[int, int] = {}  # the ends of chunks that lie beyond a gap, by their start
+        self._dealt = 0  # the end of the last chunk
         self._size = self.SMALLEST
         self._quickest = math.inf
 
     @property
     def must_wait(self) -> bool:
         """Whether take() would wait for the source."""
-        return self._offered.count <= self._next < self.target.array.nbytes
+        gap = self._next_gap()
+        return bool(gap) and self._offered.count <= gap.start
 
     async def take(self, most: int, *, is_paced: bool) -> Chunk | None:
         """The next chunk, of at most `most` bytes, once the source has it. None after the last."""
         array = self.target.array
         while self.must_wait:
             await self._offered.exceed(self._offered.count)
-        if self._next == array.nbytes:
+        if not (gap := self._next_gap()):
             return None
         itemsize = array.nbytes // math.prod(array.shape)
-        most = min(most, self._size if is_paced else most, self._offered.count - self._next)
-        index, elements = part_at(array.shape, self._next // itemsize, most // itemsize)
-        chunk = Chunk(index, self._next, elements * itemsize)
-        self._next += chunk.nbytes
+        if is_paced:
+            most = min(most, self._size)
+        most = min(most, len(gap), self._offered.count - gap.start)
+        index, elements = part_at(array.shape, gap.start // itemsize, most // itemsize)
+        chunk = Chunk(index, gap.start, elements * itemsize)
+        self._dealt = chunk.start + chunk.nbytes
         return chunk
 
     @contextlib.contextmanager
@@ -98,9 +120,10 @@ class Chunks:
         began = time.monotonic()
         yield
         self._pace(chunk.nbytes, time.monotonic() - began)
-        self._early[chunk.start] = chunk.start + chunk.nbytes
-        while (end := self._early.pop(self._filled.count, None)) is not None:
-            self._filled.advance(end)
+        self._filled.add(chunk.start, chunk.nbytes)
+
+    def _next_gap(self) -> range:
+        return self._filled.gap(self._dealt, self.target.array.nbytes)
 
     def _pace(self, nbytes: int, seconds: float) -> None:
         self._quickest = min(self._quickest, seconds)

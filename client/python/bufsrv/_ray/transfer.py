@@ -12,7 +12,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from bufsrv._errors import Unavailable
-from bufsrv._ray.chunks import Chunks, Payload, Progress
+from bufsrv._ray.chunks import Chunks, Filled, Payload, Progress
 from bufsrv._ray.copies import Description
 from bufsrv._ray.mover import Peer, tidying
 from bufsrv._ray.movers import Movers
@@ -21,8 +21,8 @@ from bufsrv._ray.movers import Movers
 class Transfer:
     """Fills `target` with the data of `key`. Other nodes may read what it has so far.
 
-    A read-only buffer has the same bytes at every source. So a new source goes on where the last
-    one stopped, and a chunk that comes late from that one does no harm.
+    A read-only buffer has the same bytes at every source. So a new source sends only what is
+    lacking, and a chunk that comes late from the last one does no harm.
     """
 
     BEAT_SECONDS = 1.0  # the longest that a relay holds back its answer to watch()
@@ -34,7 +34,7 @@ class Transfer:
         self.target = target
         self.is_relayed: bool = description.get("readonly", False)
         self._key, self._description, self._movers = key, description, movers
-        self._filled = Progress()
+        self._filled = Filled()
         self._is_at_origin = False
 
     async def run(self, here: str, node: str, origin: Any) -> None:
