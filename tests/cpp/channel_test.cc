@@ -128,6 +128,26 @@ TEST_P(ChannelTest, ThreadsShareWritersAndReadersOfAQueue) {
   EXPECT_TRUE(Eventually([&] { return Must(other.GetStats()).total.reserved_bytes == 0; }));
 }
 
+TEST_P(ChannelTest, AnAbortedReadersFrameReturnsThoughDroppedBeforeTheDaemonHears) {
+  const Writer writer = OpenWriter(Mode::kQueue);
+  const Reader other = Must(client_.OpenReader("c"));
+  for (int32_t value : {1, 2}) {
+    const Reader reader = Must(client_.OpenReader("c"));
+    ASSERT_OK(writer.Send(Scalar(value)));
+    std::optional<Frame> frame = Must(reader.Recv());
+    if (value == 2) {  // One that was read is released after the GPU's work.
+      EXPECT_EQ(ValueOf(*frame), value);
+    }
+    daemon_.WhilePaused([&] {
+      EXPECT_OK(reader.Abort());
+      frame.reset();
+    });
+    const Frame again = Must(other.Recv({.timeout = absl::Seconds(10)}));
+    EXPECT_TRUE(again.redelivered());
+    EXPECT_EQ(ValueOf(again), value);
+  }
+}
+
 TEST_P(ChannelTest, AnExceptionReturnsAQueuesFrame) {
   const Writer writer = OpenWriter(Mode::kQueue);
   const Reader reader = Must(client_.OpenReader("c"));

@@ -3,13 +3,31 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "bufsrv/client.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
+namespace {
+
+// Each of a process's threads stops in its own time.
+bool HasStopped(pid_t pid) {
+  const std::filesystem::directory_iterator threads(absl::StrCat("/proc/", pid, "/task"));
+  return std::ranges::all_of(threads, [](const std::filesystem::directory_entry& thread) {
+    std::string facts;
+    std::getline(std::ifstream(thread.path() / "stat"), facts);
+    return absl::StrContains(facts, ") T ");
+  });
+}
+
+}  // namespace
 
 Daemon::Daemon(std::string folder) : folder_(std::move(folder)) {
   if (folder_.empty()) mkdtemp((folder_ = "/tmp/bufsrv-test-XXXXXX").data());
@@ -35,6 +53,16 @@ int Daemon::End(int signal) {
   kill(pid_, signal);
   waitpid(std::exchange(pid_, 0), &status, 0);
   return status;
+}
+
+void Daemon::WhilePaused(absl::FunctionRef<void()> work) const {
+  pid_t server = 0;  // `pid_` is its keeper
+  std::ifstream(folder_ + "/daemon.pid") >> server;
+  ASSERT_GT(server, 0);
+  kill(server, SIGSTOP);
+  const absl::Cleanup resume = [server] { kill(server, SIGCONT); };
+  ASSERT_TRUE(Eventually([server] { return HasStopped(server); }));
+  work();
 }
 
 }  // namespace bufsrv::test

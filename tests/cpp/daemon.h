@@ -6,6 +6,8 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
+
 namespace bufsrv::test {
 
 class Daemon {
@@ -17,6 +19,8 @@ class Daemon {
   const std::string& folder() const { return folder_; }
   // Returns its exit status, or -1 if it is not running.
   int End(int signal);
+  // Runs `work` while the daemon is stopped by a signal, and so handles no message.
+  void WhilePaused(absl::FunctionRef<void()> work) const;
 
  private:
   std::string folder_;

@@ -3,6 +3,7 @@
 // GPU.
 #include <future>
 #include <stdexcept>
+#include <vector>
 
 #include "absl/time/clock.h"
 #include "bufsrv/client.h"
@@ -55,6 +56,23 @@ class FenceTest : public testing::TestWithParam<bool> {
     return writer.Loan({}, DType::kInt32, {.timeout = timeout}).ok();
   }
   static Stream Named(uintptr_t stream) { return GetParam() ? Stream(stream) : std::nullopt; }
+
+  // Checks what a fault has left in the queue: the frames 1 and 2, and a lost writer. A new reader
+  // in this process is soon lost too, so it may take several.
+  void ExpectBothFramesAndThenTheLoss() {
+    std::vector<absl::StatusOr<Frame>> got;
+    ASSERT_TRUE(Eventually([&] {
+      got.clear();
+      const Reader next = Must(client_.OpenReader("c", {.timeout = kLong}));
+      while (got.size() < 3) got.push_back(next.Recv({.timeout = kLong}));
+      EXPECT_OK(next.Abort());  // leaves the frames to the next one
+      return got[0].ok() && got[0]->sequence() == 0 && absl::IsAborted(got[2].status());
+    }));
+    EXPECT_TRUE(got[0]->redelivered());
+    EXPECT_EQ(ValueOf(*got[0]), 1);
+    EXPECT_EQ(ValueOf(Must(got[1])), 2);
+    EXPECT_THAT(got[2], Fails(StatusCode::kAborted, "has died or failed"));
+  }
 
   // For a case that leaves its mark on the process.
   template <typename Body>
@@ -234,20 +252,23 @@ TEST_P(FenceTest, AFaultLosesTheProcessesEndpoints) {
     simulated::Fault();
     EXPECT_TRUE(Eventually([&] { return !writer.WaitReaders(0).ok() && !reader.Wait({}).ok(); }));
     EXPECT_THAT(reader.Recv(), Fails(StatusCode::kUnavailable, "the reader is lost"));
+    ExpectBothFramesAndThenTheLoss();
+  });
+}
 
-    // What the daemon has made of it. A new reader here would soon be lost too, but not at once.
-    for (bool seen = false; !seen;) {
-      const Reader next = OpenReader();
-      const auto first = next.Recv();
-      const auto second = next.Recv();
-      const absl::Status third = next.Recv().status();
-      seen = !absl::IsUnavailable(third);
-      if (!seen) continue;
-      EXPECT_TRUE(first->redelivered());
-      EXPECT_EQ(ValueOf(*first), 1);
-      EXPECT_EQ(ValueOf(*second), 2);
-      EXPECT_THAT(third, Fails(StatusCode::kAborted, "has died or failed"));
-    }
+TEST_P(FenceTest, AFaultReturnsAFrameThatIsDroppedBeforeTheDaemonHears) {
+  InOwnProcess([&] {
+    const Writer writer = OpenWriter(4, Mode::kQueue);
+    const Reader reader = OpenReader();
+    Send(writer, 1);
+    Send(writer, 2);
+    std::vector<Frame> held = {Must(reader.Recv()), Must(reader.Recv())};
+    daemon_->WhilePaused([&] {
+      simulated::Fault();
+      EXPECT_TRUE(Eventually([&] { return !reader.Wait({}).ok(); }));
+      held.clear();
+    });
+    ExpectBothFramesAndThenTheLoss();
   });
 }
 

@@ -44,6 +44,9 @@ class Attachment {
   // Tells the daemon that a reader has got further with a writer that has ended. Never blocks.
   void ReportProgress(uint64_t passed_writer = 0) const;
   bool detached() const { return detached_; }
+  // Notes that the endpoint is lost, which the daemon may not have heard yet.
+  void NoteLost() { is_lost_ = true; }
+  bool is_lost() const { return is_lost_; }
 
  private:
   const std::shared_ptr<Session> session_;
@@ -53,6 +56,7 @@ class Attachment {
   uint32_t board_ = 0;
   std::shared_ptr<ring::ChannelPage> page_;
   std::atomic<bool> detached_ = false;
+  std::atomic<bool> is_lost_ = false;
 };
 
 // Detaches an endpoint when it is destroyed. A writer shares it with each frame that a GPU has yet

@@ -96,6 +96,7 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
   {
     MutexLock lock(&mutex_);
     if (ended_) return shares;
+    if (reason == EndReason::kLost) shares_.attachment->NoteLost();
     why_ended_ = why;
     ended_ = true;
     shares_.guard->set_reason(reason);

@@ -76,8 +76,7 @@ struct FrameOwner final : Owner {
       return;
     }
     if (IsWithAChild()) LeaveToChild();
-    const Outcome outcome = is_from_queue() && !given_back ? JudgeDrop(Dropped::kFrame, exceptions)
-                                                           : Outcome::kFinished;
+    const Outcome outcome = Judge();
     if (outcome == Outcome::kFailed) GiveBack(/*seen=*/true, /*has_views=*/false);
     const bool awaits_verdict = outcome == Outcome::kUnknown;
     if (!exposed) {
@@ -98,6 +97,14 @@ struct FrameOwner final : Owner {
 
   bool is_from_queue() const {
     return lease.kind == Lease::kHold && lease.attachment->mode() == Mode::kQueue;
+  }
+
+  // Whether dropping the frame now acknowledges it, or returns it to its queue.
+  Outcome Judge() const {
+    if (!is_from_queue() || given_back) return Outcome::kFinished;
+    // The daemon returns a lost reader's frames too, but only those still held when it hears.
+    if (lease.attachment->is_lost()) return Outcome::kFailed;
+    return JudgeDrop(Dropped::kFrame, exceptions);
   }
 
   // From here on the gate is no longer ours, and the lease only keeps the memory.

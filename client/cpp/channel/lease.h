@@ -36,8 +36,8 @@ absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<Detac
                                   Stream stream);
 
 // Makes a Buffer of the slot's memory, whose last view opens the gate after the work on `stream`. A
-// failure opens it too. A queue's frame that is dropped because the program has failed goes back to
-// the queue.
+// failure opens it too. A queue's frame goes back to the queue if it is dropped because the program
+// has failed, or after its reader is lost.
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
                                        Stream stream);
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import EFFORT, MIB, ROOT, channels, drain, eventually, pause
+from helpers import EFFORT, MIB, ROOT, channels, drain, eventually, pause, paused
 
 import bufsrv
 
@@ -115,6 +115,20 @@ def test_frames_flow_while_the_daemon_is_paused(serve, device, mode):
             assert reader.recv().numpy() == value
     finally:
         os.kill(server.pid, signal.SIGCONT)
+
+
+def test_a_failed_readers_frame_returns_though_dropped_before_the_daemon_hears(serve, device):
+    server, client = serve()
+    writer = client.writer("c", 8, mode="queue", device=device)
+    failing, other = client.reader("c"), client.reader("c")
+    writer.send(7)
+    frame = failing.recv()
+    with paused(server.pid):
+        with pytest.raises(RuntimeError), failing:
+            raise RuntimeError
+        del frame
+    again = other.recv(timeout=10)
+    assert again.redelivered and again.numpy() == 7
 
 
 EXITS = {
