@@ -61,11 +61,12 @@ def count_transfers(node):
 def stalled(node, after=2):
     """That node takes a few chunks, and the rest wait for the block's end.
 
-    Gives a function that says whether any is waiting.
+    The buffer's first chunk is among those few, even if other lanes overtake it. Gives a function
+    that says whether any is waiting.
     """
 
     def install(agent):
-        movers, agent.chunks = agent._movers, 0
+        movers, agent.chunks = agent._movers, 1
 
         async def hold_up(reply):
             data = await reply
@@ -74,13 +75,17 @@ def stalled(node, after=2):
                 await asyncio.sleep(0.005)
             return data
 
-        def slow(peer):
-            return lambda *said: peer(*said) if said[1] is None else hold_up(peer(*said))
-
         def pull(remainder, node, by_ray, by_nixl):
-            return type(movers).pull(
-                movers, remainder, node, slow(by_ray), by_nixl and slow(by_nixl)
-            )
+            def slow_ray(lane, index):
+                reply = by_ray(lane, index)
+                is_later = any(getattr(at, "start", at) for at in index or ())
+                return hold_up(reply) if is_later else reply
+
+            def slow_nixl(lane, opening, start, nbytes):
+                reply = by_nixl(lane, opening, start, nbytes)
+                return hold_up(reply) if start else reply
+
+            return type(movers).pull(movers, remainder, node, slow_ray, by_nixl and slow_nixl)
 
         movers.pull = pull
 
