@@ -128,7 +128,8 @@ def test_a_failed_readers_frame_returns_though_dropped_before_the_daemon_hears(s
             raise RuntimeError
         del frame
     again = other.recv(timeout=10)
-    assert again.redelivered and again.numpy() == 7
+    assert again.redelivered
+    assert again.numpy() == 7
 
 
 EXITS = {
