@@ -29,15 +29,10 @@ class BundleTest : public testing::TestWithParam<bool> {
   void SetUp() override { GetParam() && HaveGpu(); }
 
   void Crash() {
-    const auto pid = [&] {
-      pid_t read = 0;
-      std::ifstream(daemon_.folder() + "/daemon.pid") >> read;
-      return read;
-    };
-    const pid_t before = pid();
+    const pid_t before = daemon_.ServerPid();
     ASSERT_GT(before, 0);
     kill(before, SIGKILL);
-    ASSERT_TRUE(Eventually([&] { return pid() != before; }));
+    ASSERT_TRUE(Eventually([&] { return daemon_.ServerPid() != before; }));
   }
 
   Daemon daemon_;

@@ -47,6 +47,12 @@ Daemon::~Daemon() {
   std::filesystem::remove_all(folder_);
 }
 
+pid_t Daemon::ServerPid() const {
+  pid_t server = 0;
+  std::ifstream(folder_ + "/daemon.pid") >> server;
+  return server;
+}
+
 int Daemon::End(int signal) {
   if (pid_ == 0) return -1;  // To kill(), 0 means the whole process group.
   int status = 0;
@@ -56,8 +62,7 @@ int Daemon::End(int signal) {
 }
 
 void Daemon::WhilePaused(absl::FunctionRef<void()> work) const {
-  pid_t server = 0;  // `pid_` is its keeper
-  std::ifstream(folder_ + "/daemon.pid") >> server;
+  const pid_t server = ServerPid();
   ASSERT_GT(server, 0);
   kill(server, SIGSTOP);
   const absl::Cleanup resume = [server] { kill(server, SIGCONT); };

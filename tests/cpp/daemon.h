@@ -17,6 +17,8 @@ class Daemon {
   ~Daemon();
 
   const std::string& folder() const { return folder_; }
+  // The process that serves, which its keeper replaces after a crash. 0 if none is recorded.
+  pid_t ServerPid() const;
   // Returns its exit status, or -1 if it is not running.
   int End(int signal);
   // Runs `work` while the daemon is stopped by a signal, and so handles no message.
