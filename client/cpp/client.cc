@@ -37,7 +37,7 @@ absl::StatusOr<Wanted> Narrow(const std::string& name, absl::StatusOr<Stored> st
 }
 
 absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
-  ASSIGN_OR_RETURN(Layout layout, FromWire(entry));
+  ASSIGN_OR_RETURN(Layout layout, FromWire(entry.layout()));
   return Listing{entry.name(),
                  std::move(layout),
                  LocalDeviceName(entry.device()),
@@ -52,7 +52,7 @@ absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
 
 // Fills in a result's name, device and traits.
 template <typename Options, typename Request>
-absl::Status DescribeTarget(const Session& session, const Options& options, Request& request) {
+absl::Status DescribeTarget(const Options& options, Request& request) {
   if (options.name) {
     RETURN_IF_ERROR(CheckName(*options.name));
     request.set_name(*options.name);
@@ -62,7 +62,7 @@ absl::Status DescribeTarget(const Session& session, const Options& options, Requ
   } else {
     ASSIGN_OR_RETURN(*request.mutable_fallback_device(), DeviceToWire(Device::Current()));
   }
-  return internal::SetTraits(session, options, request);
+  return internal::SetTraits(options, request);
 }
 
 absl::StatusOr<Buffer> MakeResult(Session& session,
@@ -77,7 +77,7 @@ absl::StatusOr<Buffer> MakeResult(Session& session,
   for (const Source& source : sources) {
     RETURN_IF_ERROR(Describe(source, session, *request.add_sources(), gpu));
   }
-  RETURN_IF_ERROR(DescribeTarget(session, options, request));
+  RETURN_IF_ERROR(DescribeTarget(options, request));
   if (options.dtype) request.set_dtype(DTypeName(*options.dtype));
   ToWire(options.how, *request.mutable_conversion());
   RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption));
@@ -176,9 +176,6 @@ absl::StatusOr<Stored> Client::Follow(const std::string& name, absl::Duration ti
 absl::Status Client::Evict(const std::string& name) const {
   return impl_->Run("evict", [&](Session& session) {
     RETURN_IF_ERROR(CheckName(name));
-    if (!session.connection().has_readonly()) {
-      return Unavailable("the daemon is too old to evict; upgrade it");
-    }
     RETURN_IF_ERROR(session.AwaitDelayedReleases(impl_->interruption()));
     v1::EvictRequest request;
     request.set_name(name);
@@ -297,7 +294,7 @@ absl::StatusOr<Buffer> Client::Resize(absl::Span<const SourceImage> images, int6
       if (chroma) status.Update(add(*chroma, image.mutable_chroma()));
       RETURN_IF_ERROR(AboutImage(index, status));
     }
-    RETURN_IF_ERROR(DescribeTarget(session, options, request));
+    RETURN_IF_ERROR(DescribeTarget(options, request));
     request.set_height(height);
     request.set_width(width);
     request.set_dtype(DTypeName(dtype));

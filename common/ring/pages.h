@@ -1,6 +1,5 @@
 // The layout of a channel's shared memory: one ChannelPage, and a Ring for each writer. It is part
-// of the protocol, so a change that older peers cannot ignore needs a new kFormat, served
-// beside the old.
+// of the protocol, so a change to it needs a new protocol number.
 //
 // A process may be killed between any two instructions. So there is no lock, each change of state
 // is one store, and a reader records a hold before it takes the frame. Any word may hold garbage:
@@ -19,7 +18,6 @@
 
 namespace bufsrv::ring {
 
-inline constexpr uint32_t kFormat = 1;
 // A seat is a reader's index in its channel. It is the same in each of the channel's rings.
 inline constexpr int kSeats = 64;
 inline constexpr int kMaxSlots = 1024;

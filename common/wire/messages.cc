@@ -51,19 +51,6 @@ void ToWire(const Layout& layout, v1::Layout& out) {
   out.set_offset(layout.offset());
 }
 
-void ToWire(const Layout& layout, v1::ListResponse::Entry& out) {
-  ToWire(layout, *out.mutable_layout());
-  if (!IsOpaque(layout.dtype())) return;
-  out.set_opaque_dtype(DTypeName(layout.dtype()));
-  out.mutable_layout()->set_dtype(DTypeName(DType::kUint8));
-}
-
-absl::StatusOr<Layout> FromWire(const v1::ListResponse::Entry& entry) {
-  v1::Layout layout = entry.layout();
-  if (!entry.opaque_dtype().empty()) layout.set_dtype(entry.opaque_dtype());
-  return FromWire(layout);
-}
-
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout) {
   ASSIGN_OR_RETURN(const DType dtype, ParseDType(layout.dtype()));
   if (layout.offset() > INT64_MAX) {

@@ -28,9 +28,6 @@ absl::Status CheckImageCount(size_t count);
 
 void ToWire(const Layout& layout, v1::Layout& out);
 absl::StatusOr<Layout> FromWire(const v1::Layout& layout);
-// A listed name's layout, with its `opaque_dtype`.
-void ToWire(const Layout& layout, v1::ListResponse::Entry& out);
-absl::StatusOr<Layout> FromWire(const v1::ListResponse::Entry& entry);
 
 // A bundle's table travels as one or more v1::Contents pages. These count the pages, write one
 // page, and parse one page onto the end of `entries`.

@@ -107,8 +107,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
   Announce();
 }
 
-absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index,
-                                                        std::optional<uint64_t> old_id,
+absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index, uint64_t old_id,
                                                         std::shared_ptr<Block> block) {
   const auto found = writers_.find(id);
   if (found == writers_.end() || found->second.facts.end) {
@@ -117,7 +116,7 @@ absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index,
   WriterRecord& writer = found->second;
   if (index < 0 || index >= std::ssize(writer.slots)) return Invalid("there is no slot ", index);
   std::shared_ptr<Block>& memory = writer.slots[index];
-  if (old_id && *old_id != (memory != nullptr ? memory->id : 0)) return std::nullopt;
+  if (old_id != (memory != nullptr ? memory->id : 0)) return std::nullopt;
   ring::Slot& slot = RingOf(writer).slot(index);
   slot.buffer.Store(block != nullptr ? block->id : 0);
   slot.tainted.Store(block != nullptr ? 0 : 1);

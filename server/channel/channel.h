@@ -92,10 +92,9 @@ class Channel {
   // Ends a writer, unless it has ended already. If the last open writer closes, the stream ends.
   void EndWriter(uint64_t id, EndReason reason);
   // Gives an open writer's slot the memory `block`, or none if that is null. Returns the writer's
-  // slot_bytes; or nothing, and changes nothing, if `old_id` is set and is not the slot's block's.
+  // slot_bytes; or nothing, and changes nothing, if `old_id` is not the slot's block's.
   // A slot with no memory has the id 0. NotFound if the writer has ended.
-  absl::StatusOr<std::optional<int64_t>> SetSlot(uint64_t id, int index,
-                                                 std::optional<uint64_t> old_id,
+  absl::StatusOr<std::optional<int64_t>> SetSlot(uint64_t id, int index, uint64_t old_id,
                                                  std::shared_ptr<Block> block);
   // For each slot that the writer with that id, or with 0 the reader in `seat`, has mapped: calls
   // `visit` with its block's id, and whether the endpoint may be using it.

@@ -97,8 +97,7 @@ absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request)
   const RingFacts ring = {page->id, static_cast<int>(request.slots), board->id};
   const uint64_t id =
       channel->AddWriter(pid, request.slot_bytes, std::move(page), board, std::move(slots));
-  endpoints_[request.id] = {.channel = channel,
-                            .writer = request.awaits_begin ? id : channel->BeginWriter(id)};
+  endpoints_[request.id] = {.channel = channel, .writer = id};
 
   for (auto next = waiters_.begin(); next != waiters_.end();) {
     const auto current = next++;
@@ -116,10 +115,9 @@ void Channels::Begin(const RequestId& writer) {
   }
 }
 
-absl::Status Channels::ReplaceSlot(const RequestId& writer, int index,
-                                   std::optional<uint64_t> old_id) {
+absl::Status Channels::ReplaceSlot(const RequestId& writer, int index, uint64_t old_id) {
   Device device = Device::Cpu();
-  const auto set = [&](std::optional<uint64_t> expected,
+  const auto set = [&](uint64_t expected,
                        std::shared_ptr<Block> block) -> absl::StatusOr<std::optional<int64_t>> {
     MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Endpoint endpoint, Find(writer, /*writer=*/true));

@@ -23,7 +23,6 @@ struct WriterRequest {
   Mode mode;
   Device device;
   bool reset;
-  bool awaits_begin = false;
 };
 
 // What a new endpoint is told.
@@ -58,11 +57,10 @@ class Channels {
   // waiting for the channel are attached before this returns. If memory is short just after slots
   // were dropped, it retries for up to 500 ms from that drop.
   absl::StatusOr<EndpointFacts> OpenWriter(const WriterRequest& request);
-  // Makes a writer that awaits this part of the stream. Ignores any other id.
+  // Makes a new writer part of the stream. Ignores any other id.
   void Begin(const RequestId& writer);
-  // Gives the writer's slot `index` new memory, unless `old_id` is set and the slot has moved on
-  // from that block.
-  absl::Status ReplaceSlot(const RequestId& writer, int index, std::optional<uint64_t> old_id = {});
+  // Gives the writer's slot `index` new memory, unless it has moved on from the block `old_id`.
+  absl::Status ReplaceSlot(const RequestId& writer, int index, uint64_t old_id);
 
   // Attaches a reader, and calls `answer` with the result. A missing channel is DeadlineExceeded,
   // unless `wait` is set: then `answer` is called when a writer makes the channel, before its first

@@ -22,7 +22,7 @@ const char* StateName(v1::Writer::State state) {
 }  // namespace
 
 absl::Status Overview::Add(const v1::ListResponse::Entry& entry) {
-  ASSIGN_OR_RETURN(const Layout layout, FromWire(entry));
+  ASSIGN_OR_RETURN(const Layout layout, FromWire(entry.layout()));
   const std::string device = LocalDeviceName(entry.device());
   json.push_back({
       {"name", entry.name()},

@@ -82,7 +82,6 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   v1::SessionMessage::Welcome welcome;
   welcome.set_serves_group(options.group.has_value());
   welcome.set_uses_vmm(options.store.memory.gpu_memory == MemoryKind::kVmm);
-  welcome.set_has_readonly(true);
   SessionHandlers sessions(store, welcome);
   GrpcHandlers handlers(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
   RETURN_IF_ERROR(sessions.Start());

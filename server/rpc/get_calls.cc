@@ -61,10 +61,7 @@ class GetCalls::Call {
     ASSIGN_OR_RETURN(timeout_, TimeoutFromWire(request_.timeout_seconds()));
     deadline_ = absl::Now() + timeout_;
     wanted_ = ReadWanted(request_, ReadRequestId(request_.holder()));
-    if (is_hold_) {
-      wanted_.holder = request_.pid();
-      wanted_.heeds_readonly = true;  // Without a session, it cannot map such a buffer at all.
-    }
+    if (is_hold_) wanted_.holder = request_.pid();
     const absl::StatusOr<EntryPtr> entry = store_.Find(wanted_);
     if (entry.ok()) return Take(*entry);
     const bool is_too_old = absl::IsDeadlineExceeded(entry.status());

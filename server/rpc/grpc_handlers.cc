@@ -239,9 +239,8 @@ grpc::Status GrpcHandlers::Survey(Context* /*context*/, const v1::Holder* reques
 grpc::Status GrpcHandlers::ReplaceSlot(Context* /*context*/, const v1::ReplaceSlotRequest* request,
                                        v1::ReplaceSlotResponse* /*response*/) {
   return Handle([&] {
-    std::optional<uint64_t> old_id;
-    if (request->has_old_buffer_id()) old_id = request->old_buffer_id();
-    return store_.channels().ReplaceSlot(ReadRequestId(request->holder()), request->slot(), old_id);
+    return store_.channels().ReplaceSlot(ReadRequestId(request->holder()), request->slot(),
+                                         request->old_buffer_id());
   });
 }
 

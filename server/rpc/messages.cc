@@ -98,12 +98,6 @@ absl::StatusOr<ResizeOrder> ReadResizeOrder(const v1::ResizeRequest& request) {
   return order;
 }
 
-absl::Status CheckRingFormat(uint32_t format) {
-  if (format == ring::kFormat) return absl::OkStatus();
-  return Unavailable("the client's channels have the format ", format, " and the daemon's have ",
-                     ring::kFormat, "; upgrade the daemon");
-}
-
 absl::StatusOr<Device> ReadDevice(const std::string& name) {
   absl::StatusOr<Device> device = DeviceFromWire(name);
   if (!absl::IsUnavailable(device.status())) return device;
@@ -118,7 +112,6 @@ absl::StatusOr<Device> ReadDevice(const std::string& name) {
 }
 
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
-  RETURN_IF_ERROR(CheckRingFormat(request.format()));
   ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
   ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
   return WriterRequest{.id = ReadRequestId(request.holder()),
@@ -127,8 +120,7 @@ absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
                        .slots = request.slots(),
                        .mode = mode,
                        .device = device,
-                       .reset = request.reset(),
-                       .awaits_begin = request.awaits_begin()};
+                       .reset = request.reset()};
 }
 
 std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }
@@ -163,7 +155,7 @@ void Describe(const Listing& listing, v1::ListResponse::Entry& out) {
   out.mutable_holders()->Assign(listing.holders.begin(), listing.holders.end());
   const Block& block = *entry.view.block;
   out.set_name(entry.name);
-  ToWire(entry.view.layout, out);
+  ToWire(entry.view.layout, *out.mutable_layout());
   out.set_device(NameOf(block.device));
   out.set_version(entry.version);
   if (entry.view.is_bundle) out.set_arrays(block.table()->entries().size());

@@ -17,8 +17,7 @@ Traits ReadTraits(const Message& message) {
 }
 // `id` is the request's, whatever its Holder says.
 inline Wanted ReadWanted(const v1::GetRequest& request, const RequestId& id) {
-  return {request.name(), request.newer_than(), id, request.holder().heeds_readonly(),
-          request.unmaps_at_release()};
+  return {request.name(), request.newer_than(), id, request.unmaps_at_release()};
 }
 absl::StatusOr<Source> ReadSource(const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
@@ -28,8 +27,6 @@ absl::StatusOr<ResizeOrder> ReadResizeOrder(const v1::ResizeRequest& request);
 // As DeviceFromWire(), but its failure is for the client to read.
 absl::StatusOr<Device> ReadDevice(const std::string& name);
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
-// Unavailable if the client lays out a channel's pages differently.
-absl::Status CheckRingFormat(uint32_t format);
 
 // The device's name on the wire. It must be one that the daemon sees.
 std::string NameOf(Device device);

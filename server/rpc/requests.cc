@@ -54,8 +54,7 @@ absl::Status HandleAllocate(Store& store, const RequestId& id, const v1::Allocat
 absl::StatusOr<View> HandleOpen(Store& store, const RequestId& id, const v1::OpenRequest& request,
                                 const Patience& patience, v1::Buffer& reply) {
   ASSIGN_OR_RETURN(const Source source, ReadSource(request.source()));
-  ASSIGN_OR_RETURN(View view, store.Open(id, source, request.ticket(), patience,
-                                         request.holder().heeds_readonly()));
+  ASSIGN_OR_RETURN(View view, store.Open(id, source, request.ticket(), patience));
   Describe(view, reply);
   return view;
 }

@@ -205,9 +205,6 @@ void SessionHandlers::OpenReader(uint64_t session, const v1::SessionMessage::Ope
     reply.set_error(std::string(endpoint.status().message()));
     Send(session, message);
   };
-  if (const absl::Status status = CheckRingFormat(request.format()); !status.ok()) {
-    return answer(status);
-  }
   store_.channels().OpenReader({session, request.hold_id()}, request.name(), request.wait(),
                                answer);
 }

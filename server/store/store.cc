@@ -10,11 +10,6 @@ View Whole(const std::shared_ptr<Block>& block) {
   return {block, block->layout, block->table() != nullptr};
 }
 
-absl::Status CheckHeeded(const Block& block, bool heeds_readonly) {
-  if (heeds_readonly || !block.traits.readonly) return absl::OkStatus();
-  return Invalid("the buffer is read-only, and this client is too old to map it so; upgrade it");
-}
-
 bool HasAll(const Traits& has, const Traits& wanted) {
   return (has.durable || !wanted.durable) && (has.readonly || !wanted.readonly) &&
          (has.evictable || !wanted.evictable);
@@ -142,9 +137,8 @@ absl::StatusOr<uint64_t> Store::Share(uint64_t id) {
 }
 
 absl::StatusOr<View> Store::Open(const RequestId& request, const Source& source, uint64_t ticket,
-                                 const Patience& patience, bool heeds_readonly) {
+                                 const Patience& patience) {
   ASSIGN_OR_RETURN(View view, Resolve(source, patience));
-  RETURN_IF_ERROR(CheckHeeded(*view.block, heeds_readonly));
   RETURN_IF_ERROR(holds_.Grant(request, view.block));
   tickets_.Redeem(ticket, *view.block);
   return view;
@@ -178,7 +172,6 @@ absl::StatusOr<EntryPtr> Store::Find(const Wanted& wanted) {
 }
 
 absl::StatusOr<Granted> Store::Grant(const Wanted& wanted, EntryPtr entry) {
-  RETURN_IF_ERROR(CheckHeeded(*entry->view.block, wanted.heeds_readonly));
   if (entry->view.block->residence != nullptr) {
     auto resident = std::make_shared<Entry>(*entry);
     ASSIGN_OR_RETURN(resident->view, ResidentNow(entry->view));

@@ -60,8 +60,7 @@ struct Wanted {
   // Who is to hold it: a session's request; or for a caller with no session, its pid. That caller
   // is given a session of its own, which the transport must end.
   std::variant<RequestId, int> holder;
-  // As in the protocol's Holder and GetRequest.
-  bool heeds_readonly = true;
+  // As in GetRequest.
   bool unmaps_at_release = false;
 };
 struct Granted {
@@ -172,7 +171,7 @@ class Store {
   absl::StatusOr<uint64_t> Share(uint64_t id);
   // Holds an array, and uses the ticket up if it is still there.
   absl::StatusOr<View> Open(const RequestId& request, const Source& source, uint64_t ticket,
-                            const Patience& patience = {}, bool heeds_readonly = true);
+                            const Patience& patience = {});
 
   // Names.
 

@@ -30,7 +30,9 @@ class ChannelsTest : public testing::Test {
 
   absl::StatusOr<EndpointFacts> OpenWriter(RequestId holder, Mode mode = Mode::kBroadcast,
                                            bool reset = false) {
-    return channels_.OpenWriter({holder, "c", 100, 3, mode, Device::Cpu(), reset});
+    auto writer = channels_.OpenWriter({holder, "c", 100, 3, mode, Device::Cpu(), reset});
+    if (writer.ok()) channels_.Begin(holder);
+    return writer;
   }
   absl::StatusOr<EndpointFacts> OpenReader(RequestId holder) {
     absl::StatusOr<EndpointFacts> answer;
@@ -80,7 +82,7 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
           channels_.NoteProgress(old, random() % 8);
           break;
         case 5:
-          channels_.ReplaceSlot(old, static_cast<int>(random() % 5) - 1).IgnoreError();
+          channels_.ReplaceSlot(old, static_cast<int>(random() % 5) - 1, 0).IgnoreError();
           channels_.SurveyFor(old).IgnoreError();
           break;
         case 6:
@@ -141,14 +143,8 @@ TEST_F(ChannelsTest, AWriterIsNoPartOfTheStreamUntilItBegins) {
   ASSERT_OK(OpenWriter({session, 1}));
   ASSERT_OK(OpenReader({session, 2}));
   for (const uint64_t attaching : {3, 4}) {
-    ASSERT_OK(channels_.OpenWriter({{session, attaching},
-                                    "c",
-                                    100,
-                                    3,
-                                    Mode::kBroadcast,
-                                    Device::Cpu(),
-                                    false,
-                                    /*awaits_begin=*/true}));
+    ASSERT_OK(channels_.OpenWriter(
+        {{session, attaching}, "c", 100, 3, Mode::kBroadcast, Device::Cpu(), false}));
   }
   channels_.Detach({session, 1}, EndReason::kClosed);
   ASSERT_OK(OpenWriter({session, 5}));

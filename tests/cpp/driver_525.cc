@@ -40,8 +40,7 @@ unsigned int la_objopen(link_map* object, Lmid_t /*space*/, uintptr_t* /*cookie*
   const char* const slash = std::strrchr(path, '/');
   const bool is_ours = std::strstr(path, "/bufsrv/_core.") != nullptr ||
                        (slash != nullptr && std::strcmp(slash, "/bufsrv") == 0);
-  // The release needs the calls.
-  return is_ours && std::strstr(path, "/released/") == nullptr ? LA_FLG_BINDFROM : 0;
+  return is_ours ? LA_FLG_BINDFROM : 0;
 }
 
 uintptr_t la_symbind64(Elf64_Sym* symbol, unsigned int /*index*/, uintptr_t* /*user*/,

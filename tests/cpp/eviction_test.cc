@@ -52,7 +52,7 @@ class EvictionTest : public testing::Test {
   // Does as the transport does for a get, and checks the bytes.
   absl::StatusOr<RequestId> Get(const std::string& name, absl::Duration timeout = {}) {
     const RequestId request = NewRequest();
-    const server::Wanted wanted = {name, 0, request, true, /*unmaps_at_release=*/true};
+    const server::Wanted wanted = {name, 0, request, /*unmaps_at_release=*/true};
     absl::StatusOr<server::Granted> granted = store_->Get(wanted);
     if (granted.status() == server::WouldWait()) {
       const auto result = std::make_shared<std::promise<absl::StatusOr<server::EntryPtr>>>();

@@ -58,7 +58,7 @@ SERIES = {
         (
             8,
             rpc.OpenWriterRequest(
-                holder=holder(2), format=1, name="c", slots=2, mode=1, device="cpu"
+                holder=holder(2), name="c", slots=2, mode=1, device="cpu"
             ),
         ),
         (9, rpc.Holder(**holder(1))),

@@ -57,14 +57,10 @@ enum class Mapping : uint8_t {
   kNone,  // The Buffer has no address.
 };
 
-// Copies `durable`, `readonly` and `evictable` from options to a request. It refuses those that
-// this daemon would ignore.
+// Copies `durable`, `readonly` and `evictable` from options to a request.
 template <typename Options, typename Request>
-absl::Status SetTraits(const Session& session, const Options& options, Request& request) {
+absl::Status SetTraits(const Options& options, Request& request) {
   if (options.evictable && !options.readonly) return Invalid("evictable needs readonly too");
-  if (options.readonly && !session.connection().has_readonly()) {
-    return Unavailable("the daemon is too old for read-only buffers; upgrade it");
-  }
   request.set_durable(options.durable);
   request.set_readonly(options.readonly);
   request.set_evictable(options.evictable);

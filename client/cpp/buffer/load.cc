@@ -148,20 +148,15 @@ absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::strin
 absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, absl::Span<const Field> fields,
                                      const LoadOptions& options) {
   bool casts = false;
-  bool spares_floats = false;
   const Field* field = fields.data();
   for (const auto& [file, arrays] : checkpoint.shards) {
     for (const StoredArray& array : arrays) {
-      const DType loaded = (field++)->dtype;
-      casts |= loaded != array.layout.dtype();
-      spares_floats |= IsFloat(loaded) && loaded != options.dtype;
+      casts |= (field++)->dtype != array.layout.dtype();
     }
   }
   ASSIGN_OR_RETURN(const std::string device, DeviceToWire(options.device));
-  // Older clients cast quantized arrays too. What they loaded must not pass for this result.
   return absl::StrCat(checkpoint.stamp, device, " ",
-                      casts && options.dtype ? DTypeName(*options.dtype) : "",
-                      casts && spares_floats ? " unless quantized" : "");
+                      casts && options.dtype ? DTypeName(*options.dtype) : "");
 }
 
 // Gives nothing if the name no longer has that version.
@@ -187,7 +182,7 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
                    Annotate(QuotePath(path), LoadedFields(checkpoint, options)));
   v1::ClaimRequest claim;
   claim.set_name(name);
-  RETURN_IF_ERROR(SetTraits(session, options, claim));
+  RETURN_IF_ERROR(SetTraits(options, claim));
   ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, fields, options));
 
   std::optional<Stored> loaded;

@@ -20,7 +20,7 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
   ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
   request.set_timeout_seconds(timeout);
   request.set_zero(zero);
-  RETURN_IF_ERROR(SetTraits(session, options, request));
+  RETURN_IF_ERROR(SetTraits(options, request));
   request.set_dtype(DTypeName(dtype));
   request.mutable_shape()->Assign(shape.begin(), shape.end());
   const std::string device = request.device();

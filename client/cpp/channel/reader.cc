@@ -19,7 +19,6 @@ absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attach
   v1::SessionMessage message;
   v1::SessionMessage::OpenReader& request = *message.mutable_open_reader();
   request.set_hold_id(attachment.holder().hold_id());
-  request.set_format(ring::kFormat);
   request.set_name(name);
   request.set_wait(waits);
   const auto reply = attachment.session().connection().Exchange(

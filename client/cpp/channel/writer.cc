@@ -19,13 +19,11 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(options.device));
   ASSIGN_OR_RETURN(const auto attachment, Attachment::Prepare(std::move(session)));
   *request.mutable_holder() = attachment->holder();
-  request.set_format(ring::kFormat);
   request.set_name(name);
   request.set_slot_bytes(slot_bytes);
   request.set_slots(options.slots);
   request.set_mode(ToWire(options.mode));
   request.set_reset(options.reset);
-  request.set_awaits_begin(true);
   ASSIGN_OR_RETURN(const v1::Endpoint endpoint,
                    attachment->session().Ask(rpc::kOpenWriter, request, interruption));
   RETURN_IF_ERROR(attachment->Attach(endpoint, interruption));

@@ -40,7 +40,6 @@ class Connection {
   bool relays() const { return welcome_.relays(); }
   bool relays_kernels_quickly() const { return welcome_.relays_kernels_quickly(); }
   bool uses_vmm() const { return welcome_.uses_vmm(); }
-  bool has_readonly() const { return welcome_.has_readonly(); }
   // Whether the daemon is known to serve no other user.
   bool is_private() const { return welcome_.relays() && !welcome_.serves_group(); }
 

@@ -192,7 +192,6 @@ absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
 uint64_t Session::NewRequest(v1::Holder& holder) {
   holder.set_session_id(connection_->session_id());
   holder.set_hold_id(NewRequest());
-  holder.set_heeds_readonly(true);
   return holder.hold_id();
 }
 

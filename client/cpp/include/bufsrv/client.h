@@ -254,7 +254,7 @@ class BUFSRV_EXPORT Client {
   absl::Status Copy(const Source& src, const Source& dst, const Conversion& how = {},
                     Stream stream = {}) const;
   // Resizes up to 65,536 images or batches, as bufsrv::Resize() does, into a new buffer in C order:
-  // N x C x `height` x `width`. Unavailable if the daemon is too old to resize.
+  // N x C x `height` x `width`.
   absl::StatusOr<Buffer> Resize(absl::Span<const SourceImage> images, int64_t height, int64_t width,
                                 DType dtype, const ResizeOptions& options = {}) const;
 
