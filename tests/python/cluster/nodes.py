@@ -66,7 +66,7 @@ class Node:
 
 def in_agent(node, function):
     call = find_agent(node.id).__ray_call__
-    return ray.get(call.remote(lambda actor: function(actor.agent)), timeout=60)
+    return ray.get(call.remote(function), timeout=60)
 
 
 def run(worker, function, *arguments):
@@ -76,10 +76,10 @@ def run(worker, function, *arguments):
         raise error.cause from None
 
 
-def python_path(*first):
+def python_path():
     """A worker that gets a test's function must be able to import its module."""
     tests = [Path(__file__).parent, ROOT / "tests/python/support", ROOT / "bench"]
-    return ":".join(map(str, filter(None, [*first, *tests, os.environ.get("PYTHONPATH")])))
+    return ":".join(map(str, filter(None, [*tests, os.environ.get("PYTHONPATH")])))
 
 
 class Nodes:

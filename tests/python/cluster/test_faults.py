@@ -85,6 +85,20 @@ def test_a_destinations_agent_restarts_however_slowly_and_the_fetch_goes_on(node
         assert ray.get(result, timeout=60) == "cpu"
 
 
+def test_nodes_of_different_versions_say_so(nodes):
+    def claim(version):
+        nodes.there.in_agent(lambda _: setattr(bufsrv._core, "version", version))
+
+    ref, ours = nodes.there.run(make, "cpu", MIB), bufsrv.__version__
+    claim("9.9")
+    try:
+        with pytest.raises(bufsrv.Unavailable, match=f"runs bufsrv 9.9, .* runs {ours}; install"):
+            fetch(ref)
+    finally:
+        claim(ours)
+    assert check_pattern(ref) == "cpu"
+
+
 def kill_daemon(node):
     pid = node.daemon_pid()
     os.kill(pid, signal.SIGKILL)

@@ -16,6 +16,7 @@ from typing import Any
 
 import ray
 
+from bufsrv import _core
 from bufsrv._errors import Error, NotFound, Unavailable
 from bufsrv._ray import cluster, copies
 from bufsrv._ray.copies import Copy, Description
@@ -59,10 +60,6 @@ def _gone() -> NotFound:
 
 class Agent:
     """Its methods run on one event loop. Whatever may block goes to a thread."""
-
-    # The first release ran this class as the actor, so a handle to its agent loads each method that
-    # it had by name. These are the ones that have gone.
-    _make_room = _start = _tidying = _watch = _gone
 
     def __init__(self) -> None:
         # Ray hides the GPUs from an actor that has reserved none.
@@ -154,7 +151,8 @@ class Agent:
 
         def describe() -> Description:
             nixl = self._movers.offers_nixl(original.payload)
-            return original.describe() | {"shared_at": item.shared_at, "nixl": nixl}
+            extras = {"bufsrv": _core.version, "shared_at": item.shared_at, "nixl": nixl}
+            return original.describe() | extras
 
         return await asyncio.to_thread(describe)
 
@@ -171,9 +169,6 @@ class Agent:
     async def end_route(self, key: str, transfer: str, is_whole: bool) -> None:
         if key in self._items and (relays := self._items[key].relays) is not None:
             relays.end(transfer, is_whole=is_whole)
-
-    async def answer(self, key: str, *message: Any) -> Any:
-        return await self.serve(key, None, "ray", *message)
 
     async def confirm(self, key: str) -> None:
         """Raises if the original is gone, as after its daemon's death.
@@ -310,7 +305,12 @@ class Agent:
         item.origin_agent, description = await self._origins.ask(
             item.origin, "subscribe", key, self._node, this
         )
-        item.shared_at = description.get("shared_at") or item.shared_at or time.monotonic_ns()
+        if (theirs := description.get("bufsrv", "of an earlier version")) != _core.version:
+            raise Unavailable(
+                f"the Ray node {item.origin} runs bufsrv {theirs}, and the node {self._node} runs"
+                f" {_core.version}; install one version on every node, and restart Ray"
+            )
+        item.shared_at = description["shared_at"]
         with await asyncio.to_thread(make_room) as stored:
             target = await asyncio.to_thread(copies.payload_of, stored)
             transfer = Transfer(key, description, target, self._movers)

@@ -13,7 +13,7 @@ from bufsrv._client import Client
 from bufsrv._errors import NotFound, Timeout, Unavailable
 from bufsrv._ray.chunks import Payload
 
-# Plain values, so that agents of different releases understand each other.
+# What a destination needs to allocate and label a copy.
 Description = dict[str, Any]
 
 # An old version may be on its way out, through Ray's reference counting.
@@ -84,7 +84,7 @@ def payload_of(stored: Buffer | Bundle) -> Payload:
 
 def make_room(client: Client, description: Description, place: str) -> Buffer | Bundle:
     """Allocates a copy, to fill and then to finish()."""
-    readonly = description.get("readonly", False)
+    readonly = description["readonly"]
     device = _core.device_at(place)
     if device is None:
         raise Unavailable(f"this node's agent does not see the GPU {place}")

@@ -20,7 +20,7 @@ from bufsrv._bundle import Bundle
 from bufsrv._client import Client, Stored
 from bufsrv._errors import Error, InvalidArgument, NotFound, Unavailable
 from bufsrv._ray import cluster, copies
-from bufsrv._ray.actor import actor_class
+from bufsrv._ray.agent import Agent
 from bufsrv._ray.mover import ChunkMover
 from bufsrv._streams import handle_of
 
@@ -65,7 +65,7 @@ class _Node:
     def _find_or_start_agent(self) -> Any:
         with contextlib.suppress(Unavailable):
             return cluster.find_agent(self.id)
-        options = ray.remote(actor_class()).options(
+        options = ray.remote(Agent).options(
             name=cluster.agent_name(self.id),
             namespace=cluster.NAMESPACE,
             get_if_exists=True,
@@ -85,8 +85,6 @@ class _Node:
 
         def call() -> Any:
             agent = self._agent = self._find_or_start_agent()
-            if not hasattr(agent, method):
-                raise Unavailable("this node's agent is from an older release; restart the node")
             left = None if timeout is None else max(began + timeout - time.monotonic(), 0)
             return ray.get(getattr(agent, method).remote(*arguments), timeout=left)
 
@@ -250,7 +248,8 @@ def fetch_from(
     if device is not None or not stays:
         place = _core.place_of(device)
     if name is not None:
-        return copies.open_reference(node.ask("publish", key, origin, place, name, timeout=timeout))
+        published = node.ask("fetch_named", key, origin, place, name, timeout=timeout)
+        return copies.open_reference(published)
     if (reference := node.directory.find(key, place)) is not None:
         with contextlib.suppress(NotFound, Unavailable):  # The agent knows why, or mends it.
             return copies.open_reference(reference)

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from bufsrv._errors import Unavailable
 from bufsrv._ray.chunks import Chunks, Filled, Payload, Progress
 from bufsrv._ray.copies import Description
-from bufsrv._ray.mover import Peer, tidying
+from bufsrv._ray.mover import tidying
 from bufsrv._ray.movers import Movers
 
 
@@ -32,7 +32,7 @@ class Transfer:
     def __init__(self, key: str, description: Description, target: Payload, movers: Movers) -> None:
         self.id = uuid.uuid4().hex
         self.target = target
-        self.is_relayed: bool = description.get("readonly", False)
+        self.is_relayed: bool = description["readonly"]
         self._key, self._description, self._movers = key, description, movers
         self._filled = Filled()
         self._is_at_origin = False
@@ -71,14 +71,12 @@ class Transfer:
 
     async def _pull_from_origin(self, node: str, origin: Any) -> None:
         self._is_at_origin, self._filled.grown_at = True, time.monotonic()
-        by_ray = functools.partial(origin.answer.remote, self._key)
-        await self._pull(node, origin, None, by_ray, Progress(self.target.array.nbytes))
+        await self._pull(node, origin, None, Progress(self.target.array.nbytes))
         self._is_at_origin = False
 
     async def _pull_from_relay(self, transfer: str, node: str, agent: Any) -> None:
         offered = Progress()
-        by_ray = functools.partial(agent.serve.remote, self._key, transfer, "ray")
-        pull = asyncio.create_task(self._pull(node, agent, transfer, by_ray, offered))
+        pull = asyncio.create_task(self._pull(node, agent, transfer, offered))
         listen = asyncio.create_task(self._listen(agent, transfer, offered))
         try:
             await asyncio.wait([pull, listen], return_when=asyncio.FIRST_COMPLETED)
@@ -98,12 +96,10 @@ class Transfer:
             offered.advance(count)
         raise asyncio.TimeoutError
 
-    async def _pull(
-        self, node: str, agent: Any, transfer: str | None, by_ray: Peer, offered: Progress
-    ) -> None:
-        by_nixl = None
-        if self._description.get("nixl"):
-            by_nixl = functools.partial(agent.serve.remote, self._key, transfer, "nixl")
+    async def _pull(self, node: str, agent: Any, transfer: str | None, offered: Progress) -> None:
+        serve = functools.partial(agent.serve.remote, self._key, transfer)
+        by_ray = functools.partial(serve, "ray")
+        by_nixl = functools.partial(serve, "nixl") if self._description["nixl"] else None
         remainder = functools.partial(
             Chunks, self.target, self._filled, offered, is_relayed=self.is_relayed
         )
