@@ -29,6 +29,9 @@ class Actor:
         ref = ray.put(make_state("cpu"), _tensor_transport="bufsrv")
         return ray.get(other.check.remote(ref, "cpu"))
 
+    def halve(self, tensor, clone):
+        return (tensor.clone() if clone else tensor).div_(2).tolist()
+
     def check(self, state, device):
         expected = make_state(device)
         assert state["nested"].pop(1) == expected["nested"].pop(1)
@@ -49,6 +52,17 @@ def test_tensors_reach_both_nodes_and_are_freed_with_their_ref(nodes, actors, de
     assert sent() == len({device, "cpu"})
     assert 24 * MIB < nodes.here.used_bytes() == nodes.there.used_bytes() < 25 * MIB
     assert ray.get(actors[0].check.remote(actors[1].give.remote(make_state, device), device))
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+def test_a_receivers_write_ends_that_receiver_and_changes_nothing(nodes, actors, sender):
+    ref = actors[sender].give.remote(torch.ones, 2)
+    mine, careless = ray.get(ref), Actor.options(**nodes.here.placed).remote()
+    assert ray.get(careless.halve.remote(ref, clone=True)) == [0.5, 0.5]
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(careless.halve.remote(ref, clone=False), timeout=60)
+    assert mine.tolist() == [1, 1]
+    assert ray.get(actors[1 - sender].halve.remote(ref, clone=True)) == [0.5, 0.5]
 
 
 def test_a_result_with_no_tensor_and_one_that_cannot_be_copied(nodes, actors):

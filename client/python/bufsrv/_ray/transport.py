@@ -42,7 +42,10 @@ class Collection(FetchRequest):  # type: ignore[misc]
 
 
 class Transport(TensorTransportManager):  # type: ignore[misc]
-    """The sender copies the tensors into its node's daemon. Receivers map their node's copy."""
+    """The sender copies the tensors into its node's daemon. Receivers map their node's copy.
+
+    The copy is read-only, so that no receiver can change what another gets.
+    """
 
     def __init__(self) -> None:
         self._sent: dict[str, list[refs.Ref]] = {}
@@ -72,7 +75,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         if by_device and obj_id not in self._sent:  # A task's retry asks again.
             with refs.connect() as client:
                 self._sent[obj_id] = [
-                    refs.share(client.put(tensors, device=device))
+                    refs.share(client.put(tensors, device=device, readonly=True))
                     for device, tensors in by_device.items()
                 ]
         return Shipment(
