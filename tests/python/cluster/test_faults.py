@@ -1,9 +1,9 @@
 """Deaths in the middle of a transfer, and a destination with no room."""
 
+import gc
 import os
 import signal
 
-import psutil
 import pytest
 import ray
 from helpers import MIB, eventually, is_running, paused
@@ -78,11 +78,51 @@ def test_a_destinations_agent_restarts_however_slowly_and_the_fetch_goes_on(node
     with stalled(nodes.there) as waiting:
         result = nodes.there.worker().run.remote(check_pattern, ref)
         eventually(waiting)
-        # The next agent's daemon waits for the end of this one, and of its keeper.
-        with paused(psutil.Process(daemon).ppid()):
+        with paused(daemon):  # The next agent waits for its answer.
             os.kill(pid, signal.SIGKILL)
             assert ray.wait([result], timeout=6)[0] == []
         assert ray.get(result, timeout=60) == "cpu"
+
+
+def test_a_killed_agent_leaves_the_daemon_to_the_next_and_that_ends_with_the_node(nodes):
+    node = nodes.add()
+    ref, client, daemon = node.run(make, "cpu", MIB), node.client(), node.daemon_pid()
+    client.put([7], "kept", device="cpu")
+    os.kill(node.agent_pid(), signal.SIGKILL)
+    eventually(lambda: client.stats().buffers == 1)
+    with pytest.raises((bufsrv.Unavailable, bufsrv.NotFound)):
+        fetch(ref)
+    assert node.run(lambda: connect().get("kept").numpy().item()) == 7
+    assert node.daemon_pid() == daemon
+    nodes.kill(node)
+    eventually(lambda: not is_running(daemon))
+
+
+def test_a_share_that_fails_leaves_no_reference_behind(nodes, client):
+    node = nodes.add(BUFSRV_RAY_MOVER="rdma")
+    address = client.address
+
+    def try_to_share():
+        with pytest.raises(bufsrv.InvalidArgument, match="BUFSRV_RAY_MOVER must be"):
+            share(bufsrv.connect(address).put([1], device="cpu"))
+        gc.collect()
+
+    try:
+        node.run(try_to_share)
+        eventually(lambda: client.stats().buffers == 0)  # while the worker lives
+    finally:
+        nodes.kill(node)
+
+
+def test_a_reply_that_nobody_opens_keeps_nothing(nodes):
+    ref = make(size=MIB)
+    key, origin, _, place = ref._where
+    assert nodes.there.address  # which has started the agent
+    for _ in range(2):  # The first makes the copy.
+        assert ray.get(find_agent(nodes.there.id).fetch.remote(key, origin, place))
+    assert nodes.there.used_bytes() == MIB
+    del ref
+    eventually(lambda: nodes.there.used_bytes() == 0)
 
 
 def test_nodes_of_different_versions_say_so(nodes):

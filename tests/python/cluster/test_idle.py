@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import socket
 import sys
 import time
 from pathlib import Path
@@ -54,7 +55,7 @@ def test_what_is_held_keeps_the_node_and_then_the_autoscaler_sees_it_idle(nodes,
     ref = make(size=2 * MIB)
     task(node, check_pattern, ref)  # The worker lives on, with the session that fetch has opened.
     agent = in_agent(node, lambda _: os.getpid())
-    daemon = in_agent(node, lambda agent: agent._daemon._server.pid)
+    daemon = in_agent(node, lambda agent: agent._daemon._child.pid)
     assert in_agent(node, lambda agent: agent._movers.nixl is not None)
     assert stays()
     task(node, lambda: setattr(sys, "client", connect()))
@@ -94,13 +95,21 @@ def test_calls_that_come_just_as_it_leaves_lose_nothing(nodes, node):
     connect().delete("kept")
 
 
-def test_clients_that_come_just_as_the_daemon_leaves_lose_nothing(folder):
-    choose, daemon = random.Random(0), NodeDaemon(Path(folder), idle_seconds=0.03)
+@pytest.fixture
+def raylet_socket(folder):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/raylet")
+        listener.listen(1024)
+        yield listener.getsockname()
+
+
+def test_clients_that_come_just_as_the_daemon_leaves_lose_nothing(folder, raylet_socket):
+    choose, daemon = random.Random(0), NodeDaemon(Path(folder), 0.03, raylet_socket)
     pids = set()
     for value in range(30):
         client = daemon.connect()
         client.put([value], "x", device="cpu")
-        pids.add(daemon._server.pid)
+        pids.add(daemon._child.pid)
         assert client.get("x").numpy() == value
         client.delete("x")
         del client

@@ -1,15 +1,22 @@
 """The NIXL mover, over UCX's TCP transport."""
 
 import importlib.util
+import json
 import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from helpers import MIB, eventually
+from nodes import python_path
 from probes import check_pattern, count_transfers, make, moving_by, pattern
 
 import bufsrv
+from bufsrv._ray import network
 from bufsrv._ray.movers import Movers
 from bufsrv._ray.nixl_engine import Engine
 from bufsrv._ray.nixl_mover import NixlMover
@@ -121,6 +128,56 @@ def test_nothing_lands_after_a_pull_has_been_given_up(client, spawn, device):
     before, after, all_failed = child.result()
     assert 7 * MIB <= before == after < 7 * SIZE
     assert all_failed
+
+
+def observe(devices, **environment):
+    """See listening.py. Its nodes have the addresses 10.77.0.2, 10.77.0.3 and so on."""
+    command = ["unshare", "--net", sys.executable, Path(__file__).with_name("listening.py")]
+    environment = os.environ | {"PYTHONPATH": python_path()} | environment
+    done = subprocess.run(
+        [*command, *devices], env=environment, capture_output=True, text=True, timeout=170
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(re.search("seen: (.*)", done.stdout)[1]), done.stderr
+
+
+def test_it_listens_at_the_nodes_address_alone_unless_told_otherwise():
+    seen, _ = observe(["", "all"], RAY_AUTH_MODE="disabled")
+    assert seen == [
+        {"listens at": ["10.77.0.2"], "mover": "nixl"},
+        {"listens at": ["10.77.0.3", "127.0.0.1"], "mover": "nixl"},
+    ]
+
+
+@pytest.mark.parametrize("protection", ["token", "tls"])
+def test_it_is_off_where_ray_is_protected_unless_told_where_to_listen(protection, tmp_path):
+    environment = {"RAY_AUTH_MODE": "token"}
+    if protection == "tls":
+        key, certificate = str(tmp_path / "key"), str(tmp_path / "certificate")
+        names = "DNS:localhost,IP:127.0.0.1," + ",".join(f"IP:10.77.0.{n}" for n in (1, 2, 3))
+        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=ray"]
+        command += ["-addext", f"subjectAltName={names}", "-keyout", key, "-out", certificate]
+        subprocess.run(command, check=True, capture_output=True)
+        environment = {
+            "RAY_AUTH_MODE": "disabled",
+            "RAY_USE_TLS": "1",
+            "RAY_TLS_SERVER_KEY": key,
+            "RAY_TLS_SERVER_CERT": certificate,
+            "RAY_TLS_CA_CERT": certificate,
+        }
+    seen, log = observe(["", "eth0"], **environment)
+    assert seen == [
+        {"listens at": [], "mover": "ray"},
+        {"listens at": ["10.77.0.3"], "mover": "nixl"},
+    ]
+    assert "NIXL is off on the Ray node at 10.77.0.2, since Ray uses TLS or a token" in log
+
+
+def test_it_is_off_where_the_nodes_address_is_on_no_interface(monkeypatch, caplog):
+    monkeypatch.setattr(network, "is_token_auth_enabled", lambda: False)
+    monkeypatch.setenv("UCX_NET_DEVICES", "")
+    assert not network.confine_nixl("10.79.0.1")
+    assert "set UCX_NET_DEVICES" in caplog.text
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):

@@ -9,6 +9,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 import ray
 from helpers import DTYPES, MIB, assert_same_bits, eventually, is_running, noise, write_slowly
@@ -38,6 +39,17 @@ def test_each_node_has_one_daemon_which_outlives_the_task_that_started_it(nodes)
     next(each for each in node.host.processes() if each.name() == "raylet").kill()
     eventually(lambda: not is_running(pid))
     nodes.kill(node)
+
+
+@pytest.mark.parametrize(("given", "kept"), [("MIG-1a,MIG-2b", "MIG-1a,MIG-2b"), ("0", None)])
+def test_the_agent_and_its_daemon_see_every_gpu_or_the_named_mig_instances(nodes, given, kept):
+    # With the second variable, Ray hides the GPUs from an actor that has reserved none.
+    node = nodes.add(CUDA_VISIBLE_DEVICES=given, RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="1")
+    try:
+        assert node.in_agent(lambda _: os.environ.get("CUDA_VISIBLE_DEVICES")) == kept
+        assert psutil.Process(node.daemon_pid()).environ().get("CUDA_VISIBLE_DEVICES") == kept
+    finally:
+        nodes.kill(node)
 
 
 def test_on_one_node_all_have_the_same_memory(nodes, device):

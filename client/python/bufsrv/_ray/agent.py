@@ -25,6 +25,7 @@ from bufsrv._ray.idle import Idleness
 from bufsrv._ray.mover import tidying
 from bufsrv._ray.movers import Movers
 from bufsrv._ray.names import Names, Stamp
+from bufsrv._ray.network import confine_nixl
 from bufsrv._ray.origins import Origins
 from bufsrv._ray.relays import Link, Relays
 from bufsrv._ray.settings import Settings
@@ -62,18 +63,21 @@ class Agent:
     """Its methods run on one event loop. Whatever may block goes to a thread."""
 
     def __init__(self) -> None:
-        # Ray hides the GPUs from an actor that has reserved none.
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        # The agent and its daemon serve every worker, so they must see every GPU. But a process
+        # sees a MIG instance only by naming it.
+        if "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         self._node = ray.get_runtime_context().get_node_id()
+        facts = next(each for each in ray.nodes() if each["NodeID"] == self._node)
         self._items: dict[str, _Item] = {}
         self._link = Link()
         self._origins = Origins(self._drop_all_from)
         self._refusal: Error | None = None  # Ray would hide the cause if this method raised.
         try:
             settings = Settings.read()
-            self._movers = Movers(settings.uses_nixl)
+            self._movers = Movers(settings.uses_nixl and confine_nixl(facts["NodeManagerAddress"]))
         except Error as error:
             self._refusal, settings, self._movers = error, Settings(), Movers(uses_nixl=False)
         self._idleness = Idleness(settings.idle_seconds)
@@ -81,10 +85,7 @@ class Agent:
         self._directory = cluster.Directory(folder)
         self._directory.reset()
         self._names = Names(folder)
-        self._daemon = NodeDaemon(folder, self._idleness.daemon_seconds)
-        # After a restart, clients reconnect without a call. A failure shows again in address().
-        with contextlib.suppress(Error):
-            self._daemon.connect()
+        self._daemon = NodeDaemon(folder, self._idleness.daemon_seconds, facts["RayletSocketName"])
         self._leaving = asyncio.create_task(
             self._idleness.leave_when_idle(
                 lambda: bool(self._items), self._rest, lambda: not self._daemon.is_ours_running()

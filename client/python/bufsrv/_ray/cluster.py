@@ -8,11 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError, TaskCancelledError
+from ray.exceptions import (
+    ActorDiedError,
+    GetTimeoutError,
+    OutOfMemoryError,
+    RayError,
+    RayTaskError,
+    TaskCancelledError,
+)
 
 from bufsrv._errors import Error, Timeout, Unavailable
 
 NAMESPACE = "bufsrv"
+# What a call to a dead agent raises. The second is for one that Ray's memory monitor has killed.
+DEATHS = (ActorDiedError, OutOfMemoryError)
 
 
 def agent_name(node: str) -> str:

@@ -35,7 +35,11 @@ def open_reference(reference: bytes) -> Buffer | Bundle:
 
 
 class Copy:
-    """One copy of shared data. It holds the memory, so `reference` opens while this lives."""
+    """One copy of shared data. It holds the memory, so `reference` opens while this lives.
+
+    The constructor opens `reference`, which from then on keeps nothing alive. So the agent can give
+    it to callers that may never open it.
+    """
 
     def __init__(self, reference: bytes) -> None:
         self.reference = reference

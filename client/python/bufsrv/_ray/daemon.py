@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import math
 import os
+import socket
+import subprocess
 import tempfile
 import threading
 import time
@@ -12,25 +15,28 @@ from pathlib import Path
 
 from bufsrv._client import Client
 from bufsrv._errors import Unavailable
-from bufsrv._server import Server
+from bufsrv._program import PROGRAM
 
 _LONGEST_ADDRESS = 94  # that leaves room for a socket's name
 _START_SECONDS = 30
 
 
 class NodeDaemon:
-    """The one that $BUFSRV_ADDRESS names, else one of our own.
+    """The daemon that $BUFSRV_ADDRESS names, else one of our own.
 
-    Ours ends with this process, or after `idle_seconds` with no client and nothing stored. It makes
-    that choice itself, so no client that has got in loses anything by it.
+    Ours outlives a killed agent, so the node keeps its names and its clients, and the next agent
+    connects to it. It ends with the raylet, or after `idle_seconds` with no client and nothing
+    stored. The daemon makes that choice itself, so no client that has connected loses anything.
     """
 
-    def __init__(self, folder: Path, idle_seconds: float) -> None:
-        self._idle_exit = None if idle_seconds == math.inf else f"{min(idle_seconds, 1e9):f}"
+    def __init__(self, folder: Path, idle_seconds: float, raylet_socket: str) -> None:
+        idle_exit = f"--idle-exit={min(idle_seconds, 1e9):f}"
+        self._flags = [] if idle_seconds == math.inf else [idle_exit]
+        self._raylet_socket = raylet_socket
         self._existing = os.environ.get("BUFSRV_ADDRESS")
         fits = len(os.fsencode(folder)) <= _LONGEST_ADDRESS
         self._folder = folder if fits else Path(tempfile.gettempdir(), folder.name)
-        self._server: Server | None = None
+        self._child: subprocess.Popen[bytes] | None = None  # kept to be reaped
         self._client: Client | None = None
         self._lock = threading.Lock()
 
@@ -49,22 +55,45 @@ class NodeDaemon:
         self._client = None
 
     def is_ours_running(self) -> bool:
-        return self._server is not None and self._server._process.poll() is None
+        """Whether a daemon has the folder's lock. Unlike a connection, this leaves it idle."""
+        try:
+            with open(self._folder / "daemon.lock", "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def _connect_to_ours(self) -> Client:
-        if self._server is not None:
-            with contextlib.suppress(Unavailable):
-                return Client(self._folder)
-        self._server = self._start()
-        return Client(self._folder)
-
-    def _start(self) -> Server:
-        # The daemon of an agent that was killed may still have the folder.
+        # A daemon that is stopping still has the folder, and refuses clients.
         deadline = time.monotonic() + _START_SECONDS
         while True:
+            self._start_unless_running()
             try:
-                return Server(self._folder, idle_exit=self._idle_exit)
-            except Unavailable as error:
-                if "already running" not in str(error) or time.monotonic() > deadline:
+                return Client(self._folder)
+            except Unavailable:
+                if time.monotonic() > deadline:
                     raise
             time.sleep(0.05)
+
+    def _start_unless_running(self) -> None:
+        """Raises Unavailable if the daemon cannot start, as in another user's folder."""
+        # The daemon stops when its standard input closes. That is a connection to the raylet, on
+        # which nothing is ever sent.
+        with socket.socket(socket.AF_UNIX) as lifeline:
+            lifeline.connect(self._raylet_socket)
+            child = subprocess.Popen(
+                [PROGRAM, "serve", "--supervised", f"--address={self._folder}", *self._flags],
+                stdin=lifeline.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ray kills a dead worker's process group.
+            )
+        assert child.stdout is not None
+        with child.stdout:  # The daemon closes the pipe when it is ready, or when it fails.
+            printed = child.stdout.read().decode(errors="replace")
+        if printed.endswith("ready\n"):
+            self._child = child
+            return
+        child.wait()
+        if "already running" not in printed:
+            raise Unavailable(f"the daemon did not start: {printed.strip()}")

@@ -49,7 +49,7 @@ class Movers:
         if mover == "ray":
             return await self.ray.answer(source, *message)
         if self.nixl is None:
-            return "BUFSRV_RAY_MOVER is not 'nixl' on that node"
+            return "NIXL is off on that node"
         return await self.nixl.answer(source, *message)
 
     def rest(self) -> None:

@@ -29,7 +29,7 @@ class Stamp(NamedTuple):
 class Names:
     """Thread-safe. For each name, a file has the stamp of the last ref from each origin.
 
-    It is a file because a daemon of the user's own, and so its names, may outlive the agent.
+    It is a file because the daemon, and so its names, may outlive the agent.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -30,7 +30,7 @@ class Origins:
         agent = await self._find(node)
         try:
             return agent, await getattr(agent, method).remote(*arguments)
-        except ray.exceptions.ActorDiedError:
+        except cluster.DEATHS:
             # It may have left when it was idle, and have a successor.
             if (watch := self._watches.get(node)) and watch.agent is agent:
                 await asyncio.wait([watch.mourning])

@@ -27,8 +27,13 @@ from bufsrv._streams import handle_of
 _LEASE_SECONDS = 5
 _RESTART_SECONDS = 60
 _TRIES = 3  # for a call that meets an agent or a daemon just as it leaves
-# An agent does not wait for the answers to its notices, or to calls that it has given up on.
-_AGENT_ENVIRONMENT = dict(ChunkMover.ENVIRONMENT, RAY_IGNORE_UNHANDLED_ERRORS="1")
+_AGENT_ENVIRONMENT = dict(
+    ChunkMover.ENVIRONMENT,
+    # An agent does not wait for the answers to its notices, or to calls that it has given up on.
+    RAY_IGNORE_UNHANDLED_ERRORS="1",
+    # Ray may otherwise empty CUDA_VISIBLE_DEVICES, since an agent reserves no GPU.
+    RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
+)
 
 
 class Whereabouts(NamedTuple):
@@ -36,7 +41,7 @@ class Whereabouts(NamedTuple):
 
     key: str
     origin: str  # a node's id
-    agent: str  # the id of that node's actor, which another replaces after ray.kill()
+    agent: str  # the id of that node's actor, which another replaces after its death
     place: str  # the data's device on that node
 
 
@@ -72,7 +77,8 @@ class _Node:
             lifetime="detached",
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.id, soft=False),
             num_cpus=0,
-            max_restarts=-1,
+            # Ray's memory monitor first kills what Ray can restart. So ask() replaces a dead agent.
+            max_restarts=0,
             max_concurrency=100_000,
             enable_task_events=False,
             runtime_env={"env_vars": _AGENT_ENVIRONMENT},
@@ -80,7 +86,7 @@ class _Node:
         return options.remote()
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls this node's agent. Starts one if there is none, and waits for one that restarts."""
+        """Calls this node's agent. Starts one if there is none, or if it dies meanwhile."""
         began = time.monotonic()
 
         def call() -> Any:
@@ -94,9 +100,9 @@ class _Node:
             while True:
                 try:
                     return call()
-                except ray.exceptions.RayActorError as error:
+                except (ray.exceptions.RayActorError, *cluster.DEATHS) as error:
                     error.__traceback__ = None  # or a cycle would keep the caller's refs
-                    deaths += isinstance(error, ray.exceptions.ActorDiedError)
+                    deaths += isinstance(error, cluster.DEATHS)
                     give_up_at = min(give_up_at, time.monotonic() + _RESTART_SECONDS)
                     if deaths == _TRIES or time.monotonic() > give_up_at:
                         raise
@@ -210,8 +216,14 @@ def share(buffer: Buffer | Bundle, *, stream: Any = None) -> Ref:
     node = _node()
     key, place = uuid.uuid4().hex, _core.place_of(buffer.device)
     reference = copies.make_reference(buffer, handle_of(stream))
-    copies.seal(buffer)
-    agent, tokens = node.ask("adopt", key, reference)
+    try:
+        copies.seal(buffer)
+        agent, tokens = node.ask("adopt", key, reference)
+    except BaseException:
+        # An unopened reference would keep the buffer for as long as this process lives.
+        with contextlib.suppress(Error):
+            copies.open_reference(reference)
+        raise
     return Ref._of(Whereabouts(key, node.id, agent, place), tokens)
 
 
