@@ -92,6 +92,7 @@ std::array<double, 2> Latency(Device device) {
       if (loan.data() != nullptr) Must(std::move(loan).Publish());
       AwaitCount(*received, ping + 1);
     }
+    Must(writer.Close());
   };
   const auto read = [&](int /*number*/) {
     const Reader reader = Must(Must(Client::Connect()).OpenReader("ping"));

@@ -61,7 +61,8 @@ async def idle(client: bufsrv.Client) -> None:
         shares.append((cpu_seconds(os.getpid()) - before) / 4)
         for task in tasks:
             task.cancel()
-    del writers
+    for writer in writers:
+        writer.close()
     header = ["1,000 idle `arecv`, each on its own channel", "1,000 idle `aget`"]
     print(table(header, [[f"{share:.2%}" for share in shares]]))
     verdict("they take under 1% of a core", max(shares) < 0.01)

@@ -73,10 +73,7 @@ absl::Status Film() {
     Draw(number, pixels);
     absl::Status sent = writer->Send(
         *image, {.metadata = {{"number", std::to_string(number)}, {"box", BoxOfCard(number)}}});
-    if (!sent.ok()) {
-      writer->Abort().IgnoreError();  // so that readers do not take this for the end of the film
-      return sent;
-    }
+    if (!sent.ok()) return sent;  // Without Close(), readers learn that the film was cut.
   }
   return writer->Close();
 }

@@ -74,7 +74,8 @@ async def serve_http(model: Model, listener: socket.socket) -> None:
 
 def run_web_worker(client: bufsrv.Client, worker: int, listener: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    asyncio.run(serve_http(Model(client, worker), listener))
+    with client:
+        asyncio.run(serve_http(Model(client, worker), listener))
 
 
 def seconds_left(request: bufsrv.Buffer) -> float:

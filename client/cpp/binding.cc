@@ -1,25 +1,23 @@
 #include "client/cpp/binding.h"
 
+#include <atomic>
 #include <vector>
 
-#include "absl/time/clock.h"
 #include "client/cpp/buffer/counted_view.h"
 #include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
 #include "client/cpp/buffer/put.h"
 #include "client/cpp/buffer/sharing.h"
-#include "client/cpp/channel/ending.h"
-#include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
-#include "client/cpp/runtime/exit.h"
 #include "common/wire/messages.h"
 
 namespace bufsrv::binding {
 namespace {
 
 using internal::Access;
+using internal::Ledger;
 using internal::OwnerOf;
 
 // Puts `source`, which lies in `memory`, beside that.
@@ -40,54 +38,53 @@ auto PutBeside(const Buffer& memory, const Source& source) {
 
 void SetHooks(const Hooks& hooks) { internal::hooks() = hooks; }
 
-void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)()) {
-  const auto guess = [=] {
-    internal::GiveVerdict(failed, /*is_final=*/false);
-    if (closes_all) internal::OpenEndpoints::Get().EndAll(failed);
-  };
-  const auto wait = [=] {
-    absl::SleepFor(absl::Seconds(1));
-    if (is_held_up()) internal::UnlessExiting(guess);
-  };
-  if (!internal::StartThread(wait).ok()) guess();
+bool Drop(const Writer& writer) {
+  internal::WriterImpl& impl = *(writer.*Access::kWriterImpl);
+  return !impl.is_inherited() && impl.End(EndReason::kLost).attachment != nullptr;
 }
 
-void SetExitIsSignalled(bool signalled) { internal::SetExitIsSignalled(signalled); }
+void CloseFrame(Buffer& frame, Stream stream, bool failed) {
+  internal::CloseFrame(frame, stream, failed ? Ledger::Outcome::kFailed : Ledger::Outcome::kDone);
+}
 
-void ExpectClose(const Writer& writer) { (writer.*Access::kWriterImpl)->ExpectClose(); }
+void CloseFrame(Bundle& frame, Stream stream, bool failed) {
+  CloseFrame(internal::BytesOf(frame), stream, failed);
+}
 
-void FinishBeforeExit(int status) { internal::RunExitTasks(status); }
+void SettleFramesAtExit(bool failed) { Ledger::SettleAtExit(failed); }
+
+QueueLoop::QueueLoop(const Reader& reader) : reader_(reader.*Access::kReaderImpl) {
+  static constinit std::atomic<uint64_t> last_id = 0;
+  id_ = ++last_id;
+}
+
+void QueueLoop::Give(uint64_t id, const Buffer& frame) {
+  if (const auto delivery = internal::DeliveryOf(frame)) delivery->loop = id;
+}
+
+void QueueLoop::Forget(uint64_t id, const Reader& reader) {
+  (reader.*Access::kReaderImpl)->ledger()->ForgetLoop(id);
+}
+
+void QueueLoop::End(bool failed) const {
+  if (reader_->is_inherited()) return Abandon(reader_);
+  if (reader_->ledger()->NewestOf(id_) == nullptr) return;
+  failed ? reader_->ledger()->FailLoop(id_) : reader_->BecomeIdle();
+}
+
+bool IsQueue(const Reader& reader) { return (reader.*Access::kReaderImpl)->ledger() != nullptr; }
 
 void Withdraw(const Writer& writer) { (writer.*Access::kWriterImpl)->End(EndReason::kWithdrawn); }
 
 void Withdraw(const Reader& reader) { (reader.*Access::kReaderImpl)->End(EndReason::kWithdrawn); }
 
-bool IsFromQueue(const Buffer& buffer) {
-  return OwnerOf(buffer) != nullptr && internal::IsFromQueue(*OwnerOf(buffer));
-}
+void GiveBackUnseen(Buffer& frame) { internal::CloseFrame(frame, {}, Ledger::Outcome::kUnseen); }
 
-void GiveBack(Buffer& frame, bool seen) {
-  if (!IsFromQueue(frame)) return;
-  const std::shared_ptr<internal::Owner> owner = OwnerOf(frame);
-  frame.Close();
-  internal::GiveBack(owner, seen);
-}
-
-void GiveBack(Bundle& frame, bool seen) { GiveBack(internal::BytesOf(frame), seen); }
+void GiveBackUnseen(Bundle& frame) { GiveBackUnseen(internal::BytesOf(frame)); }
 
 void ForgetStream(const Buffer& frame) {
   if (const auto& owner = OwnerOf(frame)) owner->release_stream = {};
 }
-
-void FrameWatch::Set(const Buffer& frame) {
-  if (IsFromQueue(frame)) owner_ = OwnerOf(frame);
-}
-
-void FrameWatch::GiveBack() const {
-  if (const auto owner = owner_.lock()) internal::GiveBack(owner, /*seen=*/true);
-}
-
-bool IsQueue(const Reader& reader) { return (reader.*Access::kReaderImpl)->mode() == Mode::kQueue; }
 
 void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object) {
   internal::OwnerOf(frame)->stream_owner = std::move(object);
@@ -134,7 +131,10 @@ bool IsAsleep(const Buffer& buffer) {
 
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle) {
   RETURN_IF_ERROR(bundle.bytes().CheckUsable());
-  return internal::Hold::Of(bundle.bytes()).session->connection().is_private();
+  internal::Follower* const follower = internal::FollowerOf(bundle.bytes());
+  const auto newer = follower != nullptr ? follower->table() : nullptr;
+  return !(newer != nullptr ? *newer : internal::TableOf(bundle)).from_file() &&
+         internal::Hold::Of(bundle.bytes()).session->connection().is_private();
 }
 
 absl::StatusOr<std::string> ReadFinished(const Array& array) {

@@ -12,53 +12,54 @@
 
 namespace bufsrv::binding {
 
-using internal::Dropped;
 using internal::Hooks;
-using internal::Outcome;
 
 // Lets the library ask the language what it cannot see itself. Call it while no other thread uses
 // the library.
 void SetHooks(const Hooks& hooks);
 
-// For the end of a program.
+// For endings.
 
-// If the exit status has not come after a second, and `is_held_up` says so then, takes `failed` for
-// it. Otherwise a program that waits at its exit for its own readers would wait for ever. That
-// settles what was dropped with an unknown outcome, and with `closes_all` ends every endpoint too.
-void GuessExitLater(bool failed, bool closes_all, bool (*is_held_up)());
-// Whether a signal has asked for the exit, so that frames are unfinished whatever the status is.
-void SetExitIsSignalled(bool signalled);
-// Makes the writer lost if it is still open at exit, whatever the status is.
-void ExpectClose(const Writer& writer);
-// Does what exit() would, for a process that is about to call _exit().
-void FinishBeforeExit(int status);
+// Ends a writer that the program has not closed, as its destructor would. Returns whether it was
+// open, and this process's. Never blocks.
+bool Drop(const Writer& writer);
+// Frame::Close(), for a frame that has become a Buffer or a Bundle.
+void CloseFrame(Buffer& frame, Stream stream, bool failed);
+void CloseFrame(Bundle& frame, Stream stream, bool failed);
+// Acknowledges the queues' frames whose readers have had their end or have closed; or if the
+// program has `failed`, returns them.
+void SettleFramesAtExit(bool failed);
+
+// One loop over a queue's reader. Not thread-safe.
+class QueueLoop {
+ public:
+  explicit QueueLoop(const Reader& reader);
+
+  uint64_t id() const { return id_; }
+  // Notes that the loop with that id gives the frame.
+  static void Give(uint64_t id, const Buffer& frame);
+  // Notes that the loop's frames so far do not depend on how it ends.
+  static void Forget(uint64_t id, const Reader& reader);
+  // If the loop has `failed`, its frames return unless they are acknowledged. Otherwise the reader
+  // is no longer at work on any frame.
+  void End(bool failed) const;
+
+ private:
+  std::shared_ptr<internal::ReaderImpl> reader_;
+  uint64_t id_;
+};
+bool IsQueue(const Reader& reader);
 
 // For an interruption that comes after a call has succeeded, and before the program has its result.
 
 // Ends the endpoint, and leaves the stream as it was. Never blocks.
 void Withdraw(const Writer& writer);
 void Withdraw(const Reader& reader);
-// Whether it is an open view of a frame that a reader has taken from a queue.
-bool IsFromQueue(const Buffer& buffer);
-// Closes such a view, and returns its frame to the queue. `seen` is whether the program has had it.
-void GiveBack(Buffer& frame, bool seen);
-void GiveBack(Bundle& frame, bool seen);
+// Closes a queue's frame, and returns it as if it had not been taken.
+void GiveBackUnseen(Buffer& frame);
+void GiveBackUnseen(Bundle& frame);
 // Makes the frame's release follow all of the process's work.
 void ForgetStream(const Buffer& frame);
-
-// Remembers a queue's frame, without keeping it.
-class FrameWatch {
- public:
-  void Set(const Buffer& frame);
-  void Clear() { owner_.reset(); }
-  bool is_set() const { return !owner_.expired(); }
-  // Returns the frame to the queue, unless it has been released.
-  void GiveBack() const;
-
- private:
-  std::weak_ptr<internal::Owner> owner_;
-};
-bool IsQueue(const Reader& reader);
 
 // Keeps `object` alive until the frame has been released, for the sake of its stream.
 void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object);
@@ -88,7 +89,8 @@ bool IsAsleep(const Buffer& buffer);
 // Each of a bundle's arrays starts at a multiple of this many bytes.
 inline constexpr int64_t kArrayAlignment = kBufferAlignment;
 using ::bufsrv::kPickleKey;
-// Whether only this user can have written the bundle: its daemon serves no group.
+// Whether only this user can have written the bundle: it is not from a file, and its daemon is this
+// user's and serves no group.
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
 absl::StatusOr<std::string> ReadFinished(const Array& array);

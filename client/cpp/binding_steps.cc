@@ -44,13 +44,23 @@ absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify not
 
 absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify,
                                                 Listen listen) {
-  internal::Endpoint& endpoint = *(reader.*Access::kReaderImpl);
+  struct Wait {
+    explicit Wait(std::shared_ptr<internal::ReaderImpl> impl)
+        : reader(std::move(impl)), waiting(*reader) {}
+
+    std::shared_ptr<internal::ReaderImpl> reader;
+    internal::ReaderImpl::Waiting waiting;
+    std::shared_ptr<void> listener;
+    std::optional<Watch> watch;
+  };
+  auto wait = std::make_shared<Wait>(reader.*Access::kReaderImpl);
+  internal::Endpoint& endpoint = *wait->reader;
   const std::shared_ptr<ring::Bell> bell = endpoint.bell();
   // The watch's first look comes after this, and so finds whatever the listener would miss.
-  std::shared_ptr<void> listener = listen(bell->futex(), bell->Listen());
-  ASSIGN_OR_RETURN(Watch watch, endpoint.WhenReady(std::move(notify), listener == nullptr));
-  return std::make_shared<std::pair<Watch, std::shared_ptr<void>>>(std::move(watch),
-                                                                   std::move(listener));
+  wait->listener = listen(bell->futex(), bell->Listen());
+  ASSIGN_OR_RETURN(Watch watch, endpoint.WhenReady(std::move(notify), wait->listener == nullptr));
+  wait->watch.emplace(std::move(watch));
+  return wait;
 }
 
 absl::StatusOr<std::optional<Frame>> TryRecv(const Reader& reader, Stream stream, bool may_ask) {

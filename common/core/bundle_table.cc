@@ -85,11 +85,13 @@ absl::StatusOr<BundleTable> BundleTable::LaidOutByKey() const {
     ASSIGN_OR_RETURN(entry->layout,
                      Layout::Strided(old.dtype(), old.shape(), old.strides(), offset));
   }
-  return Of(std::move(entries));
+  ASSIGN_OR_RETURN(BundleTable table, Of(std::move(entries)));
+  table.from_file_ = from_file_;
+  return table;
 }
 
 void BundleTable::MakeHash() {
-  hash_ = absl::HashOf(entries_.size());
+  hash_ = absl::HashOf(entries_.size(), from_file_);
   for (const auto& [key, layout] : entries_) {
     hash_ = absl::HashOf(hash_, key, layout.dtype(), layout.shape(), layout.offset());
   }

@@ -57,7 +57,11 @@ class BundleTable {
   // The bundle's size: the offset where its last array ends.
   int64_t bytes() const { return bytes_; }
 
-  // A hash of the entries, which only this process can make again; 0 until MakeHash().
+  // Whether the bundle was read from a file, whose author is unknown.
+  bool from_file() const { return from_file_; }
+  void set_from_file(bool from_file) { from_file_ = from_file; }
+
+  // A hash of the table, which only this process can make again; 0 until MakeHash().
   uint64_t hash() const { return hash_; }
   void MakeHash();
 
@@ -68,6 +72,7 @@ class BundleTable {
   absl::flat_hash_map<absl::string_view, const Layout*> by_key_;  // both point into entries_
   int64_t bytes_ = 0;
   uint64_t hash_ = 0;
+  bool from_file_ = false;
 };
 
 }  // namespace bufsrv

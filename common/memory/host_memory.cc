@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cerrno>
 
+#include "common/memory/access_faults.h"
 #include "common/memory/cgroup.h"
 #include "common/memory/cuda_driver.h"
 #include "common/memory/memory.h"
@@ -31,10 +32,12 @@ class HostRegion final : public Region {
     void* data =
         mmap(nullptr, bytes, readonly ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (data == MAP_FAILED) return SystemError(errno, "mapping host memory");
-    return std::make_unique<HostRegion>(data, bytes, std::move(owned));
+    if (readonly) ExplainAccessFaults();
+    return std::make_unique<HostRegion>(data, bytes, std::move(owned), readonly);
   }
 
-  HostRegion(void* data, int64_t bytes, Fd fd) : data_(data), bytes_(bytes), fd_(std::move(fd)) {}
+  HostRegion(void* data, int64_t bytes, Fd fd, bool readonly)
+      : data_(data), bytes_(bytes), fd_(std::move(fd)), readonly_(readonly) {}
   ~HostRegion() override {
     if (is_pinned()) {
       if (const auto scope = gpu::Scope::Enter(pinned_by_); scope.ok()) {
@@ -49,6 +52,7 @@ class HostRegion final : public Region {
   int descriptor() const override { return fd_.get(); }
 
   absl::Status Protect() override {
+    ExplainAccessFaults();
     if (mprotect(data_, bytes_, PROT_READ) == 0) return absl::OkStatus();
     return SystemError(errno, "making host memory read-only");
   }
@@ -63,8 +67,9 @@ class HostRegion final : public Region {
     const auto scope = gpu::Scope::Enter(gpu);
     const bool has_room =
         (pinned_bytes += bytes_) <= MachineBytes() / 4 || limit == PinLimit::kNone;
-    if (has_room && scope.ok() &&
-        gpu::Check(cudaHostRegister(data_, bytes_, cudaHostRegisterPortable), "").ok()) {
+    const unsigned int flags =
+        cudaHostRegisterPortable | (readonly_ ? cudaHostRegisterReadOnly : 0);
+    if (has_room && scope.ok() && gpu::Check(cudaHostRegister(data_, bytes_, flags), "").ok()) {
       pinned_by_ = gpu;
     } else {
       pinned_bytes -= bytes_;
@@ -77,6 +82,7 @@ class HostRegion final : public Region {
   void* const data_;
   const int64_t bytes_;
   const Fd fd_;
+  const bool readonly_;  // from the start
   std::atomic<int64_t> crossings_ = 0;
   std::atomic<bool> was_tried_ = false;
   std::atomic<int> pinned_by_ = -1;  // a GPU
@@ -84,7 +90,9 @@ class HostRegion final : public Region {
 
 // Maps addresses that have no memory behind them.
 void* MapNothing(void* at, int64_t bytes, int flags) {
-  return mmap(at, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+  const Fd name(memfd_create(kAsleepFileName, MFD_CLOEXEC));
+  if (!name.valid()) flags |= MAP_ANONYMOUS;
+  return mmap(at, bytes, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE | flags, name.get(), 0);
 }
 
 class HostRange final : public Window {
@@ -112,7 +120,7 @@ class HostRange final : public Window {
 class HostSource final : public MemorySource {
  public:
   absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
-    Fd fd(memfd_create("bufsrv", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    Fd fd(memfd_create(kMemoryFileName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     const int number = fd.get();
     // Sealed, so that no client can shrink the file under the others' mappings.
     if (!fd.valid() || ftruncate(number, bytes) != 0 ||
@@ -133,6 +141,7 @@ class HostSource final : public MemorySource {
 std::unique_ptr<MemorySource> HostMemory() { return std::make_unique<HostSource>(); }
 
 absl::StatusOr<std::unique_ptr<Window>> HostWindow(int64_t bytes) {
+  ExplainAccessFaults();
   void* const data = MapNothing(nullptr, bytes, 0);
   if (data == MAP_FAILED) return SystemError(errno, "reserving addresses");
   return std::make_unique<HostRange>(data, bytes);

@@ -40,31 +40,43 @@ struct ChannelPage {
   Word seated;    // `attached`, plus the Seats of closed readers that still hold frames
   std::array<Word, kSeats> pids;
 
+  // In queue mode, by seat: 0, or while the reader waits for a frame, 1 + the epoch that it reads.
+  alignas(kCacheLine) std::array<Word, kSeats> waiting;
+
   alignas(kCacheLine) Word stamps;  // orders frames across the rings
   alignas(kCacheLine) Bell frames;  // readers wait here
   Notice notice;
 };
 
-// In queue mode, who has a slot's frame.
+// In queue mode, who has a slot's frame. The writer reuses the slot when the claim is kAcknowledged
+// and that reader's hold gate is open.
 struct Claim {
-  enum State : uint8_t { kFree, kWaiting, kTaken, kReturned };
+  enum State : uint8_t { kFree, kWaiting, kTaken, kReturned, kAcknowledged };
+  static constexpr uint64_t kMostDeliveries = (1 << 20) - 1;  // The count stays there.
 
   static Claim Unpack(uint64_t word) { return std::bit_cast<Claim>(word); }
   uint64_t Pack() const { return std::bit_cast<uint64_t>(*this); }
 
+  // Whether the frame returns to the queue if its reader dies now. `hold` is that reader's gate: an
+  // acknowledgement counts only once the GPU work on the frame has ended.
+  bool MayReturn(uint64_t hold) const {
+    return state == kTaken || (state == kAcknowledged && IsToken(hold));
+  }
+
   // The sequence and the count make each claim differ from those before it.
-  uint64_t state : 2 = kFree;
+  uint64_t state : 3 = kFree;
+  uint64_t is_idle : 1 = 0;  // The reader is not at work on it, so the queue may end for others.
   uint64_t seat : 6 = 0;
-  uint64_t deliveries : 16 = 0;
-  uint64_t sequence : 40 = 0;
+  uint64_t deliveries : 20 = 0;
+  uint64_t sequence : 34 = 0;
 };
 
 struct alignas(kCacheLine) Slot {
   Word number;   // the frame's sequence + 1, or 0 if there is none
-  Word stamp;    // from ChannelPage::stamps
+  Word stamp;    // from ChannelPage::stamps; a frame that returns to its queue gets a new one
   Word written;  // a gate that opens when the frame's data is finished
   Word lent;     // a gate that opens when the writer's own views of the slot are gone
-  Word claim;    // a Claim
+  Word claim;    // in queue mode a Claim; in broadcast mode the Seats that the frame was sent to
   Word buffer;   // the id of the slot's memory, or 0 while the daemon replaces it
   Word tainted;  // a failed reader or a forked child may touch it, so it needs new memory
   Word order;    // in slots[i]: which slot has the latest frame whose sequence % slots is i
@@ -133,7 +145,7 @@ class Ring {
   Mode mode_;
 };
 
-static_assert(sizeof(ChannelPage) == 704 && sizeof(RingHeader) == 256 && sizeof(Slot) == 64 &&
+static_assert(sizeof(ChannelPage) == 1216 && sizeof(RingHeader) == 256 && sizeof(Slot) == 64 &&
               sizeof(Board) == 4096);
 
 // The result of looking for a free slot or for a frame, which tells the caller how to wait.

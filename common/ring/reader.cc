@@ -3,6 +3,28 @@
 #include <algorithm>
 
 namespace bufsrv::ring {
+namespace {
+
+// Applies `change` to the slot's claim while the reader in `seat` has it, and returns whether that
+// stored anything. The daemon and the reader's own threads may race here, but each changes a claim
+// only once.
+template <typename Change>
+bool ChangeClaim(const Ring& ring, int seat, int index, Change change) {
+  Word& word = ring.slot(index).claim;
+  for (int round = 0; round < 4; ++round) {
+    const Claim old = Claim::Unpack(word.Load());
+    Claim claim = old;
+    if (claim.seat != seat || !change(claim)) return false;
+    if (word.Replace(old.Pack(), claim.Pack())) return true;
+  }
+  return false;
+}
+
+bool IsAtWorkOn(const Ring& ring, int index, Claim claim) {
+  return claim.is_idle == 0 && claim.MayReturn(ring.hold(claim.seat, index).Load());
+}
+
+}  // namespace
 
 Offer Reader::Peek(bool writer_lost) {
   if (ring_.mode() == Mode::kLatest) {
@@ -11,8 +33,10 @@ Offer Reader::Peek(bool writer_lost) {
   }
   for (int round = 0; round <= ring_.slots(); ++round) {
     const Offer offer = ring_.mode() == Mode::kQueue ? PeekQueue() : PeekNext();
-    if (!writer_lost || offer.outlook != Outlook::kPending) return offer;
-    if (Take(offer)) ring_.hold(seat_, offer.slot).Store(kOpen);
+    if (!writer_lost || offer.outlook != Outlook::kPending || offer.slot < 0) return offer;
+    if (!Take(offer)) continue;
+    ring_.hold(seat_, offer.slot).Store(kOpen);
+    if (ring_.mode() == Mode::kQueue) Acknowledge(ring_, seat_, offer.slot);
   }
   return {};
 }
@@ -29,6 +53,13 @@ Offer Reader::PeekNext() {
   return cursor < ring_.header().head.Load() ? Inspect(ring_.SlotOf(cursor), cursor) : Offer();
 }
 
+bool Reader::AnotherWaits() const {
+  bool waits = false;
+  ForEachSeat(ring_.channel().attached.Load() & ~Only(seat_),
+              [&](int seat) { waits = waits || ring_.channel().waiting[seat].Load() > epoch_; });
+  return waits;
+}
+
 Offer Reader::PeekReturned() {
   const uint64_t returns = ring_.header().returns.Load();
   Offer oldest;
@@ -36,17 +67,26 @@ Offer Reader::PeekReturned() {
   for (int index = 0; index < ring_.slots(); ++index) {
     const Claim claim = Claim::Unpack(ring_.slot(index).claim.Load());
     if (claim.state != Claim::kReturned) continue;
-    const uint64_t sequence = ring_.slot(index).number.Load() - 1;
-    if (oldest.outlook == Outlook::kNothing || sequence < oldest.sequence) {
-      oldest = Inspect(index, sequence, claim);
+    if (claim.seat == seat_ && AnotherWaits()) {
+      if (oldest.slot < 0) oldest.outlook = Outlook::kPending;
+      continue;
     }
+    const Offer offer = Inspect(index, ring_.slot(index).number.Load() - 1, claim);
+    if (oldest.slot < 0 || offer.stamp < oldest.stamp) oldest = offer;
   }
   if (oldest.outlook == Outlook::kNothing) returns_seen_ = returns;
   return oldest;
 }
 
 Offer Reader::PeekQueue() {
-  if (const Offer offer = PeekReturned(); offer.outlook != Outlook::kNothing) return offer;
+  const Offer returned = PeekReturned();
+  const Offer waiting = PeekWaiting();
+  if (waiting.slot < 0) return returned;
+  if (returned.outlook != Outlook::kReady) return waiting;
+  return waiting.outlook == Outlook::kReady && waiting.stamp < returned.stamp ? waiting : returned;
+}
+
+Offer Reader::PeekWaiting() {
   RingHeader& header = ring_.header();
   const uint64_t head = header.head.Load();
   // No more than `slots` frames wait, so that many rounds reach the head.
@@ -87,7 +127,8 @@ bool Reader::Take(const Offer& offer) {
     Claim claim = offer.claim;
     claim.state = Claim::kTaken;
     claim.seat = seat_;
-    ++claim.deliveries;
+    claim.is_idle = 0;
+    if (claim.deliveries < Claim::kMostDeliveries) ++claim.deliveries;
     taken = slot.claim.Replace(offer.claim.Pack(), claim.Pack());
     if (!offer.redelivered()) ring_.header().next.Replace(offer.sequence, offer.sequence + 1);
   } else {
@@ -112,17 +153,81 @@ bool Reader::HoldsEverySlot() const {
   return true;
 }
 
-void GiveBack(const Ring& ring, int seat, int index, bool in_use) {
-  Slot& slot = ring.slot(index);
-  // The claim before the gate, since an open gate with our claim acknowledges the frame.
-  if (const Claim claim = Claim::Unpack(slot.claim.Load());
-      claim.state == Claim::kTaken && claim.seat == seat) {
-    if (in_use) slot.tainted.Store(1);
-    Claim returned = claim;
-    returned.state = Claim::kReturned;
-    slot.claim.Replace(claim.Pack(), returned.Pack());
+bool Reader::IsShared(const Offer& taken) const {
+  if (ring_.mode() != Mode::kBroadcast) return ring_.mode() == Mode::kLatest;
+  bool shared = std::popcount(ring_.slot(taken.slot).claim.Load()) > 1;
+  // A reader that attaches while the frame is published may get it too. Its cursor comes before its
+  // hold, as for the writer.
+  const Seats attached = ring_.channel().attached.Load();
+  ForEachSeat(ring_.channel().seated.Load() & ~Only(seat_), [&](int seat) {
+    shared = shared ||
+             ((attached & Only(seat)) != 0 && ring_.cursor(seat).Load() <= taken.sequence) ||
+             ring_.hold(seat, taken.slot).Load() != kOpen;
+  });
+  return shared;
+}
+
+Outlook Reader::AwaitOthers() const {
+  Outlook outlook = Outlook::kReady;
+  for (int index = 0; index < ring_.slots(); ++index) {
+    const Word& word = ring_.slot(index).claim;
+    const Claim claim = Claim::Unpack(word.Load());
+    if (claim.seat != seat_ && IsAtWorkOn(ring_, index, claim)) {
+      if (claim.state != Claim::kTaken) return Outlook::kPending;
+      outlook = Outlook::kNothing;
+    } else if (claim.state == Claim::kReturned || word.Load() != claim.Pack()) {
+      return Outlook::kPending;  // A return changes the claim, and then opens the gate.
+    }
   }
-  // Whoever has the claim: the daemon may be finishing this for a reader that died in it.
+  return outlook;
+}
+
+bool Reader::IsAtWork() const {
+  for (int index = 0; index < ring_.slots(); ++index) {
+    const Claim claim = Claim::Unpack(ring_.slot(index).claim.Load());
+    if (claim.seat == seat_ && IsAtWorkOn(ring_, index, claim)) return true;
+  }
+  return false;
+}
+
+void Reader::BecomeIdle() {
+  bool changed = false;
+  for (int index = 0; index < ring_.slots(); ++index) {
+    changed |= ChangeClaim(ring_, seat_, index, [&](Claim& claim) {
+      const bool was_at_work = IsAtWorkOn(ring_, index, claim);
+      claim.is_idle = 1;
+      return was_at_work;
+    });
+  }
+  if (!changed) return;
+  ring_.header().room.Ring();  // The writer may have failed to reclaim a slot meanwhile.
+  ring_.channel().frames.Ring();
+}
+
+void Acknowledge(const Ring& ring, int seat, int index, bool is_idle) {
+  ChangeClaim(ring, seat, index, [&](Claim& claim) {
+    const bool is_taken = claim.state == Claim::kTaken;
+    claim.state = Claim::kAcknowledged;
+    if (is_idle) claim.is_idle = 1;
+    return is_taken;
+  });
+  ring.header().room.Ring();
+  if (ring.header().ended.Load() != 0) ring.channel().frames.Ring();
+}
+
+void GiveBack(const Ring& ring, int seat, int index, bool seen) {
+  Slot& slot = ring.slot(index);
+  const uint64_t hold = ring.hold(seat, index).Load();
+  if (hold != kOpen) slot.tainted.Store(1);
+  // The claim before the gate, since an open gate would complete an acknowledgement.
+  const auto give_back = [&](Claim& claim) {
+    if (!claim.MayReturn(hold)) return false;
+    claim.state = Claim::kReturned;
+    if (seen) slot.stamp.Store(ring.channel().stamps.Increment());
+    if (!seen) --claim.deliveries;
+    return true;
+  };
+  if (ring.mode() == Mode::kQueue) ChangeClaim(ring, seat, index, give_back);
   ring.header().returns.Increment();
   ring.hold(seat, index).Store(kOpen);
   ring.header().room.Ring();

@@ -8,7 +8,7 @@ namespace bufsrv::ring {
 // A frame that a reader could take, if the outlook is kReady.
 struct Offer {
   Outlook outlook = Outlook::kNothing;
-  int slot = 0;
+  int slot = -1;
   uint64_t sequence = 0;
   uint64_t stamp = 0;
   Claim claim = {};
@@ -20,12 +20,14 @@ struct Offer {
 // Not thread-safe.
 class Reader {
  public:
-  Reader(Ring ring, int seat) : ring_(ring), seat_(seat) {}
+  // `epoch` is that of the ring's writer.
+  Reader(Ring ring, int seat, uint64_t epoch = 0) : ring_(ring), seat_(seat), epoch_(epoch) {}
 
   Boards& boards() { return boards_; }
 
   // Returns this reader's next frame, without taking it. If `writer_lost`, it skips unfinished
-  // frames, which will never finish.
+  // frames, which will never finish. A frame that this reader has returned to the queue is only
+  // kPending while another reader waits.
   Offer Peek(bool writer_lost);
 
   // Takes a frame that Peek() offered. Returns false if another reader took it first, or the writer
@@ -38,24 +40,43 @@ class Reader {
   uint64_t SkipTo(uint64_t sequence);
 
   bool HoldsEverySlot() const;
+  // Whether another reader may get, or has got, the frame that this one has just taken.
+  bool IsShared(const Offer& taken) const;
+
+  // The rest is for the end of a queue.
+
+  // Whether a frame may yet come: kNothing if another reader is at work on one, kPending if one has
+  // returned or waits for a GPU, and kReady if neither.
+  Outlook AwaitOthers() const;
+  // Whether this reader counts as being at work on a frame. BecomeIdle() ends that.
+  bool IsAtWork() const;
+  void BecomeIdle();
 
  private:
   Offer Inspect(int index, uint64_t sequence, Claim claim = {});
   Offer PeekNext();
+  bool AnotherWaits() const;
   Offer PeekReturned();
+  Offer PeekWaiting();
   Offer PeekQueue();
   Offer PeekNewest();
 
   const Ring ring_;
   const int seat_;
+  const uint64_t epoch_;
   Boards boards_;
   uint64_t returns_seen_ = 0;
 };
 
-// Returns the frame that the reader in `seat` has taken from slot `index` to the queue, unless the
-// daemon has, and opens the hold gate. If its memory is still `in_use`, the slot is tainted. It
-// must not overlap with a Take() for that seat.
-void GiveBack(const Ring& ring, int seat, int index, bool in_use);
+// Both settle the frame that the reader in `seat` has taken from slot `index` of a queue, unless
+// the daemon has returned it. Neither may overlap with a Take() for that seat.
+
+// With `is_idle`, other readers no longer wait for GPU work on the frame.
+void Acknowledge(const Ring& ring, int seat, int index, bool is_idle = false);
+// Returns the frame to the queue, and opens the hold gate; if that was closed, the slot is tainted.
+// The frame goes behind those that wait. But if the program has not `seen` it, it keeps its place,
+// and the delivery does not count.
+void GiveBack(const Ring& ring, int seat, int index, bool seen = true);
 
 }  // namespace bufsrv::ring
 

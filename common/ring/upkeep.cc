@@ -13,6 +13,13 @@ bool IsWaiting(Claim claim, uint64_t head) {
          (claim.state == Claim::kWaiting && claim.sequence != Claim{.sequence = head}.sequence);
 }
 
+// Whether the reader in `seat` has the slot's memory, or has yet to acknowledge its frame.
+bool Holds(const Ring& ring, int seat, int index) {
+  if (ring.hold(seat, index).Load() != kOpen) return true;
+  const Claim claim = Claim::Unpack(ring.slot(index).claim.Load());
+  return ring.mode() == Mode::kQueue && claim.state == Claim::kTaken && claim.seat == seat;
+}
+
 }  // namespace
 
 void Seating::Prepare(const Ring& ring) const {
@@ -25,6 +32,7 @@ int Seating::Attach(std::span<const Ring> rings, int pid) {
   // While a cursor is 0 the writer reuses no slot, so none goes between our load and our store.
   for (const Ring& ring : rings) ring.cursor(seat).Store(0);
   page_.pids[seat].Store(pid);
+  page_.waiting[seat].Store(0);
   page_.seated.Store(seated_ |= Only(seat));
   page_.attached.Store(attached_ |= Only(seat));
   for (const Ring& ring : rings) {
@@ -52,10 +60,9 @@ void Seating::Detach(std::span<const Ring> rings, int seat, bool keep_frames) {
 void Seating::Repair(std::span<const Ring> rings, int seat) {
   for (const Ring& ring : rings) {
     for (int index = 0; index < ring.slots(); ++index) {
-      if (ring.hold(seat, index).Load() == kOpen) continue;
-      ring.slot(index).tainted.Store(1);
-      GiveBack(ring, seat, index, /*in_use=*/true);
+      if (Holds(ring, seat, index)) GiveBack(ring, seat, index);
     }
+    ring.header().returns.Increment();  // The reader may have died in its own GiveBack().
     ring.header().room.RingAgain();
     ring.channel().frames.RingAgain();
   }
@@ -79,9 +86,23 @@ int Backlog(const Ring& ring, int seat) {
 int Held(const Ring& ring, int seat) {
   int held = 0;
   for (int index = 0; index < ring.slots(); ++index) {
-    held += ring.hold(seat, index).Load() != kOpen ? 1 : 0;
+    held += Holds(ring, seat, index) ? 1 : 0;
   }
   return held;
+}
+
+bool Seating::IsNeeded(const Ring& ring, int index) const {
+  const Slot& slot = ring.slot(index);
+  if (ring.mode() == Mode::kQueue) {
+    const Claim claim = Claim::Unpack(slot.claim.Load());
+    return IsWaiting(claim, ring.header().head.Load()) ||
+           claim.MayReturn(ring.hold(claim.seat, index).Load()) ||
+           slot.claim.Load() != claim.Pack();
+  }
+  uint64_t first_owed = ring.header().floor.Load();
+  ForEachSeat(attached_,
+              [&](int seat) { first_owed = std::min(first_owed, ring.cursor(seat).Load()); });
+  return slot.number.Load() > first_owed;
 }
 
 bool Seating::IsDrained(const Ring& ring) const {
@@ -90,14 +111,8 @@ bool Seating::IsDrained(const Ring& ring) const {
     ForEachSeat(attached_, [&](int seat) { backlog += Backlog(ring, seat); });
     return backlog == 0;
   }
-  // A frame that is held may yet return.
-  const uint64_t head = ring.header().head.Load();
   for (int index = 0; index < ring.slots(); ++index) {
-    const Claim claim = Claim::Unpack(ring.slot(index).claim.Load());
-    if (IsWaiting(claim, head) ||
-        (claim.state == Claim::kTaken && ring.hold(claim.seat, index).Load() != kOpen)) {
-      return false;
-    }
+    if (IsNeeded(ring, index)) return false;
   }
   return true;
 }

@@ -39,7 +39,9 @@ class Seating {
   // Frees the seat of a reader that has been repaired, and will never touch the pages again.
   void Vacate(int seat);
 
-  // Whether no reader can take another frame from a ring whose writer has ended.
+  // For a ring whose writer has ended: whether a reader may yet take a frame from slot `index`;
+  // and whether none can from any slot.
+  bool IsNeeded(const Ring& ring, int index) const;
   bool IsDrained(const Ring& ring) const;
 
  private:

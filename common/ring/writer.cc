@@ -18,6 +18,8 @@ uint64_t Writer::Publish(int index) {
   slot.number.Store(head_ + 1);
   if (ring_.mode() == Mode::kQueue) {
     slot.claim.Store(Claim{.state = Claim::kWaiting, .sequence = head_}.Pack());
+  } else if (ring_.mode() == Mode::kBroadcast) {
+    slot.claim.Store(ring_.channel().attached.Load());
   }
   ring_.slot(static_cast<int>(head_ % ring_.slots())).order.Store(index);
   ring_.header().head.Store(head_ + 1);
@@ -71,7 +73,7 @@ bool Writer::Reclaim(int index) {
   if (claim.state == Claim::kFree) return IsOursToWrite(index);
   // An open hold means that the reader has finished, or that it has died and the daemon has
   // returned its frame to the queue. In the second case the claim has changed, so Replace() fails.
-  return claim.state == Claim::kTaken && IsOursToWrite(index) &&
+  return claim.state == Claim::kAcknowledged && IsOursToWrite(index) &&
          Passes(ring_.hold(claim.seat, index)) && word.Replace(claim.Pack(), Claim().Pack());
 }
 

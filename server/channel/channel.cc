@@ -42,13 +42,43 @@ absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
   return absl::OkStatus();
 }
 
-uint64_t Channel::AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
-                            std::vector<std::shared_ptr<Block>> slots) {
+absl::Status Channel::CheckNoLeftovers(absl::FunctionRef<bool(const Author&)> has_ended) const {
+  const auto is_lost = [](const auto& entry) { return entry.second.facts.end == EndReason::kLost; };
+  if (HasOpenEndpoints() || mode_ == Mode::kLatest ||
+      (mode_ == Mode::kQueue && std::ranges::none_of(writers_, is_lost))) {
+    return absl::OkStatus();
+  }
+  for (const auto& [id, writer] : writers_) {
+    const int unread = writer.has_ring() ? ring::Backlog(RingOf(writer)) : 0;
+    if (unread == 0 || !has_ended(writer.author)) continue;
+    return Invalid(
+        "the channel ", Quote(name_), " has ", unread, " unread frame", unread > 1 ? "s" : "",
+        " of an earlier run, whose process (pid ", writer.facts.pid,
+        ") has ended; pass reset=True to discard such frames, or reset=False to keep them");
+  }
+  return absl::OkStatus();
+}
+
+int64_t Channel::BytesOfEndedWriters() const {
+  int64_t bytes = 0;
+  for (const auto& [id, writer] : writers_) {
+    for (const auto& block : writer.slots) {
+      if (writer.facts.end && block) bytes += Pool::AllocationSizeFor(block->extent.size);
+    }
+  }
+  return bytes;
+}
+
+uint64_t Channel::AddWriter(const Author& author, int64_t slot_bytes, bool resets, PagePtr page,
+                            PagePtr board, std::vector<std::shared_ptr<Block>> slots) {
   const uint64_t id = --last_attaching_;
-  const WriterRecord& writer = attaching_[id] = {.facts = {id, pid, epoch_, slot_bytes},
-                                                 .page = std::move(page),
-                                                 .board = std::move(board),
-                                                 .slots = std::move(slots)};
+  const WriterRecord& writer =
+      attaching_[id] = {.facts = {id, author.process.pid(), epoch_, slot_bytes},
+                        .author = author,
+                        .resets = resets,
+                        .page = std::move(page),
+                        .board = std::move(board),
+                        .slots = std::move(slots)};
   const ring::Ring ring = RingOf(writer);
   for (int index = 0; index < ring.slots(); ++index) {
     ring.slot(index).buffer.Store(writer.slots[index]->id);
@@ -59,6 +89,7 @@ uint64_t Channel::AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr b
 uint64_t Channel::BeginWriter(uint64_t id) {
   auto attached = attaching_.extract(id);
   if (attached.empty()) return id;
+  if (attached.mapped().resets) Reset();
   if (end_is_due_ && open_writers_ == 1) {
     for (auto& [other_id, other] : writers_) other.joins_epochs |= !other.facts.end;
   }
@@ -94,6 +125,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
   }
   if (open_writers_ == 0 && reason == EndReason::kClosed) ++epoch_;
   writer.facts.end = reason;
+  if (reason != EndReason::kWithdrawn) ++ended_writers_;
   if (reason == EndReason::kWithdrawn) {
     DropRing(writer);
     writers_.erase(found);
@@ -104,6 +136,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
     }
   }
   Collect();
+  DropEmptySlots();
   Announce();
 }
 
@@ -142,20 +175,24 @@ void Channel::VisitSlots(uint64_t writer, int seat,
   }
 }
 
-absl::StatusOr<int> Channel::AddReader(int pid) {
+absl::StatusOr<SeatFacts> Channel::AddReader(int pid) {
   if (std::popcount(seating_.seated()) == ring::kSeats) {
     return Invalid("the channel ", Quote(name_), " has ", ring::kSeats,
                    " readers, which is the limit; a closed one counts while it holds a frame");
   }
   const int seat = seating_.Attach(Rings(), pid);
   pids_[seat] = pid;
+  SeatFacts facts = {seat, ended_writers_, dropped_rings_frames_};
   for (auto& [id, writer] : writers_) {
     if (writer.unclaimed || !writer.facts.end || (mode_ == Mode::kQueue && writer.has_ring())) {
       writer.audience |= Only(seat);
+      if (writer.facts.end) --facts.missed_writers;
     }
+    if (writer.has_ring()) facts.missed_frames += RingOf(writer).cursor(seat).Load();
     writer.unclaimed = false;
   }
-  return seat;
+  if (mode_ != Mode::kBroadcast) facts.missed_frames = 0;
+  return facts;
 }
 
 void Channel::EndReader(int seat, EndReason reason) {
@@ -171,6 +208,7 @@ void Channel::EndReader(int seat, EndReason reason) {
   }
   if (reason == EndReason::kLost) Seating::Repair(rings, seat);
   Collect();
+  if (DropEmptySlots()) Announce();
 }
 
 void Channel::RemoveReader(int seat) {
@@ -193,6 +231,7 @@ void Channel::Reset() {
     writer.unclaimed = false;
   }
   Collect();
+  if (writers_.empty()) ended_writers_ = dropped_rings_frames_ = 0;  // It starts afresh.
   Announce();
 }
 
@@ -271,6 +310,22 @@ void Channel::DropRing(WriterRecord& writer) {
   writer.page.reset();
   writer.board.reset();
   last_drop_ = absl::Now();
+}
+
+bool Channel::DropEmptySlots() {
+  bool dropped = false;
+  for (auto& [id, writer] : writers_) {
+    if (!writer.facts.end || !writer.has_ring()) continue;
+    const ring::Ring ring = RingOf(writer);
+    for (int index = 0; index < ring.slots(); ++index) {
+      if (writer.slots[index] == nullptr || seating_.IsNeeded(ring, index)) continue;
+      ring.slot(index).buffer.Store(0);
+      writer.slots[index].reset();
+      dropped = true;
+    }
+  }
+  if (dropped) last_drop_ = absl::Now();
+  return dropped;
 }
 
 void Channel::Collect() {

@@ -13,6 +13,7 @@
 #include "common/ring/upkeep.h"
 #include "server/channel/pages.h"
 #include "server/memory/block.h"
+#include "server/store/process_id.h"
 
 namespace bufsrv::server {
 
@@ -35,6 +36,19 @@ struct WriterFacts {
   std::optional<EndReason> end = {};
   std::optional<RingFacts> ring = {};
   uint64_t sent = 0;
+};
+
+// A new reader's seat, and what it has come too late for: as in the protocol's Endpoint.
+struct SeatFacts {
+  int seat;
+  uint64_t missed_writers;
+  uint64_t missed_frames;
+};
+
+// Who has opened a writer.
+struct Author {
+  uint64_t session = 0;
+  ProcessId process;
 };
 
 struct ReaderFacts {
@@ -83,10 +97,17 @@ class Channel {
 
   // InvalidArgument if the mode or device is not the channel's, or at either limit on writers.
   absl::Status CheckRoomForWriter(Mode mode, Device device) const;
+  // InvalidArgument if a new writer would join an earlier run: nobody is attached, and there are
+  // unread frames whose author `has_ended`. A `latest` channel is never refused, nor a queue whose
+  // writers have all closed.
+  absl::Status CheckNoLeftovers(absl::FunctionRef<bool(const Author&)> has_ended) const;
+  // The memory that Reset() would give back.
+  int64_t BytesOfEndedWriters() const;
   // Adds a writer that is not yet part of the stream, and returns an id for it. `page` is for its
-  // ring, and must have Ring::BytesFor(slots.size()) bytes.
-  uint64_t AddWriter(int pid, int64_t slot_bytes, PagePtr page, PagePtr board,
-                     std::vector<std::shared_ptr<Block>> slots);
+  // ring, and must have Ring::BytesFor(slots.size()) bytes. If it `resets`, Reset() comes when it
+  // begins.
+  uint64_t AddWriter(const Author& author, int64_t slot_bytes, bool resets, PagePtr page,
+                     PagePtr board, std::vector<std::shared_ptr<Block>> slots);
   // Makes that writer an open one, and returns the id that it has from now on.
   uint64_t BeginWriter(uint64_t id);
   // Ends a writer, unless it has ended already. If the last open writer closes, the stream ends.
@@ -101,8 +122,8 @@ class Channel {
   void VisitSlots(uint64_t writer, int seat,
                   absl::FunctionRef<void(uint64_t block, bool in_use)> visit) const;
 
-  // Attaches a reader, and returns its seat. InvalidArgument if every seat is taken.
-  absl::StatusOr<int> AddReader(int pid);
+  // Attaches a reader. InvalidArgument if every seat is taken.
+  absl::StatusOr<SeatFacts> AddReader(int pid);
   // Detaches a reader, which keeps its seat. It also keeps the frames that it holds, unless
   // `reason` is kLost.
   void EndReader(int seat, EndReason reason);
@@ -127,6 +148,8 @@ class Channel {
   // no reader has yet to pass the writer's end.
   struct WriterRecord {
     WriterFacts facts;
+    Author author;
+    bool resets = false;
     PagePtr page;
     PagePtr board;
     std::vector<std::shared_ptr<Block>> slots;  // empty once the ring is dropped
@@ -142,6 +165,9 @@ class Channel {
   std::vector<ring::Ring> Rings() const;
   WriterFacts FactsOf(const WriterRecord& writer) const;
   void DropRing(WriterRecord& writer);
+  // Drops the slots of ended writers from which no reader can take a frame. Returns whether there
+  // was any.
+  bool DropEmptySlots();
   // Drops the rings and the WriterRecords that nobody needs.
   void Collect();
   // Raises the version in the channel's page and wakes the readers, so that they survey again.
@@ -161,6 +187,7 @@ class Channel {
   uint64_t last_attaching_ = UINT64_MAX;  // These ids count down, so that the two kinds never meet.
   int open_writers_ = 0;
   bool end_is_due_ = false;  // The last writer to leave has closed, while others were open.
+  uint64_t ended_writers_ = 0;
   uint64_t dropped_rings_frames_ = 0;
   uint64_t epoch_ = 0;
   uint64_t version_ = 0;

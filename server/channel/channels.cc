@@ -18,12 +18,15 @@ Fd Channels::DescriptorOf(uint32_t page) {
   return pages_.DescriptorOf(page);
 }
 
-absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& writer,
+absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& writer, Mode mode,
                                                               Device device, int64_t slot_bytes) {
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(DType::kUint8, {slot_bytes + ring::kMaxPadding}));
+  Traits traits = {.maker = writer.session};
+  // Readers map a frame that others may get without write access, which IPC memory does not allow.
+  if (mode != Mode::kQueue) traits.kind = MemoryKind::kVmm;
   for (;;) {
-    absl::StatusOr<View> view = allocate_(device, layout, writer.session);
+    absl::StatusOr<View> view = allocate_(device, layout, traits);
     if (view.ok()) return std::move(view->block);
     mutex_.Lock();
     const bool more_is_coming = absl::Now() < last_drop_ + absl::Milliseconds(500);
@@ -31,6 +34,39 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& w
     if (!more_is_coming || !absl::IsResourceExhausted(view.status())) return view.status();
     absl::SleepFor(absl::Milliseconds(5));
   }
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<Block>>> Channels::AllocateSlots(
+    const WriterRequest& request) {
+  std::vector<std::shared_ptr<Block>> slots;
+  while (std::ssize(slots) < request.slots) {
+    auto block = AllocateSlot(request.id, request.mode, request.device, request.slot_bytes);
+    if (block.ok()) {
+      slots.push_back(*std::move(block));
+    } else if (!absl::IsResourceExhausted(block.status()) ||
+               !ResetForRoom(request, request.slots - std::ssize(slots))) {
+      return Annotate(absl::StrCat(request.slots, " slots of ", FormatBytes(request.slot_bytes)),
+                      block.status());
+    }
+  }
+  return slots;
+}
+
+bool Channels::ResetForRoom(const WriterRequest& request, int64_t slots) {
+  if (request.reset != true) return false;
+  const int64_t missing = slots * Pool::AllocationSizeFor(request.slot_bytes + ring::kMaxPadding) -
+                          room_on_(request.device);
+  MutexLock lock(&mutex_);
+  const auto found = named_.find(request.name);
+  if (found == named_.end()) return false;
+  const std::shared_ptr<Channel> channel = found->second;
+  if (channel->device() != request.device || missing <= 0 ||
+      missing > channel->BytesOfEndedWriters()) {
+    return false;
+  }
+  channel->Reset();
+  Collect(*channel);
+  return true;
 }
 
 absl::StatusOr<int> Channels::Admit(const RequestId& id) {
@@ -56,18 +92,25 @@ absl::Status Channels::CheckWriter(const WriterRequest& request) {
   RETURN_IF_ERROR(Admit(request.id).status());
   const auto found = named_.find(request.name);
   if (found == named_.end()) return catalog_.CheckNoBuffer(request.name);
-  const std::shared_ptr<Channel> channel = found->second;
-  absl::Status room = channel->CheckRoomForWriter(request.mode, request.device);
-  // A writer that will be refused discards nothing.
-  if (!request.reset || (!room.ok() && channel->HasOpenEndpoints())) return room;
-  channel->Reset();
-  Collect(*channel);
-  return absl::OkStatus();
+  const Channel& channel = *found->second;
+  // FindOrMake() then replaces a channel that has no room.
+  if (request.reset == true && !channel.HasOpenEndpoints()) return absl::OkStatus();
+  RETURN_IF_ERROR(channel.CheckRoomForWriter(request.mode, request.device));
+  if (request.reset) return absl::OkStatus();
+  return channel.CheckNoLeftovers([this](const Author& author) {
+    return !holds_.CheckSession(author.session).ok() && !author.process.IsRunning();
+  });
 }
 
 absl::StatusOr<std::shared_ptr<Channel>> Channels::FindOrMake(const WriterRequest& request) {
-  if (const auto found = named_.find(request.name); found != named_.end()) return found->second;
+  const auto found = named_.find(request.name);
+  const std::shared_ptr<Channel> old = found != named_.end() ? found->second : nullptr;
+  if (old != nullptr && old->CheckRoomForWriter(request.mode, request.device).ok()) return old;
   ASSIGN_OR_RETURN(PagePtr page, pages_.Make(sizeof(ring::ChannelPage)));
+  if (old != nullptr) {
+    old->Reset();
+    Collect(*old);
+  }
   RETURN_IF_ERROR(catalog_.ReserveForChannel(request.name));
   return named_[request.name] = std::make_shared<Channel>(
              request.name, request.mode, request.device, std::move(page), last_drop_);
@@ -78,25 +121,19 @@ absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request)
     MutexLock lock(&mutex_);
     RETURN_IF_ERROR(CheckWriter(request));
   }
-  std::vector<std::shared_ptr<Block>> slots(request.slots);
-  for (std::shared_ptr<Block>& slot : slots) {
-    auto block = AllocateSlot(request.id, request.device, request.slot_bytes);
-    if (!block.ok()) {
-      return Annotate(absl::StrCat(request.slots, " slots of ", FormatBytes(request.slot_bytes)),
-                      block.status());
-    }
-    slot = *std::move(block);
-  }
+  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Block>> slots, AllocateSlots(request));
+  ASSIGN_OR_RETURN(const int pid, holds_.PidOf(request.id.session));
+  const ProcessId process(pid);
 
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckWriter(request));
-  ASSIGN_OR_RETURN(const int pid, Admit(request.id));
   ASSIGN_OR_RETURN(PagePtr page, pages_.Make(ring::Ring::BytesFor(request.slots)));
   ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, FindOrMake(request));
   const PagePtr& board = boards_.at(request.id.session);
   const RingFacts ring = {page->id, static_cast<int>(request.slots), board->id};
   const uint64_t id =
-      channel->AddWriter(pid, request.slot_bytes, std::move(page), board, std::move(slots));
+      channel->AddWriter({request.id.session, process}, request.slot_bytes, request.reset == true,
+                         std::move(page), board, std::move(slots));
   endpoints_[request.id] = {.channel = channel, .writer = id};
 
   for (auto next = waiters_.begin(); next != waiters_.end();) {
@@ -116,28 +153,30 @@ void Channels::Begin(const RequestId& writer) {
 }
 
 absl::Status Channels::ReplaceSlot(const RequestId& writer, int index, uint64_t old_id) {
+  Mode mode = Mode::kBroadcast;
   Device device = Device::Cpu();
   const auto set = [&](uint64_t expected,
                        std::shared_ptr<Block> block) -> absl::StatusOr<std::optional<int64_t>> {
     MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Endpoint endpoint, Find(writer, /*writer=*/true));
+    mode = endpoint.channel->mode();
     device = endpoint.channel->device();
     return endpoint.channel->SetSlot(endpoint.writer, index, expected, std::move(block));
   };
   // The old memory goes first, since there may be no room for both.
   ASSIGN_OR_RETURN(const std::optional<int64_t> bytes, set(old_id, nullptr));
   if (!bytes) return absl::OkStatus();
-  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AllocateSlot(writer, device, *bytes));
+  ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AllocateSlot(writer, mode, device, *bytes));
   return set(0, std::move(block)).status();
 }
 
 absl::StatusOr<EndpointFacts> Channels::AttachReader(const RequestId& id,
                                                      std::shared_ptr<Channel> channel) {
   ASSIGN_OR_RETURN(const int pid, Admit(id));
-  ASSIGN_OR_RETURN(const int seat, channel->AddReader(pid));
+  ASSIGN_OR_RETURN(const SeatFacts seat, channel->AddReader(pid));
   const EndpointFacts attachment = {channel->mode(), channel->device(), channel->page_id(),
                                     boards_.at(id.session)->id, seat};
-  endpoints_[id] = {.channel = std::move(channel), .seat = seat};
+  endpoints_[id] = {.channel = std::move(channel), .seat = seat.seat};
   return attachment;
 }
 

@@ -22,7 +22,7 @@ struct WriterRequest {
   int64_t slots;
   Mode mode;
   Device device;
-  bool reset;
+  std::optional<bool> reset;  // as in OpenWriterRequest
 };
 
 // What a new endpoint is told.
@@ -31,20 +31,25 @@ struct EndpointFacts {
   Device device;
   uint32_t page;
   uint32_t board;
-  std::variant<int, RingFacts> role;  // a reader's seat, or a writer's ring
+  std::variant<SeatFacts, RingFacts> role;  // a reader's, or a writer's
 };
 
 // Owns the daemon's channels by name, and their endpoints. An endpoint is known by the RequestId
 // that opened it, and lasts until that id is released or its session ends. Thread-safe.
 class Channels {
  public:
-  using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, uint64_t maker)>;
+  using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, const Traits&)>;
+  // How many bytes the device could give now.
+  using RoomOn = std::function<int64_t(Device)>;
   // Receives OpenReader()'s result. It runs under this object's lock, so it must not block or call
   // back into Channels.
   using Answer = std::function<void(const absl::StatusOr<EndpointFacts>&)>;
 
-  Channels(Catalog& catalog, Holds& holds, Allocate allocate)
-      : catalog_(catalog), holds_(holds), allocate_(std::move(allocate)) {}
+  Channels(Catalog& catalog, Holds& holds, Allocate allocate, RoomOn room_on)
+      : catalog_(catalog),
+        holds_(holds),
+        allocate_(std::move(allocate)),
+        room_on_(std::move(room_on)) {}
 
   // Records the session's board, which must come before its first endpoint. Ignores a second board,
   // and a descriptor that Pages::AdoptBoard() refuses.
@@ -55,7 +60,8 @@ class Channels {
 
   // Allocates a writer's slots and attaches it, making the channel if need be. Readers that were
   // waiting for the channel are attached before this returns. If memory is short just after slots
-  // were dropped, it retries for up to 500 ms from that drop.
+  // were dropped, it retries for up to 500 ms from that drop. A writer that is refused changes
+  // nothing.
   absl::StatusOr<EndpointFacts> OpenWriter(const WriterRequest& request);
   // Makes a new writer part of the stream. Ignores any other id.
   void Begin(const RequestId& writer);
@@ -95,9 +101,14 @@ class Channels {
     Answer answer;
   };
 
-  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const RequestId& writer, Device device,
-                                                      int64_t slot_bytes)
+  absl::StatusOr<std::shared_ptr<Block>> AllocateSlot(const RequestId& writer, Mode mode,
+                                                      Device device, int64_t slot_bytes)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<std::vector<std::shared_ptr<Block>>> AllocateSlots(const WriterRequest& request)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  // Resets the channel now, if the writer asks for that and it gives the room for `slots` more.
+  // Returns whether it has.
+  bool ResetForRoom(const WriterRequest& request, int64_t slots) ABSL_LOCKS_EXCLUDED(mutex_);
   // Checks that `id` is unused and that its session has sent a board. Returns the session's pid.
   absl::StatusOr<int> Admit(const RequestId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckWriter(const WriterRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -115,6 +126,7 @@ class Channels {
   Catalog& catalog_;
   Holds& holds_;
   const Allocate allocate_;
+  const RoomOn room_on_;
 
   Mutex mutex_;
   Pages pages_ ABSL_GUARDED_BY(mutex_);

@@ -76,6 +76,11 @@ absl::Status PrintName(const Address& address, const std::string& name, bool jso
   RETURN_IF_ERROR(overview.Add(entry));
   Json& described = overview.json.front();
   std::string text = overview.Text();
+  described["senders"] = std::vector(entry.senders().begin(), entry.senders().end());
+  if (!entry.senders().empty()) {
+    absl::StrAppend(&text, "\nUnopened references from pid ", absl::StrJoin(entry.senders(), ", "),
+                    "\n");
+  }
   const Metadata metadata = FromWire(entry.metadata());
   described["metadata"] = metadata;
   if (!metadata.empty()) text += "\nMETADATA\n";

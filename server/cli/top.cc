@@ -40,6 +40,22 @@ std::string CommandOf(int pid) {
   return pid == 0 ? "(in another pid namespace)" : command;
 }
 
+// Adds a row for each process to `table`, and returns the same as JSON.
+Json AddProcesses(const google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>& processes,
+                  Table& table) {
+  Json json = Json::array();
+  for (const auto& process : processes) {
+    const std::string device = LocalDeviceName(process.device());
+    json.push_back({{"pid", process.pid()},
+                    {"device", device},
+                    {"buffers", process.buffers()},
+                    {"nbytes", process.bytes()}});
+    table.push_back({FormatBytes(process.bytes()), device, absl::StrCat(process.buffers()),
+                     absl::StrCat(process.pid()), CommandOf(process.pid())});
+  }
+  return json;
+}
+
 absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool as_json) {
   Overview names;
   Table by_name = {{"SIZE", "DEVICE", "RESIDENT", "NAME"}};
@@ -50,17 +66,10 @@ absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool
                        YesOrNo(!entry.evicted()), entry.name()});
   }
 
-  Json processes = Json::array();
   Table by_process = {{"HOLDS", "DEVICE", "BUFFERS", "PID", "PROCESS"}};
-  for (const auto& process : now.stats.largest_processes()) {
-    const std::string device = LocalDeviceName(process.device());
-    processes.push_back({{"pid", process.pid()},
-                         {"device", device},
-                         {"buffers", process.buffers()},
-                         {"nbytes", process.bytes()}});
-    by_process.push_back({FormatBytes(process.bytes()), device, absl::StrCat(process.buffers()),
-                          absl::StrCat(process.pid()), CommandOf(process.pid())});
-  }
+  const Json processes = AddProcesses(now.stats.largest_processes(), by_process);
+  Table by_sender = {{"UNOPENED", "DEVICE", "REFERENCES", "PID", "SENDER"}};
+  const Json senders = AddProcesses(now.stats.largest_senders(), by_sender);
 
   std::map<std::string, uint64_t> earlier;
   for (const v1::Channel& channel : before.channels) earlier[channel.name()] = channel.frames();
@@ -82,12 +91,14 @@ absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool
 
   if (as_json) {
     Json json = DaemonAsJson(now.stats);
-    json.update(
-        {{"largest_names", names.json}, {"processes", processes}, {"channels", channels.json}});
+    json.update({{"largest_names", names.json},
+                 {"processes", processes},
+                 {"senders", senders},
+                 {"channels", channels.json}});
     return Format(json, /*on_one_line=*/true);
   }
   std::string text = DaemonAsText(now.stats);
-  for (const Table* table : {&by_name, &by_process, &by_channel}) {
+  for (const Table* table : {&by_name, &by_process, &by_sender, &by_channel}) {
     if (table->size() > 1) absl::StrAppend(&text, "\n", Format(*table));
   }
   return text;

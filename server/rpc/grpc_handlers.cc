@@ -49,12 +49,14 @@ grpc::Status GrpcHandlers::MakeBundle(Context* context,
     v1::MakeBundleRequest request;
     if (!reader->Read(&request)) return Invalid("the call needs a message");
     const uint64_t id = request.buffer_id();
+    const bool from_file = request.contents().from_file();
     std::vector<BundleTable::Entry> entries;
     do {
       RETURN_IF_ERROR(AppendPage(request.contents(), entries));
     } while (reader->Read(&request));
     if (context->IsCancelled()) return absl::CancelledError();
     ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
+    table.set_from_file(from_file);
     return store_.MakeBundle(id, std::move(table));
   });
 }
@@ -140,7 +142,8 @@ grpc::Status GrpcHandlers::Stats(Context* /*context*/, const v1::StatsRequest* r
 grpc::Status GrpcHandlers::Share(Context* /*context*/, const v1::ShareRequest* request,
                                  v1::ShareResponse* response) {
   return Handle([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const uint64_t ticket, store_.Share(request->buffer_id()));
+    ASSIGN_OR_RETURN(const uint64_t ticket,
+                     store_.Share(request->buffer_id(), request->session_id()));
     response->set_ticket(ticket);
     return absl::OkStatus();
   });

@@ -27,6 +27,13 @@ void Describe(const WriterFacts& writer, v1::Writer& out) {
   out.set_sent(writer.sent);
 }
 
+void Describe(const Holding& holding, v1::StatsResponse::Process& out) {
+  out.set_pid(holding.pid);
+  out.set_device(NameOf(holding.device));
+  out.set_buffers(holding.buffers);
+  out.set_bytes(holding.bytes);
+}
+
 template <typename Message>
 void DescribeTraits(const Traits& traits, Message& out) {
   out.set_durable(traits.durable);
@@ -114,13 +121,14 @@ absl::StatusOr<Device> ReadDevice(const std::string& name) {
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
   ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
   ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
-  return WriterRequest{.id = ReadRequestId(request.holder()),
-                       .name = request.name(),
-                       .slot_bytes = request.slot_bytes(),
-                       .slots = request.slots(),
-                       .mode = mode,
-                       .device = device,
-                       .reset = request.reset()};
+  return WriterRequest{
+      .id = ReadRequestId(request.holder()),
+      .name = request.name(),
+      .slot_bytes = request.slot_bytes(),
+      .slots = request.slots(),
+      .mode = mode,
+      .device = device,
+      .reset = request.has_reset() ? std::optional(request.reset()) : std::nullopt};
 }
 
 std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }
@@ -153,6 +161,7 @@ void Describe(const Entry& entry, v1::Buffer& out) {
 void Describe(const Listing& listing, v1::ListResponse::Entry& out) {
   const Entry& entry = *listing.entry;
   out.mutable_holders()->Assign(listing.holders.begin(), listing.holders.end());
+  out.mutable_senders()->Assign(listing.senders.begin(), listing.senders.end());
   const Block& block = *entry.view.block;
   out.set_name(entry.name);
   ToWire(entry.view.layout, *out.mutable_layout());
@@ -171,7 +180,10 @@ void Describe(const EndpointFacts& endpoint, v1::Endpoint& out) {
   if (const auto* ring = std::get_if<RingFacts>(&endpoint.role)) {
     Describe(*ring, *out.mutable_ring());
   } else {
-    out.set_seat(std::get<int>(endpoint.role));
+    const auto& reader = std::get<SeatFacts>(endpoint.role);
+    out.set_seat(reader.seat);
+    out.set_missed_writers(reader.missed_writers);
+    out.set_missed_frames(reader.missed_frames);
   }
 }
 
@@ -219,13 +231,8 @@ void Describe(const Stats& stats, v1::StatsResponse& out) {
   for (const EntryPtr& entry : stats.largest_names) {
     Describe(Listing{entry, {}}, *out.add_largest_names());
   }
-  for (const Holding& holding : stats.largest_processes) {
-    v1::StatsResponse::Process& process = *out.add_largest_processes();
-    process.set_pid(holding.pid);
-    process.set_device(NameOf(holding.device));
-    process.set_buffers(holding.buffers);
-    process.set_bytes(holding.bytes);
-  }
+  for (const Holding& each : stats.largest_processes) Describe(each, *out.add_largest_processes());
+  for (const Holding& each : stats.largest_senders) Describe(each, *out.add_largest_senders());
 }
 
 }  // namespace bufsrv::server

@@ -28,6 +28,11 @@ bool Tally(Counts& counts, const typename Counts::key_type& key, int change) {
 
 }  // namespace
 
+void SortLargestFirst(std::vector<Holding>& holdings) {
+  std::ranges::sort(holdings, {},
+                    [](const Holding& each) { return std::pair(-each.bytes, each.pid); });
+}
+
 absl::StatusOr<uint64_t> Holds::OpenSession(int pid) {
   MutexLock lock(&mutex_);
   if (std::ssize(sessions_) >= max_sessions_) {
@@ -81,9 +86,11 @@ void Holds::Retire(const RequestId& request) {
   if (hold != session->second.holds.end()) hold->second->retire = true;
 }
 
-absl::Status Holds::CheckSession(uint64_t session) {
+absl::StatusOr<int> Holds::PidOf(uint64_t session) {
   MutexLock lock(&mutex_);
-  return sessions_.contains(session) ? absl::OkStatus() : Ended(session);
+  const auto found = sessions_.find(session);
+  if (found == sessions_.end()) return Ended(session);
+  return found->second.pid;
 }
 
 absl::StatusOr<Holds::Session*> Holds::FindUnused(const RequestId& request) {
@@ -201,9 +208,7 @@ std::vector<Holding> Holds::ByProcess() {
     holdings.reserve(holdings_.size());
     for (const auto& [key, holding] : holdings_) holdings.push_back(holding);
   }
-  std::sort(holdings.begin(), holdings.end(), [](const Holding& a, const Holding& b) {
-    return std::pair(b.bytes, a.pid) < std::pair(a.bytes, b.pid);
-  });
+  SortLargestFirst(holdings);
   return holdings;
 }
 

@@ -24,6 +24,7 @@ struct Holding {
   int64_t buffers = 0;
   int64_t bytes = 0;
 };
+void SortLargestFirst(std::vector<Holding>& holdings);
 
 // Thread-safe. It keeps its totals as holds come and go, so that no query walks every hold.
 class Holds {
@@ -42,8 +43,9 @@ class Holds {
   void Retire(const RequestId& request);
   // See `passive` in session.proto.
   void NotePassive(uint64_t session);
-  // Unavailable if the session has ended.
-  absl::Status CheckSession(uint64_t session);
+  // Both give Unavailable if the session has ended.
+  absl::StatusOr<int> PidOf(uint64_t session);
+  absl::Status CheckSession(uint64_t session) { return PidOf(session).status(); }
 
   // These three fail if the session has ended, or has used or released the request's id.
   absl::StatusOr<int> PidOfUnused(const RequestId& request);

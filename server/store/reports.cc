@@ -21,11 +21,22 @@ std::string Largest(std::vector<std::pair<int64_t, std::string>> sizes) {
   });
 }
 
+std::string LargestOn(Device device, const std::vector<Holding>& holdings) {
+  std::vector<std::pair<int64_t, std::string>> pids;
+  for (const Holding& holding : holdings) {
+    if (holding.device == device) {
+      pids.emplace_back(holding.bytes, absl::StrCat("pid ", holding.pid));
+    }
+  }
+  return Largest(std::move(pids));
+}
+
 }  // namespace
 
 absl::StatusOr<Listing> Store::Stat(const std::string& name) {
   ASSIGN_OR_RETURN(const EntryPtr entry, catalog_.Find(name));
-  return Listing{entry, holds_.PidsHolding(*entry->view.block)};
+  const Block& block = *entry->view.block;
+  return Listing{entry, holds_.PidsHolding(block), tickets_.PidsSending(block)};
 }
 
 std::vector<Listing> Store::List(const std::string& prefix, const std::string& after,
@@ -50,7 +61,10 @@ Stats Store::GetStats(size_t largest) {
   if (largest == 0) return stats;
   stats.largest_names = catalog_.Largest(largest, std::nullopt);
   stats.largest_processes = holds_.ByProcess();
-  while (stats.largest_processes.size() > largest) stats.largest_processes.pop_back();
+  stats.largest_senders = tickets_.BySender();
+  for (std::vector<Holding>* list : {&stats.largest_processes, &stats.largest_senders}) {
+    while (list->size() > largest) list->pop_back();
+  }
   return stats;
 }
 
@@ -78,14 +92,10 @@ std::string Store::DescribeHolders(Device device) {
   for (const ChannelFacts& channel : channels_.List("")) {
     if (channel.device == device) names.emplace_back(channel.bytes, Quote(channel.name));
   }
-  std::vector<std::pair<int64_t, std::string>> pids;
-  for (const Holding& holding : holds_.ByProcess()) {
-    if (holding.device == device) {
-      pids.emplace_back(holding.bytes, absl::StrCat("pid ", holding.pid));
-    }
-  }
+  const std::string senders = LargestOn(device, tickets_.BySender());
   return absl::StrCat("Largest names: ", Largest(std::move(names)),
-                      ". Largest holders: ", Largest(std::move(pids)));
+                      ". Largest holders: ", LargestOn(device, holds_.ByProcess()),
+                      senders != Largest({}) ? ". Senders of unopened references: " + senders : "");
 }
 
 }  // namespace bufsrv::server

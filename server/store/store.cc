@@ -27,10 +27,12 @@ Store::Store(Options options)
       catalog_(counter_, text_, options_.journal, options_.max_names),
       holds_(allocator_, counter_, options_.max_clients),
       tickets_(options_.ticket_ttl, options_.max_references, counter_),
-      channels_(catalog_, holds_,
-                [this](Device device, const Layout& layout, uint64_t maker) {
-                  return MakeBuffer(device, layout, {}, {.maker = maker});
-                }),
+      channels_(
+          catalog_, holds_,
+          [this](Device device, const Layout& layout, const Traits& traits) {
+            return MakeBuffer(device, layout, {}, traits);
+          },
+          [this](Device device) { return allocator_.RoomOn(device); }),
       evictions_(allocator_, catalog_, holds_, counter_,
                  [this](const Block& from, const Block& to) {
                    return CheckContexts(options_.cross(from, to));
@@ -47,6 +49,7 @@ size_t Store::EndSession(uint64_t session) {
   // The holds first, so that a dead reader's slots are retired before anyone reuses them.
   const size_t held = holds_.EndSession(session, channels_.SlotsUntouchedBy(session));
   channels_.EndSession(session);
+  tickets_.EndSession(session);
   line_.Nudge();
   return held;
 }
@@ -116,8 +119,8 @@ absl::StatusOr<View> Store::Locate(const Source& source) {
     view = Whole(block);
   } else {
     return absl::NotFoundError(
-        "the buffer is gone: nothing holds it, and any reference to it has been opened before or"
-        " has expired (see --ticket-ttl)");
+        "the buffer is gone: nothing holds it, and any reference to it has been opened before, or"
+        " has expired since its sender ended (see --ticket-ttl)");
   }
   if (source.layout) {
     const auto [begin, end] = source.layout->extent();
@@ -131,9 +134,14 @@ absl::StatusOr<View> Store::Locate(const Source& source) {
   return *std::move(view);
 }
 
-absl::StatusOr<uint64_t> Store::Share(uint64_t id) {
+absl::StatusOr<uint64_t> Store::Share(uint64_t id, uint64_t session) {
   ASSIGN_OR_RETURN(View view, Resolve({id}));
-  return tickets_.Issue(std::move(view.block));
+  // A caller with no session counts as one that has ended.
+  if (session == 0) session = counter_.Next();
+  const int pid = holds_.PidOf(session).value_or(0);
+  ASSIGN_OR_RETURN(const uint64_t ticket, tickets_.Issue(std::move(view.block), session, pid));
+  if (!holds_.CheckSession(session).ok()) tickets_.EndSession(session);
+  return ticket;
 }
 
 absl::StatusOr<View> Store::Open(const RequestId& request, const Source& source, uint64_t ticket,

@@ -86,7 +86,8 @@ struct ClaimAnswer {
 
 struct Listing {
   EntryPtr entry;
-  std::vector<int> holders;  // pids
+  std::vector<int> holders;       // pids
+  std::vector<int> senders = {};  // of unopened references; from Stat() only
 };
 
 // The fields are those of StatsResponse.
@@ -105,6 +106,7 @@ struct Stats {
   absl::Duration uptime;
   std::vector<EntryPtr> largest_names;
   std::vector<Holding> largest_processes;
+  std::vector<Holding> largest_senders;
 };
 
 // Thread-safe. Failures have the codes that bufsrv.proto lists. A verb that takes a RequestId gives
@@ -167,8 +169,8 @@ class Store {
   absl::StatusOr<View> Locate(const Source& source);
   // The same, but the block has the memory. It brings an evicted buffer back, if there is room now.
   absl::StatusOr<View> Resolve(const Source& source, const Patience& patience = {});
-  // Returns a ticket for the buffer.
-  absl::StatusOr<uint64_t> Share(uint64_t id);
+  // Returns a ticket for the buffer, which `session` sends. Without one, its time starts now.
+  absl::StatusOr<uint64_t> Share(uint64_t id, uint64_t session = 0);
   // Holds an array, and uses the ticket up if it is still there.
   absl::StatusOr<View> Open(const RequestId& request, const Source& source, uint64_t ticket,
                             const Patience& patience = {});

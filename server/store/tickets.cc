@@ -1,5 +1,8 @@
 #include "server/store/tickets.h"
 
+#include <map>
+#include <set>
+
 #include "absl/time/clock.h"
 #include "common/util/status.h"
 
@@ -19,37 +22,91 @@ Tickets::~Tickets() {
 
 int64_t Tickets::size() {
   MutexLock lock(&mutex_);
-  return std::ssize(tickets_);
+  return std::ssize(session_of_);
 }
 
-absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block) {
+absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block, uint64_t session, int pid) {
   MutexLock lock(&mutex_);
-  if (std::ssize(tickets_) >= most_) {
+  if (std::ssize(session_of_) >= most_) {
     return Invalid(most_,
                    " references have yet to be opened, which is the limit (see --max-references);",
-                   " open them, or wait for --ticket-ttl");
+                   " `bufsrv top` shows their senders");
   }
-  const uint64_t id = counter_.Next();
-  tickets_.emplace(id, Ticket{std::move(block), absl::Now() + ttl_});
-  if (!has_alarm_) wake_.Signal();
-  return id;
+  auto sender = senders_.find(session);
+  if (sender == senders_.end()) sender = senders_.emplace(session, Sender{ProcessId(pid)}).first;
+  const uint64_t ticket = counter_.Next();
+  sender->second.blocks.emplace(ticket, std::move(block));
+  session_of_.emplace(ticket, session);
+  return ticket;
 }
 
 void Tickets::Redeem(uint64_t ticket, const Block& block) {
   MutexLock lock(&mutex_);
-  const auto found = tickets_.find(ticket);
-  if (found != tickets_.end() && found->second.block.get() == &block) tickets_.erase(found);
+  const auto session = session_of_.find(ticket);
+  if (session == session_of_.end()) return;
+  auto& blocks = senders_.at(session->second).blocks;
+  if (blocks.at(ticket).get() != &block) return;
+  blocks.erase(ticket);
+  session_of_.erase(session);
+}
+
+void Tickets::EndSession(uint64_t session) {
+  MutexLock lock(&mutex_);
+  if (!senders_.contains(session)) return;
+  if (watched_.empty()) wake_.Signal();
+  watched_.insert(session);
+}
+
+std::vector<int> Tickets::PidsSending(const Block& block) {
+  std::set<int> pids;
+  MutexLock lock(&mutex_);
+  for (const auto& [session, sender] : senders_) {
+    for (const auto& [ticket, kept] : sender.blocks) {
+      if (kept->id == block.id) pids.insert(sender.process.pid());
+    }
+  }
+  return {pids.begin(), pids.end()};
+}
+
+std::vector<Holding> Tickets::BySender() {
+  std::map<std::pair<int, int>, Holding> totals;  // by pid and device
+  MutexLock lock(&mutex_);
+  for (const auto& [session, sender] : senders_) {
+    const int pid = sender.process.pid();
+    for (const auto& [ticket, block] : sender.blocks) {
+      Holding& total = totals.try_emplace({pid, block->device.index()}, Holding{pid, block->device})
+                           .first->second;
+      ++total.buffers;
+      total.bytes += block->extent.size;
+    }
+  }
+  std::vector<Holding> holdings;
+  holdings.reserve(totals.size());
+  for (const auto& [key, total] : totals) holdings.push_back(total);
+  SortLargestFirst(holdings);
+  return holdings;
 }
 
 void Tickets::Expire() {
+  constexpr absl::Duration kBetweenLooks = absl::Milliseconds(250);
   MutexLock lock(&mutex_);
   while (!stopping_) {
-    while (!tickets_.empty() && tickets_.begin()->second.expiry <= absl::Now()) {
-      tickets_.erase(tickets_.begin());
+    absl::erase_if(watched_, [&](uint64_t session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      const auto sender = senders_.find(session);
+      if (sender == senders_.end()) return true;
+      if (sender->second.blocks.empty()) return senders_.erase(session) > 0;
+      if (sender->second.process.IsRunning()) return false;
+      expiring_.emplace_back(absl::Now() + ttl_, session);
+      return true;
+    });
+    for (; !expiring_.empty() && expiring_.front().first <= absl::Now(); expiring_.pop_front()) {
+      const auto sender = senders_.extract(expiring_.front().second);
+      if (sender.empty()) continue;
+      for (const auto& [ticket, block] : sender.mapped().blocks) session_of_.erase(ticket);
     }
-    has_alarm_ = !tickets_.empty();
-    wake_.WaitWithDeadline(&mutex_,
-                           has_alarm_ ? tickets_.begin()->second.expiry : absl::InfiniteFuture());
+    wake_.WaitWithDeadline(
+        &mutex_, std::min(expiring_.empty() ? absl::InfiniteFuture() : expiring_.front().first,
+                          watched_.empty() ? absl::InfiniteFuture() : absl::Now() + kBetweenLooks));
   }
 }
 

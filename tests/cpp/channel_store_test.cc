@@ -29,7 +29,7 @@ class ChannelsTest : public testing::Test {
   }
 
   absl::StatusOr<EndpointFacts> OpenWriter(RequestId holder, Mode mode = Mode::kBroadcast,
-                                           bool reset = false) {
+                                           std::optional<bool> reset = {}) {
     auto writer = channels_.OpenWriter({holder, "c", 100, 3, mode, Device::Cpu(), reset});
     if (writer.ok()) channels_.Begin(holder);
     return writer;

@@ -79,7 +79,9 @@ TEST_P(ChannelTest, WaitAnyAndTheDescriptorSayWhenRecvWouldNotWait) {
 TEST_P(ChannelTest, AFrameHasSeveralArrays) {
   const int32_t x = 1;
   const int32_t y = 2;
-  ASSERT_OK(OpenWriter().Send({{"y", Scalar(y)}, {"x", Scalar(x)}}));
+  const Writer writer = OpenWriter();
+  ASSERT_OK(writer.Send({{"y", Scalar(y)}, {"x", Scalar(x)}}));
+  ASSERT_OK(writer.Close());
   const Reader reader = Must(client_.OpenReader("c"));
   const std::optional<Bundle> bundle = Must(reader.Recv()).bundle();
   if (!bundle) FAIL();
@@ -89,17 +91,12 @@ TEST_P(ChannelTest, AFrameHasSeveralArrays) {
   EXPECT_THAT(reader.Recv(), Fails(StatusCode::kOutOfRange, "the stream has ended"));
 }
 
-TEST_P(ChannelTest, AWriterThatAnExceptionDestroysIsLost) {
+TEST_P(ChannelTest, AWriterThatIsNotClosedIsLost) {
   const int32_t value = 5;
-  const auto fail = [&] {
-    const Writer writer = OpenWriter();
-    EXPECT_OK(writer.Send(Scalar(value)));
-    throw std::exception();
-  };
-  EXPECT_THROW(fail(), std::exception);
+  EXPECT_OK(OpenWriter().Send(Scalar(value)));
   const Reader reader = Must(client_.OpenReader("c"));
   EXPECT_EQ(ValueOf(Must(reader.Recv())), 5);
-  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kAborted, "has died or failed"));
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kAborted, "or was not closed"));
 }
 
 TEST_P(ChannelTest, ThreadsShareWritersAndReadersOfAQueue) {
@@ -162,12 +159,59 @@ TEST_P(ChannelTest, AnExceptionReturnsAQueuesFrame) {
   EXPECT_FALSE(Must(reader.Wait({})));
 }
 
-// Sends 1, and exits. The writer is on the stack, or else a static destructor sends 2 and drops it.
+TEST_P(ChannelTest, CloseGoesByWhatWasThrownSinceTheOpening) {
+  const Writer jobs = OpenWriter(Mode::kQueue);
+  const Reader reader = Must(client_.OpenReader("c"));
+  const int32_t value = 7;
+  ASSERT_OK(jobs.Send(Scalar(value)));
+  Frame earlier = Must(reader.Recv());
+  try {
+    throw std::runtime_error("failed");
+  } catch (const std::runtime_error&) {
+    earlier.Close();
+    Frame later = Must(reader.Recv({.timeout = {}}));
+    EXPECT_EQ(later.deliveries(), 2);
+    later.Close();
+    EXPECT_OK(jobs.Close());
+    EXPECT_OK(OpenWriter(Mode::kQueue).Close());
+  }
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kAborted, ""));
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kOutOfRange, ""));
+}
+
+TEST_P(ChannelTest, AnEarlyReturnAcknowledgesNothing) {
+  const Writer writer = OpenWriter(Mode::kQueue);
+  const int32_t value = 7;
+  ASSERT_OK(writer.Send(Scalar(value)));
+  for (uint64_t count = 1; count <= 3; ++count) {
+    const Reader reader = Must(client_.OpenReader("c"));
+    EXPECT_EQ(Must(reader.Recv({.timeout = {}})).deliveries(), count);
+    if (count == 3) {
+      EXPECT_OK(reader.Close());
+    }
+  }
+  EXPECT_FALSE(Must(Must(client_.OpenReader("c")).Wait({})));
+}
+
+TEST_P(ChannelTest, TwentyFailuresAreReportedAndTheFrameStays) {
+  const Writer writer = OpenWriter(Mode::kQueue);
+  const Reader reader = Must(client_.OpenReader("c", {.writers = 1}));
+  const int32_t value = 7;
+  ASSERT_OK(writer.Send(Scalar(value)));
+  ASSERT_OK(writer.Close());
+  for (int count = 0; count < 20; ++count) Must(reader.Recv()).Close({}, /*failed=*/true);
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kFailedPrecondition, "20 times on frame 0"));
+  EXPECT_EQ(Must(reader.Recv()).deliveries(), 21);
+  EXPECT_THAT(reader.Recv(), Fails(StatusCode::kOutOfRange, ""));
+}
+
+// Sends 1, and exits. The writer is on the stack, or else a static destructor sends 2 and closes
+// it.
 [[noreturn]] void WriteAndExit(const std::string& name, bool is_static, int status) {
   static struct Lasting {
     ~Lasting() {
       const int32_t last = 2;
-      if (writer) writer->Send(Scalar(last)).IgnoreError();
+      if (writer && writer->Send(Scalar(last)).ok()) writer->Close().IgnoreError();
     }
     std::optional<Writer> writer;
   } lasting;
@@ -181,7 +225,7 @@ TEST_P(ChannelTest, AnExceptionReturnsAQueuesFrame) {
 // The parameters are those of WriteAndExit().
 class ExitTest : public testing::TestWithParam<std::tuple<bool, int>> {};
 
-TEST_P(ExitTest, TheStatusDecidesHowTheStreamEnds) {
+TEST_P(ExitTest, OnlyACloseEndsTheStreamWell) {
   const auto [is_static, status] = GetParam();
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   // The child runs this test from its start too, and must use our daemon.
@@ -197,8 +241,7 @@ TEST_P(ExitTest, TheStatusDecidesHowTheStreamEnds) {
   for (int32_t value = 1; value <= (is_static ? 2 : 1); ++value) {
     EXPECT_EQ(ValueOf(Must(reader.Recv())), value);
   }
-  EXPECT_THAT(reader.Recv(),
-              Fails(status == 0 ? StatusCode::kOutOfRange : StatusCode::kAborted, ""));
+  EXPECT_THAT(reader.Recv(), Fails(is_static ? StatusCode::kOutOfRange : StatusCode::kAborted, ""));
 }
 
 INSTANTIATE_TEST_SUITE_P(, ExitTest, testing::Combine(testing::Bool(), testing::Values(0, 3)));

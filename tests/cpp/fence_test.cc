@@ -364,6 +364,28 @@ TEST_P(FenceTest, AFailedReadersWorkKeepsItsMemoryFromTheWriter) {
   EXPECT_EQ(ValueOf(Must(reader.Recv({.timeout = kLong}))), 8);
 }
 
+TEST_P(FenceTest, AQueueEndsForOthersOnceAnAcknowledgedFramesWorkHasEnded) {
+  const Writer writer = OpenWriter(2, Mode::kQueue);
+  const Reader reader = OpenReader();
+  const Reader other = OpenReader();
+  Send(writer, 1);
+  Send(writer, 2);
+  ASSERT_OK(writer.Close());
+  const uintptr_t slow[] = {simulated::NewStream(), simulated::NewStream()};
+  std::optional<Buffer> view;  // It keeps the second frame's gate closed.
+  for (const uintptr_t stream : slow) {
+    Frame frame = Must(reader.Recv({.stream = Named(stream)}));
+    simulated::Launch(stream, [data = frame.data()] { EXPECT_NE(data, nullptr); });
+    if (stream == slow[1]) view = frame;
+    frame.Close();
+  }
+  for (const uintptr_t stream : slow) {
+    EXPECT_FALSE(Must(other.Wait(kBriefly)));
+    simulated::Finish(stream);
+  }
+  EXPECT_THAT(other.Recv({.timeout = kLong}), Fails(StatusCode::kOutOfRange, ""));
+}
+
 TEST_P(FenceTest, AnAbortDoesNotWaitForEverForAKernel) {
   const Writer writer = OpenWriter(2);
   const Reader reader = OpenReader();

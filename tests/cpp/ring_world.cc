@@ -150,6 +150,7 @@ void RingWorld::Release(Process& self) {
     Verify({0, packed >> 16, packed & 0xffff});
     ++completions_[packed >> 16];
   });
+  if (options_.mode == Mode::kQueue) ring::Acknowledge(ring_, self.seat, frame->slot);
   self.held.pop_front();
 }
 
@@ -173,7 +174,7 @@ void RingWorld::Read(Process& self) {
     Verify(frame);
     if (options_.mode == Mode::kQueue && self.random() % 4 == 0) {
       if (!offer.redelivered()) ++first_deliveries_[frame.sequence];
-      ring::GiveBack(ring_, self.seat, frame.slot, /*in_use=*/self.random() % 2 == 0);
+      ring::GiveBack(ring_, self.seat, frame.slot);
       continue;
     }
     self.got.push_back(frame.sequence);

@@ -14,7 +14,7 @@ struct CountedUse {
   }
 
   const Hold& hold() const { return Hold::Of(buffer); }
-  ViewCounts& counts() const { return *reinterpret_cast<ViewCounts*>(hold().data()); }
+  ViewCounts& counts() const { return *reinterpret_cast<ViewCounts*>(hold().DataFor(hold())); }
 
   const Buffer buffer;
   const Birth birth;
@@ -40,7 +40,7 @@ absl::StatusOr<Array> MakeCountedView(const Buffer& buffer, bool for_program) {
   }
   hold.is_slot = true;
   OwnerOf(buffer)->used_by_library = true;
-  std::byte* const data = hold.data() + kViewCountsBytes;
+  std::byte* const data = hold.DataFor(hold) + kViewCountsBytes;
   ASSIGN_OR_RETURN(Layout layout,
                    Layout::Contiguous(DType::kUint8, {hold.nbytes - kViewCountsBytes}));
   auto use = std::make_shared<CountedUse>(buffer);

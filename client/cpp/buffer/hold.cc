@@ -82,8 +82,10 @@ Hold::~Hold() {
   if (birth.is_inherited()) {
     // The hold and the mapping are the parent's.
     Abandon(std::move(region));
+    Abandon(std::move(readonly_region));
     return;
   }
+  readonly_region.reset();  // Its frames have waited for their own work.
   LiveHolds::Get().Remove(*this);
   if (IsWithAChild() && !is_slot) Retire();
   if (exposed && region != nullptr) {
@@ -140,8 +142,13 @@ absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
     ASSIGN_OR_RETURN(hold->region, session.mappings().Map(reply->allocation(), hold->device,
                                                           hold->is_sealed, request, interruption));
   }
+  if (reply->has_allocation() && mapping == Mapping::kBothWays) {
+    ASSIGN_OR_RETURN(hold->readonly_region,
+                     session.mappings().MapAgainReadOnly(reply->allocation(), hold->device, request,
+                                                         interruption));
+  }
   return MakeBuffer(
-      hold->data(), std::move(layout), hold->device, hold,
+      hold->DataFor(*hold), std::move(layout), hold->device, hold,
       {reply->name(), reply->version(), FromWire(reply->metadata()), reply->durable()});
 }
 
@@ -159,10 +166,11 @@ absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
 }
 
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
-                                   const Interruption& interruption) {
+                                   const Interruption& interruption, Mapping mapping) {
   v1::SessionMessage message;
   *message.mutable_open() = std::move(request);
-  return ByShortcutOrRpc(session, rpc::kOpen, *message.mutable_open(), message, interruption);
+  return ByShortcutOrRpc(session, rpc::kOpen, *message.mutable_open(), message, interruption,
+                         mapping);
 }
 
 absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,

@@ -24,7 +24,13 @@ struct Hold final : Owner {
 
   // Has the daemon never reuse the memory. Never blocks.
   void Retire() const;
-  std::byte* data() const { return region != nullptr ? region->data() + offset : nullptr; }
+  // The mapping that the views of `owner` use, and the buffer's address there.
+  const std::shared_ptr<Region>& RegionFor(const Owner& owner) const {
+    return owner.is_sealed && readonly_region != nullptr ? readonly_region : region;
+  }
+  std::byte* DataFor(const Owner& owner) const {
+    return region != nullptr ? RegionFor(owner)->data() + offset : nullptr;
+  }
 
   const std::shared_ptr<Session> session;
   const uint64_t request;
@@ -40,6 +46,7 @@ struct Hold final : Owner {
   std::shared_ptr<Region> region;  // null if the buffer has no bytes
   int64_t offset = 0;              // of the buffer, in the region
   int64_t allocation_size = 0;
+  std::shared_ptr<Region> readonly_region;  // only with Mapping::kBothWays
   bool is_bundle = false;
   bool is_protected = false;                 // It is read-only, or will be once it is sealed.
   std::shared_ptr<const BundleTable> table;  // a bundle's, if the reply had room for it
@@ -54,7 +61,8 @@ absl::Status CheckNotFromParent(const Birth& birth, Device device);
 enum class Mapping : uint8_t {
   kAsHolder,  // without write access if it is read-only
   kAsMaker,
-  kNone,  // The Buffer has no address.
+  kBothWays,  // a slot, whose frames are read-only if other readers may get them
+  kNone,      // The Buffer has no address.
 };
 
 // Copies `durable`, `readonly` and `evictable` from options to a request.
@@ -81,7 +89,8 @@ absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption);
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
-                                   const Interruption& interruption);
+                                   const Interruption& interruption,
+                                   Mapping mapping = Mapping::kAsHolder);
 absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
                                        const Interruption& interruption);
 absl::StatusOr<Buffer> RequestConvert(Session& session,

@@ -11,7 +11,7 @@ LiveHolds& LiveHolds::Get() { return OnePerProcess<LiveHolds>(); }
 void LiveHolds::Add(const Owner& hold, Connection& connection, uint64_t request) {
   MutexLock lock(&mutex_);
   if (!std::exchange(has_exit_task_, true)) {
-    AddExitTask({[](bool) { Get().NoteWhoMayWrite(); }, [](bool) { Get().ReportUntouched(); }});
+    AddExitTask({[] { Get().NoteWhoMayWrite(); }, [] { Get().ReportUntouched(); }});
   }
   holds_.try_emplace(&hold, &connection, request);
 }

@@ -117,7 +117,9 @@ absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
     RETURN_IF_ERROR(kernels::CheckCopy(array.layout, layout, {}));
     return Allocate(session, layout.shape(), layout.dtype(), where, /*zero=*/false, interruption);
   }
-  return Allocate(session, BundleTable::Pack(fields), where, /*zero=*/false, interruption);
+  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields));
+  table.set_from_file(true);
+  return Allocate(session, std::move(table), where, /*zero=*/false, interruption);
 }
 
 Buffer& MemoryOf(Stored& stored) {

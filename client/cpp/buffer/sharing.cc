@@ -79,6 +79,7 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
     if (with_ticket) {
       v1::ShareRequest request;
       request.set_buffer_id(hold.buffer_id);
+      request.set_session_id(session->connection().session_id());
       ASSIGN_OR_RETURN(const v1::ShareResponse response,
                        AboutHeld(buffer, session->Ask(rpc::kShare, request)));
       reference.set_ticket(response.ticket());

@@ -43,6 +43,7 @@ Attachment::~Attachment() {
 absl::Status Attachment::Attach(const v1::Endpoint& endpoint, const Interruption& interruption) {
   ASSIGN_OR_RETURN(mode_, FromWire(endpoint.mode()));
   ASSIGN_OR_RETURN(device_, DeviceFromWire(endpoint.device()));
+  is_reader_ = endpoint.has_seat();
   board_ = endpoint.board();
   ASSIGN_OR_RETURN(const auto region,
                    MapPage(endpoint.page(), sizeof(ring::ChannelPage), interruption));

@@ -28,6 +28,7 @@ class Attachment {
   const v1::Holder& holder() const { return holder_; }
   Mode mode() const { return mode_; }
   Device device() const { return device_; }
+  bool is_reader() const { return is_reader_; }
   uint32_t board() const { return board_; }
   const std::shared_ptr<ring::ChannelPage>& page() const { return page_; }
 
@@ -44,19 +45,16 @@ class Attachment {
   // Tells the daemon that a reader has got further with a writer that has ended. Never blocks.
   void ReportProgress(uint64_t passed_writer = 0) const;
   bool detached() const { return detached_; }
-  // Notes that the endpoint is lost, which the daemon may not have heard yet.
-  void NoteLost() { is_lost_ = true; }
-  bool is_lost() const { return is_lost_; }
 
  private:
   const std::shared_ptr<Session> session_;
   v1::Holder holder_;
   Mode mode_ = Mode::kBroadcast;
   Device device_ = Device::Cpu();
+  bool is_reader_ = false;
   uint32_t board_ = 0;
   std::shared_ptr<ring::ChannelPage> page_;
   std::atomic<bool> detached_ = false;
-  std::atomic<bool> is_lost_ = false;
 };
 
 // Detaches an endpoint when it is destroyed. A writer shares it with each frame that a GPU has yet

@@ -1,11 +1,8 @@
 #include "bufsrv/channel.h"
 
-#include <exception>
-
-#include "client/cpp/channel/ending.h"
+#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
-#include "client/cpp/runtime/process.h"
 
 namespace bufsrv {
 namespace {
@@ -25,6 +22,14 @@ std::optional<Bundle> Frame::bundle() const {
   return internal::MakeBundle(*this, table_);
 }
 
+void Frame::Close(Stream stream, std::optional<bool> failed) {
+  using Outcome = internal::Ledger::Outcome;
+  if (const auto delivery = internal::DeliveryOf(*this); delivery != nullptr && !failed) {
+    failed = delivery->exceptions.IsFailing();
+  }
+  internal::CloseFrame(*this, stream, failed.value_or(false) ? Outcome::kFailed : Outcome::kDone);
+}
+
 Loan::~Loan() {
   if (impl_ != nullptr && impl_->is_inherited()) Abandon(std::move(impl_));
 }
@@ -35,9 +40,6 @@ absl::Status Loan::Publish() && {
   return writer->Named("publish", writer->Publish(std::move(*this)));
 }
 
-Writer::Writer(std::shared_ptr<internal::WriterImpl> writer)
-    : impl_(std::move(writer)), exceptions_(std::uncaught_exceptions()) {}
-
 Writer& Writer::operator=(Writer&& other) noexcept {
   const Writer old = std::move(*this);
   impl_ = std::move(other.impl_);
@@ -46,16 +48,7 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 
 Writer::~Writer() {
   if (impl_ != nullptr && impl_->is_inherited()) Abandon(std::move(impl_));
-  if (impl_ == nullptr || impl_->ended()) return;
-  const auto end = [writer = impl_](bool failed) {
-    writer->End(failed ? EndReason::kLost : EndReason::kClosed);
-  };
-  const internal::Outcome outcome = JudgeDrop(internal::Dropped::kWriter, exceptions_);
-  if (outcome == internal::Outcome::kUnknown) {
-    AwaitVerdict(internal::Dropped::kWriter, end);
-  } else {
-    end(outcome == internal::Outcome::kFailed);
-  }
+  if (impl_ != nullptr) impl_->End(EndReason::kLost);
 }
 
 absl::Status Writer::WaitReaders(int count, absl::Duration timeout) const {
@@ -88,11 +81,11 @@ absl::StatusOr<Loan> Writer::Loan(absl::Span<const Field> fields,
   return impl_->Named("loan", impl_->Lend(Description::Of(fields, options.metadata), options));
 }
 
-absl::Status Writer::Close() const {
-  return impl_->Named("close", impl_->Close(EndReason::kClosed));
+absl::Status Writer::Close(std::optional<bool> failed) const {
+  return impl_->Named("close", impl_->Close(failed));
 }
 
-absl::Status Writer::Abort() const { return impl_->Named("abort", impl_->Close(EndReason::kLost)); }
+absl::Status Writer::Abort() const { return impl_->Named("abort", impl_->Close(/*failed=*/true)); }
 
 Reader& Reader::operator=(Reader&& other) noexcept {
   const Reader old = std::move(*this);
@@ -105,7 +98,7 @@ Reader::~Reader() {
   if (impl_->is_inherited()) {
     Abandon(std::move(impl_));
   } else {
-    impl_->End(EndReason::kClosed);
+    impl_->Drop();
   }
 }
 
@@ -123,10 +116,10 @@ absl::StatusOr<int> Reader::Descriptor() const {
 
 uint64_t Reader::dropped() const { return impl_->dropped(); }
 
-absl::Status Reader::Close() const {
-  return impl_->Named("close", impl_->Close(EndReason::kClosed));
+absl::Status Reader::Close(std::optional<bool> failed) const {
+  return impl_->Named("close", impl_->Close(failed));
 }
 
-absl::Status Reader::Abort() const { return impl_->Named("abort", impl_->Close(EndReason::kLost)); }
+absl::Status Reader::Abort() const { return impl_->Named("abort", impl_->Close(/*failed=*/true)); }
 
 }  // namespace bufsrv

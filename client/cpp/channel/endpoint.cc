@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "client/cpp/channel/ending.h"
+#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/process.h"
@@ -96,27 +96,29 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
   {
     MutexLock lock(&mutex_);
     if (ended_) return shares;
-    if (reason == EndReason::kLost) shares_.attachment->NoteLost();
     why_ended_ = why;
     ended_ = true;
     shares_.guard->set_reason(reason);
     shares = std::move(shares_);
   }
-  LetGo();
+  LetGo(reason);
   return shares;
 }
 
-absl::Status Endpoint::Close(EndReason reason) {
+absl::Status Endpoint::Close(std::optional<bool> failed) {
   if (is_inherited()) return absl::OkStatus();
   CompletionQueue::Get().deferred().Retry();
+  const EndReason reason = ReasonToClose(failed);
   const bool is_lost = reason == EndReason::kLost;
-  return Detach(End(reason), is_lost ? WallTime() + kWorkWaitAfterFailure : absl::InfiniteFuture());
+  return Detach(End(reason), is_lost ? WallTime() + kLongestWorkWait : absl::InfiniteFuture());
 }
 
 absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
   shares.guard.reset();
   const std::shared_ptr<Attachment> attachment = std::move(shares.attachment);
   if (attachment == nullptr) return absl::OkStatus();
+  // Completes acknowledgements whose work has ended, in case the process exits without handlers.
+  if (attachment->mode() == Mode::kQueue) CompletionQueue::Get().PollAll();
   const auto is_detached = [&] {
     if (!attachment->detached() && WallTime() < deadline) CompletionQueue::Get().PollAll();
     return attachment->detached();

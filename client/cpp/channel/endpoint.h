@@ -5,10 +5,12 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/channel/attachment.h"
+#include "client/cpp/channel/exception_mark.h"
 #include "client/cpp/runtime/watch.h"
 #include "common/util/mutex.h"
 
@@ -32,12 +34,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   bool ended() const { return ended_; }
   bool Uses(const Session& session) const { return &session == session_; }
 
-  // Notes that the program is going to close it itself, so an exit before that has cut its work
-  // short.
-  void ExpectClose() { expects_close_ = true; }
-  // How it ends, if it is still open when the program does.
-  EndReason ReasonAtExit(bool failed) const {
-    return failed || expects_close_ ? EndReason::kLost : EndReason::kClosed;
+  // How a close ends it: lost if it has `failed`, or without that, if this thread is failing.
+  EndReason ReasonToClose(std::optional<bool> failed = {}) const {
+    return (failed ? *failed : exceptions_.IsFailing()) ? EndReason::kLost : EndReason::kClosed;
   }
 
   // Ends it, and gives up its shares. They are null if it had ended before. Never blocks.
@@ -46,11 +45,10 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // heard or is found to be silent. If that work lasts beyond `deadline`, the endpoint is lost.
   static absl::Status Detach(Shares shares, absl::Time deadline);
   // Does both. Only an endpoint that is lost anyway has a deadline.
-  absl::Status Close(EndReason reason);
+  absl::Status Close(std::optional<bool> failed);
   // Reports it lost at once. Its calls fail with `why`.
   void Fail(const absl::Status& why);
 
-  virtual bool is_writer() const = 0;
   // Lets go of the memory that the daemon has dropped since the last call. It is for one thread.
   void PruneIfChanged();
 
@@ -72,7 +70,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // Lets go of the memory that the daemon has dropped.
   virtual void Prune() = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
-  virtual void LetGo() = 0;
+  virtual void LetGo(EndReason reason) = 0;
   // Limits the next pause of a wait.
   virtual std::chrono::nanoseconds LongestSleep() { return std::chrono::nanoseconds::max(); }
 
@@ -109,13 +107,13 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   absl::Status CheckChannel(const Attachment& attachment) const;
 
   const Birth birth_;
+  const ExceptionMark exceptions_;
   const char* const role_;
   const std::string name_;
   const Session* const session_;
   const std::shared_ptr<ring::ChannelPage> page_;
   uint64_t pruned_version_ = 0;  // of the page
   std::atomic<bool> ended_ = false;
-  std::atomic<bool> expects_close_ = false;
   const Interruption interruption_{ended_, role_};
   std::atomic<std::chrono::nanoseconds> next_spin_;  // how long the next wait spins
 

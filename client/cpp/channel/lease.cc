@@ -1,8 +1,7 @@
 #include "client/cpp/channel/lease.h"
 
-#include <exception>
+#include <atomic>
 
-#include "client/cpp/channel/ending.h"
 #include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
@@ -12,36 +11,67 @@
 namespace bufsrv::internal {
 namespace {
 
-// For a queue's frame that has neither a view nor GPU work left.
-void OpenOrGiveBackByVerdict(const Lease& lease) {
-  AwaitVerdict(Dropped::kFrame, [lease](bool failed) {
-    failed ? lease.ring->GiveBack(lease.seat, lease.slot, {.seen = true, .in_use = false})
-           : lease.Open();
-  });
-}
+struct PendingGates {
+  std::atomic<int64_t> count = 0;
+};
 
-class GateOpening final : public Completion {
+// A completion that the process's exit waits for.
+class SlotCompletion : public Completion {
  public:
-  // With `awaits_verdict`, the gate of a queue's frame also waits to hear whether the program has
-  // failed.
-  explicit GateOpening(Lease lease, bool awaits_verdict = false)
-      : lease_(std::move(lease)), awaits_verdict_(awaits_verdict) {}
-  ~GateOpening() override {
-    if (!is_pending_) return;
-    lease_.guard.reset();  // This may detach the writer, which must come before exit() goes on.
-    CountPendingGates(-1);
+  ~SlotCompletion() override {
+    if (is_pending_) --OnePerProcess<PendingGates>().count;
   }
+
+ protected:
+  void NotePending() {
+    is_pending_ = true;
+    ++OnePerProcess<PendingGates>().count;
+  }
+
+  // For a CUDA context that has failed.
+  static void LoseEndpoints(Attachment& attachment, const absl::Status& work) {
+    attachment.Detach(EndReason::kLost);  // even if it has been closed
+    OpenEndpoints::Get().Fail(work);
+  }
+
+ private:
+  bool is_pending_ = false;
+};
+
+// For a queue's frame whose views outlive its close, so that its gate cannot tell of the work.
+class Acknowledgement final : public SlotCompletion {
+ public:
+  explicit Acknowledgement(std::shared_ptr<Delivery> delivery) : delivery_(std::move(delivery)) {}
+
+ private:
+  bool OnPending(const Fence& /*fence*/, Stream /*stream*/) override {
+    NotePending();
+    return false;
+  }
+
+  void Finish(const absl::Status& work) override {
+    using Outcome = Ledger::Outcome;
+    delivery_->ledger->Settle(*delivery_,
+                              work.ok() ? Outcome::kDoneWithViews : Outcome::kUnfinished);
+    if (!work.ok()) LoseEndpoints(*delivery_->attachment, work);
+  }
+
+  const std::shared_ptr<Delivery> delivery_;
+};
+
+class GateOpening final : public SlotCompletion {
+ public:
+  explicit GateOpening(Lease lease) : lease_(std::move(lease)) {}
 
  private:
   uint64_t token() const { return ring::MakeToken(lease_.attachment->board(), mark_); }
 
   bool OnPending(const Fence& fence, Stream stream) override {
-    is_pending_ = true;
-    CountPendingGates(1);
-    if (awaits_verdict_ || !fence.failure().ok()) return false;
+    NotePending();
     mark_ = OwnBoard::Get().NewMark();
-    const bool gpu_signals = OwnBoard::Get().WriteAfter(fence, stream, mark_).ok();
-    lease_.gate().Store(token());
+    const bool gpu_signals =
+        fence.failure().ok() && OwnBoard::Get().WriteAfter(fence, stream, mark_).ok();
+    lease_.IfStillOurs([&] { lease_.gate().Store(token()); });
     // A GPU's store wakes nobody, so a writer that sleeps must start to poll.
     lease_.ring->ring().header().room.Ring();
     return gpu_signals;
@@ -51,10 +81,12 @@ class GateOpening final : public Completion {
 
   void Finish(const absl::Status& work) override {
     if (!work.ok()) {
-      lease_.attachment->Detach(EndReason::kLost);
-      return OpenEndpoints::Get().Fail(work);
+      // So that an acknowledgement which follows does not count.
+      if (const auto& delivery = lease_.delivery) {
+        delivery->ledger->Settle(*delivery, Ledger::Outcome::kUnfinished);
+      }
+      return LoseEndpoints(*lease_.attachment, work);
     }
-    if (awaits_verdict_) return OpenOrGiveBackByVerdict(lease_);
     if (mark_ == 0) return lease_.Open();
     // If this fails, a peer has read the board and the slot has moved on.
     lease_.gate().Replace(token(), ring::kOpen);
@@ -63,8 +95,6 @@ class GateOpening final : public Completion {
   }
 
   Lease lease_;
-  const bool awaits_verdict_;
-  bool is_pending_ = false;
   uint32_t mark_ = 0;  // what the GPU writes on the board; 0 if the gate has no token
 };
 
@@ -76,49 +106,29 @@ struct FrameOwner final : Owner {
       return;
     }
     if (IsWithAChild()) LeaveToChild();
-    const Outcome outcome = Judge();
-    if (outcome == Outcome::kFailed) GiveBack(/*seen=*/true, /*has_views=*/false);
-    const bool awaits_verdict = outcome == Outcome::kUnknown;
-    if (!exposed) {
-      if (!given_back) awaits_verdict ? OpenOrGiveBackByVerdict(lease) : lease.Open();
-      return;
-    }
-    // The thread that drops a frame need not be the one whose own stream was named.
-    if (release_stream == reinterpret_cast<uintptr_t>(cudaStreamPerThread)) release_stream = {};
-    const Device device = lease.attachment->device();
-    DeferredCompletions& deferred = CompletionQueue::Get().deferred();
-    if (given_back) {
-      deferred.DropAfterWork(std::make_shared<Lease>(std::move(lease)), device, release_stream);
+    const std::shared_ptr<Delivery> delivery = lease.delivery;
+    if (exposed) {
+      const Device device = lease.attachment->device();
+      CompletionQueue::Get().deferred().SubmitOrDefer(
+          std::make_shared<GateOpening>(std::move(lease)), device, stream());
     } else {
-      deferred.SubmitOrDefer(std::make_shared<GateOpening>(std::move(lease), awaits_verdict),
-                             device, release_stream);
+      lease.Open();
     }
+    if (delivery == nullptr) return;
+    delivery->ledger->NoteDropped(*delivery,
+                                  delivery->exceptions.IsUnwinding() || hooks().unwinding());
   }
 
-  bool is_from_queue() const {
-    return lease.kind == Lease::kHold && lease.attachment->mode() == Mode::kQueue;
-  }
-
-  // Whether dropping the frame now acknowledges it, or returns it to its queue.
-  Outcome Judge() const {
-    if (!is_from_queue() || given_back) return Outcome::kFinished;
-    // The daemon returns a lost reader's frames too, but only those still held when it hears.
-    if (lease.attachment->is_lost()) return Outcome::kFailed;
-    return JudgeDrop(Dropped::kFrame, exceptions);
-  }
-
-  // From here on the gate is no longer ours, and the lease only keeps the memory.
-  void GiveBack(bool seen, bool has_views) {
-    if (given_back.exchange(true)) return;
-    const bool in_use = has_views || IsWithAChild() || (exposed && gpu::Active());
-    lease.ring->GiveBack(lease.seat, lease.slot, {seen, in_use});
+  // The thread that drops a frame need not be the one whose own stream was named.
+  Stream stream() const {
+    return release_stream != reinterpret_cast<uintptr_t>(cudaStreamPerThread) ? release_stream
+                                                                              : Stream();
   }
 
   // Has the slot get new memory, and the old never be reused.
   void LeaveToChild() const {
     lease.hold->Retire();
-    // Giving the frame back has seen to the slot, which may have moved on since.
-    if (!given_back) lease.ring->ring().slot(lease.slot).tainted.Store(1);
+    lease.IfStillOurs([this] { lease.ring->ring().slot(lease.slot).tainted.Store(1); });
   }
 
   bool IsWithAChild() const override {
@@ -129,8 +139,6 @@ struct FrameOwner final : Owner {
   bool is_frame() const override { return true; }
 
   Lease lease;
-  const int exceptions = std::uncaught_exceptions();
-  std::atomic<bool> given_back = false;
 };
 
 }  // namespace
@@ -140,8 +148,12 @@ ring::Word& Lease::gate() const {
   return kind == kLent ? ring->ring().slot(slot).lent : ring->ring().slot(slot).written;
 }
 
+void Lease::IfStillOurs(absl::FunctionRef<void()> change) const {
+  delivery != nullptr ? delivery->ledger->UnlessReturned(*delivery, change) : change();
+}
+
 void Lease::Open() const {
-  gate().Store(ring::kOpen);
+  IfStillOurs([this] { gate().Store(ring::kOpen); });
   Announce();
 }
 
@@ -150,6 +162,16 @@ void Lease::Announce() const {
   header.room.Ring();
   // The daemon sets `ended` and then looks at the holds, so one of us sees the other.
   if (kind == kHold && header.ended.Load() != 0) attachment->ReportProgress();
+}
+
+void AwaitPendingGates() {
+  CompletionQueue::Get().deferred().Retry();
+  const std::atomic<int64_t>& pending = OnePerProcess<PendingGates>().count;
+  const auto all_open = [&] {
+    if (pending > 0) CompletionQueue::Get().PollAll();
+    return pending == 0;
+  };
+  WaitUntil(all_open, kGpuBackoff, Interruption(), kLongestWorkWait).IgnoreError();
 }
 
 absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<DetachGuard>& guard,
@@ -172,27 +194,41 @@ absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<Detac
   return absl::OkStatus();
 }
 
-bool IsFromQueue(const Owner& owner) {
-  return owner.is_frame() && static_cast<const FrameOwner&>(owner).is_from_queue();
+std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer) {
+  const Owner* const owner = OwnerOf(buffer).get();
+  if (owner == nullptr || !owner->is_frame() || owner->birth.is_inherited()) return nullptr;
+  return LeaseOf(buffer).delivery;
 }
 
-void GiveBack(const std::shared_ptr<Owner>& owner, bool seen) {
-  if (owner->birth.is_inherited()) return;
-  static_cast<FrameOwner&>(*owner).GiveBack(seen, owner.use_count() > 1);
+void CloseFrame(Buffer& frame, Stream stream, Ledger::Outcome outcome) {
+  const std::shared_ptr<Delivery> delivery = DeliveryOf(frame);
+  if (delivery == nullptr || !delivery->ledger->BeginClosing(*delivery)) return frame.Close(stream);
+  const std::weak_ptr<Owner> views = OwnerOf(frame);
+  // First, since the gate then tells whether the memory is in use, and by what work.
+  frame.Close(stream);
+  const auto owner = std::static_pointer_cast<FrameOwner>(views.lock());
+  if (outcome != Ledger::Outcome::kDone || owner == nullptr || !owner->exposed) {
+    return delivery->ledger->Settle(*delivery, outcome);
+  }
+  CompletionQueue::Get().deferred().SubmitOrDefer(std::make_shared<Acknowledgement>(delivery),
+                                                  delivery->attachment->device(),
+                                                  stream ? stream : owner->stream());
 }
 
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
-                                       Stream stream) {
+                                       Stream stream, bool readonly) {
   auto owner = std::make_shared<FrameOwner>(std::move(lease));
   NoteStream(stream);
   owner->release_stream = stream;
+  if (readonly) owner->is_sealed = true;
   const Hold& hold = *owner->hold();
   const Layout* layout = frame.ok() ? &frame->layout : nullptr;
   if (layout == nullptr || layout->nbytes() > hold.nbytes) {
     return Unavailable("a frame's description is damaged, so the frame is skipped: ",
                        frame.ok() ? "it is larger than its slot" : frame.status().message());
   }
-  return MakeBuffer(hold.data(), *layout, hold.device, std::move(owner),
+  std::byte* const data = hold.DataFor(*owner);
+  return MakeBuffer(data, *layout, hold.device, std::move(owner),
                     {.name = "", .version = 0, .metadata = frame->metadata, .durable = false});
 }
 

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "client/cpp/channel/ledger.h"
 #include "client/cpp/channel/mapped_ring.h"
 
 namespace bufsrv::internal {
@@ -15,6 +16,8 @@ struct Lease {
   enum Gate : uint8_t { kWritten, kLent, kHold };
 
   ring::Word& gate() const;
+  // Runs `change`, which writes the slot's words, unless the frame has returned to its queue.
+  void IfStillOurs(absl::FunctionRef<void()> change) const;
   // Opens the gate now, and announces that.
   void Open() const;
   // Tells the writer, and if need be the daemon, that the gate is open.
@@ -27,7 +30,13 @@ struct Lease {
   Gate kind;
   int seat = 0;                             // for kHold
   std::shared_ptr<DetachGuard> guard = {};  // for kWritten: keeps the writer from ending meanwhile
+  std::shared_ptr<Delivery> delivery = {};  // for kHold in a queue
 };
+
+// How long an exit, or a writer that has failed, waits for queued GPU work, which may never end.
+inline constexpr absl::Duration kLongestWorkWait = absl::Seconds(5);
+// Waits that long at most, until no gate or acknowledgement waits for this process's GPU work.
+void AwaitPendingGates();
 
 // Opens the `written` gate of a lent slot once the work that `stream` names has ended. Meanwhile it
 // leaves a token there, and keeps a share of `guard`. Never waits for the GPU. After a failure the
@@ -36,16 +45,15 @@ absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<Detac
                                   Stream stream);
 
 // Makes a Buffer of the slot's memory, whose last view opens the gate after the work on `stream`. A
-// failure opens it too. A queue's frame goes back to the queue if it is dropped because the program
-// has failed, or after its reader is lost.
+// failure opens it too. `readonly` needs a slot that is mapped both ways.
 absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
-                                       Stream stream);
+                                       Stream stream, bool readonly = false);
 
-// Whether this is the owner of a frame that a reader has taken from a queue.
-bool IsFromQueue(const Owner& owner);
-// Returns such a frame to its queue now, unless that has been done. Any other share of `owner` is a
-// view, which stays valid. `seen` is whether the program has had it.
-void GiveBack(const std::shared_ptr<Owner>& owner, bool seen);
+// Null unless it is an open view of a frame that a reader of this process has taken from a queue.
+std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer);
+// Closes the view as Buffer::Close() does, and settles a queue's frame unless that has been done.
+// An acknowledgement follows the GPU work that `stream` names.
+void CloseFrame(Buffer& frame, Stream stream, Ledger::Outcome outcome);
 
 // `buffer` must be usable, and have come from MakeFrameBuffer().
 const Lease& LeaseOf(const Buffer& buffer);

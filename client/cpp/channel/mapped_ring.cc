@@ -16,6 +16,8 @@ MappedRing::MappedRing(const Attachment& attachment, std::shared_ptr<Region> pag
     : channel_(attachment.page()),
       page_(std::move(page)),
       ring_(*channel_, page_->data(), slots, attachment.mode()),
+      mapping_(attachment.is_reader() && attachment.mode() != Mode::kQueue ? Mapping::kBothWays
+                                                                           : Mapping::kAsHolder),
       holds_(slots) {}
 
 bool MappedRing::IsCurrent(int slot) const {
@@ -28,7 +30,8 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
     if (id == 0 || HoldOf(slot) != nullptr) continue;
     v1::OpenRequest request;
     request.mutable_source()->set_id(id);
-    const absl::StatusOr<Buffer> buffer = RequestOpen(session, std::move(request), interruption);
+    const absl::StatusOr<Buffer> buffer =
+        RequestOpen(session, std::move(request), interruption, mapping_);
     if (absl::IsNotFound(buffer.status())) {
       if (ring_.header().gone.Load() != 0) break;
       if (ring_.slot(slot).buffer.Load() != id) continue;
@@ -59,22 +62,16 @@ bool MappedRing::Take(ring::Reader& reader, const ring::Offer& offer) {
   return reader.Take(offer);
 }
 
-void MappedRing::GiveBack(int seat, int slot, Return how) {
+void MappedRing::GiveBack(int seat, int slot, bool seen) {
   MutexLock lock(&mutex_);
-  if (how.seen) {
-    auto& [number, count] = failures_[slot];
-    const uint64_t failed = ring_.slot(slot).number.Load();
-    count = std::exchange(number, failed) == failed ? count + 1 : 1;
-  }
-  ring::GiveBack(ring_, seat, slot, how.in_use);
+  ring::GiveBack(ring_, seat, slot, seen);
 }
 
-int MappedRing::FailuresOn(const ring::Offer& offer) {
+int MappedRing::CountFailure(int slot, uint64_t sequence) {
   MutexLock lock(&mutex_);
-  const auto found = failures_.find(offer.slot);
-  if (found == failures_.end()) return 0;
-  const auto [number, count] = found->second;
-  return number == offer.sequence + 1 ? count : 0;
+  auto& [counted, count] = failures_[slot];
+  if (std::exchange(counted, sequence) != sequence) count = 0;
+  return ++count;
 }
 
 void MappedRing::Prune(bool all) {

@@ -35,13 +35,9 @@ class MappedRing {
 
   // For a reader. These are ring::Reader::Take() and ring::GiveBack(), kept from overlapping.
   bool Take(ring::Reader& reader, const ring::Offer& offer);
-  struct Return {
-    bool seen;  // by the program, which has thus failed on it
-    bool in_use;
-  };
-  void GiveBack(int seat, int slot, Return how);
-  // How many times this reader has given the frame back after it had seen it.
-  int FailuresOn(const ring::Offer& offer);
+  void GiveBack(int seat, int slot, bool seen);
+  // Counts a failure of this reader on the slot's frame, and returns how many there have been.
+  int CountFailure(int slot, uint64_t sequence);
 
  private:
   bool IsCurrent(int slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -49,9 +45,10 @@ class MappedRing {
   const std::shared_ptr<ring::ChannelPage> channel_;
   const std::shared_ptr<Region> page_;
   const ring::Ring ring_;
+  const Mapping mapping_;
   Mutex mutex_;
   std::vector<std::shared_ptr<const Hold>> holds_ ABSL_GUARDED_BY(mutex_);
-  // By slot: a frame's number, and the failures on it.
+  // By slot: a frame's sequence, and the failures on it.
   absl::flat_hash_map<int, std::pair<uint64_t, int>> failures_ ABSL_GUARDED_BY(mutex_);
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -1,7 +1,7 @@
 #include "client/cpp/channel/open_endpoints.h"
 
 #include "absl/time/clock.h"
-#include "client/cpp/channel/ending.h"
+#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/exit.h"
@@ -14,7 +14,7 @@ OpenEndpoints& OpenEndpoints::Get() { return OnePerProcess<OpenEndpoints>(); }
 absl::Status OpenEndpoints::Add(const std::shared_ptr<Endpoint>& endpoint) {
   MutexLock lock(&mutex_);
   if (!has_thread_) RETURN_IF_ERROR(StartThread([this] { Run(); }));
-  if (!std::exchange(has_thread_, true)) AddExitTask({BeginExit, EndExit});
+  if (!std::exchange(has_thread_, true)) AddExitTask({AwaitPendingGates});
   endpoints_.push_back(endpoint);
   added_.Signal();
   return absl::OkStatus();
@@ -39,7 +39,7 @@ absl::Status OpenEndpoints::Close(const Session& session) {
   for (const std::shared_ptr<Endpoint>& endpoint : List()) {
     if (!endpoint->Uses(session)) continue;
     CompletionQueue::Get().deferred().Retry();
-    ended.push_back(endpoint->End(EndReason::kClosed));
+    ended.push_back(endpoint->End(endpoint->ReasonToClose()));
   }
   // After Ctrl-C the rest are dropped, and so detach without a wait.
   for (Endpoint::Shares& shares : ended) {
@@ -48,29 +48,8 @@ absl::Status OpenEndpoints::Close(const Session& session) {
   return absl::OkStatus();
 }
 
-void OpenEndpoints::EndAll(bool failed) {
-  for (const std::shared_ptr<Endpoint>& endpoint : List()) {
-    endpoint->End(endpoint->ReasonAtExit(failed));
-  }
-}
-
 void OpenEndpoints::Fail(const absl::Status& why) {
   for (const std::shared_ptr<Endpoint>& endpoint : List()) endpoint->Fail(why);
-}
-
-void OpenEndpoints::BeginExit(bool failed) {
-  GiveVerdict(failed, /*is_final=*/true);
-  AwaitPendingGates(failed ? kWorkWaitAfterFailure : kWorkWaitAfterSuccess);
-}
-
-// This late, since the program's exit handlers and static destructors may still send. Readers need
-// nothing: the daemon takes back what they hold.
-void OpenEndpoints::EndExit(bool failed) {
-  for (const std::shared_ptr<Endpoint>& endpoint : Get().List()) {
-    if (!endpoint->is_writer()) continue;
-    Endpoint::Shares shares = endpoint->End(endpoint->ReasonAtExit(failed));
-    Endpoint::Detach(std::move(shares), absl::InfinitePast()).IgnoreError();
-  }
 }
 
 void OpenEndpoints::Run() {

@@ -10,8 +10,8 @@
 namespace bufsrv::internal {
 
 // All of this process's open writers and readers. While there is any, its thread wakes every 40 ms,
-// to look for a failed CUDA context and to let go of memory that the daemon has dropped. At exit,
-// it ends the writers that are still open by the exit status. Thread-safe.
+// to look for a failed CUDA context and to let go of memory that the daemon has dropped.
+// Thread-safe.
 class OpenEndpoints {
  public:
   static OpenEndpoints& Get();
@@ -19,10 +19,8 @@ class OpenEndpoints {
   // It keeps no endpoint alive. Fails if its thread cannot start.
   absl::Status Add(const std::shared_ptr<Endpoint>& endpoint);
 
-  // Closes the session's endpoints, and waits as Endpoint::Close() does.
+  // Closes the session's endpoints, as Endpoint::Close() does each by default.
   absl::Status Close(const Session& session);
-  // Ends every endpoint, as the program's exit would. Never blocks.
-  void EndAll(bool failed);
   // Reports every endpoint lost, because the process's GPU work will never end. Never blocks.
   void Fail(const absl::Status& why);
 
@@ -30,8 +28,6 @@ class OpenEndpoints {
   // Forgets those that have ended.
   std::vector<std::shared_ptr<Endpoint>> List();
   void Run();
-  static void BeginExit(bool failed);
-  static void EndExit(bool failed);
 
   Mutex mutex_;
   CondVar added_;

@@ -9,9 +9,6 @@ namespace {
 
 using ring::Outlook;
 
-// A program that catches its failures and goes on would otherwise get one bad frame for ever.
-constexpr int kMostFailures = 20;
-
 // Gives nothing if there is no such channel: now, or with `waits` by the deadline.
 absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attachment,
                                                         const std::string& name, bool waits,
@@ -42,6 +39,9 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
                                         const Interruption& interruption) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  if (options.writers && *options.writers < 1) {
+    return Invalid("writers is ", *options.writers, "; it must be 1 or more");
+  }
   ASSIGN_OR_RETURN(const auto attachment, Attachment::Prepare(std::move(session)));
   // First without waiting, so that however short the timeout, a channel that is there is found.
   ASSIGN_OR_RETURN(auto endpoint, AskToAttach(*attachment, name, /*waits=*/false, interruption));
@@ -54,7 +54,12 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
                                                     "; wait longer, or check the writer"));
   }
   RETURN_IF_ERROR(attachment->Attach(*endpoint, interruption));
-  auto reader = std::make_shared<ReaderImpl>(name, attachment, endpoint->seat());
+  auto reader = std::make_shared<ReaderImpl>(name, attachment, *endpoint, options);
+  if (attachment->mode() == Mode::kQueue) {
+    reader->ledger_ = std::make_shared<Ledger>([weak = std::weak_ptr(reader)] {
+      if (const std::shared_ptr<ReaderImpl> alive = weak.lock()) alive->OnFrameDropped();
+    });
+  }
   RETURN_IF_ERROR(reader->Refresh(*attachment, interruption));
   RETURN_IF_ERROR(OpenEndpoints::Get().Add(reader));
   RETURN_IF_ERROR(interruption.Check());  // as for a writer
@@ -62,8 +67,15 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
   return Reader(std::move(reader));
 }
 
-ReaderImpl::ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment, int seat)
-    : Endpoint("reader", std::move(name), attachment), seat_(seat), mode_(attachment->mode()) {}
+ReaderImpl::ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
+                       const v1::Endpoint& facts, const ReaderOptions& options)
+    : Endpoint("reader", std::move(name), attachment),
+      seat_(facts.seat()),
+      mode_(attachment->mode()),
+      writers_(options.writers.value_or(0)),
+      dropped_(facts.missed_frames()),
+      // Each earlier stream has had that many writers.
+      passed_writers_(writers_ > 0 ? facts.missed_writers() % writers_ : 0) {}
 
 std::vector<std::shared_ptr<MappedRing>> ReaderImpl::Rings() {
   std::vector<std::shared_ptr<MappedRing>> rings;
@@ -74,7 +86,16 @@ std::vector<std::shared_ptr<MappedRing>> ReaderImpl::Rings() {
   return rings;
 }
 
-void ReaderImpl::LetGo() {
+void ReaderImpl::Drop() {
+  if (ledger_ != nullptr) ledger_->NoteReaderEnded(Ledger::ReaderState::kDropped);
+  End(EndReason::kClosed);
+}
+
+void ReaderImpl::LetGo(EndReason reason) {
+  if (ledger_ != nullptr) {
+    using State = Ledger::ReaderState;
+    ledger_->NoteReaderEnded(reason == EndReason::kClosed ? State::kClosed : State::kLost);
+  }
   for (const std::shared_ptr<MappedRing>& ring : Rings()) ring->Prune(/*all=*/true);
   page().frames.Ring();
   MutexLock lock(&mutex_);
@@ -135,7 +156,7 @@ absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption
         complete = false;
         continue;
       }
-      feed.ring_reader.emplace(ring->ring(), seat_)
+      feed.ring_reader.emplace(ring->ring(), seat_, writer.epoch())
           .boards()
           .Add(writer.ring().board(), std::move(board));
       feed.ring = std::move(ring);
@@ -165,6 +186,7 @@ absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption
 ReaderImpl::Next ReaderImpl::FindNext(const Attachment& attachment) {
   Next next;
   Feed* drained = nullptr;
+  uint64_t ended_writers = passed_writers_;
   bool more_to_come = false;
   std::optional<uint64_t> epoch;
   for (auto& [id, feed] : feeds_) {
@@ -190,14 +212,16 @@ ReaderImpl::Next ReaderImpl::FindNext(const Attachment& attachment) {
     }
     if (IsLost(feed.writer) && !feed.loss_told) return {Next::kLoss, &feed};
     drained = &feed;
+    ++ended_writers;
   }
   if (drained == nullptr) return next;
-  if (more_to_come || drained->writer.epoch() == open_epoch_) {
+  const bool epoch_is_over = drained->writer.epoch() != open_epoch_;
+  if (more_to_come || !(writers_ > 0 ? ended_writers >= writers_ : epoch_is_over)) {
     PassDrained(attachment, drained->writer.epoch());
-    return next;
+    return more_to_come || !epoch_is_over ? next : Next{Next::kAgain};
   }
   // A frame that has returned to the queue comes first.
-  return next.kind == Next::kFrame ? next : Next{Next::kEnd, drained};
+  return next.kind != Next::kNothing ? next : Next{Next::kEnd, drained};
 }
 
 void ReaderImpl::PassDrained(const Attachment& attachment, uint64_t epoch) {
@@ -205,6 +229,7 @@ void ReaderImpl::PassDrained(const Attachment& attachment, uint64_t epoch) {
     if (feed.writer.epoch() > epoch) break;
     if (feed.passed || IsOpen(feed.writer) || feed.offer.outlook != Outlook::kNothing) continue;
     feed.passed = true;
+    ++passed_writers_;
     attachment.ReportProgress(id);
   }
 }
@@ -225,17 +250,9 @@ bool ReaderImpl::Take(Feed& feed) {
   return true;
 }
 
-bool ReaderImpl::SkipIfHopeless(const std::shared_ptr<Attachment>& attachment, Feed& feed) {
-  if (!feed.offer.redelivered() || feed.ring->FailuresOn(feed.offer) < kMostFailures) return false;
-  if (Take(feed)) {
-    Lease{attachment, feed.ring, nullptr, feed.offer.slot, Lease::kHold, seat_}.Open();
-    ++dropped_;
-  }
-  return true;
-}
-
-absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& attachment,
-                                         std::optional<Taken>* taken, bool may_ask) {
+absl::StatusOr<Outlook> ReaderImpl::LookAtRings(const std::shared_ptr<Attachment>& attachment,
+                                                Intent intent, std::optional<Taken>* taken,
+                                                bool may_ask) {
   bool is_current = page().version.Load() == refreshed_version_;
   if (!is_current) {
     if (!may_ask) return Outlook::kPending;
@@ -249,24 +266,32 @@ absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& atta
       // A daemon that comes back rings no bell, so a reader that is behind polls.
       if (kind == Next::kNothing && is_current) return Outlook::kNothing;
       if (kind == Next::kNothing || kind == Next::kPending) return Outlook::kPending;
-      if (kind == Next::kFrame && SkipIfHopeless(attachment, *feed)) continue;
-      if (taken == nullptr && kind != Next::kFrame) return Outlook::kReady;
+      if (kind == Next::kAgain) continue;
+      if (kind == Next::kEnd && mode_ == Mode::kQueue) {
+        if (intent == Intent::kPeek && IsAtWork()) return Outlook::kReady;
+        BecomeIdleLocked();
+        const Outlook others = AwaitOthers(feed->writer.epoch());
+        if (others != Outlook::kReady) return is_current ? others : Outlook::kPending;
+      }
+      if (intent != Intent::kTake && kind != Next::kFrame) return Outlook::kReady;
       if (kind == Next::kEnd) {
         PassDrained(*attachment, feed->writer.epoch());
+        passed_writers_ = 0;
         return absl::OutOfRangeError("the stream has ended: its last writer has closed");
       }
       if (kind == Next::kLoss) {
         feed->loss_told = true;
-        return absl::AbortedError(absl::StrCat(
-            "the writer in pid ", feed->writer.pid(),
-            " has died or failed, and its finished frames have all come; recv again to go on"));
+        return absl::AbortedError(
+            absl::StrCat("the writer in pid ", feed->writer.pid(),
+                         " has died, failed or was not closed, and its finished frames have all "
+                         "come; recv again to go on"));
       }
       if (std::shared_ptr<const Hold> hold = feed->ring->HoldOf(feed->offer.slot)) {
-        if (taken == nullptr) return Outlook::kReady;
+        if (intent != Intent::kTake) return Outlook::kReady;
         if (!Take(*feed)) continue;
         taken->emplace(
             Lease{attachment, feed->ring, std::move(hold), feed->offer.slot, Lease::kHold, seat_},
-            feed->offer);
+            feed->offer, feed->writer.pid(), feed->ring_reader->IsShared(feed->offer));
         return Outlook::kReady;
       }
     }
@@ -290,10 +315,12 @@ bool ReaderImpl::HoldsEverySlot() {
 absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   const absl::Cleanup update = [this] { UpdateDescriptor(); };
+  const Waiting waiting(*this);
   std::optional<Taken> taken;
   RETURN_IF_ERROR(AwaitUnlessStuck(
                       *attachment, page().frames, options.timeout,
-                      [&] { return Look(attachment, &taken); }, [this] { return HoldsEverySlot(); })
+                      [&] { return Look(attachment, Intent::kTake, &taken); },
+                      [this] { return HoldsEverySlot(); })
                       .status());
   if (!taken) {
     constexpr absl::string_view kStuck =
@@ -307,7 +334,8 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
                      is_silent ? ", and the daemon does not answer" : "",
                      HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ""));
   }
-  const std::shared_ptr<Region>& region = taken->lease.hold->region;
+  const Hold& hold = *taken->lease.hold;
+  const std::shared_ptr<Region>& region = taken->is_shared ? hold.readonly_region : hold.region;
   vigil_.CountFrame(region != nullptr && region->is_pinned());
   return MakeFrame(*std::move(taken), options.stream);
 }
@@ -316,7 +344,7 @@ absl::StatusOr<std::optional<Frame>> ReaderImpl::TryRecv(Stream stream, bool may
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   const absl::Cleanup update = [this] { UpdateDescriptor(); };
   std::optional<Taken> taken;
-  RETURN_IF_ERROR(Look(attachment, &taken, may_ask).status());
+  RETURN_IF_ERROR(Look(attachment, Intent::kTake, &taken, may_ask).status());
   if (!taken) return std::nullopt;
   return MakeFrame(*std::move(taken), stream);
 }
@@ -324,17 +352,25 @@ absl::StatusOr<std::optional<Frame>> ReaderImpl::TryRecv(Stream stream, bool may
 absl::StatusOr<Frame> ReaderImpl::MakeFrame(Taken taken, Stream stream) {
   const auto description =
       ring::Description::Read(taken.lease.ring->ring().description(taken.offer.slot));
-  ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(taken.lease), description, stream));
+  if (Lease& lease = taken.lease; ledger_ != nullptr) {
+    lease.delivery = std::make_shared<Delivery>(ledger_, lease.attachment, lease.ring, seat_,
+                                                lease.slot, taken.offer.sequence, taken.writer_pid);
+    ledger_->Add(lease.delivery);
+  }
+  ASSIGN_OR_RETURN(Buffer buffer,
+                   MakeFrameBuffer(std::move(taken.lease), description, stream, taken.is_shared));
   PinForFrame(buffer);
   Frame frame(std::move(buffer), description->table);
   frame.sequence_ = taken.offer.sequence;
-  frame.redelivered_ = taken.offer.redelivered();
+  frame.deliveries_ = taken.offer.claim.deliveries + 1;
   return frame;
 }
 
 absl::StatusOr<bool> ReaderImpl::Wait(absl::Duration timeout) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
-  return Await(*attachment, page().frames, timeout, [&] { return Look(attachment, nullptr); });
+  const Waiting waiting(*this);
+  return Await(*attachment, page().frames, timeout,
+               [&] { return Look(attachment, Intent::kWait); });
 }
 
 }  // namespace bufsrv::internal

@@ -22,7 +22,23 @@ class ReaderImpl final : public Endpoint {
   static absl::StatusOr<Reader> Open(std::shared_ptr<Session> session, const std::string& name,
                                      const ReaderOptions& options,
                                      const Interruption& interruption);
-  ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment, int seat);
+  ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
+             const v1::Endpoint& facts, const ReaderOptions& options);
+
+  // While one exists, the reader counts as waiting for a frame, so other readers of a queue leave
+  // it those that they have returned.
+  class Waiting {
+   public:
+    explicit Waiting(ReaderImpl& reader);
+    Waiting(Waiting&&) = delete;
+    ~Waiting();
+
+   private:
+    ReaderImpl& reader_;
+  };
+  // Why the stream is looked at. Only the program's own calls acknowledge frames that it has
+  // dropped, so a peek gives kReady when there is that to do.
+  enum class Intent : uint8_t { kPeek, kWait, kTake };
 
   absl::StatusOr<Frame> Recv(const RecvOptions& options);
   absl::StatusOr<bool> Wait(absl::Duration timeout);
@@ -30,14 +46,18 @@ class ReaderImpl final : public Endpoint {
   // Like Recv() with no wait, but gives nothing in place of DeadlineExceeded. Unless it `may_ask`
   // the daemon, it also gives nothing if it would have to.
   absl::StatusOr<std::optional<Frame>> TryRecv(Stream stream, bool may_ask);
-  absl::StatusOr<ring::Outlook> Peek() override { return Peek(/*may_ask=*/true); }
+  absl::StatusOr<ring::Outlook> Peek() override { return Peek(Intent::kPeek, /*may_ask=*/true); }
+  absl::StatusOr<ring::Outlook> Peek(Intent intent, bool may_ask);
   // Whether the caller is keeping something that it has received, to give out later. If so, Peek()
   // and the descriptor say that the reader is ready.
   void SetHasUntold(bool has_untold);
-  Mode mode() const { return mode_; }
   uint64_t dropped() const { return dropped_; }
-
-  bool is_writer() const override { return false; }
+  // Null unless it reads a queue.
+  Ledger* ledger() const { return ledger_.get(); }
+  // Lets the queue end for other readers, though this one holds frames.
+  void BecomeIdle();
+  // Ends a reader that the program has not closed. Never blocks.
+  void Drop();
 
   using Endpoint::Named;
 
@@ -54,7 +74,8 @@ class ReaderImpl final : public Endpoint {
   };
   // What comes next in the stream.
   struct Next {
-    enum Kind : uint8_t { kNothing, kPending, kFrame, kLoss, kEnd };
+    // kAgain means that the stream has moved on to another epoch.
+    enum Kind : uint8_t { kNothing, kPending, kFrame, kLoss, kEnd, kAgain };
     Kind kind = kNothing;
     Feed* feed = nullptr;
   };
@@ -62,11 +83,13 @@ class ReaderImpl final : public Endpoint {
   struct Taken {
     Lease lease;
     ring::Offer offer;
+    int writer_pid;
+    bool is_shared;
   };
 
   void Prune() override;
   std::shared_ptr<ring::Bell> bell() const override { return readers_bell(); }
-  void LetGo() override;
+  void LetGo(EndReason reason) override;
   std::chrono::nanoseconds LongestSleep() override { return vigil_.LongestSleep(); }
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
@@ -76,11 +99,22 @@ class ReaderImpl final : public Endpoint {
   absl::StatusOr<bool> TryRefresh(const Attachment& attachment);
   absl::Status Survey(const Attachment& attachment, const Interruption& interruption);
 
-  // Looks for what comes next. With `taken`, it takes that: a frame goes there, and the end of the
-  // stream or a lost writer is returned as a failure.
-  absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment,
-                                     std::optional<Taken>* taken, bool may_ask = true);
-  absl::StatusOr<ring::Outlook> Peek(bool may_ask);
+  // Looks for what comes next. With kTake, it takes that: a frame goes to `taken`, and the end of
+  // the stream or a lost writer is returned as a failure.
+  absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment, Intent intent,
+                                     std::optional<Taken>* taken = nullptr, bool may_ask = true);
+  // The part of Look() that is the same in every mode.
+  absl::StatusOr<ring::Outlook> LookAtRings(const std::shared_ptr<Attachment>& attachment,
+                                            Intent intent, std::optional<Taken>* taken,
+                                            bool may_ask);
+  // For a queue's reader that has reached the end of `epoch`: kReady once no other is at work.
+  ring::Outlook AwaitOthers(uint64_t epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsAtWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void BecomeIdleLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Tells other readers which epoch this one waits in, if it does.
+  void ShowWaiting();
+  // For the ledger: wakes whatever waits for this reader, so that the program asks.
+  void OnFrameDropped();
   absl::StatusOr<Frame> MakeFrame(Taken taken, Stream stream);
   // Brings the descriptor, if there is one, up to date after something has been taken.
   void UpdateDescriptor();
@@ -88,10 +122,6 @@ class ReaderImpl final : public Endpoint {
   ring::Outlook TendDescriptor(ReadyFlag& flag);
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Acknowledges the offered frame if this reader has failed on it too often. Returns whether it
-  // has.
-  bool SkipIfHopeless(const std::shared_ptr<Attachment>& attachment, Feed& feed)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Passes the epoch's writers that have ended, and have no more for us.
   void PassDrained(const Attachment& attachment, uint64_t epoch)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -99,6 +129,9 @@ class ReaderImpl final : public Endpoint {
 
   const int seat_;
   const Mode mode_;
+  const uint64_t writers_;          // ReaderOptions::writers, or 0
+  std::shared_ptr<Ledger> ledger_;  // set when it is opened
+  std::atomic<int> waiting_ = 0;    // how many Waiting objects there are
   Vigil vigil_{page().notice};
   std::atomic<uint64_t> dropped_ = 0;
   std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
@@ -117,6 +150,7 @@ class ReaderImpl final : public Endpoint {
   uint64_t surveyed_version_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t newest_writer_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t open_epoch_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t passed_writers_ ABSL_GUARDED_BY(mutex_);  // since the last end of the stream
 };
 
 }  // namespace bufsrv::internal

@@ -1,4 +1,5 @@
 // The ways to learn that a reader is ready without waiting in it: a descriptor, and WaitAny().
+#include <list>
 #include <vector>
 
 #include "client/cpp/channel/reader.h"
@@ -8,10 +9,10 @@ namespace internal {
 
 using ring::Outlook;
 
-absl::StatusOr<Outlook> ReaderImpl::Peek(bool may_ask) {
+absl::StatusOr<Outlook> ReaderImpl::Peek(Intent intent, bool may_ask) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   if (has_untold_) return Outlook::kReady;
-  return Look(attachment, nullptr, may_ask);
+  return Look(attachment, intent, nullptr, may_ask);
 }
 
 void ReaderImpl::SetHasUntold(bool has_untold) {
@@ -47,7 +48,9 @@ absl::StatusOr<int> ReaderImpl::Descriptor() {
 void ReaderImpl::UpdateDescriptor() {
   const Selectable* const selectable = selectable_.load(std::memory_order_acquire);
   if (selectable == nullptr) return;
-  const auto look = [this] { return Peek(/*may_ask=*/false).value_or(Outlook::kReady); };
+  const auto look = [this] {
+    return Peek(Intent::kPeek, /*may_ask=*/false).value_or(Outlook::kReady);
+  };
   // While the reader was ready, its watch has not listened.
   if (selectable->flag->Update(look) != Outlook::kReady) selectable->watch.Poke();
 }
@@ -55,8 +58,10 @@ void ReaderImpl::UpdateDescriptor() {
 Outlook ReaderImpl::TendDescriptor(ReadyFlag& flag) {
   // The question comes outside the flag's lock, which a caller of Recv() needs too.
   const bool fails = !Peek().ok();
-  return flag.Update(
-      [&] { return fails ? Outlook::kReady : Peek(/*may_ask=*/false).value_or(Outlook::kReady); });
+  return flag.Update([&] {
+    return fails ? Outlook::kReady
+                 : Peek(Intent::kPeek, /*may_ask=*/false).value_or(Outlook::kReady);
+  });
 }
 
 namespace {
@@ -73,7 +78,9 @@ absl::StatusOr<std::vector<size_t>> AwaitAnyReader(absl::Span<const Reader* cons
   std::vector<size_t> ready;
   const auto find_ready = [&] {
     for (size_t index = 0; index < readers.size(); ++index) {
-      const Outlook outlook = impl_of(readers[index]).Peek().value_or(Outlook::kReady);
+      const Outlook outlook = impl_of(readers[index])
+                                  .Peek(ReaderImpl::Intent::kWait, /*may_ask=*/true)
+                                  .value_or(Outlook::kReady);
       if (outlook == Outlook::kReady) ready.push_back(index);
     }
     return !ready.empty();
@@ -82,9 +89,11 @@ absl::StatusOr<std::vector<size_t>> AwaitAnyReader(absl::Span<const Reader* cons
 
   const auto news = std::make_shared<ring::Bell>();
   uint32_t heard = news->Listen();
+  std::list<ReaderImpl::Waiting> waiting;
   std::vector<Watch> watches;
   watches.reserve(readers.size());
   for (const Reader* reader : readers) {
+    waiting.emplace_back(impl_of(reader));
     ASSIGN_OR_RETURN(Watch watch, impl_of(reader).WhenReady([news] { news->Ring(); }));
     watches.push_back(std::move(watch));
   }

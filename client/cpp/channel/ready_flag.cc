@@ -16,12 +16,18 @@ absl::StatusOr<std::unique_ptr<ReadyFlag>> ReadyFlag::Make() {
 
 ring::Outlook ReadyFlag::Update(absl::FunctionRef<ring::Outlook()> look) {
   MutexLock lock(&mutex_);
+  const bool was_raised = was_raised_.exchange(false);
   const ring::Outlook outlook = look();
   const bool is_ready = outlook == ring::Outlook::kReady;
-  if (std::exchange(is_set_, is_ready) == is_ready) return outlook;
+  if (std::exchange(is_set_, is_ready) == is_ready && !was_raised) return outlook;
   eventfd_t count = 1;
   is_ready ? eventfd_write(event_.get(), count) : eventfd_read(event_.get(), &count);
   return outlook;
+}
+
+void ReadyFlag::Raise() {
+  eventfd_write(event_.get(), 1);
+  was_raised_ = true;
 }
 
 }  // namespace bufsrv::internal

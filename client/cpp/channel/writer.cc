@@ -23,7 +23,7 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   request.set_slot_bytes(slot_bytes);
   request.set_slots(options.slots);
   request.set_mode(ToWire(options.mode));
-  request.set_reset(options.reset);
+  if (options.reset) request.set_reset(*options.reset);
   ASSIGN_OR_RETURN(const v1::Endpoint endpoint,
                    attachment->session().Ask(rpc::kOpenWriter, request, interruption));
   RETURN_IF_ERROR(attachment->Attach(endpoint, interruption));
@@ -47,7 +47,7 @@ WriterImpl::WriterImpl(std::string name, const std::shared_ptr<Attachment>& atta
       device_(attachment->device()),
       ring_writer_(ring_->ring()) {}
 
-void WriterImpl::LetGo() {
+void WriterImpl::LetGo(EndReason /*reason*/) {
   ring_->Prune(/*all=*/true);
   ring_->ring().header().room.Ring();
 }

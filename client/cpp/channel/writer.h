@@ -32,7 +32,6 @@ class WriterImpl final : public Endpoint {
   absl::Status Send(absl::Span<const Array* const> arrays,
                     const absl::StatusOr<ring::Description>& frame, const SendOptions& options);
 
-  bool is_writer() const override { return true; }
   absl::StatusOr<ring::Outlook> Peek() override;
   // The failure that Lend() would give before it waits.
   absl::Status CheckFits(const absl::StatusOr<ring::Description>& frame);
@@ -45,7 +44,7 @@ class WriterImpl final : public Endpoint {
   std::shared_ptr<ring::Bell> bell() const override {
     return {ring_, &ring_->ring().header().room};
   }
-  void LetGo() override;
+  void LetGo(EndReason reason) override;
 
   absl::Status CheckSize(const absl::StatusOr<ring::Description>& frame) const;
   // If the outlook is kReady, `slot` is a free one, with its `lent` gate closed.

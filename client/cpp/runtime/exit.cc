@@ -22,7 +22,6 @@ struct Exit {
   Mutex mutex;
   std::vector<ExitTask> tasks ABSL_GUARDED_BY(mutex);
   std::atomic<bool> is_guarded = false;
-  std::atomic<bool> failed = false;
   std::atomic<bool> begun = false;
   std::atomic<bool> ended = false;
 
@@ -32,11 +31,10 @@ struct Exit {
 
 Exit& exit_state() { return OnePerProcess<Exit>(); }
 
-void BeginExit(int status, void* /*unused*/) {
+void BeginExit() {
   Exit& exit = exit_state();
   if (exit.begun.exchange(true)) return;
-  exit.failed = (status & 0xff) != 0;
-  for (const ExitTask& task : exit.NewestFirst()) task.early(exit.failed);
+  for (const ExitTask& task : exit.NewestFirst()) task.early();
   exit.stops_work = true;
   // An unmap waits for running kernels, and one of those may never end.
   const std::unique_lock running_work_has_ended(
@@ -46,22 +44,16 @@ void BeginExit(int status, void* /*unused*/) {
 __attribute__((destructor)) void EndExit() {
   Exit& exit = exit_state();
   if (!exit.begun || exit.ended.exchange(true)) return;
-  for (const ExitTask& task : exit.NewestFirst()) task.late(exit.failed);
+  for (const ExitTask& task : exit.NewestFirst()) task.late();
 }
 
 }  // namespace
 
 void AddExitTask(ExitTask task) {
-  // Unlike atexit(), this gives the status.
-  on_exit(BeginExit, nullptr);
+  std::atexit(BeginExit);
   Exit& exit = exit_state();
   MutexLock lock(&exit.mutex);
   exit.tasks.push_back(task);
-}
-
-void RunExitTasks(int status) {
-  BeginExit(status, nullptr);
-  EndExit();
 }
 
 bool UnlessExiting(absl::FunctionRef<void()> work) {
@@ -75,7 +67,7 @@ bool UnlessExiting(absl::FunctionRef<void()> work) {
 
 void GuardExit() {
   // Exit handlers run newest first, so this one runs before the CUDA runtime's.
-  if (!exit_state().is_guarded.exchange(true)) on_exit(BeginExit, nullptr);
+  if (!exit_state().is_guarded.exchange(true)) std::atexit(BeginExit);
 }
 
 }  // namespace bufsrv::internal

@@ -6,17 +6,15 @@
 
 namespace bufsrv::internal {
 
-// Both steps are told whether the exit status is other than 0, and must end in bounded time.
+// Both steps must end in bounded time.
 struct ExitTask {
   // Runs among the exit handlers, while CUDA is still there.
-  void (*early)(bool failed);
+  void (*early)();
   // Runs after all of those, and after the program's static destructors. It must not need CUDA.
-  void (*late)(bool failed);
+  void (*late)() = [] {};
 };
 // Tasks run newest first.
 void AddExitTask(ExitTask task);
-// Runs both steps of each now, for a process that is about to call _exit().
-void RunExitTasks(int status);
 
 // For the library's own threads: runs `work`, and holds exit() up meanwhile. False, and runs
 // nothing, once exit() has begun to take CUDA down.

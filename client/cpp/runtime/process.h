@@ -3,7 +3,6 @@
 #ifndef BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 #define BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 
-#include <cstdint>
 #include <functional>
 
 #include "absl/functional/function_ref.h"
@@ -13,23 +12,14 @@
 
 namespace bufsrv::internal {
 
-// What a program has dropped without closing it.
-enum class Dropped : uint8_t { kWriter, kFrame };
-// Whether it had finished with that.
-enum class Outcome : uint8_t {
-  kFinished,
-  kFailed,
-  kUnknown,  // The program is ending, and its exit status will tell.
-};
-
 // Set once, before any other call. All run on the thread that called the library.
 struct Hooks {
   // Whether a wait should end, as on Ctrl-C.
   bool (*interrupted)() = [] { return false; };
   // Whether the thread is capturing a CUDA graph. CUDA cannot say, but the frameworks can.
   bool (*capturing)() = [] { return false; };
-  // Why the thread is dropping something just now.
-  Outcome (*outcome)(Dropped) = [](Dropped) { return Outcome::kFinished; };
+  // Whether an exception of the language is unwinding the thread's stack.
+  bool (*unwinding)() = [] { return false; };
 };
 Hooks& hooks();
 

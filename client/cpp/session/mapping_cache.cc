@@ -72,6 +72,22 @@ absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& 
   return region;
 }
 
+absl::StatusOr<std::shared_ptr<Region>> MappingCache::MapAgainReadOnly(
+    const v1::Allocation& allocation, Device device, uint64_t request,
+    const Interruption& interruption) {
+  const auto find_or_add = [&](const std::shared_ptr<Region>& fresh) {
+    MutexLock lock(&mutex_);
+    const auto found = mappings_.find(allocation.id());
+    if (found == mappings_.end()) return fresh;  // The daemon has gone.
+    if (found->second.readonly_region == nullptr) found->second.readonly_region = fresh;
+    return found->second.readonly_region;
+  };
+  if (std::shared_ptr<Region> known = find_or_add(nullptr)) return known;
+  ASSIGN_OR_RETURN(const std::shared_ptr<Region> fresh,
+                   MapAnew(allocation, device, /*readonly=*/true, request, interruption));
+  return find_or_add(fresh);
+}
+
 absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocation& allocation,
                                                               Device device, bool readonly,
                                                               uint64_t request,
@@ -98,8 +114,7 @@ bool MappingCache::TryUnmap(uint64_t allocation, bool urgent, bool all) {
   mutex_.Lock();
   const auto found = mappings_.find(allocation);
   const Device device = found != mappings_.end() ? found->second.device : Device::Cpu();
-  const bool may_wait = !urgent && found != mappings_.end() &&
-                        (found->second.is_ipc || found->second.region->is_pinned());
+  const bool may_wait = !urgent && found != mappings_.end() && found->second.is_slow_to_unmap();
   mutex_.Unlock();
   v1::SessionMessage message;
   if (may_wait && !all && StreamsNamed() != streams_named_before_) {

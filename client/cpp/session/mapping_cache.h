@@ -25,6 +25,11 @@ class MappingCache {
   absl::StatusOr<std::shared_ptr<Region>> Map(const v1::Allocation& allocation, Device device,
                                               bool readonly, uint64_t request,
                                               const Interruption& interruption);
+  // Returns a second mapping of an allocation that Map() has mapped, without write access. It must
+  // be host or VMM memory.
+  absl::StatusOr<std::shared_ptr<Region>> MapAgainReadOnly(const v1::Allocation& allocation,
+                                                           Device device, uint64_t request,
+                                                           const Interruption& interruption);
 
   // Unmaps what the daemon has asked for, or with `all` everything, and tells the daemon. Returns
   // whether any still waits.
@@ -44,6 +49,11 @@ class MappingCache {
     std::shared_ptr<Region> region;
     Device device;
     bool is_ipc;
+    std::shared_ptr<Region> readonly_region = {};
+
+    bool is_slow_to_unmap() const {
+      return is_ipc || region->is_pinned() || (readonly_region && readonly_region->is_pinned());
+    }
   };
 
   absl::StatusOr<std::unique_ptr<Region>> MapAnew(const v1::Allocation& allocation, Device device,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-from bufsrv import _core, _endings
+from bufsrv import _core, _exit, _failures
 from bufsrv._bundle import import_source, shape_and_dtype, wrap
 from bufsrv._errors import EndOfStream, InvalidArgument, Timeout, WriterLost
 from bufsrv._packing import JOINED, Packed
@@ -20,8 +21,9 @@ _E = TypeVar("_E", bound="_Endpoint")
 
 
 class _Endpoint:
-    __slots__ = ("__weakref__", "_handle", "_name")
+    __slots__ = ("__weakref__", "_earlier", "_handle", "_name")
 
+    _earlier: _failures.Earlier
     _handle: Any
     _name: str
 
@@ -31,10 +33,11 @@ class _Endpoint:
     @classmethod
     def _unopened(cls: type[_E], name: str) -> _E:
         """The extension sets its handle."""
-        _endings.watch_program()
         endpoint = object.__new__(cls)
         endpoint._handle = None
         endpoint._name = name
+        endpoint._earlier = _failures.so_far()
+        _exit.watch(endpoint)
         return endpoint
 
     def _withdraw(self) -> None:
@@ -42,13 +45,28 @@ class _Endpoint:
             self._handle.withdraw()
 
     def _is_failure(self, error: BaseException | None) -> bool:
-        return _endings.fails_writer(error)
+        raise NotImplementedError
+
+    def _has_failed(self, failed: bool | None) -> bool:
+        """The meaning of a close()'s argument."""
+        return (
+            _failures.is_failing(self._earlier, self._is_failure)
+            if failed is None
+            else bool(failed)
+        )
+
+    def close(self, failed: bool | None = None) -> None:
+        raise NotImplementedError
+
+    def _drop(self) -> None:
+        """Ends it, if the program has not."""
+        raise NotImplementedError
 
     def __enter__(self: _E) -> _E:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._handle.close(lost=self._is_failure(error))
+        self.close(failed=self._is_failure(error))
 
     def __repr__(self) -> str:
         return f"<bufsrv.{type(self).__name__} of {self._name!r}>"
@@ -62,16 +80,23 @@ class _Endpoint:
 class Writer(_Endpoint):
     """The sending end of a channel. Thread-safe.
 
-    If its `with` block raises, the writer counts as lost, and readers get WriterLost.
+    Its stream ends well only by close(), or by a `with` block that does not fail. Otherwise the
+    writer is lost, and readers get WriterLost.
     """
 
     __slots__ = ()
 
     _handle: _core.Writer
 
-    def __enter__(self) -> Writer:
-        self._handle.expect_close()  # A daemon thread's block may never end.
-        return self
+    def _is_failure(self, error: BaseException | None) -> bool:
+        return _failures.fails_writer(error)
+
+    def _drop(self) -> None:
+        if getattr(self, "_handle", None) is not None and self._handle.drop():
+            message = f"unclosed {self!r}, so its readers get WriterLost"
+            warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
+
+    __del__ = _drop
 
     def wait_readers(self, count: int, timeout: float | None = None) -> None:
         """Waits until at least `count` readers are attached."""
@@ -156,9 +181,13 @@ class Writer(_Endpoint):
             *self._handle.loan(shape, dtype, metadata, timeout, handle_of(stream), stream), self
         )
 
-    def close(self) -> None:
-        """Waits for its frames to finish. If it was the last writer, the stream ends here."""
-        self._handle.close(lost=_endings.is_cleaning_up_after_failure())
+    def close(self, failed: bool | None = None) -> None:
+        """Waits for its frames to finish. If it was the last writer, the stream ends here.
+
+        If it has `failed`, readers get WriterLost instead. None means: if this thread is handling
+        a failure that began after the writer was opened, as in a `finally` block.
+        """
+        self._handle.close(self._has_failed(failed))
 
 
 def _has_lent(steps: _core.SendSteps, wait: Wait) -> bool:
@@ -187,39 +216,51 @@ class Loan:
     def __init__(self, handle: _core.Loan, frame: Frame, writer: Writer) -> None:
         self._handle = handle
         self._frame = wrap(frame)
-        self._writer = writer  # Keeps the writer open: dropping its last reference closes it.
+        self._writer = writer  # Keeps the writer open: dropping its last reference ends it.
 
     def __enter__(self) -> Frame:
         return self._frame
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._frame.close()
+        self._frame._handle.close(None)
         self._handle.end(kind is None)
 
 
 class Reader(_Endpoint):
     """The receiving end of a channel. Thread-safe.
 
-    Iterating gives the frames up to the next EndOfStream. If its `with` block fails, the reader
-    counts as dead: in `queue` mode, the frames that it still holds go to another reader. So does
-    the frame of a `with frame` block that fails, or of a loop that an exception ends.
+    Iterating gives the frames up to the next EndOfStream. In `queue` mode, `with frame` or
+    frame.close() acknowledges a frame, and so does the next recv() after it has been dropped. It
+    returns to the queue if its block, its loop or its reader fails first.
     """
 
-    __slots__ = ("_untold",)
+    __slots__ = ("_is_queue", "_token", "_untold")
 
     _handle: _core.Reader
+    _is_queue: bool  # set once it is open
+    _token: object  # marks its own errors
     # What it has taken from the stream, and an interruption has kept from the program.
     _untold: list[Any]
 
     @classmethod
     def _unopened(cls, name: str) -> Reader:
         reader = super()._unopened(name)
+        reader._token = object()
         reader._untold = []
         return reader
 
     def _is_failure(self, error: BaseException | None) -> bool:
-        is_its_own = isinstance(error, (EndOfStream, WriterLost, Timeout))
-        return not is_its_own and _endings.fails_frame(error)
+        return _failures.fails_reader(error, self._token)
+
+    def _own(self, error: BaseException) -> BaseException:
+        if isinstance(error, (WriterLost, Timeout)):
+            vars(error)["_reader_token"] = self._token
+        return error
+
+    def _drop(self) -> None:
+        # At exit the frames that it holds return, which a failed close does at once.
+        if self._handle is not None:
+            self.close(failed=True)
 
     def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
         """Returns the next frame, or raises Timeout if none comes within `timeout`.
@@ -228,41 +269,42 @@ class Reader(_Endpoint):
         EndOfStream and WriterLost each come once, and the next call goes on from there. A call that
         is interrupted takes nothing.
         """
-        return self._take(timeout, stream, None)
+        return self._take(timeout, stream, 0)
 
     async def arecv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
         """Like recv(), for asyncio. If it is cancelled, it takes nothing.
 
         It goes on waiting while this reader holds every slot, since other tasks may drop frames.
         """
-        return await self._take_when_ready(timeout, stream, None)
+        return await self._take_when_ready(timeout, stream, 0)
 
-    async def _take_when_ready(
-        self, timeout: float | None, stream: Any, watch: _core.LoopWatch | None
-    ) -> Frame:
+    async def _take_when_ready(self, timeout: float | None, stream: Any, loop: int) -> Frame:
         with Wait(timeout, self._handle) as wait:
             await let_others_run()
             while not wait.is_over:
                 if wait.has_turn:
                     # The watch has asked the daemon what there was to ask, or has failed to.
-                    frame = self._take(0, stream, watch, may_ask=wait.has_rung)
+                    frame = self._take(0, stream, loop, may_ask=wait.has_rung)
                     if frame is not None:
                         return frame
                     wait.has_rung = False
                 await wait.pause()
             try:
-                return self._take(0, stream, watch)
+                return self._take(0, stream, loop)
             except Timeout as error:
-                raise _after(wait, error) from None
+                raise self._own(_after(wait, error)) from None
 
     def _take(
         self,
         timeout: float | None,
         stream: Any,
-        watch: _core.LoopWatch | None,
+        loop: int,
         may_ask: bool | None = None,
     ) -> Frame:
-        """With `may_ask`, true or false, it does not wait, and gives None if nothing is there."""
+        """With `may_ask`, true or false, it does not wait, and gives None if nothing is there.
+
+        `loop` is the id of a LoopWatch, or 0.
+        """
         # A signal's handler may raise after any call, so the return comes right after the last.
         taken: list[Any] = []
         try:
@@ -271,19 +313,22 @@ class Reader(_Endpoint):
                 taken, self._untold = self._untold[:1], self._untold[1:]
                 self._handle.set_has_untold(bool(self._untold))
             if not taken and may_ask is None:
-                self._handle.recv(taken, timeout, handle_of(stream), stream, watch)
+                self._handle.recv(taken, timeout, handle_of(stream), stream, loop)
             elif not taken:
-                self._handle.try_recv(taken, bool(may_ask), handle_of(stream), stream, watch)
+                self._handle.try_recv(taken, bool(may_ask), handle_of(stream), stream, loop)
                 if not taken:
                     return None
             if type(taken[0]) is tuple:
-                handle, sequence, redelivered = taken[0]
+                handle, sequence, deliveries = taken[0]
                 frame = wrap(handle)
-                frame._place = sequence, redelivered
+                job = (self._token, _failures.so_far()) if self._is_queue else None
+                frame._place = sequence, deliveries, job
                 return frame
-        except BaseException:
+            self._own(taken[0])
+        except BaseException as error:
             if taken:
                 self._put_back(taken.pop())
+            self._own(error)
             raise
         try:
             raise taken[0]
@@ -292,8 +337,8 @@ class Reader(_Endpoint):
 
     def _put_back(self, taken: Any) -> None:
         if type(taken) is tuple:
-            if taken[0].is_from_queue:
-                taken[0].give_back(seen=False)
+            if self._is_queue:
+                taken[0].give_back_unseen()
                 return
             taken[0].forget_stream()
         self._untold.insert(0, taken)
@@ -309,60 +354,67 @@ class Reader(_Endpoint):
     def fileno(self) -> int:
         """A descriptor for select() and event loops, which is readable when recv() would not wait.
 
-        Never read or close it: it lasts as long as this object.
+        Never read or close it: it lasts as long as this object. In `queue` mode it is also readable
+        while a dropped frame awaits the next recv(), so give that a timeout of 0.
         """
         return self._handle.descriptor()
 
     @property
     def dropped(self) -> int:
-        """In `latest` mode, how many frames it has skipped."""
+        """How many frames it has skipped in `latest` mode, or came too late for in `broadcast`."""
         return self._handle.dropped
 
     # Not a generator, which WriterLost would finish.
     def __iter__(self) -> Iterator[Frame]:
-        return _QueueLoop(self) if self._handle.is_queue else self
+        return _QueueLoop(self) if self._is_queue else self
 
     def __aiter__(self) -> AsyncIterator[Frame]:
-        return _QueueLoop(self) if self._handle.is_queue else self
+        return _QueueLoop(self) if self._is_queue else self
 
-    def __next__(self, watch: _core.LoopWatch | None = None) -> Frame:
+    def __next__(self, loop: int = 0) -> Frame:
         try:
-            return self._take(None, None, watch)
+            return self._take(None, None, loop)
         except EndOfStream:
             raise StopIteration from None
 
-    async def __anext__(self, watch: _core.LoopWatch | None = None) -> Frame:
+    async def __anext__(self, loop: int = 0) -> Frame:
         try:
-            return await self._take_when_ready(None, None, watch)
+            return await self._take_when_ready(None, None, loop)
         except EndOfStream:
             raise StopAsyncIteration from None
 
-    def close(self) -> None:
-        """Detaches the reader, and ends other threads' waits. Frames stay valid."""
+    def close(self, failed: bool | None = None) -> None:
+        """Detaches the reader, and ends other threads' waits. Frames stay valid.
+
+        If it has `failed`, the frames that it has not acknowledged return to their queue. None
+        means what it does for a Writer.
+        """
         self._untold = []
-        self._handle.close(lost=False)
+        self._handle.close(self._has_failed(failed))
 
 
 class _QueueLoop:
-    """Iterates over a queue. If an exception ends the loop, its current frame goes back."""
+    """Iterates over a queue. If an exception ends the loop, its unacknowledged frames return."""
 
     __slots__ = ("_reader", "_watch")
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._watch = _core.LoopWatch()
+        self._watch = _core.LoopWatch(reader._handle)
 
     def __iter__(self) -> _QueueLoop:
-        return self
+        """A new one, which the loop alone refers to."""
+        return _QueueLoop(self._reader)
 
-    def __aiter__(self) -> _QueueLoop:
-        return self
+    __aiter__ = __iter__
 
     def __next__(self) -> Frame:
-        return self._reader.__next__(self._watch)
+        reader, loop = self._reader, self._watch.id
+        del self  # or a traceback would keep the watch
+        return reader.__next__(loop)
 
     def __anext__(self) -> Awaitable[Frame]:
-        return self._reader.__anext__(self._watch)
+        return self._reader.__anext__(self._watch.id)
 
     def __getattr__(self, name: str) -> Any:
         """In every other way it is the reader, as it is in the other modes."""

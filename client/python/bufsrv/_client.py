@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, overload
 
-from bufsrv import _core, _dtypes, _endings
+from bufsrv import _core, _dtypes
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer
@@ -77,9 +77,11 @@ class Stats(Usage):
 
 
 def connect(address: str | os.PathLike[str] | None = None) -> Client:
-    """Connects to the daemon in the folder `address`, else $BUFSRV_ADDRESS, else a per-user folder.
+    """Connects to the daemon in the folder `address`, else $BUFSRV_ADDRESS, else the default folder.
 
-    Only at the per-user folder does it start a daemon when none runs.
+    That is /tmp/bufsrv-UID, or one for each Slurm job. Only there does it start a daemon when none
+    runs, or replace an idle one of another version that a library started. Any other daemon of
+    another protocol raises Unavailable.
     """
     return Client(address)
 
@@ -519,38 +521,51 @@ class Client:
         slots: int = 8,
         mode: Mode = "broadcast",
         device: Any = None,
-        reset: bool = False,
+        reset: bool | None = None,
     ) -> Writer:
         """Returns a new Writer of the channel `name`, and makes the channel if need be.
 
-        `slot_bytes` is the most that a frame's arrays may have in all. `reset` discards the frames
-        of writers that have ended.
+        `slot_bytes` is the most that a frame's arrays may have in all. `reset` says whether to
+        discard the frames of writers that have ended. With None, a writer that would join the
+        unread frames of an earlier run raises InvalidArgument.
         """
+        reset = None if reset is None else bool(reset)
         writer = Writer._unopened(name)
         try:
-            self._handle.writer(writer, name, slot_bytes, slots, mode, device, bool(reset))
+            self._handle.writer(writer, name, slot_bytes, slots, mode, device, reset)
             self._endpoints[id(writer)] = writer
             return writer
         except BaseException:
             writer._withdraw()
             raise
 
-    def reader(self, name: str, *, timeout: float | None = None) -> Reader:
-        """Returns a new Reader of the channel. Raises Timeout unless it exists within `timeout`."""
+    def reader(
+        self, name: str, *, timeout: float | None = None, writers: int | None = None
+    ) -> Reader:
+        """Returns a new Reader of the channel. Raises Timeout unless it exists within `timeout`.
+
+        With `writers`, a stream ends only when that many have closed or been lost.
+        """
         reader = Reader._unopened(name)
         try:
-            self._handle.reader(reader, name, timeout)
+            self._handle.reader(reader, name, timeout, writers)
+            reader._is_queue = reader._handle.is_queue
             self._endpoints[id(reader)] = reader
             return reader
         except BaseException:
             reader._withdraw()
             raise
 
-    def close(self) -> None:
-        """Closes its writers and readers, and ends other threads' waits. Buffers stay valid."""
-        if _endings.is_cleaning_up_after_failure():
-            for endpoint in self._open_endpoints():
-                endpoint.close()
+    def close(self, failed: bool | None = None) -> None:
+        """Closes its writers and readers, and ends other threads' waits. Buffers stay valid.
+
+        `failed` is as for each of their close().
+        """
+        self._close(lambda endpoint: endpoint._has_failed(failed))
+
+    def _close(self, has_failed: Callable[[Writer | Reader], bool]) -> None:
+        for endpoint in filter(has_failed, self._open_endpoints()):
+            endpoint.close(failed=True)
         self._handle.close()
 
     def _open_endpoints(self) -> builtins.list[Writer | Reader]:
@@ -561,10 +576,8 @@ class Client:
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *raised: Any) -> None:
-        for endpoint in self._open_endpoints():
-            endpoint.__exit__(*raised)
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(lambda endpoint: endpoint._is_failure(error))
 
     def __repr__(self) -> str:
         return f"<bufsrv.Client of {self.address!r}>"

@@ -36,7 +36,7 @@ class EndOfStream(Error, EOFError):
 
 
 class WriterLost(Error, ConnectionError):
-    """A channel's writer has died, or has failed."""
+    """A channel's writer has died or failed, or was never closed."""
 
 
 class BadIndex(InvalidArgument, IndexError):

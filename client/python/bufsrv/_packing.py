@@ -52,7 +52,7 @@ class Packed:
 
 class _Packer(_pickling.ArrayPickler):
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Array):  # A reference would expire, and a frame has none.
+        if isinstance(obj, Array):  # A reference has no data, and a frame has none.
             return self.take("bufsrv", Array._of(obj._handle.alias()))
         return super().reducer_override(obj)
 
@@ -111,8 +111,9 @@ def unpack(
         raise InvalidArgument("unpack: the bundle was not made from bufsrv.pack(); use its torch()")
     if not (trusted or is_private):
         raise PermissionDenied(
-            "unpack: it runs pickle, and so whatever code the bundle's maker chose. This daemon"
-            " serves a group, or is too old to say; if you trust its users, pass trusted=True"
+            "unpack: it runs pickle, and so whatever code the bundle's maker chose. It is from"
+            " a file, or from a daemon that other users can write to; if you trust whoever can have"
+            " made it, pass trusted=True"
         )
     fields, body, keys = pickle.loads(bundle.read(PICKLE))
     if bundle.is_follower:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, SupportsIndex, TypeVar
 
-from bufsrv import _strays
-from bufsrv._endings import fails_frame
-from bufsrv._errors import Error
+from bufsrv import _failures, _strays
+from bufsrv._errors import Error, InvalidArgument
 from bufsrv._streams import handle_of
 
 _S = TypeVar("_S", bound="Shared")
@@ -17,7 +16,9 @@ class Shared:
     __slots__ = ()
 
     _handle: Any
-    _place: tuple[int, bool]  # a frame's (sequence, redelivered); set by Reader.recv()
+    # Reader.recv() sets it: a frame's sequence and deliveries; and in a queue, its reader's token
+    # and the failures from before it came.
+    _place: tuple[int, int, tuple[object, _failures.Earlier] | None]
 
     @property
     def name(self) -> str | None:
@@ -44,9 +45,14 @@ class Shared:
         return self._place[0] if hasattr(self, "_place") else None
 
     @property
+    def deliveries(self) -> int | None:
+        """1, plus the times that a reader had this frame and died or failed. None as `sequence`."""
+        return self._place[1] if hasattr(self, "_place") else None
+
+    @property
     def redelivered(self) -> bool:
-        """Whether a reader took this frame before, and died, failed or was interrupted."""
-        return hasattr(self, "_place") and self._place[1]
+        """Whether `deliveries` is above 1."""
+        return hasattr(self, "_place") and self._place[1] > 1
 
     def publish(
         self, name: str, metadata: Mapping[str, str] | None = None, stream: Any = None
@@ -79,27 +85,38 @@ class Shared:
         self._handle.wake(timeout)
         _strays.warn_of_moved()
 
-    def close(self, stream: Any = None) -> None:
+    def close(self, stream: Any = None, *, failed: bool | None = None) -> None:
         """Drops this object's share of the memory. Other views stay valid.
 
         If there are none, the memory is released once the work that `stream` names has ended.
+
+        It also acknowledges a queue's frame; or if that has `failed`, returns it to the queue. None
+        means: if this thread is handling a failure that began after the frame was received.
         """
-        self._handle.close(handle_of(stream))
+        place = getattr(self, "_place", None)
+        if place is None or place[2] is None:
+            self._handle.close(handle_of(stream))
+            return
+        token, earlier = place[2]
+        if failed is None:
+            failed = _failures.is_failing(earlier, lambda each: _failures.fails_reader(each, token))
+        self._handle.close_frame(handle_of(stream), bool(failed))
 
     def __enter__(self: _S) -> _S:
         return self
 
     def __exit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:
-        """Closes it. A queue's frame whose block has failed goes back to the queue."""
-        if error is not None and self._is_from_queue():
-            if isinstance(error, GeneratorExit):
-                return  # Whoever it was yielded to may have failed, which its drop will tell.
-            if fails_frame(error):
-                self._handle.give_back(seen=True)
-        self.close()
+        """Closes it. A queue's frame whose block has failed returns to the queue."""
+        self.close(failed=error is not None and _failures.fails_frame(error))
 
-    def _is_from_queue(self) -> bool:
-        return not isinstance(self, Unopened) and self._handle.is_from_queue
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # torch.save() uses protocol 2, and multiprocessing, Ray and the like 4 or 5.
+        if int(protocol) < 4:
+            raise InvalidArgument(
+                "a Buffer or a Bundle pickles as a reference, which has none of its data, and so"
+                " needs protocol 4 or later; to save the data, save its torch() or its numpy()"
+            )
+        return self.__reduce__()
 
     def __deepcopy__(self: _S, memo: object) -> _S:
         """A copy with no name, in the same daemon and on the same device."""
@@ -122,7 +139,7 @@ class Unopened:
     def _handle(self) -> NoReturn:
         raise type(self._error)(*self._error.args)
 
-    def close(self, stream: Any = None) -> None:
+    def close(self, stream: Any = None, *, failed: bool | None = None) -> None:
         pass
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -77,6 +77,16 @@ nb::object ToException(const absl::Status& status) {
   return ErrorType(ErrorClassFor(status.code()))(Printable(status.message()).c_str());
 }
 
+bool IsFailingNow() {
+  PyObject* const raised = PyErr_Occurred();
+  if (raised == nullptr) return false;
+  const nb::error_scope keep_it;
+  const auto is = [raised](nb::handle type) {
+    return PyErr_GivenExceptionMatches(raised, type.ptr()) != 0;
+  };
+  return !is(PyExc_StopIteration) && !is(PyExc_StopAsyncIteration) && !is(ErrorType("EndOfStream"));
+}
+
 void RetakeGil(PyThreadState* state) {
   TakeGilOrStay([state] { PyEval_RestoreThread(state); });
   // A call can succeed in the moment that it is interrupted.

@@ -78,8 +78,8 @@ auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(co
 using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 IntTuple ToTuple(absl::Span<const int64_t> dims);
 
-// Connects the library's hooks to Ctrl-C, to graph captures, and to how the program ends.
-void BindHooks(nb::module_& module);
+// Connects the library's hooks to Ctrl-C, to graph captures, and to exceptions.
+void BindHooks();
 void BindBufferProtocol(nb::module_& module);
 void BindArrays(nb::module_& module);
 void BindDlpack(nb::module_& module);
@@ -90,8 +90,8 @@ void BindImages(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindCluster(nb::module_& module);
 
-// Whether the exception that is being raised, if any, means that the frame in hand is unfinished.
-// It needs the GIL, and leaves the exception as it is.
+// Whether an exception is being raised, other than one that only ends an iteration or a stream.
+// It needs the GIL, and runs no Python code.
 bool IsFailingNow();
 
 // Returns an unversioned (before 1.0) DLPack capsule of the array, which every framework takes.

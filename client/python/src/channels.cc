@@ -52,52 +52,55 @@ std::tuple<OpenLoan, Stored> Lend(const Writer& writer, nb::handle shape, nb::ha
   return {OpenLoan{std::move(loan)}, std::move(frame)};
 }
 
-// A `for` loop's watch on its current frame. An exception that ends the loop drops it on the way.
+// Only a `for` loop's iterator has it, so an exception that ends the loop drops it on the way.
 struct LoopWatch {
-  LoopWatch() = default;
+  explicit LoopWatch(const Reader& reader) : loop(reader) {}
   LoopWatch(LoopWatch&&) = delete;
-  ~LoopWatch() {
-    if (frame.is_set() && IsFailingNow()) frame.GiveBack();
-  }
+  ~LoopWatch() { loop.End(IsFailingNow()); }
 
-  binding::FrameWatch frame;
+  const binding::QueueLoop loop;
 };
 
-// Appends what it takes from the stream to `taken`: (frame, sequence, redelivered), or the
-// exception for an end or a loss. A result would be lost if a signal's handler raised as the call
-// returns.
+// Appends what it takes from the stream to `taken`: (frame, sequence, deliveries), or the exception
+// for an event that comes only once. A result would be lost if a signal's handler raised as the
+// call returns. `loop` is the id of a LoopWatch, or 0.
 template <typename Take>
-void TakeInto(nb::list& taken, nb::handle stream_object, LoopWatch* watch, const Take& take) {
-  if (watch != nullptr) watch->frame.Clear();
+void TakeInto(const Reader& reader, nb::list& taken, nb::handle stream_object, uint64_t loop,
+              const Take& take) {
   absl::StatusOr<std::optional<Frame>> result;
   Blocking([&] {
     result = take();
     const absl::Status& status = result.status();
-    return absl::IsOutOfRange(status) || absl::IsAborted(status) ? absl::OkStatus() : status;
+    const bool comes_once =
+        absl::IsOutOfRange(status) || absl::IsAborted(status) || absl::IsFailedPrecondition(status);
+    return comes_once ? absl::OkStatus() : status;
   });
+  // A reader's own WriterLost is no failure of its loop.
+  if (loop != 0 && absl::IsAborted(result.status())) binding::QueueLoop::Forget(loop, reader);
   if (!result.ok()) return taken.append(ToException(result.status()));
   const std::optional<Frame>& frame = *result;
   if (!frame) return;
-  if (watch != nullptr) watch->frame.Set(*frame);
+  if (loop != 0) binding::QueueLoop::Give(loop, *frame);
   taken.append(nb::make_tuple(Expose(*frame, frame->bundle(), stream_object), frame->sequence(),
-                              frame->redelivered()));
+                              frame->deliveries()));
 }
 
 void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle timeout,
-          Stream stream, nb::handle stream_object, LoopWatch* watch) {
+          Stream stream, nb::handle stream_object, uint64_t loop) {
   const RecvOptions options = {ToTimeout(timeout), stream};
-  TakeInto(taken, stream_object, watch, [&] { return reader.Recv(options); });
+  TakeInto(reader, taken, stream_object, loop, [&] { return reader.Recv(options); });
 }
 
 // Leaves `taken` empty if nothing is there.
 void TryRecv(const Reader& reader, nb::typed<nb::list, nb::any> taken, bool may_ask, Stream stream,
-             nb::handle stream_object, LoopWatch* watch) {
-  TakeInto(taken, stream_object, watch, [&] { return binding::TryRecv(reader, stream, may_ask); });
+             nb::handle stream_object, uint64_t loop) {
+  TakeInto(reader, taken, stream_object, loop,
+           [&] { return binding::TryRecv(reader, stream, may_ask); });
 }
 
 template <typename Endpoint>
-void Close(const Endpoint& endpoint, bool lost) {
-  Blocking([&] { return lost ? endpoint.Abort() : endpoint.Close(); });
+void Close(const Endpoint& endpoint, bool failed) {
+  Blocking([&] { return endpoint.Close(failed); });
 }
 
 }  // namespace
@@ -122,13 +125,12 @@ void BindChannels(nb::module_& module) {
            "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
       .def("count_readers",
            [](const Writer& self) { return Blocking([&] { return binding::CountReaders(self); }); })
-      .def("expect_close", binding::ExpectClose)
+      .def("drop", [](const Writer& self) { return binding::Drop(self); })
       .def("withdraw", [](const Writer& self) { binding::Withdraw(self); })
-      .def("close", Close<Writer>, "lost"_a);
-  nb::class_<LoopWatch>(module, "LoopWatch").def(nb::init<>());
+      .def("close", Close<Writer>, "failed"_a);
   nb::class_<Reader>(module, "Reader")
       .def("recv", Recv, "taken"_a, "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none(),
-           "watch"_a.none())
+           "loop"_a)
       .def(
           "wait",
           [](const Reader& self, nb::handle timeout) {
@@ -136,15 +138,19 @@ void BindChannels(nb::module_& module) {
           },
           "timeout"_a.none())
       .def("try_recv", TryRecv, "taken"_a, "may_ask"_a, "stream"_a.none(), "stream_object"_a.none(),
-           "watch"_a.none())
+           "loop"_a)
       .def("set_has_untold", binding::SetHasUntold)
       .def("descriptor",
            [](const Reader& self) { return Blocking([&] { return self.Descriptor(); }); })
       .def_prop_ro("dropped", &Reader::dropped)
       .def_prop_ro("is_queue", binding::IsQueue)
       .def("withdraw", [](const Reader& self) { binding::Withdraw(self); })
-      .def("close", Close<Reader>, "lost"_a);
+      .def("close", Close<Reader>, "failed"_a);
+  nb::class_<LoopWatch>(module, "LoopWatch")
+      .def(nb::init<const Reader&>())
+      .def_prop_ro("id", [](const LoopWatch& self) { return self.loop.id(); });
 
+  module.def("settle_frames_at_exit", binding::SettleFramesAtExit, "failed"_a);
   module.def(
       "wait_any",
       [](const std::vector<const Reader*>& readers, nb::handle timeout) {

@@ -102,7 +102,7 @@ Mode ToMode(nb::handle name) {
 // Both set `endpoint._handle`. A result would be dropped if a signal's handler raised as the call
 // returns.
 void OpenWriter(const Client& client, nb::handle endpoint, nb::handle name, nb::handle slot_bytes,
-                nb::handle slots, nb::handle mode, nb::handle device, bool reset) {
+                nb::handle slots, nb::handle mode, nb::handle device, std::optional<bool> reset) {
   const std::string text = ToName(name);
   const int64_t bytes = ToInteger(slot_bytes, "slot_bytes");
   const WriterOptions options = {ToInteger(slots, "slots"), ToMode(mode),
@@ -110,9 +110,11 @@ void OpenWriter(const Client& client, nb::handle endpoint, nb::handle name, nb::
   endpoint.attr("_handle") = Blocking([&] { return client.OpenWriter(text, bytes, options); });
 }
 
-void OpenReader(const Client& client, nb::handle endpoint, nb::handle name, nb::handle timeout) {
+void OpenReader(const Client& client, nb::handle endpoint, nb::handle name, nb::handle timeout,
+                nb::handle writers) {
   const std::string text = ToName(name);
-  const ReaderOptions options = {ToTimeout(timeout)};
+  const auto to_count = [](nb::handle count) { return ToInteger(count, "writers"); };
+  const ReaderOptions options = {ToTimeout(timeout), UnlessNone(writers, to_count)};
   endpoint.attr("_handle") = Blocking([&] { return client.OpenReader(text, options); });
 }
 
@@ -173,8 +175,9 @@ void BindClients(nb::module_& module) {
            "name"_a.none(), "how"_a.none(), "stream"_a.none(), "traits"_a)
       .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
       .def("writer", OpenWriter, "endpoint"_a, "name"_a.none(), "slot_bytes"_a.none(),
-           "slots"_a.none(), "mode"_a.none(), "device"_a.none(), "reset"_a)
-      .def("reader", OpenReader, "endpoint"_a, "name"_a.none(), "timeout"_a.none())
+           "slots"_a.none(), "mode"_a.none(), "device"_a.none(), "reset"_a.none())
+      .def("reader", OpenReader, "endpoint"_a, "name"_a.none(), "timeout"_a.none(),
+           "writers"_a.none())
       .def("close", [](const Client& self) {
         Blocking([&] {
           self.Close();

@@ -1,5 +1,4 @@
-// What the library asks of Python in the middle of a call or of a destructor, and what
-// bufsrv._endings tells it.
+// What the library asks of Python in the middle of a call or of a destructor.
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,13 +8,6 @@
 
 namespace bufsrv::python {
 namespace {
-
-using binding::Outcome;
-
-// Whether an uncaught exception is ending this thread.
-thread_local bool thread_has_failed = false;
-// The code that runs a multiprocessing child's target. Null in other processes.
-PyObject* child_runner = nullptr;
 
 // glibc 2.28 has no gettid().
 bool OnMainThread() { return syscall(SYS_gettid) == getpid(); }
@@ -73,71 +65,17 @@ bool IsCapturing() {
   return capturing;
 }
 
-// Calls a function of bufsrv._endings with the exception that is being raised, or None, and then
-// the other arguments. It gives true, false or None. An interruption counts as a failure.
-template <typename... Arguments>
-Outcome AskEndings(const char* function, Arguments... arguments) {
-  std::optional<nb::python_error> raised;
-  if (PyErr_Occurred() != nullptr) raised.emplace();
-  Outcome outcome = Outcome::kFailed;
-  try {
-    const nb::object failed = nb::module_::import_("bufsrv._endings")
-                                  .attr(function)(raised ? raised->value() : Py_None, arguments...);
-    if (!failed.is(Py_True)) outcome = failed.is_none() ? Outcome::kUnknown : Outcome::kFinished;
-  } catch (const nb::python_error& error) {
-    RaiseLater(error);
-  }
-  if (raised) raised->restore();
-  return outcome;
-}
-
-Outcome OutcomeOfDrop(binding::Dropped what) {
-  if (Py_IsInitialized() == 0) return Outcome::kUnknown;
-  if (thread_has_failed) return Outcome::kFailed;
-  Outcome outcome = Outcome::kFinished;
-  if (!KnowsPython()) return outcome;
-  // It runs for each frame of a queue, so it asks Python only if something is out of the ordinary.
-  WithGil([&] {
-    const bool is_raising = PyErr_Occurred() != nullptr;
-    nb::handle caller;
-    {
-      const nb::error_scope keep_any_exception;
-      caller = reinterpret_cast<PyObject*>(PyEval_GetFrame());
-    }
-    const auto code = [&] {
-      return nb::steal(reinterpret_cast<PyObject*>(
-          PyFrame_GetCode(reinterpret_cast<PyFrameObject*>(caller.ptr()))));
-    };
-    const bool is_after_the_program = caller.is_valid() ? code().is(child_runner) : OnMainThread();
-    if (!is_raising && !is_after_the_program) return;
-    outcome = AskEndings("drop_is_failure", caller.is_valid() ? caller : Py_None,
-                         what == binding::Dropped::kFrame);
-  });
-  return outcome;
+bool IsUnwinding() {
+  bool unwinding = false;
+  if (KnowsPython()) WithGil([&] { unwinding = PyErr_Occurred() != nullptr; });
+  return unwinding;
 }
 
 }  // namespace
 
-bool IsFailingNow() {
-  return PyErr_Occurred() != nullptr && Py_IsInitialized() != 0 &&
-         AskEndings("fails_frame") == Outcome::kFailed;
-}
-
-void BindHooks(nb::module_& module) {
-  using nb::literals::operator""_a;
-  binding::SetHooks({IsInterrupted, IsCapturing, OutcomeOfDrop});
+void BindHooks() {
+  binding::SetHooks({IsInterrupted, IsCapturing, IsUnwinding});
   SetWarner(WarnInPython);
-  module.def("note_thread_failure", [] { thread_has_failed = true; });
-  module.def("note_child_runner", [](nb::object code) { child_runner = code.release().ptr(); });
-  module.def("set_exit_is_signalled", binding::SetExitIsSignalled);
-  module.def(
-      "guess_exit_later",
-      [](bool failed, bool closes_all) {
-        // Python is initialized until its threads have ended and its exit handlers have run.
-        binding::GuessExitLater(failed, closes_all, [] { return Py_IsInitialized() != 0; });
-      },
-      "failed"_a, "closes_all"_a);
-  module.def("finish_before_exit", binding::FinishBeforeExit);
 }
 
 }  // namespace bufsrv::python

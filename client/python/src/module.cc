@@ -15,7 +15,7 @@ NB_MODULE(_core, module) {
   module.attr("max_rank") = bufsrv::kMaxRank;
   module.attr("alignment") = bufsrv::binding::kArrayAlignment;
   module.def("is_dtype", [](const std::string& name) { return bufsrv::ParseDType(name).ok(); });
-  BindHooks(module);
+  BindHooks();
   BindBufferProtocol(module);
   BindArrays(module);
   BindDlpack(module);

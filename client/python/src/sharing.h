@@ -69,10 +69,11 @@ void BindSharing(nb::class_<T, Bases...>& type) {
            [](T self) {
              return Blocking([kept = std::move(self)] { return binding::Duplicate(kept); });
            })
-      .def_prop_ro("is_from_queue",
-                   [](const T& self) { return binding::IsFromQueue(*MemoryOf(self)); })
+      .def("give_back_unseen", [](T& self) { binding::GiveBackUnseen(self); })
       .def(
-          "give_back", [](T& self, bool seen) { binding::GiveBack(self, seen); }, "seen"_a)
+          "close_frame",
+          [](T& self, Stream stream, bool failed) { binding::CloseFrame(self, stream, failed); },
+          "stream"_a.none(), "failed"_a)
       .def("forget_stream", [](const T& self) { binding::ForgetStream(*MemoryOf(self)); })
       .def("close", &T::Close, "stream"_a.none());
 }

@@ -1,12 +1,14 @@
 """References between processes, and forks."""
 
+import io
 import multiprocessing
 import pickle
 import time
 
 import numpy as np
 import pytest
-from helpers import assert_buffers_left, eventually
+import torch
+from helpers import assert_buffers_left, command, eventually, report
 
 import bufsrv
 
@@ -39,16 +41,48 @@ def test_a_reference_holds_until_it_is_first_opened(serve):
     del first
     assert_buffers_left(client, 0)
     late = pickle.loads(reference)
-    with pytest.raises(bufsrv.NotFound, match="opened before or has expired"):
+    with pytest.raises(bufsrv.NotFound, match="opened before, or has expired"):
         late.numpy()
 
 
-def test_an_unopened_reference_expires(serve):
-    _, client = serve(ticket_ttl=0.1)
-    reference = pickle.dumps(client.put([4], device="cpu"))
-    eventually(lambda: client.stats().buffers == 0)
+def test_an_unopened_reference_lasts_as_long_as_its_sender(serve, spawn):
+    server, client = serve(ticket_ttl=0.1, memory_limit="4MiB")
+    code = """
+        with client:
+            references = [pickle.dumps(client.put([4], name, device="cpu")) for name in ("a", None)]
+            references.append(pickle.dumps(client.zeros(1 << 20, "uint8", "cpu")))
+        send(references)
+        receive()
+    """
+    sender = spawn(server.address, code)
+    references = sender.receive()
+    eventually(lambda: client.stats().clients == 1)  # The sender has no session left.
+    time.sleep(0.6)
+    assert pickle.loads(references[1]).numpy().tolist() == [4]
+
+    assert report(client, "stat", "a")["senders"] == [sender.pid]
+    assert f"from pid {sender.pid}" in command("stat", "a", "--address", client.address).stdout
+    (shown,) = report(client, "top", "--interval=10ms")["senders"]
+    assert shown == {"pid": sender.pid, "device": "cpu", "buffers": 2, "nbytes": (1 << 20) + 256}
+    with pytest.raises(bufsrv.OutOfMemory, match=f"unopened references: pid {sender.pid} "):
+        client.empty(4 << 20, "uint8", "cpu")
+
+    sender.send()
+    eventually(lambda: client.stats().buffers == 1)  # though the sender is a zombie
     with pytest.raises(bufsrv.NotFound, match="ticket-ttl"):
-        pickle.loads(reference).torch()
+        pickle.loads(references[2]).torch()
+
+
+@pytest.mark.parametrize("value", [[1.0], {"w": [1.0]}])
+def test_a_checkpoint_refuses_a_reference(serve, value):
+    _, client = serve()
+    with client.put(value, device="cpu") as stored:
+        with pytest.raises(bufsrv.InvalidArgument, match=r"save its torch\(\)"):
+            torch.save({"model": stored}, io.BytesIO())
+        for protocol in range(4):
+            with pytest.raises(bufsrv.InvalidArgument, match="protocol 4"):
+                pickle.dumps(stored, protocol)
+    assert_buffers_left(client, 0)
 
 
 def test_unpickling_never_raises(serve, folder):

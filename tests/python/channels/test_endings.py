@@ -1,22 +1,19 @@
-"""Signals, exceptions and exits: nothing is acknowledged that a program has not finished with."""
+"""How a program's ending settles its streams and its frames: well only if the program says so."""
 
 import contextlib
-import os
-import random
-import signal
+import gc
 import subprocess
 import sys
 import textwrap
-import threading
-import time
 
 import pytest
-from helpers import MIB, channels, drain, eventually, paused
+from helpers import drain
+from queues import fill_queue, left_in
 
 import bufsrv
 
 SCRIPT = """
-import multiprocessing, os, signal, sys, threading, time, bufsrv
+import atexit, contextlib, multiprocessing, os, signal, sys, threading, time, bufsrv
 def connect():
     return bufsrv.connect(sys.argv[1])
 def in_child(method, target):
@@ -36,19 +33,23 @@ def main():
 if __name__ == "__main__":
     {start}
 """
-# How main() ends, and whether that leaves a writer's stream whole and a frame finished.
+# How a block ends, and whether that leaves a writer's stream whole and a frame finished.
 ENDINGS = {
     "pass": (True, True),
-    "sys.exit()": (True, True),
-    "raise SystemExit(0)": (True, True),
+    "raise StopIteration": (True, True),
+    "raise bufsrv.EndOfStream": (True, True),
+    "sys.exit()": (True, False),
     "terminate(lambda *_: sys.exit(0))": (True, False),
     "terminate(lambda *_: sys.exit(143))": (False, False),
-    "raise SystemExit(2)": (False, False),
     "sys.exit('fatal')": (False, False),
     "1 / 0": (False, False),
     "raise KeyboardInterrupt": (False, False),
+    "raise GeneratorExit": (False, False),
+    "raise bufsrv.Timeout": (False, False),
+    "os._exit(0)": (False, False),
 }
-STARTS = ["main()", *(f"in_child({each!r}, main)" for each in ("spawn", "forkserver", "fork"))]
+STARTS = ["main()", "in_thread(main)"]
+STARTS += [f"in_child({each!r}, main)" for each in ("spawn", "forkserver", "fork")]
 
 
 @pytest.fixture
@@ -59,32 +60,54 @@ def run(client, tmp_path):
         script = tmp_path / "program.py"
         body = textwrap.indent(textwrap.dedent(body), "    ")
         script.write_text(SCRIPT.format(body=body, start=start))
-        arguments = [sys.executable, script, client.address]
+        arguments = [sys.executable, "-Wdefault", script, client.address]
         return subprocess.run(arguments, stderr=subprocess.PIPE, text=True, timeout=100).stderr
 
     return run_program
 
 
-def fill_queue(client, *values, device="cpu", name="q"):
-    with client.writer(name, 8, slots=len(values), mode="queue", device=device) as writer:
-        for value in values:
-            writer.send(value)
-
-
-def left_in(client, name):
-    """What a new reader gets, once the others have gone."""
-
-    def is_unused():
-        (channel,) = [each for each in channels(client) if each["name"] == name]
-        return not channel["readers"] and all(w["state"] != "open" for w in channel["writers"])
-
-    eventually(is_unused)
-    return drain(client.reader(name))
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_each_way_to_close_goes_by_the_exception(client, run, ending):
+    queues = ["with frame", "finally frame", "with reader", "finally reader", "finally client"]
+    streams = ["with", "finally", "closing", "with client", "closed client"]
+    for name in queues:
+        fill_queue(client, 1, 2, name=name)
+    body = f"""
+        def writer(client, name):
+            opened = client.writer(name, 8, device="cpu")
+            opened.send(1)
+            return opened
+        client, closed = connect(), connect()
+        last, kept = writer(client, "finally"), writer(closed, "closed client")
+        frame = client.reader("finally frame").recv()
+        readers = [client.reader("finally reader"), closed.reader("finally client")]
+        for each in readers:
+            each.recv()
+        try:
+            with (
+                writer(client, "with"),
+                contextlib.closing(writer(client, "closing")),
+                connect() as other,
+                client.reader("with frame").recv(),
+                client.reader("with reader") as reader,
+            ):
+                reader.recv()
+                also = writer(other, "with client")
+                {ending}
+        finally:
+            last.close(), frame.close(), readers[0].close(), closed.close()
+    """
+    run(body)
+    is_whole, is_finished = ENDINGS[ending]
+    for name in streams:
+        assert left_in(client, name) == [1, "end" if is_whole else "lost"], name
+    for name in queues:
+        assert left_in(client, name) == ([2, "end"] if is_finished else [2, 1, "end"]), name
 
 
 @pytest.mark.parametrize("start", STARTS)
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_a_programs_ending_settles_its_writers_and_its_frames(client, run, start, ending):
+@pytest.mark.parametrize("ending", ["pass", "sys.exit()", "1 / 0"])
+def test_what_a_program_never_closes_is_lost_or_returns(client, run, start, ending):
     fill_queue(client, 1, 2)
     body = f"""
         global kept
@@ -96,25 +119,82 @@ def test_a_programs_ending_settles_its_writers_and_its_frames(client, run, start
         view = frame.numpy()
         {ending}
     """
-    run(body, start)
-    is_whole, is_finished = ENDINGS[ending]
-    for name in ("global", "local"):
-        assert left_in(client, name) == [1, "end" if is_whole else "lost"]
-    assert left_in(client, "q") == ([2, "end"] if is_finished else [1, 2, "end"])
+    errors = run(body, start)
+    assert ending != "pass" or "ResourceWarning: unclosed <bufsrv.Writer of 'local'>" in errors
+    assert [left_in(client, name) for name in ("global", "local")] == [[1, "lost"]] * 2
+    assert left_in(client, "q") == [2, 1, "end"]
 
 
-@pytest.mark.parametrize("ending", ["pass", "sys.exit()", "1 / 0"])
-def test_an_uncaught_exception_in_a_thread_fails_what_that_thread_had(client, run, ending):
-    fill_queue(client, 1, 2)
-    body = f"""
-        writer, frame = connect().writer("c", 8, device="cpu"), connect().reader("q").recv()
-        writer.send(1)
-        {ending}
+def test_a_dropped_writer_warns_and_a_closed_one_does_not(client, recwarn):
+    client.writer("closed", 8, device="cpu").close()
+    client.writer("dropped", 8, device="cpu").send(1)
+    gc.collect()
+    (warning,) = [each for each in recwarn if "'closed'" in str(each) or "'dropped'" in str(each)]
+    assert (warning.category, warning.filename) == (ResourceWarning, __file__)
+    assert left_in(client, "dropped") == [1, "lost"]
+
+
+def test_the_library_wraps_none_of_pythons_functions(run):
+    body = """
+        def functions():
+            return sys.exit, os._exit, threading.excepthook, sys.excepthook
+        before = functions()
+        with connect() as client, client.writer("c", 8, device="cpu"), client.reader("c"):
+            assert functions() == before
     """
-    run(body, "in_thread(main)")
-    fails = ending == "1 / 0"
-    assert left_in(client, "c") == [1, "lost" if fails else "end"]
-    assert left_in(client, "q") == [1] * fails + [2, "end"]
+    assert run(body, "main(); in_child('fork', main)") == ""
+
+
+@pytest.mark.parametrize("failed", [False, True])
+@pytest.mark.parametrize("in_handler", [False, True])
+def test_close_does_as_it_is_told(client, failed, in_handler):
+    fill_queue(client, 1, 2)
+    writer, reader = client.writer("c", 8, device="cpu"), client.reader("q")
+    writer.send(1)
+    frame = reader.recv()
+    with contextlib.suppress(RuntimeError):
+        try:
+            if in_handler:
+                raise RuntimeError
+        finally:
+            writer.close(failed=failed)
+            frame.close(failed=failed)
+    assert left_in(client, "c") == [1, "lost" if failed else "end"]
+    assert drain(reader) == [2, *[1] * failed, "end"]
+
+
+def test_a_failure_from_before_the_opening_does_not_count(client):
+    fill_queue(client, 1, 2)
+    reader = client.reader("q")
+    try:
+        raise OSError
+    except OSError:
+        try:
+            raise RuntimeError
+        except RuntimeError:
+            writer, frame = client.writer("c", 8, device="cpu"), reader.recv()
+        writer.send(1)
+        writer.close()
+        frame.close()
+        with pytest.raises(KeyError), reader.recv():
+            raise KeyError
+    assert left_in(client, "c") == [1, "end"]
+    assert drain(reader) == [2, "end"]
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_only_a_readers_own_timeout_is_no_failure(client, is_own):
+    with client.writer("q", 8, mode="queue") as jobs, client.writer("idle", 8):
+        jobs.send(1), jobs.send(2)
+        idle = client.reader("idle")
+        with contextlib.suppress(bufsrv.Timeout), client.reader("q") as reader:
+            first, second = reader.recv(), reader.recv()
+            try:
+                (reader if is_own else idle).recv(timeout=0)
+            finally:
+                first.close()
+        del second
+    assert left_in(client, "q") == ([] if is_own else [1, 2, "end"])
 
 
 def test_a_with_block_that_never_ends_leaves_its_stream_cut(client, run):
@@ -131,12 +211,9 @@ def test_a_with_block_that_never_ends_leaves_its_stream_cut(client, run):
     assert left_in(client, "c") == [1, "lost"]
 
 
-@pytest.mark.parametrize(
-    ("ending", "event"), [("pass", "end"), ("1 / 0", "lost"), ("sys.exit(1)", "lost")]
-)
+@pytest.mark.parametrize(("ending", "event"), [("pass", "end"), ("1 / 0", "lost")])
 def test_clean_up_at_exit_does_not_hide_a_failure(client, run, ending, event):
     body = f"""
-        import atexit
         global owner, other
         class Owner:
             def __del__(self):
@@ -153,158 +230,48 @@ def test_clean_up_at_exit_does_not_hide_a_failure(client, run, ending, event):
     assert [left_in(client, name) for name in ("writer", "client", "finalizer")] == [[1, event]] * 3
 
 
-WORKERS = [
-    "for frame in connect().reader('q'): 1 / 0",
-    "for index, frame in enumerate(connect().reader('q')): 1 / 0",
-    "with connect() as client:\n for frame in client.reader('q'): 1 / 0",
-    "with connect().reader('q') as reader, reader.recv(): 1 / 0",
-    "reader = connect().reader('q'); [reader.recv(), 1 / 0]",
-    "for frame in connect().reader('q'):\n with frame: view = frame.numpy(); 1 / 0",
-]
-
-
-@pytest.mark.parametrize("worker", WORKERS)
-def test_a_frame_goes_back_even_if_the_exception_is_caught(client, run, device, worker):
-    fill_queue(client, 1, 2, device=device)
-    assert run(f"try:\n{textwrap.indent(worker, ' ')}\nexcept ZeroDivisionError: pass") == ""
-    assert left_in(client, "q") == [1, 2, "end"]
-
-
-@pytest.mark.parametrize(("ending", "left"), [("1 / 0", [1, 2, "end"]), ("break", [2, "end"])])
-def test_a_frame_that_a_generator_has_yielded_ends_as_its_consumer_does(client, run, ending, left):
+@pytest.mark.parametrize(
+    ("ending", "left"), [("pass", []), ("sys.exit(1)", []), ("1 / 0", [1, 2, "end"])]
+)
+@pytest.mark.parametrize(
+    "take",
+    [
+        "frames = list(connect().reader('q'))",
+        "with connect().reader('q') as reader: frames = [reader.recv(), reader.recv()]",
+    ],
+)
+def test_frames_kept_past_the_end_are_acknowledged_unless_the_program_crashes(
+    client, run, take, ending, left
+):
     fill_queue(client, 1, 2)
-    body = f"""
-        def frames():
-            for frame in connect().reader("q"):
-                with frame:
-                    yield frame
-        for frame in frames():
-            {ending}
-    """
-    run(body)
+    run(f"global frames\n{take}\n{ending}")
     assert left_in(client, "q") == left
 
 
-def test_a_frame_that_went_back_keeps_its_views_and_its_slot_goes_on(client, device):
-    writer = client.writer("q", 8, slots=1, mode="queue", device=device)
-    reader = client.reader("q")
-    writer.send({"x": 1})
-    with contextlib.suppress(ZeroDivisionError), reader.recv() as frame:
-        view = frame["x"].torch()
-        raise ZeroDivisionError
-    with reader.recv(timeout=0) as frame:
-        assert (frame.redelivered, frame["x"].numpy()) == (True, 1)
-    writer.send(2, timeout=20)
-    assert (view.item(), drain(reader)) == (1, [2])
+def test_frames_that_an_exception_drops_return_even_past_the_end(client, run):
+    fill_queue(client, 1, 2)
+    assert "TypeError" in run("sum(list(connect().reader('q')))")
+    assert sorted(left_in(client, "q")[:-1]) == [1, 2]
 
 
-def test_a_program_that_skips_bad_frames_comes_to_an_end(client):
-    fill_queue(client, 1, 0, 2)
-    reader, tried = client.reader("q"), []
-    for frame in reader:
-        with contextlib.suppress(ZeroDivisionError), frame:
-            tried.append(int(frame.numpy()))
-            1 / tried[-1]
-    assert (tried, reader.dropped) == ([1] + [0] * 20 + [2], 1)
-
-
-@pytest.mark.parametrize("mode", ["broadcast", "queue"])
-def test_an_interrupted_recv_takes_nothing(client, spawn, mode):
-    code = """
-        import random, signal
-        class Interrupt(Exception): pass
-        armed = False
-        def interrupt(*_):
-            if armed:
-                raise Interrupt
-        signal.signal(signal.SIGALRM, interrupt)
-        reader, rng, got, interrupts = client.reader("c"), random.Random(0), [], 0
-        send(0)
-        while got.count("end") < 20:
-            frame = None
-            try:
-                try:
-                    armed = True
-                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 3e-5))
-                    frame = reader.recv()
-                finally:
-                    armed = False
-                got.append(int(frame.numpy()))
-            except Interrupt:
-                interrupts += 1
-            except bufsrv.EndOfStream:
-                got.append("end")
-        send((got, interrupts))
-    """
-    child = spawn(client.address, code)
-    for epoch in range(20):
-        with client.writer("c", 8, slots=64, mode=mode, device="cpu") as writer:
-            if epoch == 0:
-                child.receive()
-            for value in range(200):
-                writer.send(value, timeout=60)
-    got, interrupts = child.result()
-    assert got == [*range(200), "end"] * 20
-    assert interrupts > 100
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_a_waiting_worker_loses_no_frame(client, spawn, number):
-    code = """
-        import signal
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        for frame in send(0) or client.reader("q"):
-            with frame:
-                send(frame.sequence)
-    """
-    with client.writer("q", 8, mode="queue", device="cpu") as writer:
-        worker = spawn(client.address, code)
-        worker.receive()
-        writer.send(0)
-        assert worker.receive() == 0
-        eventually(lambda: channels(client)[0]["readers"][0]["held"] == 0)
-        os.kill(worker.pid, number)
-        writer.send(1)
-        worker.process.wait(60)
-    assert left_in(client, "q") == [1, "end"]
-
-
-def test_a_signals_exit_is_not_swallowed_while_a_frame_is_dropped(client, spawn):
-    code = """
-        import signal
-        from bufsrv import _endings
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-        _endings.drop_is_failure = lambda *_: signal.raise_signal(signal.SIGTERM) or time.sleep(0)
-        try:
-            [client.reader("q").recv(), 1 / 0]
-        except ZeroDivisionError:
-            for _ in range(1000):
-                time.sleep(0.01)
-    """
+@pytest.mark.parametrize("ending", ["pass", "1 / 0"])
+def test_an_exit_does_not_wait_for_a_child_that_waits_for_it(client, run, ending):
     fill_queue(client, 1)
-    assert spawn(client.address, code).process.wait(60) == 143
-
-
-@pytest.mark.parametrize(
-    ("ending", "event"), [("pass", "EndOfStream"), ("sys.exit(1)", "WriterLost")]
-)
-@pytest.mark.parametrize("scope", ["global writer", "pass"])
-def test_an_exit_that_waits_for_its_own_reader_ends(run, scope, ending, event):
     body = f"""
-        {scope}
-        writer = connect().writer("c", 8, device="cpu")
-        reader = "import bufsrv, sys; bufsrv.connect(sys.argv[1]).reader('c').recv()"
-        child = subprocess.Popen([sys.executable, "-c", reader, sys.argv[1]])
-        children.append(child)
-        writer.wait_readers(1)
+        global writer, frame
+        def read():
+            with connect().reader("q") as reader:
+                print([each.deliveries for each in reader], file=sys.stderr)
+            list(connect().reader("c"))
+        writer, frame = connect().writer("c", 8, device="cpu"), connect().reader("q").recv()
+        writer.send(1)
+        multiprocessing.get_context("fork").Process(target=read).start()
         {ending}
     """
-    # The handler is older than bufsrv's, as that of multiprocessing may be.
-    start = (
-        "import atexit, subprocess; children = []; from bufsrv._endings import _expect_exit;"
-        " atexit.register(lambda: children[0].wait()); atexit.register(_expect_exit); main()"
-    )
-    assert f"bufsrv.{event}" in run(body, start)
+    errors = run(body)
+    assert "[2]" in errors
+    assert "bufsrv.WriterLost" in errors
+    assert "unclosed <bufsrv.Writer of 'c'>" in errors
 
 
 def test_an_exit_is_quiet_while_daemon_threads_wait(run):
@@ -315,72 +282,4 @@ def test_an_exit_is_quiet_while_daemon_threads_wait(run):
             threading.Thread(target=call, args=arguments, daemon=True).start()
         time.sleep(0.1)
     """
-    assert run(body) == ""
-
-
-def test_a_writer_that_fails_to_attach_leaves_the_epochs_apart(serve, spawn):
-    server, client = serve(memory_limit="1GiB")
-    code = """
-        import psutil, resource
-        client.writer("warm", 8, device="cpu").close()
-        limit = psutil.Process().memory_info().vms + (100 << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))  # so that it cannot map its slot
-        send(0)
-        while True:
-            try:
-                client.writer("c", 400 << 20, slots=1, device="cpu")
-                os._exit(9)
-            except bufsrv.OutOfMemory:
-                pass
-    """
-    rng, reader = random.Random(0), None
-    failer = spawn(server.address, code)
-    failer.receive()
-    for epoch in range(100):
-        with client.writer("c", 8, device="cpu") as writer:
-            reader = reader or client.reader("c")
-            writer.send(epoch)
-            time.sleep(rng.uniform(0, 0.002))
-        assert drain(reader) == [epoch, "end"]
-    assert failer.process.poll() is None
-
-
-def test_an_interrupted_attach_leaves_the_stream_as_it_was(serve):
-    server, client = serve()
-    with client.writer("c", 8, device="cpu") as writer:
-        writer.send(1)
-    for attach in (lambda: client.writer("c", 8, device="cpu"), lambda: client.reader("c")):
-        with paused(server.pid):
-            # The daemon answers before the call next looks for a signal.
-            resume = threading.Timer(
-                0.11,
-                lambda: (os.kill(os.getpid(), signal.SIGINT), os.kill(server.pid, signal.SIGCONT)),
-            )
-            resume.start()
-            with pytest.raises(KeyboardInterrupt):
-                attach()
-            resume.join()
-    assert left_in(client, "c") == [1, "end"]
-
-
-def test_an_interrupted_copy_keeps_its_loan_until_the_daemon_has_finished(serve, device):
-    server, client = serve()
-    source = client.put([7] * 1024, device=device)
-    writer, reader = client.writer("c", MIB, slots=1, device=device), client.reader("c")
-    client.copy(source, source)
-
-    def interrupted_copy(loan):
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            client.copy(source, loan)
-
-    with paused(server.pid):
-        with (
-            pytest.raises(bufsrv.InvalidArgument, match="yet to finish a copy"),
-            writer.loan(1024, "int64") as loan,
-        ):
-            interrupted_copy(loan)
-        with pytest.raises(bufsrv.Timeout, match="this writer's views"):
-            writer.send([8] * 1024, timeout=0.1)
-    writer.send([8] * 1024, timeout=20)
-    assert drain(reader) == [[8] * 1024]
+    assert all("ResourceWarning" in line for line in run(body).splitlines())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import MIB, SLOW, drain, need, write_slowly
+from helpers import MIB, SLOW, drain, eventually, need, write_slowly
 
 import bufsrv
 
@@ -96,11 +96,12 @@ PENDING_WRITER = f"""
         frame.torch().fill_(2)
     send(0)
     receive()
+    writer.close()
 """
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_exit_finishes_a_pending_frame_and_a_kill_discards_it(client, spawn, killed):
+def test_a_close_finishes_a_pending_frame_and_a_kill_discards_it(client, spawn, killed):
     child = spawn(client.address, PENDING_WRITER)
     reader = client.reader("c")
     child.receive()
@@ -109,6 +110,44 @@ def test_exit_finishes_a_pending_frame_and_a_kill_discards_it(client, spawn, kil
     assert killed or reader.recv().numpy() == 2
     with pytest.raises(bufsrv.WriterLost if killed else bufsrv.EndOfStream):
         reader.recv(timeout=20)
+
+
+@pytest.mark.parametrize("view", ["view = frame.torch()", "frame.torch()"])
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_acknowledgement_counts_once_the_jobs_kernels_have_ended(client, spawn, view, killed):
+    with client.writer("c", 8, mode="queue") as writer:
+        writer.send(1)
+    code = f"""
+        import torch
+        torch.cuda._sleep(1)
+        reader = client.reader("c")
+        with reader.recv() as frame:
+            {view}
+            torch.cuda._sleep({5 * SLOW})
+        send(0)
+        receive()
+    """
+    other, child = client.reader("c"), spawn(client.address, code)
+    child.receive()
+    assert not other.wait(0.1)
+    if killed:
+        child.kill()
+    assert [frame.deliveries for frame in other] == [2] * killed
+
+
+def test_a_shared_host_frame_is_pinned_and_stays_read_only(client):
+    torch.zeros(1, device="cuda")
+    with client.writer("c", 4 * MIB, slots=1, mode="latest", device="cpu") as writer:
+        reader = client.reader("c")
+
+        def is_pinned():
+            writer.send(np.full(MIB, 7, np.int32))
+            with reader.recv() as frame:
+                assert frame.readonly
+                assert frame.torch().cuda().sum() == 7 * MIB
+                return frame.torch().is_pinned()
+
+        eventually(is_pinned)
 
 
 FAULT = """

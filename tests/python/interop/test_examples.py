@@ -104,7 +104,6 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
                 "api",
                 "images",
                 "channels",
-                "endings",
                 "weights",
                 "live",
                 "files",

@@ -11,7 +11,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, EFFORT, MIB, NUMPY_DTYPES, eventually, need, noise
+from helpers import DTYPES, EFFORT, MIB, NUMPY_DTYPES, command, eventually, need, noise
 
 import bufsrv
 
@@ -252,4 +252,20 @@ def test_only_unpack_runs_pickle_and_a_groups_daemon_needs_trust(serve, tmp_path
             bundle.unpack()
     assert not (tmp_path / "ran").exists()
     bundles[0].unpack(trusted=True)
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_a_pickle_from_a_file_needs_trust(client, tmp_path, readonly):
+    client.put(bufsrv.pack(Touches(tmp_path / "ran")), "x", readonly=readonly)
+    file = tmp_path / "x.safetensors"
+    assert command("get", "x", file, "--address", client.address).returncode == 0
+    bundles = [client.follow("x")] if readonly else []
+    bundles += client.load(file, "x", readonly=readonly), client.get("x")
+    assert not readonly or bundles[0].refresh()
+    for bundle in [*bundles, pickle.loads(pickle.dumps(bundles[-1]))]:
+        with pytest.raises(bufsrv.PermissionDenied, match=r"from a file.*trusted=True"):
+            bundle.unpack()
+    assert not (tmp_path / "ran").exists()
+    bundles[-1].unpack(trusted=True)
     assert (tmp_path / "ran").exists()

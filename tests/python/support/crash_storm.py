@@ -9,7 +9,6 @@ They are forked, which is quick, so this process itself never connects and never
 
 import contextlib
 import itertools
-import mmap
 import multiprocessing
 import os
 import random
@@ -20,6 +19,7 @@ from collections import deque
 
 import numpy as np
 import torch
+from shared_arrays import shared
 
 import bufsrv
 
@@ -28,12 +28,6 @@ KILLS, SEED = map(int, sys.argv[4:])
 SLOTS, LONGEST = 4, 1 << 14
 PEERS = KILLS + 6
 LASTING_WRITER, LASTING_READER = 0, 1
-
-
-def shared(*shape, dtype=np.int64):
-    """Pages are taken only when touched."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size), dtype).reshape(shape)
 
 
 steps = shared(PEERS)  # how many frames each peer has handled

@@ -136,9 +136,10 @@ def test_a_bundle_pickles_into_a_small_reference(client, device, spawn):
     assert returned["7"].ptr == bundle["7"].ptr == pickle.loads(pickle.dumps(bundle["7"])).ptr
 
 
-def test_an_expired_reference_raises_at_first_use(serve):
-    _, client = serve(ticket_ttl=0.05)
-    reference = pickle.dumps(client.put({"a": [1]}, device="cpu"))
+def test_an_expired_reference_raises_at_first_use(serve, spawn):
+    server, client = serve(ticket_ttl=0.05)
+    code = """send(pickle.dumps(client.put({"a": [1]}, device="cpu")))"""
+    reference = spawn(server.address, code).result()
     eventually(lambda: client.stats().buffers == 0)
     with pickle.loads(reference) as bundle:
         assert isinstance(bundle, bufsrv.Bundle)

@@ -1,11 +1,15 @@
 // Streams of frames between processes. Client::OpenWriter() and OpenReader() make the two ends.
 //
 // Calls fail with the codes in client.h, where kNotFound means that the channel has been deleted.
-// Reader::Recv() has two more:
-//   kOutOfRange  the end of the stream: the last open writer has closed
-//   kAborted     a writer is lost: it has died or aborted
+// Reader::Recv() has three more:
+//   kOutOfRange          the end of the stream: the last open writer has closed
+//   kAborted             a writer is lost: it has died or failed, or was never closed
+//   kFailedPrecondition  this reader has failed 20 times on one frame of a queue, which stays there
 // A reader gets each such event once, after the frames that came before it, and may then call
 // Recv() again for later frames.
+//
+// Each Close() takes `failed`. Unset, that means: if this thread is unwinding from, or handling, an
+// exception that was thrown after the endpoint was opened or the frame received.
 #ifndef BUFSRV_CHANNEL_H_
 #define BUFSRV_CHANNEL_H_
 
@@ -29,11 +33,16 @@ struct WriterOptions {
   int64_t slots = 8;  // how many frames the writer's ring has room for: 1 to 1,024
   Mode mode = Mode::kBroadcast;
   std::optional<Device> device = {};  // by default the caller's current GPU, else the CPU
-  bool reset = false;                 // discards the frames of writers that have ended
+  // Whether to discard the frames of writers that have ended. Unset, a writer is refused if nobody
+  // is attached and processes that have ended have left unread frames; but not in latest mode, nor
+  // in a queue whose writers have all closed.
+  std::optional<bool> reset = {};
 };
 
 struct ReaderOptions {
   absl::Duration timeout = absl::InfiniteDuration();  // how long to wait for the channel to exist
+  // The stream ends only when this many writers have closed or been lost, and none is open.
+  std::optional<int64_t> writers = {};
 };
 
 struct SendOptions {
@@ -54,19 +63,26 @@ struct RecvOptions {
 // every view of it are gone, and the GPU work queued by then has ended. Publish() and Share()
 // refuse a frame; to keep its data, copy it with Client::Put().
 //
-// In queue mode, the going of its last view acknowledges the frame. But if an exception is
-// unwinding the stack then, or the process is exiting with a status other than 0, it returns to the
-// queue.
+// It is readonly() if another reader may get it too: in latest mode, and in broadcast mode if it
+// was sent to several.
+//
+// In queue mode, Close() acknowledges the frame. One that is only destroyed is acknowledged when
+// its reader next receives or waits, or has had the end of the stream, or closes without failing.
+// It returns to the queue if an exception destroys it, or its reader ends in any other way.
 class BUFSRV_EXPORT Frame : public Buffer {
  public:
   // The frame's number among its writer's frames, from 0.
   uint64_t sequence() const { return sequence_; }
-  // In queue mode, whether a reader has taken this frame before, and has died, failed or been
-  // interrupted.
-  bool redelivered() const { return redelivered_; }
+  // 1, plus in queue mode the times that a reader has had this frame, and has died or failed.
+  uint64_t deliveries() const { return deliveries_; }
+  bool redelivered() const { return deliveries_ > 1; }
   // The frame's arrays, if it was sent with keys; the Frame itself is then their bytes, as uint8.
   // Otherwise nullopt.
   std::optional<Bundle> bundle() const;
+
+  // As Buffer::Close(). In queue mode it also acknowledges the frame, once the work that `stream`
+  // names has ended; or if it has `failed`, returns it to the queue. Other views stay valid.
+  void Close(Stream stream = {}, std::optional<bool> failed = {});
 
  private:
   friend class internal::ReaderImpl;
@@ -77,7 +93,7 @@ class BUFSRV_EXPORT Frame : public Buffer {
 
   std::shared_ptr<const BundleTable> table_;
   uint64_t sequence_ = 0;
-  bool redelivered_ = false;
+  uint64_t deliveries_ = 1;
 };
 
 // A slot that Writer::Loan() has lent, so that the caller can write a frame in place. Only
@@ -109,10 +125,8 @@ class BUFSRV_EXPORT Loan {
   Frame frame_;
 };
 
-// The sending end of a channel, with a ring of slots of its own. Thread-safe. The destructor closes
-// the writer without waiting; if an exception is unwinding the stack, it aborts the writer instead.
-// A writer that is open when the process calls exit() is closed if the status is 0, and else
-// aborted.
+// The sending end of a channel, with a ring of slots of its own. Thread-safe. Only Close() ends
+// its stream well: a writer that is destroyed, or is open when the process ends, is lost.
 class BUFSRV_EXPORT Writer {
  public:
   Writer(Writer&&) = default;
@@ -143,25 +157,25 @@ class BUFSRV_EXPORT Writer {
   absl::StatusOr<bufsrv::Loan> Loan(absl::Span<const Field> fields,
                                     const SendOptions& options = {}) const;
 
-  // Both end the writer, and wait until the GPU work of its published frames has ended. Other
-  // threads' waits and later sends fail with InvalidArgument. After Close(), readers get
-  // kOutOfRange if this was the last open writer; after Abort(), they get kAborted. Only the first
-  // call has an effect. Abort() waits for 5 seconds at most, and neither waits for a paused daemon.
-  absl::Status Close() const;
+  // Ends the writer, and waits until the GPU work of its published frames has ended. Other threads'
+  // waits and later sends fail with InvalidArgument. Readers get kOutOfRange if this was the last
+  // open writer; or if it has `failed`, kAborted, and the wait lasts 5 seconds at most. Only the
+  // first call has an effect, and it does not wait for a paused daemon.
+  absl::Status Close(std::optional<bool> failed = {}) const;
+  // Close(true).
   absl::Status Abort() const;
 
  private:
   friend class internal::WriterImpl;
   friend struct internal::Access;
 
-  explicit Writer(std::shared_ptr<internal::WriterImpl> writer);
+  explicit Writer(std::shared_ptr<internal::WriterImpl> writer) : impl_(std::move(writer)) {}
 
   std::shared_ptr<internal::WriterImpl> impl_;
-  int exceptions_;  // in flight when it was made
 };
 
 // The receiving end of a channel. It gets the frames of all the channel's writers, each writer's in
-// order. Thread-safe. The destructor closes the reader without waiting.
+// order. Thread-safe. The destructor detaches the reader without waiting, and acknowledges nothing.
 class BUFSRV_EXPORT Reader {
  public:
   Reader(Reader&&) = default;
@@ -170,7 +184,7 @@ class BUFSRV_EXPORT Reader {
 
   // Returns the next frame, whose data is finished, waiting up to `options.timeout` for one.
   // DeadlineExceeded if none comes, OutOfRange at the end of the stream, and Aborted for a lost
-  // writer.
+  // writer. A queue ends only when no other reader is at work on a frame.
   //
   // No frame can come while this reader holds every slot. An infinite wait then gives
   // InvalidArgument after a second, and does not hang.
@@ -181,17 +195,19 @@ class BUFSRV_EXPORT Reader {
   absl::StatusOr<bool> Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
   // A descriptor for poll() and the like, which is readable when Recv() would not wait. Never read
   // or close it: it lasts as long as the Reader. In queue mode another reader may get to the frame
-  // first, so call Recv() with a timeout of 0.
+  // first, so call Recv() with a timeout of 0. It is also readable while a destroyed frame awaits
+  // that call.
   absl::StatusOr<int> Descriptor() const;
 
-  // How many frames this reader has skipped: in latest mode, for a newer one; in queue mode,
-  // because it had returned the frame 20 times.
+  // How many frames this reader has skipped: in latest mode, for a newer one; in broadcast mode,
+  // because they were sent before it came.
   uint64_t dropped() const;
 
-  // Both detach the reader. Other threads' waits and later receives fail with InvalidArgument, and
-  // frames already received stay valid. Abort() counts as the reader's death: in queue mode, the
-  // frames that it still holds go to another reader.
-  absl::Status Close() const;
+  // Detaches the reader. Other threads' waits and later receives fail with InvalidArgument, and
+  // frames already received stay valid. If it has `failed`, that counts as its death: in queue
+  // mode, the frames that it has not acknowledged go to another reader.
+  absl::Status Close(std::optional<bool> failed = {}) const;
+  // Close(true).
   absl::Status Abort() const;
 
  private:

@@ -270,8 +270,9 @@ class BUFSRV_EXPORT Client {
   absl::StatusOr<Reader> OpenReader(const std::string& name,
                                     const ReaderOptions& options = {}) const;
 
-  // Closes this Client, its copies, and their writers and readers. Later calls, and those that
-  // other threads are waiting in, fail with InvalidArgument. Buffers and frames stay valid.
+  // Closes this Client and its copies, and calls Close() on their writers and readers. Later calls,
+  // and those that other threads are waiting in, fail with InvalidArgument. Buffers and frames stay
+  // valid.
   void Close() const;
 
  private:

@@ -30,7 +30,7 @@ class SharedLoader:
 
     Each iter() is one whole epoch: the next that begins. A batch is the caller's to keep and to
     change. Between two epochs the other trainings wait for this one, so close it or drop it after
-    the last. Batches are pickled, so on a daemon that serves a group it needs `trusted`.
+    the last. Batches are pickled, so it needs `trusted` where Bundle.unpack() does.
     """
 
     def __init__(self, name: str, *, client: Client | None = None, trusted: bool = False) -> None:

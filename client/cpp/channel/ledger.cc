@@ -1,0 +1,185 @@
+#include "client/cpp/channel/ledger.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
+
+namespace bufsrv::internal {
+namespace {
+
+// A program that catches its failures and goes on would otherwise never hear of a bad frame.
+constexpr int kMostFailures = 20;
+
+struct AllLedgers {
+  Mutex mutex;
+  absl::flat_hash_set<Ledger*> ledgers ABSL_GUARDED_BY(mutex);
+};
+
+}  // namespace
+
+Ledger::Ledger(std::function<void()> on_drop) : on_drop_(std::move(on_drop)) {
+  auto& all = OnePerProcess<AllLedgers>();
+  MutexLock lock(&all.mutex);
+  all.ledgers.insert(this);
+}
+
+Ledger::~Ledger() {
+  auto& all = OnePerProcess<AllLedgers>();
+  MutexLock lock(&all.mutex);
+  all.ledgers.erase(this);
+}
+
+void Ledger::Apply(Delivery& delivery, Outcome outcome) {
+  const ring::Ring& ring = delivery.ring->ring();
+  if (outcome == Outcome::kDone || outcome == Outcome::kDoneWithViews) {
+    delivery.state = Delivery::kAcknowledged;
+    ring::Acknowledge(ring, delivery.seat, delivery.slot, outcome == Outcome::kDoneWithViews);
+    // The daemon sets `ended` and then looks at the claims, so one of us sees the other.
+    if (ring.header().ended.Load() != 0) delivery.attachment->ReportProgress();
+    return;
+  }
+  delivery.state = Delivery::kReturned;
+  if (outcome == Outcome::kFailed &&
+      delivery.ring->CountFailure(delivery.slot, delivery.sequence) % kMostFailures == 0) {
+    errors_.push_back(absl::FailedPreconditionError(
+        absl::StrCat("this reader has failed ", kMostFailures, " times on frame ",
+                     delivery.sequence, " of the writer in pid ", delivery.writer_pid,
+                     ", which stays in the queue; to give up on a frame, acknowledge it")));
+    has_error_ = true;
+  }
+  delivery.ring->GiveBack(delivery.seat, delivery.slot, outcome != Outcome::kUnseen);
+}
+
+void Ledger::SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge) {
+  absl::InlinedVector<std::shared_ptr<Delivery>, 2> settled;  // These may unmap, after the lock.
+  MutexLock lock(&mutex_);
+  bool has_dropped = false;
+  std::erase_if(unsettled_,
+                [&](const std::shared_ptr<Delivery>& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+                  const std::optional<Outcome> outcome = judge(*each);
+                  if (outcome) {
+                    Apply(*each, *outcome);
+                    settled.push_back(each);
+                  }
+                  has_dropped |= each->state == Delivery::kDropped;
+                  return outcome.has_value();
+                });
+  has_dropped_ = has_dropped;
+}
+
+std::optional<Ledger::Outcome> Ledger::OutcomeByReader(Delivery& delivery) {
+  // The daemon returns a lost reader's frames too, but it may be paused.
+  if (reader_ == ReaderState::kLost) return Outcome::kUnfinished;
+  delivery.is_past_end |= reader_ == ReaderState::kClosed;
+  if (delivery.state != Delivery::kDropped) return std::nullopt;
+  if (delivery.is_past_end) return Outcome::kDone;
+  return reader_ == ReaderState::kDropped ? std::optional(Outcome::kUnfinished) : std::nullopt;
+}
+
+void Ledger::Add(const std::shared_ptr<Delivery>& delivery) {
+  MutexLock lock(&mutex_);
+  // Another thread may have ended the reader meanwhile.
+  if (const auto outcome = OutcomeByReader(*delivery)) return Apply(*delivery, *outcome);
+  unsettled_.push_back(delivery);
+}
+
+bool Ledger::BeginClosing(Delivery& delivery) {
+  MutexLock lock(&mutex_);
+  if (delivery.state != Delivery::kHeld) return false;
+  delivery.state = Delivery::kClosing;
+  return true;
+}
+
+void Ledger::Settle(const Delivery& delivery, Outcome outcome) {
+  SettleEach(
+      [&](Delivery& each) { return &each == &delivery ? std::optional(outcome) : std::nullopt; });
+}
+
+void Ledger::NoteDropped(Delivery& delivery, bool unwinding) {
+  SettleEach([&](Delivery& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> std::optional<Outcome> {
+    if (&each != &delivery || each.state != Delivery::kHeld) return std::nullopt;
+    each.state = Delivery::kDropped;
+    return unwinding ? Outcome::kFailed : OutcomeByReader(each);
+  });
+  if (has_dropped_) on_drop_();
+}
+
+void Ledger::UnlessReturned(const Delivery& delivery, absl::FunctionRef<void()> change) {
+  MutexLock lock(&mutex_);
+  if (delivery.state != Delivery::kReturned) change();
+}
+
+void Ledger::NoteAsk() {
+  if (!has_dropped_) return;
+  SettleEach([](Delivery& each) {
+    return each.state == Delivery::kDropped ? std::optional(Outcome::kDone) : std::nullopt;
+  });
+}
+
+absl::Status Ledger::TakeError() {
+  MutexLock lock(&mutex_);
+  if (errors_.empty()) return absl::OkStatus();
+  absl::Status error = std::move(errors_.front());
+  errors_.erase(errors_.begin());
+  has_error_ = !errors_.empty();
+  return error;
+}
+
+void Ledger::NoteEndOfStream() {
+  SettleEach([this](Delivery& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    each.is_past_end = true;
+    return OutcomeByReader(each);
+  });
+}
+
+void Ledger::NoteReaderEnded(ReaderState how) {
+  {
+    MutexLock lock(&mutex_);
+    if (reader_ != ReaderState::kOpen) return;
+    reader_ = how;
+  }
+  SettleEach([this](Delivery& each)
+                 ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return OutcomeByReader(each); });
+}
+
+std::shared_ptr<Delivery> Ledger::NewestOf(uint64_t loop) {
+  MutexLock lock(&mutex_);
+  const auto found = std::find_if(unsettled_.rbegin(), unsettled_.rend(),
+                                  [&](const auto& each) { return each->loop == loop; });
+  return found != unsettled_.rend() ? *found : nullptr;
+}
+
+void Ledger::FailLoop(uint64_t loop) {
+  const std::shared_ptr<Delivery> newest = NewestOf(loop);
+  SettleEach([&](Delivery& each) -> std::optional<Outcome> {
+    if (each.loop != loop || each.state == Delivery::kClosing) return std::nullopt;
+    return &each == newest.get() ? Outcome::kFailed : Outcome::kUnfinished;
+  });
+}
+
+void Ledger::ForgetLoop(uint64_t loop) {
+  MutexLock lock(&mutex_);
+  for (const std::shared_ptr<Delivery>& each : unsettled_) {
+    if (each->loop == loop) each->loop = 0;
+  }
+}
+
+void Ledger::SettleAtExit(bool failed) {
+  std::vector<std::shared_ptr<Ledger>> ledgers;
+  {
+    auto& all = OnePerProcess<AllLedgers>();
+    MutexLock lock(&all.mutex);
+    for (Ledger* const each : all.ledgers) {
+      if (auto ledger = each->weak_from_this().lock()) ledgers.push_back(std::move(ledger));
+    }
+  }
+  for (const std::shared_ptr<Ledger>& ledger : ledgers) {
+    ledger->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
+      if (!each.is_past_end || each.state == Delivery::kClosing) return std::nullopt;
+      return failed ? Outcome::kUnfinished : Outcome::kDone;
+    });
+  }
+}
+
+}  // namespace bufsrv::internal

@@ -1,0 +1,112 @@
+// Decides what becomes of each frame that a reader has taken from a queue: it is acknowledged, or
+// it returns. docs/channels.md has the rules, under "Endings".
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_LEDGER_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_LEDGER_H_
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "client/cpp/channel/exception_mark.h"
+#include "client/cpp/channel/mapped_ring.h"
+#include "common/util/mutex.h"
+
+namespace bufsrv::internal {
+
+class Ledger;
+
+// One taking of one frame.
+struct Delivery {
+  enum State : uint8_t {
+    kHeld,
+    kDropped,  // The program has no view left, and has not closed it.
+    kClosing,  // The program has closed it, and Settle() will follow.
+    kAcknowledged,
+    kReturned,
+  };
+
+  const std::shared_ptr<Ledger> ledger;
+  const std::shared_ptr<Attachment> attachment;
+  const std::shared_ptr<MappedRing> ring;
+  const int seat;
+  const int slot;
+  const uint64_t sequence;
+  const int writer_pid;
+  const ExceptionMark exceptions = {};
+  std::atomic<uint64_t> loop = 0;  // the id of the loop that gave it, if any
+
+  // The ledger's lock guards these.
+  State state = kHeld;
+  bool is_past_end = false;  // The reader has since had the end of the stream, or has closed well.
+};
+
+// One reader's deliveries that are neither acknowledged nor returned. It outlives the reader while
+// the program has one. No method blocks. Thread-safe.
+class Ledger : public std::enable_shared_from_this<Ledger> {
+ public:
+  enum class Outcome : uint8_t {
+    kDone,
+    kDoneWithViews,  // and its GPU work has ended, though the memory is still in use
+    kFailed,         // It returns, and counts as a failure of this reader.
+    kUnfinished,     // It returns.
+    kUnseen,         // It returns as if it had not been taken.
+  };
+  enum class ReaderState : uint8_t { kOpen, kClosed, kDropped, kLost };
+
+  // `on_drop` is called, with no lock held, when a frame begins to wait for the reader's next ask.
+  explicit Ledger(std::function<void()> on_drop);
+  ~Ledger();
+
+  // Records a frame that the reader has just taken.
+  void Add(const std::shared_ptr<Delivery>& delivery);
+  // Reserves a delivery for Settle(). False if it has been closed or settled before.
+  bool BeginClosing(Delivery& delivery);
+  void Settle(const Delivery& delivery, Outcome outcome);
+  // The frame's last view has gone. `unwinding` is whether an exception has destroyed it.
+  void NoteDropped(Delivery& delivery, bool unwinding);
+  // Runs `change`, which writes the slot's words, unless the frame has returned. After that the
+  // reader may have taken it again.
+  void UnlessReturned(const Delivery& delivery, absl::FunctionRef<void()> change);
+
+  // The reader asks for a frame, which acknowledges those that were dropped.
+  void NoteAsk();
+  bool has_dropped() const { return has_dropped_; }
+  // FailedPrecondition, once, for a frame on which the reader has failed too often.
+  absl::Status TakeError();
+  bool has_error() const { return has_error_; }
+  void NoteEndOfStream();
+  // Only the first call counts.
+  void NoteReaderEnded(ReaderState how);
+  // The newest delivery that the loop has given, or null.
+  std::shared_ptr<Delivery> NewestOf(uint64_t loop);
+  // An exception has ended the loop, so the frames that it gave return. Only the newest counts as a
+  // failure.
+  void FailLoop(uint64_t loop);
+  // Makes those frames count as given by no loop.
+  void ForgetLoop(uint64_t loop);
+
+  // For the end of the program: settles every frame of the process that is past its reader's end.
+  static void SettleAtExit(bool failed);
+
+ private:
+  // Settles each delivery for which `judge` gives an outcome. It runs under the lock.
+  void SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge);
+  void Apply(Delivery& delivery, Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // What the reader's state makes of a delivery that the program has not closed.
+  std::optional<Outcome> OutcomeByReader(Delivery& delivery) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::function<void()> on_drop_;
+  std::atomic<bool> has_dropped_ = false;
+  std::atomic<bool> has_error_ = false;
+  Mutex mutex_;
+  std::vector<std::shared_ptr<Delivery>> unsettled_ ABSL_GUARDED_BY(mutex_);  // the oldest first
+  ReaderState reader_ ABSL_GUARDED_BY(mutex_) = ReaderState::kOpen;
+  std::vector<absl::Status> errors_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_LEDGER_H_

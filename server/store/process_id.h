@@ -1,0 +1,29 @@
+#ifndef BUFSRV_SERVER_STORE_PROCESS_ID_H_
+#define BUFSRV_SERVER_STORE_PROCESS_ID_H_
+
+#include <cstdint>
+#include <optional>
+
+namespace bufsrv::server {
+
+// Identifies a client's process, which may outlive its sessions. The start time tells it from a
+// later process that gets the same pid.
+class ProcessId {
+ public:
+  explicit ProcessId(int pid = 0) : pid_(pid), started_(StartTime(pid)) {}
+
+  int pid() const { return pid_; }
+  // Asks /proc. False for a zombie, and for a process that the daemon cannot see, such as one in
+  // another pid namespace.
+  bool IsRunning() const { return started_ && StartTime(pid_) == started_; }
+
+ private:
+  static std::optional<uint64_t> StartTime(int pid);
+
+  int pid_;
+  std::optional<uint64_t> started_;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_STORE_PROCESS_ID_H_
