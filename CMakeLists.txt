@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 
 include(cmake/FindNvcc.cmake)
 
-project(bufsrv VERSION 0.1.0 LANGUAGES C CXX CUDA)
+project(bufsrv VERSION 0.2.0 LANGUAGES C CXX CUDA)
 
 option(BUFSRV_TESTS "Build the C++ tests, benchmarks and examples" OFF)
 option(BUFSRV_UNITY "Compile sources together: a quicker first build, slower rebuilds" ON)

@@ -2,8 +2,7 @@
 # Runs a folder that scripts/pack made. Each step runs under a time limit, whether or not an earlier
 # one failed.
 #
-#   run [STEP...]       cpp, python, sanitizer, bench, release, ray, old-driver; the default is the
-#                       first four
+#   run [STEP...]       cpp, python, sanitizer, bench, ray, old-driver; the default is the first four
 #   run -- COMMAND...   any command, with the packed wheel installed
 set -uo pipefail
 cd "$(dirname "$0")"
@@ -40,21 +39,9 @@ for name in "$@"; do
         step python3 bench/$program.py
       done
       ;;
-    release)
-      for program in sharing channels; do
-        echo "== $program, on the release"
-        PYTHONPATH=$PWD/build/released/site PATH=$PWD/build/released/bin:$PATH \
-          step python3 bench/$program.py
-        echo "== $program, on today's build"
-        step python3 bench/$program.py
-      done
-      ;;
     ray)
       step scripts/loopback-only python3 -m pytest -q tests/python/cluster
       step scripts/loopback-only python3 bench/cluster.py
-      echo "== transfers, on the release"
-      PYTHONPATH=$PWD/build/released/site \
-        step scripts/loopback-only python3 bench/cluster.py --movers ray --parts transfer
       ;;
     *)
       echo "unknown step: $name" >&2

@@ -4,6 +4,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/session/autostart.h"
+#include "client/cpp/session/mismatch.h"
 
 namespace bufsrv {
 
@@ -63,20 +64,25 @@ std::shared_ptr<Session> Client::Impl::Replace(std::shared_ptr<Session> session)
 absl::StatusOr<std::shared_ptr<Session>> Client::Impl::OpenOrStart(
     const Interruption& interruption) {
   absl::StatusOr<std::shared_ptr<Session>> session = Session::Open(address_, interruption);
-  if (!address_.is_per_user()) return session;
   // A start fails while another daemon has the folder: one that is starting, or one that is
-  // exiting. Both are brief.
-  absl::Duration pause = absl::Milliseconds(20);
-  for (; absl::IsUnavailable(session.status()); pause *= 2) {
-    const absl::Status started = internal::StartDaemon(program_, address_);
+  // leaving. Both are brief.
+  for (absl::Duration pause = absl::Milliseconds(20);
+       address_.is_default() && absl::IsUnavailable(session.status()); pause *= 2) {
+    const bool is_mismatch = internal::IsMismatch(session.status());
+    if (is_mismatch && !internal::DisplaceIfIdle(program_, address_)) break;
+    absl::Status started = internal::StartDaemon(program_, address_);
     if (!started.ok()) absl::SleepFor(pause);
     RETURN_IF_ERROR(interruption_.Check());
     session = Session::Open(address_, interruption);
-    const bool gives_up =
-        pause > absl::Seconds(1) || interruption.time_left() < absl::ZeroDuration();
-    if (!session.ok() && gives_up) return started.ok() ? session : started;
+    // The program itself has another protocol.
+    if (started.ok() && internal::IsMismatch(session.status())) break;
+    if (pause > absl::Seconds(1) || interruption.time_left() < absl::ZeroDuration()) {
+      if (!session.ok() && !started.ok() && !internal::IsMismatch(session.status())) return started;
+      break;
+    }
   }
-  return session;
+  if (!internal::IsMismatch(session.status())) return session;
+  return internal::AddDaemonVersion(session.status(), program_, address_);
 }
 
 }  // namespace bufsrv

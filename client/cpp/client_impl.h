@@ -64,6 +64,8 @@ class __attribute__((visibility("hidden"))) Client::Impl {
   absl::StatusOr<std::shared_ptr<Session>> LiveSession(const Interruption& interruption);
   // Makes it the current session, unless the client is closed. Returns the old one.
   std::shared_ptr<Session> Replace(std::shared_ptr<Session> session);
+  // At the default folder, it starts a daemon if none runs, or in the place of an idle one that has
+  // another protocol.
   absl::StatusOr<std::shared_ptr<Session>> OpenOrStart(const Interruption& interruption);
 
   const Address address_;

@@ -4,9 +4,12 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
@@ -26,11 +29,18 @@ std::string Normalize(const std::filesystem::path& path) {
   return text;
 }
 
-std::string PerUserFolder() {
-  // `su` and containers pass the variable on to users who cannot use the folder.
-  const std::string runtime = Environment("XDG_RUNTIME_DIR");
-  if (access(runtime.c_str(), W_OK | X_OK) == 0) return Normalize(runtime + "/bufsrv");
-  return absl::StrCat("/tmp/bufsrv-", geteuid());
+// The Slurm job's id, as part of a file's name. Empty outside a job.
+std::string JobId() {
+  std::string id = Environment("SLURM_JOB_ID");
+  std::ranges::replace_if(id, std::not_fn(absl::ascii_isalnum), '_');
+  return id;
+}
+
+std::string DefaultFolder() {
+  const std::string parent = Environment("BUFSRV_TMPDIR");
+  const std::string job = JobId();
+  return Normalize(absl::StrCat(parent.empty() ? "/tmp" : parent, "/bufsrv-", geteuid(),
+                                job.empty() ? "" : "-job-", job));
 }
 
 }  // namespace
@@ -47,7 +57,7 @@ absl::StatusOr<Address> Address::Resolve(const std::string& folder) {
       absl::StartsWith(named, "unix:")) {
     return Invalid("the address ", Quote(named), " is not a path; name the daemon's folder");
   }
-  Address address(named.empty() ? PerUserFolder() : Normalize(named));
+  Address address(named.empty() ? DefaultFolder() : Normalize(named));
   constexpr size_t kLongest = sizeof(sockaddr_un::sun_path) - 1;
   if (const size_t length = address.session_socket().size(); length > kLongest) {
     return Invalid("the address ", Quote(address.folder_), " is ", length - kLongest,
@@ -56,6 +66,8 @@ absl::StatusOr<Address> Address::Resolve(const std::string& folder) {
   return address;
 }
 
-bool Address::is_per_user() const { return folder_ == PerUserFolder(); }
+bool Address::is_default() const { return folder_ == DefaultFolder(); }
+
+bool Address::is_default_of_job() const { return is_default() && !JobId().empty(); }
 
 }  // namespace bufsrv

@@ -20,11 +20,15 @@ std::optional<FileId> IdOfFile(const std::string& path);
 class Address {
  public:
   // Returns the address of `folder`, which need not exist. An empty one means $BUFSRV_ADDRESS, else
-  // the per-user folder. InvalidArgument if it is not a path, or is too long for a Unix socket.
+  // the default folder. InvalidArgument if it is not a path, or is too long for a Unix socket.
   static absl::StatusOr<Address> Resolve(const std::string& folder);
 
   const std::string& folder() const { return folder_; }  // absolute
-  bool is_per_user() const;
+  // Whether it is this process's default folder: /tmp/bufsrv-UID, or in a Slurm job
+  // /tmp/bufsrv-UID-job-ID. $BUFSRV_TMPDIR, if it is set, takes the place of /tmp.
+  bool is_default() const;
+  // Whether it is the default folder, and this process is in a Slurm job.
+  bool is_default_of_job() const;
 
   std::string grpc_socket() const { return folder_ + "/grpc.sock"; }
   std::string session_socket() const { return folder_ + "/session.sock"; }

@@ -31,7 +31,7 @@ absl::Status FromGrpc(const grpc::Status& status) {
     case grpc::INTERNAL:
       return Unavailable("the daemon could not serve this call: ", status.error_message());
     case grpc::UNIMPLEMENTED:
-      return Unavailable("the daemon is older than this client; upgrade it");
+      return Unavailable("the daemon has no such call; `bufsrv doctor` compares the versions");
     default:
       return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }

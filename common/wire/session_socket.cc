@@ -1,5 +1,6 @@
 #include "common/wire/session_socket.h"
 
+#include <poll.h>
 #include <sys/un.h>
 
 #include <array>
@@ -85,6 +86,19 @@ absl::StatusOr<bool> SessionSocket::Receive(v1::SessionMessage& message, Fd& des
     return Unavailable("the peer sent a malformed session message");
   }
   return true;
+}
+
+absl::StatusOr<Greeting> ReadGreeting(const Address& address, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(Fd fd, SessionSocket::Connect(address));
+  const SessionSocket socket(std::move(fd));
+  pollfd ready = {socket.fd(), POLLIN, 0};
+  poll(&ready, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout)));
+  v1::SessionMessage message;
+  Fd ignored;
+  const absl::StatusOr<bool> received = socket.Receive(message, ignored);
+  shutdown(socket.fd(), SHUT_RDWR);  // A fork on another thread may have copied the descriptor.
+  if (!received.value_or(false)) return Unavailable("the daemon did not greet a new session");
+  return Greeting{message.protocol(), PeerOf(socket.fd()).pid};
 }
 
 }  // namespace bufsrv

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "bufsrv/v1/session.pb.h"
 #include "common/util/fd.h"
 #include "common/util/mutex.h"
@@ -54,6 +55,14 @@ class SessionSocket {
   Mutex mutex_;
   std::deque<Packet> outbox_ ABSL_GUARDED_BY(mutex_);
 };
+
+struct Greeting {
+  uint32_t protocol;  // the daemon's: see protocol.h
+  pid_t peer;         // its keeper, or 0 if that is outside this pid namespace
+};
+// Connects to a daemon of any version, reads its first message, and hangs up. Fails as
+// SessionSocket::Connect() does, or with Unavailable if no message comes within `timeout`.
+absl::StatusOr<Greeting> ReadGreeting(const Address& address, absl::Duration timeout);
 
 }  // namespace bufsrv
 

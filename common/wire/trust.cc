@@ -59,7 +59,7 @@ absl::Status CheckClient(int socket, std::optional<gid_t> group) {
 absl::Status CheckDaemon(int socket, const Address& address) {
   const uid_t daemon = PeerOf(socket).uid;
   if (daemon == geteuid() ||
-      (!address.is_per_user() && (daemon == 0 || IsSharedWithUs(address.folder(), daemon)))) {
+      (!address.is_default() && (daemon == 0 || IsSharedWithUs(address.folder(), daemon)))) {
     return absl::OkStatus();
   }
   return absl::PermissionDeniedError(

@@ -19,7 +19,7 @@ ucred PeerOf(int socket);
 absl::Status CheckClient(int socket, std::optional<gid_t> group);
 
 // Called by a client, since anyone can make a folder under /tmp first. OK if the daemon runs as the
-// caller's user. Except at the per-user folder, also OK if it runs as root, or as the folder's
+// caller's user. Except at the default folder, also OK if it runs as root, or as the folder's
 // owner where only that owner can write to the folder and either:
 //   * the folder is open to one of the caller's groups; or
 //   * the caller is root, and the folder's parent is not writable by everyone.

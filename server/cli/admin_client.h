@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/clock.h"
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "common/util/status.h"
@@ -12,8 +13,8 @@
 
 namespace bufsrv::server {
 
-// The gRPC client that the commands use. It opens no session, so it works at the limit on clients,
-// and maps nothing. Each call blocks, and gives DeadlineExceeded after `patience`.
+// The gRPC client that the commands use. It opens no session, so it works with a daemon of any
+// version, and maps nothing. Each call blocks, and gives DeadlineExceeded after `patience`.
 class AdminClient {
  public:
   using Stub = v1::BufferService::Stub;
@@ -37,16 +38,47 @@ class AdminClient {
   }
 
   template <typename Request, typename Response>
-  absl::StatusOr<std::vector<Response>> ReadAll(
-      std::unique_ptr<grpc::ClientReader<Response>> (Stub::*method)(grpc::ClientContext*,
-                                                                    const Request&),
-      const Request& request) const {
+  using Streaming = std::unique_ptr<grpc::ClientReader<Response>> (Stub::*)(grpc::ClientContext*,
+                                                                            const Request&);
+
+  // Passes each reply to `visit`, which returns a status. Its first failure cancels the call.
+  template <typename Request, typename Response, typename Visit>
+  absl::Status ForEach(Streaming<Request, Response> method, const Request& request,
+                       Visit visit) const {
     const auto context = Context();
     const auto reader = (*stub_.*method)(context.get(), request);
+    absl::Status status;
+    for (Response message; status.ok() && reader->Read(&message);) status = visit(message);
+    if (!status.ok()) context->TryCancel();
+    status.Update(Outcome(reader->Finish()));
+    return status;
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<std::vector<Response>> ReadAll(Streaming<Request, Response> method,
+                                                const Request& request) const {
     std::vector<Response> all;
-    for (Response message; reader->Read(&message);) all.push_back(message);
-    RETURN_IF_ERROR(Outcome(reader->Finish()));
+    RETURN_IF_ERROR(ForEach(method, request, [&](const Response& message) {
+      all.push_back(message);
+      return absl::OkStatus();
+    }));
     return all;
+  }
+
+  // Holds a buffer while `use` runs, and returns its result. The hold counts as a client.
+  absl::Status WhileHolding(const v1::GetRequest& request,
+                            absl::FunctionRef<absl::Status(const v1::Buffer&)> use) const {
+    const auto context = Context();
+    const auto reader = stub_->Hold(context.get(), request);
+    v1::Buffer held;
+    if (!reader->Read(&held)) {
+      RETURN_IF_ERROR(Outcome(reader->Finish()));
+      return Unavailable("the daemon sent no buffer");
+    }
+    absl::Status status = use(held);
+    context->TryCancel();
+    (void)reader->Finish();
+    return status;
   }
 
  private:

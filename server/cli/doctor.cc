@@ -9,6 +9,7 @@
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
 #include "common/wire/messages.h"
+#include "common/wire/protocol.h"
 #include "server/cli/admin.h"
 #include "server/cli/admin_client.h"
 #include "server/cli/output.h"
@@ -87,7 +88,7 @@ absl::StatusOr<v1::StatsResponse> AskDaemon(const Address& address) {
   return daemon.Ask(&AdminClient::Stub::Stats, v1::StatsRequest());
 }
 
-Finding Judge(const absl::StatusOr<v1::StatsResponse>& stats) {
+Finding Judge(const Address& address, const absl::StatusOr<v1::StatsResponse>& stats) {
   const std::string why(stats.status().message());
   if (absl::IsUnavailable(stats.status())) {
     return {"daemon", Finding::kNote, "none answers there, so a private one is tried",
@@ -103,17 +104,26 @@ Finding Judge(const absl::StatusOr<v1::StatsResponse>& stats) {
   }
   const std::string detail =
       absl::StrCat("version ", Printable(stats->version()), ", pid ", stats->pid());
+  const absl::StatusOr<Greeting> greeting = ReadGreeting(address, absl::Seconds(5));
+  if (greeting.ok() && greeting->protocol != kProtocol) {
+    return {"daemon", Finding::kFailed,
+            absl::StrCat(detail, ", protocol ", greeting->protocol,
+                         "; this is version " BUFSRV_VERSION ", protocol ", kProtocol,
+                         ", so its library cannot use that daemon"),
+            "install the daemon's version; or save its data with `bufsrv ls` and `bufsrv get`, end "
+            "it with `bufsrv stop`, and start one of this version"};
+  }
   if (stats->version() == BUFSRV_VERSION) return {"daemon", Finding::kOk, detail};
   return {"daemon", Finding::kNote, detail,
-          "this program is version " BUFSRV_VERSION "; restart the older one"};
+          "this program is version " BUFSRV_VERSION ", which has the same protocol"};
 }
 
-// Reports the orphans that started at the address. At the per-user folder it notes all the others
-// too, since that folder may differ from one login to the next.
+// Reports the orphans that started at the address. At the default folder it notes this user's
+// other orphans too.
 void CheckOrphans(const Address& address, Findings& findings) {
   for (const auto& [refuge, home] : FindRefuges()) {
     const bool is_ours = home == address.folder();
-    if (!is_ours && !address.is_per_user()) continue;
+    if (!is_ours && !address.is_default()) continue;
     const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(refuge);
     if (absl::IsUnavailable(stats.status())) continue;
     const std::string state = stats.ok()
@@ -166,10 +176,11 @@ std::string Render(const Findings& findings, bool as_json) {
 
 absl::Status RunDoctor(const Address& address, bool json) {
   const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(address);
+  const Finding daemon = Judge(address, stats);
   Findings findings = {CheckDriver(), CheckDescriptors(), CheckAddress(address, stats.ok()),
-                       Judge(stats)};
+                       daemon};
   CheckOrphans(address, findings);
-  if (stats.ok()) {
+  if (stats.ok() && daemon.verdict != Finding::kFailed) {
     CheckRoundTrips(address, *stats, findings);
   } else if (absl::IsUnavailable(stats.status())) {
     if (const absl::Status status = CheckPrivateDaemon(findings); !status.ok()) {

@@ -7,7 +7,8 @@
 #include "common/util/text.h"
 #include "server/cli/admin.h"
 #include "server/cli/doctor.h"
-#include "server/cli/file_commands.h"
+#include "server/cli/get_command.h"
+#include "server/cli/put_command.h"
 #include "server/cli/serve_flags.h"
 #include "server/cli/top.h"
 
@@ -42,7 +43,8 @@ int Main(int argc, char** argv) {
     CLI::App& command = *app.add_subcommand(name, help);
     command
         .add_option("--address", folder,
-                    "The daemon's folder. Default: $BUFSRV_ADDRESS, else a per-user folder")
+                    "The daemon's folder. Default: $BUFSRV_ADDRESS, else /tmp/bufsrv-UID, or one "
+                    "for the Slurm job")
         ->type_name("FOLDER");
     return command;
   };
@@ -117,7 +119,7 @@ int Main(int argc, char** argv) {
     if (top.parsed()) return RunTop(address, pace, json);
     if (doctor.parsed()) return RunDoctor(address, json);
     if (put.parsed()) return PutFile(address, file);
-    if (get.parsed()) return GetFile(address, file);
+    if (get.parsed()) return GetFile(address, file.name, file.path);
     return PrintNames(address, prefix, json);
   }();
   if (status.ok()) return 0;

@@ -101,8 +101,9 @@ void AddServeFlags(CLI::App& serve, DaemonOptions& options) {
       ->transform(
           CLI::IsMember({"debug", "info", "warn", "warning", "error", "off"}, CLI::ignore_case))
       ->capture_default_str();
-  AddDuration(serve, "--ticket-ttl", options.store.ticket_ttl,
-              "How long an unopened reference keeps its buffer");
+  AddDuration(
+      serve, "--ticket-ttl", options.store.ticket_ttl,
+      "How long an unopened reference keeps its buffer after its sender's process has ended");
   AddDuration(serve, "--pool-ttl", options.store.memory.pool_ttl,
               "How long unused memory is kept for reuse");
   AddDuration(serve, "--idle-exit", options.idle_exit,

@@ -54,7 +54,11 @@ absl::StatusOr<std::array<Fd, 2>> MakePair(int type) {
 absl::Status Keeper::Run() {
   absl::Status status = RunChildren();
   folder_.Vacate();
-  if (is_orphan()) RemoveRefuge(folder_.address());
+  if (is_orphan()) {
+    RemoveRefuge(folder_.address());
+  } else if (options_.removes_folder && status.ok()) {
+    folder_.Remove();
+  }
   return status;
 }
 

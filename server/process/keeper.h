@@ -31,6 +31,8 @@ class Keeper {
     std::optional<gid_t> group;
     int signals;   // a signalfd that is readable when it is time to stop
     int lifeline;  // end of file here also stops the daemon; may be -1
+    // Whether to remove the folder when the daemon stops. After a failure it stays, with the log.
+    bool removes_folder;
     // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
     std::function<absl::Status(Inheritance)> serve;
     // Runs when the first child is ready.

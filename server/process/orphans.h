@@ -1,5 +1,6 @@
-// An orphan is a daemon whose folder has been deleted, as at a logout. It moves to a refuge, a new
-// folder in /tmp, so that what it stores can still be reached.
+// An orphan is a daemon whose folder or socket has been deleted. It moves to a refuge, a new folder
+// in /tmp, so that what it stores can still be reached. A library replaces an idle daemon of
+// another version by making it an orphan (client/cpp/session/mismatch.h).
 #ifndef BUFSRV_SERVER_PROCESS_ORPHANS_H_
 #define BUFSRV_SERVER_PROCESS_ORPHANS_H_
 

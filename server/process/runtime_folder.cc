@@ -33,6 +33,16 @@ absl::Status OpenToGroup(const Address& address, gid_t group) {
   return absl::OkStatus();
 }
 
+// Takes a shared flock. Returns false if another's exclusive one outlasts `timeout`.
+bool LockShared(const Fd& file, absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  while (flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (absl::Now() > deadline) return false;
+    absl::SleepFor(absl::Milliseconds(5));
+  }
+  return true;
+}
+
 }  // namespace
 
 absl::Status CheckFolder(const Address& address) {
@@ -68,6 +78,10 @@ absl::StatusOr<RuntimeFolder> RuntimeFolder::Claim(const Address& address) {
     return Unavailable("a daemon is already running at ", quoted, "; `bufsrv stop` ends it");
   }
   RuntimeFolder claimed(address, std::move(lock));
+  if (!claimed.HasLockFile()) return Unavailable(quoted, " has just been removed; try again");
+  claimed.folder_lock_ = Fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // systemd-tmpfiles has an exclusive lock while it looks through the folder.
+  LockShared(claimed.folder_lock_, absl::Seconds(1));
   for (const std::string& path : claimed.SocketPaths()) {
     if (std::filesystem::is_socket(path, ignored)) unlink(path.c_str());
   }
@@ -76,6 +90,12 @@ absl::StatusOr<RuntimeFolder> RuntimeFolder::Claim(const Address& address) {
 
 std::array<std::string, 2> RuntimeFolder::SocketPaths() const {
   return {address_.grpc_socket(), address_.session_socket()};
+}
+
+bool RuntimeFolder::HasLockFile() const {
+  struct stat facts = {};
+  return fstat(lock_.get(), &facts) == 0 &&
+         IdOfFile(address_.lock_file()) == FileId(facts.st_dev, facts.st_ino);
 }
 
 absl::Status RuntimeFolder::Listen(std::optional<gid_t> group) {
@@ -124,14 +144,16 @@ void RuntimeFolder::Vacate() const {
   unlink(address_.pid_file().c_str());
 }
 
+void RuntimeFolder::Remove() const {
+  if (!HasLockFile()) return;
+  // The lock's file goes last, since a new daemon may start as soon as it has gone.
+  for (const std::string& path : {address_.log_file(), address_.lock_file()}) unlink(path.c_str());
+  rmdir(address_.folder().c_str());
+}
+
 bool AwaitUnclaimed(const Address& address, absl::Duration timeout) {
   const Fd lock(open(address.lock_file().c_str(), O_RDONLY | O_CLOEXEC));
-  const absl::Time deadline = absl::Now() + timeout;
-  while (lock.valid() && flock(lock.get(), LOCK_SH | LOCK_NB) != 0) {
-    if (absl::Now() > deadline) return false;
-    absl::SleepFor(absl::Milliseconds(5));
-  }
-  return true;
+  return !lock.valid() || LockShared(lock, timeout);
 }
 
 }  // namespace bufsrv::server

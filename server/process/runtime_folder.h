@@ -26,7 +26,8 @@ bool AwaitUnclaimed(const Address& address, absl::Duration timeout);
 class RuntimeFolder {
  public:
   // Makes the folder if need be, checks it, locks it, and removes the sockets that a dead daemon
-  // left. The lock lasts until this object and its forked copies are gone.
+  // left. The lock lasts until this object and its forked copies are gone. So does a shared
+  // flock on the folder itself, which makes systemd-tmpfiles skip the folder.
   static absl::StatusOr<RuntimeFolder> Claim(const Address& address);
   // Makes the sockets, and opens them and the folder to `group`. Clients take the process that
   // calls this for the daemon.
@@ -47,14 +48,20 @@ class RuntimeFolder {
   void WritePid(pid_t pid) const;
   // Removes the sockets and the pid file, unless the folder is lost.
   void Vacate() const;
+  // After Vacate(): removes the log, the lock's file and the folder, unless another daemon has the
+  // path. Any other file keeps the folder.
+  void Remove() const;
 
  private:
   RuntimeFolder(Address address, Fd lock) : address_(std::move(address)), lock_(std::move(lock)) {}
 
   std::array<std::string, 2> SocketPaths() const;
+  // Whether the file that we have locked is still at its path.
+  bool HasLockFile() const;
 
   Address address_;
   Fd lock_;
+  Fd folder_lock_;
   std::array<Fd, 2> listeners_;
   std::array<std::optional<FileId>, 2> socket_ids_;
   Fd changes_;

@@ -100,6 +100,8 @@ Fd PrepareProcess() {
 
 absl::Status RunDaemon(const Address& address, const DaemonOptions& options) {
   ASSIGN_OR_RETURN(RuntimeFolder folder, RuntimeFolder::Claim(address));
+  // No later job uses a job's folder, so they would pile up.
+  const bool removes_folder = address.is_default_of_job();
   Fd starter(options.supervised ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0) : -1);
   if (options.detach) {
     ASSIGN_OR_RETURN(starter, Detach());
@@ -118,8 +120,8 @@ absl::Status RunDaemon(const Address& address, const DaemonOptions& options) {
   };
   // Never destroyed: `bufsrv stop` takes the lock's release to mean that the process has gone.
   static auto* const keeper = new Keeper(
-      std::move(folder),
-      {options.group, signals.get(), options.supervised ? STDIN_FILENO : -1, serve, on_ready});
+      std::move(folder), {options.group, signals.get(), options.supervised ? STDIN_FILENO : -1,
+                          removes_folder, serve, on_ready});
   return keeper->Run();
 }
 

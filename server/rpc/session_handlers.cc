@@ -9,6 +9,7 @@
 #include <random>
 
 #include "common/util/status.h"
+#include "common/wire/protocol.h"
 #include "common/wire/trust.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/shortcuts.h"
@@ -19,6 +20,17 @@ namespace {
 uint64_t RandomId() {
   std::random_device random;
   return uint64_t{random()} << 32 | random();
+}
+
+// The fields that a client of any version can read.
+v1::SessionMessage FirstMessage() {
+  v1::SessionMessage message;
+  message.set_protocol(kProtocol);
+  message.set_mismatch(
+      "the daemon is bufsrv " BUFSRV_VERSION
+      ", and this library is another version, which cannot use it. Install bufsrv " BUFSRV_VERSION
+      " here; or save the daemon's data with its own `bufsrv get`, and end it with `bufsrv stop`");
+  return message;
 }
 
 v1::SessionMessage ReplyTo(uint64_t request) {
@@ -103,7 +115,7 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   // A command connects only to see who we are, and must not show up as a client.
   if (pollfd closed = {socket->fd(), POLLRDHUP, 0}; poll(&closed, 1, 0) > 0) return;
   const absl::StatusOr<uint64_t> session = allowed.ok() ? store_.OpenSession(peer.pid) : allowed;
-  v1::SessionMessage message;
+  v1::SessionMessage message = FirstMessage();
   if (!session.ok()) {
     message.set_refused(std::string(session.status().message()));
     message.set_at_limit(allowed.ok());
@@ -116,8 +128,6 @@ void SessionHandlers::Greet(Fd fd, const absl::Status& allowed) {
   message.mutable_welcome()->set_session_id(*session);
   message.mutable_welcome()->set_daemon_id(daemon_id_);
   message.mutable_welcome()->set_pid(getpid());
-  message.mutable_welcome()->set_relays(relay_ != nullptr);
-  message.mutable_welcome()->set_relays_kernels_quickly(relay_ != nullptr);
   if (!Watch(EPOLL_CTL_ADD, socket->fd(), *session, false)) {
     store_.EndSession(*session);
     return;

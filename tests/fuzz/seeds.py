@@ -54,12 +54,10 @@ SERIES = {
     ],
     "channels": [
         packet(board=True),
-        packet(open_reader={"hold_id": 1, "format": 1, "name": "c", "wait": True}),
+        packet(open_reader={"hold_id": 1, "name": "c", "wait": True}),
         (
             8,
-            rpc.OpenWriterRequest(
-                holder=holder(2), name="c", slots=2, mode=1, device="cpu"
-            ),
+            rpc.OpenWriterRequest(holder=holder(2), name="c", slots=2, mode=1, device="cpu"),
         ),
         (9, rpc.Holder(**holder(1))),
         (10, rpc.ReplaceSlotRequest(holder=holder(2), slot=1)),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, SIMULATED, Child, channels
+from helpers import HAVE_GPU, REQUIRE_GPU, ROOT, SIMULATED, Child, channels, command
 
 import bufsrv
 
@@ -112,6 +112,17 @@ def folder():
     path = tempfile.mkdtemp(prefix="bufsrv-test-")
     yield path
     shutil.rmtree(path)
+
+
+@pytest.fixture
+def default_folder(folder, monkeypatch):
+    """Moves the default folder to one of the test's own, and stops any daemon there afterwards."""
+    monkeypatch.setenv("BUFSRV_TMPDIR", folder)
+    monkeypatch.delenv("BUFSRV_ADDRESS", raising=False)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    address = f"{folder}/bufsrv-{os.geteuid()}"
+    yield address
+    command("stop", "--address", address)
 
 
 @pytest.fixture(scope="session")

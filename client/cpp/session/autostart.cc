@@ -5,9 +5,10 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include <array>
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <fstream>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -45,13 +46,13 @@ void CloseOurDescriptors(posix_spawn_file_actions_t& actions) {
   }
 }
 
-absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output) {
+absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output, const Fd& errors) {
   std::vector<char*> arguments(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, output.get(), STDERR_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, errors.get(), STDERR_FILENO);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   CloseOurDescriptors(actions);
   pid_t pid = 0;
@@ -62,24 +63,40 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output) {
   return pid;
 }
 
+std::string ReadPrinted(const Fd& memfd) {
+  std::string text(std::max<off_t>(lseek(memfd.get(), 0, SEEK_END), 0), '\0');
+  text.resize(std::max<ssize_t>(pread(memfd.get(), text.data(), text.size(), 0), 0));
+  return text;
+}
+
+std::vector<std::string> DaemonWords(const std::string& program, const Address& address) {
+  return {program, "serve", "--detach", "--idle-exit=60", "--address", address.folder()};
+}
+
 }  // namespace
 
-absl::Status StartDaemon(const std::string& program, const Address& address) {
-  // A memfd and not a pipe, whose end a fork on another thread could keep open.
-  const Fd output(memfd_create("bufsrv-start", MFD_CLOEXEC));
-  if (!output.valid()) return SystemError(errno, "memfd_create");
-  ASSIGN_OR_RETURN(const pid_t pid, Spawn({program, "serve", "--detach", "--idle-exit=60",
-                                           "--address", address.folder()},
-                                          output));
+absl::StatusOr<std::string> RunCommand(std::vector<std::string> words) {
+  // Memfds and not pipes, whose ends a fork on another thread could keep open.
+  const Fd output(memfd_create("bufsrv-output", MFD_CLOEXEC));
+  const Fd errors(memfd_create("bufsrv-errors", MFD_CLOEXEC));
+  if (!output.valid() || !errors.valid()) return SystemError(errno, "memfd_create");
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn(std::move(words), output, errors));
   int outcome = 0;  // stays so if the program has had its children reaped for it
   while (waitpid(pid, &outcome, 0) < 0 && errno == EINTR) {
   }
-  if (outcome == 0) return absl::OkStatus();
-  std::array<char, 1024> text = {};
-  const ssize_t size = std::max<ssize_t>(pread(output.get(), text.data(), text.size(), 0), 0);
-  return Unavailable(
-      "the daemon did not start: ",
-      Printable(absl::StripAsciiWhitespace({text.data(), static_cast<size_t>(size)})));
+  if (outcome == 0) return ReadPrinted(output);
+  return Unavailable(Printable(absl::StripAsciiWhitespace(ReadPrinted(errors).substr(0, 1024))));
+}
+
+absl::Status StartDaemon(const std::string& program, const Address& address) {
+  return Annotate("the daemon did not start", RunCommand(DaemonWords(program, address)).status());
+}
+
+bool WasStartedByLibrary(pid_t daemon, const Address& address) {
+  std::ifstream cmdline(absl::StrCat("/proc/", daemon, "/cmdline"));
+  std::vector<std::string> words;
+  for (std::string word; std::getline(cmdline, word, '\0');) words.push_back(word);
+  return !words.empty() && words == DaemonWords(words.front(), address);
 }
 
 }  // namespace bufsrv::internal

@@ -10,7 +10,9 @@
 #include "absl/time/clock.h"
 #include "client/cpp/runtime/process.h"
 #include "client/cpp/runtime/watch.h"
+#include "client/cpp/session/mismatch.h"
 #include "common/util/status.h"
+#include "common/wire/protocol.h"
 #include "common/wire/trust.h"
 
 namespace bufsrv::internal {
@@ -40,7 +42,9 @@ absl::Status NoDescriptor() {
 }
 
 Connection::Connection(Fd socket)
-    : socket_(std::move(socket)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+    : socket_(std::move(socket)),
+      daemon_uid_(PeerOf(socket_.fd()).uid),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
 Connection::~Connection() {
   shutdown(socket_.fd(), SHUT_RDWR);
@@ -52,16 +56,20 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const Address& addr
   ASSIGN_OR_RETURN(Fd socket, OpenUninherited([&] { return SessionSocket::Connect(address); }));
   auto connection = std::make_shared<Connection>(std::move(socket));
   if (!connection->wake_.valid()) return SystemError(errno, "eventfd");
-  RETURN_IF_ERROR(connection->AwaitWelcome(interruption));
+  RETURN_IF_ERROR(connection->AwaitWelcome(address, interruption));
   return connection;
 }
 
-absl::Status Connection::AwaitWelcome(const Interruption& interruption) {
+absl::Status Connection::AwaitWelcome(const Address& address, const Interruption& interruption) {
   const auto look = [&]() -> absl::StatusOr<bool> {
     v1::SessionMessage message;
-    if (Fd ignored; !socket_.Receive(message, ignored).ok()) {
+    Fd ignored;
+    const absl::StatusOr<bool> received = socket_.Receive(message, ignored);
+    if (!received.ok()) {
       return Unavailable("the daemon is stopping, or has run out of file descriptors");
     }
+    if (!*received) return false;
+    if (message.protocol() != kProtocol) return Mismatch(address, message.protocol());
     if (message.at_limit()) return Invalid(message.refused());
     if (message.has_refused()) return absl::PermissionDeniedError(message.refused());
     welcome_ = message.welcome();

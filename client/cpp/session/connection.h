@@ -2,6 +2,8 @@
 #ifndef BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 #define BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 
+#include <unistd.h>
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -28,7 +30,7 @@ absl::Status NoDescriptor();
 // destruction for the end of the session. Thread-safe.
 class Connection {
  public:
-  // Connects, and waits for the daemon's welcome.
+  // Connects, and waits for the daemon's welcome. A daemon of another protocol gives Mismatch().
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const Address& address,
                                                           const Interruption& interruption);
 
@@ -37,11 +39,10 @@ class Connection {
 
   uint64_t session_id() const { return welcome_.session_id(); }
   uint64_t daemon_id() const { return welcome_.daemon_id(); }
-  bool relays() const { return welcome_.relays(); }
-  bool relays_kernels_quickly() const { return welcome_.relays_kernels_quickly(); }
   bool uses_vmm() const { return welcome_.uses_vmm(); }
-  // Whether the daemon is known to serve no other user.
-  bool is_private() const { return welcome_.relays() && !welcome_.serves_group(); }
+  // Whether no other user, root aside, could have written a buffer: the daemon serves no group,
+  // and runs as this process's effective uid.
+  bool is_private() const { return !welcome_.serves_group() && daemon_uid_ == geteuid(); }
 
   // Whether it is a parent process's. If so, call nothing but the methods above.
   bool is_inherited() const { return birth_.is_inherited(); }
@@ -118,7 +119,7 @@ class Connection {
   bool Sleep(bool until_writable, absl::Duration limit) const;
 
  private:
-  absl::Status AwaitWelcome(const Interruption& interruption);
+  absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
   bool IsSilent();
   void NoteDaemonGone();
   void Wake() const;
@@ -130,6 +131,7 @@ class Connection {
 
   const Birth birth_;
   SessionSocket socket_;
+  const uid_t daemon_uid_;
   const Fd wake_;
   v1::SessionMessage::Welcome welcome_;
   std::atomic<bool> alive_ = true;

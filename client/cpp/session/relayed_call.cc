@@ -10,7 +10,6 @@ namespace bufsrv::internal {
 absl::StatusOr<std::unique_ptr<RelayedCall>> RelayedCall::Start(
     std::shared_ptr<Connection> connection, uint64_t id, const v1::RelayedCall& call,
     std::function<void()> on_reply) {
-  if (!connection->relays()) return FromGrpc({grpc::UNIMPLEMENTED, ""});
   v1::SessionMessage message;
   message.mutable_relay()->set_hold_id(id);
   std::string bytes = call.SerializeAsString();

@@ -21,9 +21,6 @@ struct Directory {
 
 Directory& directory() { return OnePerProcess<Directory>(); }
 
-// The Generation() in which we have started gRPC, or -1.
-constinit std::atomic<int64_t> grpc_started_in = -1;
-
 absl::Status StartGrpc() {
   // gRPC aborts the process if it cannot open the few descriptors that it needs.
   std::array<Fd, 12> spare;
@@ -34,7 +31,6 @@ absl::Status StartGrpc() {
   spare = {};
   // It stays up from here on. Otherwise closing the last session would shut it down, on threads
   // that race with the process's exit.
-  grpc_started_in = Generation();
   [[maybe_unused]] static const bool started = (grpc_init(), true);
   return absl::OkStatus();
 }
@@ -248,14 +244,9 @@ absl::StatusOr<std::shared_ptr<Stub>> Session::PrepareRpc(size_t bytes,
 }
 
 absl::StatusOr<std::shared_ptr<Stub>> Session::ConnectRpc() {
-  // Even if we have not started gRPC in the parent, the program may have.
-  if (Generation() > 0 && connection_->relays()) return nullptr;
-  if (const int64_t since = grpc_started_in; since >= 0 && since != Generation()) {
-    return Unavailable(
-        "the daemon is too old to serve a forked process; upgrade it, or start the"
-        " process with 'spawn'");
-  }
-  if (grpc_started_in < 0) RETURN_IF_ERROR(StartGrpc());
+  // gRPC does not survive a fork. Even if we have not started it in the parent, the program may
+  // have.
+  if (Generation() > 0) return nullptr;
   return link_->Connect();
 }
 

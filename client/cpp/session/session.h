@@ -84,7 +84,7 @@ class Session : public std::enable_shared_from_this<Session> {
     };
     const size_t bytes = request.ByteSizeLong();
     ASSIGN_OR_RETURN(const auto stub, PrepareRpc(bytes, interruption));
-    if (stub == nullptr || (connection_->relays_kernels_quickly() && bytes < kMaxInlinePayload)) {
+    if (stub == nullptr || bytes < kMaxInlinePayload) {
       const Trace trace("wait for the daemon");
       ASSIGN_OR_RETURN(const std::shared_ptr<RelayedCall> relayed, Relay(method.name, request));
       absl::Status interrupted = relayed->Await(interruption.ForUrgentWork());

@@ -77,7 +77,7 @@ class Stats(Usage):
 
 
 def connect(address: str | os.PathLike[str] | None = None) -> Client:
-    """Connects to the daemon in the folder `address`, else $BUFSRV_ADDRESS, else the default folder.
+    """Connects to the daemon in the folder `address`, else $BUFSRV_ADDRESS, else the default one.
 
     That is /tmp/bufsrv-UID, or one for each Slurm job. Only there does it start a daemon when none
     runs, or replace an idle one of another version that a library started. Any other daemon of

@@ -177,7 +177,7 @@ def test_a_failure_from_before_the_opening_does_not_count(client):
         writer.close()
         frame.close()
         with pytest.raises(KeyError), reader.recv():
-            raise KeyError
+            raise KeyError from None
     assert left_in(client, "c") == [1, "end"]
     assert drain(reader) == [2, "end"]
 

@@ -103,8 +103,8 @@ def test_a_lost_writer_is_no_failure_of_the_loop(client):
 
 
 ASKS = {
-    "recv": lambda reader: pytest.raises(bufsrv.Timeout, reader.recv, timeout=0),
-    "arecv": lambda reader: pytest.raises(bufsrv.Timeout, asyncio.run, reader.arecv(timeout=0)),
+    "recv": lambda reader: reader.recv(timeout=0),
+    "arecv": lambda reader: asyncio.run(reader.arecv(timeout=0)),
     "wait": lambda reader: reader.wait(0),
     "wait for any": lambda reader: bufsrv.wait([reader], 0),
     "close": lambda reader: reader.close(),
@@ -121,7 +121,8 @@ def test_a_dropped_frame_is_acknowledged_when_its_reader_next_asks(client, devic
         assert select.select([descriptor], [], [], 0)[0]
         with pytest.raises(bufsrv.Timeout, match=f"pid {os.getpid()} holds 1"):
             writer.send(2, timeout=0.05)
-        ASKS[ask](reader)
+        with contextlib.suppress(bufsrv.Timeout):
+            assert not ASKS[ask](reader)
         eventually(lambda: ask == "close" or not select.select([descriptor], [], [], 0)[0])
         writer.send(2, timeout=10)
     reader.close()

@@ -43,7 +43,8 @@ def test_a_frame_that_was_sent_to_one_stays_writable(client, device):
 @pytest.mark.whole_gpu
 @pytest.mark.parametrize("mode", ["broadcast", "latest"])
 def test_one_readers_write_does_not_reach_another(client, device, mode):
-    code = f"import bufsrv; bufsrv.connect({client.address!r}).reader('c').recv().torch().div_(255).item()"
+    code = f"import bufsrv; reader = bufsrv.connect({client.address!r}).reader('c')\n"
+    code += "reader.recv().torch().div_(255).item()"
     with client.writer("c", 8, mode=mode, device=device) as writer, client.reader("c") as reader:
         with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as other:
             writer.wait_readers(2, timeout=60)

@@ -116,6 +116,21 @@ def test_root_trusts_another_users_daemon_only_where_it_could_not_be_planted(
 
 
 @as_root
+def test_root_unpacks_another_users_pickle_only_if_it_is_trusted(serve_as_owner, spawn):
+    address, _ = serve_as_owner()
+    code = f"""
+        packed = bufsrv.pack({{"step": 1}})
+        os.seteuid({OWNER})
+        send(bufsrv.connect({address!r}).put(packed, "state", device="cpu").unpack())
+    """
+    assert spawn(None, code).result() == {"step": 1}
+    bundle = bufsrv.connect(address).get("state")
+    with pytest.raises(bufsrv.PermissionDenied, match="trusted=True"):
+        bundle.unpack()
+    assert bundle.unpack(trusted=True) == {"step": 1}
+
+
+@as_root
 def test_a_client_gives_nothing_to_a_strangers_socket(folder, spawn, visit):
     os.chown(folder, OWNER, OWNER)
     os.chmod(folder, 0o755)

@@ -18,6 +18,7 @@ import psutil
 import pytest
 from helpers import HAVE_GPU, MIB, OLD_DRIVER, PROGRAM, built, command, eventually, pause, report
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors import safe_open
 
 import bufsrv
 
@@ -222,3 +223,21 @@ def test_a_profiler_sees_conversions_and_waits(client, spawn, tmp_path):
     ranges = (tmp_path / "ranges").read_text().splitlines()
     assert {"wait for the daemon", "wait on a channel", "convert"} <= set(ranges)
     assert ranges.count("end") * 2 == len(ranges)
+
+
+def test_get_saves_one_version_of_a_name_that_keeps_changing(client, spawn, tmp_path):
+    code = """
+        import itertools
+        for step in itertools.count():
+            arrays = {str(key): [step] for key in range(200)}
+            client.put(arrays, "x", device="cpu", metadata={"step": str(step)})
+            if step == 0:
+                send(0)
+    """
+    spawn(client.address, code).receive()
+    for _ in range(3):
+        result = command("get", "x", tmp_path / "x.safetensors", "--address", client.address)
+        assert (result.returncode, result.stderr) == (0, "")
+        with safe_open(tmp_path / "x.safetensors", "np") as file:
+            steps = [file.get_tensor(str(key)).item() for key in range(200)]
+            assert steps == [int(file.metadata()["step"])] * 200

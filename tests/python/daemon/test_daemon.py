@@ -169,15 +169,15 @@ def test_ls_prints_names_as_text(client, device):
     assert second.endswith(" other")
 
 
-def test_racing_clients_start_one_daemon_at_the_per_user_folder(folder, spawn):
+def test_racing_clients_start_one_daemon_at_the_default_folder(default_folder, spawn):
     code = """
         receive()
         client = bufsrv.connect()
         client.put([1], str(os.getpid()), device="cpu")
         send(client.address)
     """
-    environment = {"XDG_RUNTIME_DIR": folder, "BUFSRV_ADDRESS": None, "CUDA_VISIBLE_DEVICES": "7"}
-    address = f"{folder}/bufsrv"
+    environment = {"CUDA_VISIBLE_DEVICES": "7"}
+    address = default_folder
     racers = [spawn(None, code, env=environment) for _ in range(6)]
     try:
         for racer in racers:

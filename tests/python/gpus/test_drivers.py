@@ -1,6 +1,7 @@
 """What users are told on hosts whose driver or GPUs are out of the ordinary, all simulated."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -131,7 +132,8 @@ def test_a_daemon_that_starts_by_itself_sees_the_callers_mig_instance(simulate, 
 
     def put_with(visible, address=None):
         variables = {
-            "XDG_RUNTIME_DIR": folder,
+            "BUFSRV_TMPDIR": folder,
+            "SLURM_JOB_ID": None,
             "BUFSRV_ADDRESS": address,
             "CUDA_VISIBLE_DEVICES": visible,
         }
@@ -142,7 +144,7 @@ def test_a_daemon_that_starts_by_itself_sees_the_callers_mig_instance(simulate, 
     def run(*words, address):
         subprocess.run([sys.executable, "-m", "bufsrv", *words, "--address", address], check=True)
 
-    first, second = f"{folder}/bufsrv", f"{folder}/second"
+    first, second = f"{folder}/bufsrv-{os.geteuid()}", f"{folder}/second"
     try:
         assert put_with(MIG) == "cuda:0"
         # As a second Slurm job is, this one is given a GPU that the daemon cannot see.

@@ -20,7 +20,7 @@ FAULTS = {
     "ctypes.memset(live.ptr, 0, 1)": "wrote to read-only memory",
     "at = live.ptr; live.sleep(); ctypes.string_at(at, 1)": "a follower that is asleep",
     "ctypes.memset(8, 0, 1)": None,
-    "page = mmap.mmap(-1, 1, prot=mmap.PROT_READ); ctypes.memset(bufsrv.view(page).ptr, 0, 1)": None,
+    "own = mmap.mmap(-1, 1, prot=mmap.PROT_READ); ctypes.memset(bufsrv.view(own).ptr, 0, 1)": None,
     "os.kill(os.getpid(), signal.SIGSEGV)": None,
 }
 

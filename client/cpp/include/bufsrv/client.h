@@ -28,10 +28,11 @@
 namespace bufsrv {
 
 struct ConnectOptions {
-  // The daemon's folder. If empty: $BUFSRV_ADDRESS, else the per-user folder.
+  // The daemon's folder. If empty: $BUFSRV_ADDRESS, else the default folder.
   std::string address = {};
-  // The daemon's program, which the client starts if the address is the per-user folder and no
-  // daemon runs there. Looked up in $PATH unless it has a slash.
+  // The daemon's program, which the client starts if the address is the default folder and no
+  // daemon runs there. It also asks a daemon of another protocol for its version. Looked up in
+  // $PATH unless it has a slash.
   std::string program = "bufsrv";
 };
 
@@ -157,9 +158,10 @@ struct Stats {
 // not answer, as when it is paused. Other calls wait for the daemon.
 class BUFSRV_EXPORT Client {
  public:
-  // Connects to the daemon, and waits for its answer. At the per-user folder, it first starts a
-  // daemon if none runs. Unavailable if there is no daemon, PermissionDenied if either side does
-  // not trust the other's user, and InvalidArgument for a bad address or at the daemon's
+  // Connects to the daemon, and waits for its answer. At the default folder, it first starts a
+  // daemon if none runs, or replaces an idle one of another protocol that a library started.
+  // Unavailable if there is no daemon of this protocol, PermissionDenied if either side does not
+  // trust the other's user, and InvalidArgument for a bad address or at the daemon's
   // --max-clients.
   static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
 

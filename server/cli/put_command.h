@@ -1,6 +1,6 @@
-// `bufsrv put` and `bufsrv get`. They are clients like any other.
-#ifndef BUFSRV_SERVER_CLI_FILE_COMMANDS_H_
-#define BUFSRV_SERVER_CLI_FILE_COMMANDS_H_
+// `bufsrv put`. It is a client like any other.
+#ifndef BUFSRV_SERVER_CLI_PUT_COMMAND_H_
+#define BUFSRV_SERVER_CLI_PUT_COMMAND_H_
 
 #include <string>
 
@@ -12,7 +12,7 @@ namespace bufsrv::server {
 struct FileOptions {
   std::string name;
   std::string path;
-  // These are for `put` only. An empty string means that the flag was not given.
+  // An empty string means that the flag was not given.
   std::string dtype;
   std::string device;
   bool durable = false;
@@ -21,8 +21,7 @@ struct FileOptions {
 };
 
 absl::Status PutFile(const Address& address, const FileOptions& options);
-absl::Status GetFile(const Address& address, const FileOptions& options);
 
 }  // namespace bufsrv::server
 
-#endif  // BUFSRV_SERVER_CLI_FILE_COMMANDS_H_
+#endif  // BUFSRV_SERVER_CLI_PUT_COMMAND_H_

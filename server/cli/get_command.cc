@@ -1,0 +1,91 @@
+#include "server/cli/get_command.h"
+
+#include <unistd.h>
+
+#include "absl/strings/match.h"
+#include "common/files/npy.h"
+#include "common/files/output_file.h"
+#include "common/files/safetensors.h"
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+#include "server/cli/admin_client.h"
+
+namespace bufsrv::server {
+namespace {
+
+// Returns a held buffer's key and layout, or those of each array in a held bundle.
+absl::StatusOr<std::vector<BundleTable::Entry>> ArraysOf(const AdminClient& daemon,
+                                                         const v1::Buffer& held) {
+  std::vector<BundleTable::Entry> arrays;
+  if (!held.has_arrays()) {
+    ASSIGN_OR_RETURN(Layout layout, FromWire(held.layout()));
+    arrays.push_back({held.name(), std::move(layout)});
+    return arrays;
+  }
+  v1::Source source;
+  source.set_id(held.id());
+  ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&AdminClient::Stub::GetContents, source));
+  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, arrays));
+  return arrays;
+}
+
+// Writes a view of the buffer with this id to the file, in C order.
+absl::Status WriteArray(const AdminClient& daemon, uint64_t id, const Layout& layout,
+                        const files::OutputFile& file, int64_t position) {
+  if (layout.nbytes() == 0) return absl::OkStatus();
+  v1::ReadRequest request;
+  request.mutable_source()->set_id(id);
+  ToWire(layout, *request.mutable_source()->mutable_layout());
+  int64_t written = 0;
+  const auto write = [&](const v1::ReadResponse& piece) {
+    return file.Write(position + std::exchange(written, written + std::ssize(piece.data())),
+                      piece.data());
+  };
+  RETURN_IF_ERROR(daemon.ForEach(&AdminClient::Stub::Read, request, write));
+  if (written == layout.nbytes()) return absl::OkStatus();
+  return Unavailable("the daemon sent ", written, " bytes of ", layout.nbytes());
+}
+
+absl::Status Save(const AdminClient& daemon, const v1::Buffer& held, const std::string& path,
+                  bool as_npy) {
+  if (as_npy && held.has_arrays()) {
+    return Invalid(Quote(held.name()), " is a bundle; use .safetensors");
+  }
+  ASSIGN_OR_RETURN(const auto arrays, ArraysOf(daemon, held));
+  files::Header header;
+  for (const auto& [key, layout] : arrays) header.arrays.push_back({key, layout, 0});
+  header.metadata = FromWire(held.metadata());
+  ASSIGN_OR_RETURN(const std::string start, as_npy ? files::WriteNpyHeader(arrays.front().layout)
+                                                   : files::WriteSafetensorsHeader(header));
+  if (as_npy) header.arrays.front().position = std::ssize(start);
+
+  files::OutputFile file(path);
+  RETURN_IF_ERROR(file.Open());
+  RETURN_IF_ERROR(file.Write(0, start));
+  for (size_t index = 0; index < arrays.size(); ++index) {
+    RETURN_IF_ERROR(
+        WriteArray(daemon, held.id(), arrays[index].layout, file, header.arrays[index].position));
+  }
+  return file.Commit();
+}
+
+}  // namespace
+
+absl::Status GetFile(const Address& address, const std::string& name, const std::string& path) {
+  const bool as_npy = absl::EndsWithIgnoreCase(path, ".npy");
+  if (!as_npy && !absl::EndsWithIgnoreCase(path, ".safetensors")) {
+    return Invalid(QuotePath(path), " must end in .npy or .safetensors");
+  }
+  RETURN_IF_ERROR(CheckName(name));
+  // The calls last as long as the disk takes.
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address, absl::InfiniteDuration()));
+  v1::GetRequest request;
+  request.set_name(name);
+  request.set_pid(getpid());
+  // The hold keeps this version, even if the name is replaced or deleted meanwhile.
+  return daemon.WhileHolding(request, [&](const v1::Buffer& held) {
+    return Annotate(QuotePath(path), Save(daemon, held, path, as_npy));
+  });
+}
+
+}  // namespace bufsrv::server
