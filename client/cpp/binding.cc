@@ -38,9 +38,9 @@ auto PutBeside(const Buffer& memory, const Source& source) {
 
 void SetHooks(const Hooks& hooks) { internal::hooks() = hooks; }
 
-bool Drop(const Writer& writer) {
-  internal::WriterImpl& impl = *(writer.*Access::kWriterImpl);
-  return !impl.is_inherited() && impl.End(EndReason::kLost).attachment != nullptr;
+bool IsOpen(const Writer& writer) {
+  const internal::WriterImpl& impl = *(writer.*Access::kWriterImpl);
+  return !impl.is_inherited() && !impl.ended();
 }
 
 void CloseFrame(Buffer& frame, Stream stream, bool failed) {
@@ -51,7 +51,7 @@ void CloseFrame(Bundle& frame, Stream stream, bool failed) {
   CloseFrame(internal::BytesOf(frame), stream, failed);
 }
 
-void SettleFramesAtExit(bool failed) { Ledger::SettleAtExit(failed); }
+void SettleFramesAtExit(bool failed, bool all) { Ledger::SettleAtExit(failed, all); }
 
 QueueLoop::QueueLoop(const Reader& reader) : reader_(reader.*Access::kReaderImpl) {
   static constinit std::atomic<uint64_t> last_id = 0;

@@ -20,15 +20,14 @@ void SetHooks(const Hooks& hooks);
 
 // For endings.
 
-// Ends a writer that the program has not closed, as its destructor would. Returns whether it was
-// open, and this process's. Never blocks.
-bool Drop(const Writer& writer);
+// Whether the writer is this process's, and has not ended.
+bool IsOpen(const Writer& writer);
 // Frame::Close(), for a frame that has become a Buffer or a Bundle.
 void CloseFrame(Buffer& frame, Stream stream, bool failed);
 void CloseFrame(Bundle& frame, Stream stream, bool failed);
 // Acknowledges the queues' frames whose readers have had their end or have closed; or if the
-// program has `failed`, returns them.
-void SettleFramesAtExit(bool failed);
+// program has `failed`, returns them. With `all`, every other frame returns.
+void SettleFramesAtExit(bool failed, bool all);
 
 // One loop over a queue's reader. Not thread-safe.
 class QueueLoop {
@@ -55,7 +54,7 @@ bool IsQueue(const Reader& reader);
 // Ends the endpoint, and leaves the stream as it was. Never blocks.
 void Withdraw(const Writer& writer);
 void Withdraw(const Reader& reader);
-// Closes a queue's frame, and returns it as if it had not been taken.
+// Closes a queue's frame, and returns it to its place in the queue.
 void GiveBackUnseen(Buffer& frame);
 void GiveBackUnseen(Bundle& frame);
 // Makes the frame's release follow all of the process's work.

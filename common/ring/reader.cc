@@ -224,7 +224,6 @@ void GiveBack(const Ring& ring, int seat, int index, bool seen) {
     if (!claim.MayReturn(hold)) return false;
     claim.state = Claim::kReturned;
     if (seen) slot.stamp.Store(ring.channel().stamps.Increment());
-    if (!seen) --claim.deliveries;
     return true;
   };
   if (ring.mode() == Mode::kQueue) ChangeClaim(ring, seat, index, give_back);

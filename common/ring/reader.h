@@ -74,8 +74,7 @@ class Reader {
 // With `is_idle`, other readers no longer wait for GPU work on the frame.
 void Acknowledge(const Ring& ring, int seat, int index, bool is_idle = false);
 // Returns the frame to the queue, and opens the hold gate; if that was closed, the slot is tainted.
-// The frame goes behind those that wait. But if the program has not `seen` it, it keeps its place,
-// and the delivery does not count.
+// The frame goes behind those that wait, unless the program has not `seen` it.
 void GiveBack(const Ring& ring, int seat, int index, bool seen = true);
 
 }  // namespace bufsrv::ring

@@ -306,7 +306,7 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
   threads.clear();
 
   std::map<std::string, uint64_t> durable;
-  for (const auto& [entry, holders] : store.List("", "", 10)) {
+  for (const auto& [entry, holders, senders] : store.List("", "", 10)) {
     EXPECT_THAT(holders, testing::IsEmpty());
     if (entry->view.block->traits.durable) durable[entry->name] = entry->version;
   }

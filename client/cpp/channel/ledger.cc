@@ -165,19 +165,19 @@ void Ledger::ForgetLoop(uint64_t loop) {
   }
 }
 
-void Ledger::SettleAtExit(bool failed) {
+void Ledger::SettleAtExit(bool failed, bool all) {
   std::vector<std::shared_ptr<Ledger>> ledgers;
   {
-    auto& all = OnePerProcess<AllLedgers>();
-    MutexLock lock(&all.mutex);
-    for (Ledger* const each : all.ledgers) {
+    auto& known = OnePerProcess<AllLedgers>();
+    MutexLock lock(&known.mutex);
+    for (Ledger* const each : known.ledgers) {
       if (auto ledger = each->weak_from_this().lock()) ledgers.push_back(std::move(ledger));
     }
   }
   for (const std::shared_ptr<Ledger>& ledger : ledgers) {
     ledger->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
-      if (!each.is_past_end || each.state == Delivery::kClosing) return std::nullopt;
-      return failed ? Outcome::kUnfinished : Outcome::kDone;
+      if (!(each.is_past_end || all) || each.state == Delivery::kClosing) return std::nullopt;
+      return failed || !each.is_past_end ? Outcome::kUnfinished : Outcome::kDone;
     });
   }
 }

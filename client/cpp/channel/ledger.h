@@ -52,7 +52,7 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     kDoneWithViews,  // and its GPU work has ended, though the memory is still in use
     kFailed,         // It returns, and counts as a failure of this reader.
     kUnfinished,     // It returns.
-    kUnseen,         // It returns as if it had not been taken.
+    kUnseen,         // It returns, and keeps its place.
   };
   enum class ReaderState : uint8_t { kOpen, kClosed, kDropped, kLost };
 
@@ -89,7 +89,8 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   void ForgetLoop(uint64_t loop);
 
   // For the end of the program: settles every frame of the process that is past its reader's end.
-  static void SettleAtExit(bool failed);
+  // With `all`, the others return.
+  static void SettleAtExit(bool failed, bool all);
 
  private:
   // Settles each delivery for which `judge` gives an outcome. It runs under the lock.

@@ -58,9 +58,10 @@ class _Endpoint:
     def close(self, failed: bool | None = None) -> None:
         raise NotImplementedError
 
-    def _drop(self) -> None:
-        """Ends it, if the program has not."""
-        raise NotImplementedError
+    def _abandon(self) -> None:
+        """Ends it as the program's exit would."""
+        if self._handle is not None:
+            self.close(failed=True)
 
     def __enter__(self: _E) -> _E:
         return self
@@ -91,12 +92,18 @@ class Writer(_Endpoint):
     def _is_failure(self, error: BaseException | None) -> bool:
         return _failures.fails_writer(error)
 
-    def _drop(self) -> None:
-        if getattr(self, "_handle", None) is not None and self._handle.drop():
+    def __del__(self) -> None:
+        # Only the handle's destruction ends it, since another finalizer may yet close it.
+        if getattr(self, "_handle", None) is not None and self._handle.is_open:
             message = f"unclosed {self!r}, so its readers get WriterLost"
-            warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
+            del self  # or a warning that is an error would keep it open
+            warnings.warn(message, ResourceWarning, stacklevel=2)
 
-    __del__ = _drop
+    def _abandon(self) -> None:
+        try:
+            self.__del__()
+        finally:
+            super()._abandon()
 
     def wait_readers(self, count: int, timeout: float | None = None) -> None:
         """Waits until at least `count` readers are attached."""
@@ -256,11 +263,6 @@ class Reader(_Endpoint):
         if isinstance(error, (WriterLost, Timeout)):
             vars(error)["_reader_token"] = self._token
         return error
-
-    def _drop(self) -> None:
-        # At exit the frames that it holds return, which a failed close does at once.
-        if self._handle is not None:
-            self.close(failed=True)
 
     def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
         """Returns the next frame, or raises Timeout if none comes within `timeout`.

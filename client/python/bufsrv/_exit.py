@@ -11,7 +11,7 @@ from bufsrv import _core, _failures
 
 
 class Endpoint(Protocol):
-    def _drop(self) -> None: ...
+    def _abandon(self) -> None: ...
 
 
 _endpoints = weakref.WeakValueDictionary[int, Endpoint]()
@@ -28,9 +28,9 @@ def watch(endpoint: Endpoint) -> None:
 
 
 @atexit.register
-def _settle_frames() -> None:
+def _settle_frames(*, all: bool = False) -> None:
     _failures.note_exit()
-    _core.settle_frames_at_exit(failed=_failures.has_crashed())
+    _core.settle_frames_at_exit(failed=_failures.has_crashed(), all=all)
 
 
 def _before_joining_children() -> None:
@@ -39,7 +39,7 @@ def _before_joining_children() -> None:
 
     if all(child.daemon for child in multiprocessing.active_children()):
         return
-    _settle_frames()
+    _settle_frames(all=True)
     for reference in _endpoints.valuerefs():
         if (endpoint := reference()) is not None:
-            endpoint._drop()
+            endpoint._abandon()

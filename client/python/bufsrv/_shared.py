@@ -46,7 +46,7 @@ class Shared:
 
     @property
     def deliveries(self) -> int | None:
-        """1, plus the times that a reader had this frame and died or failed. None as `sequence`."""
+        """How many times readers have taken this frame, from 1. None where `sequence` is."""
         return self._place[1] if hasattr(self, "_place") else None
 
     @property

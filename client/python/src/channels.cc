@@ -125,7 +125,7 @@ void BindChannels(nb::module_& module) {
            "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
       .def("count_readers",
            [](const Writer& self) { return Blocking([&] { return binding::CountReaders(self); }); })
-      .def("drop", [](const Writer& self) { return binding::Drop(self); })
+      .def_prop_ro("is_open", binding::IsOpen)
       .def("withdraw", [](const Writer& self) { binding::Withdraw(self); })
       .def("close", Close<Writer>, "failed"_a);
   nb::class_<Reader>(module, "Reader")
@@ -150,7 +150,7 @@ void BindChannels(nb::module_& module) {
       .def(nb::init<const Reader&>())
       .def_prop_ro("id", [](const LoopWatch& self) { return self.loop.id(); });
 
-  module.def("settle_frames_at_exit", binding::SettleFramesAtExit, "failed"_a);
+  module.def("settle_frames_at_exit", binding::SettleFramesAtExit, "failed"_a, "all"_a);
   module.def(
       "wait_any",
       [](const std::vector<const Reader*>& readers, nb::handle timeout) {

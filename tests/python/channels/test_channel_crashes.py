@@ -66,7 +66,7 @@ def test_a_killed_readers_frame_goes_to_another_in_the_queue(client, device, spa
     child.receive()
     writer.close()
     reader = client.reader("c")
-    assert drain(reader) == ["end"]
+    assert drain(reader) == []
     child.kill()
     frame = reader.recv(timeout=20)
     assert (frame.numpy(), frame.sequence, frame.redelivered) == (1, 0, True)
@@ -133,8 +133,9 @@ def test_a_failed_readers_frame_returns_though_dropped_before_the_daemon_hears(s
 
 
 EXITS = {
-    "pass": "end",
-    "del writer": "end",
+    "pass": "lost",
+    "del writer": "lost",
+    "writer.close()": "end",
     "with writer: sys.exit()": "end",
     "with writer: sys.exit(3)": "lost",
     "raise RuntimeError": "lost",

@@ -55,6 +55,7 @@ def test_every_dtype_and_shape_arrives_bit_for_bit(client, writer, device, mode)
         assert frame.metadata == {"dtype": dtype, "": "é\n"}
         assert frame.ptr % 256 == 0
         assert_same_bits(frame.numpy(), array)
+        frame.close()
 
 
 def test_a_loan_is_the_memory_that_the_reader_sees(client, writer):
@@ -154,7 +155,8 @@ def test_a_queue_gives_each_frame_to_one_reader(client, writer):
     first, second = client.reader("c"), client.reader("c")
     send(out, 0, 1, 2)
     assert first.wait(0)
-    assert second.recv().sequence == 0
+    with second.recv() as frame:
+        assert frame.sequence == 0
     first.close()
     out.close()
     late = client.reader("c")
@@ -220,7 +222,7 @@ def test_a_writer_whose_block_raises_is_lost_after_its_frames(client, writer, mo
 
 def test_a_reader_whose_block_fails_returns_its_frame_to_the_queue(client, writer):
     out = writer(mode="queue")
-    send(out, 1, 2)
+    send(out, 1)
     kept = []
 
     def work(error):
@@ -232,6 +234,7 @@ def test_a_reader_whose_block_fails_returns_its_frame_to_the_queue(client, write
         with pytest.raises(error):
             work(error)
     assert [(frame.numpy(), frame.redelivered) for frame in kept] == [(1, False), (1, True)]
+    send(out, 2)
     assert drain(client.reader("c")) == [2]
 
 

@@ -142,7 +142,7 @@ def test_the_library_wraps_none_of_pythons_functions(run):
         with connect() as client, client.writer("c", 8, device="cpu"), client.reader("c"):
             assert functions() == before
     """
-    assert run(body, "main(); in_child('fork', main)") == ""
+    assert run(body, "in_child('fork', main); main()") == ""
 
 
 @pytest.mark.parametrize("failed", [False, True])

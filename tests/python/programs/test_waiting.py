@@ -94,7 +94,7 @@ def test_the_descriptor_is_readable_exactly_while_recv_would_not_wait(pairs, mod
             writer.send(1)
             unread = 1 if mode == "latest" else unread + 1
         elif unread:
-            reader.recv(timeout=0)
+            reader.recv(timeout=0).close()
             unread -= 1
         assert is_readable(reader, 1.5 if unread else 0) == (unread > 0)
     drain(reader)

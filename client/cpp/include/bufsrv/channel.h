@@ -73,7 +73,8 @@ class BUFSRV_EXPORT Frame : public Buffer {
  public:
   // The frame's number among its writer's frames, from 0.
   uint64_t sequence() const { return sequence_; }
-  // 1, plus in queue mode the times that a reader has had this frame, and has died or failed.
+  // 1, plus in queue mode the times that a reader has had this frame, and has died, failed or been
+  // interrupted.
   uint64_t deliveries() const { return deliveries_; }
   bool redelivered() const { return deliveries_ > 1; }
   // The frame's arrays, if it was sent with keys; the Frame itself is then their bytes, as uint8.
