@@ -3,8 +3,7 @@ add_library(bufsrv_store STATIC
   channel/channel.cc channel/channels.cc channel/pages.cc
   memory/allocator.cc memory/counter.cc memory/pool.cc memory/quota.cc memory/text_quota.cc
   store/byte_streams.cc store/catalog.cc store/conversions.cc store/evictions.cc store/holds.cc
-  store/process_id.cc store/reports.cc store/residency.cc store/room_line.cc store/store.cc
-  store/tickets.cc)
+  store/reports.cc store/residency.cc store/room_line.cc store/store.cc store/tickets.cc)
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
 # The two transports, which translate the clients' messages for the store.

@@ -182,12 +182,13 @@ Outlook Reader::AwaitOthers() const {
   return outlook;
 }
 
-bool Reader::IsAtWork() const {
+Seats Reader::AtWork() const {
+  Seats seats = 0;
   for (int index = 0; index < ring_.slots(); ++index) {
     const Claim claim = Claim::Unpack(ring_.slot(index).claim.Load());
-    if (claim.seat == seat_ && IsAtWorkOn(ring_, index, claim)) return true;
+    if (IsAtWorkOn(ring_, index, claim)) seats |= Only(claim.seat);
   }
-  return false;
+  return seats;
 }
 
 void Reader::BecomeIdle() {

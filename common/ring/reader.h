@@ -48,8 +48,8 @@ class Reader {
   // Whether a frame may yet come: kNothing if another reader is at work on one, kPending if one has
   // returned or waits for a GPU, and kReady if neither.
   Outlook AwaitOthers() const;
-  // Whether this reader counts as being at work on a frame. BecomeIdle() ends that.
-  bool IsAtWork() const;
+  // The readers that are at work on a frame. BecomeIdle() takes this one out.
+  Seats AtWork() const;
   void BecomeIdle();
 
  private:

@@ -1,6 +1,7 @@
 #include "common/ring/upkeep.h"
 
 #include <algorithm>
+#include <map>
 
 #include "common/ring/reader.h"
 
@@ -59,9 +60,11 @@ void Seating::Detach(std::span<const Ring> rings, int seat, bool keep_frames) {
 
 void Seating::Repair(std::span<const Ring> rings, int seat) {
   for (const Ring& ring : rings) {
+    std::multimap<uint64_t, int> held;  // by number, so that they return in their order
     for (int index = 0; index < ring.slots(); ++index) {
-      if (Holds(ring, seat, index)) GiveBack(ring, seat, index);
+      if (Holds(ring, seat, index)) held.emplace(ring.slot(index).number.Load(), index);
     }
+    for (const auto& [number, index] : held) GiveBack(ring, seat, index);
     ring.header().returns.Increment();  // The reader may have died in its own GiveBack().
     ring.header().room.RingAgain();
     ring.channel().frames.RingAgain();
@@ -102,6 +105,13 @@ bool Seating::IsNeeded(const Ring& ring, int index) const {
   uint64_t first_owed = ring.header().floor.Load();
   ForEachSeat(attached_,
               [&](int seat) { first_owed = std::min(first_owed, ring.cursor(seat).Load()); });
+  if (const uint64_t head = ring.header().head.Load(); ring.mode() == Mode::kLatest && head > 0) {
+    // No reader takes a frame once a newer one is finished.
+    const Slot& newest = ring.slot(ring.SlotOf(head - 1));
+    if (newest.number.Load() == head && newest.written.Load() == kOpen) {
+      first_owed = std::max(first_owed, head - 1);
+    }
+  }
   return slot.number.Load() > first_owed;
 }
 

@@ -11,9 +11,9 @@
 #include "absl/functional/function_ref.h"
 #include "common/ring/end_reason.h"
 #include "common/ring/upkeep.h"
+#include "common/util/process_id.h"
 #include "server/channel/pages.h"
 #include "server/memory/block.h"
-#include "server/store/process_id.h"
 
 namespace bufsrv::server {
 

@@ -9,9 +9,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "common/util/mutex.h"
+#include "common/util/process_id.h"
 #include "server/memory/allocator.h"
 #include "server/store/holds.h"
-#include "server/store/process_id.h"
 
 namespace bufsrv::server {
 

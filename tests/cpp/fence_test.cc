@@ -71,7 +71,7 @@ class FenceTest : public testing::TestWithParam<bool> {
     EXPECT_TRUE(got[0]->redelivered());
     EXPECT_EQ(ValueOf(*got[0]), 1);
     EXPECT_EQ(ValueOf(Must(got[1])), 2);
-    EXPECT_THAT(got[2], Fails(StatusCode::kAborted, "has died or failed"));
+    EXPECT_THAT(got[2], Fails(StatusCode::kAborted, "has died, failed"));
   }
 
   // For a case that leaves its mark on the process.
@@ -154,7 +154,7 @@ TEST_P(FenceTest, TheStreamEndsAfterPendingFrames) {
   EXPECT_FALSE(Must(reader.Wait(kBriefly)));
   simulated::Finish(stream_);
   EXPECT_EQ(ValueOf(Must(reader.Recv())), 2);
-  EXPECT_THAT(reader.Recv({.timeout = kLong}), Fails(StatusCode::kOutOfRange, ""));
+  EXPECT_THAT(reader.Recv({.timeout = kLong}), Fails(StatusCode::kAborted, ""));
 }
 
 TEST_P(FenceTest, LatestKeepsAFinishedFrameWhileNewerOnesArePending) {
@@ -357,7 +357,9 @@ TEST_P(FenceTest, AFailedReadersWorkKeepsItsMemoryFromTheWriter) {
     throw std::runtime_error("failed");
   };
   EXPECT_THROW(fail(), std::runtime_error);
-  EXPECT_TRUE(Must(reader.Recv({.timeout = {}})).redelivered());
+  Frame again = Must(reader.Recv({.timeout = {}}));
+  EXPECT_TRUE(again.redelivered());
+  again.Close();
   Send(writer, 8);
   simulated::Finish(slow);
   EXPECT_EQ(seen, 7);

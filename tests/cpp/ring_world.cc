@@ -22,7 +22,8 @@ RingWorld::RingWorld(Stage& stage, Options options)
       ring_(page_, reinterpret_cast<std::byte*>(ring_memory_.data()), options.slots, options.mode),
       memories_(1 + 3 * options.slots + 2 * options.frames),
       first_deliveries_(options.frames),
-      completions_(options.frames) {
+      completions_(options.frames),
+      writable_(options.frames) {
   for (uint32_t id = 1; id <= kProcesses; ++id) {
     Process& process = processes_.emplace_back(id, std::mt19937(options.seed * kProcesses + id));
     ring_writer_.boards().Add(id, {std::shared_ptr<void>(), &process.board});
@@ -163,7 +164,10 @@ void RingWorld::Read(Process& self) {
       offer = self.ring_reader->Peek(ended && writer_lost_);
       if (offer.outlook == Outlook::kReady) return Outlook::kReady;
       while (!self.held.empty()) Release(self);
-      return ended && offer.outlook == Outlook::kNothing ? Outlook::kReady : offer.outlook;
+      if (!ended || offer.outlook != Outlook::kNothing) return offer.outlook;
+      if (options_.mode != Mode::kQueue) return Outlook::kReady;
+      self.ring_reader->BecomeIdle();
+      return self.ring_reader->AwaitOthers();
     });
     if (offer.outlook != Outlook::kReady || !self.ring_reader) return;
     const Frame frame = {offer.slot, offer.sequence, ring_.slot(offer.slot).buffer.Load()};
@@ -172,6 +176,10 @@ void RingWorld::Read(Process& self) {
       continue;
     }
     Verify(frame);
+    if (options_.mode == Mode::kBroadcast) {
+      EXPECT_EQ(writable_[frame.sequence], 0) << "another reader may have changed the frame";
+      if (!self.ring_reader->IsShared(offer)) ++writable_[frame.sequence];
+    }
     if (options_.mode == Mode::kQueue && self.random() % 4 == 0) {
       if (!offer.redelivered()) ++first_deliveries_[frame.sequence];
       ring::GiveBack(ring_, self.seat, frame.slot);

@@ -106,6 +106,7 @@ class RingWorld {
   std::atomic<bool> writer_ended_ = false;
   std::vector<std::atomic<int>> first_deliveries_;  // by sequence
   std::vector<std::atomic<int>> completions_;
+  std::vector<std::atomic<int>> writable_;  // how many readers have had write access
 
   std::mutex mutex_;  // never held across a step
   std::deque<std::function<void()>> requests_;

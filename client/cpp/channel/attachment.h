@@ -10,6 +10,9 @@
 
 namespace bufsrv::internal {
 
+// How long an exit, or a writer that has failed, waits for queued GPU work, which may never end.
+inline constexpr absl::Duration kLongestWorkWait = absl::Seconds(5);
+
 // An endpoint's place on its channel, as the daemon has it: its request id, and the channel's page.
 // Frames share it, so it outlasts a closed Reader, whose seat is free only when the last share has
 // gone. Thread-safe once attached.

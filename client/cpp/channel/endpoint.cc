@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 
-#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/process.h"

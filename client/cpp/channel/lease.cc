@@ -5,13 +5,31 @@
 #include "client/cpp/channel/open_endpoints.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
+#include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {
 namespace {
 
+// Counts the gates and acknowledgements that wait for this process's GPU work, which its exit does
+// too.
 struct PendingGates {
+  static PendingGates& Get() { return OnePerProcess<PendingGates>(); }
+
+  PendingGates() {
+    AddExitTask({[] { Get().Await(); }});
+  }
+
+  void Await() const {
+    CompletionQueue::Get().deferred().Retry();
+    const auto all_open = [this] {
+      if (count > 0) CompletionQueue::Get().PollAll();
+      return count == 0;
+    };
+    WaitUntil(all_open, kGpuBackoff, Interruption(), kLongestWorkWait).IgnoreError();
+  }
+
   std::atomic<int64_t> count = 0;
 };
 
@@ -19,13 +37,13 @@ struct PendingGates {
 class SlotCompletion : public Completion {
  public:
   ~SlotCompletion() override {
-    if (is_pending_) --OnePerProcess<PendingGates>().count;
+    if (is_pending_) --pending_gates_.count;
   }
 
  protected:
   void NotePending() {
     is_pending_ = true;
-    ++OnePerProcess<PendingGates>().count;
+    ++pending_gates_.count;
   }
 
   // For a CUDA context that has failed.
@@ -35,6 +53,7 @@ class SlotCompletion : public Completion {
   }
 
  private:
+  PendingGates& pending_gates_ = PendingGates::Get();
   bool is_pending_ = false;
 };
 
@@ -162,16 +181,6 @@ void Lease::Announce() const {
   header.room.Ring();
   // The daemon sets `ended` and then looks at the holds, so one of us sees the other.
   if (kind == kHold && header.ended.Load() != 0) attachment->ReportProgress();
-}
-
-void AwaitPendingGates() {
-  CompletionQueue::Get().deferred().Retry();
-  const std::atomic<int64_t>& pending = OnePerProcess<PendingGates>().count;
-  const auto all_open = [&] {
-    if (pending > 0) CompletionQueue::Get().PollAll();
-    return pending == 0;
-  };
-  WaitUntil(all_open, kGpuBackoff, Interruption(), kLongestWorkWait).IgnoreError();
 }
 
 absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<DetachGuard>& guard,

@@ -33,11 +33,6 @@ struct Lease {
   std::shared_ptr<Delivery> delivery = {};  // for kHold in a queue
 };
 
-// How long an exit, or a writer that has failed, waits for queued GPU work, which may never end.
-inline constexpr absl::Duration kLongestWorkWait = absl::Seconds(5);
-// Waits that long at most, until no gate or acknowledgement waits for this process's GPU work.
-void AwaitPendingGates();
-
 // Opens the `written` gate of a lent slot once the work that `stream` names has ended. Meanwhile it
 // leaves a token there, and keeps a share of `guard`. Never waits for the GPU. After a failure the
 // gate is as it was; and if a CUDA context has failed, every endpoint of the process is lost.

@@ -1,7 +1,6 @@
 #include "client/cpp/channel/open_endpoints.h"
 
 #include "absl/time/clock.h"
-#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/exit.h"
@@ -14,7 +13,7 @@ OpenEndpoints& OpenEndpoints::Get() { return OnePerProcess<OpenEndpoints>(); }
 absl::Status OpenEndpoints::Add(const std::shared_ptr<Endpoint>& endpoint) {
   MutexLock lock(&mutex_);
   if (!has_thread_) RETURN_IF_ERROR(StartThread([this] { Run(); }));
-  if (!std::exchange(has_thread_, true)) AddExitTask({AwaitPendingGates});
+  has_thread_ = true;
   endpoints_.push_back(endpoint);
   added_.Signal();
   return absl::OkStatus();

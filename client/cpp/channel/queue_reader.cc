@@ -66,10 +66,12 @@ Outlook ReaderImpl::AwaitOthers(uint64_t epoch) {
   return outlook;
 }
 
-bool ReaderImpl::IsAtWork() const {
-  return std::ranges::any_of(feeds_, [](const auto& each) {
-    return each.second.ring_reader && each.second.ring_reader->IsAtWork();
-  });
+ring::Seats ReaderImpl::AtWork() const {
+  ring::Seats seats = 0;
+  for (const auto& [id, feed] : feeds_) {
+    if (feed.ring_reader) seats |= feed.ring_reader->AtWork();
+  }
+  return seats;
 }
 
 void ReaderImpl::BecomeIdleLocked() {

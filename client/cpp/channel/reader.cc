@@ -268,7 +268,7 @@ absl::StatusOr<Outlook> ReaderImpl::LookAtRings(const std::shared_ptr<Attachment
       if (kind == Next::kNothing || kind == Next::kPending) return Outlook::kPending;
       if (kind == Next::kAgain) continue;
       if (kind == Next::kEnd && mode_ == Mode::kQueue) {
-        if (intent == Intent::kPeek && IsAtWork()) return Outlook::kReady;
+        if (intent == Intent::kPeek && (AtWork() & ring::Only(seat_)) != 0) return Outlook::kReady;
         BecomeIdleLocked();
         const Outlook others = AwaitOthers(feed->writer.epoch());
         if (others != Outlook::kReady) return is_current ? others : Outlook::kPending;
@@ -312,6 +312,19 @@ bool ReaderImpl::HoldsEverySlot() {
   return any;
 }
 
+std::string ReaderImpl::ExplainMissingEnd() {
+  MutexLock lock(&mutex_);
+  if (std::ranges::any_of(feeds_, [](const auto& each) { return IsOpen(each.second.writer); }))
+    return "";
+  const ring::Seats others = mode_ == Mode::kQueue ? AtWork() & ~ring::Only(seat_) : 0;
+  if (others != 0) {
+    return absl::StrCat(": the reader in pid ", page().pids[std::countr_zero(others)].Load(),
+                        " is still at work on a frame, which may return to the queue");
+  }
+  if (writers_ == 0) return "";
+  return absl::StrCat(": ", passed_writers_, " of ", writers_, " writers have ended");
+}
+
 absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   const absl::Cleanup update = [this] { UpdateDescriptor(); };
@@ -332,7 +345,7 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
     return absl::DeadlineExceededError(
         absl::StrCat("no frame came ", Within(options.timeout),
                      is_silent ? ", and the daemon does not answer" : "",
-                     HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ""));
+                     HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ExplainMissingEnd()));
   }
   const Hold& hold = *taken->lease.hold;
   const std::shared_ptr<Region>& region = taken->is_shared ? hold.readonly_region : hold.region;

@@ -109,7 +109,7 @@ class ReaderImpl final : public Endpoint {
                                             bool may_ask);
   // For a queue's reader that has reached the end of `epoch`: kReady once no other is at work.
   ring::Outlook AwaitOthers(uint64_t epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool IsAtWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  ring::Seats AtWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void BecomeIdleLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Tells other readers which epoch this one waits in, if it does.
   void ShowWaiting();
@@ -126,6 +126,8 @@ class ReaderImpl final : public Endpoint {
   void PassDrained(const Attachment& attachment, uint64_t epoch)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool HoldsEverySlot();
+  // For a timeout's message: what keeps a stream with no open writer from ending, if anything.
+  std::string ExplainMissingEnd();
 
   const int seat_;
   const Mode mode_;

@@ -418,10 +418,6 @@ class _QueueLoop:
     def __anext__(self) -> Awaitable[Frame]:
         return self._reader.__anext__(self._watch.id)
 
-    def __getattr__(self, name: str) -> Any:
-        """In every other way it is the reader, as it is in the other modes."""
-        return getattr(self._reader, name)
-
 
 def wait(readers: Iterable[Reader], timeout: float | None = None) -> list[Reader]:
     """Returns the readers whose recv() would not wait, once there are any; or [] after `timeout`.

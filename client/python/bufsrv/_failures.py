@@ -34,7 +34,7 @@ def fails_reader(error: BaseException | None, token: object) -> bool:
 
 def has_crashed() -> bool:
     """Whether the program has had an uncaught exception."""
-    return _has_crashed or "last_value" in vars(sys)  # hasattr() is slow for a module.
+    return _has_crashed or vars(sys).get("last_value") is not None  # getattr() is slower.
 
 
 def note_exit() -> None:

@@ -41,6 +41,10 @@ def frames_of(reader):
             yield frame
 
 
+def delegating_to(reader):
+    yield from reader
+
+
 def over_an_iterator_that_is_kept(reader, kept):
     kept.append(iter(reader))
     return kept[0]
@@ -53,6 +57,7 @@ def over_an_iterator_that_is_kept(reader, kept):
         lambda reader, _: enumerate(reader),
         lambda reader, _: map(bufsrv.Buffer.torch, reader),
         lambda reader, _: frames_of(reader),
+        lambda reader, _: delegating_to(reader),
         over_an_iterator_that_is_kept,
     ],
 )
@@ -244,6 +249,8 @@ def test_a_queue_ends_only_when_no_other_reader_is_at_work(client, device, fails
     frame = slow.recv()
     frame.torch()
     assert drain(quick) == [2]
+    with pytest.raises(bufsrv.Timeout, match=f"pid {os.getpid()} is still at work"):
+        quick.recv(timeout=0)
     with ThreadPoolExecutor() as pool:
         rest = pool.submit(lambda: [value_of(each) for each in quick])
         time.sleep(0.1)

@@ -23,6 +23,8 @@ def test_a_stream_waits_for_that_many_writers(client, mode):
     assert drain(reader) == [2, "end"]
     write(client, 3, mode=mode)
     assert drain(reader) == [3]
+    with pytest.raises(bufsrv.Timeout, match="1 of 2 writers have ended"):
+        reader.recv(timeout=0)
     write(client, 4, mode=mode, failed=True)
     assert drain(reader) == [4, "lost", "end"]
 
@@ -137,7 +139,8 @@ def test_an_ended_writer_keeps_only_the_slots_of_its_unread_frames(
     server, client = serve(pool_ttl="10ms")
     code = f"""
         writer = client.writer("c", 3 << 20, mode="{mode}", device="{device}")
-        writer.send(7)
+        for _ in range(20 if "{mode}" == "latest" else 1):
+            writer.send(7)
         {ending}
     """
     spawn(server.address, code).process.wait(120)

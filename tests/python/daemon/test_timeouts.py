@@ -146,7 +146,7 @@ def test_a_program_exits_and_its_stream_ends_as_it_should(serve, spawn, ending):
         child.send()
         child.process.wait(10)
     client.stats()
-    assert drain(reader) == [1, "lost" if ending == "1 / 0" else "end"]
+    assert drain(reader) == [1, "end" if "close" in ending else "lost"]
 
 
 def test_calls_without_a_timeout_outlast_a_pause(serve):

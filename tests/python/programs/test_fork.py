@@ -236,7 +236,8 @@ def test_a_childs_own_writer_ends_as_the_child_does(client, forking, status, eve
             writer = client.writer("c", 8, device="cpu")
             writer.wait_readers(1)
             writer.send(1)
-            sys.exit({status})
+            with writer:
+                sys.exit({status})
         os.wait()
     """
     child = forking(client.address, code)

@@ -1,19 +1,19 @@
-#ifndef BUFSRV_SERVER_STORE_PROCESS_ID_H_
-#define BUFSRV_SERVER_STORE_PROCESS_ID_H_
+#ifndef BUFSRV_COMMON_UTIL_PROCESS_ID_H_
+#define BUFSRV_COMMON_UTIL_PROCESS_ID_H_
 
 #include <cstdint>
 #include <optional>
 
-namespace bufsrv::server {
+namespace bufsrv {
 
-// Identifies a client's process, which may outlive its sessions. The start time tells it from a
+// Identifies a process, for as long as it runs. The start time tells it from a
 // later process that gets the same pid.
 class ProcessId {
  public:
   explicit ProcessId(int pid = 0) : pid_(pid), started_(StartTime(pid)) {}
 
   int pid() const { return pid_; }
-  // Asks /proc. False for a zombie, and for a process that the daemon cannot see, such as one in
+  // Asks /proc. False for a zombie, and for a process that this one cannot see, such as one in
   // another pid namespace.
   bool IsRunning() const { return started_ && StartTime(pid_) == started_; }
 
@@ -24,6 +24,6 @@ class ProcessId {
   std::optional<uint64_t> started_;
 };
 
-}  // namespace bufsrv::server
+}  // namespace bufsrv
 
-#endif  // BUFSRV_SERVER_STORE_PROCESS_ID_H_
+#endif  // BUFSRV_COMMON_UTIL_PROCESS_ID_H_

@@ -1,4 +1,4 @@
-#include "server/store/process_id.h"
+#include "common/util/process_id.h"
 
 #include <fstream>
 #include <string>
@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
-namespace bufsrv::server {
+namespace bufsrv {
 
 std::optional<uint64_t> ProcessId::StartTime(int pid) {
   std::string facts;
@@ -26,4 +26,4 @@ std::optional<uint64_t> ProcessId::StartTime(int pid) {
   return started;
 }
 
-}  // namespace bufsrv::server
+}  // namespace bufsrv
