@@ -66,8 +66,9 @@ class FenceTest : public testing::TestWithParam<bool> {
       const Reader next = Must(client_.OpenReader("c", {.timeout = kLong}));
       while (got.size() < 3) got.push_back(next.Recv({.timeout = kLong}));
       EXPECT_OK(next.Abort());  // leaves the frames to the next one
-      return got[0].ok() && got[0]->sequence() == 0 && absl::IsAborted(got[2].status());
+      return got[0].ok() && got[1].ok() && absl::IsAborted(got[2].status());
     }));
+    if (got[0]->sequence() != 0) std::swap(got[0], got[1]);  // It may have gone behind the other.
     EXPECT_TRUE(got[0]->redelivered());
     EXPECT_EQ(ValueOf(*got[0]), 1);
     EXPECT_EQ(ValueOf(Must(got[1])), 2);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import multiprocessing.util
 import os
 import weakref
 from typing import Protocol
@@ -21,25 +22,21 @@ _registered_in: set[int] = set()  # A child of multiprocessing starts with no fi
 def watch(endpoint: Endpoint) -> None:
     _endpoints[id(endpoint)] = endpoint
     if os.getpid() not in _registered_in:
-        from multiprocessing import util
-
         _registered_in.add(os.getpid())
-        util.Finalize(None, _before_joining_children, exitpriority=0)
+        multiprocessing.util.Finalize(None, _before_joining_children, exitpriority=0)
 
 
 @atexit.register
-def _settle_frames(*, all: bool = False) -> None:
+def _settle_frames(*, every: bool = False) -> None:
     _failures.note_exit()
-    _core.settle_frames_at_exit(failed=_failures.has_crashed(), all=all)
+    _core.settle_frames_at_exit(failed=_failures.has_crashed(), all=every)
 
 
 def _before_joining_children() -> None:
     """Children that read our streams would otherwise wait for us, while we wait for them."""
-    import multiprocessing
-
     if all(child.daemon for child in multiprocessing.active_children()):
         return
-    _settle_frames(all=True)
+    _settle_frames(every=True)
     for reference in _endpoints.valuerefs():
         if (endpoint := reference()) is not None:
             endpoint._abandon()

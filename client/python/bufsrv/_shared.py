@@ -113,8 +113,8 @@ class Shared:
         # torch.save() uses protocol 2, and multiprocessing, Ray and the like 4 or 5.
         if int(protocol) < 4:
             raise InvalidArgument(
-                "a Buffer or a Bundle pickles as a reference, which has none of its data; to"
-                " save the data, save its torch() or its numpy(). (Pickle protocols below 4, such as"
+                "a Buffer or a Bundle pickles as a reference, which has none of its data; to save"
+                " the data, save its torch() or its numpy(). (Pickle protocols below 4, such as"
                 " torch.save's, are refused.)"
             )
         return self.__reduce__()
