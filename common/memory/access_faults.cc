@@ -25,8 +25,8 @@ constinit struct sigaction earlier_handler = {};
 std::string_view CauseIn(std::string_view line, uintptr_t address) {
   uintptr_t begin = 0;
   uintptr_t end = 0;
-  const char* const last = line.data() + line.size();
-  const char* const dash = std::from_chars(line.data(), last, begin, 16).ptr;
+  const char* const last = line.end();
+  const char* const dash = std::from_chars(line.begin(), last, begin, 16).ptr;
   if (dash != last) std::from_chars(dash + 1, last, end, 16);
   constexpr std::string_view kPrefix = "/memfd:";
   const size_t prefix = line.find(kPrefix);

@@ -104,7 +104,7 @@ absl::Status Channels::CheckWriter(const WriterRequest& request) {
 
 absl::StatusOr<std::shared_ptr<Channel>> Channels::FindOrMake(const WriterRequest& request) {
   const auto found = named_.find(request.name);
-  const std::shared_ptr<Channel> old = found != named_.end() ? found->second : nullptr;
+  std::shared_ptr<Channel> old = found != named_.end() ? found->second : nullptr;
   if (old != nullptr && old->CheckRoomForWriter(request.mode, request.device).ok()) return old;
   ASSIGN_OR_RETURN(PagePtr page, pages_.Make(sizeof(ring::ChannelPage)));
   if (old != nullptr) {

@@ -96,7 +96,13 @@ absl::Status PrintName(const Address& address, const std::string& name, bool jso
 
 absl::Status PrintDaemon(const Address& address, bool json) {
   ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address));
-  ASSIGN_OR_RETURN(const v1::StatsResponse stats, daemon.Ask(&Stub::Stats, v1::StatsRequest()));
+  v1::StatsRequest request;
+  ASSIGN_OR_RETURN(v1::StatsResponse stats, daemon.Ask(&Stub::Stats, request));
+  // Only for the senders, since finding the largest goes through every name.
+  if (stats.references() > 0) {
+    request.set_largest(10);
+    ASSIGN_OR_RETURN(stats, daemon.Ask(&Stub::Stats, request));
+  }
   return Print(json ? Format(DaemonAsJson(stats)) : DaemonAsText(stats));
 }
 

@@ -1,5 +1,6 @@
 #include "server/cli/listing.h"
 
+#include <fstream>
 #include <vector>
 
 #include "absl/strings/str_join.h"
@@ -19,7 +20,30 @@ const char* StateName(v1::Writer::State state) {
   return state == v1::Writer::STATE_CLOSED ? "closed" : "lost";
 }
 
+std::string CommandOf(int pid) {
+  std::string command;
+  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/comm")), command);
+  return pid == 0 ? "(in another pid namespace)" : command;
+}
+
+Table SendersHeader() { return {{"UNOPENED", "DEVICE", "REFERENCES", "PID", "SENDER"}}; }
+
 }  // namespace
+
+Json AddProcesses(const google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>& processes,
+                  Table& table) {
+  Json json = Json::array();
+  for (const auto& process : processes) {
+    const std::string device = LocalDeviceName(process.device());
+    json.push_back({{"pid", process.pid()},
+                    {"device", device},
+                    {"buffers", process.buffers()},
+                    {"nbytes", process.bytes()}});
+    table.push_back({FormatBytes(process.bytes()), device, absl::StrCat(process.buffers()),
+                     absl::StrCat(process.pid()), CommandOf(process.pid())});
+  }
+  return json;
+}
 
 absl::Status Overview::Add(const v1::ListResponse::Entry& entry) {
   ASSIGN_OR_RETURN(const Layout layout, FromWire(entry.layout()));
@@ -114,12 +138,14 @@ Json DaemonAsJson(const v1::StatsResponse& stats) {
         {"evicted_bytes", device.evicted_bytes()},
     };
   }
+  Table senders = SendersHeader();
   return {{"version", stats.version()},
           {"pid", stats.pid()},
           {"uptime_seconds", stats.uptime_seconds()},
           {"clients", stats.clients()},
           {"names", stats.names()},
           {"references", stats.references()},
+          {"senders", AddProcesses(stats.largest_senders(), senders)},
           {"devices", devices}};
 }
 
@@ -132,11 +158,13 @@ std::string DaemonAsText(const v1::StatsResponse& stats) {
                      FormatBytes(device.evicted_bytes()), absl::StrCat(device.buffers()),
                      absl::StrCat(device.clients()), LocalDeviceName(device.device())});
   }
+  Table senders = SendersHeader();
+  AddProcesses(stats.largest_senders(), senders);
   const absl::Duration uptime = absl::Seconds(static_cast<int64_t>(stats.uptime_seconds()));
   return absl::StrCat("bufsrv ", Printable(stats.version()), ", pid ", stats.pid(), ", up ",
                       absl::FormatDuration(uptime), ": ", stats.clients(), " clients, ",
                       stats.names(), " names, ", stats.references(), " references\n\n",
-                      Format(table));
+                      Format(table), senders.size() > 1 ? "\n" + Format(senders) : "");
 }
 
 }  // namespace bufsrv::server

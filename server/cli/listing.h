@@ -24,6 +24,10 @@ struct Overview {
 
 inline const char* YesOrNo(bool yes) { return yes ? "yes" : "no"; }
 
+// Adds a row for each process to `table`, and returns the same as JSON.
+Json AddProcesses(const google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>& processes,
+                  Table& table);
+
 Json DaemonAsJson(const v1::StatsResponse& stats);
 std::string DaemonAsText(const v1::StatsResponse& stats);
 

@@ -2,7 +2,6 @@
 
 #include <sys/ioctl.h>
 
-#include <fstream>
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -34,28 +33,6 @@ absl::StatusOr<Sample> TakeSample(const Address& address, int rows) {
   return sample;
 }
 
-std::string CommandOf(int pid) {
-  std::string command;
-  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/comm")), command);
-  return pid == 0 ? "(in another pid namespace)" : command;
-}
-
-// Adds a row for each process to `table`, and returns the same as JSON.
-Json AddProcesses(const google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>& processes,
-                  Table& table) {
-  Json json = Json::array();
-  for (const auto& process : processes) {
-    const std::string device = LocalDeviceName(process.device());
-    json.push_back({{"pid", process.pid()},
-                    {"device", device},
-                    {"buffers", process.buffers()},
-                    {"nbytes", process.bytes()}});
-    table.push_back({FormatBytes(process.bytes()), device, absl::StrCat(process.buffers()),
-                     absl::StrCat(process.pid()), CommandOf(process.pid())});
-  }
-  return json;
-}
-
 absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool as_json) {
   Overview names;
   Table by_name = {{"SIZE", "DEVICE", "RESIDENT", "NAME"}};
@@ -68,8 +45,6 @@ absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool
 
   Table by_process = {{"HOLDS", "DEVICE", "BUFFERS", "PID", "PROCESS"}};
   const Json processes = AddProcesses(now.stats.largest_processes(), by_process);
-  Table by_sender = {{"UNOPENED", "DEVICE", "REFERENCES", "PID", "SENDER"}};
-  const Json senders = AddProcesses(now.stats.largest_senders(), by_sender);
 
   std::map<std::string, uint64_t> earlier;
   for (const v1::Channel& channel : before.channels) earlier[channel.name()] = channel.frames();
@@ -91,14 +66,12 @@ absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool
 
   if (as_json) {
     Json json = DaemonAsJson(now.stats);
-    json.update({{"largest_names", names.json},
-                 {"processes", processes},
-                 {"senders", senders},
-                 {"channels", channels.json}});
+    json.update(
+        {{"largest_names", names.json}, {"processes", processes}, {"channels", channels.json}});
     return Format(json, /*on_one_line=*/true);
   }
   std::string text = DaemonAsText(now.stats);
-  for (const Table* table : {&by_name, &by_process, &by_sender, &by_channel}) {
+  for (const Table* table : {&by_name, &by_process, &by_channel}) {
     if (table->size() > 1) absl::StrAppend(&text, "\n", Format(*table));
   }
   return text;

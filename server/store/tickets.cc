@@ -35,7 +35,7 @@ absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block, uint64_t s
   auto sender = senders_.find(session);
   if (sender == senders_.end()) sender = senders_.emplace(session, Sender{ProcessId(pid)}).first;
   const uint64_t ticket = counter_.Next();
-  sender->second.blocks.emplace(ticket, std::move(block));
+  sender->second.blocks[ticket] = std::move(block);
   session_of_.emplace(ticket, session);
   return ticket;
 }

@@ -291,7 +291,8 @@ absl::StatusOr<Outlook> ReaderImpl::LookAtRings(const std::shared_ptr<Attachment
         if (!Take(*feed)) continue;
         taken->emplace(
             Lease{attachment, feed->ring, std::move(hold), feed->offer.slot, Lease::kHold, seat_},
-            feed->offer, feed->writer.pid(), feed->ring_reader->IsShared(feed->offer));
+            feed->offer, feed->writer.pid(),
+            feed->ring_reader && feed->ring_reader->IsShared(feed->offer));
         return Outlook::kReady;
       }
     }
@@ -314,8 +315,8 @@ bool ReaderImpl::HoldsEverySlot() {
 
 std::string ReaderImpl::ExplainMissingEnd() {
   MutexLock lock(&mutex_);
-  if (std::ranges::any_of(feeds_, [](const auto& each) { return IsOpen(each.second.writer); }))
-    return "";
+  const auto is_open = [](const auto& each) { return IsOpen(each.second.writer); };
+  if (std::ranges::any_of(feeds_, is_open)) return "";
   const ring::Seats others = mode_ == Mode::kQueue ? AtWork() & ~ring::Only(seat_) : 0;
   if (others != 0) {
     return absl::StrCat(": the reader in pid ", page().pids[std::countr_zero(others)].Load(),

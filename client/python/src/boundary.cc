@@ -34,13 +34,6 @@ const char* ErrorClassFor(absl::StatusCode code) {
   }
 }
 
-// After its first call it runs no Python code, in which a signal's handler could raise.
-nb::handle ErrorType(const char* name) {
-  static PyObject* errors = nullptr;
-  if (errors == nullptr) errors = nb::module_::import_("bufsrv._errors").release().ptr();
-  return PyDict_GetItemString(PyModule_GetDict(errors), name);
-}
-
 // Python ends such a thread with pthread_exit(). Unwinding through C++ would abort the process.
 template <typename Take>
 auto TakeGilOrStay(Take take) {
@@ -64,6 +57,12 @@ double ToNumber(nb::handle number, const char* what) {
 
 }  // namespace
 
+nb::handle ErrorType(const char* name) {
+  static PyObject* errors = nullptr;
+  if (errors == nullptr) errors = nb::module_::import_("bufsrv._errors").release().ptr();
+  return PyDict_GetItemString(PyModule_GetDict(errors), name);
+}
+
 void Raise(const absl::Status& status, const char* error_class) {
   if (PyErr_Occurred() == nullptr) {
     const nb::handle type =
@@ -75,16 +74,6 @@ void Raise(const absl::Status& status, const char* error_class) {
 
 nb::object ToException(const absl::Status& status) {
   return ErrorType(ErrorClassFor(status.code()))(Printable(status.message()).c_str());
-}
-
-bool IsFailingNow() {
-  PyObject* const raised = PyErr_Occurred();
-  if (raised == nullptr) return false;
-  const nb::error_scope keep_it;
-  const auto is = [raised](nb::handle type) {
-    return PyErr_GivenExceptionMatches(raised, type.ptr()) != 0;
-  };
-  return !is(PyExc_StopIteration) && !is(PyExc_StopAsyncIteration) && !is(ErrorType("EndOfStream"));
 }
 
 void RetakeGil(PyThreadState* state) {

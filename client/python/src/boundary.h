@@ -16,6 +16,10 @@ namespace bufsrv::python {
 
 namespace nb = nanobind;
 
+// The class of bufsrv._errors with that name. After its first call it runs no Python code, in which
+// a signal's handler could raise.
+nb::handle ErrorType(const char* name);
+
 // Raises the class of bufsrv._errors for the status's code, or the one that is named.
 [[noreturn]] void Raise(const absl::Status& status, const char* error_class = nullptr);
 
@@ -89,10 +93,6 @@ void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindCluster(nb::module_& module);
-
-// Whether an exception is being raised, other than one that only ends an iteration or a stream.
-// It needs the GIL, and runs no Python code.
-bool IsFailingNow();
 
 // Returns an unversioned (before 1.0) DLPack capsule of the array, which every framework takes.
 nb::object ToCapsule(const Array& array);

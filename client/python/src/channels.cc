@@ -56,9 +56,14 @@ std::tuple<OpenLoan, Stored> Lend(const Writer& writer, nb::handle shape, nb::ha
 struct LoopWatch {
   explicit LoopWatch(const Reader& reader) : loop(reader) {}
   LoopWatch(LoopWatch&&) = delete;
-  ~LoopWatch() { loop.End(IsFailingNow()); }
+  ~LoopWatch() {
+    const auto is = [](nb::handle type) { return PyErr_ExceptionMatches(type.ptr()) != 0; };
+    loop.End(/*failed=*/PyErr_Occurred() != nullptr && !is(PyExc_StopIteration) &&
+             !is(PyExc_StopAsyncIteration) && !is(end_of_stream));
+  }
 
   const binding::QueueLoop loop;
+  const nb::handle end_of_stream = ErrorType("EndOfStream");
 };
 
 // Appends what it takes from the stream to `taken`: (frame, sequence, deliveries), or the exception

@@ -64,6 +64,8 @@ def test_an_unopened_reference_lasts_as_long_as_its_sender(serve, spawn):
     assert f"from pid {sender.pid}" in command("stat", "a", "--address", client.address).stdout
     (shown,) = report(client, "top", "--interval=10ms")["senders"]
     assert shown == {"pid": sender.pid, "device": "cpu", "buffers": 2, "nbytes": (1 << 20) + 256}
+    assert report(client, "stat")["senders"] == [shown]
+    assert f" {sender.pid} " in command("stat", "--address", client.address).stdout
     with pytest.raises(bufsrv.OutOfMemory, match=f"unopened references: pid {sender.pid} "):
         client.empty(4 << 20, "uint8", "cpu")
 
@@ -80,7 +82,7 @@ def test_a_checkpoint_refuses_a_reference(serve, value):
         with pytest.raises(bufsrv.InvalidArgument, match=r"save its torch\(\)"):
             torch.save({"model": stored}, io.BytesIO())
         for protocol in range(4):
-            with pytest.raises(bufsrv.InvalidArgument, match="protocol 4"):
+            with pytest.raises(bufsrv.InvalidArgument, match="protocols below 4"):
                 pickle.dumps(stored, protocol)
     assert_buffers_left(client, 0)
 
