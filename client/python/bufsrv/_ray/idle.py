@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 
 import ray
 
+_FIRST_CALL_SECONDS = 30
+
 
 class Idleness:
     """Ends this actor once it has held nothing and had no call for `seconds`.
@@ -21,7 +23,8 @@ class Idleness:
         self._seconds = seconds
         self.daemon_seconds = seconds * 3 / 4
         self._calls = 0
-        self._busy_at = time.monotonic()
+        # The call that has started the agent may be slow to arrive, and the agent waits for it.
+        self._busy_at = time.monotonic() + _FIRST_CALL_SECONDS
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
