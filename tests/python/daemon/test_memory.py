@@ -41,7 +41,7 @@ def test_host_memory_is_retired_after_an_exit_only_if_something_may_outlive_it(
 
 
 def test_a_killed_reader_retires_only_the_slots_that_it_held(serve, spawn, device):
-    server, client = serve()
+    server, client = serve(gpu_memory="vmm")  # so that the neighbour shares the slab
     neighbour = client.put([1], device=device)
     writer = client.writer("c", 256, slots=8, device=device)
     writer.send(1)
