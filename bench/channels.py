@@ -122,6 +122,7 @@ def through_channel(
     slots: int = 8,
     readers: int = 1,
     stream: Any = None,
+    mode: Any = "broadcast",
 ) -> Iterator[tuple[Put, list[Any]]]:
     def put(size: int, fill: bool) -> None:
         with writer.loan(size, "uint8", stream=stream) as frame:
@@ -129,7 +130,7 @@ def through_channel(
                 frame.torch().fill_(1)
 
     with (
-        client.writer("bench", size, slots=slots, reset=True) as writer,
+        client.writer("bench", size, slots=slots, mode=mode, reset=True) as writer,
         consumers([client.address] * readers, work) as pipes,
     ):
         yield put, pipes
@@ -253,6 +254,22 @@ def compare_streams(client: bufsrv.Client) -> None:
     verdict(f"four readers share one copy of each frame ({copies:.2f})", copies < 1.01)
 
 
+def compare_jobs(client: bufsrv.Client) -> None:
+    """A queue, whose reader acknowledges each frame by asking for the next."""
+    work, sizes = partial(note_arrivals, kernel=False), {"job": SIZES["4 KiB"]}
+    routes = through_channel(client, work, FRAME, mode="queue"), through_queues(work, reuse=True)
+    times = [percentile(latencies(route, sizes, kernel=False)["job"], 0.5) for route in routes]
+    rates = [
+        rate(through_channel(client, touch_all, FRAME, mode="queue"), 5 * ROUNDS),
+        rate(through_queues(touch_all, reuse=False), ROUNDS // 2),
+    ]
+    rows = [
+        ["a job of 4 KiB", *map(micros, times), f"{times[1] / times[0]:.1f}x"],
+        ["jobs of 6 MiB", *(f"{each:,.0f}/s" for each in rates), f"{rates[0] / rates[1]:.1f}x"],
+    ]
+    print(table(["in `queue` mode", "channel", "`Queue`", "faster by"], rows))
+
+
 def run_frames(client: bufsrv.Client, *arguments: str) -> Any:
     program = shutil.which("frames") or Path(__file__).parents[1] / "build/dev/bin/frames"
     environment = os.environ | {"BUFSRV_ADDRESS": client.address}
@@ -358,7 +375,7 @@ def recovery(client: bufsrv.Client) -> None:
 
 def main() -> None:
     measures = (from_cpp, kernels_from_cpp, kernels_from_python, compare_latency, compare_streams)
-    sections = {each.__name__: each for each in (*measures, waiting, recovery)}
+    sections = {each.__name__: each for each in (*measures, compare_jobs, waiting, recovery)}
     if not sections.keys() >= set(sys.argv[1:]):
         sys.exit(f"the sections are {', '.join(sections)}")
     print(hardware(), "\n")
