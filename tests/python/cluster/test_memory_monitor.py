@@ -10,7 +10,8 @@ from helpers import MIB, eventually, is_running
 from nodes import run
 from probes import check_pattern, make
 
-from bufsrv._ray.refs import connect
+import bufsrv
+from bufsrv._ray.refs import connect, fetch
 
 HEADROOM = 3 << 30  # for the node's own processes, and for whatever else the machine runs
 
@@ -57,10 +58,15 @@ def test_it_kills_a_newer_actor_and_spares_the_agent(node):
 def test_names_and_clients_last_when_it_kills_the_agent_before_an_older_actor(node):
     older = node.new_worker()
     run(older, os.getpid)
-    client, agent = node.client(), node.agent_pid()
+    ref, client, agent = node.run(make, "cpu", MIB), node.client(), node.agent_pid()
     client.put([7], "kept", device="cpu")
     with pytest.raises(ray.exceptions.OutOfMemoryError):
         run(older, hog)
     eventually(lambda: not is_running(agent))  # Ray kills the newest first.
     assert client.get("kept").numpy() == 7
+    # First with no agent on that node, and then with a new one.
+    with pytest.raises(bufsrv.Unavailable, match="Ray's memory monitor"):
+        fetch(ref)
     assert run(node.new_worker(), lambda: connect().get("kept").numpy().item()) == 7
+    with pytest.raises(bufsrv.NotFound, match="Ray's memory monitor"):
+        fetch(ref)

@@ -55,7 +55,7 @@ class _Item:
 
 def _gone() -> NotFound:
     return NotFound(
-        "the data is gone: Ray counted no reference to its ref, or the agent of its node restarted"
+        f"the data is gone: Ray counted no reference to its ref, or {cluster.AGENT_KILLED}"
     )
 
 

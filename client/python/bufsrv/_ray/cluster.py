@@ -22,6 +22,7 @@ from bufsrv._errors import Error, Timeout, Unavailable
 NAMESPACE = "bufsrv"
 # What a call to a dead agent raises. The second is for one that Ray's memory monitor has killed.
 DEATHS = (ActorDiedError, OutOfMemoryError)
+AGENT_KILLED = "its agent was killed, as by Ray's memory monitor when a node runs out of memory"
 
 
 def agent_name(node: str) -> str:
@@ -43,7 +44,9 @@ def node_folder() -> Path:
 
 
 def lost(node: str, why: str) -> Unavailable:
-    return Unavailable(f"the Ray node {node} is lost, and with it what was shared there ({why})")
+    return Unavailable(
+        f"the Ray node {node} is lost, or {AGENT_KILLED}; what was shared there is gone ({why})"
+    )
 
 
 @contextlib.contextmanager
