@@ -16,6 +16,16 @@ struct AllLedgers {
   absl::flat_hash_set<Ledger*> ledgers ABSL_GUARDED_BY(mutex);
 };
 
+std::vector<std::shared_ptr<Ledger>> ListLedgers() {
+  std::vector<std::shared_ptr<Ledger>> ledgers;
+  auto& all = OnePerProcess<AllLedgers>();
+  MutexLock lock(&all.mutex);
+  for (Ledger* const each : all.ledgers) {
+    if (auto ledger = each->weak_from_this().lock()) ledgers.push_back(std::move(ledger));
+  }
+  return ledgers;
+}
+
 }  // namespace
 
 Ledger::Ledger(std::function<void()> on_drop) : on_drop_(std::move(on_drop)) {
@@ -165,16 +175,22 @@ void Ledger::ForgetLoop(uint64_t loop) {
   }
 }
 
-void Ledger::SettleAtExit(bool failed, bool all) {
-  std::vector<std::shared_ptr<Ledger>> ledgers;
-  {
-    auto& known = OnePerProcess<AllLedgers>();
-    MutexLock lock(&known.mutex);
-    for (Ledger* const each : known.ledgers) {
-      if (auto ledger = each->weak_from_this().lock()) ledgers.push_back(std::move(ledger));
+ring::Seats Ledger::SeatsWithFramesDroppedHere(const MappedRing& ring) {
+  ring::Seats seats = 0;
+  for (const std::shared_ptr<Ledger>& ledger : ListLedgers()) {
+    MutexLock lock(&ledger->mutex_);
+    for (const std::shared_ptr<Delivery>& each : ledger->unsettled_) {
+      if (each->state == Delivery::kDropped && each->receiver == std::this_thread::get_id() &&
+          each->ring->IsSameRing(ring)) {
+        seats |= ring::Only(each->seat);
+      }
     }
   }
-  for (const std::shared_ptr<Ledger>& ledger : ledgers) {
+  return seats;
+}
+
+void Ledger::SettleAtExit(bool failed, bool all) {
+  for (const std::shared_ptr<Ledger>& ledger : ListLedgers()) {
     ledger->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
       if (!(each.is_past_end || all) || each.state == Delivery::kClosing) return std::nullopt;
       return failed || !each.is_past_end ? Outcome::kUnfinished : Outcome::kDone;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -35,6 +36,7 @@ struct Delivery {
   const int slot;
   const uint64_t sequence;
   const int writer_pid;
+  const std::thread::id receiver = std::this_thread::get_id();
   const ExceptionMark exceptions = {};
   std::atomic<uint64_t> loop = 0;  // the id of the loop that gave it, if any
 
@@ -88,6 +90,9 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   // Makes those frames count as given by no loop.
   void ForgetLoop(uint64_t loop);
 
+  // The seats of the readers that keep a slot of `ring` for a frame which this thread has received
+  // and dropped. Such a slot comes free only when the program asks that reader for another frame.
+  static ring::Seats SeatsWithFramesDroppedHere(const MappedRing& ring);
   // For the end of the program: settles every frame of the process that is past its reader's end.
   // With `all`, the others return.
   static void SettleAtExit(bool failed, bool all);

@@ -9,16 +9,18 @@ absl::StatusOr<std::shared_ptr<MappedRing>> MappedRing::Open(const Attachment& a
       std::shared_ptr<Region> page,
       attachment.MapPage(facts.page(), ring::Ring::BytesFor(facts.slots()), interruption));
   if (page == nullptr) return nullptr;
-  return std::make_shared<MappedRing>(attachment, std::move(page), facts.slots());
+  return std::make_shared<MappedRing>(attachment, std::move(page), facts);
 }
 
-MappedRing::MappedRing(const Attachment& attachment, std::shared_ptr<Region> page, int slots)
-    : channel_(attachment.page()),
+MappedRing::MappedRing(const Attachment& attachment, std::shared_ptr<Region> page,
+                       const v1::Ring& facts)
+    : id_(attachment.session().connection().daemon_id(), facts.page()),
+      channel_(attachment.page()),
       page_(std::move(page)),
-      ring_(*channel_, page_->data(), slots, attachment.mode()),
+      ring_(*channel_, page_->data(), facts.slots(), attachment.mode()),
       mapping_(attachment.is_reader() && attachment.mode() != Mode::kQueue ? Mapping::kBothWays
                                                                            : Mapping::kAsHolder),
-      holds_(slots) {}
+      holds_(facts.slots()) {}
 
 bool MappedRing::IsCurrent(int slot) const {
   return holds_[slot] != nullptr && holds_[slot]->buffer_id == ring_.slot(slot).buffer.Load();

@@ -3,6 +3,7 @@
 #define BUFSRV_CLIENT_CPP_CHANNEL_MAPPED_RING_H_
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "client/cpp/buffer/hold.h"
@@ -20,9 +21,11 @@ class MappedRing {
   static absl::StatusOr<std::shared_ptr<MappedRing>> Open(const Attachment& attachment,
                                                           const v1::Ring& facts,
                                                           const Interruption& interruption);
-  MappedRing(const Attachment& attachment, std::shared_ptr<Region> page, int slots);
+  MappedRing(const Attachment& attachment, std::shared_ptr<Region> page, const v1::Ring& facts);
 
   const ring::Ring& ring() const { return ring_; }
+  // Whether both map one writer's ring. Each endpoint has its own mapping.
+  bool IsSameRing(const MappedRing& other) const { return id_ == other.id_; }
 
   // Holds and maps the memory that each slot has now.
   absl::Status HoldSlots(Session& session, const Interruption& interruption);
@@ -42,6 +45,7 @@ class MappedRing {
  private:
   bool IsCurrent(int slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const std::pair<uint64_t, uint32_t> id_;  // of the daemon, and of the page
   const std::shared_ptr<ring::ChannelPage> channel_;
   const std::shared_ptr<Region> page_;
   const ring::Ring ring_;

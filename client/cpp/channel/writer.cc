@@ -106,25 +106,31 @@ absl::StatusOr<Outlook> WriterImpl::Peek() {
 absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Duration timeout) {
   int slot = -1;
   const auto look = [&] { return LookForSlot(attachment, slot); };
+  absl::Status stuck;
   ASSIGN_OR_RETURN(const bool found,
                    AwaitUnlessStuck(attachment, ring_->ring().header().room, timeout, look,
-                                    [this] { return HoldsEverySlot(); }));
+                                    [&] { return !(stuck = CheckNotStuck()).ok(); }));
   if (found) return slot;
-  if (timeout == absl::InfiniteDuration()) {
-    return Invalid("this writer's own loans, or views of them, hold all ", ring_->ring().slots(),
-                   " slots; drop them, or give the writer more slots");
-  }
-  return absl::DeadlineExceededError(absl::StrCat("none of the ", ring_->ring().slots(),
-                                                  " slots came free ", Within(timeout), ": ",
-                                                  DescribeHolders()));
+  RETURN_IF_ERROR(stuck);
+  stuck = CheckNotStuck();
+  return absl::DeadlineExceededError(
+      absl::StrCat("none of the ", ring_->ring().slots(), " slots came free ", Within(timeout),
+                   ": ", DescribeHolders(), stuck.ok() ? "" : "; ", stuck.message()));
 }
 
-bool WriterImpl::HoldsEverySlot() const {
+absl::Status WriterImpl::CheckNotStuck() const {
   const ring::Ring& ring = ring_->ring();
-  for (int index = 0; index < ring.slots(); ++index) {
-    if (ring.slot(index).lent.Load() != ring::kHeld) return false;
+  const ring::Seats ours = Ledger::SeatsWithFramesDroppedHere(*ring_);
+  if (ours != 0 && (page().attached.Load() & ~ours) == 0) {
+    return Invalid(
+        "this thread is also the queue's only reader, and a frame that it has dropped keeps its "
+        "slot until the next recv; acknowledge each frame, by `with frame` or by closing it");
   }
-  return true;
+  for (int index = 0; index < ring.slots(); ++index) {
+    if (ring.slot(index).lent.Load() != ring::kHeld) return absl::OkStatus();
+  }
+  return Invalid("this writer's own loans, or views of them, hold all ", ring.slots(),
+                 " slots; drop them, or give the writer more slots");
 }
 
 std::string WriterImpl::DescribeHolders() const {

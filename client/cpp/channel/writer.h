@@ -59,7 +59,8 @@ class WriterImpl final : public Endpoint {
   // the last two frames took about equally long to fill.
   void GiveNotice();
   void WithdrawNotice();
-  bool HoldsEverySlot() const;
+  // InvalidArgument if no slot can come free while the calling thread waits for one.
+  absl::Status CheckNotStuck() const;
   // Says who keeps the slots, for a timeout's message.
   std::string DescribeHolders() const;
 

@@ -304,3 +304,48 @@ def test_a_reader_that_has_left_its_loop_holds_no_other_up(client):
     assert drain(second) == [2, "end"]
     frame.close(failed=True)
     assert drain(second) == [1]
+
+
+@pytest.mark.parametrize("slots", [1, 2, 8])
+def test_a_thread_that_waits_for_its_own_dropped_frame_is_told_and_loses_nothing(client, slots):
+    with client.writer("q", 8, mode="queue", slots=slots) as out:
+        reader = client.reader("q")
+        out.send(0)
+        reader.recv()
+        for value in range(1, slots):
+            out.send(value)
+        with pytest.raises(bufsrv.InvalidArgument, match="also the queue's only reader"):
+            out.send(slots)
+        with pytest.raises(bufsrv.Timeout, match="also the queue's only reader"):
+            out.send(slots, timeout=0)
+        reader.close(failed=True)
+    assert left_in(client, "q") == [*range(1, slots), 0, "end"]
+
+
+@pytest.mark.parametrize("case", ["another thread reads", "another reader", "another queue"])
+def test_a_writer_waits_for_a_slot_that_can_still_come_free(client, case):
+    def receive_late():
+        time.sleep(1.3)  # longer than a writer waits before it looks for a deadlock
+        if case == "another thread reads":
+            reader.wait(0)
+        else:
+            other.recv().close()
+
+    slots = 2 if case == "another reader" else 1
+    with (
+        client.writer("q", 8, mode="queue", slots=slots) as out,
+        client.writer("r", 8, mode="queue", slots=1) as second,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        reader = client.reader("q")
+        for value in range(slots):
+            out.send(value)
+        if case == "another thread reads":
+            thread.submit(lambda: value_of(reader.recv())).result()
+        else:
+            reader.recv()
+            other = client.reader("q" if case == "another reader" else "r")
+        second.send(0)
+        late = thread.submit(receive_late)
+        (second if case == "another queue" else out).send(9)
+        late.result()
