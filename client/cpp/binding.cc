@@ -131,9 +131,7 @@ bool IsAsleep(const Buffer& buffer) {
 
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle) {
   RETURN_IF_ERROR(bundle.bytes().CheckUsable());
-  internal::Follower* const follower = internal::FollowerOf(bundle.bytes());
-  const auto newer = follower != nullptr ? follower->table() : nullptr;
-  return !(newer != nullptr ? *newer : internal::TableOf(bundle)).from_file() &&
+  return !internal::CurrentTableOf(bundle)->from_file() &&
          internal::Hold::Of(bundle.bytes()).session->connection().is_private();
 }
 

@@ -77,7 +77,7 @@ struct alignas(kCacheLine) Slot {
   Word written;  // a gate that opens when the frame's data is finished
   Word lent;     // a gate that opens when the writer's own views of the slot are gone
   Word claim;    // in queue mode a Claim; in broadcast mode the Seats that the frame was sent to
-  Word buffer;   // the id of the slot's memory, or 0 while the daemon replaces it
+  Word buffer;   // the id of the slot's memory; 0 while it is replaced, or once it is dropped
   Word tainted;  // a failed reader or a forked child may touch it, so it needs new memory
   Word order;    // in slots[i]: which slot has the latest frame whose sequence % slots is i
 };

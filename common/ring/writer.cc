@@ -71,8 +71,8 @@ bool Writer::Reclaim(int index) {
   Word& word = ring_.slot(index).claim;
   const Claim claim = Claim::Unpack(word.Load());
   if (claim.state == Claim::kFree) return IsOursToWrite(index);
-  // An open hold means that the reader has finished, or that it has died and the daemon has
-  // returned its frame to the queue. In the second case the claim has changed, so Replace() fails.
+  // The hold gate also opens when the reader dies before its GPU work has ended. The daemon has
+  // then returned the frame to the queue, which changes the claim, so Replace() fails.
   return claim.state == Claim::kAcknowledged && IsOursToWrite(index) &&
          Passes(ring_.hold(claim.seat, index)) && word.Replace(claim.Pack(), Claim().Pack());
 }

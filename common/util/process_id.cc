@@ -10,20 +10,28 @@
 
 namespace bufsrv {
 
-std::optional<uint64_t> ProcessId::StartTime(int pid) {
+std::optional<ProcessStat> ReadProcessStat(int pid) {
   std::string facts;
   std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/stat")), facts, '\0');
-  // The fields after the command's name, which may have any character. See proc_pid_stat(5).
+  // The fields after the command's name, which may have any character.
   const std::vector<std::string> fields =
       absl::StrSplit(facts.substr(facts.rfind(')') + 1), ' ', absl::SkipEmpty());
   constexpr size_t kState = 0;
+  constexpr size_t kParent = 1;
   constexpr size_t kStartTime = 19;
-  uint64_t started = 0;
-  if (fields.size() <= kStartTime || fields[kState] == "Z" ||
-      !absl::SimpleAtoi(fields[kStartTime], &started)) {
+  ProcessStat stat;
+  if (fields.size() <= kStartTime || !absl::SimpleAtoi(fields[kParent], &stat.parent) ||
+      !absl::SimpleAtoi(fields[kStartTime], &stat.start_time)) {
     return std::nullopt;
   }
-  return started;
+  stat.state = fields[kState].front();
+  return stat;
+}
+
+std::optional<uint64_t> ProcessId::StartTime(int pid) {
+  const std::optional<ProcessStat> stat = ReadProcessStat(pid);
+  if (!stat || stat->state == 'Z') return std::nullopt;
+  return stat->start_time;
 }
 
 }  // namespace bufsrv

@@ -6,6 +6,16 @@
 
 namespace bufsrv {
 
+// Fields of /proc/PID/stat. See proc_pid_stat(5).
+struct ProcessStat {
+  char state = 0;
+  int parent = 0;
+  uint64_t start_time = 0;
+};
+
+// Nothing if this process cannot see one with that pid.
+std::optional<ProcessStat> ReadProcessStat(int pid);
+
 // Identifies a process, for as long as it runs. The start time tells it from a
 // later process that gets the same pid.
 class ProcessId {

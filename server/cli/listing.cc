@@ -26,23 +26,27 @@ std::string CommandOf(int pid) {
   return pid == 0 ? "(in another pid namespace)" : command;
 }
 
-Table SendersHeader() { return {{"UNOPENED", "DEVICE", "REFERENCES", "PID", "SENDER"}}; }
-
 }  // namespace
 
-Json AddProcesses(const google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>& processes,
-                  Table& table) {
+Json ProcessesAsJson(const Processes& processes) {
   Json json = Json::array();
   for (const auto& process : processes) {
-    const std::string device = LocalDeviceName(process.device());
     json.push_back({{"pid", process.pid()},
-                    {"device", device},
+                    {"device", LocalDeviceName(process.device())},
                     {"buffers", process.buffers()},
                     {"nbytes", process.bytes()}});
-    table.push_back({FormatBytes(process.bytes()), device, absl::StrCat(process.buffers()),
-                     absl::StrCat(process.pid()), CommandOf(process.pid())});
   }
   return json;
+}
+
+Table ProcessesAsTable(Table::value_type header, const Processes& processes) {
+  Table table = {std::move(header)};
+  for (const auto& process : processes) {
+    table.push_back({FormatBytes(process.bytes()), LocalDeviceName(process.device()),
+                     absl::StrCat(process.buffers()), absl::StrCat(process.pid()),
+                     CommandOf(process.pid())});
+  }
+  return table;
 }
 
 absl::Status Overview::Add(const v1::ListResponse::Entry& entry) {
@@ -138,14 +142,13 @@ Json DaemonAsJson(const v1::StatsResponse& stats) {
         {"evicted_bytes", device.evicted_bytes()},
     };
   }
-  Table senders = SendersHeader();
   return {{"version", stats.version()},
           {"pid", stats.pid()},
           {"uptime_seconds", stats.uptime_seconds()},
           {"clients", stats.clients()},
           {"names", stats.names()},
           {"references", stats.references()},
-          {"senders", AddProcesses(stats.largest_senders(), senders)},
+          {"senders", ProcessesAsJson(stats.largest_senders())},
           {"devices", devices}};
 }
 
@@ -158,8 +161,8 @@ std::string DaemonAsText(const v1::StatsResponse& stats) {
                      FormatBytes(device.evicted_bytes()), absl::StrCat(device.buffers()),
                      absl::StrCat(device.clients()), LocalDeviceName(device.device())});
   }
-  Table senders = SendersHeader();
-  AddProcesses(stats.largest_senders(), senders);
+  const Table senders = ProcessesAsTable({"UNOPENED", "DEVICE", "REFERENCES", "PID", "SENDER"},
+                                         stats.largest_senders());
   const absl::Duration uptime = absl::Seconds(static_cast<int64_t>(stats.uptime_seconds()));
   return absl::StrCat("bufsrv ", Printable(stats.version()), ", pid ", stats.pid(), ", up ",
                       absl::FormatDuration(uptime), ": ", stats.clients(), " clients, ",

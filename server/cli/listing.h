@@ -24,9 +24,10 @@ struct Overview {
 
 inline const char* YesOrNo(bool yes) { return yes ? "yes" : "no"; }
 
-// Adds a row for each process to `table`, and returns the same as JSON.
-Json AddProcesses(const google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>& processes,
-                  Table& table);
+using Processes = google::protobuf::RepeatedPtrField<v1::StatsResponse::Process>;
+Json ProcessesAsJson(const Processes& processes);
+// `header` names the columns: the bytes, the device, the count, the pid and the command.
+Table ProcessesAsTable(Table::value_type header, const Processes& processes);
 
 Json DaemonAsJson(const v1::StatsResponse& stats);
 std::string DaemonAsText(const v1::StatsResponse& stats);

@@ -43,8 +43,9 @@ absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool
                        YesOrNo(!entry.evicted()), entry.name()});
   }
 
-  Table by_process = {{"HOLDS", "DEVICE", "BUFFERS", "PID", "PROCESS"}};
-  const Json processes = AddProcesses(now.stats.largest_processes(), by_process);
+  Table by_process = ProcessesAsTable({"HOLDS", "DEVICE", "BUFFERS", "PID", "PROCESS"},
+                                      now.stats.largest_processes());
+  const Json processes = ProcessesAsJson(now.stats.largest_processes());
 
   std::map<std::string, uint64_t> earlier;
   for (const v1::Channel& channel : before.channels) earlier[channel.name()] = channel.frames();

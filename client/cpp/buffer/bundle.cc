@@ -7,6 +7,12 @@
 
 namespace bufsrv {
 
+std::shared_ptr<const BundleTable> internal::CurrentTableOf(const Bundle& bundle) {
+  const Follower* const follower = FollowerOf(bundle.bytes());
+  const auto newer = follower != nullptr ? follower->table() : nullptr;
+  return newer != nullptr ? newer : bundle.*Access::kTable;
+}
+
 absl::StatusOr<Bundle> Bundle::Open(const std::string& reference) {
   return Annotate("opening a reference",
                   internal::Only<Bundle>(internal::OpenReference(reference)));
@@ -28,9 +34,8 @@ const std::string& Bundle::key(size_t index) const { return table_->entries()[in
 bool Bundle::contains(const std::string& key) const { return table_->Find(key) != nullptr; }
 
 absl::StatusOr<Buffer> Bundle::Get(const std::string& key) const {
-  internal::Follower* const follower = internal::FollowerOf(bytes_);
-  const auto newer = follower != nullptr && key == kPickleKey ? follower->table() : nullptr;
-  const Layout* layout = (newer != nullptr ? newer : table_)->Find(key);
+  const auto table = key == kPickleKey ? internal::CurrentTableOf(*this) : table_;
+  const Layout* layout = table->Find(key);
   if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
   return internal::WithLayout(bytes_, *layout);
 }

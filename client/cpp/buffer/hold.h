@@ -24,12 +24,13 @@ struct Hold final : Owner {
 
   // Has the daemon never reuse the memory. Never blocks.
   void Retire() const;
-  // The mapping that the views of `owner` use, and the buffer's address there.
-  const std::shared_ptr<Region>& RegionFor(const Owner& owner) const {
-    return owner.is_sealed && readonly_region != nullptr ? readonly_region : region;
+  // The mapping that sealed or unsealed views use.
+  const std::shared_ptr<Region>& RegionFor(bool is_sealed) const {
+    return is_sealed && readonly_region != nullptr ? readonly_region : region;
   }
+  // The buffer's address for the views of `owner`.
   std::byte* DataFor(const Owner& owner) const {
-    return region != nullptr ? RegionFor(owner)->data() + offset : nullptr;
+    return region != nullptr ? RegionFor(owner.is_sealed)->data() + offset : nullptr;
   }
 
   const std::shared_ptr<Session> session;

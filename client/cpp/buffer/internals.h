@@ -94,6 +94,8 @@ inline std::shared_ptr<const Label> LabelOf(const Buffer& buffer) {
 // Null once a Buffer is closed.
 inline const std::shared_ptr<Owner>& OwnerOf(const Array& array) { return array.*Access::kOwner; }
 inline const BundleTable& TableOf(const Bundle& bundle) { return *(bundle.*Access::kTable); }
+// For a follower, the table of the version that it shows now; otherwise TableOf().
+std::shared_ptr<const BundleTable> CurrentTableOf(const Bundle& bundle);
 inline Buffer& BytesOf(Bundle& bundle) { return bundle.*Access::kBytes; }
 // Null unless the array is a follower or a view of one, and is open.
 inline Follower* FollowerOf(const Array& array) {

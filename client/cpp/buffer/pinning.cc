@@ -17,7 +17,7 @@ std::shared_ptr<Region> HostRegionOf(const Array& array) {
   if (hold->is_protected) return nullptr;  // A GPU could write to it, whatever the mapping says.
   // Unpinning stalls a process as unmapping IPC memory does, and this one has been promised none.
   if (hold->session->connection().uses_vmm() && StreamsNamed() > 0) return nullptr;
-  return hold->RegionFor(*OwnerOf(array));
+  return hold->RegionFor(OwnerOf(array)->is_sealed);
 }
 
 void PinRegion(Region& region, int gpu) {

@@ -348,8 +348,7 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
                      is_silent ? ", and the daemon does not answer" : "",
                      HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ExplainMissingEnd()));
   }
-  const Hold& hold = *taken->lease.hold;
-  const std::shared_ptr<Region>& region = taken->is_shared ? hold.readonly_region : hold.region;
+  const std::shared_ptr<Region>& region = taken->lease.hold->RegionFor(taken->is_shared);
   vigil_.CountFrame(region != nullptr && region->is_pinned());
   return MakeFrame(*std::move(taken), options.stream);
 }

@@ -103,7 +103,7 @@ class ReaderImpl final : public Endpoint {
   // the stream or a lost writer is returned as a failure.
   absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment, Intent intent,
                                      std::optional<Taken>* taken = nullptr, bool may_ask = true);
-  // The part of Look() that is the same in every mode.
+  // Look() without a queue's ledger: it neither acknowledges frames nor reports their failures.
   absl::StatusOr<ring::Outlook> LookAtRings(const std::shared_ptr<Attachment>& attachment,
                                             Intent intent, std::optional<Taken>* taken,
                                             bool may_ask);

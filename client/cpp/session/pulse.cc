@@ -1,20 +1,17 @@
 #include "client/cpp/session/pulse.h"
 
-#include <fstream>
-#include <string>
+#include <optional>
 #include <utility>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
+#include "common/util/process_id.h"
 
 namespace bufsrv::internal {
 namespace {
 
 // False too if the pid is of another namespace, where the parent will not match.
 bool IsStopped(pid_t pid, pid_t parent) {
-  std::string facts;
-  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/stat")), facts);
-  return parent != 0 && absl::StrContains(facts, absl::StrCat(") T ", parent, " "));
+  const std::optional<ProcessStat> stat = ReadProcessStat(pid);
+  return parent != 0 && stat && stat->state == 'T' && stat->parent == parent;
 }
 
 }  // namespace

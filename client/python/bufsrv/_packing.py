@@ -52,7 +52,7 @@ class Packed:
 
 class _Packer(_pickling.ArrayPickler):
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Array):  # A reference has no data, and a frame has none.
+        if isinstance(obj, Array):  # Its own pickle would be a reference, not its data.
             return self.take("bufsrv", Array._of(obj._handle.alias()))
         return super().reducer_override(obj)
 
