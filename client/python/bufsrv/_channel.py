@@ -366,24 +366,20 @@ class Reader(_Endpoint):
         """How many frames it has skipped in `latest` mode, or came too late for in `broadcast`."""
         return self._handle.dropped
 
-    # Not a generator, which WriterLost would finish.
     def __iter__(self) -> Iterator[Frame]:
-        return _QueueLoop(self) if self._is_queue else self
+        return _Loop(self, [])
 
     def __aiter__(self) -> AsyncIterator[Frame]:
-        return _QueueLoop(self) if self._is_queue else self
+        return _Loop(self, [])
 
-    def __next__(self, loop: int = 0) -> Frame:
+    def __next__(self) -> Frame:
         try:
-            return self._take(None, None, loop)
+            return self._take(None, None, 0)
         except EndOfStream:
             raise StopIteration from None
 
-    async def __anext__(self, loop: int = 0) -> Frame:
-        try:
-            return await self._take_when_ready(None, None, loop)
-        except EndOfStream:
-            raise StopAsyncIteration from None
+    async def __anext__(self) -> Frame:
+        return await _next_when_ready(self, [], 0)
 
     def close(self, failed: bool | None = None) -> None:
         """Detaches the reader, and ends other threads' waits. Frames stay valid.
@@ -395,28 +391,48 @@ class Reader(_Endpoint):
         self._handle.close(self._has_failed(failed))
 
 
-class _QueueLoop:
-    """Iterates over a queue. If an exception ends the loop, its unacknowledged frames return."""
+class _Loop:
+    """Iterates over one stream, and then stays at its end, as Python asks of an iterator.
 
-    __slots__ = ("_reader", "_watch")
+    It is no generator, which WriterLost would finish. If an exception ends a loop over a queue, the
+    loop's unacknowledged frames return.
+    """
 
-    def __init__(self, reader: Reader) -> None:
+    __slots__ = ("_ended", "_id", "_reader", "_watch")
+
+    def __init__(self, reader: Reader, ended: list[bool]) -> None:
         self._reader = reader
-        self._watch = _core.LoopWatch(reader._handle)
+        self._ended = ended  # empty until the end; the loops that __iter__() makes share it
+        self._watch = _core.LoopWatch(reader._handle) if reader._is_queue else None
+        self._id = self._watch.id if self._watch else 0
 
-    def __iter__(self) -> _QueueLoop:
+    def __iter__(self) -> _Loop:
         """A new one, which the loop alone refers to."""
-        return _QueueLoop(self._reader)
+        return _Loop(self._reader, self._ended)
 
     __aiter__ = __iter__
 
     def __next__(self) -> Frame:
-        reader, loop = self._reader, self._watch.id
+        reader, ended, loop = self._reader, self._ended, self._id
         del self  # or a traceback would keep the watch
-        return reader.__next__(loop)
+        if not ended:
+            try:
+                return reader._take(None, None, loop)
+            except EndOfStream:
+                ended.append(True)
+        raise StopIteration
 
     def __anext__(self) -> Awaitable[Frame]:
-        return self._reader.__anext__(self._watch.id)
+        return _next_when_ready(self._reader, self._ended, self._id)
+
+
+async def _next_when_ready(reader: Reader, ended: list[bool], loop: int) -> Frame:
+    if not ended:
+        try:
+            return await reader._take_when_ready(None, None, loop)
+        except EndOfStream:
+            ended.append(True)
+    raise StopAsyncIteration
 
 
 def wait(readers: Iterable[Reader], timeout: float | None = None) -> list[Reader]:

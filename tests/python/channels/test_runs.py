@@ -1,6 +1,8 @@
 """Which writers make one stream, and what a new run finds of an earlier one."""
 
+import asyncio
 import contextlib
+from itertools import islice
 
 import pytest
 from helpers import MIB, channels, drain, eventually
@@ -146,3 +148,22 @@ def test_an_ended_writer_keeps_only_the_slots_of_its_unread_frames(
     spawn(server.address, code).process.wait(120)
     eventually(lambda: client.stats().reserved_bytes == 4 * MIB)
     assert drain(client.reader("c"))[0] == 7
+
+
+@pytest.mark.parametrize("mode", ["broadcast", "queue"])
+def test_an_iterator_stays_at_the_end_of_its_stream(client, mode):
+    def in_threes(frames):
+        frames = iter(frames)
+        return list(iter(lambda: [int(each.numpy()) for each in islice(frames, 3)], []))
+
+    async def read_past_the_end(frames):
+        return [int(each.numpy()) async for each in frames], await anext(frames, "end")
+
+    for epoch in range(3):
+        with client.writer("c", 8, mode=mode, device="cpu") as writer:
+            for value in range(4):
+                writer.send(10 * epoch + value)
+    with client.reader("c") as reader:
+        assert in_threes(reader) == [[0, 1, 2], [3]]
+        assert asyncio.run(read_past_the_end(aiter(reader))) == ([10, 11, 12, 13], "end")
+        assert in_threes(reader) == [[20, 21, 22], [23]]
