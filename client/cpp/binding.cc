@@ -5,6 +5,7 @@
 
 #include "client/cpp/buffer/counted_view.h"
 #include "client/cpp/buffer/follower.h"
+#include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
 #include "client/cpp/buffer/put.h"
@@ -49,6 +50,10 @@ void CloseFrame(Buffer& frame, Stream stream, bool failed) {
 
 void CloseFrame(Bundle& frame, Stream stream, bool failed) {
   CloseFrame(internal::BytesOf(frame), stream, failed);
+}
+
+void EnterFrame(const Buffer& frame) {
+  if (const auto delivery = internal::DeliveryOf(frame)) delivery->ledger->NoteExplicitClosing();
 }
 
 void SettleFramesAtExit(bool failed, bool all) { Ledger::SettleAtExit(failed, all); }
@@ -131,8 +136,7 @@ bool IsAsleep(const Buffer& buffer) {
 
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle) {
   RETURN_IF_ERROR(bundle.bytes().CheckUsable());
-  return !internal::CurrentTableOf(bundle)->from_file() &&
-         internal::Hold::Of(bundle.bytes()).session->connection().is_private();
+  return !internal::IsUntrusted(bundle.bytes());
 }
 
 absl::StatusOr<std::string> ReadFinished(const Array& array) {

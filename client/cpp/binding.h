@@ -25,6 +25,8 @@ bool IsOpen(const Writer& writer);
 // Frame::Close(), for a frame that has become a Buffer or a Bundle.
 void CloseFrame(Buffer& frame, Stream stream, bool failed);
 void CloseFrame(Bundle& frame, Stream stream, bool failed);
+// For the start of a `with` block, which will close the frame.
+void EnterFrame(const Buffer& frame);
 // Acknowledges the queues' frames whose readers have had their end or have closed; or if the
 // program has `failed`, returns them. With `all`, every other frame returns.
 void SettleFramesAtExit(bool failed, bool all);
@@ -88,8 +90,7 @@ bool IsAsleep(const Buffer& buffer);
 // Each of a bundle's arrays starts at a multiple of this many bytes.
 inline constexpr int64_t kArrayAlignment = kBufferAlignment;
 using ::bufsrv::kPickleKey;
-// Whether only this user can have written the bundle: it is not from a file, and its daemon is this
-// user's and serves no group.
+// Whether only this user can have written the bundle: see internal::IsUntrusted().
 absl::StatusOr<bool> IsPrivate(const Bundle& bundle);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
 absl::StatusOr<std::string> ReadFinished(const Array& array);

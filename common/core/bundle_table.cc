@@ -86,12 +86,12 @@ absl::StatusOr<BundleTable> BundleTable::LaidOutByKey() const {
                      Layout::Strided(old.dtype(), old.shape(), old.strides(), offset));
   }
   ASSIGN_OR_RETURN(BundleTable table, Of(std::move(entries)));
-  table.from_file_ = from_file_;
+  table.untrusted_ = untrusted_;
   return table;
 }
 
 void BundleTable::MakeHash() {
-  hash_ = absl::HashOf(entries_.size(), from_file_);
+  hash_ = absl::HashOf(entries_.size(), untrusted_);
   for (const auto& [key, layout] : entries_) {
     hash_ = absl::HashOf(hash_, key, layout.dtype(), layout.shape(), layout.offset());
   }

@@ -57,9 +57,10 @@ class BundleTable {
   // The bundle's size: the offset where its last array ends.
   int64_t bytes() const { return bytes_; }
 
-  // Whether the bundle was read from a file, whose author is unknown.
-  bool from_file() const { return from_file_; }
-  void set_from_file(bool from_file) { from_file_ = from_file; }
+  // Whether the bundle was read from a file, or has a copy of a pickle that another user may have
+  // written.
+  bool untrusted() const { return untrusted_; }
+  void set_untrusted(bool untrusted) { untrusted_ = untrusted; }
 
   // A hash of the table, which only this process can make again; 0 until MakeHash().
   uint64_t hash() const { return hash_; }
@@ -72,7 +73,7 @@ class BundleTable {
   absl::flat_hash_map<absl::string_view, const Layout*> by_key_;  // both point into entries_
   int64_t bytes_ = 0;
   uint64_t hash_ = 0;
-  bool from_file_ = false;
+  bool untrusted_ = false;
 };
 
 }  // namespace bufsrv

@@ -9,6 +9,7 @@ namespace bufsrv::ring {
 namespace {
 
 using Count = uint16_t;
+enum Kind : uint8_t { kArray, kBundle, kUntrustedBundle };
 
 // Only one key is empty, so each other pair of metadata has a byte or more.
 static_assert(Ring::kDescriptionBytes >=
@@ -82,11 +83,13 @@ absl::StatusOr<Description> Description::Of(Layout layout, Metadata metadata) {
   return Description{std::move(layout), nullptr, std::move(metadata)};
 }
 
-absl::StatusOr<Description> Description::Of(absl::Span<const Field> fields, Metadata metadata) {
+absl::StatusOr<Description> Description::Of(absl::Span<const Field> fields, Metadata metadata,
+                                            bool untrusted) {
   if (fields.size() > kMaxFrameArrays) {
     return Invalid("the frame has ", fields.size(), " arrays and the limit is ", kMaxFrameArrays);
   }
   ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields));
+  table.set_untrusted(untrusted);
   ASSIGN_OR_RETURN(Layout bytes, Layout::Contiguous(DType::kUint8, {table.bytes()}));
   ASSIGN_OR_RETURN(Description description, Of(std::move(bytes), std::move(metadata)));
   description.table = std::make_shared<const BundleTable>(std::move(table));
@@ -102,10 +105,11 @@ int64_t Description::payload() const {
 
 void Description::Write(std::span<std::byte> bytes) const {
   Output out(bytes.data());
-  out.Number(table != nullptr ? 1 : 0);
   if (table == nullptr) {
+    out.Number(kArray);
     out.Array("", layout);
   } else {
+    out.Number(table->untrusted() ? kUntrustedBundle : kBundle);
     out.Number(table->entries().size());
     for (const auto& [key, array] : table->entries()) out.Array(key, array);
   }
@@ -118,7 +122,8 @@ void Description::Write(std::span<std::byte> bytes) const {
 
 absl::StatusOr<Description> Description::Read(std::span<const std::byte> bytes) {
   Input in(bytes);
-  const bool is_bundle = in.Number() != 0;
+  const Count kind = in.Number();
+  const bool is_bundle = kind != kArray;
   absl::InlinedVector<Field, 1> fields;
   for (int left = is_bundle ? in.Number() : 1; left > 0; --left) {
     Field field = {in.List<std::string>(), in.List<Dims>(), {}};
@@ -133,7 +138,7 @@ absl::StatusOr<Description> Description::Read(std::span<const std::byte> bytes) 
     metadata[std::move(key)] = in.List<std::string>();
   }
   if (in.overran()) return Invalid("it is too long");
-  if (is_bundle) return Of(fields, std::move(metadata));
+  if (is_bundle) return Of(fields, std::move(metadata), kind != kBundle);
   ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(fields[0].dtype, fields[0].shape));
   return Of(std::move(layout), std::move(metadata));
 }

@@ -1,4 +1,4 @@
-// What a frame is, as its writer tells its readers: a bundle flag, the fields and the metadata.
+// What a frame is, as its writer tells its readers: its kind, the fields and the metadata.
 // Each list and text has a 16-bit count in front.
 #ifndef BUFSRV_COMMON_RING_DESCRIPTION_H_
 #define BUFSRV_COMMON_RING_DESCRIPTION_H_
@@ -20,7 +20,8 @@ struct Description {
   // Describe a frame of one array, or of a bundle. Both give InvalidArgument if the frame is past
   // the limits above.
   static absl::StatusOr<Description> Of(Layout layout, Metadata metadata);
-  static absl::StatusOr<Description> Of(absl::Span<const Field> fields, Metadata metadata);
+  static absl::StatusOr<Description> Of(absl::Span<const Field> fields, Metadata metadata,
+                                        bool untrusted = false);
   // Parses what Write() wrote. It is safe on any bytes, and fails if they are malformed.
   static absl::StatusOr<Description> Read(std::span<const std::byte> bytes);
 

@@ -67,7 +67,7 @@ absl::StatusOr<Layout> FromWire(const v1::Layout& layout) {
 size_t CountPages(const BundleTable& table) { return table.entries().size() / kPageEntries + 1; }
 
 void ToWire(const BundleTable& table, size_t page, v1::Contents& out) {
-  out.set_from_file(table.from_file());
+  out.set_untrusted(table.untrusted());
   for (const auto& [key, layout] :
        absl::MakeSpan(table.entries()).subspan(page * kPageEntries, kPageEntries)) {
     out.mutable_keys()->append(key).push_back('\n');

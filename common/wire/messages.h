@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(const Pages& pa
   entries.reserve(count);
   for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
   ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
-  table.set_from_file(!pages.empty() && pages.begin()->from_file());
+  table.set_untrusted(!pages.empty() && pages.begin()->untrusted());
   return std::make_shared<const BundleTable>(std::move(table));
 }
 

@@ -49,14 +49,14 @@ grpc::Status GrpcHandlers::MakeBundle(Context* context,
     v1::MakeBundleRequest request;
     if (!reader->Read(&request)) return Invalid("the call needs a message");
     const uint64_t id = request.buffer_id();
-    const bool from_file = request.contents().from_file();
+    const bool untrusted = request.contents().untrusted();
     std::vector<BundleTable::Entry> entries;
     do {
       RETURN_IF_ERROR(AppendPage(request.contents(), entries));
     } while (reader->Read(&request));
     if (context->IsCancelled()) return absl::CancelledError();
     ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
-    table.set_from_file(from_file);
+    table.set_untrusted(untrusted);
     return store_.MakeBundle(id, std::move(table));
   });
 }

@@ -7,10 +7,9 @@
 
 namespace bufsrv {
 
-std::shared_ptr<const BundleTable> internal::CurrentTableOf(const Bundle& bundle) {
-  const Follower* const follower = FollowerOf(bundle.bytes());
-  const auto newer = follower != nullptr ? follower->table() : nullptr;
-  return newer != nullptr ? newer : bundle.*Access::kTable;
+Bundle internal::MakeBundle(Buffer bytes, std::shared_ptr<const BundleTable> table) {
+  if (table->untrusted() && OwnerOf(bytes) != nullptr) OwnerOf(bytes)->is_untrusted = true;
+  return Access::Make<Bundle>(std::move(bytes), std::move(table));
 }
 
 absl::StatusOr<Bundle> Bundle::Open(const std::string& reference) {
@@ -34,8 +33,9 @@ const std::string& Bundle::key(size_t index) const { return table_->entries()[in
 bool Bundle::contains(const std::string& key) const { return table_->Find(key) != nullptr; }
 
 absl::StatusOr<Buffer> Bundle::Get(const std::string& key) const {
-  const auto table = key == kPickleKey ? internal::CurrentTableOf(*this) : table_;
-  const Layout* layout = table->Find(key);
+  internal::Follower* const follower = internal::FollowerOf(bytes_);
+  const auto newer = follower != nullptr && key == kPickleKey ? follower->table() : nullptr;
+  const Layout* layout = (newer != nullptr ? newer : table_)->Find(key);
   if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
   return internal::WithLayout(bytes_, *layout);
 }

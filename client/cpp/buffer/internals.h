@@ -37,6 +37,8 @@ struct Owner {
   std::atomic<bool> exposed = false;
   // Whether the memory is a read-only buffer's, which this owner's views may not write to.
   std::atomic<bool> is_sealed = false;
+  // Whether the memory is a bundle's whose table is BundleTable::untrusted().
+  std::atomic<bool> is_untrusted = false;
   // Whether the library's own copies, or a channel's frames, have had the address.
   std::atomic<bool> used_by_library = false;
   // How many of this process's requests the daemon may be writing here for.
@@ -76,9 +78,7 @@ inline Buffer MakeBuffer(std::byte* base, Layout layout, Device device,
                               std::make_shared<const Label>(std::move(label)));
 }
 
-inline Bundle MakeBundle(Buffer bytes, std::shared_ptr<const BundleTable> table) {
-  return Access::Make<Bundle>(std::move(bytes), std::move(table));
-}
+Bundle MakeBundle(Buffer bytes, std::shared_ptr<const BundleTable> table);
 
 // Changes what this object reports. The daemon and the buffer's other views are not told.
 inline void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata) {
@@ -94,8 +94,6 @@ inline std::shared_ptr<const Label> LabelOf(const Buffer& buffer) {
 // Null once a Buffer is closed.
 inline const std::shared_ptr<Owner>& OwnerOf(const Array& array) { return array.*Access::kOwner; }
 inline const BundleTable& TableOf(const Bundle& bundle) { return *(bundle.*Access::kTable); }
-// For a follower, the table of the version that it shows now; otherwise TableOf().
-std::shared_ptr<const BundleTable> CurrentTableOf(const Bundle& bundle);
 inline Buffer& BytesOf(Bundle& bundle) { return bundle.*Access::kBytes; }
 // Null unless the array is a follower or a view of one, and is open.
 inline Follower* FollowerOf(const Array& array) {

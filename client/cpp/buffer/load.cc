@@ -118,7 +118,7 @@ absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
     return Allocate(session, layout.shape(), layout.dtype(), where, /*zero=*/false, interruption);
   }
   ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields));
-  table.set_from_file(true);
+  table.set_untrusted(true);
   return Allocate(session, std::move(table), where, /*zero=*/false, interruption);
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <tuple>
 
+#include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/sharing.h"
 #include "common/core/cast_rules.h"
@@ -141,11 +142,12 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
   }
   RETURN_IF_ERROR(CastUnquantized(absl::MakeSpan(fields), options.dtype));
   const std::vector<size_t> ties = FindTies(arrays, fields);
+  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields, ties));
+  table.set_untrusted(HasUntrustedPickle(arrays));
 
   ASSIGN_OR_RETURN(const Fence written, Fence::Mark(gpu, options.stream));
-  ASSIGN_OR_RETURN(Bundle bundle,
-                   RequestBundle(session, BundleTable::Pack(fields, ties), Placement(options, gpu),
-                                 /*zero=*/false, interruption));
+  ASSIGN_OR_RETURN(Bundle bundle, RequestBundle(session, std::move(table), Placement(options, gpu),
+                                                /*zero=*/false, interruption));
   Buffer& bytes = BytesOf(bundle);
   std::vector<kernels::Pair> pairs;
   pairs.reserve(arrays.size());

@@ -1,5 +1,6 @@
 #include "bufsrv/channel.h"
 
+#include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
@@ -67,8 +68,9 @@ absl::Status Writer::Send(const KeyedArrays& arrays, const SendOptions& options)
     fields.push_back({key, array.shape(), array.dtype()});
     sources.push_back(&array);
   }
-  return impl_->Named("send",
-                      impl_->Send(sources, Description::Of(fields, options.metadata), options));
+  const auto frame =
+      Description::Of(fields, options.metadata, internal::HasUntrustedPickle(arrays));
+  return impl_->Named("send", impl_->Send(sources, frame, options));
 }
 
 absl::StatusOr<Loan> Writer::Loan(absl::Span<const int64_t> shape, DType dtype,

@@ -212,6 +212,7 @@ std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer) {
 void CloseFrame(Buffer& frame, Stream stream, Ledger::Outcome outcome) {
   const std::shared_ptr<Delivery> delivery = DeliveryOf(frame);
   if (delivery == nullptr || !delivery->ledger->BeginClosing(*delivery)) return frame.Close(stream);
+  if (outcome != Ledger::Outcome::kUnseen) delivery->ledger->NoteExplicitClosing();
   const std::weak_ptr<Owner> views = OwnerOf(frame);
   // First, since the gate then tells whether the memory is in use, and by what work.
   frame.Close(stream);

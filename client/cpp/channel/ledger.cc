@@ -78,12 +78,28 @@ void Ledger::SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> jud
   has_dropped_ = has_dropped;
 }
 
+void Ledger::MarkEnd() {
+  const auto open = std::ranges::count_if(
+      unsettled_, [](const auto& each) { return each->state != Delivery::kClosing; });
+  for (const std::shared_ptr<Delivery>& each : unsettled_) {
+    each->is_past_end = true;
+    each->is_one_of_several |= open > 1;
+  }
+}
+
+Ledger::Outcome Ledger::OutcomePastEnd(const Delivery& delivery) const {
+  // A reader that takes frames ahead of its work, as for a thread pool, reaches the end before
+  // their jobs have begun. A job that is then cancelled drops its frame.
+  const bool is_unfinished = delivery.is_one_of_several && closes_explicitly_;
+  return is_unfinished ? Outcome::kUnfinished : Outcome::kDone;
+}
+
 std::optional<Ledger::Outcome> Ledger::OutcomeByReader(Delivery& delivery) {
   // The daemon returns a lost reader's frames too, but it may be paused.
   if (reader_ == ReaderState::kLost) return Outcome::kUnfinished;
   delivery.is_past_end |= reader_ == ReaderState::kClosed;
   if (delivery.state != Delivery::kDropped) return std::nullopt;
-  if (delivery.is_past_end) return Outcome::kDone;
+  if (delivery.is_past_end) return OutcomePastEnd(delivery);
   return reader_ == ReaderState::kDropped ? std::optional(Outcome::kUnfinished) : std::nullopt;
 }
 
@@ -137,10 +153,12 @@ absl::Status Ledger::TakeError() {
 }
 
 void Ledger::NoteEndOfStream() {
-  SettleEach([this](Delivery& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    each.is_past_end = true;
-    return OutcomeByReader(each);
-  });
+  {
+    MutexLock lock(&mutex_);
+    MarkEnd();
+  }
+  SettleEach([this](Delivery& each)
+                 ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return OutcomeByReader(each); });
 }
 
 void Ledger::NoteReaderEnded(ReaderState how) {
@@ -148,6 +166,7 @@ void Ledger::NoteReaderEnded(ReaderState how) {
     MutexLock lock(&mutex_);
     if (reader_ != ReaderState::kOpen) return;
     reader_ = how;
+    if (how == ReaderState::kClosed) MarkEnd();
   }
   SettleEach([this](Delivery& each)
                  ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return OutcomeByReader(each); });
@@ -193,7 +212,7 @@ void Ledger::SettleAtExit(bool failed, bool all) {
   for (const std::shared_ptr<Ledger>& ledger : ListLedgers()) {
     ledger->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
       if (!(each.is_past_end || all) || each.state == Delivery::kClosing) return std::nullopt;
-      return failed || !each.is_past_end ? Outcome::kUnfinished : Outcome::kDone;
+      return failed || !each.is_past_end ? Outcome::kUnfinished : ledger->OutcomePastEnd(each);
     });
   }
 }

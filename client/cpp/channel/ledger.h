@@ -43,6 +43,7 @@ struct Delivery {
   // The ledger's lock guards these.
   State state = kHeld;
   bool is_past_end = false;  // The reader has since had the end of the stream, or has closed well.
+  bool is_one_of_several = false;  // The reader had other unsettled frames at that moment.
 };
 
 // One reader's deliveries that are neither acknowledged nor returned. It outlives the reader while
@@ -64,6 +65,8 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
 
   // Records a frame that the reader has just taken.
   void Add(const std::shared_ptr<Delivery>& delivery);
+  // The program closes this reader's frames itself: it has closed one, or is about to.
+  void NoteExplicitClosing() { closes_explicitly_.store(true, std::memory_order_relaxed); }
   // Reserves a delivery for Settle(). False if it has been closed or settled before.
   bool BeginClosing(Delivery& delivery);
   void Settle(const Delivery& delivery, Outcome outcome);
@@ -101,11 +104,16 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   // Settles each delivery for which `judge` gives an outcome. It runs under the lock.
   void SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge);
   void Apply(Delivery& delivery, Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Sets `is_past_end` and `is_one_of_several` in each unsettled delivery.
+  void MarkEnd() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // What becomes of a delivery past the end that the program has dropped, or has at a good exit.
+  Outcome OutcomePastEnd(const Delivery& delivery) const;
   // What the reader's state makes of a delivery that the program has not closed.
   std::optional<Outcome> OutcomeByReader(Delivery& delivery) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::function<void()> on_drop_;
   std::atomic<bool> has_dropped_ = false;
+  std::atomic<bool> closes_explicitly_ = false;
   std::atomic<bool> has_error_ = false;
   Mutex mutex_;
   std::vector<std::shared_ptr<Delivery>> unsettled_ ABSL_GUARDED_BY(mutex_);  // the oldest first

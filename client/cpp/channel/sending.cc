@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
 #include "common/memory/cuda_streams.h"
 
@@ -30,7 +31,8 @@ absl::StatusOr<Sending> Sending::Of(std::shared_ptr<WriterImpl> writer, const Ke
   if (!joined_key.empty() && !fields.empty()) {
     fields = {{joined_key, {sending.targets_.back().offset()}, DType::kUint8}, fields.back()};
   }
-  RETURN_IF_ERROR(sending.Prepare(ring::Description::Of(fields, sending.options_.metadata)));
+  RETURN_IF_ERROR(sending.Prepare(
+      ring::Description::Of(fields, sending.options_.metadata, HasUntrustedPickle(arrays))));
   return sending;
 }
 

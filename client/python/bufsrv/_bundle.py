@@ -92,7 +92,8 @@ class Bundle(Shared, Mapping[str, Buffer]):
         """The object that was given to bufsrv.pack(), with arrays over this bundle's memory.
 
         It runs pickle. So it needs `trusted` if another user can have written the bundle: it was
-        loaded from a file, or its daemon serves a group or is another user's.
+        loaded from a file, or its daemon serves a group or is another user's. So does a copy
+        of such a bundle.
         """
         export = _packing.export_watched if self._handle.is_follower else _packing.export
         return _packing.unpack(self._handle, trusted, export)

@@ -112,8 +112,8 @@ def unpack(
     if not (trusted or is_private):
         raise PermissionDenied(
             "unpack: it runs pickle, and so whatever code the bundle's maker chose. It is from"
-            " a file, or from a daemon that other users can write to; if you trust whoever can have"
-            " made it, pass trusted=True"
+            " a file, or from a daemon that other users can write to, or is a copy of such a one;"
+            " if you trust whoever can have made it, pass trusted=True"
         )
     fields, body, keys = pickle.loads(bundle.read(PICKLE))
     if bundle.is_follower:

@@ -103,6 +103,8 @@ class Shared:
         self._handle.close_frame(handle_of(stream), bool(failed))
 
     def __enter__(self: _S) -> _S:
+        if hasattr(self, "_place"):
+            self._handle.enter_frame()
         return self
 
     def __exit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:

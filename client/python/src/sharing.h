@@ -74,6 +74,7 @@ void BindSharing(nb::class_<T, Bases...>& type) {
           "close_frame",
           [](T& self, Stream stream, bool failed) { binding::CloseFrame(self, stream, failed); },
           "stream"_a.none(), "failed"_a)
+      .def("enter_frame", [](const T& self) { binding::EnterFrame(*MemoryOf(self)); })
       .def("forget_stream", [](const T& self) { binding::ForgetStream(*MemoryOf(self)); })
       .def("close", &T::Close, "stream"_a.none());
 }

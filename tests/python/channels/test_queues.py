@@ -349,3 +349,54 @@ def test_a_writer_waits_for_a_slot_that_can_still_come_free(client, case):
         late = thread.submit(receive_late)
         (second if case == "another queue" else out).send(9)
         late.result()
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_pool_that_reads_ahead_loses_no_job_that_it_cancels(client, is_caught):
+    def work(frame):
+        with frame:
+            at_end.wait(10)
+            if value_of(frame) == 1:
+                raise OSError("the disk is full")
+            time.sleep(0.05)
+            done.append(value_of(frame))
+
+    fill_queue(client, *range(20))
+    done, at_end = [], threading.Event()
+    with (
+        contextlib.suppress(OSError),
+        client.reader("q") as reader,
+        ThreadPoolExecutor(2) as pool,
+        contextlib.suppress(OSError if is_caught else ()),
+    ):
+        results = pool.map(work, reader)
+        at_end.set()
+        list(results)
+    assert len(done) < 19
+    assert sorted(done + left_in(client, "q")[:-1]) == list(range(20))
+
+
+def test_jobs_that_are_cancelled_before_the_first_has_ended_return(client):
+    def work(frame):
+        with frame:
+            began.set()
+            cancelled.wait(10)
+
+    fill_queue(client, *range(4))
+    began, cancelled = threading.Event(), threading.Event()
+    with client.reader("q") as reader, ThreadPoolExecutor(1) as pool:
+        pool.map(work, reader)
+        began.wait(10)
+        pool.shutdown(wait=False, cancel_futures=True)
+        cancelled.set()
+    assert left_in(client, "q") == [1, 2, 3, "end"]
+
+
+def test_a_loop_that_closes_some_frames_and_skips_the_last_leaves_none(client):
+    fill_queue(client, *range(4))
+    with client.reader("q") as reader:
+        for frame in reader:
+            if value_of(frame) < 2:
+                frame.close()
+    del frame
+    assert left_in(client, "q") == []

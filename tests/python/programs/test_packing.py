@@ -1,6 +1,8 @@
 """pack, unpack and get_or_put."""
 
+import asyncio
 import collections
+import copy
 import dataclasses
 import grp
 import os
@@ -255,6 +257,25 @@ def test_only_unpack_runs_pickle_and_a_groups_daemon_needs_trust(serve, tmp_path
     assert (tmp_path / "ran").exists()
 
 
+def copies_of(bundle, client):
+    with client.writer("copies", 1 << 16, reset=True) as writer, client.reader("copies") as reader:
+        writer.send(bundle)
+        asyncio.run(writer.asend(bundle))
+        frames = [reader.recv(), reader.recv()]
+    client.put(dict(frames[0]), "copy", readonly=True)
+    return [*frames, copy.deepcopy(bundle), client.put(bundle), client.get("copy")]
+
+
+def test_a_copy_of_a_pickle_needs_trust_only_if_the_original_does(serve, client):
+    _, shared = serve(group=grp.getgrgid(os.getgid()).gr_name)
+    for each in copies_of(client.put(bufsrv.pack(7)), client):
+        assert each.unpack() == 7
+    for each in copies_of(shared.put(bufsrv.pack(7)), client):
+        with pytest.raises(bufsrv.PermissionDenied, match="trusted=True"):
+            each.unpack()
+        assert each.unpack(trusted=True) == 7
+
+
 @pytest.mark.parametrize("readonly", [False, True])
 def test_a_pickle_from_a_file_needs_trust(client, tmp_path, readonly):
     client.put(bufsrv.pack(Touches(tmp_path / "ran")), "x", readonly=readonly)
@@ -263,7 +284,11 @@ def test_a_pickle_from_a_file_needs_trust(client, tmp_path, readonly):
     bundles = [client.follow("x")] if readonly else []
     bundles += client.load(file, "x", readonly=readonly), client.get("x")
     assert not readonly or bundles[0].refresh()
-    for bundle in [*bundles, pickle.loads(pickle.dumps(bundles[-1]))]:
+    for bundle in [
+        *bundles,
+        *copies_of(bundles[0], client),
+        pickle.loads(pickle.dumps(bundles[-1])),
+    ]:
         with pytest.raises(bufsrv.PermissionDenied, match=r"from a file.*trusted=True"):
             bundle.unpack()
     assert not (tmp_path / "ran").exists()

@@ -68,7 +68,9 @@ struct RecvOptions {
 //
 // In queue mode, Close() acknowledges the frame. One that is only destroyed is acknowledged when
 // its reader next receives or waits, or has had the end of the stream, or closes without failing.
-// It returns to the queue if an exception destroys it, or its reader ends in any other way.
+// It returns to the queue if an exception destroys it, or its reader ends in any other way. It
+// also returns if Close() has been called on any frame of its reader, and it was one of several
+// that were open at that end or close.
 class BUFSRV_EXPORT Frame : public Buffer {
  public:
   // The frame's number among its writer's frames, from 0.
