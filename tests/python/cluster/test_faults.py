@@ -176,5 +176,5 @@ def test_the_next_call_replaces_an_agent_that_was_killed_for_good(nodes):
     new = nodes.there.run(make, "cpu", MIB)
     assert check_pattern(new) == "cpu"
     assert ray.get(new._lease)  # from the new agent
-    with pytest.raises(bufsrv.NotFound, match="restarted"):
+    with pytest.raises(bufsrv.NotFound, match="its agent was killed"):
         fetch(old)
