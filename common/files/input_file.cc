@@ -5,7 +5,6 @@
 
 #include <cerrno>
 
-#include "common/util/fork.h"
 #include "common/util/status.h"
 
 namespace bufsrv::files {
@@ -36,7 +35,8 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
   // The kernel's clock for files is coarse. Until it has moved on, a write would not change the
   // stamp.
   constexpr absl::Duration kTick = absl::Milliseconds(15);
-  if (const absl::Duration age = WallTime() - absl::TimeFromTimespec(facts.st_ctim);
+  if (const absl::Duration age = absl::FromChrono(std::chrono::system_clock::now()) -
+                                 absl::TimeFromTimespec(facts.st_ctim);
       absl::AbsDuration(age) < kTick) {
     absl::SleepFor(kTick - age);
     fstat(file.fd_.get(), &facts);

@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 
-#include <chrono>
-
 namespace bufsrv {
 namespace {
 
@@ -23,7 +21,5 @@ uint32_t Generation() { return generation.load(std::memory_order_relaxed); }
 Birth::Birth() : generation_(Generation()), fork_steps_(fork_steps) {}
 
 bool Birth::has_forked_since() const { return fork_steps_ != fork_steps; }
-
-absl::Time WallTime() { return absl::FromChrono(std::chrono::system_clock::now()); }
 
 }  // namespace bufsrv

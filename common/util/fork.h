@@ -8,8 +8,6 @@
 #include <cstdint>
 #include <utility>
 
-#include "absl/time/time.h"
-
 namespace bufsrv {
 
 // How many forks lie between this process and the one that loaded the library.
@@ -74,9 +72,6 @@ template <typename T>
 void Abandon(T object) {
   [[maybe_unused]] const T* const abandoned = new T(std::move(object));
 }
-
-// The time of day. Unlike absl::Now(), it takes no lock.
-absl::Time WallTime();
 
 }  // namespace bufsrv
 

@@ -10,7 +10,7 @@
 #include <mutex>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/time/clock.h"
+#include "common/util/clock.h"
 
 namespace bufsrv {
 
@@ -44,7 +44,7 @@ class CondVar {
  public:
   void Wait(Mutex* mutex) { WaitWithTimeout(mutex, absl::InfiniteDuration()); }
   void WaitWithDeadline(Mutex* mutex, absl::Time deadline) {
-    WaitWithTimeout(mutex, deadline - absl::Now());
+    WaitWithTimeout(mutex, deadline - MonotonicNow());
   }
   void WaitWithTimeout(Mutex* mutex, absl::Duration timeout) {
     // The standard library's clock would overflow on an infinite one.

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/wire/address.h"
 
 namespace bufsrv {
@@ -15,6 +16,9 @@ namespace bufsrv {
 // Connects to the daemon's gRPC socket, without waiting for an answer. The channel never connects
 // again, so it cannot come to talk to another daemon.
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Address& address);
+
+// Returns a deadline for gRPC, on the monotonic clock.
+gpr_timespec DeadlineIn(absl::Duration timeout);
 
 grpc::Status ToGrpc(const absl::Status& status);
 // A failure of the transport, whatever its code, becomes Unavailable.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -155,7 +155,7 @@ absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index, 
   slot.buffer.Store(block != nullptr ? block->id : 0);
   slot.tainted.Store(block != nullptr ? 0 : 1);
   // The reader that tainted the old memory still holds it, or its death has retired it.
-  if (std::exchange(memory, std::move(block)) != nullptr) last_drop_ = absl::Now();
+  if (std::exchange(memory, std::move(block)) != nullptr) last_drop_ = MonotonicNow();
   Announce();
   return writer.facts.slot_bytes;
 }
@@ -310,7 +310,7 @@ void Channel::DropRing(WriterRecord& writer) {
   writer.slots.clear();
   writer.page.reset();
   writer.board.reset();
-  last_drop_ = absl::Now();
+  last_drop_ = MonotonicNow();
 }
 
 bool Channel::DropEmptySlots() {
@@ -325,7 +325,7 @@ bool Channel::DropEmptySlots() {
       dropped = true;
     }
   }
-  if (dropped) last_drop_ = absl::Now();
+  if (dropped) last_drop_ = MonotonicNow();
   return dropped;
 }
 

@@ -2,6 +2,7 @@
 
 #include "absl/time/clock.h"
 #include "common/ring/description.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 
 namespace bufsrv::server {
@@ -29,7 +30,7 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& w
     absl::StatusOr<View> view = allocate_(device, layout, traits);
     if (view.ok()) return std::move(view->block);
     mutex_.Lock();
-    const bool more_is_coming = absl::Now() < last_drop_ + absl::Milliseconds(500);
+    const bool more_is_coming = MonotonicNow() < last_drop_ + absl::Milliseconds(500);
     mutex_.Unlock();
     if (!more_is_coming || !absl::IsResourceExhausted(view.status())) return view.status();
     absl::SleepFor(absl::Milliseconds(5));

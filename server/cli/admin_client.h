@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/time/clock.h"
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "common/util/status.h"
 #include "common/wire/rpc.h"
@@ -87,7 +86,7 @@ class AdminClient {
 
   std::unique_ptr<grpc::ClientContext> Context() const {
     auto context = std::make_unique<grpc::ClientContext>();
-    context->set_deadline(absl::ToChronoTime(absl::Now() + patience_));
+    context->set_deadline(DeadlineIn(patience_));
     return context;
   }
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "absl/time/clock.h"
 #include "bufsrv/client.h"
 #include "client/cpp/binding.h"
 #include "common/memory/cuda_driver.h"
 #include "common/memory/peers.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 
 namespace bufsrv::server {
@@ -19,8 +19,8 @@ namespace {
 // and this process reads that. Returns whether this process's kernels on `to` could read the first.
 absl::StatusOr<bool> RoundTrip(const Address& address, Device from, Device to) {
   static absl::Time deadline;
-  deadline = absl::Now() + absl::Seconds(30);
-  binding::SetHooks({.interrupted = [] { return absl::Now() > deadline; }});
+  deadline = MonotonicNow() + absl::Seconds(30);
+  binding::SetHooks({.interrupted = [] { return MonotonicNow() > deadline; }});
 
   constexpr int64_t kCount = 50'000;
   std::vector<uint16_t> sent(kCount);

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "common/util/clock.h"
 #include "common/wire/messages.h"
 #include "server/cli/admin_client.h"
 #include "server/cli/listing.h"
@@ -29,7 +30,7 @@ absl::StatusOr<Sample> TakeSample(const Address& address, int rows) {
   request.set_largest(rows);
   ASSIGN_OR_RETURN(sample.stats, daemon.Ask(&Stub::Stats, request));
   ASSIGN_OR_RETURN(sample.channels, daemon.ReadAll(&Stub::ListChannels, v1::ListRequest()));
-  sample.time = absl::Now();
+  sample.time = MonotonicNow();
   return sample;
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 #include "common/util/trace.h"
@@ -85,7 +85,7 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const 
                      traits.is_single_use(),
                      patience.at_once,
                      patience.timeout,
-                     patience.first_asked.value_or(absl::Now())};
+                     patience.first_asked.value_or(MonotonicNow())};
   const auto place = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::StatusOr<Extent> {
     if (size == 0) return Extent();
     RETURN_IF_ERROR(Charge(*memory, traits.maker, need));
@@ -114,9 +114,9 @@ int64_t Allocator::RoomOn(Device device) {
 }
 
 void Allocator::AwaitFreed(uint64_t allocation) {
-  const absl::Time deadline = absl::Now() + options_.unmap_wait;
+  const absl::Time deadline = MonotonicNow() + options_.unmap_wait;
   MutexLock lock(&mutex_);
-  while (unfreed_.contains(allocation) && absl::Now() < deadline) {
+  while (unfreed_.contains(allocation) && MonotonicNow() < deadline) {
     room_changed_.WaitWithDeadline(&mutex_, deadline);
   }
 }
@@ -171,7 +171,7 @@ absl::Status Allocator::Charge(DeviceMemory& memory, uint64_t maker, const Need&
     return absl::OkStatus();
   }
   const bool waits = need.size <= limit && need.timeout > absl::ZeroDuration();
-  if (waits && absl::Now() < need.since + need.timeout) return WouldWait();
+  if (waits && MonotonicNow() < need.since + need.timeout) return WouldWait();
   return {waits ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
           absl::StrCat("no room for ", FormatBytes(need.size),
                        ": the live buffers that this client has made have ", FormatBytes(made),
@@ -222,14 +222,14 @@ absl::StatusOr<Extent> Allocator::TakeNewOrEvict(DeviceMemory& memory, const Nee
     mutex_.Unlock();
     const bool has_changed = make_room_(need.device, wanted);
     mutex_.Lock();
-    if (has_changed) memory.made_room = absl::Now();
+    if (has_changed) memory.made_room = MonotonicNow();
     if (!has_changed && memory.frees == frees) return extent;
   }
 }
 
 void Allocator::Press(DeviceMemory& memory, int64_t missing) {
   // A client that has not unmapped by now is paused, or its kernels are long.
-  const absl::Time overdue = absl::Now() - absl::Milliseconds(200);
+  const absl::Time overdue = MonotonicNow() - absl::Milliseconds(200);
   int64_t coming = memory.freeable_bytes();
   for (const auto& [id, leaving] : leaving_) {
     if (leaving.memory == &memory && leaving.told_urgently < overdue) {
@@ -255,7 +255,7 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
   const bool could_fit = Pool::AllocationSizeFor(need.size) <= memory.usage.limit_bytes;
   const bool can_be_freed = memory.freeable_bytes() >= missing;
   const absl::Time unmapped_by = std::max(need.since, memory.made_room) + options_.unmap_wait;
-  const absl::Time now = absl::Now();
+  const absl::Time now = MonotonicNow();
   if (could_fit && (now < need.since + need.timeout || (can_be_freed && now < unmapped_by))) {
     if (can_be_freed) Press(memory, missing);
     return WouldWait();
@@ -290,7 +290,7 @@ void Allocator::Return(const Block& block) {
   if (block.extent.allocation == nullptr) return;
   memory.usage.used_bytes -= block.extent.size;
   memory.usage.retired_bytes -= block.extent.allocation->retired_bytes;
-  memory.pool.Return(block.extent, block.retire, absl::Now());
+  memory.pool.Return(block.extent, block.retire, MonotonicNow());
   memory.usage.retired_bytes += block.extent.allocation->retired_bytes;
   Schedule(memory);
   Refund(memory, block.traits.maker, block.extent.size);
@@ -352,7 +352,7 @@ void Allocator::Schedule(const DeviceMemory& memory) {
 }
 
 bool Allocator::Sweep() {
-  const absl::Time now = absl::Now();
+  const absl::Time now = MonotonicNow();
   const absl::Time expiry = now - options_.pool_ttl;
   for (auto& [index, memory] : devices_) {
     for (auto& allocation :

@@ -12,6 +12,7 @@
 #include <fstream>
 
 #include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 #include "common/wire/session_socket.h"
@@ -35,9 +36,9 @@ absl::Status OpenToGroup(const Address& address, gid_t group) {
 
 // Takes a shared flock. Returns false if another's exclusive one outlasts `timeout`.
 bool LockShared(const Fd& file, absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
+  const absl::Time deadline = MonotonicNow() + timeout;
   while (flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (absl::Now() > deadline) return false;
+    if (MonotonicNow() > deadline) return false;
     absl::SleepFor(absl::Milliseconds(5));
   }
   return true;

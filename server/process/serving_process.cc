@@ -9,10 +9,11 @@
 
 #include <csignal>
 
-#include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 #include "common/wire/envelope.h"
 #include "common/wire/messages.h"
+#include "common/wire/rpc.h"
 #include "server/process/durable.h"
 #include "server/process/gpus.h"
 #include "server/rpc/allocate_calls.h"
@@ -31,7 +32,7 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritanc
                             const Fd& signals, absl::Duration idle_exit, Store& store) {
   // Nobody will look for an orphan that stores nothing.
   constexpr absl::Duration kOrphansIdleExit = absl::Seconds(2);
-  absl::Time busy_at = absl::Now();
+  absl::Time busy_at = MonotonicNow();
   size_t moved = 0;
   for (uint64_t newest = 0;;) {
     if (given.is_orphan || moved > 0) idle_exit = std::min(idle_exit, kOrphansIdleExit);
@@ -47,12 +48,12 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritanc
       if (fds[index].revents != 0) listeners[index].Accept();
     }
     const uint64_t before = std::exchange(newest, store.newest_session());
-    if (before != newest || fds[2].revents != 0 || !store.IsIdle()) busy_at = absl::Now();
+    if (before != newest || fds[2].revents != 0 || !store.IsIdle()) busy_at = MonotonicNow();
     std::array<char, 8> packet = {};
     if (Fd fresh; fds[2].revents != 0 && ReceiveWith(fds[2].fd, packet, fresh) > 0) {
       listeners[moved++ % listeners.size()].Replace(std::move(fresh));
     }
-    if (absl::Now() - busy_at >= idle_exit) return "idle";
+    if (MonotonicNow() - busy_at >= idle_exit) return "idle";
   }
 }
 
@@ -126,7 +127,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
     status = given.keeper.Tell(note);
   }
   // Long enough for replies that are on their way. Then every waiting call is cancelled.
-  server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(50)));
+  server->Shutdown(DeadlineIn(absl::Milliseconds(50)));
   sessions.RelayTo(nullptr, handlers);
   return status;
 }

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/requests.h"
 
@@ -97,7 +98,7 @@ void AllocateCalls::HandleEvents() {
     if (++busy_handlers_ == handlers_ && handlers_ < kMostHandlers) StartHandler();
     mutex_.Unlock();
     service_.CatchUp();
-    call->first_asked = absl::Now();
+    call->first_asked = MonotonicNow();
     const bool answered = Try(call);
     MutexLock lock(&mutex_);
     if (!answered) {
@@ -140,11 +141,12 @@ void AllocateCalls::RetryWaiting() {
       new_waiters_.clear();
     }
     seen = store_.AwaitRoom(seen, kLongestPause);
-    const absl::Time start = absl::Now();
+    const absl::Time start = MonotonicNow();
     std::erase_if(waiting, [this](const std::shared_ptr<Call>& call) { return Try(call); });
     // Busy clients free memory all the time. The rounds must leave the allocator to them.
     if (!waiting.empty()) {
-      absl::SleepFor(std::clamp(10 * (absl::Now() - start), absl::Milliseconds(1), kLongestPause));
+      absl::SleepFor(
+          std::clamp(10 * (MonotonicNow() - start), absl::Milliseconds(1), kLongestPause));
     }
   }
 }

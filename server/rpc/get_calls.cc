@@ -59,7 +59,7 @@ class GetCalls::Call {
   absl::Status Look() {
     if (is_hold_ && request_.has_holder()) return Invalid("Hold takes no holder");
     ASSIGN_OR_RETURN(timeout_, TimeoutFromWire(request_.timeout_seconds()));
-    deadline_ = absl::Now() + timeout_;
+    deadline_ = MonotonicNow() + timeout_;
     wanted_ = ReadWanted(request_, ReadRequestId(request_.holder()));
     if (is_hold_) wanted_.holder = request_.pid();
     const absl::StatusOr<EntryPtr> entry = store_.Find(wanted_);
@@ -95,8 +95,7 @@ class GetCalls::Call {
   void SetAlarm(absl::Time deadline, Event& event) {
     constexpr absl::Duration kLongest = absl::Hours(24 * 365 * 50);
     alarm_.emplace().Set(owner_.queue_.get(),
-                         absl::ToChronoTime(std::min(deadline, absl::Now() + kLongest)),
-                         Expect(event));
+                         DeadlineIn(std::min(deadline - MonotonicNow(), kLongest)), Expect(event));
   }
 
   void Wake() {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 
 namespace bufsrv::server {
@@ -131,7 +131,7 @@ absl::StatusOr<bool> Holds::Claim(const RequestId& request, const std::string& n
 void Holds::Count(Session& session, const RequestId& request, Block& block, int change) {
   if (block.traits.evictable) {
     block.last_used = counter_.Next();
-    if (change > 0) granted_[{block.id, request}] = absl::Now();
+    if (change > 0) granted_[{block.id, request}] = MonotonicNow();
     if (change < 0) granted_.erase({block.id, request});
   }
   const int device = block.device.index();

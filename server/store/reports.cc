@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "common/memory/cuda_driver.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 #include "server/store/store.h"
 
@@ -57,7 +58,7 @@ Stats Store::GetStats(size_t largest) {
   stats.clients = holds_.session_count();
   stats.names = catalog_.size();
   stats.references = tickets_.size();
-  stats.uptime = absl::Now() - started_;
+  stats.uptime = MonotonicNow() - started_;
   if (largest == 0) return stats;
   stats.largest_names = catalog_.Largest(largest, std::nullopt);
   stats.largest_processes = holds_.ByProcess();

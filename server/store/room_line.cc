@@ -1,4 +1,5 @@
 #include "server/store/room_line.h"
+#include "common/util/clock.h"
 
 #include <algorithm>
 
@@ -14,7 +15,7 @@ RoomLine::~RoomLine() {
 }
 
 RoomLine::Place RoomLine::Join(Device device, Request request) {
-  auto waiter = std::make_shared<const Waiter>(Waiter{std::move(request), absl::Now()});
+  auto waiter = std::make_shared<const Waiter>(Waiter{std::move(request), MonotonicNow()});
   MutexLock lock(&mutex_);
   Line& line = lines_[device.index()];
   if (!line.thread.joinable()) line.thread = std::thread([this, &line] { Serve(line); });
@@ -49,7 +50,7 @@ bool RoomLine::RunRound(Line& line) {
   // A copy, so that one who comes meanwhile is tried only after the earlier ones have been again.
   for (const auto& [number, waiter] : std::map(line.waiters)) {
     const Request& request = waiter->request;
-    const absl::Time now = absl::Now();
+    const absl::Time now = MonotonicNow();
     const bool is_last_try = now >= request.deadline;
     if ((is_closed && !is_last_try) || !line.waiters.contains(number)) continue;
     mutex_.Unlock();

@@ -10,10 +10,10 @@
 #include <variant>
 #include <vector>
 
-#include "absl/time/clock.h"
 #include "absl/types/span.h"
 #include "bufsrv/conversion.h"
 #include "bufsrv/resizing.h"
+#include "common/util/clock.h"
 #include "kernels/copy.h"
 #include "server/channel/channels.h"
 #include "server/memory/allocator.h"
@@ -281,7 +281,7 @@ class Store {
   absl::Status CheckContexts(absl::Status status) const;
 
   const Options options_;
-  const absl::Time started_ = absl::Now();
+  const absl::Time started_ = MonotonicNow();
   Counter counter_;
   TextQuota text_;
   Allocator allocator_;

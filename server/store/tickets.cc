@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 
 namespace bufsrv::server {
@@ -96,17 +96,18 @@ void Tickets::Expire() {
       if (sender == senders_.end()) return true;
       if (sender->second.blocks.empty()) return senders_.erase(session) > 0;
       if (sender->second.process.IsRunning()) return false;
-      expiring_.emplace_back(absl::Now() + ttl_, session);
+      expiring_.emplace_back(MonotonicNow() + ttl_, session);
       return true;
     });
-    for (; !expiring_.empty() && expiring_.front().first <= absl::Now(); expiring_.pop_front()) {
+    for (; !expiring_.empty() && expiring_.front().first <= MonotonicNow(); expiring_.pop_front()) {
       const auto sender = senders_.extract(expiring_.front().second);
       if (sender.empty()) continue;
       for (const auto& [ticket, block] : sender.mapped().blocks) session_of_.erase(ticket);
     }
     wake_.WaitWithDeadline(
-        &mutex_, std::min(expiring_.empty() ? absl::InfiniteFuture() : expiring_.front().first,
-                          watched_.empty() ? absl::InfiniteFuture() : absl::Now() + kBetweenLooks));
+        &mutex_,
+        std::min(expiring_.empty() ? absl::InfiniteFuture() : expiring_.front().first,
+                 watched_.empty() ? absl::InfiniteFuture() : MonotonicNow() + kBetweenLooks));
   }
 }
 

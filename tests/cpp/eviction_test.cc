@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "common/util/clock.h"
 #include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
 
@@ -56,7 +57,7 @@ class EvictionTest : public testing::Test {
     absl::StatusOr<server::Granted> granted = store_->Get(wanted);
     if (granted.status() == server::WouldWait()) {
       const auto result = std::make_shared<std::promise<absl::StatusOr<server::EntryPtr>>>();
-      store_->JoinLine(Must(store_->Find(wanted)), absl::Now() + timeout,
+      store_->JoinLine(Must(store_->Find(wanted)), MonotonicNow() + timeout,
                        [result](auto entry) { result->set_value(std::move(entry)); });
       ++joined_;
       const absl::StatusOr<server::EntryPtr> entry = result->get_future().get();

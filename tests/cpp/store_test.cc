@@ -7,6 +7,7 @@
 #include <set>
 
 #include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "tests/cpp/flaky_memory.h"
 #include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
@@ -229,7 +230,7 @@ TEST(CatalogTest, AWatcherSeesTheFirstNewerVersionOnce) {
 TEST(CounterTest, NumbersGrowAcrossARestartWithTheClockSetBack) {
   const Fd file(memfd_create("counter", 0));
   const std::string next_year =
-      std::to_string(absl::ToUnixMicros(absl::Now() + absl::Hours(24 * 365)));
+      std::to_string(absl::ToUnixMicros(MonotonicNow() + absl::Hours(24 * 365)));
   ASSERT_EQ(write(file.get(), next_year.data(), next_year.size()), next_year.size());
   const uint64_t before = server::Counter(file.get()).Next();
   EXPECT_GT(before, std::stoull(next_year));

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "common/memory/cuda_driver.h"
+#include "common/util/clock.h"
 
 namespace bufsrv::test {
 
@@ -22,9 +23,9 @@ bool HaveGpu() {
 }
 
 bool Eventually(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(10);
+  const absl::Time deadline = MonotonicNow() + absl::Seconds(10);
   while (!condition()) {
-    if (absl::Now() > deadline) return false;
+    if (MonotonicNow() > deadline) return false;
     absl::SleepFor(absl::Milliseconds(2));
   }
   return true;

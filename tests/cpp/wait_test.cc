@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "common/util/clock.h"
 #include "tests/cpp/support.h"
 
 namespace bufsrv::test {
@@ -27,9 +28,9 @@ TEST(WaitTest, WithNoTimeItLooksOnce) {
 
 TEST(WaitTest, ItsLastLookComesAfterTheTimeout) {
   constexpr absl::Duration kTimeout = absl::Milliseconds(70);
-  const absl::Time end = absl::Now() + kTimeout - absl::Milliseconds(1);
-  EXPECT_TRUE(
-      Must(WaitUntil([&] { return absl::Now() >= end; }, SleepForAsLongAsAllowed, {}, kTimeout)));
+  const absl::Time end = MonotonicNow() + kTimeout - absl::Milliseconds(1);
+  EXPECT_TRUE(Must(
+      WaitUntil([&] { return MonotonicNow() >= end; }, SleepForAsLongAsAllowed, {}, kTimeout)));
   EXPECT_FALSE(Must(WaitUntil([] { return false; }, SleepForAsLongAsAllowed, {}, kTimeout)));
 }
 

@@ -50,6 +50,16 @@ def test_no_modules_include_each_other_in_a_circle(folder):
     assert len(list(graphlib.TopologicalSorter(needs).static_order())) >= len(needs)
 
 
+def test_no_deadline_follows_the_time_of_day():
+    folders = ["client", "common", "kernels", "server"]
+    pattern = re.compile(r"absl::Now\(\)[^,]|system_clock|CLOCK_REALTIME")
+    found = {
+        path.name for each in folders for path in sources(each) if pattern.search(path.read_text())
+    }
+    # The first seeds ids, and the second compares the time with a file's.
+    assert found == {"counter.cc", "input_file.cc"}
+
+
 def test_every_file_that_the_docs_link_to_exists():
     links = [
         (page, link)

@@ -4,7 +4,6 @@
 #include <numeric>
 #include <thread>
 
-#include "absl/time/clock.h"
 #include "client/cpp/buffer/claim.h"
 #include "client/cpp/buffer/progress.h"
 #include "client/cpp/buffer/put.h"
@@ -12,6 +11,7 @@
 #include "common/core/cast_rules.h"
 #include "common/core/chunks.h"
 #include "common/files/checkpoint.h"
+#include "common/util/clock.h"
 #include "kernels/ingest.h"
 
 namespace bufsrv::internal {
@@ -70,16 +70,16 @@ absl::Status RunPlan(const Plan& plan, const Buffer& memory, const std::string& 
                      const Interruption& interruption) {
   const Progress progress(name, plan.bytes);
   const std::thread::id caller = std::this_thread::get_id();
-  absl::Time looked = WallTime();
+  absl::Time looked = MonotonicNow();
   std::atomic<int64_t> done = 0;
   const auto read = [&](int64_t index, std::byte* into) {
     RETURN_IF_ERROR(ReadStretch(plan.stretches[index], into));
     done += plan.stretches[index].bytes;
     if (std::this_thread::get_id() != caller ||
-        WallTime() - looked < absl::FromChrono(kWaitSlice)) {
+        MonotonicNow() - looked < absl::FromChrono(kWaitSlice)) {
       return absl::OkStatus();
     }
-    looked = WallTime();
+    looked = MonotonicNow();
     progress.Show(done);
     return interruption.Check();
   };

@@ -8,6 +8,7 @@
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/process.h"
+#include "common/util/clock.h"
 #include "common/util/trace.h"
 
 namespace bufsrv::internal {
@@ -109,7 +110,7 @@ absl::Status Endpoint::Close(std::optional<bool> failed) {
   CompletionQueue::Get().deferred().Retry();
   const EndReason reason = ReasonToClose(failed);
   const bool is_lost = reason == EndReason::kLost;
-  return Detach(End(reason), is_lost ? WallTime() + kLongestWorkWait : absl::InfiniteFuture());
+  return Detach(End(reason), is_lost ? MonotonicNow() + kLongestWorkWait : absl::InfiniteFuture());
 }
 
 absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
@@ -119,12 +120,12 @@ absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
   // Completes acknowledgements whose work has ended, in case the process exits without handlers.
   if (attachment->mode() == Mode::kQueue) CompletionQueue::Get().PollAll();
   const auto is_detached = [&] {
-    if (!attachment->detached() && WallTime() < deadline) CompletionQueue::Get().PollAll();
+    if (!attachment->detached() && MonotonicNow() < deadline) CompletionQueue::Get().PollAll();
     return attachment->detached();
   };
   constexpr Backoff kBackoff = {.shortest = 10us, .longest = 2ms};
   ASSIGN_OR_RETURN(const bool detached,
-                   WaitUntil(is_detached, kBackoff, Interruption(), deadline - WallTime()));
+                   WaitUntil(is_detached, kBackoff, Interruption(), deadline - MonotonicNow()));
   if (!detached) attachment->Detach(EndReason::kLost);
   const absl::Status status = AwaitDaemon(attachment->session(), Interruption().Within({}));
   // Without a daemon there is nothing left to close, and a silent one will find the message later.

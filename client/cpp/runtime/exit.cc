@@ -1,13 +1,14 @@
 #include "client/cpp/runtime/exit.h"
 
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <mutex>
 #include <shared_mutex>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "client/cpp/runtime/process.h"
+#include "common/util/clock.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::internal {
@@ -25,7 +26,7 @@ struct Exit {
   std::atomic<bool> begun = false;
   std::atomic<bool> ended = false;
 
-  std::shared_timed_mutex work;  // The library's threads share it while they work.
+  std::shared_mutex work;  // The library's threads share it while they work.
   std::atomic<bool> stops_work = false;
 };
 
@@ -37,8 +38,10 @@ void BeginExit() {
   for (const ExitTask& task : exit.NewestFirst()) task.early();
   exit.stops_work = true;
   // An unmap waits for running kernels, and one of those may never end.
-  const std::unique_lock running_work_has_ended(
-      exit.work, std::chrono::system_clock::now() + std::chrono::seconds(5));
+  const absl::Time deadline = MonotonicNow() + absl::Seconds(5);
+  while (!std::unique_lock(exit.work, std::try_to_lock) && MonotonicNow() < deadline) {
+    absl::SleepFor(absl::Microseconds(100));
+  }
 }
 
 __attribute__((destructor)) void EndExit() {
