@@ -19,7 +19,7 @@ target_link_libraries(bufsrv_ring PUBLIC bufsrv_base)
 
 # What the daemon and its clients say to each other.
 add_library(bufsrv_wire STATIC
-  wire/address.cc wire/envelope.cc wire/messages.cc wire/payload.cc wire/rpc.cc
+  wire/address.cc wire/envelope.cc wire/messages.cc wire/payload.cc
   wire/session_socket.cc wire/trust.cc)
 target_link_libraries(bufsrv_wire PUBLIC bufsrv_base bufsrv_proto)
 

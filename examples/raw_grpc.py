@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import bufsrv_pb2
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 
 class Daemon:
@@ -34,8 +35,8 @@ class Daemon:
     def call(self, method: str, stream: Iterable[Any] = (), /, **fields: Any) -> Any:
         service = bufsrv_pb2.DESCRIPTOR.services_by_name["BufferService"]
         described = service.methods_by_name[method]
-        request = getattr(bufsrv_pb2, described.input_type.name)
-        response = getattr(bufsrv_pb2, described.output_type.name)
+        request = GetMessageClass(described.input_type)
+        response = GetMessageClass(described.output_type)
         path = f"/{service.full_name}/{method}"
         codecs = (request.SerializeToString, response.FromString)
         if described.client_streaming:

@@ -1,22 +1,28 @@
-# A library of the C++ that protoc makes. Each argument is a .proto's path without its suffix.
+# Makes a library of protoc's C++. MESSAGES and SERVICES list .proto files, without their suffix, whose
+# messages and whose gRPC code it has.
 function(bufsrv_proto_library name)
-  foreach(stem IN LISTS ARGN)
-    list(APPEND protos "${CMAKE_CURRENT_SOURCE_DIR}/${stem}.proto")
-    list(APPEND generated ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h)
+  cmake_parse_arguments(arg "" "" "MESSAGES;SERVICES" ${ARGN})
+  add_library(${name} STATIC)
+  set(folder "${CMAKE_CURRENT_SOURCE_DIR}")
+  foreach(stem IN LISTS arg_MESSAGES)
+    add_custom_command(OUTPUT ${stem}.pb.cc ${stem}.pb.h DEPENDS "${folder}/${stem}.proto" VERBATIM
+      COMMAND protobuf::protoc -I "${folder}" --cpp_out . "${folder}/${stem}.proto")
+    target_sources(${name} PRIVATE ${stem}.pb.cc)
   endforeach()
-  add_custom_command(
-    OUTPUT ${generated}
-    COMMAND protobuf::protoc -I "${CMAKE_CURRENT_SOURCE_DIR}" --cpp_out . --grpc_out .
-            "--plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>" ${protos}
-    DEPENDS ${protos}
-    VERBATIM)
-  add_library(${name} STATIC ${generated})
+  foreach(stem IN LISTS arg_SERVICES)
+    add_custom_command(OUTPUT ${stem}.grpc.pb.cc ${stem}.grpc.pb.h DEPENDS "${folder}/${stem}.proto" VERBATIM
+      COMMAND protobuf::protoc -I "${folder}" --grpc_out . "${folder}/${stem}.proto"
+              "--plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+    target_sources(${name} PRIVATE ${stem}.grpc.pb.cc)
+  endforeach()
   target_include_directories(${name} SYSTEM PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>")
-  target_link_libraries(${name} PUBLIC protobuf::libprotobuf gRPC::grpc++)
 endfunction()
 
-bufsrv_proto_library(bufsrv_proto bufsrv/v1/bufsrv bufsrv/v1/session)
-# For the daemon alone: a client's program may have a copy of its own.
-bufsrv_proto_library(bufsrv_health_proto grpc/health/v1/health)
-bufsrv_proto_library(bufsrv_keeper_proto keeper/keeper)
+bufsrv_proto_library(bufsrv_proto MESSAGES bufsrv/v1/bufsrv bufsrv/v1/session)
+target_link_libraries(bufsrv_proto PUBLIC protobuf::libprotobuf)
+# The rest is for the program alone: the library does not link gRPC.
+bufsrv_proto_library(bufsrv_grpc_proto
+  MESSAGES grpc/health/v1/health SERVICES bufsrv/v1/bufsrv grpc/health/v1/health)
+target_link_libraries(bufsrv_grpc_proto PUBLIC bufsrv_proto gRPC::grpc++)
+bufsrv_proto_library(bufsrv_keeper_proto MESSAGES keeper/keeper)
 target_link_libraries(bufsrv_keeper_proto PUBLIC bufsrv_proto)

@@ -1,26 +1,27 @@
 # The rules. Tests drive these without a socket.
 add_library(bufsrv_store STATIC
   channel/channel.cc channel/channels.cc channel/pages.cc
-  memory/allocator.cc memory/counter.cc memory/pool.cc memory/quota.cc memory/text_quota.cc
-  store/byte_streams.cc store/catalog.cc store/conversions.cc store/evictions.cc store/holds.cc
-  store/reports.cc store/residency.cc store/room_line.cc store/store.cc store/tickets.cc)
+  memory/allocator.cc memory/counter.cc memory/memory_queue.cc memory/pool.cc memory/quota.cc
+  memory/text_quota.cc names/catalog.cc names/forked_children.cc names/holds.cc names/tickets.cc
+  store/byte_streams.cc store/conversions.cc store/evictions.cc store/gets.cc store/reports.cc
+  store/store.cc util/timer.cc)
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
 
-# The two transports, which translate the clients' messages for the store.
+# The table of methods, and the session socket. Tests drive these without gRPC.
 add_library(bufsrv_handlers STATIC
-  rpc/allocate_calls.cc rpc/get_calls.cc rpc/grpc_handlers.cc rpc/messages.cc rpc/relay.cc
-  rpc/requests.cc rpc/session_handlers.cc rpc/session_threads.cc rpc/shortcuts.cc)
+  rpc/call.cc rpc/handlers.cc rpc/messages.cc rpc/methods.cc rpc/session_peer.cc
+  rpc/session_transport.cc rpc/workers.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
 
 # The program's own sources. Tests link them to a simulated GPU too.
 add_library(bufsrv_program OBJECT
   process/durable.cc process/gpus.cc process/keeper.cc process/keeper_socket.cc process/orphans.cc
   process/runtime_folder.cc process/serving_process.cc process/startup.cc
-  rpc/health.cc rpc/listener.cc rpc/metrics.cc
+  rpc/grpc_client.cc rpc/grpc_transport.cc rpc/health.cc rpc/listener.cc rpc/metrics.cc
   cli/admin.cc cli/doctor.cc cli/get_command.cc cli/listing.cc cli/main.cc cli/output.cc
   cli/put_command.cc cli/round_trips.cc cli/serve_flags.cc cli/top.cc)
 target_link_libraries(bufsrv_program PUBLIC
-  bufsrv_client bufsrv_files bufsrv_handlers bufsrv_health_proto bufsrv_keeper_proto CLI11::CLI11
+  bufsrv_client bufsrv_files bufsrv_handlers bufsrv_grpc_proto bufsrv_keeper_proto CLI11::CLI11
   gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull)
 # Little time is spent in these sources, and they compile far sooner this way.
 target_compile_options(bufsrv_program PRIVATE -O1)

@@ -3,8 +3,8 @@ add_library(bufsrv_client STATIC
   runtime/completion_queue.cc runtime/drain.cc runtime/exit.cc runtime/fence.cc runtime/process.cc
   runtime/wait.cc runtime/watch.cc
   session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
-  session/mismatch.cc session/pulse.cc session/relayed_call.cc session/rpc_link.cc
-  session/session.cc
+  session/mismatch.cc session/pulse.cc session/replies.cc session/session.cc
+  session/session_thread.cc
   buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/claim.cc buffer/counted_view.cc
   buffer/follower.cc buffer/hold.cc buffer/images.cc buffer/likeness.cc buffer/live_holds.cc
   buffer/load.cc buffer/pending_get.cc buffer/pickle_trust.cc buffer/pinning.cc buffer/private_memory.cc

@@ -203,7 +203,7 @@ absl::StatusOr<Transferable> MapForTransfer(const Buffer& buffer) {
     std::unique_ptr<Region> region;  // unmapped before the buffer is released
   };
   const auto kept = std::make_shared<SecondMapping>(SecondMapping{buffer, nullptr});
-  ASSIGN_OR_RETURN(Fd descriptor, hold.session->connection().DescriptorFor(hold.request, {}));
+  ASSIGN_OR_RETURN(Fd descriptor, hold.session->DescriptorFor(hold.request, {}));
   ASSIGN_OR_RETURN(kept->region,
                    MapByDescriptor(hold.device, std::move(descriptor), bytes, /*readonly=*/false));
   std::byte* const start = kept->region->data();

@@ -14,7 +14,7 @@ void Client::Impl::Close() {
   *closed_ = true;
   if (const std::shared_ptr<Session> session = Replace(nullptr)) {
     session->RetryDeferred();
-    session->connection().WakePosters();
+    session->connection().replies().NotifyAll();
     internal::OpenEndpoints::Get().Close(*session).IgnoreError();
   }
 }

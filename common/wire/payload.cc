@@ -7,18 +7,25 @@
 #include <cerrno>
 
 #include "common/util/status.h"
+#include "common/wire/session_socket.h"
 
 namespace bufsrv {
 
-absl::StatusOr<Fd> WritePayload(const std::string& bytes) {
+absl::StatusOr<Fd> SpillPayload(v1::Payload& payload) {
+  constexpr size_t kOtherFieldsBytes = 128;
+  if (payload.ByteSizeLong() + kOtherFieldsBytes <= kMaxPacketBytes) return Fd();
+  const std::string bytes = payload.SerializeAsString();
   Fd memfd(memfd_create("bufsrv-payload", MFD_CLOEXEC));
   if (!memfd.valid() || write(memfd.get(), bytes.data(), bytes.size()) != std::ssize(bytes)) {
     return SystemError(errno, "writing a long message");
   }
+  payload.Clear();
+  payload.set_is_in_memfd(true);
   return memfd;
 }
 
-absl::StatusOr<std::string> ReadPayload(const Fd& memfd, size_t most) {
+absl::Status RestorePayload(v1::Payload& payload, const Fd& memfd, size_t most_bytes) {
+  if (!payload.is_in_memfd()) return absl::OkStatus();
   if (!memfd.valid()) {
     return absl::ResourceExhaustedError("a long message has found no free file descriptor");
   }
@@ -26,14 +33,15 @@ absl::StatusOr<std::string> ReadPayload(const Fd& memfd, size_t most) {
   if (fcntl(memfd.get(), F_GET_SEALS) < 0 || fstat(memfd.get(), &facts) != 0) {
     return Invalid("a long message must come in a memfd");
   }
-  if (static_cast<size_t>(facts.st_size) > most) {
-    return Invalid("the message has ", facts.st_size, " bytes and the limit is ", most);
+  if (static_cast<size_t>(facts.st_size) > most_bytes) {
+    return Invalid("the message has ", facts.st_size, " bytes and the limit is ", most_bytes);
   }
   std::string bytes(facts.st_size, '\0');
-  if (pread(memfd.get(), bytes.data(), bytes.size(), 0) != facts.st_size) {
-    return Invalid("a long message has been cut short");
+  if (pread(memfd.get(), bytes.data(), bytes.size(), 0) != facts.st_size ||
+      !payload.ParseFromString(bytes)) {
+    return Invalid("a long message is malformed");
   }
-  return bytes;
+  return absl::OkStatus();
 }
 
 }  // namespace bufsrv

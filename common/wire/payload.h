@@ -1,21 +1,19 @@
-// Bytes that are too many for a packet of the session socket. They travel in a memfd.
+// Moves a call's messages through a memfd when they do not fit in a packet of the session socket.
 #ifndef BUFSRV_COMMON_WIRE_PAYLOAD_H_
 #define BUFSRV_COMMON_WIRE_PAYLOAD_H_
 
-#include <string>
-
 #include "absl/status/statusor.h"
+#include "bufsrv/v1/session.pb.h"
 #include "common/util/fd.h"
-#include "common/wire/session_socket.h"
 
 namespace bufsrv {
 
-// What a packet has room for, beside its message's other fields.
-inline constexpr size_t kMaxInlinePayload = kMaxPacketBytes - 64;
-
-absl::StatusOr<Fd> WritePayload(const std::string& bytes);
-// Never waits for the sender. InvalidArgument unless `memfd` is one, of at most `most` bytes.
-absl::StatusOr<std::string> ReadPayload(const Fd& memfd, size_t most);
+// Moves a large payload's messages to a memfd, which must be sent with the packet. Returns an
+// invalid descriptor, and changes nothing, if they fit.
+absl::StatusOr<Fd> SpillPayload(v1::Payload& payload);
+// Undoes SpillPayload(). Never waits for the sender. InvalidArgument if `memfd` is not one, or has
+// more than `most_bytes`.
+absl::Status RestorePayload(v1::Payload& payload, const Fd& memfd, size_t most_bytes);
 
 }  // namespace bufsrv
 

@@ -1,4 +1,4 @@
-// One end of a session: the Unix socket that carries what gRPC cannot. See session.proto.
+// One end of a session: the Unix socket between the library and the daemon. See session.proto.
 #ifndef BUFSRV_COMMON_WIRE_SESSION_SOCKET_H_
 #define BUFSRV_COMMON_WIRE_SESSION_SOCKET_H_
 

@@ -1,6 +1,5 @@
 #include "server/channel/channels.h"
 
-#include "absl/time/clock.h"
 #include "common/ring/description.h"
 #include "common/util/clock.h"
 #include "common/util/status.h"
@@ -26,15 +25,12 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& w
   Traits traits = {.maker = writer.session};
   // Readers map a frame that others may get without write access, which IPC memory does not allow.
   if (mode != Mode::kQueue) traits.kind = MemoryKind::kVmm;
-  for (;;) {
-    absl::StatusOr<View> view = allocate_(device, layout, traits);
-    if (view.ok()) return std::move(view->block);
-    mutex_.Lock();
-    const bool more_is_coming = MonotonicNow() < last_drop_ + absl::Milliseconds(500);
-    mutex_.Unlock();
-    if (!more_is_coming || !absl::IsResourceExhausted(view.status())) return view.status();
-    absl::SleepFor(absl::Milliseconds(5));
-  }
+  mutex_.Lock();
+  const absl::Duration timeout =
+      std::max(last_drop_ + absl::Milliseconds(500) - MonotonicNow(), absl::ZeroDuration());
+  mutex_.Unlock();
+  ASSIGN_OR_RETURN(View view, allocate_({device, layout, traits}, timeout));
+  return std::move(view.block);
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Block>>> Channels::AllocateSlots(
@@ -73,7 +69,7 @@ bool Channels::ResetForRoom(const WriterRequest& request, int64_t slots) {
 absl::StatusOr<int> Channels::Admit(const RequestId& id) {
   ASSIGN_OR_RETURN(const int pid, holds_.PidOfUnused(id));
   if (endpoints_.contains(id) || waiters_.contains(id)) {
-    return Invalid("hold_id ", id.number, " has been used before");
+    return Invalid("hold_id ", id.number, " is in use");
   }
   if (!boards_.contains(id.session)) {
     return absl::ResourceExhaustedError(

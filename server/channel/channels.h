@@ -10,8 +10,8 @@
 
 #include "common/util/mutex.h"
 #include "server/channel/channel.h"
-#include "server/store/catalog.h"
-#include "server/store/holds.h"
+#include "server/names/catalog.h"
+#include "server/names/holds.h"
 
 namespace bufsrv::server {
 
@@ -38,7 +38,8 @@ struct EndpointFacts {
 // that opened it, and lasts until that id is released or its session ends. Thread-safe.
 class Channels {
  public:
-  using Allocate = std::function<absl::StatusOr<View>(Device, const Layout&, const Traits&)>;
+  // Makes a buffer, and waits that long for memory. ResourceExhausted if there is none by then.
+  using Allocate = std::function<absl::StatusOr<View>(const BlockSpec&, absl::Duration)>;
   // How many bytes the device could give now.
   using RoomOn = std::function<int64_t(Device)>;
   // Receives OpenReader()'s result. It runs under this object's lock, so it must not block or call

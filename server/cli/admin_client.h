@@ -7,8 +7,8 @@
 #include "absl/functional/function_ref.h"
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "common/util/status.h"
-#include "common/wire/rpc.h"
 #include "common/wire/session_socket.h"
+#include "server/rpc/grpc_client.h"
 
 namespace bufsrv::server {
 

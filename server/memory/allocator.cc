@@ -2,12 +2,35 @@
 
 #include <algorithm>
 
+#include "absl/strings/cord.h"
 #include "common/util/clock.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
-#include "common/util/trace.h"
 
 namespace bufsrv::server {
+namespace {
+
+constexpr absl::string_view kShortagePayload = "bufsrv/shortage";
+
+// The memory that comes free with the block, if its slab's other buffers go too.
+int64_t BytesFreedBy(const Block& block) {
+  if (block.traits.evictable || block.extent.allocation == nullptr) return 0;
+  const bool is_in_slab = block.extent.size <= kMaxSlabTenant && !block.traits.is_single_use();
+  return is_in_slab ? block.extent.size : block.extent.allocation->size;
+}
+
+}  // namespace
+
+absl::Status NoRoom(Shortage shortage, absl::string_view message) {
+  absl::Status status = absl::ResourceExhaustedError(message);
+  status.SetPayload(kShortagePayload, absl::Cord(std::string(1, static_cast<char>(shortage))));
+  return status;
+}
+
+Shortage ShortageOf(const absl::Status& status) {
+  const auto payload = status.GetPayload(kShortagePayload);
+  return payload ? static_cast<Shortage>((*payload)[0]) : Shortage::kNone;
+}
 
 std::unique_ptr<MemorySource> OpenMemory(Device device, MemoryKind kind) {
   if (kind == MemoryKind::kHost) return HostMemory();
@@ -39,13 +62,22 @@ void Allocator::SetNotify(Notify notify) {
   notify_ = std::move(notify);
 }
 
-absl::StatusOr<MemoryKind> Allocator::KindFor(Device device, const Traits& traits) const {
-  if (!device.is_gpu()) return MemoryKind::kHost;
-  const bool needs_vmm = traits.is_single_use();
-  const MemoryKind kind = traits.kind.value_or(needs_vmm ? MemoryKind::kVmm : options_.gpu_memory);
-  if (kind == MemoryKind::kVmm || (kind == MemoryKind::kIpc && !needs_vmm)) return kind;
-  return Invalid(needs_vmm ? "a read-only or durable buffer on a GPU needs VMM memory"
-                           : "a buffer on a GPU needs IPC or VMM memory");
+void Allocator::SetOnRoom(std::function<void()> on_room) {
+  MutexLock lock(&mutex_);
+  on_room_ = std::move(on_room);
+}
+
+absl::StatusOr<Allocator::Need> Allocator::NeedOf(const BlockSpec& spec) const {
+  const auto& [device, layout, traits] = spec;
+  if (traits.evictable && !traits.readonly) return Invalid("an evictable buffer must be read-only");
+  Need need = {device, RoundUpToAlignment(layout.nbytes()), MemoryKind::kHost,
+               traits.is_single_use()};
+  if (!device.is_gpu()) return need;
+  need.kind = traits.kind.value_or(need.single_use ? MemoryKind::kVmm : options_.gpu_memory);
+  if (need.kind == MemoryKind::kVmm || (need.kind == MemoryKind::kIpc && !need.single_use))
+    return need;
+  return Invalid(need.single_use ? "a read-only or durable buffer on a GPU needs VMM memory"
+                                 : "a buffer on a GPU needs IPC or VMM memory");
 }
 
 Allocator::DeviceMemory* Allocator::FindDevice(Device device) {
@@ -71,38 +103,33 @@ Allocator::DeviceMemory& Allocator::OpenDevice(Device device) {
   return devices_.try_emplace(device.index(), std::move(memory)).first->second;
 }
 
-absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(Device device, const Layout& layout,
-                                                           Patience patience, Traits traits,
-                                                           std::optional<uint64_t> id) {
-  if (traits.evictable && !traits.readonly) return Invalid("an evictable buffer must be read-only");
-  ASSIGN_OR_RETURN(const MemoryKind kind, KindFor(device, traits));
-  DeviceMemory* const memory = patience.at_once ? FindDevice(device) : &OpenDevice(device);
-  if (memory == nullptr) return WouldWait();
-  const int64_t size = RoundUpToAlignment(layout.nbytes());
-  const Need need = {device,
-                     size,
-                     kind,
-                     traits.is_single_use(),
-                     patience.at_once,
-                     patience.timeout,
-                     patience.first_asked.value_or(MonotonicNow())};
-  const auto place = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::StatusOr<Extent> {
-    if (size == 0) return Extent();
-    RETURN_IF_ERROR(Charge(*memory, traits.maker, need));
-    absl::StatusOr<Extent> taken = Take(*memory, need);
-    if (!taken.ok()) Refund(*memory, traits.maker, size);
-    return taken;
-  };
+std::shared_ptr<Block> Allocator::AllocateFromPool(const BlockSpec& spec) {
+  const absl::StatusOr<Need> need = NeedOf(spec);
+  DeviceMemory* const memory = FindDevice(spec.device);
+  if (!need.ok() || need->single_use || memory == nullptr) return nullptr;
   MutexLock lock(&mutex_);
-  absl::StatusOr<Extent> extent = place();
-  while (absl::IsAborted(extent.status()) && !patience.at_once && !patience.first_asked) {
-    const Trace trace("wait for memory");
-    // Nothing tells us when another program frees memory.
-    room_changed_.WaitWithTimeout(&mutex_, absl::Milliseconds(20));
-    extent = place();
+  if (!Charge(*memory, spec.traits.maker, need->size).ok()) return nullptr;
+  const auto extent = need->size > 0 ? memory->pool.Take(need->size, need->kind) : Extent();
+  if (extent)
+    return Track(*memory,
+                 new Block{counter_.Next(), spec.device, spec.layout, *extent, spec.traits});
+  Refund(*memory, spec.traits.maker, need->size);
+  return nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(const BlockSpec& spec,
+                                                           std::optional<uint64_t> id) {
+  ASSIGN_OR_RETURN(const Need need, NeedOf(spec));
+  DeviceMemory& memory = OpenDevice(spec.device);
+  MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(Charge(memory, spec.traits.maker, need.size));
+  const absl::StatusOr<Extent> extent = need.size > 0 ? Take(memory, need) : Extent();
+  if (extent.ok()) {
+    return Track(memory, new Block{id ? *id : counter_.Next(), spec.device, spec.layout, *extent,
+                                   spec.traits});
   }
-  RETURN_IF_ERROR(extent.status());
-  return Track(*memory, new Block{id ? *id : counter_.Next(), device, layout, *extent, traits});
+  Refund(memory, spec.traits.maker, need.size);
+  return extent.status();
 }
 
 int64_t Allocator::RoomOn(Device device) {
@@ -113,24 +140,33 @@ int64_t Allocator::RoomOn(Device device) {
          memory.freeable_bytes();
 }
 
-void Allocator::AwaitFreed(uint64_t allocation) {
-  const absl::Time deadline = MonotonicNow() + options_.unmap_wait;
+int64_t Allocator::BytesMadeSince(Device device, absl::Time time) {
+  const DeviceMemory& memory = OpenDevice(device);
   MutexLock lock(&mutex_);
-  while (unfreed_.contains(allocation) && MonotonicNow() < deadline) {
-    room_changed_.WaitWithDeadline(&mutex_, deadline);
+  int64_t bytes = 0;
+  for (auto next = memory.bytes_by_age.lower_bound(time); next != memory.bytes_by_age.end();
+       ++next) {
+    bytes += next->second;
   }
+  return Pool::AllocationSizeFor(bytes);
 }
 
-uint64_t Allocator::AwaitRoom(uint64_t seen, absl::Duration limit) {
-  const Trace trace("wait for memory");
+bool Allocator::IsFreed(uint64_t allocation) {
   MutexLock lock(&mutex_);
-  if (room_changes_ == seen) room_changed_.WaitWithTimeout(&mutex_, limit);
-  return room_changes_;
+  return !unfreed_.contains(allocation);
 }
 
-void Allocator::NoteRoom() {
-  ++room_changes_;
-  room_changed_.SignalAll();
+std::shared_ptr<void> Allocator::KeepMemory(const Block& block) {
+  MutexLock lock(&mutex_);
+  ++kept_[block.id].shares;
+  return {&devices_.at(block.device.index()), [this, id = block.id](DeviceMemory* memory) {
+            MutexLock lock(&mutex_);
+            if (--kept_[id].shares > 0) return;
+            const Kept kept = kept_.extract(id).mapped();
+            if (kept.extent.allocation == nullptr) return;
+            memory->usage.retired_bytes -= kept.extent.size;
+            ReturnToPool(*memory, kept.extent, kept.retire);
+          }};
 }
 
 bool Allocator::has_used_a_gpu() {
@@ -154,28 +190,30 @@ std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout
 std::shared_ptr<Block> Allocator::Track(DeviceMemory& memory, Block* block) {
   ++memory.usage.buffers;
   memory.usage.used_bytes += block->extent.size;
-  std::shared_ptr<Block> shared(block, [this](const Block* gone) {
-    Return(*gone);
+  const absl::Time made =
+      absl::UnixEpoch() + absl::Trunc(MonotonicNow() - absl::UnixEpoch(), absl::Milliseconds(250));
+  if (const int64_t bytes = BytesFreedBy(*block); bytes > 0) memory.bytes_by_age[made] += bytes;
+  std::shared_ptr<Block> shared(block, [this, made](const Block* gone) {
+    Return(*gone, made);
     delete gone;
   });
   blocks_[block->id] = shared;
   return shared;
 }
 
-absl::Status Allocator::Charge(DeviceMemory& memory, uint64_t maker, const Need& need) {
-  if (maker == 0 || !memory.client_limit) return absl::OkStatus();
+absl::Status Allocator::Charge(DeviceMemory& memory, uint64_t maker, int64_t size) {
+  if (maker == 0 || size == 0 || !memory.client_limit) return absl::OkStatus();
   const int64_t limit = *memory.client_limit;
   const int64_t made = memory.made_by.contains(maker) ? memory.made_by[maker] : 0;
-  if (made + need.size <= limit) {
-    memory.made_by[maker] += need.size;
+  if (made + size <= limit) {
+    memory.made_by[maker] += size;
     return absl::OkStatus();
   }
-  const bool waits = need.size <= limit && need.timeout > absl::ZeroDuration();
-  if (waits && MonotonicNow() < need.since + need.timeout) return WouldWait();
-  return {waits ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
-          absl::StrCat("no room for ", FormatBytes(need.size),
-                       ": the live buffers that this client has made have ", FormatBytes(made),
-                       ", and its limit is ", FormatBytes(limit), " (see --client-limit)")};
+  return NoRoom(
+      size <= limit ? Shortage::kClientLimit : Shortage::kNone,
+      absl::StrCat("no room for ", FormatBytes(size),
+                   ": the live buffers that this client has made have ", FormatBytes(made),
+                   ", and its limit is ", FormatBytes(limit), " (see --client-limit)"));
 }
 
 void Allocator::Refund(DeviceMemory& memory, uint64_t maker, int64_t size) {
@@ -215,36 +253,35 @@ absl::StatusOr<Extent> Allocator::TakeNewOrEvict(DeviceMemory& memory, const Nee
   for (;;) {
     const uint64_t frees = memory.frees;
     absl::StatusOr<Extent> extent = TakeNew(memory, need, missing);
-    if (!absl::IsResourceExhausted(extent.status()) || !need.device.is_gpu()) return extent;
+    if (!absl::IsResourceExhausted(extent.status())) return extent;
     if (memory.frees != frees) continue;  // The driver may have refused just before.
     const int64_t wanted = missing - memory.freeable_bytes();
     if (wanted <= 0) return extent;
     mutex_.Unlock();
     const bool has_changed = make_room_(need.device, wanted);
     mutex_.Lock();
-    if (has_changed) memory.made_room = MonotonicNow();
     if (!has_changed && memory.frees == frees) return extent;
+    const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
+    if (pooled) return *pooled;
   }
 }
 
-void Allocator::Press(DeviceMemory& memory, int64_t missing) {
-  // A client that has not unmapped by now is paused, or its kernels are long.
-  const absl::Time overdue = MonotonicNow() - absl::Milliseconds(200);
+void Allocator::FreeIdleMemory(DeviceMemory& memory, int64_t missing) {
+  const absl::Time overdue = MonotonicNow() - kPromptUnmap;
   int64_t coming = memory.freeable_bytes();
   for (const auto& [id, leaving] : leaving_) {
-    if (leaving.memory == &memory && leaving.told_urgently < overdue) {
+    if (leaving.memory == &memory && leaving.urgently_requested_at < overdue) {
       coming -= leaving.allocation->size;
     }
   }
-  memory.pressed = true;
-  memory.empties |= coming >= missing;
+  memory.is_unmap_urgent = true;
+  memory.frees_all_idle |= coming >= missing;
   janitor_needed_.Signal();
 }
 
 absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
   const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
   if (pooled) return *pooled;
-  if (need.at_once) return WouldWait();
   int64_t missing = 0;
   absl::StatusOr<Extent> extent = TakeNewOrEvict(memory, need, missing);
   if (!absl::IsResourceExhausted(extent.status())) return extent;
@@ -252,14 +289,9 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
       need.single_use ? std::nullopt : memory.pool.TakeAsLastResort(need.size, need.kind);
   if (spared) return *spared;
 
-  const bool could_fit = Pool::AllocationSizeFor(need.size) <= memory.usage.limit_bytes;
-  const bool can_be_freed = memory.freeable_bytes() >= missing;
-  const absl::Time unmapped_by = std::max(need.since, memory.made_room) + options_.unmap_wait;
-  const absl::Time now = MonotonicNow();
-  if (could_fit && (now < need.since + need.timeout || (can_be_freed && now < unmapped_by))) {
-    if (can_be_freed) Press(memory, missing);
-    return WouldWait();
-  }
+  Shortage shortage = memory.freeable_bytes() >= missing ? Shortage::kBeingFreed : Shortage::kInUse;
+  if (Pool::AllocationSizeFor(need.size) > memory.usage.limit_bytes) shortage = Shortage::kNone;
+  if (shortage == Shortage::kBeingFreed) FreeIdleMemory(memory, missing);
 
   const Usage usage = memory.usage;
   const bool stuck = memory.leaving_bytes > 0;
@@ -267,18 +299,16 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
   const int64_t free =
       std::min(usage.limit_bytes - usage.reserved_bytes, memory.sources.at(need.kind)->FreeBytes());
   mutex_.Lock();
-  const bool waited = could_fit && need.timeout > absl::ZeroDuration();
-  return absl::Status(
-      waited ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kResourceExhausted,
-      absl::StrCat("no room for ", FormatBytes(need.size),
-                   waited ? " after " + absl::FormatDuration(need.timeout) : "", ": ",
-                   extent.status().message(), ". ", FormatBytes(free), " is free, ",
-                   FormatBytes(usage.used_bytes), " is in use, ", FormatBytes(usage.retired_bytes),
-                   " is retired, and the limit is ", FormatBytes(usage.limit_bytes),
+  return NoRoom(
+      shortage,
+      absl::StrCat("no room for ", FormatBytes(need.size), ": ", extent.status().message(), ". ",
+                   FormatBytes(free), " is free, ", FormatBytes(usage.used_bytes), " is in use, ",
+                   FormatBytes(usage.retired_bytes), " is retired, and the limit is ",
+                   FormatBytes(usage.limit_bytes),
                    stuck ? ". A paused or busy client has yet to unmap some idle memory" : ""));
 }
 
-void Allocator::Return(const Block& block) {
+void Allocator::Return(const Block& block, absl::Time made) {
   MutexLock lock(&mutex_);
   // A buffer that has come back from the host may have the id by now.
   if (const auto found = blocks_.find(block.id);
@@ -289,12 +319,21 @@ void Allocator::Return(const Block& block) {
   --memory.usage.buffers;
   if (block.extent.allocation == nullptr) return;
   memory.usage.used_bytes -= block.extent.size;
-  memory.usage.retired_bytes -= block.extent.allocation->retired_bytes;
-  memory.pool.Return(block.extent, block.retire, MonotonicNow());
-  memory.usage.retired_bytes += block.extent.allocation->retired_bytes;
-  Schedule(memory);
+  if ((memory.bytes_by_age[made] -= BytesFreedBy(block)) == 0) memory.bytes_by_age.erase(made);
   Refund(memory, block.traits.maker, block.extent.size);
-  NoteRoom();
+  const auto kept = kept_.find(block.id);
+  if (kept == kept_.end()) return ReturnToPool(memory, block.extent, block.retire);
+  kept->second.extent = block.extent;
+  kept->second.retire = block.retire;
+  memory.usage.retired_bytes += block.extent.size;
+}
+
+void Allocator::ReturnToPool(DeviceMemory& memory, const Extent& extent, bool retire) {
+  memory.usage.retired_bytes -= extent.allocation->retired_bytes;
+  memory.pool.Return(extent, retire, MonotonicNow());
+  memory.usage.retired_bytes += extent.allocation->retired_bytes;
+  Schedule(memory);
+  on_room_();
 }
 
 std::shared_ptr<Block> Allocator::Find(uint64_t id) {
@@ -356,28 +395,28 @@ bool Allocator::Sweep() {
   const absl::Time expiry = now - options_.pool_ttl;
   for (auto& [index, memory] : devices_) {
     for (auto& allocation :
-         memory.pool.RemoveIdleSince(memory.empties ? absl::InfiniteFuture() : expiry)) {
+         memory.pool.RemoveIdleSince(memory.frees_all_idle ? absl::InfiniteFuture() : expiry)) {
       memory.leaving_bytes += allocation->size;
       const uint64_t id = allocation->id;
       leaving_.emplace(id, Leaving{&memory, std::move(allocation)});
     }
   }
-  std::vector<std::tuple<uint64_t, uint64_t, bool>> notices;
+  std::vector<std::tuple<uint64_t, uint64_t, bool>> requests;
   std::vector<Leaving> unmapped;
   for (auto next = leaving_.begin(); next != leaving_.end();) {
     const auto current = next++;
     auto& [id, leaving] = *current;
     const auto& mapped_by = leaving.allocation->mapped_by;
-    const bool urgent = leaving.memory->pressed;
-    const bool was_urgent = leaving.told_urgently != absl::InfiniteFuture();
+    const bool urgent = leaving.memory->is_unmap_urgent;
+    const bool was_urgent = leaving.urgently_requested_at != absl::InfiniteFuture();
     const auto keeps = [&](uint64_t session) { return current->second.kept_by.contains(session); };
     if (mapped_by.empty()) {
       unmapped.push_back(std::move(leaving));
       leaving_.erase(current);
-    } else if (!leaving.told || (urgent && !was_urgent)) {
-      leaving.told = true;
-      if (urgent) leaving.told_urgently = now;
-      for (const uint64_t session : mapped_by) notices.emplace_back(session, id, urgent);
+    } else if (!leaving.unmap_requested || (urgent && !was_urgent)) {
+      leaving.unmap_requested = true;
+      if (urgent) leaving.urgently_requested_at = now;
+      for (const uint64_t session : mapped_by) requests.emplace_back(session, id, urgent);
     } else if (!was_urgent && leaving.allocation->is_reusable() &&
                std::ranges::all_of(mapped_by, keeps)) {
       // However short the time to live, its sessions are asked only once a second.
@@ -387,14 +426,14 @@ bool Allocator::Sweep() {
       leaving_.erase(current);
     }
   }
-  for (auto& [index, memory] : devices_) memory.pressed = memory.empties = false;
-  if (notices.empty() && unmapped.empty()) return false;
+  for (auto& [index, memory] : devices_) memory.is_unmap_urgent = memory.frees_all_idle = false;
+  if (requests.empty() && unmapped.empty()) return false;
 
   mutex_.Unlock();
   {
     MutexLock lock(&notify_mutex_);
-    for (const auto& notice : notices) {
-      if (notify_) std::apply(notify_, notice);
+    for (const auto& request : requests) {
+      if (notify_) std::apply(notify_, request);
     }
   }
   for (const Leaving& leaving : unmapped) leaving.allocation->region.reset();
@@ -405,7 +444,7 @@ bool Allocator::Sweep() {
     leaving.memory->leaving_bytes -= leaving.allocation->size;
     ++leaving.memory->frees;
     unfreed_.erase(leaving.allocation->id);
-    NoteRoom();
+    on_room_();
   }
   return true;
 }

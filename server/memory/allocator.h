@@ -11,7 +11,6 @@
 #include "common/util/mutex.h"
 #include "server/memory/block.h"
 #include "server/memory/counter.h"
-#include "server/memory/patience.h"
 #include "server/memory/pool.h"
 #include "server/memory/quota.h"
 
@@ -26,6 +25,27 @@ struct Usage {
   int64_t limit_bytes = 0;
 };
 
+// A client that takes longer than this to unmap is paused, or has long kernels running.
+inline constexpr absl::Duration kPromptUnmap = absl::Milliseconds(200);
+
+// Why an allocation found no room, if waiting could change that.
+enum class Shortage : uint8_t {
+  kNone,         // Success, another kind of failure, or a buffer that can never fit.
+  kClientLimit,  // The maker's own buffers are at --client-limit.
+  kInUse,        // Other buffers have the memory.
+  kBeingFreed,   // Idle allocations have the memory, and clients have been asked to unmap them.
+};
+// Returns a ResourceExhausted status that carries `shortage`. Annotate() drops the shortage.
+absl::Status NoRoom(Shortage shortage, absl::string_view message);
+Shortage ShortageOf(const absl::Status& status);
+
+// A buffer to be made.
+struct BlockSpec {
+  Device device;
+  Layout layout;  // in C order
+  Traits traits = {};
+};
+
 std::unique_ptr<MemorySource> OpenMemory(Device device, MemoryKind kind);
 // The most that buffers may take of a device that has `total_bytes`.
 int64_t LimitFor(const Quota& quota, Device device, int64_t total_bytes);
@@ -33,7 +53,8 @@ int64_t LimitFor(const Quota& quota, Device device, int64_t total_bytes);
 // Its thread, the janitor, gives up allocations that have been idle for `pool_ttl`: it asks the
 // sessions that map one to unmap it, and frees it when all have answered or ended.
 //
-// Thread-safe. It calls the driver only outside its lock. It must outlive its blocks.
+// No method waits for memory: MemoryQueue does that. Thread-safe. The driver is called only outside
+// the lock. The allocator must outlive its blocks.
 class Allocator {
  public:
   struct Options {
@@ -48,27 +69,33 @@ class Allocator {
   // Asks a session to unmap an allocation. It must not block.
   using Notify = std::function<void(uint64_t session, uint64_t allocation, bool urgent)>;
 
-  // Tries to give back that many bytes of a GPU's buffers. Returns whether to look for room again.
+  // Tries to free that many bytes of the device's buffers. Returns whether to look for room again.
   // It is called with no lock held, and may wait for the GPU.
   using MakeRoom = std::function<bool(Device device, int64_t bytes)>;
 
   Allocator(Options options, Counter& counter, MakeRoom make_room);
   ~Allocator();
 
-  // Once this returns, the old function is not running.
+  // Each replaces a callback. Once it returns, the old callback is not running.
   void SetNotify(Notify notify);
+  // `on_room` runs under the allocator's lock whenever memory comes free.
+  void SetOnRoom(std::function<void()> on_room);
 
-  // Makes a buffer, from the pool if it can. ResourceExhausted if there is no room, or
-  // DeadlineExceeded if it waited for some. `id` is for a buffer that comes back from the host.
-  absl::StatusOr<std::shared_ptr<Block>> Allocate(Device device, const Layout& layout,
-                                                  Patience patience, Traits traits = {},
+  // Makes a buffer in memory that the pool already has, or returns null. Never calls the driver.
+  std::shared_ptr<Block> AllocateFromPool(const BlockSpec& spec);
+  // Makes a buffer, from the pool if it can. NoRoom() if there is no room now. `id` is for a buffer
+  // that comes back from the host.
+  absl::StatusOr<std::shared_ptr<Block>> Allocate(const BlockSpec& spec,
                                                   std::optional<uint64_t> id = {});
   // How many bytes the device could give now, once its idle allocations were freed.
   int64_t RoomOn(Device device);
-  // Waits until an allocation that has no tenant is freed, for at most `unmap_wait`.
-  void AwaitFreed(uint64_t allocation);
-  // Waits until memory has come free since the call that returned `seen`, or for `limit`.
-  uint64_t AwaitRoom(uint64_t seen, absl::Duration limit);
+  // An estimate of the memory in the device's buffers that were made after `time`. It leaves out
+  // evictable buffers.
+  int64_t BytesMadeSince(Device device, absl::Time time);
+  bool IsFreed(uint64_t allocation);
+  // Keeps the block's memory from being reused or freed until the result is dropped. If the block
+  // goes first, its memory counts as retired meanwhile.
+  std::shared_ptr<void> KeepMemory(const Block& block);
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
                                std::unique_ptr<Allocation> allocation, Traits traits);
@@ -102,39 +129,41 @@ class Allocator {
     absl::flat_hash_map<uint64_t, int64_t> made_by = {};  // bytes, under a client limit
     int64_t leaving_bytes = 0;  // in allocations that were given up and are not yet freed
     uint64_t frees = 0;         // how many allocations have been freed
-    absl::Time made_room = absl::InfinitePast();  // when MakeRoom last did
+    // Sizes of live buffers, by the start of the quarter second in which they were made.
+    std::map<absl::Time, int64_t> bytes_by_age = {};
     // For the janitor's next round.
-    bool pressed = false;  // ask urgently for what is leaving
-    bool empties = false;  // give up every idle allocation
+    bool is_unmap_urgent = false;
+    bool frees_all_idle = false;
   };
   // An allocation that was given up, and that some session may still map.
   struct Leaving {
     DeviceMemory* memory;
     std::unique_ptr<Allocation> allocation;
-    bool told = false;  // whether its sessions have been
-    absl::Time told_urgently = absl::InfiniteFuture();
+    bool unmap_requested = false;
+    absl::Time urgently_requested_at = absl::InfiniteFuture();
     absl::flat_hash_set<uint64_t> kept_by = {};
   };
-  // What a buffer needs of the pool, and how long it may wait for that.
+  // The shares that KeepMemory() has given for one block, and the block's place once it has gone.
+  struct Kept {
+    int64_t shares = 0;
+    Extent extent = {};
+    bool retire = false;
+  };
+  // What a buffer needs of the pool.
   struct Need {
     Device device;
     int64_t size;
     MemoryKind kind;
     bool single_use;
-    bool at_once;
-    absl::Duration timeout;
-    absl::Time since;
   };
 
-  absl::StatusOr<MemoryKind> KindFor(Device device, const Traits& traits) const;
+  absl::StatusOr<Need> NeedOf(const BlockSpec& spec) const;
   // Null if nothing has used the device yet.
   DeviceMemory* FindDevice(Device device) ABSL_LOCKS_EXCLUDED(mutex_);
   DeviceMemory& OpenDevice(Device device) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // None of these waits for room: they fail with WouldWait() while the request still may.
-
   // Counts bytes against a session's limit.
-  static absl::Status Charge(DeviceMemory& memory, uint64_t maker, const Need& need);
+  static absl::Status Charge(DeviceMemory& memory, uint64_t maker, int64_t size);
   static void Refund(DeviceMemory& memory, uint64_t maker, int64_t size);
   // Finds a place. Both let go of the lock while they call the driver. If there is no room,
   // `missing` is how many bytes would have to be freed.
@@ -145,17 +174,17 @@ class Allocator {
   // As TakeNew(), but it has buffers evicted where idle memory cannot make up for what is missing.
   absl::StatusOr<Extent> TakeNewOrEvict(DeviceMemory& memory, const Need& need, int64_t& missing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Has the janitor free idle memory, if that can make up for what is missing. Others' buffers
-  // would have come from that memory, and unmapping it may stall their kernels, so it is never
-  // given up in vain.
-  void Press(DeviceMemory& memory, int64_t missing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Has the janitor ask urgently for the allocations that are leaving. It gives up the pool's idle
+  // allocations too, but only if that makes up for what is missing: other buffers would have come
+  // from them, and unmapping them may stall clients' kernels.
+  void FreeIdleMemory(DeviceMemory& memory, int64_t missing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Takes ownership of a new block. Its last share calls Return().
   std::shared_ptr<Block> Track(DeviceMemory& memory, Block* block)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Return(const Block& block) ABSL_LOCKS_EXCLUDED(mutex_);
-
-  void NoteRoom() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Return(const Block& block, absl::Time made) ABSL_LOCKS_EXCLUDED(mutex_);
+  void ReturnToPool(DeviceMemory& memory, const Extent& extent, bool retire)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Wakes the janitor if an idle allocation is due before it would wake by itself.
   void Schedule(const DeviceMemory& memory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -171,13 +200,13 @@ class Allocator {
   Notify notify_ ABSL_GUARDED_BY(notify_mutex_);
 
   Mutex mutex_;
-  CondVar room_changed_;
-  uint64_t room_changes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::function<void()> on_room_ ABSL_GUARDED_BY(mutex_) = [] {};
   CondVar janitor_needed_;
   std::map<int, DeviceMemory> devices_ ABSL_GUARDED_BY(mutex_);  // by index; never shrinks
   absl::flat_hash_map<uint64_t, Leaving> leaving_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> blocks_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<uint64_t> unfreed_ ABSL_GUARDED_BY(mutex_);  // every allocation's id
+  absl::flat_hash_map<uint64_t, Kept> kept_ ABSL_GUARDED_BY(mutex_);  // by block
+  absl::flat_hash_set<uint64_t> unfreed_ ABSL_GUARDED_BY(mutex_);     // every allocation's id
   absl::Time janitor_wakes_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread janitor_;

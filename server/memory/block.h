@@ -113,8 +113,7 @@ struct Block {
   std::atomic<bool> is_sealed = false;
   // When an evictable buffer last gained or lost a user, as a number from the Counter.
   std::atomic<uint64_t> last_used = 0;
-  // Set when a client dies or forks while it holds this: its kernels, or its child, may still use
-  // it.
+  // Set when a client dies while it holds the buffer, since the client's kernels may still use it.
   std::atomic<bool> retire = false;
   std::atomic<const Table*> shared_table = nullptr;  // owned; use table() and SetTable()
 };

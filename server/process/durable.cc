@@ -78,7 +78,7 @@ absl::Status TellKeeper(KeeperSocket& keeper, const std::string& name, const Ent
   const Block& block = *entry->view.block;
   Describe(*entry, *record.mutable_buffer());
   ToWire(block.layout, *record.mutable_whole());
-  record.set_origin(entry->origin);
+  record.set_origin(entry->fingerprint);
   const Block::Table table = block.table();
   for (size_t page = 0; entry->view.is_bundle && page < CountPages(*table); ++page) {
     ToWire(*table, page, *record.add_contents());

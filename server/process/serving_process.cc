@@ -1,9 +1,5 @@
 #include "server/process/serving_process.h"
 
-#include <grpc/grpc.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/grpcpp.h>
-#include <grpcpp/server_posix.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 
@@ -12,17 +8,12 @@
 #include "common/util/clock.h"
 #include "common/util/status.h"
 #include "common/wire/envelope.h"
-#include "common/wire/messages.h"
-#include "common/wire/rpc.h"
 #include "server/process/durable.h"
 #include "server/process/gpus.h"
-#include "server/rpc/allocate_calls.h"
-#include "server/rpc/get_calls.h"
-#include "server/rpc/grpc_handlers.h"
-#include "server/rpc/health.h"
+#include "server/rpc/grpc_transport.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/metrics.h"
-#include "server/rpc/session_handlers.h"
+#include "server/rpc/session_transport.h"
 
 namespace bufsrv::server {
 namespace {
@@ -57,16 +48,6 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritanc
   }
 }
 
-void Configure(grpc::ServerBuilder& builder) {
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  // A paused client is not dead, so nothing may depend on its answering a ping.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  // Enough that a steady stream of requests starts no threads.
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
-}
-
 }  // namespace
 
 absl::Status RunServingProcess(const Address& address, DaemonOptions options, Inheritance given,
@@ -83,38 +64,23 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   v1::SessionMessage::Welcome welcome;
   welcome.set_serves_group(options.group.has_value());
   welcome.set_uses_vmm(options.store.memory.gpu_memory == MemoryKind::kVmm);
-  SessionHandlers sessions(store, welcome);
-  GrpcHandlers handlers(store, [&] { sessions.CatchUp(); }, [] { kill(getpid(), SIGTERM); });
+  SessionTransport sessions(store, welcome, [] { kill(getpid(), SIGTERM); });
   RETURN_IF_ERROR(sessions.Start());
+  GrpcTransport grpc([&](const std::string& method, const CallPtr& call) {
+    sessions.HandleMessages();  // so that the call sees the releases that have been sent
+    sessions.methods().Start(method, call);
+  });
+  RETURN_IF_ERROR(grpc.Start());
   std::shared_ptr<void> metrics;
   if (options.metrics_port) {
-    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics_port, store, handlers));
+    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics_port, store));
   }
 
-  // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
-  grpc_init();
-  HealthService health;
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
-  Configure(builder);
-  builder.RegisterService(&handlers).RegisterService(&health);
-  auto get_queue = builder.AddCompletionQueue();
-  auto allocate_queue = builder.AddCompletionQueue();
-  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server == nullptr) return Unavailable("gRPC did not start");
-  const GetCalls gets(handlers, std::move(get_queue), store);
-  AllocateCalls allocations(handlers, std::move(allocate_queue), store);
-
-  grpc::ChannelArguments in_process;
-  in_process.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  sessions.RelayTo(server->InProcessChannel(in_process), handlers);
-  const auto greet_grpc = [&](Fd socket, const absl::Status& allowed) {
-    if (allowed.ok()) grpc::AddInsecureChannelFromFd(server.get(), socket.Release());
-  };
   std::array<Listener, 2> listeners = {
-      Listener(std::move(given.listeners[0]), options.group, greet_grpc),
+      Listener(std::move(given.listeners[0]), options.group,
+               std::bind_front(&GrpcTransport::Greet, &grpc)),
       Listener(std::move(given.listeners[1]), options.group,
-               std::bind_front(&SessionHandlers::Greet, &sessions))};
+               std::bind_front(&SessionTransport::Greet, &sessions))};
   keeper::Note note;
   note.set_ready(true);
   absl::Status status = given.keeper.Tell(note);
@@ -126,9 +92,6 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
     note.set_stopping(true);
     status = given.keeper.Tell(note);
   }
-  // Long enough for replies that are on their way. Then every waiting call is cancelled.
-  server->Shutdown(DeadlineIn(absl::Milliseconds(50)));
-  sessions.RelayTo(nullptr, handlers);
   return status;
 }
 

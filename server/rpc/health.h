@@ -6,16 +6,17 @@
 namespace bufsrv::server {
 
 // Implements grpc.health.v1, and always reports the daemon as SERVING. gRPC's own health service
-// would say the same, but it starts a thread for every two cores, and each wakes twice a second.
-class HealthService final : public grpc::health::v1::Health::Service {
+// would say the same, but reflection cannot describe it.
+class HealthService final
+    : public grpc::health::v1::Health::WithCallbackMethod_Watch<grpc::health::v1::Health::Service> {
  private:
   using Request = grpc::health::v1::HealthCheckRequest;
   using Response = grpc::health::v1::HealthCheckResponse;
 
   grpc::Status Check(grpc::ServerContext* context, const Request* request,
                      Response* response) override;
-  grpc::Status Watch(grpc::ServerContext* context, const Request* request,
-                     grpc::ServerWriter<Response>* writer) override;
+  grpc::ServerWriteReactor<Response>* Watch(grpc::CallbackServerContext* context,
+                                            const Request* request) override;
 };
 
 }  // namespace bufsrv::server

@@ -66,6 +66,19 @@ absl::StatusOr<ResizeOrder::Image> ReadImage(const v1::Image& image) {
 
 }  // namespace
 
+absl::StatusOr<Wanted> ReadWanted(const v1::GetRequest& request) {
+  ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request.timeout_seconds()));
+  return Wanted{request.name(), request.newer_than(), ReadRequestId(request.holder()),
+                timeout,        request.must_exist(), request.unmaps_at_release()};
+}
+
+absl::StatusOr<NewBuffer> ReadNewBuffer(const v1::AllocateRequest& request) {
+  ASSIGN_OR_RETURN(Layout layout, ReadShape(request.dtype(), request.shape()));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
+  ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request.timeout_seconds()));
+  return NewBuffer{{device, std::move(layout), ReadTraits(request)}, request.zero(), timeout};
+}
+
 absl::StatusOr<Source> ReadSource(const v1::Source& source) {
   if (source.buffer_case() == v1::Source::BUFFER_NOT_SET) {
     return Invalid("a source needs a name or an id");

@@ -15,10 +15,8 @@ template <typename Message>
 Traits ReadTraits(const Message& message) {
   return {message.durable(), message.readonly(), message.evictable()};
 }
-// `id` is the request's, whatever its Holder says.
-inline Wanted ReadWanted(const v1::GetRequest& request, const RequestId& id) {
-  return {request.name(), request.newer_than(), id, request.unmaps_at_release()};
-}
+absl::StatusOr<Wanted> ReadWanted(const v1::GetRequest& request);
+absl::StatusOr<NewBuffer> ReadNewBuffer(const v1::AllocateRequest& request);
 absl::StatusOr<Source> ReadSource(const v1::Source& source);
 absl::StatusOr<Layout> ReadShape(const std::string& dtype, absl::Span<const int64_t> shape);
 absl::StatusOr<Target> ReadTarget(const v1::ConvertRequest& request);

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "common/util/status.h"
+#include "server/rpc/call.h"
 
 namespace bufsrv::server {
 namespace {
@@ -44,7 +45,7 @@ class Scrape {
 // Reads the store at each scrape, so that nothing is counted twice and nothing goes stale.
 class Collector final : public prometheus::Collectable {
  public:
-  Collector(Store& store, const GrpcHandlers& handlers) : store_(store), handlers_(handlers) {}
+  explicit Collector(Store& store) : store_(store) {}
 
   std::vector<MetricFamily> Collect() const override {
     Scrape out;
@@ -72,8 +73,8 @@ class Collector final : public prometheus::Collectable {
       out.Add("channel_depth", "Frames that some reader has yet to take", channel.depth, of);
       out.Add("channel_bytes", "In its slots", channel.bytes, of);
     }
-    for (size_t code = 0; code < handlers_.outcomes().size(); ++code) {
-      if (const uint64_t count = handlers_.outcomes()[code]; count > 0 || code == 0) {
+    for (size_t code = 0; code < Call::outcomes().size(); ++code) {
+      if (const uint64_t count = Call::outcomes()[code]; count > 0 || code == 0) {
         out.Add("requests_total", "Requests other than get, by outcome", count,
                 {{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
       }
@@ -83,13 +84,11 @@ class Collector final : public prometheus::Collectable {
 
  private:
   Store& store_;
-  const GrpcHandlers& handlers_;
 };
 
 struct MetricsServer {
-  MetricsServer(int port, Store& store, const GrpcHandlers& handlers)
-      : collector(std::make_shared<Collector>(store, handlers)),
-        exposer(absl::StrCat("127.0.0.1:", port)) {
+  MetricsServer(int port, Store& store)
+      : collector(std::make_shared<Collector>(store)), exposer(absl::StrCat("127.0.0.1:", port)) {
     exposer.RegisterCollectable(collector);
   }
 
@@ -99,10 +98,9 @@ struct MetricsServer {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store,
-                                                   const GrpcHandlers& handlers) {
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store) {
   try {
-    auto server = std::make_shared<MetricsServer>(port, store, handlers);
+    auto server = std::make_shared<MetricsServer>(port, store);
     spdlog::info("metrics are at http://127.0.0.1:{}/metrics",
                  server->exposer.GetListeningPorts().front());
     return std::shared_ptr<void>(std::move(server));

@@ -3,13 +3,12 @@
 
 #include <memory>
 
-#include "server/rpc/grpc_handlers.h"
+#include "server/store/store.h"
 
 namespace bufsrv::server {
 
 // Serves Prometheus metrics at http://127.0.0.1:`port`/metrics, until the result is dropped.
-absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store,
-                                                   const GrpcHandlers& handlers);
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store);
 
 }  // namespace bufsrv::server
 

@@ -61,7 +61,7 @@ absl::StatusOr<View> Store::PlaceResult(Device near, const Layout& layout, const
   }
   Traits traits = target.traits;
   traits.maker = target.request ? target.request->session : 0;
-  return MakeBuffer(device, layout, {}, traits);
+  return MakeBuffer({device, layout, traits});
 }
 
 absl::StatusOr<EntryPtr> Store::Deliver(View result, const Target& target) {
@@ -69,7 +69,7 @@ absl::StatusOr<EntryPtr> Store::Deliver(View result, const Target& target) {
   result.block->is_sealed = target.traits.readonly;
   Entry delivered = {result, target.name.value_or(""), /*version=*/0, {}};
   if (target.name) {
-    ASSIGN_OR_RETURN(const EntryPtr published, PublishView(*target.name, std::move(result)));
+    ASSIGN_OR_RETURN(const EntryPtr published, PublishEntry(delivered));
     delivered.version = published->version;
   }
   return std::make_shared<const Entry>(std::move(delivered));

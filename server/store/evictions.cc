@@ -27,7 +27,7 @@ std::vector<EntryPtr> OneForEach(std::vector<EntryPtr> entries, Device device, b
 
 }  // namespace
 
-absl::Status CrossByDma(const Block& from, const Block& to) {
+absl::Status CopyBlockByDma(const Block& from, const Block& to) {
   const auto [host, gpu] = to.device.is_gpu() ? std::pair(&from, &to) : std::pair(&to, &from);
   const auto pin = [region = host->extent.allocation->region.get(), index = gpu->device.index()] {
     region->Pin(index, Region::PinLimit::kNone);
@@ -97,8 +97,8 @@ absl::Status Evictions::MakeHostCopy(const Block& stand_in) {
   ASSIGN_OR_RETURN(
       std::shared_ptr<Block> copy,
       Annotate("its copy in host memory",
-               allocator_.Allocate(Device::Cpu(), stand_in.layout, {}, {.readonly = true})));
-  RETURN_IF_ERROR(cross_(*residence.on_gpu(), *copy));
+               queue_.AllocateAndWait({Device::Cpu(), stand_in.layout, {.readonly = true}})));
+  RETURN_IF_ERROR(copy_block_(*residence.on_gpu(), *copy));
   residence.SetHostCopy(std::move(copy));
   // Until the keeper has the copy instead, its descriptor keeps the GPU's memory.
   absl::Status recorded = catalog_.RecordAgain(stand_in);
@@ -131,19 +131,23 @@ absl::Status Evictions::Evict(const Entry& entry) {
   }
   uint64_t allocation = 0;
   {
-    MutexLock lock(&turn_);
+    MutexLock lock(&eviction_mutex_);
     if (block.residence->is_evicted()) return absl::OkStatus();
     ASSIGN_OR_RETURN(allocation, MoveOut(entry));
   }
-  allocator_.AwaitFreed(allocation);
+  const auto check_freed = [&] {
+    return allocator_.IsFreed(allocation) ? absl::OkStatus() : NoRoom(Shortage::kBeingFreed, "");
+  };
+  // The eviction stands even if a paused client has yet to unmap the memory.
+  queue_.EnqueueAndWait(block.device, /*bytes=*/0, check_freed).IgnoreError();
   return absl::OkStatus();
 }
 
 bool Evictions::MakeRoom(Device device, int64_t bytes) {
-  if (ResidentOn(device).empty()) return false;  // with no wait for the turn
+  if (ResidentOn(device).empty()) return false;
   const int64_t evictions = EvictionsFrom(device);
-  MutexLock lock(&turn_);
-  // Whoever had the turn may have made the room.
+  MutexLock lock(&eviction_mutex_);
+  // The eviction before this one may have made the room.
   if (EvictionsFrom(device) != evictions) return true;
   std::map<uint64_t, EntryPtr> unused;  // by last use
   for (EntryPtr& entry : ResidentOn(device)) {
@@ -178,11 +182,11 @@ absl::StatusOr<std::shared_ptr<Block>> Evictions::BringBack(const Block& stand_i
   // A holder that raced with the eviction may have kept it.
   std::shared_ptr<Block> block = allocator_.Find(stand_in.id);
   if (block == nullptr) {
-    ASSIGN_OR_RETURN(block, allocator_.Allocate(stand_in.device, stand_in.layout, {},
-                                                stand_in.traits, stand_in.id));
+    ASSIGN_OR_RETURN(block, allocator_.Allocate({stand_in.device, stand_in.layout, stand_in.traits},
+                                                stand_in.id));
     block->is_sealed = true;
     if (Block::Table table = stand_in.table()) block->SetTable(std::move(table));
-    RETURN_IF_ERROR(cross_(*residence.host_copy(), *block));
+    RETURN_IF_ERROR(copy_block_(*residence.host_copy(), *block));
   }
   block->last_used = counter_.Next();
   residence.SetOnGpu(block);
@@ -191,17 +195,14 @@ absl::StatusOr<std::shared_ptr<Block>> Evictions::BringBack(const Block& stand_i
   return block;
 }
 
-bool Evictions::WaitsForHoldsSince(const Block& stand_in, absl::Time time) {
-  if (!stand_in.residence->is_evicted()) return false;
-  int64_t unused = 0;
-  int64_t newly_held = 0;
-  for (const EntryPtr& entry : ResidentOn(stand_in.device)) {
-    const Block& other = *entry->view.block;
-    if (!other.residence->is_in_use()) unused += FootprintOf(other);
-    if (holds_.HeldSince(other).value_or(time) > time) newly_held += FootprintOf(other);
+int64_t Evictions::EvictableBytes(Device device, absl::Time time) {
+  int64_t bytes = 0;
+  for (const EntryPtr& entry : ResidentOn(device)) {
+    const Block& block = *entry->view.block;
+    const bool is_newly_held = holds_.HeldSince(block).value_or(time) > time;
+    if (is_newly_held || !block.residence->is_in_use()) bytes += FootprintOf(block);
   }
-  return newly_held > 0 &&
-         allocator_.RoomOn(stand_in.device) + unused + newly_held >= FootprintOf(stand_in);
+  return bytes;
 }
 
 std::string Evictions::Explain(Device device) {

@@ -10,9 +10,9 @@
 
 #include "common/util/mutex.h"
 #include "common/util/weak_map.h"
-#include "server/memory/allocator.h"
-#include "server/store/catalog.h"
-#include "server/store/holds.h"
+#include "server/memory/memory_queue.h"
+#include "server/names/catalog.h"
+#include "server/names/holds.h"
 
 namespace bufsrv::server {
 
@@ -24,7 +24,7 @@ namespace bufsrv::server {
 class Evictions {
  public:
   // Copies all of one block into another. One of the two is on a GPU.
-  using Cross = std::function<absl::Status(const Block& from, const Block& to)>;
+  using CopyBlock = std::function<absl::Status(const Block& from, const Block& to)>;
 
   // One GPU's figures.
   struct Totals {
@@ -33,12 +33,14 @@ class Evictions {
     int64_t returns = 0;
   };
 
-  Evictions(Allocator& allocator, Catalog& catalog, Holds& holds, Counter& counter, Cross cross)
+  Evictions(Allocator& allocator, MemoryQueue& queue, Catalog& catalog, Holds& holds,
+            Counter& counter, CopyBlock copy_block)
       : allocator_(allocator),
+        queue_(queue),
         catalog_(catalog),
         holds_(holds),
         counter_(counter),
-        cross_(std::move(cross)) {}
+        copy_block_(std::move(copy_block)) {}
 
   // What a name should have for `block`: its stand-in, or itself if it cannot be evicted. Never
   // waits.
@@ -55,12 +57,12 @@ class Evictions {
   // The allocator's MakeRoom. It evicts buffers that are not in use, the least recently used first,
   // but none unless that gives all of `bytes`.
   bool MakeRoom(Device device, int64_t bytes);
-  // Returns the stand-in's block on the GPU, which it makes and fills if need be. ResourceExhausted
-  // if there is no room now. Calls for one GPU must not overlap.
+  // Returns the stand-in's block on the GPU, which it makes and fills if need be. NoRoom() if there
+  // is no room now. Only the MemoryQueue's thread for that GPU may call it.
   absl::StatusOr<std::shared_ptr<Block>> BringBack(const Block& stand_in);
 
-  // Whether the buffer lacks room, and would have it once the holds granted after `time` had ended.
-  bool WaitsForHoldsSince(const Block& stand_in, absl::Time time);
+  // The MemoryQueue's EvictableBytes.
+  int64_t EvictableBytes(Device device, absl::Time time);
   // Sentences on why the device's evictable names stay there. Empty if it has none.
   std::string Explain(Device device);
   Totals TotalsOf(Device device);
@@ -70,26 +72,29 @@ class Evictions {
   std::vector<EntryPtr> ResidentOn(Device device);
   int64_t EvictionsFrom(Device device);
   std::string DescribeUse(const Entry& entry);
-  // Returns the id of the allocation that has lost its tenant. The caller has the turn.
+  // Returns the id of the allocation that has lost its tenant. The caller has locked
+  // `eviction_mutex_`.
   absl::StatusOr<uint64_t> MoveOut(const Entry& entry);
   absl::Status MakeHostCopy(const Block& stand_in);
   std::shared_ptr<Block> Track(uint64_t id, Device device, const Block& like, Traits traits)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Allocator& allocator_;
+  MemoryQueue& queue_;
   Catalog& catalog_;
   Holds& holds_;
   Counter& counter_;
-  const Cross cross_;
+  const CopyBlock copy_block_;
 
-  Mutex turn_;  // the queue for evicting; it guards nothing else
+  Mutex eviction_mutex_;  // makes evictions run one at a time; it guards no state
   Mutex mutex_;
   WeakMap<uint64_t, Block> stand_ins_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Totals> totals_ ABSL_GUARDED_BY(mutex_);  // by GPU, without `evicted_bytes`
 };
 
-// The usual Evictions::Cross. It pins the host's side, so that each return runs at the bus's speed.
-absl::Status CrossByDma(const Block& from, const Block& to);
+// The usual Evictions::CopyBlock. It pins the host's side, so that each return runs at the bus's
+// speed.
+absl::Status CopyBlockByDma(const Block& from, const Block& to);
 
 }  // namespace bufsrv::server
 

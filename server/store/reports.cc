@@ -50,6 +50,7 @@ std::vector<Listing> Store::List(const std::string& prefix, const std::string& a
 }
 
 Stats Store::GetStats(size_t largest) {
+  children_.Collect();
   Stats stats = {};
   for (const Device device : ServedDevices()) {
     stats.devices.push_back({device, allocator_.UsageOf(device), holds_.SessionsOn(device),
@@ -79,7 +80,8 @@ std::vector<Device> Store::ServedDevices() const {
 }
 
 absl::Status Store::ExplainFailure(Device device, const absl::Status& status) {
-  if (!absl::IsResourceExhausted(status) && !absl::IsDeadlineExceeded(status)) return status;
+  if (!absl::IsResourceExhausted(status) && !absl::IsDeadlineExceeded(status))
+    return CheckContexts(status);
   return {status.code(), absl::StrCat(status.message(), ". ", DescribeHolders(device),
                                       evictions_.Explain(device))};
 }

@@ -21,28 +21,39 @@ Store::Store(Options options)
     : options_(std::move(options)),
       counter_(options_.counter_file),
       text_(LimitFor(options_.memory.limit, Device::Cpu(), HostMemory()->TotalBytes())),
-      allocator_(
-          options_.memory, counter_,
-          [this](Device device, int64_t bytes) { return evictions_.MakeRoom(device, bytes); }),
-      catalog_(counter_, text_, options_.journal, options_.max_names),
+      allocator_(options_.memory, counter_,
+                 [this](Device device, int64_t bytes) {
+                   return device.is_gpu() ? evictions_.MakeRoom(device, bytes)
+                                          : children_.Collect();
+                 }),
+      catalog_(counter_, text_, timer_, options_.journal, options_.max_names),
       holds_(allocator_, counter_, options_.max_clients),
-      tickets_(options_.ticket_ttl, options_.max_references, counter_),
+      tickets_(options_.ticket_ttl, options_.max_references, counter_, timer_),
       channels_(
           catalog_, holds_,
-          [this](Device device, const Layout& layout, const Traits& traits) {
-            return MakeBuffer(device, layout, {}, traits);
+          [this](const BlockSpec& spec, absl::Duration timeout) {
+            return MakeBuffer(spec, timeout);
           },
           [this](Device device) { return allocator_.RoomOn(device); }),
-      evictions_(allocator_, catalog_, holds_, counter_,
+      evictions_(allocator_, queue_, catalog_, holds_, counter_,
                  [this](const Block& from, const Block& to) {
-                   return CheckContexts(options_.cross(from, to));
-                 }) {}
+                   return CheckContexts(options_.copy_block(from, to));
+                 }),
+      children_(allocator_, holds_, timer_),
+      queue_(allocator_, options_.memory.unmap_wait, [this](Device device, absl::Time time) {
+        return evictions_.EvictableBytes(device, time);
+      }) {}
+
+absl::Status AfterWaiting(absl::Duration timeout, const absl::Status& failure) {
+  if (timeout == absl::ZeroDuration() || ShortageOf(failure) == Shortage::kNone) return failure;
+  return absl::DeadlineExceededError(
+      absl::StrCat("after ", absl::FormatDuration(timeout), ", ", failure.message()));
+}
 
 void Store::Release(const RequestId& request) {
-  // The holds first, so that they refuse an endpoint that is about to be made.
   holds_.Release(request);
   channels_.Release(request);
-  line_.Nudge();
+  queue_.Retry();
 }
 
 size_t Store::EndSession(uint64_t session) {
@@ -50,36 +61,52 @@ size_t Store::EndSession(uint64_t session) {
   const size_t held = holds_.EndSession(session, channels_.SlotsUntouchedBy(session));
   channels_.EndSession(session);
   tickets_.EndSession(session);
-  line_.Nudge();
+  queue_.Retry();
   return held;
 }
 
-absl::StatusOr<View> Store::Allocate(const RequestId& request, const NewBuffer& buffer,
-                                     const Patience& patience) {
-  if (buffer.zero && patience.at_once) return WouldWait();
-  RETURN_IF_ERROR(holds_.CheckSession(request.session));
-  Traits traits = buffer.traits;
-  traits.maker = request.session;
-  ASSIGN_OR_RETURN(View view, MakeBuffer(buffer.device, buffer.layout, patience, traits));
-  if (const Block& block = *view.block; buffer.zero && block.data() != nullptr) {
-    RETURN_IF_ERROR(CheckContexts(kernels::Zero(block.data(), block.extent.size, block.device)));
-  }
-  RETURN_IF_ERROR(holds_.Grant(request, view.block));
-  return view;
+absl::Status Store::CheckServed(Device device) const {
+  if (!device.is_gpu() || !options_.gpus || options_.gpus->contains(device.index()))
+    return absl::OkStatus();
+  return Unavailable("the daemon does not serve the GPU that it calls ", device.ToString(),
+                     " (see --devices); use another device");
 }
 
-absl::StatusOr<View> Store::MakeBuffer(Device device, const Layout& layout,
-                                       const Patience& patience, Traits traits) {
-  if (device.is_gpu() && options_.gpus && !options_.gpus->contains(device.index())) {
-    return Unavailable("the daemon does not serve the GPU that it calls ", device.ToString(),
-                       " (see --devices); use another device");
-  }
-  const auto block = allocator_.Allocate(device, layout, patience, traits);
+absl::StatusOr<std::optional<View>> Store::AllocateFromPool(const RequestId& request,
+                                                            NewBuffer buffer) {
+  RETURN_IF_ERROR(CheckServed(buffer.spec.device));
+  buffer.spec.traits.maker = request.session;
+  const auto block = buffer.zero ? nullptr : queue_.AllocateFromPool(buffer.spec, buffer.timeout);
+  if (block == nullptr) return std::nullopt;
+  RETURN_IF_ERROR(holds_.Grant(request, block));
+  return Whole(block);
+}
+
+void Store::Allocate(const RequestId& request, NewBuffer buffer, const Cancellation& cancellation,
+                     Done<View> done) {
+  absl::Status status = CheckServed(buffer.spec.device);
+  status.Update(holds_.CheckSession(request.session));
+  if (!status.ok()) return done(status);
+  buffer.spec.traits.maker = request.session;
+  const auto grant =
+      [=, this](const absl::StatusOr<std::shared_ptr<Block>>& made) -> absl::StatusOr<View> {
+    if (!made.ok())
+      return ExplainFailure(buffer.spec.device, AfterWaiting(buffer.timeout, made.status()));
+    if (const Block& block = **made; buffer.zero && block.data() != nullptr) {
+      RETURN_IF_ERROR(CheckContexts(kernels::Zero(block.data(), block.extent.size, block.device)));
+    }
+    RETURN_IF_ERROR(holds_.Grant(request, *made));
+    return Whole(*made);
+  };
+  queue_.Allocate(buffer.spec, buffer.timeout, cancellation,
+                  [grant, done = std::move(done)](const auto& made) { done(grant(made)); });
+}
+
+absl::StatusOr<View> Store::MakeBuffer(const BlockSpec& spec, absl::Duration timeout) {
+  RETURN_IF_ERROR(CheckServed(spec.device));
+  const auto block = queue_.AllocateAndWait(spec, timeout);
   if (block.ok()) return Whole(*block);
-  const absl::Status& status = block.status();
-  // Finding who has the most takes a while.
-  if (patience.at_once || absl::IsAborted(status)) return WouldWait();
-  return ExplainFailure(device, CheckContexts(status));
+  return ExplainFailure(spec.device, block.status());
 }
 
 absl::Status Store::MakeBundle(uint64_t id, BundleTable table) {
@@ -134,81 +161,41 @@ absl::StatusOr<View> Store::Locate(const Source& source) {
   return *std::move(view);
 }
 
-absl::StatusOr<uint64_t> Store::Share(uint64_t id, uint64_t session) {
-  ASSIGN_OR_RETURN(View view, Resolve({id}));
-  // A caller with no session counts as one that has ended.
-  if (session == 0) session = counter_.Next();
-  const int pid = holds_.PidOf(session).value_or(0);
-  ASSIGN_OR_RETURN(const uint64_t ticket, tickets_.Issue(std::move(view.block), session, pid));
-  if (!holds_.CheckSession(session).ok()) tickets_.EndSession(session);
-  return ticket;
-}
-
-absl::StatusOr<View> Store::Open(const RequestId& request, const Source& source, uint64_t ticket,
-                                 const Patience& patience) {
-  ASSIGN_OR_RETURN(View view, Resolve(source, patience));
-  RETURN_IF_ERROR(holds_.Grant(request, view.block));
-  tickets_.Redeem(ticket, *view.block);
-  return view;
-}
-
 absl::StatusOr<EntryPtr> Store::Publish(const Source& source, const std::string& name,
-                                        Metadata metadata, std::string origin,
-                                        const Patience& patience) {
+                                        Metadata metadata, std::string fingerprint,
+                                        bool unless_durable) {
   ASSIGN_OR_RETURN(View view, Locate(source));
-  return PublishView(name, std::move(view), std::move(metadata), std::move(origin), patience);
+  return PublishEntry(
+      {std::move(view), name, /*version=*/0, std::move(metadata), std::move(fingerprint)},
+      unless_durable);
 }
 
-absl::StatusOr<EntryPtr> Store::PublishView(const std::string& name, View view, Metadata metadata,
-                                            std::string origin, const Patience& patience) {
-  if (view.block->traits.readonly) view.block->is_sealed = true;
-  view.block = evictions_.StandInFor(std::move(view.block));
-  return catalog_.Publish(name, std::move(view), std::move(metadata), std::move(origin), patience);
-}
-
-absl::StatusOr<Granted> Store::Get(const Wanted& wanted) {
-  ASSIGN_OR_RETURN(EntryPtr entry, Find(wanted));
-  return Grant(wanted, std::move(entry));
-}
-
-absl::StatusOr<EntryPtr> Store::Find(const Wanted& wanted) {
-  ASSIGN_OR_RETURN(EntryPtr entry, catalog_.Find(wanted.name));
-  if (entry->version <= wanted.newer_than) {
-    return absl::DeadlineExceededError("the name has no newer version");
-  }
-  return entry;
-}
-
-absl::StatusOr<Granted> Store::Grant(const Wanted& wanted, EntryPtr entry) {
-  if (entry->view.block->residence != nullptr) {
-    auto resident = std::make_shared<Entry>(*entry);
-    ASSIGN_OR_RETURN(resident->view, ResidentNow(entry->view));
-    entry = std::move(resident);
-  }
-  RequestId request = {};
-  if (const int* const pid = std::get_if<int>(&wanted.holder)) {
-    ASSIGN_OR_RETURN(request.session, holds_.OpenSession(*pid));
-  } else {
-    request = std::get<RequestId>(wanted.holder);
-  }
-  RETURN_IF_ERROR(holds_.Grant(request, entry->view.block, !wanted.unmaps_at_release));
-  return Granted{std::move(entry), request.session};
+absl::StatusOr<EntryPtr> Store::PublishEntry(Entry entry, bool unless_durable) {
+  std::shared_ptr<Block>& block = entry.view.block;
+  if (block->traits.readonly) block->is_sealed = true;
+  block = evictions_.StandInFor(block);
+  return catalog_.Publish(std::move(entry), unless_durable);
 }
 
 absl::StatusOr<ClaimAnswer> Store::Claim(const RequestId& request, const std::string& name,
-                                         const std::string& origin, Traits traits) {
+                                         const std::string& fingerprint, Traits traits) {
   // The claim first: whoever had it has published by the time that it is free.
   ASSIGN_OR_RETURN(const bool granted, holds_.Claim(request, name));
   const absl::StatusOr<EntryPtr> found = catalog_.Find(name);
   if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
   const EntryPtr entry = found.value_or(nullptr);
-  const bool is_loaded =
-      entry != nullptr && entry->origin == origin && HasAll(entry->view.block->traits, traits);
+  const bool is_loaded = entry != nullptr && entry->fingerprint == fingerprint &&
+                         HasAll(entry->view.block->traits, traits);
   return is_loaded ? ClaimAnswer{entry} : ClaimAnswer{nullptr, granted};
 }
 
 absl::Status Store::Delete(const std::string& name) {
   return channels_.Delete(name) ? absl::OkStatus() : catalog_.Delete(name);
+}
+
+absl::Status Store::Evict(const std::string& name) {
+  ASSIGN_OR_RETURN(const EntryPtr entry, catalog_.Find(name));
+  return evictions_.Evict(*entry);
 }
 
 std::shared_ptr<Block> Store::Adopt(uint64_t id, Device device, const Layout& layout,

@@ -1,5 +1,5 @@
-// The daemon's rules, as one verb for each thing that a client can ask. Both transports call these,
-// and only translate. There is no socket here, so tests drive it directly.
+// The daemon's rules, as one verb for each thing that a client can ask. The handlers in rpc/ call
+// these, and only translate. There is no socket here, so tests drive it directly.
 #ifndef BUFSRV_SERVER_STORE_STORE_H_
 #define BUFSRV_SERVER_STORE_STORE_H_
 
@@ -16,12 +16,12 @@
 #include "common/util/clock.h"
 #include "kernels/copy.h"
 #include "server/channel/channels.h"
-#include "server/memory/allocator.h"
-#include "server/store/catalog.h"
+#include "server/memory/memory_queue.h"
+#include "server/names/catalog.h"
+#include "server/names/forked_children.h"
+#include "server/names/holds.h"
+#include "server/names/tickets.h"
 #include "server/store/evictions.h"
-#include "server/store/holds.h"
-#include "server/store/room_line.h"
-#include "server/store/tickets.h"
 
 namespace bufsrv::server {
 
@@ -47,10 +47,9 @@ struct ResizeOrder {
 };
 
 struct NewBuffer {
-  Device device;
-  Layout layout;  // in C order
+  BlockSpec spec;  // The store sets its maker.
   bool zero = false;
-  Traits traits = {};  // without the maker
+  absl::Duration timeout = {};  // for memory
 };
 
 // What a get asks for: a version of `name` above `newer_than`.
@@ -58,9 +57,11 @@ struct Wanted {
   std::string name;
   uint64_t newer_than = 0;
   // Who is to hold it: a session's request; or for a caller with no session, its pid. That caller
-  // is given a session of its own, which the transport must end.
+  // is given a session of its own, which the caller of Get() must end.
   std::variant<RequestId, int> holder;
   // As in GetRequest.
+  absl::Duration timeout = {};
+  bool must_exist = false;
   bool unmaps_at_release = false;
 };
 struct Granted {
@@ -110,7 +111,9 @@ struct Stats {
 };
 
 // Thread-safe. Failures have the codes that bufsrv.proto lists. A verb that takes a RequestId gives
-// that request a hold, unless it fails. docs/architecture.md has the threads and the lock order.
+// that request a hold, unless it fails. A verb that takes a Done never waits for a name or for
+// memory: it calls `done` now or later, or drops it after a cancellation. docs/architecture.md has
+// the threads and the lock order.
 class Store {
  public:
   struct Options {
@@ -122,7 +125,7 @@ class Store {
     std::optional<std::set<int>> gpus = {};  // those that it serves; by default all
     int counter_file = -1;
     Catalog::Journal journal = [](const std::string&, const Entry*) { return absl::OkStatus(); };
-    Evictions::Cross cross = CrossByDma;
+    Evictions::CopyBlock copy_block = CopyBlockByDma;
     // Called when a CUDA context has failed, after which nothing on that GPU can be served.
     std::function<void(const absl::Status&)> on_gpu_failure = [](const absl::Status&) {};
   };
@@ -148,65 +151,50 @@ class Store {
   // The end of the session need not retire what this request holds.
   void NoteUntouched(const RequestId& request) { holds_.NoteUntouched(request); }
   void NotePassive(uint64_t session) { holds_.NotePassive(session); }
-  void Retire(const RequestId& request) { holds_.Retire(request); }
+  // As ForkedChildren::Add().
+  void NoteFork(uint64_t session, Fd list) { children_.Add(session, std::move(list)); }
 
   // Buffers.
 
-  // Makes a buffer. A lack of memory names those who have the most.
-  absl::StatusOr<View> Allocate(const RequestId& request, const NewBuffer& buffer,
-                                const Patience& patience);
-  // The same for a buffer that only the result keeps. `layout` is in C order.
-  absl::StatusOr<View> MakeBuffer(Device device, const Layout& layout, const Patience& patience,
-                                  Traits traits = {});
-  // As Allocator::AwaitRoom().
-  uint64_t AwaitRoom(uint64_t seen, absl::Duration limit) {
-    return allocator_.AwaitRoom(seen, limit);
-  }
+  // Makes a buffer without calling the driver. Gives nothing if that needs Allocate().
+  absl::StatusOr<std::optional<View>> AllocateFromPool(const RequestId& request, NewBuffer buffer);
+  // Makes a buffer. It may wait for the driver. A lack of memory names those who have the most.
+  void Allocate(const RequestId& request, NewBuffer buffer, const Cancellation& cancellation,
+                Done<View> done);
+  // Makes a buffer that only the result keeps. ResourceExhausted if there is no room by `timeout`.
+  absl::StatusOr<View> MakeBuffer(const BlockSpec& spec, absl::Duration timeout = {});
   // Gives a buffer of exactly the table's bytes that table, once.
   absl::Status MakeBundle(uint64_t id, BundleTable table);
   // Finds an array, and checks a view against its buffer. It takes no hold. The block may be a
   // stand-in, which has no memory.
   absl::StatusOr<View> Locate(const Source& source);
-  // The same, but the block has the memory. It brings an evicted buffer back, if there is room now.
-  absl::StatusOr<View> Resolve(const Source& source, const Patience& patience = {});
-  // Returns a ticket for the buffer, which `session` sends. Without one, its time starts now.
-  absl::StatusOr<uint64_t> Share(uint64_t id, uint64_t session = 0);
+
+  // Verbs that need a buffer's memory, in gets.cc. They bring an evicted buffer back: Get() within
+  // its timeout, and the others if there is room now.
+
+  // As Locate(), but the block has the memory.
+  absl::StatusOr<View> Resolve(const Source& source);
+  // Gives a ticket for the buffer, which `session` sends. With the session 0, its time starts now.
+  void Share(uint64_t id, uint64_t session, const Cancellation& cancellation, Done<uint64_t> done);
   // Holds an array, and uses the ticket up if it is still there.
-  absl::StatusOr<View> Open(const RequestId& request, const Source& source, uint64_t ticket,
-                            const Patience& patience = {});
+  void Open(const RequestId& request, const Source& source, uint64_t ticket,
+            const Cancellation& cancellation, Done<View> done);
+  // Holds the name's newest version.
+  void Get(const Wanted& wanted, const Cancellation& cancellation, Done<Granted> done);
 
   // Names.
 
   // Makes the array the name's newest version. If the name is or was durable, this waits for the
-  // keeper.
+  // keeper; or with `unless_durable`, it changes nothing and gives null.
   absl::StatusOr<EntryPtr> Publish(const Source& source, const std::string& name, Metadata metadata,
-                                   std::string origin = {}, const Patience& patience = {});
-  // Holds the name's newest version, without waiting. NotFound if there is no such name, and
-  // DeadlineExceeded if that version is not new enough. WouldWait() if it must JoinLine().
-  absl::StatusOr<Granted> Get(const Wanted& wanted);
-  // The two halves of Get().
-  absl::StatusOr<EntryPtr> Find(const Wanted& wanted);
-  absl::StatusOr<Granted> Grant(const Wanted& wanted, EntryPtr entry);
-  // For a get that waits: Watch() is Catalog::Watch(), and Grant() takes the entry that it gave.
-  Catalog::WatchId Watch(const Wanted& wanted, std::function<void(EntryPtr)> ready) {
-    return catalog_.Watch(wanted.name, wanted.newer_than, std::move(ready));
-  }
-  void Unwatch(const Catalog::WatchId& id) { catalog_.Unwatch(id); }
+                                   std::string fingerprint = {}, bool unless_durable = false);
   // Lets callers that would load the same name take turns. The claim lasts until Release().
   absl::StatusOr<ClaimAnswer> Claim(const RequestId& request, const std::string& name,
-                                    const std::string& origin, Traits traits);
+                                    const std::string& fingerprint, Traits traits);
   // Removes a name, or a channel.
   absl::Status Delete(const std::string& name);
-
-  // Evictable buffers, in residency.cc.
-
   // As Evictions::Evict().
   absl::Status Evict(const std::string& name);
-  // Waits in the RoomLine until the entry's buffer, or its name's newest, is on the GPU. `done`
-  // then gets an entry for Grant(), or the failure: ResourceExhausted at the deadline.
-  RoomLine::Place JoinLine(const EntryPtr& entry, absl::Time deadline,
-                           std::function<void(absl::StatusOr<EntryPtr>)> done);
-  void LeaveLine(const RoomLine::Place& place) { line_.Leave(place); }
 
   // Conversions, in conversions.cc. Each returns when the work is done, and takes no bundle.
 
@@ -233,8 +221,6 @@ class Store {
   std::vector<Listing> List(const std::string& prefix, const std::string& after, size_t limit);
   // With up to `largest` names, and as many processes.
   Stats GetStats(size_t largest);
-  // Adds to a lack of memory on the device who has the most, and why they are not evicted.
-  absl::Status ExplainFailure(Device device, const absl::Status& status);
   // Whether there is neither a session nor a buffer. A passive session counts only while there is
   // memory that it may have mapped: the daemon's exit would make it unmap, which can stall kernels.
   bool IsIdle() {
@@ -256,6 +242,7 @@ class Store {
  protected:
   // For tests that look inside.
   Allocator& allocator() { return allocator_; }
+  MemoryQueue& queue() { return queue_; }
   Catalog& catalog() { return catalog_; }
   Holds& holds() { return holds_; }
   Tickets& tickets() { return tickets_; }
@@ -270,11 +257,21 @@ class Store {
   // Gives the result to the target's request and name.
   absl::StatusOr<EntryPtr> Deliver(View result, const Target& target);
 
-  // Replaces a stand-in by its block on the GPU. WouldWait() if it has none, or others wait there.
-  absl::StatusOr<View> ResidentNow(View view);
-  absl::StatusOr<EntryPtr> PublishView(const std::string& name, View view, Metadata metadata = {},
-                                       std::string origin = {}, const Patience& patience = {});
+  absl::Status CheckServed(Device device) const;
+  // Gives a copy of the entry whose block has the memory. An evictable buffer's request joins the
+  // MemoryQueue if the buffer is evicted, or others wait there. A named entry is looked up again at
+  // each attempt.
+  void MakeResident(EntryPtr entry, absl::Duration timeout, const Cancellation& cancellation,
+                    Done<EntryPtr> done);
+  // The same for an array, with no timeout.
+  void Resolve(const Source& source, const Cancellation& cancellation, Done<View> done);
+  // The part of Get() that follows finding a version. `timeout` is what is left.
+  void Grant(const Wanted& wanted, EntryPtr entry, absl::Duration timeout,
+             const Cancellation& cancellation, Done<Granted> done);
+  absl::StatusOr<EntryPtr> PublishEntry(Entry entry, bool unless_durable = false);
 
+  // Adds to a lack of memory on the device who has the most, and why they are not evicted.
+  absl::Status ExplainFailure(Device device, const absl::Status& status);
   std::vector<Device> ServedDevices() const;
   std::string DescribeHolders(Device device);
   // Returns `status`. If that is the failure of a CUDA context, calls on_gpu_failure first.
@@ -290,8 +287,14 @@ class Store {
   Tickets tickets_;
   Channels channels_;
   Evictions evictions_;
-  RoomLine line_;  // last, since its threads use the rest
+  ForkedChildren children_;
+  // These two come last, since their threads use the rest.
+  Timer timer_;
+  MemoryQueue queue_;
 };
+
+// Returns `failure` as DeadlineExceeded if it is a lack of memory that `timeout` was spent on.
+absl::Status AfterWaiting(absl::Duration timeout, const absl::Status& failure);
 
 inline kernels::Operand AsOperand(const View& view) {
   return {view.block->data(), view.layout, view.block->device};

@@ -24,7 +24,7 @@ bufsrv_test(kernels_test
   LIBRARIES bufsrv_emulator)
 bufsrv_test(store_test
   SOURCES cgroup_test.cc channel_store_test.cc eviction_test.cc fd_test.cc memory_kinds_test.cc
-          model_test.cc store_test.cc text_test.cc verbs_test.cc
+          memory_queue_test.cc model_test.cc store_test.cc text_test.cc verbs_test.cc
   LIBRARIES bufsrv_store)
 bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
@@ -44,7 +44,7 @@ bufsrv_test(fence_test
 target_link_options(fence_test PRIVATE "LINKER:--wrap=sched_yield")
 add_dependencies(fence_test bufsrv)
 
-# Without the rest of the client, since ThreadSanitizer cannot see into the system's gRPC.
+# Without the rest of the client, which would lengthen ThreadSanitizer's build.
 get_target_property(runtime_sources bufsrv_client SOURCES)
 list(FILTER runtime_sources INCLUDE REGEX "^runtime/")
 list(TRANSFORM runtime_sources PREPEND "${PROJECT_SOURCE_DIR}/client/cpp/")

@@ -184,10 +184,8 @@ TEST_F(ChannelsTest, ALateRequestToReplaceASlotLeavesItsNewMemoryAlone) {
   EXPECT_EQ(buffer.Load(), second);
 }
 
-TEST_F(ChannelsTest, ARequestThatWasGivenUpAttachesNothing) {
+TEST_F(ChannelsTest, ASessionThatHasEndedAttachesNothing) {
   const uint64_t session = OpenSession();
-  store_.holds().Release({session, 1});
-  EXPECT_THAT(OpenWriter({session, 1}), Fails(StatusCode::kInvalidArgument, "used before"));
   EndSession(session);
   EXPECT_THAT(OpenWriter({session, 2}), Fails(StatusCode::kUnavailable, "has ended"));
   EXPECT_TRUE(channels_.List("").empty());

@@ -5,7 +5,6 @@
 #include <random>
 #include <thread>
 
-#include "common/util/clock.h"
 #include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
 
@@ -24,7 +23,7 @@ class EvictionTest : public testing::Test {
     ASSERT_OK(options.memory.limit.Add(absl::StrCat("cuda=", gpu_limit * kUnit)));
     ASSERT_OK(options.memory.limit.Add(absl::StrCat("cpu=", host_limit * kUnit)));
     options.memory.open_source = [](Device, MemoryKind) { return HostMemory(); };
-    options.cross = [this](const server::Block& from, const server::Block& to) {
+    options.copy_block = [this](const server::Block& from, const server::Block& to) {
       ++(to.device.is_gpu() ? uploads_ : downloads_);
       std::memcpy(to.data(), from.data(), from.layout.nbytes());
       return during_crossing_();
@@ -44,26 +43,19 @@ class EvictionTest : public testing::Test {
   // Each byte is the name's first letter.
   absl::Status Put(const std::string& name, int units = 1,
                    server::Traits traits = {.readonly = true, .evictable = true}) {
-    const auto view = store_->MakeBuffer(Device::Cuda(0), Units(units), {}, traits);
+    const auto view = store_->MakeBuffer({Device::Cuda(0), Units(units), traits});
     if (!view.ok()) return view.status();
     std::memset(view->block->data(), name.front(), units * kUnit);
     return store_->Publish({view->block->id}, name, {}).status();
   }
 
-  // Does as the transport does for a get, and checks the bytes.
+  // Gets the name, and checks the bytes.
   absl::StatusOr<RequestId> Get(const std::string& name, absl::Duration timeout = {}) {
     const RequestId request = NewRequest();
-    const server::Wanted wanted = {name, 0, request, /*unmaps_at_release=*/true};
-    absl::StatusOr<server::Granted> granted = store_->Get(wanted);
-    if (granted.status() == server::WouldWait()) {
-      const auto result = std::make_shared<std::promise<absl::StatusOr<server::EntryPtr>>>();
-      store_->JoinLine(Must(store_->Find(wanted)), MonotonicNow() + timeout,
-                       [result](auto entry) { result->set_value(std::move(entry)); });
-      ++joined_;
-      const absl::StatusOr<server::EntryPtr> entry = result->get_future().get();
-      if (!entry.ok()) return store_->ExplainFailure(Device::Cuda(0), entry.status());
-      granted = store_->Grant(wanted, *entry);
-    }
+    auto pending = store_->StartGet(
+        {name, 0, request, timeout, /*must_exist=*/true, /*unmaps_at_release=*/true});
+    ++joined_;
+    const absl::StatusOr<server::Granted> granted = pending.get();
     if (!granted.ok()) return granted.status();
     const server::Block& block = *granted->entry->view.block;
     EXPECT_EQ(block.data()[0], std::byte(name.front()));
@@ -157,7 +149,7 @@ TEST_F(EvictionTest, EvictSaysWhyItCannot) {
   const RequestId held = Must(Get("a"));
   EXPECT_THAT(store_->Evict("a"), Fails(Code::kInvalidArgument, "held by pid 77"));
   store_->Release(held);
-  Must(store_->Share(Must(store_->Locate({"a"})).block->id));
+  Must(store_->ShareNow(Must(store_->Locate({"a"})).block->id));
   EXPECT_THAT(store_->Evict("a"), Fails(Code::kInvalidArgument, "a reference"));
 }
 
@@ -169,7 +161,6 @@ TEST_F(EvictionTest, ABufferKeepsItsIdAndAllItsNames) {
   ASSERT_OK(store_->Evict("a2"));
   ASSERT_OK(store_->Publish({"a"}, "a3", {}));
   EXPECT_EQ(Resident(), "");
-  EXPECT_EQ(store_->Resolve({id}, server::Patience::AtOnce()).status(), server::WouldWait());
   EXPECT_EQ(Must(store_->Resolve({id})).block->data()[0], std::byte{'a'});
   EXPECT_EQ(Resident(), "aa2a3");
   EXPECT_THAT(store_->Copy({"a"}, {id}, {}), Fails(Code::kInvalidArgument, "read-only"));

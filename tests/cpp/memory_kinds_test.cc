@@ -24,7 +24,7 @@ class MemoryKindsTest : public testing::TestWithParam<bool> {
   static absl::StatusOr<server::View> Make(OpenStore& store, int64_t bytes,
                                            server::Traits traits = {}) {
     const Layout layout = Must(Layout::Contiguous(DType::kUint8, {bytes}));
-    return store.MakeBuffer(Device::Cuda(0), layout, {}, traits);
+    return store.MakeBuffer({Device::Cuda(0), layout, traits});
   }
   static const server::Allocation& AllocationOf(const server::View& view) {
     return *view.block->extent.allocation;
@@ -79,7 +79,7 @@ TEST_P(MemoryKindsTest, PooledVmmMapsByItsDescriptorAndExpires) {
   {
     const server::View neighbour = Must(Make(store, 4));
     const server::View view = Must(Make(store, 4));
-    ASSERT_OK(store.Open(request, {view.block->id}, /*ticket=*/0));
+    ASSERT_OK(store.OpenNow(request, {view.block->id}, /*ticket=*/0));
     EXPECT_EQ(AllocationOf(view).region->ipc_handle(), "");
     const int64_t size = AllocationOf(view).size;
     const auto mapped = Must(GetParam() ? MapVmmMemory(0, store.DescriptorOf(request), size)

@@ -141,9 +141,9 @@ class World {
     const bool durable = random_() % 4 == 0;
     int64_t made = size;
     for (const auto& [id, block] : blocks_) made += block.maker == session ? block.size : 0;
-    const auto view =
-        store_.MakeBuffer(Device::Cpu(), Must(Layout::Contiguous(DType::kUint8, {size})), {},
-                          {.durable = durable, .maker = session});
+    const auto view = store_.MakeBuffer({Device::Cpu(),
+                                         Must(Layout::Contiguous(DType::kUint8, {size})),
+                                         {.durable = durable, .maker = session}});
     if (!view.ok() || made > kClientLimit) {
       EXPECT_THAT(view, Fails(absl::StatusCode::kResourceExhausted, "no room"));
       EXPECT_EQ(absl::StrContains(view.status().message(), "--client-limit"), made > kClientLimit);
@@ -163,7 +163,7 @@ class World {
     if (holds_.empty()) return;
     const uint64_t id = Pick(holds_).second;
     const int faults = faults_;
-    const auto entry = store_.catalog().Publish(name, Must(store_.Resolve({id})), {});
+    const auto entry = store_.catalog().Publish({Must(store_.Resolve({id})), name, 0, {}});
     ASSERT_EQ(entry.ok(),
               faults == faults_ && (names_.contains(name) || names_.size() < kMaxNames));
     if (!entry.ok()) return;

@@ -7,7 +7,6 @@
 #include <set>
 
 #include "absl/time/clock.h"
-#include "common/util/clock.h"
 #include "tests/cpp/flaky_memory.h"
 #include "tests/cpp/open_store.h"
 #include "tests/cpp/support.h"
@@ -23,7 +22,7 @@ constexpr int64_t kMib = 1 << 20;
 constexpr Device kCpu = Device::Cpu();
 
 absl::StatusOr<View> Allocate(OpenStore& store, int64_t bytes, absl::Duration timeout = {}) {
-  return store.MakeBuffer(kCpu, Must(Layout::Contiguous(DType::kUint8, {bytes})), {timeout});
+  return store.MakeBuffer({kCpu, Must(Layout::Contiguous(DType::kUint8, {bytes}))}, timeout);
 }
 
 Usage UsageOf(OpenStore& store) { return store.allocator().UsageOf(kCpu); }
@@ -157,7 +156,7 @@ TEST(AllocatorTest, IdleMemoryIsGivenUpOnlyIfThatMakesRoom) {
   std::optional<View> large = Must(Allocate(store, 20 * kMib));
   uint64_t id = idle_id();
   EXPECT_THAT(Allocate(store, 14 * kMib, absl::Milliseconds(50)),
-              Fails(StatusCode::kDeadlineExceeded, "no room"));
+              Fails(StatusCode::kResourceExhausted, "no room"));
   EXPECT_EQ(idle_id(), id);
 
   // Nor for the sake of memory that a paused client has not unmapped.
@@ -191,12 +190,20 @@ TEST(AllocatorTest, WhatAClientKeepsMappedReturnsToThePoolUntilMemoryIsShort) {
   store.allocator().SetNotify(nullptr);
 }
 
-TEST(HoldsTest, AReleaseThatOvertakesItsGrantLeaksNothing) {
+TEST(AllocatorTest, KeptMemoryCountsAsRetiredAndIsReusedAfterwards) {
   OpenStore store({});
-  const uint64_t session = Must(store.holds().OpenSession(1));
-  store.holds().Release({session, 7});
-  EXPECT_FALSE(store.holds().Grant({session, 7}, Must(Allocate(store, 1)).block).ok());
-  EXPECT_EQ(UsageOf(store).buffers, 0);
+  const View neighbour = Must(Allocate(store, 256));
+  std::optional<View> view = Must(Allocate(store, 256));
+  const std::byte* const place = view->block->data();
+  auto first = store.allocator().KeepMemory(*view->block);
+  auto second = store.allocator().KeepMemory(*view->block);
+  view.reset();
+  first.reset();
+  EXPECT_EQ(UsageOf(store).retired_bytes, 256);
+  EXPECT_NE(Must(Allocate(store, 256)).block->data(), place);
+  second.reset();
+  EXPECT_EQ(UsageOf(store).retired_bytes, 0);
+  EXPECT_EQ(Must(Allocate(store, 256)).block->data(), place);
 }
 
 TEST(HoldsTest, ADeadSessionIsRefused) {
@@ -213,14 +220,14 @@ TEST(CatalogTest, AWatcherSeesTheFirstNewerVersionOnce) {
   OpenStore store({});
   server::Catalog& catalog = store.catalog();
   const auto publish = [&](const char* name) {
-    return Must(catalog.Publish(name, Must(Allocate(store, 1)), {}))->version;
+    return Must(catalog.Publish({Must(Allocate(store, 1)), name, 0, {}}))->version;
   };
   const uint64_t first = publish("x");
   std::vector<uint64_t> seen;
   const auto note = [&](const server::EntryPtr& entry) { seen.push_back(entry->version); };
-  catalog.Watch("x", 0, note);
-  catalog.Watch("x", first, note);
-  catalog.Unwatch(catalog.Watch("x", first, note));
+  catalog.Watch("x", 0, absl::InfiniteDuration(), note);
+  catalog.Watch("x", first, absl::InfiniteDuration(), note);
+  catalog.Unwatch(catalog.Watch("x", first, absl::InfiniteDuration(), note));
   publish("xy");
   const uint64_t second = publish("x");
   publish("x");
@@ -230,7 +237,7 @@ TEST(CatalogTest, AWatcherSeesTheFirstNewerVersionOnce) {
 TEST(CounterTest, NumbersGrowAcrossARestartWithTheClockSetBack) {
   const Fd file(memfd_create("counter", 0));
   const std::string next_year =
-      std::to_string(absl::ToUnixMicros(MonotonicNow() + absl::Hours(24 * 365)));
+      std::to_string(absl::ToUnixMicros(absl::Now() + absl::Hours(24 * 365)));
   ASSERT_EQ(write(file.get(), next_year.data(), next_year.size()), next_year.size());
   const uint64_t before = server::Counter(file.get()).Next();
   EXPECT_GT(before, std::stoull(next_year));

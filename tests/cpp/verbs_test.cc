@@ -12,7 +12,6 @@ namespace bufsrv::test {
 namespace {
 
 using absl::StatusCode;
-using server::Patience;
 using server::RequestId;
 using testing::ElementsAre;
 
@@ -45,9 +44,8 @@ class VerbsTest : public testing::Test {
 
   // Returns its id. The session holds it.
   uint64_t Allocate(bool durable = false) {
-    const server::NewBuffer buffer = {
-        Device::Cpu(), Bytes(8), /*zero=*/false, {.durable = durable}};
-    return Must(store_.Allocate(NewRequest(), buffer, {})).block->id;
+    return Must(store_.AllocateNow(NewRequest(), {{Device::Cpu(), Bytes(8), {.durable = durable}}}))
+        .block->id;
   }
 
   absl::Status OpenWriter(const std::string& name) {
@@ -61,9 +59,9 @@ class VerbsTest : public testing::Test {
   // Does one of everything that needs neither the keeper nor a GPU.
   void UsePlainBuffers() {
     const uint64_t id = Allocate();
-    EXPECT_OK(store_.Publish({id}, "plain", {}, {}, Patience::AtOnce()));
-    EXPECT_OK(store_.Get({"plain", 0, NewRequest()}));
-    EXPECT_OK(store_.Open(NewRequest(), {id}, Must(store_.Share(id))));
+    EXPECT_NE(Must(store_.Publish({id}, "plain", {}, {}, /*unless_durable=*/true)), nullptr);
+    EXPECT_OK(store_.GetNow({"plain", 0, NewRequest()}));
+    EXPECT_OK(store_.OpenNow(NewRequest(), {id}, Must(store_.ShareNow(id))));
     EXPECT_OK(store_.Convert({id}, {.name = "converted"}, {}));
     EXPECT_OK(store_.Stat("plain"));
     EXPECT_OK(OpenWriter("channel"));
@@ -98,9 +96,8 @@ TEST_F(VerbsTest, AStalledKeeperHoldsUpOnlyTheNameThatItHas) {
   EXPECT_TRUE(keeper_.AwaitWaiter());
 
   UsePlainBuffers();
-  EXPECT_EQ(Must(store_.Get({"kept", 0, NewRequest()})).entry->version, old);
-  EXPECT_EQ(store_.Publish({plain}, "kept", {}, {}, Patience::AtOnce()).status(),
-            server::WouldWait());
+  EXPECT_EQ(Must(store_.GetNow({"kept", 0, NewRequest()})).entry->version, old);
+  EXPECT_EQ(Must(store_.Publish({plain}, "kept", {}, {}, /*unless_durable=*/true)), nullptr);
   auto next = std::async([&] { return store_.Publish({plain}, "kept", {}); });
   EXPECT_EQ(next.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
 
@@ -127,7 +124,7 @@ TEST_F(VerbsTest, AStalledDriverHoldsUpOnlyTheRequestThatNeedsIt) {
   for (Stall* stall : {&opening_, &allocating_}) {
     stall->Shut();
     const Layout layout = Bytes(stall == &opening_ ? 8 : 8 << 20);
-    auto on_gpu = std::async([&] { return store_.MakeBuffer(Device::Cuda(0), layout, {}); });
+    auto on_gpu = std::async([&] { return store_.MakeBuffer({Device::Cuda(0), layout}); });
     EXPECT_TRUE(stall->AwaitWaiter());
     UsePlainBuffers();
     stall->Open();
@@ -136,26 +133,22 @@ TEST_F(VerbsTest, AStalledDriverHoldsUpOnlyTheRequestThatNeedsIt) {
 }
 
 TEST_F(VerbsTest, ARequestThatMayNotWaitIsAnsweredOrChangesNothing) {
-  const auto at_once = [&](const server::NewBuffer& buffer) {
-    return store_.Allocate(NewRequest(), buffer, Patience::AtOnce()).status();
+  const auto from_pool = [&](const server::NewBuffer& buffer) {
+    return Must(store_.AllocateFromPool(NewRequest(), buffer)).has_value();
   };
-  EXPECT_EQ(at_once({Device::Cpu(), Bytes(8)}), server::WouldWait());
+  EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8)}}));
   const uint64_t durable = Allocate(true);
   const uint64_t plain = Allocate();
-  EXPECT_OK(at_once({Device::Cpu(), Bytes(8)}));
+  EXPECT_TRUE(from_pool({{Device::Cpu(), Bytes(8)}}));
   EXPECT_OK(store_.Publish({durable}, "kept", {}));
 
   const server::Usage before = store_.allocator().UsageOf(Device::Cpu());
-  for (const absl::Status& refusal : {
-           at_once({Device::Cpu(), Bytes(8 << 20)}),
-           at_once({Device::Cpu(), Bytes(8), /*zero=*/true}),
-           at_once({Device::Cpu(), Bytes(8), /*zero=*/false, {.durable = true}}),
-           at_once({Device::Cuda(0), Bytes(8)}),
-           store_.Publish({durable}, "new", {}, {}, Patience::AtOnce()).status(),
-           store_.Publish({plain}, "kept", {}, {}, Patience::AtOnce()).status(),
-       }) {
-    EXPECT_EQ(refusal, server::WouldWait());
-  }
+  EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8 << 20)}}));
+  EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8)}, /*zero=*/true}));
+  EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8), {.durable = true}}}));
+  EXPECT_FALSE(from_pool({{Device::Cuda(0), Bytes(8)}}));
+  EXPECT_EQ(Must(store_.Publish({durable}, "new", {}, {}, /*unless_durable=*/true)), nullptr);
+  EXPECT_EQ(Must(store_.Publish({plain}, "kept", {}, {}, /*unless_durable=*/true)), nullptr);
   const server::Usage after = store_.allocator().UsageOf(Device::Cpu());
   EXPECT_EQ(after.buffers, before.buffers);
   EXPECT_EQ(after.reserved_bytes, before.reserved_bytes);
@@ -165,10 +158,11 @@ TEST_F(VerbsTest, ARequestThatMayNotWaitIsAnsweredOrChangesNothing) {
 
 TEST_F(VerbsTest, AGetWithNoSessionHasOneOnlyOnceItIsGranted) {
   const uint64_t version = Must(store_.Publish({Allocate()}, "x", {}))->version;
-  EXPECT_THAT(store_.Get({"y", 0, 7}), Fails(StatusCode::kNotFound, "'y'"));
-  EXPECT_THAT(store_.Get({"x", version, 7}), Fails(StatusCode::kDeadlineExceeded, "newer"));
+  EXPECT_THAT(store_.GetNow({"y", 0, 7}), Fails(StatusCode::kNotFound, "'y'"));
+  EXPECT_THAT(store_.GetNow({"x", version, 7}),
+              Fails(StatusCode::kDeadlineExceeded, "a version above"));
   EXPECT_EQ(store_.holds().session_count(), 1);
-  const server::Granted granted = Must(store_.Get({"x", 0, 7}));
+  const server::Granted granted = Must(store_.GetNow({"x", 0, 7}));
   EXPECT_THAT(Must(store_.Stat("x")).holders, ElementsAre(1, 7));
   EXPECT_EQ(store_.EndSession(granted.session), 1);
   EXPECT_THAT(Must(store_.Stat("x")).holders, ElementsAre(1));
@@ -191,7 +185,7 @@ TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
     OpenStore store({.gpus = std::set<int>()});
     constexpr int kNames = 4;
     for (int name = 0; name < kNames; ++name) {
-      const server::View view = Must(store.MakeBuffer(Device::Cpu(), Bytes(256 << name), {}));
+      const server::View view = Must(store.MakeBuffer({Device::Cpu(), Bytes(256 << name)}));
       ASSERT_OK(store.Publish({view.block->id}, absl::StrCat(name), {}));
     }
     // Two sessions to a pid.
@@ -201,7 +195,7 @@ TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
       const int index = static_cast<int>(random() % sessions.size());
       if (sessions[index] == 0) sessions[index] = Must(store.OpenSession(index / 2));
       if (const int name = static_cast<int>(random() % kNames); random() % 2 == 0) {
-        ASSERT_OK(store.Get({absl::StrCat(name), 0, RequestId{sessions[index], step}}));
+        ASSERT_OK(store.GetNow({absl::StrCat(name), 0, RequestId{sessions[index], step}}));
         held[{sessions[index], step}] = {index / 2, name};
       } else if (random() % 10 == 0) {
         store.EndSession(sessions[index]);
@@ -255,23 +249,22 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
 
   const auto take_step = [&](std::mt19937& random, const RequestId& request) {
     const std::string name = absl::StrCat(random() % 4);
-    const Patience patience = random() % 4 == 0 ? Patience::AtOnce() : Patience();
+    const bool unless_durable = random() % 4 == 0;
     switch (random() % 8) {
       case 0:
       case 1:
-        if (const auto view = store.Allocate(
+        if (const auto view = store.AllocateNow(
                 request,
-                {Device::Cpu(), Bytes(1 << random() % 22), false, {.durable = random() % 3 == 0}},
-                patience);
+                {{Device::Cpu(), Bytes(1 << random() % 22), {.durable = random() % 3 == 0}}});
             view.ok()) {
-          store.Publish({view->block->id}, name, {}, {}, patience).IgnoreError();
+          store.Publish({view->block->id}, name, {}, {}, unless_durable).IgnoreError();
         }
         return;
       case 2:
-        return store.Get({name, 0, request}).IgnoreError();
+        return store.GetNow({name, 0, request}).IgnoreError();
       case 3:
         if (const auto view = store.Resolve({name}); view.ok()) {
-          store.Open(request, {name}, Must(store.Share(view->block->id))).IgnoreError();
+          store.OpenNow(request, {name}, Must(store.ShareNow(view->block->id))).IgnoreError();
         }
         return;
       case 4:
@@ -281,8 +274,12 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
         return store.channels()
             .OpenWriter({request, name, 8, 2, Mode::kQueue, Device::Cpu(), false})
             .IgnoreError();
-      case 6:
-        store.Unwatch(store.Watch({name, UINT64_MAX, request}, [](const auto&) {}));
+      case 6: {
+        const server::Cancellation cancellation;
+        store.Get({name, UINT64_MAX, request, absl::Microseconds(50)}, cancellation,
+                  [](const auto&) {});
+        cancellation.Cancel();
+      }
         return store.Claim(request, name, "", {}).IgnoreError();
       default:
         EXPECT_LE(store.List("", "", 10).size() + store.GetStats(1).largest_names.size(), 5);

@@ -4,17 +4,35 @@
 #include <spdlog/spdlog.h>
 
 #include <array>
+#include <future>
 
 #include "common/wire/envelope.h"
 #include "common/wire/messages.h"
-#include "server/rpc/grpc_handlers.h"
-#include "server/rpc/session_handlers.h"
+#include "server/rpc/session_transport.h"
 
 namespace bufsrv::test {
 namespace {
 
 namespace pb = google::protobuf;
-using Rpcs = v1::BufferService::Service;
+
+// Gives a handler one request, and ignores its responses.
+class OneRequest final : public server::CallStream {
+ public:
+  OneRequest(std::string bytes, std::shared_ptr<void> until_finished)
+      : bytes_(std::move(bytes)), until_finished_(std::move(until_finished)) {}
+
+  bool Read(std::string& bytes) override {
+    bytes = bytes_;
+    return !std::exchange(has_read_, true);
+  }
+  bool Write(std::string /*bytes*/) override { return true; }
+  void Finish(const absl::Status& /*status*/, Fd /*descriptor*/) override {}
+
+ private:
+  const std::string bytes_;
+  const std::shared_ptr<void> until_finished_;
+  bool has_read_ = false;
+};
 
 server::Store::Options Options() {
   return {.memory = {.limit = server::Quota(8 << 20), .unmap_wait = {}}, .gpus = std::set<int>()};
@@ -26,13 +44,15 @@ class Daemon {
     std::array<int, 2> ends = {};
     socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data());
     client_.emplace(Fd(ends[0]));
-    sessions_.Greet(Fd(ends[1]), absl::OkStatus());
+    sessions_->Start().IgnoreError();
+    sessions_->Greet(Fd(ends[1]), absl::OkStatus());
     session_ = store_.newest_session();
   }
 
   ~Daemon() {
     client_.reset();
-    sessions_.CatchUp();
+    sessions_->HandleMessages();
+    sessions_.reset();
     for (const auto& listing : store_.List("", "", SIZE_MAX)) {
       store_.Delete(listing.entry->name).IgnoreError();
     }
@@ -44,35 +64,35 @@ class Daemon {
   void Take(int kind, const std::string& bytes) {
     switch (kind % 17) {
       case 0:
-        return Call(&Rpcs::Allocate, bytes);
+        return Call("Allocate", bytes);
       case 1:
-        return Call(&Rpcs::Publish, bytes);
+        return Call("Publish", bytes);
       case 2:
-        return Call(&Rpcs::Delete, bytes);
+        return Call("Delete", bytes);
       case 3:
-        return Call(&Rpcs::Share, bytes);
+        return Call("Share", bytes);
       case 4:
-        return Call(&Rpcs::Open, bytes);
+        return Call("Open", bytes);
       case 5:
-        return Call(&Rpcs::Convert, bytes);
+        return Call("Convert", bytes);
       case 6:
-        return Call(&Rpcs::Stack, bytes);
+        return Call("Stack", bytes);
       case 7:
-        return Call(&Rpcs::Copy, bytes);
+        return Call("Copy", bytes);
       case 8:
-        return Call(&Rpcs::OpenWriter, bytes);
+        return Call("OpenWriter", bytes);
       case 9:
-        return Call(&Rpcs::Survey, bytes);
+        return Call("Survey", bytes);
       case 10:
-        return Call(&Rpcs::ReplaceSlot, bytes);
+        return Call("ReplaceSlot", bytes);
       case 11:
-        return Call(&Rpcs::Claim, bytes);
+        return Call("Claim", bytes);
       case 12:
-        return Call(&Rpcs::Stat, bytes), Call(&Rpcs::Stats, bytes);
+        return Call("Stat", bytes), Call("Stats", bytes);
       case 13:
         return ReadContents(bytes);
       case 16:
-        return Call(&Rpcs::Resize, bytes);
+        return Call("Resize", bytes);
       default:
         return SendPacket(bytes, /*with_board=*/kind % 17 == 15);
     }
@@ -103,15 +123,21 @@ class Daemon {
     }
   }
 
-  template <typename Request, typename Response>
-  void Call(grpc::Status (Rpcs::*method)(grpc::ServerContext*, const Request*, Response*),
-            const std::string& bytes) {
-    Request request;
-    if (!request.ParseFromString(bytes)) return;
-    Aim(request);
-    grpc::ServerContext context;
-    Response response;
-    (static_cast<Rpcs&>(service_).*method)(&context, &request, &response);
+  void Call(const std::string& method, const std::string& bytes) {
+    const pb::ServiceDescriptor& service = *v1::Buffer::descriptor()->file()->service(0);
+    const std::unique_ptr<pb::Message> request(
+        pb::MessageFactory::generated_factory()
+            ->GetPrototype(service.FindMethodByName(method)->input_type())
+            ->New());
+    if (!request->ParseFromString(bytes)) return;
+    Aim(*request);
+    auto finished = std::make_shared<std::promise<void>>();
+    const std::future<void> end = finished->get_future();
+    sessions_->methods().Start(
+        method, std::make_shared<server::Call>(
+                    std::make_unique<OneRequest>(request->SerializeAsString(), std::move(finished)),
+                    server::Cancellation()));
+    end.wait();
   }
 
   static void ReadContents(const std::string& bytes) {
@@ -127,15 +153,15 @@ class Daemon {
     const auto board =
         with_board ? HostMemory()->Allocate(sizeof(ring::Board)).value_or(nullptr) : nullptr;
     SendWith(client_->fd(), bytes, board != nullptr ? board->descriptor() : -1);
-    sessions_.CatchUp();
+    sessions_->HandleMessages();
     v1::SessionMessage reply;
     for (Fd descriptor; client_->Receive(reply, descriptor).value_or(false);) {
     }
   }
 
   server::Store store_{Options()};
-  server::SessionHandlers sessions_{store_};
-  server::GrpcHandlers service_{store_, [] {}, [] {}};
+  std::unique_ptr<server::SessionTransport> sessions_ =
+      std::make_unique<server::SessionTransport>(store_, v1::SessionMessage::Welcome(), [] {});
   std::optional<SessionSocket> client_;
   uint64_t session_ = 0;
 };

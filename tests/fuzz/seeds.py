@@ -17,6 +17,11 @@ def packet(**fields):
     return 15 if "board" in fields else 14, session_pb2.SessionMessage(**fields)
 
 
+def call(method, request):
+    payload = {"messages": [request.SerializeToString()]}
+    return packet(call={"request_id": 9, "method": method, "payload": payload})
+
+
 VIEW = {"dtype": "int16", "shape": [3, 2], "strides": [2, -6], "offset": 6}
 SOURCE = {"name": "x", "layout": VIEW}
 HOW = {"scale": [1, 2], "axis": 1, "rounding": 1}
@@ -36,11 +41,12 @@ SERIES = {
         (11, rpc.ClaimRequest(holder=holder(4), name="x", origin=b"o")),
         (12, rpc.StatRequest(name="x")),
         (13, rpc.Contents(keys="a\n", dtypes="int8\n", ranks=[1], sizes=[2], offsets=[256])),
-        packet(get={"holder": holder(5), "name": "x"}),
-        packet(allocate={"holder": holder(6), "device": "cpu", "dtype": "int8", "shape": [2]}),
-        packet(open={"holder": holder(7), "source": SOURCE, "ticket": 9}),
-        packet(publish={"hold_id": 8, "request": {"source": SOURCE, "name": "z"}}),
-        packet(map=5),
+        call("Get", rpc.GetRequest(holder=holder(5), name="x")),
+        call("Get", rpc.GetRequest(holder=holder(6), name="later", timeout_seconds=9)),
+        packet(cancel=9),
+        call("Publish", rpc.PublishRequest(source=SOURCE, name="z")),
+        packet(map={"request_id": 8, "holder_id": 5}),
+        packet(forked=True),
         packet(release=1),
         packet(unmapped=1),
         (2, rpc.DeleteRequest(name="x")),
@@ -54,16 +60,16 @@ SERIES = {
     ],
     "channels": [
         packet(board=True),
-        packet(open_reader={"hold_id": 1, "name": "c", "wait": True}),
+        packet(open_reader={"request_id": 1, "name": "c", "wait": True}),
         (
             8,
             rpc.OpenWriterRequest(holder=holder(2), name="c", slots=2, mode=1, device="cpu"),
         ),
         (9, rpc.Holder(**holder(1))),
         (10, rpc.ReplaceSlotRequest(holder=holder(2), slot=1)),
-        packet(page={"hold_id": 3, "page": 2}),
-        packet(detach={"hold_id": 2, "reason": 1}),
-        packet(progress={"hold_id": 1, "passed_writer": 1}),
+        packet(page={"request_id": 3, "page": 2}),
+        packet(detach={"request_id": 2, "reason": 1}),
+        packet(progress={"request_id": 1, "passed_writer": 1}),
         packet(release=1),
     ],
 }

@@ -134,6 +134,14 @@ def raw_example():
     return raw_grpc
 
 
+@pytest.fixture(scope="session")
+def raw_session(raw_example):
+    """support/raw_session.py, which needs the example's message classes."""
+    import raw_session
+
+    return raw_session
+
+
 @pytest.fixture
 def side():
     """A stream that does not block with the default one."""

@@ -10,15 +10,13 @@ pytestmark = pytest.mark.skipif(not (ROOT / "server").exists(), reason="needs th
 
 COMMON = ["common/", "kernels/"]
 CLIENT = [f"client/cpp/{layer}/" for layer in ("runtime", "session", "buffer", "channel")]
-SERVER = [f"server/{layer}/" for layer in ("memory", "channel", "store", "rpc", "process", "cli")]
+SERVER = [f"server/{layer}/" for layer in ["util", "memory", "names", "channel", "store", "rpc", "process", "cli"]]
 # What the files under each folder may include, beside the installed headers.
 MAY_INCLUDE = {
     "common/": ["common/"],
     "kernels/": COMMON,
     **{layer: COMMON + CLIENT[: index + 1] for index, layer in enumerate(CLIENT)},
     **{layer: COMMON + SERVER[: index + 1] for index, layer in enumerate(SERVER)},
-    # Channels share the names and the sessions with buffers, though not the Store itself.
-    "server/channel/": [*COMMON, *SERVER[:2], "server/store/catalog.h", "server/store/holds.h"],
     "server/cli/": [*COMMON, *SERVER, "client/cpp/binding.h", "client/cpp/session/autostart.h"],
     "client/python/src/": ["client/python/src/", "client/cpp/binding", "common/util/"],
 }

@@ -7,10 +7,12 @@ namespace {
 
 // Counts a view's end when it is destroyed.
 struct CountedUse {
-  explicit CountedUse(Buffer buffer) : buffer(std::move(buffer)) {}
+  explicit CountedUse(Buffer buffer) : buffer(std::move(buffer)) { ++hold().slot_uses; }
   CountedUse(CountedUse&&) = delete;
   ~CountedUse() {
-    if (!birth.is_inherited()) ++counts().ended;
+    if (birth.is_inherited()) return;
+    ++counts().ended;
+    --hold().slot_uses;
   }
 
   const Hold& hold() const { return Hold::Of(buffer); }
@@ -22,10 +24,7 @@ struct CountedUse {
 
 void EndProgramsUse(std::shared_ptr<CountedUse> use) {
   if (use->birth.is_inherited()) return;
-  if (use->birth.has_forked_since()) {
-    use->hold().Retire();
-    use->counts().is_spoiled = 1;
-  }
+  if (use->birth.has_forked_since()) use->counts().is_spoiled = 1;
   if (!use->hold().region->is_pinned()) return;  // A copy from pageable memory has ended by now.
   CompletionQueue::Get().deferred().DropAfterWork(std::move(use), Device::Cpu(), {});
 }

@@ -164,8 +164,7 @@ absl::StatusOr<bool> Follower::MoveTo(Version next, bool wakes, const Interrupti
   Hold& hold = Hold::OfReply(next.buffer);
   Fd descriptor = std::move(hold.descriptor);  // which would keep the memory in a forked child
   if (!descriptor.valid() && hold.allocation_size > 0) {
-    ASSIGN_OR_RETURN(descriptor,
-                     hold.session->connection().DescriptorFor(hold.request, interruption));
+    ASSIGN_OR_RETURN(descriptor, hold.session->DescriptorFor(hold.request, interruption));
   }
   bool has_moved = false;
   RETURN_IF_ERROR(InTurn([&] {

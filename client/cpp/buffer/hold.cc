@@ -1,7 +1,6 @@
 #include "client/cpp/buffer/hold.h"
 
 #include "absl/functional/function_ref.h"
-#include "client/cpp/buffer/live_holds.h"
 #include "client/cpp/runtime/process.h"
 
 namespace bufsrv::internal {
@@ -25,23 +24,14 @@ struct Operands {
   std::shared_ptr<Owner> written;
 };
 
-// `request` lies in `message`.
 template <typename Request>
-absl::StatusOr<Buffer> ByShortcutOrRpc(Session& session, rpc::Unary<Request, v1::Buffer> method,
-                                       Request& request, const v1::SessionMessage& message,
-                                       const Interruption& interruption,
-                                       Mapping mapping = Mapping::kAsHolder) {
+absl::StatusOr<Buffer> CallAndMap(Session& session, rpc::Unary<Request, v1::Buffer> method,
+                                  Request& request, const Interruption& interruption,
+                                  Mapping mapping, std::shared_ptr<void> operands = nullptr) {
   const uint64_t id = session.NewRequest(*request.mutable_holder());
-  Fd descriptor;
-  const auto ask = [&]() -> absl::StatusOr<v1::Buffer> {
-    ASSIGN_OR_RETURN(Connection::Reply reply, session.TryShortcut(id, message, interruption));
-    descriptor = std::move(reply.descriptor);
-    if (reply.message.has_buffer()) return std::move(*reply.message.mutable_buffer());
-    return session.Ask(method, request, interruption);
-  };
-  absl::StatusOr<Buffer> buffer = MapReply(session, id, ask(), interruption, mapping);
-  if (buffer.ok()) Hold::OfReply(*buffer).descriptor = std::move(descriptor);
-  return buffer;
+  return MapReply(session, id,
+                  session.Call(method.name, request, interruption, std::move(operands)),
+                  interruption, mapping);
 }
 
 // Runs a request that may need new memory. Memory that the caller has dropped is as good as free,
@@ -64,30 +54,21 @@ absl::StatusOr<Buffer> RequestResult(Session& session, rpc::Unary<Request, v1::B
                                      const Interruption& interruption) {
   const auto operands = std::make_shared<Operands>(sources, nullptr);
   const auto convert = [&] {
-    const uint64_t id = session.NewRequest(*request.mutable_holder());
-    return MapReply(session, id, session.AskAbout(operands, method, request, interruption),
-                    interruption);
+    return CallAndMap(session, method, request, interruption, Mapping::kAsHolder, operands);
   };
   return RetryAfterReleases(session, convert, interruption);
 }
 
 }  // namespace
 
-Hold::Hold(std::shared_ptr<Session> session, uint64_t request)
-    : session(std::move(session)), request(request) {
-  LiveHolds::Get().Add(*this, this->session->connection(), request);
-}
-
 Hold::~Hold() {
   if (birth.is_inherited()) {
-    // The hold and the mapping are the parent's.
-    Abandon(std::move(region));
-    Abandon(std::move(readonly_region));
+    if (device.is_gpu()) Abandon(std::pair(std::move(region), std::move(readonly_region)));
+    DropInherited();
     return;
   }
+  RemoveLiveHold(*this);
   readonly_region.reset();  // Its frames have waited for their own work.
-  LiveHolds::Get().Remove(*this);
-  if (IsWithAChild() && !is_slot) Retire();
   if (exposed && region != nullptr) {
     session->ReleaseAfterWork(request, std::move(region), device, release_stream);
   } else {
@@ -96,19 +77,17 @@ Hold::~Hold() {
   }
 }
 
-absl::Status Hold::CheckUsable() const { return CheckNotFromParent(birth, device); }
+absl::Status Hold::CheckUsable() const {
+  RETURN_IF_ERROR(CheckNotFromParent(birth, device));
+  if (!is_slot || region != nullptr || !birth.is_inherited()) return absl::OkStatus();
+  return Unavailable("the slot is the parent process's");
+}
 
 absl::Status CheckNotFromParent(const Birth& birth, Device device) {
   if (!device.is_gpu() || !birth.is_inherited()) return absl::OkStatus();
   return Unavailable(
       "the buffer is on a GPU, and CUDA does not survive a fork; start this process with 'spawn' or"
       " 'forkserver'");
-}
-
-void Hold::Retire() const {
-  v1::SessionMessage message;
-  message.set_retire(request);
-  session->connection().Send(message);
 }
 
 absl::Status Seal(const Buffer& buffer) {
@@ -119,73 +98,60 @@ absl::Status Seal(const Buffer& buffer) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
-                                absl::StatusOr<v1::Buffer> reply, const Interruption& interruption,
-                                Mapping mapping) {
+absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request, absl::StatusOr<Reply> reply,
+                                const Interruption& interruption, Mapping mapping) {
   // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
   auto hold = std::make_shared<Hold>(session.shared_from_this(), request);
-  RETURN_IF_ERROR(reply.status());
-  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(reply->device()));
-  ASSIGN_OR_RETURN(Layout layout, FromWire(reply->layout()));
-  hold->buffer_id = reply->id();
+  ASSIGN_OR_RETURN(const v1::Buffer described, ParseOne<v1::Buffer>(reply));
+  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(described.device()));
+  ASSIGN_OR_RETURN(Layout layout, FromWire(described.layout()));
+  hold->descriptor = std::move(reply->descriptor);
+  hold->buffer_id = described.id();
   hold->nbytes = layout.nbytes();
-  hold->is_bundle = reply->has_arrays();
-  hold->table_hash = reply->table_hash();
-  hold->is_protected = reply->readonly();
-  hold->is_sealed = reply->readonly() && mapping != Mapping::kAsMaker;
-  hold->offset = static_cast<int64_t>(reply->allocation_offset());
-  hold->allocation_size = static_cast<int64_t>(reply->allocation().size());
-  if (reply->has_contents()) {
-    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&reply->contents(), 1)));
+  hold->is_bundle = described.has_arrays();
+  hold->table_hash = described.table_hash();
+  hold->is_protected = described.readonly();
+  hold->is_sealed = described.readonly() && mapping != Mapping::kAsMaker;
+  hold->offset = static_cast<int64_t>(described.allocation_offset());
+  hold->allocation_size = static_cast<int64_t>(described.allocation().size());
+  if (described.has_contents()) {
+    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&described.contents(), 1)));
   }
-  if (reply->has_allocation() && mapping != Mapping::kNone) {
-    ASSIGN_OR_RETURN(hold->region, session.mappings().Map(reply->allocation(), hold->device,
+  if (described.has_allocation() && mapping != Mapping::kNone) {
+    ASSIGN_OR_RETURN(hold->region, session.mappings().Map(described.allocation(), hold->device,
                                                           hold->is_sealed, request, interruption));
   }
-  if (reply->has_allocation() && mapping == Mapping::kBothWays) {
+  if (described.has_allocation() && mapping == Mapping::kBothWays) {
     ASSIGN_OR_RETURN(hold->readonly_region,
-                     session.mappings().MapAgainReadOnly(reply->allocation(), hold->device, request,
-                                                         interruption));
+                     session.mappings().MapAgainReadOnly(described.allocation(), hold->device,
+                                                         request, interruption));
   }
+  AddLiveHold(*hold);
   return MakeBuffer(
       hold->DataFor(*hold), std::move(layout), hold->device, hold,
-      {reply->name(), reply->version(), FromWire(reply->metadata()), reply->durable()});
+      {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
 }
 
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption) {
-  v1::SessionMessage message;
-  v1::GetRequest& sent = *message.mutable_get() = std::move(request);
-  const Mapping mapping = sent.unmaps_at_release() ? Mapping::kNone : Mapping::kAsHolder;
+  const Mapping mapping = request.unmaps_at_release() ? Mapping::kNone : Mapping::kAsHolder;
   // An evicted name may be on its way back when the timeout ends.
-  const Interruption slowly = interruption.ForSlowWork();
   const auto get = [&] {
-    return ByShortcutOrRpc(session, rpc::kGet, sent, message, slowly, mapping);
+    return CallAndMap(session, rpc::kGet, request, interruption.ForSlowWork(), mapping);
   };
   return RetryAfterReleases(session, get, interruption);
 }
 
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
                                    const Interruption& interruption, Mapping mapping) {
-  v1::SessionMessage message;
-  *message.mutable_open() = std::move(request);
-  return ByShortcutOrRpc(session, rpc::kOpen, *message.mutable_open(), message, interruption,
-                         mapping);
+  return CallAndMap(session, rpc::kOpen, request, interruption, mapping);
 }
 
 absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
                                        const Interruption& interruption) {
-  v1::SessionMessage message;
-  v1::AllocateRequest& sent = *message.mutable_allocate() = std::move(request);
-  const Interruption slowly = interruption.ForSlowWork();
   const auto allocate = [&] {
-    // The pool has no zeros, durable or read-only memory, so the short cut would only be refused.
-    if (!sent.zero() && !sent.durable() && !sent.readonly()) {
-      return ByShortcutOrRpc(session, rpc::kAllocate, sent, message, slowly);
-    }
-    const uint64_t id = session.NewRequest(*sent.mutable_holder());
-    return MapReply(session, id, session.Ask(rpc::kAllocate, sent, slowly), slowly,
-                    Mapping::kAsMaker);
+    return CallAndMap(session, rpc::kAllocate, request, interruption.ForSlowWork(),
+                      Mapping::kAsMaker);
   };
   return RetryAfterReleases(session, allocate, interruption);
 }
@@ -206,7 +172,7 @@ absl::StatusOr<Buffer> RequestResize(Session& session, v1::ResizeRequest& reques
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption) {
   auto operands = std::make_shared<Operands>(absl::MakeConstSpan(&src, 1), &dst);
-  return session.AskAbout(std::move(operands), rpc::kCopy, request, interruption).status();
+  return session.Ask(rpc::kCopy, request, interruption, std::move(operands)).status();
 }
 
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {

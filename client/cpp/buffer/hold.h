@@ -4,26 +4,22 @@
 
 #include <memory>
 
-#include "client/cpp/buffer/internals.h"
-#include "client/cpp/session/session.h"
+#include "client/cpp/buffer/live_holds.h"
 
 namespace bufsrv::internal {
 
 // A Buffer's owner: the daemon does not reuse the memory until this is destroyed.
-struct Hold final : Owner {
+struct Hold final : HeldMemory {
   // `buffer` must be usable.
   static const Hold& Of(const Buffer& buffer) { return *OwnerOf(buffer)->hold(); }
   // For a buffer that a request has just given, and so is no frame and no follower.
   static Hold& OfReply(const Buffer& buffer) { return static_cast<Hold&>(*OwnerOf(buffer)); }
 
-  Hold(std::shared_ptr<Session> session, uint64_t request);
+  using HeldMemory::HeldMemory;
   ~Hold() override;
   absl::Status CheckUsable() const override;
   const Hold* hold() const override { return this; }
-  bool IsWithAChild() const override { return !device.is_gpu() && birth.has_forked_since(); }
 
-  // Has the daemon never reuse the memory. Never blocks.
-  void Retire() const;
   // The mapping that sealed or unsealed views use.
   const std::shared_ptr<Region>& RegionFor(bool is_sealed) const {
     return is_sealed && readonly_region != nullptr ? readonly_region : region;
@@ -33,24 +29,14 @@ struct Hold final : Owner {
     return region != nullptr ? RegionFor(owner.is_sealed)->data() + offset : nullptr;
   }
 
-  const std::shared_ptr<Session> session;
-  const uint64_t request;
-
-  // The program sees the memory only through frames or the like, which retire it themselves if a
-  // child may have them.
-  mutable std::atomic<bool> is_slot = false;
-
   // From the daemon's reply.
   uint64_t buffer_id = 0;
-  Device device = Device::Cpu();
-  int64_t nbytes = 0;              // of the array that it described
-  std::shared_ptr<Region> region;  // null if the buffer has no bytes
-  int64_t offset = 0;              // of the buffer, in the region
+  int64_t nbytes = 0;  // of the array that it described
+  int64_t offset = 0;  // of the buffer, in the region
   int64_t allocation_size = 0;
-  std::shared_ptr<Region> readonly_region;  // only with Mapping::kBothWays
   bool is_bundle = false;
   bool is_protected = false;                 // It is read-only, or will be once it is sealed.
-  std::shared_ptr<const BundleTable> table;  // a bundle's, if the reply had room for it
+  std::shared_ptr<const BundleTable> table;  // a bundle's, if it came with the reply
   uint64_t table_hash = 0;
   Fd descriptor;  // of the allocation, if the reply came with it
 };
@@ -80,13 +66,12 @@ absl::Status SetTraits(const Options& options, Request& request) {
 absl::Status Seal(const Buffer& buffer);
 
 // Makes a Buffer of the reply to a request. Any failure, `reply`'s too, releases the request id.
-absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request,
-                                absl::StatusOr<v1::Buffer> reply, const Interruption& interruption,
+absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request, absl::StatusOr<Reply> reply,
+                                const Interruption& interruption,
                                 Mapping mapping = Mapping::kAsHolder);
 
 // Each makes its request with a new id, and maps the buffer that comes. A bundle comes as its
-// bytes: see Complete(). The first three try the session socket's short cut before the RPC. A get
-// with `unmaps_at_release` maps nothing.
+// bytes: see Complete(). A get with `unmaps_at_release` maps nothing.
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption);
 absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,

@@ -26,9 +26,6 @@ struct Owner {
   virtual bool is_frame() const { return false; }
   virtual Follower* follower() { return nullptr; }
 
-  // Whether a forked child may be using the memory.
-  virtual bool IsWithAChild() const { return false; }
-
   const Birth birth;
   // The work that the release follows.
   Stream release_stream;

@@ -1,35 +1,52 @@
+// What the process's holds need at a fork and at exit.
 #ifndef BUFSRV_CLIENT_CPP_BUFFER_LIVE_HOLDS_H_
 #define BUFSRV_CLIENT_CPP_BUFFER_LIVE_HOLDS_H_
 
-#include "absl/container/flat_hash_map.h"
+#include <atomic>
+#include <memory>
+#include <optional>
+
 #include "client/cpp/buffer/internals.h"
-#include "client/cpp/session/connection.h"
-#include "common/util/mutex.h"
+#include "client/cpp/session/session.h"
 
 namespace bufsrv::internal {
 
-// The process's holds. Many a program exits with some, and the daemon would retire them all. So at
-// exit this tells the daemon of those that nothing can write to once the process has gone.
-// Thread-safe.
-class LiveHolds {
- public:
-  static LiveHolds& Get();
+// The part of a Hold that a fork or an exit looks at.
+struct HeldMemory : Owner {
+  HeldMemory(std::shared_ptr<Session> session, uint64_t request)
+      : session(std::move(session)), request(request) {}
 
-  // The owner and the connection must last until Remove().
-  void Add(const Owner& hold, Connection& connection, uint64_t request);
-  void Remove(const Owner& hold);
+  // For a forked child that has inherited host memory: unmaps it unless other holds share the
+  // mapping, and tells the daemon.
+  void DropInherited();
 
- private:
-  void NoteWhoMayWrite();
-  void ReportUntouched();
+  const std::shared_ptr<Session> session;
+  const uint64_t request;
+  Device device = Device::Cpu();
+  std::shared_ptr<Region> region;           // null if the buffer has no bytes
+  std::shared_ptr<Region> readonly_region;  // only with Mapping::kBothWays
 
-  Mutex mutex_;
-  absl::flat_hash_map<const Owner*, std::pair<Connection*, uint64_t>> holds_
-      ABSL_GUARDED_BY(mutex_);
-  bool has_exit_task_ ABSL_GUARDED_BY(mutex_) = false;
-  // There is no GPU. The threads end before the socket closes.
-  bool only_threads_write_ ABSL_GUARDED_BY(mutex_) = false;
+  // The program sees the memory only through frames or the like, of which there are `slot_uses`. A
+  // forked child inherits a slot only if it is in use.
+  mutable std::atomic<bool> is_slot = false;
+  mutable std::atomic<int> slot_uses = 0;
+
+  // In a forked child: the hold's place in the list that the daemon watches (`forked` in
+  // session.proto).
+  struct ListEntry {
+    std::atomic<uint64_t>* words;
+    size_t index;
+    Birth fork = {};  // made in the child
+  };
+  std::optional<ListEntry> inherited;
 };
+
+// Between these two calls, a hold is reported to the daemon:
+// - at a fork, if it is on the host, so that its memory is kept for the child;
+// - at exit, if nothing can write to it once the process has gone, so that it is not retired.
+// Thread-safe. The second does nothing for a hold that was not added.
+void AddLiveHold(HeldMemory& hold);
+void RemoveLiveHold(HeldMemory& hold);
 
 }  // namespace bufsrv::internal
 

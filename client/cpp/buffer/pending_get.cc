@@ -16,9 +16,9 @@ absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name, const Get
 
 absl::StatusOr<std::unique_ptr<PendingGet>> PendingGet::Start(Session& session,
                                                               v1::GetRequest request,
-                                                              std::function<void()> on_reply) {
+                                                              std::function<void()> notify) {
   const uint64_t id = session.NewRequest(*request.mutable_holder());
-  ASSIGN_OR_RETURN(auto call, session.Relay(rpc::kGet.name, request, std::move(on_reply)));
+  ASSIGN_OR_RETURN(auto call, session.StartCall(rpc::kGet.name, request, std::move(notify)));
   return std::make_unique<PendingGet>(session, id, std::move(call));
 }
 
@@ -30,10 +30,9 @@ PendingGet::~PendingGet() {
 
 absl::StatusOr<Stored> PendingGet::Finish(const Interruption& interruption) {
   RETURN_IF_ERROR(interruption.Check());
-  RETURN_IF_ERROR(call_->Await(interruption.ForSlowWork()));
-  const std::unique_ptr<RelayedCall> call = std::move(call_);
-  ASSIGN_OR_RETURN(Buffer buffer,
-                   MapReply(*session_, request_, call->Finish<v1::Buffer>(), interruption));
+  absl::StatusOr<Reply> reply = call_->Finish(interruption.ForSlowWork());
+  call_.reset();  // A cancellation must come before the release.
+  ASSIGN_OR_RETURN(Buffer buffer, MapReply(*session_, request_, std::move(reply), interruption));
   return Complete(std::move(buffer), interruption);
 }
 

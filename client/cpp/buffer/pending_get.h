@@ -16,11 +16,11 @@ absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name, const Get
 // it, and leaves no hold. Not thread-safe.
 class PendingGet {
  public:
-  // Never blocks. `on_reply` is as for Connection::Post().
+  // Never blocks. `notify` is as for Replies::Expect().
   static absl::StatusOr<std::unique_ptr<PendingGet>> Start(Session& session, v1::GetRequest request,
-                                                           std::function<void()> on_reply);
+                                                           std::function<void()> notify);
 
-  PendingGet(Session& session, uint64_t request, std::unique_ptr<RelayedCall> call)
+  PendingGet(Session& session, uint64_t request, std::unique_ptr<PendingRequest> call)
       : session_(session.shared_from_this()), request_(request), call_(std::move(call)) {}
   PendingGet(PendingGet&&) = delete;
   ~PendingGet();
@@ -31,7 +31,7 @@ class PendingGet {
  private:
   const std::shared_ptr<Session> session_;
   const uint64_t request_;
-  std::unique_ptr<RelayedCall> call_;  // null once a Hold has taken the request id over
+  std::unique_ptr<PendingRequest> call_;  // null once a Hold has taken the request id over
 };
 
 }  // namespace bufsrv::internal

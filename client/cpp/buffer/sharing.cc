@@ -53,17 +53,17 @@ absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& n
 
 absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::string& name,
                                          const Metadata& metadata, const Interruption& interruption,
-                                         const std::string& origin) {
+                                         const std::string& fingerprint) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
   v1::PublishRequest request;
   RETURN_IF_ERROR(DescribeSource(buffer, *session, *request.mutable_source()));
   if (part == Part::kBundle) request.mutable_source()->clear_layout();
   request.set_name(name);
   ToWire(metadata, *request.mutable_metadata());
-  request.set_origin(origin);
+  request.set_origin(fingerprint);
   RETURN_IF_ERROR(Seal(buffer));
   ASSIGN_OR_RETURN(const v1::PublishResponse response,
-                   AboutHeld(buffer, session->Publish(std::move(request), interruption)));
+                   AboutHeld(buffer, session->Ask(rpc::kPublish, request, interruption)));
   if (FollowerOf(buffer) == nullptr) SetLabel(buffer, name, response.version(), metadata);
   return response.version();
 }

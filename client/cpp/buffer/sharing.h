@@ -18,10 +18,10 @@ enum class Part : uint8_t {
 absl::StatusOr<uint64_t> Publish(Buffer& buffer, Part part, const std::string& name,
                                  const Metadata& metadata, Stream stream);
 // Seals and publishes the buffer, whose writes have finished, and labels it unless it is a
-// follower. Returns the version. `origin` is a PublishRequest's.
+// follower. Returns the version. `fingerprint` is a PublishRequest's `origin`.
 absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::string& name,
                                          const Metadata& metadata, const Interruption& interruption,
-                                         const std::string& origin = {});
+                                         const std::string& fingerprint = {});
 
 // Buffer::Share() and Buffer::Open(), for either kind. A reference without a ticket opens only
 // while something else keeps the buffer.

@@ -6,12 +6,11 @@ namespace bufsrv::internal {
 namespace {
 
 absl::StatusOr<Fd> AskForPage(Session& session, uint32_t page, const Interruption& interruption) {
-  const uint64_t id = session.NewRequest();
+  const uint64_t id = session.connection().NewRequestId();
   v1::SessionMessage message;
-  message.mutable_page()->set_hold_id(id);
+  message.mutable_page()->set_request_id(id);
   message.mutable_page()->set_page(page);
-  ASSIGN_OR_RETURN(Connection::Reply reply,
-                   session.connection().Exchange(id, message, interruption));
+  ASSIGN_OR_RETURN(Reply reply, session.Exchange(id, message, interruption));
   return std::move(reply.descriptor);
 }
 
@@ -74,7 +73,7 @@ absl::Status Attachment::Begin(const Interruption& interruption) const {
 
 void Attachment::Detach(EndReason reason) {
   v1::SessionMessage message;
-  message.mutable_detach()->set_hold_id(holder_.hold_id());
+  message.mutable_detach()->set_request_id(holder_.hold_id());
   message.mutable_detach()->set_reason(static_cast<v1::SessionMessage::Detach::Reason>(reason));
   session_->connection().Send(message);
   detached_ = true;
@@ -82,7 +81,7 @@ void Attachment::Detach(EndReason reason) {
 
 void Attachment::ReportProgress(uint64_t passed_writer) const {
   v1::SessionMessage message;
-  message.mutable_progress()->set_hold_id(holder_.hold_id());
+  message.mutable_progress()->set_request_id(holder_.hold_id());
   message.mutable_progress()->set_passed_writer(passed_writer);
   session_->connection().Send(message);
 }

@@ -118,13 +118,14 @@ class GateOpening final : public SlotCompletion {
 };
 
 struct FrameOwner final : Owner {
-  explicit FrameOwner(Lease lease) : lease(std::move(lease)) {}
+  explicit FrameOwner(Lease lease) : lease(std::move(lease)) { ++this->lease.hold->slot_uses; }
   ~FrameOwner() override {
     if (birth.is_inherited()) {
       Abandon(std::move(lease));
       return;
     }
-    if (IsWithAChild()) LeaveToChild();
+    if (birth.has_forked_since() && !lease.hold->device.is_gpu()) LeaveToChild();
+    --lease.hold->slot_uses;
     const std::shared_ptr<Delivery> delivery = lease.delivery;
     if (exposed) {
       const Device device = lease.attachment->device();
@@ -144,15 +145,11 @@ struct FrameOwner final : Owner {
                                                                               : Stream();
   }
 
-  // Has the slot get new memory, and the old never be reused.
+  // Has the slot get new memory. The daemon keeps the old for the child.
   void LeaveToChild() const {
-    lease.hold->Retire();
     lease.IfStillOurs([this] { lease.ring->ring().slot(lease.slot).tainted.Store(1); });
   }
 
-  bool IsWithAChild() const override {
-    return birth.has_forked_since() && !lease.hold->device.is_gpu();
-  }
   absl::Status CheckUsable() const override { return lease.hold->CheckUsable(); }
   const Hold* hold() const override { return lease.hold.get(); }
   bool is_frame() const override { return true; }

@@ -15,18 +15,15 @@ absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attach
                                                         const Interruption& interruption) {
   v1::SessionMessage message;
   v1::SessionMessage::OpenReader& request = *message.mutable_open_reader();
-  request.set_hold_id(attachment.holder().hold_id());
+  request.set_request_id(attachment.holder().hold_id());
   request.set_name(name);
   request.set_wait(waits);
-  const auto reply = attachment.session().connection().Exchange(
-      request.hold_id(), message, interruption, /*may_not_come=*/waits);
-  if (waits && absl::IsDeadlineExceeded(reply.status())) return std::nullopt;
-  RETURN_IF_ERROR(reply.status());
-  const absl::Status status(static_cast<absl::StatusCode>(reply->message.error_code()),
-                            reply->message.error());
-  if (absl::IsDeadlineExceeded(status)) return std::nullopt;
-  RETURN_IF_ERROR(status);
-  return reply->message.endpoint();
+  const auto reply = attachment.session().Exchange(request.request_id(), message, interruption,
+                                                   /*may_not_come=*/waits);
+  const bool is_absent = absl::IsDeadlineExceeded(reply.status()) && reply.status() != NoAnswer();
+  if (is_absent) return std::nullopt;
+  ASSIGN_OR_RETURN(v1::Endpoint endpoint, ParseOne<v1::Endpoint>(reply));
+  return endpoint;
 }
 
 bool IsOpen(const v1::Writer& writer) { return writer.state() == v1::Writer::STATE_OPEN; }

@@ -1,72 +1,106 @@
 #include "client/cpp/session/call.h"
 
-#include "client/cpp/runtime/exit.h"
-#include "client/cpp/runtime/process.h"
+#include <sched.h>
+
+#include <climits>
+
 #include "common/util/trace.h"
-#include "common/wire/rpc.h"
+#include "common/wire/messages.h"
+#include "common/wire/payload.h"
 
 namespace bufsrv::internal {
 
-Call::~Call() {
-  queue.Shutdown();
-  void* tag = nullptr;
-  for (bool ok = false; queue.Next(&tag, &ok);) {
+absl::StatusOr<std::unique_ptr<PendingRequest>> PendingRequest::StartCall(
+    std::shared_ptr<Connection> connection, const char* method, v1::Payload requests,
+    std::function<void()> notify) {
+  ASSIGN_OR_RETURN(Fd memfd, SpillPayload(requests));
+  const uint64_t id = connection->NewRequestId();
+  v1::SessionMessage message;
+  message.mutable_call()->set_request_id(id);
+  message.mutable_call()->set_method(method);
+  *message.mutable_call()->mutable_payload() = std::move(requests);
+  return std::make_unique<PendingRequest>(std::move(connection), id, message, std::move(memfd),
+                                          std::move(notify));
+}
+
+PendingRequest::PendingRequest(std::shared_ptr<Connection> connection, uint64_t id,
+                               const v1::SessionMessage& message, Fd descriptor,
+                               std::function<void()> notify)
+    : connection_(std::move(connection)), id_(id) {
+  connection_->replies().Expect(id, std::move(notify));
+  connection_->Send(message, std::move(descriptor));
+}
+
+PendingRequest::~PendingRequest() {
+  if (is_finished_ || connection_->is_inherited()) return;
+  if (kept_ != nullptr) {
+    connection_->replies().Abandon(id_, std::move(kept_));
+    connection_->Wake();  // The reply may have come just now.
+  } else if (connection_->replies().Take(id_)) {
+    return;
   }
+  v1::SessionMessage message;
+  message.set_cancel(id_);
+  connection_->Send(message);
 }
 
-absl::StatusOr<bool> Call::Wait() {
+absl::StatusOr<Reply> PendingRequest::Finish(const Interruption& interruption, bool may_not_come) {
   const Trace trace("wait for the daemon");
-  void* tag = nullptr;
-  bool ok = false;
-  bool came = false;
-  const auto look = [&]() -> absl::StatusOr<bool> {
-    if (came || connection_.alive()) return came;
-    return DaemonGone();
+  Replies& replies = connection_->replies();
+  // The caller reads the socket too: the reply is usually sooner than a sleeping thread wakes, and
+  // the session's thread may be held up in an unmap.
+  const auto look = [&] {
+    connection_->ReadMessages();
+    return replies.Wait(id_, absl::ZeroDuration());
   };
+  // A daemon that has been idle may take some hundred microseconds to wake.
+  const std::chrono::microseconds spin(interruption.is_for_urgent_work() ? 1000 : 100);
   const auto pause = [&](const WaitState& state) {
-    const gpr_timespec longest = gpr_time_from_nanos(state.longest.count(), GPR_TIMESPAN);
-    came = queue.AsyncNext(&tag, &ok, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), longest)) !=
-           grpc::CompletionQueue::TIMEOUT;
+    state.waited < spin ? void(sched_yield())
+                        : void(replies.Wait(id_, absl::FromChrono(state.longest)));
   };
-  ended_by_ = connection_.Await(look, pause, interruption_);
-  if (came) return ok;
-  return ended_by_;
+  RETURN_IF_ERROR(may_not_come
+                      ? WaitUntil(look, pause, interruption, interruption.time_left()).status()
+                      : connection_->Await(look, pause, interruption));
+  is_finished_ = true;
+  std::optional<Reply> reply = replies.Take(id_);
+  if (!reply)
+    return connection_->alive() ? absl::DeadlineExceededError("no reply came") : DaemonGone();
+  v1::SessionMessage::Reply& message = reply->message;
+  RETURN_IF_ERROR(
+      absl::Status(static_cast<absl::StatusCode>(message.error_code()), message.error()));
+  if (message.payload().is_in_memfd()) {
+    RETURN_IF_ERROR(RestorePayload(*message.mutable_payload(),
+                                   std::exchange(reply->descriptor, Fd()), INT_MAX));
+  }
+  return *std::move(reply);
 }
 
-bool Call::Await() {
-  const absl::StatusOr<bool> came = ended_by_.ok() ? Wait() : ended_by_;
-  if (!ended_by_.ok()) context.TryCancel();
-  void* tag = nullptr;
-  bool ok = came.value_or(false);
-  if (!came.ok()) queue.Next(&tag, &ok);
-  return ok;
+absl::StatusOr<Reply> Exchange(std::shared_ptr<Connection> connection, uint64_t id,
+                               const v1::SessionMessage& message, const Interruption& interruption,
+                               bool may_not_come) {
+  RETURN_IF_ERROR(connection->CheckWorthAsking(interruption));
+  return PendingRequest(std::move(connection), id, message).Finish(interruption, may_not_come);
 }
 
-absl::Status Call::AwaitWithoutCancelling() { return Wait().status(); }
-
-void KeepUntil(std::function<void()> wait, std::shared_ptr<void> kept) {
-  // The thread must have the last share, and drop it while CUDA is there.
-  const auto share = std::make_shared<std::shared_ptr<void>>(std::move(kept));
-  const auto run = [wait = std::move(wait), share] {
-    wait();
-    if (!UnlessExiting([&] { share->reset(); })) Abandon(std::move(*share));
-  };
-  if (!StartThread(run).ok()) run();
+absl::StatusOr<Fd> RequestDescriptor(const std::shared_ptr<Connection>& connection, uint64_t holder,
+                                     const Interruption& interruption) {
+  v1::SessionMessage message;
+  message.mutable_map()->set_request_id(connection->NewRequestId());
+  message.mutable_map()->set_holder_id(holder);
+  ASSIGN_OR_RETURN(Reply reply,
+                   Exchange(connection, message.map().request_id(), message, interruption));
+  if (!reply.descriptor.valid()) return NoDescriptor();
+  return std::move(reply.descriptor);
 }
 
-void Call::Outlast(std::shared_ptr<void> kept) {
-  const auto wait = [this] {
-    void* tag = nullptr;
-    bool ok = false;
-    queue.Next(&tag, &ok);
-  };
-  KeepUntil(wait, std::move(kept));
-}
-
-absl::Status Call::Outcome() const {
-  RETURN_IF_ERROR(ended_by_);
-  // What gRPC says of a daemon that has died would only mislead.
-  return status.ok() || connection_.IsAliveNow() ? FromGrpc(status) : DaemonGone();
+absl::StatusOr<v1::Payload> PayloadOf(const google::protobuf::MessageLite& request) {
+  if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
+    return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
+  }
+  v1::Payload payload;
+  payload.add_messages(request.SerializeAsString());
+  return payload;
 }
 
 }  // namespace bufsrv::internal

@@ -1,51 +1,73 @@
+// Requests that the daemon replies to.
 #ifndef BUFSRV_CLIENT_CPP_SESSION_CALL_H_
 #define BUFSRV_CLIENT_CPP_SESSION_CALL_H_
 
-#include <grpcpp/client_context.h>
-#include <grpcpp/completion_queue.h>
-
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "client/cpp/session/connection.h"
 
 namespace bufsrv::internal {
 
-// Drops `kept` once `wait` has returned. Never blocks, unless no thread can start.
-void KeepUntil(std::function<void()> wait, std::shared_ptr<void> kept);
-
-// One gRPC call that can be interrupted, which gRPC's blocking calls cannot. The caller starts one
-// operation at a time on `queue`, and awaits it.
-class Call {
+// A request that has been sent. Destroying it before its reply has come cancels it. Not
+// thread-safe.
+class PendingRequest {
  public:
-  Call(Connection& connection, const Interruption& interruption)
-      : connection_(connection), interruption_(interruption) {}
-  ~Call();
+  // Sends a call of BufferService. Never blocks. `notify` is as for Replies::Expect().
+  static absl::StatusOr<std::unique_ptr<PendingRequest>> StartCall(
+      std::shared_ptr<Connection> connection, const char* method, v1::Payload requests,
+      std::function<void()> notify = nullptr);
+  // Sends `message`, which has the request id `id`. Never blocks.
+  PendingRequest(std::shared_ptr<Connection> connection, uint64_t id,
+                 const v1::SessionMessage& message, Fd descriptor = Fd(),
+                 std::function<void()> notify = nullptr);
+  PendingRequest(PendingRequest&&) = delete;
+  ~PendingRequest();
 
-  // Waits for the operation, and returns its `ok`. An interruption, or the daemon's death, cancels
-  // the call.
-  bool Await();
-  // The same, but an interruption leaves the operation running, and is returned. Then the caller
-  // must give the call to Outlast().
-  absl::Status AwaitWithoutCancelling();
-  // Keeps `kept`, which owns the call, until the daemon has answered or gone. Never blocks, unless
-  // no thread can start.
-  void Outlast(std::shared_ptr<void> kept);
-
-  // The call's outcome, once `status` has been filled in.
-  absl::Status Outcome() const;
-
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  grpc::Status status;
+  // Keeps `object` until the reply has come, even if the request is cancelled first.
+  void KeepUntilReply(std::shared_ptr<void> object) { kept_ = std::move(object); }
+  // Waits for the reply, as Connection::Await() does, and returns it or the failure that it
+  // reports. Unavailable if the daemon goes. With `may_not_come`, it gives DeadlineExceeded right
+  // at the deadline. Call it once.
+  absl::StatusOr<Reply> Finish(const Interruption& interruption, bool may_not_come = false);
 
  private:
-  // Gives the operation's `ok`.
-  absl::StatusOr<bool> Wait();
-
-  Connection& connection_;
-  const Interruption interruption_;
-  absl::Status ended_by_;
+  const std::shared_ptr<Connection> connection_;
+  const uint64_t id_;
+  std::shared_ptr<void> kept_;
+  bool is_finished_ = false;
 };
+
+// Sends `message`, which has the request id `id`, and does as PendingRequest::Finish().
+absl::StatusOr<Reply> Exchange(std::shared_ptr<Connection> connection, uint64_t id,
+                               const v1::SessionMessage& message, const Interruption& interruption,
+                               bool may_not_come = false);
+
+// Asks for the descriptor of the allocation in which the request `holder` holds a buffer.
+absl::StatusOr<Fd> RequestDescriptor(const std::shared_ptr<Connection>& connection, uint64_t holder,
+                                     const Interruption& interruption);
+
+// InvalidArgument if the request is over the limit on messages.
+absl::StatusOr<v1::Payload> PayloadOf(const google::protobuf::MessageLite& request);
+
+// Both parse a reply: its responses, or its only one.
+template <typename Response>
+absl::StatusOr<std::vector<Response>> ParseAll(const absl::StatusOr<Reply>& reply) {
+  RETURN_IF_ERROR(reply.status());
+  std::vector<Response> responses;
+  for (const std::string& bytes : reply->message.payload().messages()) {
+    if (!responses.emplace_back().ParseFromString(bytes))
+      return Unavailable("the daemon's reply is malformed");
+  }
+  return responses;
+}
+template <typename Response>
+absl::StatusOr<Response> ParseOne(const absl::StatusOr<Reply>& reply) {
+  ASSIGN_OR_RETURN(std::vector<Response> responses, ParseAll<Response>(reply));
+  if (responses.size() != 1) return Unavailable("the daemon's reply is malformed");
+  return std::move(responses.front());
+}
 
 }  // namespace bufsrv::internal
 

@@ -1,13 +1,10 @@
 #include "client/cpp/session/connection.h"
 
 #include <poll.h>
-#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <array>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/time/clock.h"
 #include "client/cpp/runtime/process.h"
 #include "client/cpp/runtime/watch.h"
 #include "client/cpp/session/mismatch.h"
@@ -16,18 +13,6 @@
 #include "common/wire/trust.h"
 
 namespace bufsrv::internal {
-namespace {
-
-// A pause that ends when the socket is ready.
-auto UntilReady(int fd, int16_t events) {
-  return [fd, events](const WaitState& state) {
-    pollfd ready = {fd, events, 0};
-    const timespec limit = absl::ToTimespec(absl::FromChrono(state.longest));
-    ppoll(&ready, 1, &limit, nullptr);
-  };
-}
-
-}  // namespace
 
 absl::Status NoAnswer() {
   return absl::DeadlineExceededError(
@@ -75,7 +60,10 @@ absl::Status Connection::AwaitWelcome(const Address& address, const Interruption
     welcome_ = message.welcome();
     return message.has_welcome();
   };
-  return Await(look, UntilReady(socket_.fd(), POLLIN), interruption);
+  const auto pause = [this](const WaitState& state) {
+    Sleep(/*until_writable=*/false, absl::FromChrono(state.longest));
+  };
+  return Await(look, pause, interruption);
 }
 
 absl::Status Connection::Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
@@ -106,25 +94,6 @@ absl::Status Connection::CheckWorthAsking(const Interruption& interruption) {
   return in_vain ? NoAnswer() : absl::OkStatus();
 }
 
-absl::StatusOr<Fd> Connection::DescriptorFor(uint64_t request, const Interruption& interruption) {
-  // Replies are told apart by the request id alone, so threads that ask about one take turns.
-  const auto take_turn = [&] {
-    MutexLock lock(&mutex_);
-    return being_mapped_.insert(request).second;
-  };
-  const auto pause = [](const WaitState&) { absl::SleepFor(absl::Microseconds(100)); };
-  RETURN_IF_ERROR(Await(take_turn, pause, interruption));
-  const absl::Cleanup end_turn = [&] {
-    MutexLock lock(&mutex_);
-    being_mapped_.erase(request);
-  };
-  v1::SessionMessage message;
-  message.set_map(request);
-  ASSIGN_OR_RETURN(Reply reply, Exchange(request, message, interruption));
-  if (!reply.descriptor.valid()) return NoDescriptor();
-  return std::move(reply.descriptor);
-}
-
 bool Connection::IsSilent() {
   if (session_id() == 0) return false;  // Nothing may come before the welcome.
   ReadMessages();
@@ -146,97 +115,24 @@ void Connection::Send(const v1::SessionMessage& message, Fd descriptor) {
   if (!socket_.Send(message, std::move(descriptor))) Wake();
 }
 
-absl::Status Connection::Flush(const Interruption& interruption) {
-  const auto look = [this] { return TryFlush(); };
-  RETURN_IF_ERROR(Await(look, UntilReady(socket_.fd(), POLLOUT), interruption));
-  return alive_ ? absl::OkStatus() : DaemonGone();
-}
-
-absl::StatusOr<Connection::Reply> Connection::Exchange(uint64_t request,
-                                                       const v1::SessionMessage& message,
-                                                       const Interruption& interruption,
-                                                       bool may_not_come) {
-  RETURN_IF_ERROR(CheckWorthAsking(interruption));
-  Post(request, message);
-  const absl::Status status = AwaitReply(request, interruption, may_not_come);
-  std::optional<Reply> reply = TakeReply(request);
-  RETURN_IF_ERROR(status);
-  if (reply) return *std::move(reply);
-  return alive_ ? absl::DeadlineExceededError("no reply came") : DaemonGone();
-}
-
-void Connection::Post(uint64_t request, const v1::SessionMessage& message, Fd descriptor,
-                      std::function<void()> on_reply) {
-  {
-    MutexLock lock(&mutex_);
-    if (!alive_ && on_reply) on_reply();
-    replies_[request].on_reply = std::move(on_reply);
-  }
-  Send(message, std::move(descriptor));
-}
-
-std::optional<Connection::Reply> Connection::TakeReply(uint64_t request) {
-  MutexLock lock(&mutex_);
-  return std::move(replies_.extract(request).mapped().reply);
-}
-
-void Connection::WakePosters() {
-  MutexLock lock(&mutex_);
-  for (const auto& [request, expected] : replies_) {
-    if (expected.on_reply) expected.on_reply();
-  }
-}
-
-absl::Status Connection::AwaitReply(uint64_t request, const Interruption& interruption,
-                                    bool may_not_come) {
-  // The caller reads the socket too: the reply is usually sooner than a sleeping thread wakes, and
-  // the session's thread may be held up in an unmap.
-  const auto look = [&] {
-    ReadMessages();
-    MutexLock lock(&mutex_);
-    return !alive_ || replies_[request].reply.has_value();
-  };
-  // A daemon that has been idle may take some hundred microseconds to wake.
-  const std::chrono::microseconds spin(interruption.is_for_urgent_work() ? 1000 : 100);
-  const auto pause = [&](const WaitState& state) {
-    if (state.waited < spin) {
-      sched_yield();
-      return;
-    }
-    MutexLock lock(&mutex_);
-    if (!alive_ || replies_[request].reply) return;
-    reply_came_.WaitWithTimeout(&mutex_, absl::FromChrono(state.longest));
-  };
-  return may_not_come ? WaitUntil(look, pause, interruption, interruption.time_left()).status()
-                      : Await(look, pause, interruption);
-}
-
 void Connection::Release(uint64_t request) {
   v1::SessionMessage message;
   message.set_release(request);
   Send(message);
 }
 
-void Connection::ReleaseOwed(uint64_t request, bool was_delayed) {
-  Release(request);
-  if (was_delayed) --delayed_releases_;
-  if (--owed_releases_ == 0 && closing_) Wake();
-}
-
-void Connection::Close(bool at_once) {
-  closing_ = true;
-  Wake();
-  if (at_once && !owes_releases() && TryFlush()) shutdown(socket_.fd(), SHUT_RDWR);
+void Connection::ShutDownIfFlushed() {
+  if (!TryFlush()) return;
+  is_shut_down_ = true;
+  shutdown(socket_.fd(), SHUT_RDWR);
 }
 
 void Connection::NoteDaemonGone() {
-  mutex_.Lock();
   const bool is_news = alive_.exchange(false);
-  reply_came_.SignalAll();
-  mutex_.Unlock();
+  replies_.Close();
   Wake();
-  if (!is_news || closing_) return;
-  WakePosters();
+  if (!is_news || is_shut_down_) return;
+  replies_.NotifyAll();
   Watch::PokeAll();
 }
 
@@ -244,19 +140,17 @@ void Connection::ReadMessages() {
   for (v1::SessionMessage message;;) {
     Fd descriptor;
     const absl::StatusOr<bool> received = socket_.Receive(message, descriptor);
-    if (received.ok() && !*received) return;
     if (!received.ok()) return NoteDaemonGone();
-    MutexLock lock(&mutex_);
-    reply_came_.SignalAll();
+    if (!*received) return;
     if (message.has_unmap()) {
+      MutexLock lock(&mutex_);
       unmap_requests_[message.unmap().allocation_id()] |= message.unmap().urgent();
       Wake();
-    } else if (message.has_reply() && message.reply().hold_id() == 0) {
+    } else if (message.reply().request_id() == 0) {
       pulse_.NoteAnswer();
-    } else if (const auto asked = replies_.find(message.reply().hold_id());
-               asked != replies_.end()) {
-      asked->second.reply = {std::move(*message.mutable_reply()), std::move(descriptor)};
-      if (asked->second.on_reply) asked->second.on_reply();
+    } else {
+      replies_.Deliver({std::move(*message.mutable_reply()), std::move(descriptor)});
+      if (replies_.has_abandoned()) Wake();
     }
   }
 }

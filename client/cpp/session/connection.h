@@ -5,15 +5,13 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <functional>
 #include <memory>
-#include <optional>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "client/cpp/runtime/wait.h"
 #include "client/cpp/session/pulse.h"
+#include "client/cpp/session/replies.h"
 #include "common/util/fork.h"
 #include "common/util/mutex.h"
 #include "common/wire/session_socket.h"
@@ -26,8 +24,8 @@ absl::Status NoAnswer();
 // The failure for a reply that should have come with a descriptor.
 absl::Status NoDescriptor();
 
-// Sends messages, and pairs replies with the requests that wait for them. The daemon takes its
-// destruction for the end of the session. Thread-safe.
+// Sends and reads a session's messages, and knows whether the daemon is there. Its destruction ends
+// the session. Thread-safe.
 class Connection {
  public:
   // Connects, and waits for the daemon's welcome. A daemon of another protocol gives Mismatch().
@@ -51,7 +49,8 @@ class Connection {
   // Asks the socket, at the cost of a system call.
   bool IsAliveNow() const;
 
-  // Every wait for the daemon is this one. It is WaitUntil(), but for `interruption`'s deadline.
+  // Every wait for the daemon is this one. It is WaitUntil(), with a rule for `interruption`'s
+  // deadline.
   //
   // The daemon keeps timeouts itself, and a poll needs its answer too, so the wait goes on briefly
   // past the deadline; for slow work, as long as it takes. But it ends as soon as the daemon is
@@ -59,56 +58,24 @@ class Connection {
   absl::Status Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
                      absl::FunctionRef<void(const WaitState&)> pause,
                      const Interruption& interruption);
-  // Fails in that way if the deadline has passed, and an earlier wait has found the daemon silent.
-  // So polls do not pile requests up.
+  // NoAnswer() if the deadline has passed, and an earlier wait has found the daemon silent. So
+  // polls do not pile requests up.
   absl::Status CheckWorthAsking(const Interruption& interruption);
 
   // Never blocks: what the socket does not take now, the session's thread sends later.
   void Send(const v1::SessionMessage& message, Fd descriptor = Fd());
-  // Waits until the socket has taken every message. Unavailable if the daemon is gone.
-  absl::Status Flush(const Interruption& interruption);
-
-  struct Reply {
-    v1::SessionMessage::Reply message;
-    Fd descriptor;
-  };
-  // Sends a message that has this request id, and waits for its reply. Unavailable if the daemon
-  // goes. With `may_not_come`, it gives DeadlineExceeded right at the deadline.
-  absl::StatusOr<Reply> Exchange(uint64_t request, const v1::SessionMessage& message,
-                                 const Interruption& interruption, bool may_not_come = false);
-
-  // Asks for what maps the allocation in which the request holds a buffer. Thread-safe.
-  absl::StatusOr<Fd> DescriptorFor(uint64_t request, const Interruption& interruption);
-
-  // Exchange() in steps. Post() never blocks, and TakeReply() must follow it. `on_reply` is called
-  // when the reply has come or the daemon has gone, under a lock, so it must only signal.
-  void Post(uint64_t request, const v1::SessionMessage& message, Fd descriptor = Fd(),
-            std::function<void()> on_reply = nullptr);
-  absl::Status AwaitReply(uint64_t request, const Interruption& interruption,
-                          bool may_not_come = false);
-  std::optional<Reply> TakeReply(uint64_t request);
-  // Calls each `on_reply` now, so that its caller finds that the client has been closed.
-  void WakePosters();
-
   // Tells the daemon to end what the request made. Never blocks.
   void Release(uint64_t request);
-  // For a release that follows GPU work. From the first call to the last, the session stays open.
-  // DelayRelease() comes between them if that work is marked, and is still running.
-  void OweRelease() { ++owed_releases_; }
-  void DelayRelease() { ++delayed_releases_; }
-  void ReleaseOwed(uint64_t request, bool was_delayed);
-  bool owes_releases() const { return owed_releases_ > 0; }
-  bool has_delayed_releases() const { return delayed_releases_ > 0; }
+  // Ends the session now, unless a message is still to be sent.
+  void ShutDownIfFlushed();
 
-  // Tells the session's thread that no request will follow. With `at_once`, the daemon hears of the
-  // end now, unless a release is still to be sent.
-  void Close(bool at_once);
-  bool closing() const { return closing_; }
+  uint64_t NewRequestId() { return ++last_request_; }
+  Replies& replies() { return replies_; }
+  // Reads what has come, without waiting. Any thread may.
+  void ReadMessages();
 
   // The rest is for the session's thread.
 
-  // Reads what has come, without waiting.
-  void ReadMessages();
   // The allocations that the daemon has asked us to unmap since the last call, and whether
   // urgently.
   absl::flat_hash_map<uint64_t, bool> TakeUnmapRequests();
@@ -117,17 +84,12 @@ class Connection {
   // Sleeps until there may be something to do, or for `limit`. Returns whether another call, or an
   // unmap request, ended the sleep.
   bool Sleep(bool until_writable, absl::Duration limit) const;
+  void Wake() const;
 
  private:
   absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
   bool IsSilent();
   void NoteDaemonGone();
-  void Wake() const;
-
-  struct Expected {
-    std::optional<Reply> reply;
-    std::function<void()> on_reply;
-  };
 
   const Birth birth_;
   SessionSocket socket_;
@@ -135,16 +97,12 @@ class Connection {
   const Fd wake_;
   v1::SessionMessage::Welcome welcome_;
   std::atomic<bool> alive_ = true;
-  std::atomic<bool> closing_ = false;
-  std::atomic<int64_t> owed_releases_ = 0;
-  std::atomic<int64_t> delayed_releases_ = 0;
+  std::atomic<bool> is_shut_down_ = false;
+  std::atomic<uint64_t> last_request_ = 0;
   Pulse pulse_;
+  Replies replies_;
 
   Mutex mutex_;
-  CondVar reply_came_;
-  // By request id, for as long as the request waits.
-  absl::flat_hash_map<uint64_t, Expected> replies_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<uint64_t> being_mapped_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, bool> unmap_requests_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,7 +1,9 @@
 #include "client/cpp/session/mapping_cache.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
+#include "client/cpp/session/call.h"
 #include "common/util/status.h"
 #include "common/util/weak_map.h"
 
@@ -39,7 +41,38 @@ class SharedMappings {
   WeakMap<Key, Region> regions_ ABSL_GUARDED_BY(mutex_);
 };
 
+struct AllCaches {
+  Mutex mutex;
+  absl::flat_hash_set<MappingCache*> caches;
+};
+
+AllCaches* locked_for_fork = nullptr;
+
 }  // namespace
+
+MappingCache::MappingCache(std::shared_ptr<Connection> connection)
+    : connection_(std::move(connection)), mutex_(OnePerProcess<AllCaches>().mutex) {
+  MutexLock lock(&mutex_);
+  OnePerProcess<AllCaches>().caches.insert(this);
+}
+
+MappingCache::~MappingCache() {
+  MutexLock lock(&mutex_);
+  OnePerProcess<AllCaches>().caches.erase(this);
+}
+
+void MappingCache::BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  auto& all = OnePerProcess<AllCaches>();
+  all.mutex.Lock();
+  locked_for_fork = &all;
+}
+
+void MappingCache::AfterFork(bool in_child) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  if (!in_child) return locked_for_fork->mutex.Unlock();
+  for (MappingCache* const cache : locked_for_fork->caches) {
+    absl::erase_if(cache->mappings_, [](const auto& each) { return !each.second.device.is_gpu(); });
+  }
+}
 
 absl::StatusOr<std::shared_ptr<Region>> MappingCache::Map(const v1::Allocation& allocation,
                                                           Device device, bool readonly,
@@ -92,12 +125,12 @@ absl::StatusOr<std::unique_ptr<Region>> MappingCache::MapAnew(const v1::Allocati
                                                               Device device, bool readonly,
                                                               uint64_t request,
                                                               const Interruption& interruption) {
-  ASSIGN_OR_RETURN(Fd descriptor, connection_->DescriptorFor(request, interruption));
+  ASSIGN_OR_RETURN(Fd descriptor, RequestDescriptor(connection_, request, interruption));
   return MapByDescriptor(device, std::move(descriptor), static_cast<int64_t>(allocation.size()),
                          readonly);
 }
 
-bool MappingCache::UnmapUnwanted(bool all) {
+bool MappingCache::UnmapUnwanted(bool all, bool is_gpu_busy) {
   for (const auto& [allocation, urgent] : connection_->TakeUnmapRequests()) {
     unwanted_[allocation] |= urgent;
   }
@@ -105,12 +138,13 @@ bool MappingCache::UnmapUnwanted(bool all) {
     MutexLock lock(&mutex_);
     for (const auto& [allocation, mapping] : mappings_) unwanted_.emplace(allocation, false);
   }
-  absl::erase_if(unwanted_,
-                 [&](const auto& entry) { return TryUnmap(entry.first, entry.second, all); });
+  absl::erase_if(unwanted_, [&](const auto& entry) {
+    return TryUnmap(entry.first, entry.second, all, is_gpu_busy);
+  });
   return !unwanted_.empty();
 }
 
-bool MappingCache::TryUnmap(uint64_t allocation, bool urgent, bool all) {
+bool MappingCache::TryUnmap(uint64_t allocation, bool urgent, bool all, bool is_gpu_busy) {
   mutex_.Lock();
   const auto found = mappings_.find(allocation);
   const Device device = found != mappings_.end() ? found->second.device : Device::Cpu();
@@ -122,7 +156,7 @@ bool MappingCache::TryUnmap(uint64_t allocation, bool urgent, bool all) {
     connection_->Send(message);
     return true;
   }
-  if (may_wait && (connection_->has_delayed_releases() || !LooksIdle(device.index()))) return false;
+  if (may_wait && (is_gpu_busy || !LooksIdle(device.index()))) return false;
   mutex_.Lock();
   auto mapping = mappings_.extract(allocation);
   mutex_.Unlock();

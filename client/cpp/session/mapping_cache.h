@@ -17,8 +17,14 @@ namespace bufsrv::internal {
 // its lock.
 class MappingCache {
  public:
-  explicit MappingCache(std::shared_ptr<Connection> connection)
-      : connection_(std::move(connection)) {}
+  explicit MappingCache(std::shared_ptr<Connection> connection);
+  MappingCache(MappingCache&&) = delete;
+  ~MappingCache();
+
+  // Call the first before fork(), and the second after it in both processes. The child drops the
+  // caches' host mappings, which would otherwise keep pages that the daemon has freed.
+  static void BeforeFork();
+  static void AfterFork(bool in_child);
 
   // Maps the allocation in which `request` holds a buffer, or finds it mapped. With
   // `readonly`, a new mapping has no write access.
@@ -35,12 +41,13 @@ class MappingCache {
   // whether any still waits.
   //
   // Unmapping IPC memory waits for the process's running kernels, and meanwhile blocks its
-  // launches. So unless the request is urgent, that waits until the GPU looks idle. If the process
+  // launches. So unless the request is urgent, that waits until the GPU looks idle, and
+  // is not known to be busy. If the process
   // has named a stream during the session, the look proves nothing, and the memory stays mapped
   // until `all`.
   //
   // Only the session's thread calls it.
-  bool UnmapUnwanted(bool all);
+  bool UnmapUnwanted(bool all, bool is_gpu_busy);
 
   bool has_gpu_memory() const { return gpu_mappings_ > 0; }
 
@@ -60,13 +67,13 @@ class MappingCache {
                                                   bool readonly, uint64_t request,
                                                   const Interruption& interruption);
   // False if it must wait for an idle moment.
-  bool TryUnmap(uint64_t allocation, bool urgent, bool all);
+  bool TryUnmap(uint64_t allocation, bool urgent, bool all, bool is_gpu_busy);
 
   const std::shared_ptr<Connection> connection_;
   const uint64_t streams_named_before_ = StreamsNamed();
   std::atomic<int64_t> gpu_mappings_ = 0;         // with one that is being unmapped
   absl::flat_hash_map<uint64_t, bool> unwanted_;  // to urgency; the session's thread's own
-  Mutex mutex_;
+  Mutex& mutex_;                                  // one for all of the process's caches
   absl::flat_hash_map<uint64_t, Mapping> mappings_ ABSL_GUARDED_BY(mutex_);  // by allocation
 };
 

@@ -1,6 +1,6 @@
 // What the library does about a daemon that has another protocol number.
 //
-// The library cannot use that daemon's session, and a forked child cannot use gRPC. So `program`,
+// The library cannot use that daemon's session, and has no gRPC. So `program`,
 // the bufsrv command, asks the daemon for its version and for what it stores.
 #ifndef BUFSRV_CLIENT_CPP_SESSION_MISMATCH_H_
 #define BUFSRV_CLIENT_CPP_SESSION_MISMATCH_H_

@@ -2,28 +2,20 @@
 #ifndef BUFSRV_CLIENT_CPP_SESSION_SESSION_H_
 #define BUFSRV_CLIENT_CPP_SESSION_SESSION_H_
 
-#include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
-#include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/session/call.h"
-#include "client/cpp/session/mapping_cache.h"
 #include "client/cpp/session/methods.h"
-#include "client/cpp/session/relayed_call.h"
-#include "common/util/trace.h"
+#include "client/cpp/session/session_thread.h"
 #include "common/wire/messages.h"
-#include "common/wire/payload.h"
 
 namespace bufsrv::internal {
 
-// Makes requests, and releases what they hold. A request takes a short cut, or goes over gRPC; in a
-// forked child the session socket relays it instead. Each follows every release that is due, so
-// that the daemon has seen those first.
-//
-// Clients, buffers and endpoints share it. Its thread reads the session socket and unmaps memory.
-// That thread ends the session once this object is gone and the last release is sent, so nobody
-// ever waits for it. Thread-safe.
+// Makes calls over the session socket, and releases what they hold. Each call follows every release
+// that is due, so that the daemon has seen those first. Clients, buffers and endpoints share the
+// session, which ends after the last of them. Thread-safe.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   static absl::StatusOr<std::shared_ptr<Session>> Open(const Address& address,
@@ -35,112 +27,51 @@ class Session : public std::enable_shared_from_this<Session> {
                                                          uint64_t daemon_id = 0,
                                                          const Interruption& interruption = {});
 
-  Session(std::unique_ptr<RpcLink> link, std::shared_ptr<Connection> connection);
+  // `socket_file` is the session socket's file, as it was before `connection` was opened.
+  Session(Address address, std::optional<FileId> socket_file,
+          std::shared_ptr<Connection> connection);
   ~Session();
 
-  const Address& address() const { return link_->address(); }
+  const Address& address() const { return address_; }
   Connection& connection() const { return *connection_; }
-  MappingCache& mappings() const { return *mappings_; }
+  MappingCache& mappings() const { return thread_->mappings(); }
 
-  // Both give a new request id. The second also puts it in a message.
-  uint64_t NewRequest() { return ++last_request_; }
+  // Gives `holder` a new request id, and returns that.
   uint64_t NewRequest(v1::Holder& holder);
 
-  // Makes an RPC with one reply.
+  // Sends a call. Never waits for the daemon. `notify` is as for Replies::Expect().
+  absl::StatusOr<std::unique_ptr<PendingRequest>> StartCall(
+      const char* method, const google::protobuf::MessageLite& request,
+      std::function<void()> notify = nullptr);
+  // Makes a call, and waits for its reply. `operands` is for a call in which the daemon's kernels
+  // use memory. Nothing stops those, so after an interruption it is kept until they have ended.
+  absl::StatusOr<Reply> Call(const char* method, const google::protobuf::MessageLite& request,
+                             const Interruption& interruption,
+                             std::shared_ptr<void> operands = nullptr);
+
+  // The same, for a method with one response, and for one with a stream of them.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Ask(rpc::Unary<Request, Response> method, const Request& request,
-                               const Interruption& interruption = {}) {
-    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
-    if (stub == nullptr) {
-      ASSIGN_OR_RETURN(const auto relayed, Relay(method.name, request));
-      RETURN_IF_ERROR(relayed->Await(interruption));
-      return relayed->template Finish<Response>();
-    }
-    Call call(*connection_, interruption);
-    Response response;
-    const auto reader = (*stub.*method.start)(&call.context, request, &call.queue);
-    reader->Finish(&response, &call.status, &call);
-    call.Await();
-    RETURN_IF_ERROR(OutcomeOf(call));
-    return response;
+                               const Interruption& interruption = {},
+                               std::shared_ptr<void> operands = nullptr) {
+    return ParseOne<Response>(Call(method.name, request, interruption, std::move(operands)));
   }
-
-  // The same, for an RPC in which the daemon's kernels use memory that `operands` keeps. Nothing
-  // stops those, so after an interruption `operands` lives on until they have ended. A small
-  // request is relayed, which is quicker.
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> AskAbout(std::shared_ptr<void> operands,
-                                    rpc::Unary<Request, Response> method, const Request& request,
-                                    const Interruption& interruption) {
-    struct Running {
-      Running(Connection& connection, const Interruption& interruption)
-          : call(connection, interruption) {}
-
-      std::shared_ptr<void> session;
-      std::shared_ptr<void> operands;
-      Call call;
-      Response response;
-      std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
-    };
-    const size_t bytes = request.ByteSizeLong();
-    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(bytes, interruption));
-    if (stub == nullptr || bytes < kMaxInlinePayload) {
-      const Trace trace("wait for the daemon");
-      ASSIGN_OR_RETURN(const std::shared_ptr<RelayedCall> relayed, Relay(method.name, request));
-      absl::Status interrupted = relayed->Await(interruption.ForUrgentWork());
-      if (interrupted.ok()) return relayed->template Finish<Response>();
-      using Kept = std::pair<std::shared_ptr<void>, std::shared_ptr<void>>;
-      KeepUntil([relayed] { relayed->Await({}).IgnoreError(); },
-                std::make_shared<Kept>(shared_from_this(), std::move(operands)));
-      return interrupted;
-    }
-    auto running = std::make_shared<Running>(*connection_, interruption);
-    running->session = shared_from_this();
-    running->operands = std::move(operands);
-    Call& call = running->call;
-    running->reader = (*stub.*method.start)(&call.context, request, &call.queue);
-    running->reader->Finish(&running->response, &call.status, &call);
-    if (absl::Status interrupted = call.AwaitWithoutCancelling(); !interrupted.ok()) {
-      call.Outlast(std::move(running));
-      return interrupted;
-    }
-    RETURN_IF_ERROR(OutcomeOf(call));
-    return std::move(running->response);
-  }
-
-  // Makes an RPC with a stream of replies, and returns them all.
   template <typename Request, typename Response>
   absl::StatusOr<std::vector<Response>> ReadAll(rpc::Streaming<Request, Response> method,
                                                 const Request& request,
                                                 const Interruption& interruption) {
-    ASSIGN_OR_RETURN(const auto stub, PrepareRpc(request.ByteSizeLong(), interruption));
-    if (stub == nullptr) {
-      ASSIGN_OR_RETURN(const auto relayed, Relay(method.name, request));
-      RETURN_IF_ERROR(relayed->Await(interruption));
-      return relayed->template FinishAll<Response>();
-    }
-    Call call(*connection_, interruption);
-    const auto reader = (*stub.*method.start)(&call.context, request, &call.queue, &call);
-    std::vector<Response> pages;
-    while (call.Await()) reader->Read(&pages.emplace_back(), &call);
-    if (!pages.empty()) pages.pop_back();  // the read that found the end
-    reader->Finish(&call.status, &call);
-    call.Await();
-    RETURN_IF_ERROR(OutcomeOf(call));
-    return pages;
+    return ParseAll<Response>(Call(method.name, request, interruption));
   }
 
-  // Starts an RPC over the session socket. Never blocks. See RelayedCall::Start().
-  absl::StatusOr<std::unique_ptr<RelayedCall>> Relay(const char* method,
-                                                     const google::protobuf::MessageLite& request,
-                                                     std::function<void()> on_reply = nullptr);
+  // As the functions in call.h.
+  absl::StatusOr<Reply> Exchange(uint64_t id, const v1::SessionMessage& message,
+                                 const Interruption& interruption, bool may_not_come = false) {
+    return internal::Exchange(connection_, id, message, interruption, may_not_come);
+  }
+  absl::StatusOr<Fd> DescriptorFor(uint64_t holder, const Interruption& interruption) {
+    return RequestDescriptor(connection_, holder, interruption);
+  }
 
-  // Sends a request over the session socket. The reply is empty if the daemon wants the RPC.
-  absl::StatusOr<Connection::Reply> TryShortcut(uint64_t request, const v1::SessionMessage& message,
-                                                const Interruption& interruption);
-  // Publishes by the short cut, or else by the RPC.
-  absl::StatusOr<v1::PublishResponse> Publish(v1::PublishRequest request,
-                                              const Interruption& interruption);
   // Gives the buffer with this id its table.
   absl::Status MakeBundle(uint64_t buffer, const BundleTable& table,
                           const Interruption& interruption);
@@ -158,18 +89,16 @@ class Session : public std::enable_shared_from_this<Session> {
   void RetryDeferred() { deferred_->Retry(); }
 
  private:
-  // Comes before a request: sends every release that is due.
-  absl::Status CatchUp(const Interruption& interruption);
-  // Both give null if calls are relayed. The second catches up first.
-  absl::StatusOr<std::shared_ptr<Stub>> ConnectRpc();
-  absl::StatusOr<std::shared_ptr<Stub>> PrepareRpc(size_t bytes, const Interruption& interruption);
-  absl::Status OutcomeOf(const Call& call);
+  // Whether the address still leads to this session's daemon.
+  bool IsAtItsAddress() const {
+    return socket_file_ && IdOfFile(address_.session_socket()) == socket_file_;
+  }
 
-  std::unique_ptr<RpcLink> link_;
+  const Address address_;
+  const std::optional<FileId> socket_file_;
   const std::shared_ptr<Connection> connection_;
-  const std::shared_ptr<MappingCache> mappings_;
+  std::shared_ptr<SessionThread> thread_;
   std::unique_ptr<DeferredCompletions> deferred_ = std::make_unique<DeferredCompletions>();
-  std::atomic<uint64_t> last_request_ = 0;
 };
 
 // InvalidArgument if it is negative.

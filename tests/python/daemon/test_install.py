@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, build_examples
@@ -30,6 +31,12 @@ def test_the_module_exports_only_its_init_symbol():
         pytest.skip("needs nm")
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", bufsrv._core.__file__])
     assert symbols.split()[2::3] == [b"PyInit__core"]
+
+
+def test_the_library_has_no_grpc(client, spawn):
+    code = "send([line for line in open('/proc/self/maps') if 'grpc' in line])"
+    assert spawn(client.address, code).result() == []
+    assert b"grpc_init" not in Path(bufsrv._core.__file__).read_bytes()
 
 
 @pytest.mark.skipif(not BUILD.exists(), reason="needs the build folder")

@@ -1,4 +1,4 @@
-"""Convert, stack, copy and resize, which small requests make over the session socket."""
+"""Convert, stack, copy and resize, which run on the daemon's workers."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def confine_to_one_core(pid):
             os.sched_setaffinity(thread.id, [core])
 
 
-def test_more_callers_than_session_threads_each_get_their_own_answer(client, device):
+def test_more_callers_than_idle_workers_each_get_their_own_answer(client, device):
     def work(number):
         source = client.put([number] * 50_000, device=device)
         for turn in range(50):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -30,14 +32,16 @@ def test_short_jobs_cost_only_what_they_could_touch(serve, spawn, device, ending
     assert (stats.used_bytes, stats.retired_bytes) == (5 * 256, 5 * retired)
 
 
-@pytest.mark.parametrize(("before", "retired"), [("pass", 0), ("os.fork() or os._exit(0)", 256)])
-def test_host_memory_is_retired_after_an_exit_only_if_something_may_outlive_it(
-    serve, spawn, before, retired
-):
+@pytest.mark.parametrize("forks", [False, True])
+def test_host_memory_is_retired_after_an_exit_only_while_something_outlives_it(serve, spawn, forks):
     server, client = serve()
-    code = JOB.format(device="cpu", index=0, ending=f"scratch.ptr; {before}")
-    spawn(server.address, code).finish()
-    assert client.stats().retired_bytes == retired
+    ending = f"scratch.ptr; {forks} and os.fork() == 0 and (receive(), os._exit(0))"
+    job = spawn(server.address, JOB.format(device="cpu", index=0, ending=ending))
+    assert job.process.wait(60) == 0
+    assert client.stats().retired_bytes == 256 * forks
+    if forks:
+        job.send()
+        eventually(lambda: client.stats().retired_bytes == 0)
 
 
 def test_a_killed_reader_retires_only_the_slots_that_it_held(serve, spawn, device):
@@ -74,6 +78,28 @@ def test_waiters_take_no_thread_and_leave_the_pool_alone(serve):
         assert daemon.num_threads() < threads + 10
         held.close()
     assert [each.exception() for each in waiting] == [None] * 60
+
+
+def test_a_large_request_is_not_starved_by_small_ones_that_overlap(serve):
+    _, client = serve(memory_limit="32MiB")
+    has_begun, is_done = threading.Barrier(5), threading.Event()
+
+    def churn():
+        has_begun.wait(60)
+        while not is_done.is_set():
+            with client.empty(6 * MIB, "uint8", "cpu", timeout=60):
+                time.sleep(0.02)
+
+    with ThreadPoolExecutor(4) as pool:
+        churners = [pool.submit(churn) for _ in range(4)]
+        has_begun.wait(60)
+        try:
+            for _ in range(5):
+                time.sleep(0.05)
+                client.empty(30 * MIB, "uint8", "cpu", timeout=30).close()
+        finally:
+            is_done.set()
+    assert [each.exception() for each in churners] == [None] * 4
 
 
 def test_a_daemon_stops_while_clients_wait_for_memory(serve):

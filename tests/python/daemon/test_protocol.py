@@ -1,4 +1,4 @@
-"""The gRPC service and the session socket, as programs without the library use them."""
+"""BufferService without the library. Each case that takes `raw` runs through both transports."""
 
 import os
 import random
@@ -14,9 +14,21 @@ from helpers import MIB, assert_same_bits, eventually, noise
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 
 
+@pytest.fixture(params=["grpc", "session"])
+def connect(request, raw_example, raw_session):
+    return raw_example.Daemon if request.param == "grpc" else raw_session.Session
+
+
 @pytest.fixture
-def raw(client, raw_example):
+def raw(client, connect):
     """Calls a method with its request's fields: raw("Delete", name="x")."""
+    with connect(client.address) as daemon:
+        yield daemon.call
+
+
+@pytest.fixture
+def over_grpc(client, raw_example):
+    """The same, for Hold and Read."""
     with raw_example.Daemon(client.address) as daemon:
         yield daemon.call
 
@@ -64,7 +76,7 @@ def test_a_health_watch_lasts_until_the_daemon_stops(serve):
             next(calls[0])
 
 
-def test_bytes_stream_in_convert_and_stream_out(client, raw, device):
+def test_bytes_stream_in_convert_and_stream_out(client, raw, over_grpc, device):
     values = noise(np.random.default_rng(0), (2, 700, 1100), "int16")
     data = values.tobytes()
     place = raw("Stats").devices[0 if device == "cpu" else 1].device
@@ -82,7 +94,7 @@ def test_bytes_stream_in_convert_and_stream_out(client, raw, device):
     raw("Convert", name="y", sources=[{"name": "x"}], dtype="int32", conversion={"offset": [1]})
     assert client.get("y").device == device
     client.get("y").permute(0, 2, 1).publish("turned")
-    replies = list(raw("Read", source={"name": "turned"}))
+    replies = list(over_grpc("Read", source={"name": "turned"}))
     assert max(len(reply.data) for reply in replies) <= MIB
     result = np.frombuffer(b"".join(reply.data for reply in replies), "int32")
     assert_same_bits(
@@ -132,14 +144,14 @@ def test_hold_keeps_a_buffer_while_the_call_is_open(serve, raw_example):
         {"shape": [1], "dtype": ""},
     ],
 )
-def test_a_view_outside_its_buffer_is_refused(client, raw, device, layout):
+def test_a_view_outside_its_buffer_is_refused(client, raw, over_grpc, device, layout):
     client.put(np.arange(16, dtype=np.uint8), "x", device=device)
     bad = {"name": "x", "layout": {"dtype": "uint8"} | layout}
     assert code_of(raw, "Convert", name="y", sources=[bad]) == INVALID
     assert code_of(raw, "Stack", name="y", sources=[{"name": "x"}, bad]) == INVALID
     assert code_of(raw, "Copy", source=bad, destination=bad) == INVALID
     assert code_of(raw, "Publish", name="y", source=bad) == INVALID
-    assert code_of(raw, "Read", source=bad) == INVALID
+    assert code_of(over_grpc, "Read", source=bad) == INVALID
     assert [item.name for item in client.list()] == ["x"]
     assert client.get("x").numpy().tolist() == list(range(16))
 
@@ -158,6 +170,7 @@ def test_other_malformed_requests_are_refused(client, raw):
         ("Publish", {"name": "a\nb", "source": source}),
         ("Publish", {"name": "y", "source": source, "metadata": {"k": "v" * 65536}}),
         ("Hold", {"name": "x", "timeout_seconds": float("nan")}),
+        ("Get", {"name": "x", "timeout_seconds": -1}),
         ("Hold", {"name": "x", "holder": {"session_id": 1}}),
         ("Allocate", {"device": "cpu", "dtype": "uint8", "shape": [2**40, 2**40]}),
     ]:
@@ -167,7 +180,7 @@ def test_other_malformed_requests_are_refused(client, raw):
     assert [item.name for item in client.list()] == ["x"]
 
 
-def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw):
+def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw, over_grpc):
     client.put({"a": [[1, 2]], "b": 1.5}, "x", device="cpu")
     (page,) = raw("GetContents", name="x")
     good = {
@@ -181,7 +194,7 @@ def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw):
 
     client.zeros(264, "uint8", "cpu").publish("bytes")
     client.zeros(33, "int64", "cpu").publish("words")
-    ids = {n: next(raw("Read", source={"name": n})).buffer.id for n in ("bytes", "words")}
+    ids = {n: next(over_grpc("Read", source={"name": n})).buffer.id for n in ("bytes", "words")}
 
     def make(name="bytes", **changes):
         return code_of(raw, "MakeBundle", [{"buffer_id": ids[name], "contents": good | changes}])
@@ -200,7 +213,7 @@ def test_a_bundles_table_is_read_and_a_malformed_one_refused(client, raw):
     assert code_of(raw, "GetContents", name="x", layout={"dtype": "uint8"}) == INVALID
 
 
-def test_random_views_touch_nothing_but_their_buffer(serve, raw_example, device):
+def test_random_views_touch_nothing_but_their_buffer(serve, connect, device):
     server, client = serve()
     before, _, after = (
         client.put(np.full(256, 7, np.uint8), name, device=device) for name in "axb"
@@ -217,7 +230,7 @@ def test_random_views_touch_nothing_but_their_buffer(serve, raw_example, device)
             "offset": number(rng.randint(0, 260)),
         }}  # fmt: skip
 
-    with raw_example.Daemon(server.address) as daemon:
+    with connect(server.address) as daemon:
         codes = {
             code_of(daemon.call, "Copy", source=source(), destination=source()) for _ in range(2000)
         }
@@ -245,41 +258,104 @@ def test_garbage_on_either_socket_costs_only_its_sender(serve):
     assert held.numpy().tolist() == [1]
 
 
-def field(number, value):
-    """A short field of a message: bytes, or a number under 128."""
-    key = number << 3 | (0 if isinstance(value, int) else 2)
-    head = bytes([key] if key < 128 else [key & 127 | 128, key >> 7])
-    return head + (bytes([value]) if isinstance(value, int) else bytes([len(value)]) + value)
+def test_every_method_has_a_handler(serve, connect, raw_example):
+    server, _ = serve()
+    methods = raw_example.bufsrv_pb2.DESCRIPTOR.services_by_name["BufferService"].methods_by_name
+    with connect(server.address) as daemon:
+        codes = {name: code_of(daemon.call, name, [{}]) for name in methods if name != "Stop"}
+    assert len(codes) > 20
+    assert grpc.StatusCode.UNIMPLEMENTED not in codes.values()
 
 
-def test_the_session_socket_relays_calls_and_refuses_malformed_ones(serve):
+def test_a_buffers_life(serve, connect, raw_session):
+    server, client = serve(memory_limit="2MiB")
+    with raw_session.Session(server.address) as session, connect(server.address) as daemon:
+        raw = daemon.call
+        holders = [{"session_id": session.id, "hold_id": number} for number in range(1, 7)]
+        shape = {"device": "cpu", "dtype": "uint8", "shape": [MIB + 1]}
+        made = raw("Allocate", holder=holders[0], zero=True, **shape)
+        source = {"id": made.id}
+        assert raw("Claim", holder=holders[1], name="x", origin=b"o").granted
+        version = raw("Publish", source=source, name="x", metadata={"k": "v" * 60_000}).version
+        got = raw("Get", holder=holders[2], name="x")
+        assert (got.id, got.version, len(got.metadata["k"])) == (made.id, version, 60_000)
+        ticket = raw("Share", buffer_id=made.id).ticket
+        assert raw("Open", holder=holders[3], source=source, ticket=ticket).id == made.id
+        assert [entry.name for page in raw("List") for entry in page.entries] == ["x"]
+        assert list(raw("Stat", name="x").holders) == [os.getpid()]
+
+        late = grpc.StatusCode.DEADLINE_EXCEEDED
+        waits = {"holder": holders[4], "timeout_seconds": 0.05}
+        assert code_of(raw, "Get", name="x", newer_than=version, **waits) == late
+        assert code_of(raw, "Allocate", **shape, **waits) == late
+        full = grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert code_of(raw, "Allocate", holder=holders[4], **shape) == full
+
+        raw("Delete", name="x")
+        for holder in holders:
+            session.send(raw_session.RELEASE, holder["hold_id"])
+        assert raw("Allocate", holder=holders[5], **shape).id > made.id
+        assert client.stats().buffers == 1
+
+
+@pytest.mark.parametrize("method", ["Get", "Allocate", "Convert"])
+def test_a_cancelled_call_keeps_nothing_however_many_releases_follow(
+    serve, raw_example, raw_session, method
+):
+    server, client = serve(memory_limit="256MiB")
+    hog = client.empty(150 * MIB, "uint8", "cpu")
+    client.zeros((4096, 4096), "uint8", "cpu").permute(1, 0).publish("source")
+    with raw_session.Session(server.address) as session:
+        fields = {
+            "Get": {"name": "later", "timeout_seconds": 60},
+            "Allocate": {
+                "device": "cpu",
+                "dtype": "uint8",
+                "shape": [150 * MIB],
+                "timeout_seconds": 60,
+            },
+            "Convert": {"sources": [{"name": "source"}], "dtype": "float16"},
+        }[method]
+        request = getattr(raw_example.bufsrv_pb2, f"{method}Request")
+        message = request(holder={"session_id": session.id, "hold_id": 1}, **fields)
+        session.send(raw_session.CANCEL, session.start(method, message.SerializeToString()))
+        for number in range(1, 2000):
+            session.send(raw_session.RELEASE, number)
+        code_of(session.finish)
+        hog.close()
+        client.put([1], "later", device="cpu")
+        client.delete("later"), client.delete("source")
+        eventually(lambda: client.stats().buffers == 0)
+
+
+def test_the_session_socket_refuses_malformed_calls(serve, raw_session):
     server, client = serve()
     client.put([1], "a name", device="cpu")
-
-    def relay(number, method, *messages):
-        call = field(1, method) + b"".join(field(2, each) for each in messages)
-        peer.send(field(22, field(1, number) + field(2, call)))
-
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
-        peer.settimeout(20)
-        peer.connect(f"{server.address}/session.sock")
-        assert peer.recv(4096)  # the welcome
-        cases = [
-            ((b"List", b""), b"a name"),
-            ((b"Delete", field(1, b"other")), b"'other'"),
-            ((b"List",), b"needs a method and a message"),
-            ((b"Hold", b""), b"cannot be relayed"),
-            ((b"../Health/Check", b""), b"cannot be relayed"),
-        ]
-        for number, (call, answer) in enumerate(cases, 110):
-            relay(number, *call)
-            assert answer in peer.recv(4096)
-        peer.send(field(22, field(1, 2)))  # with neither a call nor a descriptor
-        assert peer.recv(4096)
+    field = raw_session.field
+    with raw_session.Session(server.address) as session:
+        for call, answer in [
+            (("List",), "needs a message"),
+            (("List", b"\xff"), "malformed"),
+            (("Hold", b""), "needs gRPC"),
+            (("Read", b""), "needs gRPC"),
+            (("../Health/Check", b""), "no method"),
+        ]:
+            session.start(*call)
+            with pytest.raises(grpc.RpcError, match=answer):
+                session.finish()
+        long_call = field(1, 7) + field(2, b"List") + field(3, field(2, 1))
+        for descriptors, answer in [
+            ([], "no free file descriptor"),
+            ([session.socket.fileno()], "must come in a memfd"),
+        ]:
+            session.send(raw_session.CALL, long_call, descriptors)
+            with pytest.raises(grpc.RpcError, match=answer):
+                session.finish()
+            session.send(raw_session.FORKED, 1, descriptors)
         rng = random.Random(0)
-        for number, method in enumerate([b"Get", b"MakeBundle", b"Copy", b"Nothing"] * 25, 3):
-            relay(number, method, *(rng.randbytes(rng.randrange(30)) for _ in range(2)))
-            peer.send(field(23, rng.randrange(128)))  # a cancel
-            assert peer.recv(4096)
+        for method in ["Get", "MakeBundle", "Copy", "Nothing"] * 25:
+            number = session.start(method, *(rng.randbytes(rng.randrange(30)) for _ in range(2)))
+            session.send(raw_session.CANCEL, number - rng.randrange(2))
+            assert code_of(session.finish) != grpc.StatusCode.OK
     eventually(lambda: client.stats().clients == 1)
     assert client.get("a name").numpy().tolist() == [1]

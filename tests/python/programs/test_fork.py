@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import numpy as np
 import psutil
 import pytest
 from helpers import EFFORT, MIB, drain, eventually, is_running, need
+
+import bufsrv
 
 FORKING = """
 import faulthandler, numpy, signal, threading, traceback, warnings
@@ -176,7 +179,7 @@ def test_an_inherited_view_goes_on_showing_its_own_data(serve, forking, size, ki
     child = forking(server.address, code)
     assert child.receive() == "forked"
     child.process.wait()
-    # The child lives on, and nothing of its parent's is counted.
+    # The child lives on, and its parent's buffers have gone.
     eventually(lambda: (client.stats().clients, client.stats().used_bytes) == (1, 0))
     others = [client.put(np.full(size, 2, "uint8"), device="cpu") for _ in range(8)]
     child.send()
@@ -195,6 +198,121 @@ def test_memory_that_a_child_had_comes_back(serve, forking):
     """
     assert forking(server.address, code).result() == "done"
     eventually(lambda: client.stats().used_bytes == 0)
+
+
+MAPPED = """
+        def mapped_mib():
+            lines = [line for line in open("/proc/self/maps") if "memfd:bufsrv " in line]
+            spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
+            return sum(end - start for start, end in spans) >> 20
+"""
+
+
+def test_short_lived_children_leave_nothing_retired(serve, forking):
+    server, client = serve(memory_limit="8MiB")
+    code = """
+        for job in range(100):
+            inputs = [client.empty(50_000, "uint8", "cpu") for _ in range(20)]
+            client.put(numpy.zeros(15_000, "uint8"), f"result/{job}", device="cpu")
+            child = start(time.sleep, job % 2 * 0.005)
+            del inputs
+            join(child)
+        send(client.stats().retired_bytes)
+    """
+    assert forking(server.address, code).result() == 0
+    assert len(client.list()) == 100
+
+
+@pytest.mark.parametrize("ending", ["drops", "exits", "execs"])
+def test_what_a_child_has_counts_against_the_limit_until_it_lets_go(serve, forking, ending):
+    server, client = serve(memory_limit="32MiB")
+    code = f"""
+        views = [client.put(numpy.full(20 << 20, 1, "uint8"), device="cpu").numpy()]
+        def child():
+            receive(), send(int(views[0].min()))
+            if {ending!r} == "execs":
+                os.execlp("sleep", "sleep", "20")
+            if {ending!r} == "drops":
+                views.clear(), time.sleep(20)
+        pid = start(child)
+        views.clear()
+        client.stats()
+        send(pid), os.wait()
+    """
+    parent = forking(server.address, code)
+    child = parent.receive()
+    assert (client.stats().used_bytes, client.stats().retired_bytes) == (0, 20 * MIB)
+    with pytest.raises(bufsrv.OutOfMemory, match=r"20\.0 MiB is retired"):
+        client.zeros(20 * MIB, "uint8", "cpu")
+    parent.send()
+    assert parent.receive() == 1
+    assert client.zeros(20 * MIB, "uint8", "cpu", timeout=10).nbytes == 20 * MIB
+    if ending != "exits":
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_grandchild_keeps_what_the_child_drops(serve, forking):
+    server, client = serve()
+    code = """
+        views = [client.put(numpy.full(1000, 1, "uint8"), device="cpu").numpy()]
+        def child():
+            grandchild = start(lambda: (receive(), send(int(views[0].max()))))
+            views.clear(), send("dropped"), join(grandchild)
+        pid = start(child)
+        views.clear(), client.stats(), send("dropped"), join(pid)
+    """
+    parent = forking(server.address, code)
+    assert [parent.receive(), parent.receive()] == ["dropped"] * 2
+    assert client.stats().retired_bytes == 1024
+    with client.put(np.full(1000, 2, "uint8"), device="cpu"):
+        parent.send()
+        assert parent.result() == 1
+    assert client.stats().retired_bytes == 0
+
+
+def test_a_child_maps_nothing_that_it_has_no_view_of(serve, forking):
+    server, _ = serve(memory_limit="256MiB")
+    code = (
+        MAPPED
+        + """
+        weights = numpy.ones(20 << 20, "uint8")
+        client.put(weights, device="cpu")  # stays mapped, in the pool
+        writer = client.writer("c", 20 << 20, slots=2, device="cpu")
+        client.put(weights, "policy", device="cpu", readonly=True)
+        live = client.follow("policy")
+        def worker():
+            before = mapped_mib()
+            for _ in range(12):
+                assert live.refresh(20)
+                client.put(0, "refreshed", device="cpu")
+            send((before, mapped_mib()))
+        pid = start(worker)
+        live.sleep(), writer.close()
+        seen = 0
+        for _ in range(12):
+            client.put(weights, "policy", device="cpu", readonly=True)
+            seen = client.get("refreshed", timeout=20, newer_than=seen).version
+        join(pid)
+    """
+    )
+    assert forking(server.address, code).result() == (20, 22)
+
+
+def test_a_child_is_safe_when_its_parent_has_no_descriptor_left(serve, forking):
+    server, client = serve()
+    code = """
+        import resource
+        view = client.put(numpy.full(1000, 1, "uint8"), device="cpu").numpy()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        pid = start(lambda: (receive(), send(int(view.max()))))
+        del view
+        client.stats(), send("dropped"), join(pid)
+    """
+    parent = forking(server.address, code)
+    assert parent.receive() == "dropped"
+    with client.put(np.full(1000, 2, "uint8"), device="cpu"):
+        parent.send()
+        assert parent.result() == 1
 
 
 def test_a_childs_exit_releases_nothing_of_its_parents(serve, device, forking):

@@ -1,0 +1,63 @@
+#ifndef BUFSRV_SERVER_RPC_CALL_H_
+#define BUFSRV_SERVER_RPC_CALL_H_
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/util/fd.h"
+#include "google/protobuf/message_lite.h"
+#include "server/util/cancellation.h"
+
+namespace bufsrv::server {
+
+// A transport's side of one call. Calls on it do not overlap, and none follows Finish().
+class CallStream {
+ public:
+  virtual ~CallStream() = default;
+
+  // Sets `bytes` to the next request. False if there is no more. The first read never waits.
+  virtual bool Read(std::string& bytes) = 0;
+  // Sends a response. False if the caller has gone. The first write never waits.
+  virtual bool Write(std::string bytes) = 0;
+  // Ends the call. A transport that can pass descriptors sends `descriptor` along. Never waits.
+  virtual void Finish(const absl::Status& status, Fd descriptor) = 0;
+};
+
+// One call of BufferService, whichever transport it came by. A handler that must wait for a name or
+// for memory *parks* the call: it leaves a share of it with the store, and returns. Dropping the
+// last share ends a call that has not been finished. One thread at a time may use it.
+class Call {
+ public:
+  // How many counted calls have ended with each status code, in this process.
+  using Outcomes = std::array<std::atomic<uint64_t>, 17>;
+  static Outcomes& outcomes();
+
+  Call(std::unique_ptr<CallStream> stream, Cancellation cancellation)
+      : stream_(std::move(stream)), cancellation_(std::move(cancellation)) {}
+  Call(Call&&) = delete;
+  ~Call();
+
+  const Cancellation& cancellation() const { return cancellation_; }
+  void LeaveUncounted() { is_counted_ = false; }
+
+  // Reads the next request. False at the end of the stream. InvalidArgument if the request is
+  // malformed, and Cancelled if the caller has broken the stream off.
+  absl::StatusOr<bool> Read(google::protobuf::MessageLite& request);
+  bool Write(const google::protobuf::MessageLite& response) {
+    return stream_->Write(response.SerializeAsString());
+  }
+  void Finish(const absl::Status& status, Fd descriptor = Fd());
+
+ private:
+  std::unique_ptr<CallStream> stream_;  // null once the call has been finished
+  const Cancellation cancellation_;
+  bool is_counted_ = true;
+};
+using CallPtr = std::shared_ptr<Call>;
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_RPC_CALL_H_

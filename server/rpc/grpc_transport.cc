@@ -1,0 +1,175 @@
+#include "server/rpc/grpc_transport.h"
+
+#include <grpc/grpc.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/server_posix.h>
+
+#include <deque>
+#include <optional>
+
+#include "common/util/status.h"
+#include "common/wire/messages.h"
+#include "server/rpc/grpc_client.h"
+#include "server/rpc/health.h"
+
+namespace bufsrv::server {
+namespace {
+
+// One gRPC call, as a stream of bytes each way. On the wire, a unary call is such a stream too.
+// gRPC deletes the reactor once the call has been finished.
+class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+ public:
+  Reactor(grpc::CallbackServerContext& context, std::function<void(const CallPtr&)> start)
+      : context_(context), start_(std::move(start)) {
+    StartRead(&request_);
+  }
+
+ private:
+  class Stream final : public CallStream {
+   public:
+    explicit Stream(Reactor& reactor) : reactor_(reactor) {}
+
+    bool Read(std::string& bytes) override {
+      if (std::exchange(has_read_, true)) reactor_.ReadNext();
+      grpc::Slice slice;
+      if (!reactor_.has_request_) return false;
+      if (reactor_.request_.DumpToSingleSlice(&slice).ok())
+        bytes.assign(slice.begin(), slice.end());
+      return true;
+    }
+    bool Write(std::string bytes) override { return reactor_.WriteNext(bytes); }
+    void Finish(const absl::Status& status, Fd /*descriptor*/) override {
+      reactor_.FinishAfterWrite(
+          {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
+    }
+
+   private:
+    Reactor& reactor_;
+    bool has_read_ = false;
+  };
+
+  // Starts a read, and waits for it.
+  void ReadNext() {
+    mutex_.Lock();
+    is_reading_ = true;
+    mutex_.Unlock();
+    StartRead(&request_);
+    MutexLock lock(&mutex_);
+    while (is_reading_) changed_.Wait(&mutex_);
+  }
+
+  // Waits for the last write, and starts another.
+  bool WriteNext(const std::string& bytes) {
+    {
+      MutexLock lock(&mutex_);
+      while (is_writing_) changed_.Wait(&mutex_);
+      if (has_write_failed_) return false;
+      is_writing_ = true;
+    }
+    const grpc::Slice slice(bytes);
+    response_ = grpc::ByteBuffer(&slice, 1);
+    StartWrite(&response_);
+    return true;
+  }
+
+  void FinishAfterWrite(const grpc::Status& status) {
+    mutex_.Lock();
+    const bool is_writing = is_writing_;
+    if (is_writing) outcome_ = status;
+    mutex_.Unlock();
+    if (!is_writing) Finish(status);
+  }
+
+  void OnReadDone(bool ok) override {
+    // A stream that is broken off must not look like one that is complete.
+    if (!ok && context_.IsCancelled()) cancellation_.Cancel();
+    has_request_ = ok;
+    if (const auto start = std::exchange(start_, nullptr)) {
+      return start(std::make_shared<Call>(std::make_unique<Stream>(*this), cancellation_));
+    }
+    MutexLock lock(&mutex_);
+    is_reading_ = false;
+    changed_.Signal();
+  }
+
+  void OnWriteDone(bool ok) override {
+    mutex_.Lock();
+    is_writing_ = false;
+    has_write_failed_ = !ok;
+    const std::optional<grpc::Status> outcome = outcome_;
+    changed_.Signal();
+    mutex_.Unlock();
+    if (outcome) Finish(*outcome);
+  }
+
+  void OnCancel() override { cancellation_.Cancel(); }
+  void OnDone() override { delete this; }
+
+  grpc::CallbackServerContext& context_;
+  std::function<void(const CallPtr&)> start_;  // null once the first read has ended
+  const Cancellation cancellation_;
+  grpc::ByteBuffer request_;
+  grpc::ByteBuffer response_;
+  bool has_request_ = false;
+
+  Mutex mutex_;
+  CondVar changed_;
+  bool is_reading_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_write_failed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<grpc::Status> outcome_ ABSL_GUARDED_BY(mutex_);  // to send after the write
+};
+
+// Registers each method that the .proto lists, in the way that generated code registers a raw one.
+// gRPC's generic service would be shorter, but reflection would not list it.
+class BufferService final : public grpc::Service {
+ public:
+  explicit BufferService(const GrpcTransport::StartCall& start) {
+    using Handler = grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>;
+    const auto& service = *v1::Buffer::descriptor()->file()->FindServiceByName("BufferService");
+    for (int index = 0; index < service.method_count(); ++index) {
+      const std::string name(service.method(index)->name());
+      paths_.push_back(absl::StrCat("/", std::string(service.full_name()), "/", name));
+      AddMethod(new grpc::internal::RpcServiceMethod(
+          paths_.back().c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+      MarkMethodRawCallback(index, new Handler([start, name](grpc::CallbackServerContext* context) {
+                              return new Reactor(*context, std::bind_front(start, name));
+                            }));
+    }
+  }
+
+ private:
+  std::deque<std::string> paths_;  // gRPC keeps pointers to these.
+};
+
+}  // namespace
+
+GrpcTransport::GrpcTransport(const StartCall& start)
+    : buffers_(std::make_unique<BufferService>(start)),
+      health_(std::make_unique<HealthService>()) {}
+
+GrpcTransport::~GrpcTransport() {
+  // Long enough for replies that are on their way.
+  if (server_ != nullptr) server_->Shutdown(DeadlineIn(absl::Milliseconds(50)));
+}
+
+absl::Status GrpcTransport::Start() {
+  // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
+  grpc_init();
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // A paused client is not dead, so nothing may depend on its answering a ping.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  server_ = builder.RegisterService(buffers_.get()).RegisterService(health_.get()).BuildAndStart();
+  return server_ != nullptr ? absl::OkStatus() : Unavailable("gRPC did not start");
+}
+
+void GrpcTransport::Greet(Fd socket, const absl::Status& allowed) {
+  if (allowed.ok()) grpc::AddInsecureChannelFromFd(server_.get(), socket.Release());
+}
+
+}  // namespace bufsrv::server

@@ -1,0 +1,114 @@
+#include "server/rpc/workers.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include "common/util/status.h"
+
+namespace bufsrv::server {
+namespace {
+
+constexpr size_t kMostAsleep = 8;
+// After a job that came within this of the last one's end, a thread stays awake as long for the
+// next. It covers a switch of the GPU to the caller, and a small kernel there.
+constexpr std::chrono::microseconds kSpin(500);
+
+}  // namespace
+
+Workers::Workers(int fd, std::function<void()> read)
+    : fd_(fd), read_(std::move(read)), stop_(eventfd(0, EFD_CLOEXEC)) {}
+
+absl::Status Workers::Start() {
+  if (!stop_.valid()) return SystemError(errno, "eventfd");
+  MutexLock lock(&mutex_);
+  const int error = StartThread();
+  return error == 0 ? absl::OkStatus() : SystemError(error, "starting a thread");
+}
+
+void Workers::Stop() {
+  MutexLock lock(&mutex_);
+  is_stopping_ = true;
+  for (CondVar* sleeper : std::exchange(asleep_, {})) sleeper->Signal();
+  eventfd_write(stop_.get(), 1);
+  while (threads_ > 0) thread_ended_.Wait(&mutex_);
+}
+
+int Workers::StartThread() {
+  const auto run = [](void* self) -> void* {
+    static_cast<Workers*>(self)->Run();
+    return nullptr;
+  };
+  pthread_t thread = {};
+  if (const int error = pthread_create(&thread, nullptr, run, this); error != 0) return error;
+  ++threads_;
+  return pthread_detach(thread);
+}
+
+void Workers::Post(std::function<void()> job) {
+  MutexLock lock(&mutex_);
+  if (is_stopping_) return;
+  jobs_.push_back(std::move(job));
+  ++posted_;
+  if (asleep_.empty()) return void(StartThread());
+  asleep_.back()->Signal();
+  asleep_.pop_back();
+}
+
+void Workers::Run() {
+  CondVar wake;
+  MutexLock lock(&mutex_);
+  while (!jobs_.empty() || !is_stopping_) {
+    if (!jobs_.empty()) {
+      std::function<void()> job = std::move(jobs_.front());
+      jobs_.pop_front();
+      const bool came_soon = Clock::now() - last_job_ended_ < kSpin;
+      mutex_.Unlock();
+      std::exchange(job, nullptr)();
+      mutex_.Lock();
+      last_job_ended_ = Clock::now();
+      if (!came_soon || !jobs_.empty()) continue;
+      mutex_.Unlock();
+      Spin();
+      mutex_.Lock();
+    } else if (!is_polled_) {
+      is_polled_ = true;
+      mutex_.Unlock();
+      Poll();
+      mutex_.Lock();
+      is_polled_ = false;
+    } else if (asleep_.size() == kMostAsleep) {
+      break;
+    } else {
+      asleep_.push_back(&wake);
+      while (std::ranges::find(asleep_, &wake) != asleep_.end()) wake.Wait(&mutex_);
+    }
+  }
+  --threads_;
+  thread_ended_.Signal();
+}
+
+void Workers::Poll() const {
+  std::array<pollfd, 2> fds = {{{fd_, POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
+  if (poll(fds.data(), fds.size(), -1) > 0) read_();
+}
+
+void Workers::Spin() {
+  if (is_spinning_.exchange(true)) return;
+  const uint64_t posted = posted_;
+  for (const auto end = Clock::now() + kSpin; posted_ == posted && Clock::now() < end;) {
+    if (pollfd ready = {fd_, POLLIN, 0}; poll(&ready, 1, 0) > 0) {
+      read_();
+    } else {
+      sched_yield();
+    }
+  }
+  is_spinning_ = false;
+}
+
+}  // namespace bufsrv::server

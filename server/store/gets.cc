@@ -1,0 +1,151 @@
+// The Store's verbs that wait for a name, or for an evicted buffer to come back.
+#include <future>
+
+#include "common/util/status.h"
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+namespace {
+
+// Returns a Done that passes a failure on to `done`, and a value through `step` first.
+template <typename From, typename To, typename Step>
+Done<From> Then(Done<To> done, Step step) {
+  return [done = std::move(done), step = std::move(step)](absl::StatusOr<From> result) {
+    done(result.ok() ? step(*std::move(result)) : absl::StatusOr<To>(result.status()));
+  };
+}
+
+EntryPtr WithBlock(const Entry& entry, std::shared_ptr<Block> block) {
+  const auto copy = std::make_shared<Entry>(entry);
+  copy->view.block = std::move(block);
+  return copy;
+}
+
+absl::Status NotPublished(const Wanted& wanted) {
+  const std::string version =
+      wanted.newer_than > 0 ? absl::StrCat(" with a version above ", wanted.newer_than) : "";
+  return absl::DeadlineExceededError(absl::StrCat("nothing named ", Quote(wanted.name), version,
+                                                  " was published ", Within(wanted.timeout),
+                                                  "; wait longer, or check the publisher"));
+}
+
+}  // namespace
+
+void Store::MakeResident(EntryPtr entry, absl::Duration timeout, const Cancellation& cancellation,
+                         Done<EntryPtr> done) {
+  const Block& stand_in = *entry->view.block;
+  if (stand_in.residence == nullptr) return done(std::move(entry));
+  const Device device = stand_in.device;
+  if (auto block = queue_.IsEmpty(device) ? stand_in.residence->on_gpu() : nullptr) {
+    block->last_used = counter_.Next();
+    return done(WithBlock(*entry, std::move(block)));
+  }
+  // A request that waits must not keep a version which has been replaced.
+  const auto result = std::make_shared<EntryPtr>();
+  auto attempt = [=, this, name = entry->name,
+                  unnamed = entry->name.empty() ? entry : nullptr]() -> absl::Status {
+    ASSIGN_OR_RETURN(EntryPtr newest, unnamed != nullptr ? unnamed : catalog_.Find(name));
+    if (const Block& block = *newest->view.block;
+        block.residence != nullptr && block.device == device) {
+      ASSIGN_OR_RETURN(std::shared_ptr<Block> resident, evictions_.BringBack(block));
+      newest = WithBlock(*newest, std::move(resident));
+    }
+    *result = std::move(newest);
+    return absl::OkStatus();
+  };
+  auto finish = [=, this, done = std::move(done)](const absl::Status& status) {
+    if (!status.ok()) return done(status);
+    // The newest version may be on another GPU.
+    MakeResident(std::move(*result), timeout, cancellation, done);
+  };
+  queue_.Enqueue({device, Pool::AllocationSizeFor(stand_in.layout.nbytes()), timeout,
+                  std::move(attempt), std::move(finish)},
+                 cancellation);
+}
+
+void Store::Resolve(const Source& source, const Cancellation& cancellation, Done<View> done) {
+  absl::StatusOr<View> view = Locate(source);
+  if (!view.ok() || view->block->residence == nullptr) return done(std::move(view));
+  const Device device = view->block->device;
+  MakeResident(
+      std::make_shared<const Entry>(Entry{*std::move(view), "", /*version=*/0, {}}),
+      absl::ZeroDuration(), cancellation,
+      [this, device, done = std::move(done)](const absl::StatusOr<EntryPtr>& entry) {
+        if (entry.ok()) return done((*entry)->view);
+        done(ExplainFailure(device, Annotate("bringing it back from host memory", entry.status())));
+      });
+}
+
+absl::StatusOr<View> Store::Resolve(const Source& source) {
+  const auto result = std::make_shared<std::promise<absl::StatusOr<View>>>();
+  Resolve(source, {}, [result](absl::StatusOr<View> view) { result->set_value(std::move(view)); });
+  return result->get_future().get();
+}
+
+void Store::Share(uint64_t id, uint64_t session, const Cancellation& cancellation,
+                  Done<uint64_t> done) {
+  // A caller with no session counts as one that has ended.
+  if (session == 0) session = counter_.Next();
+  const auto issue = [this, session](View view) -> absl::StatusOr<uint64_t> {
+    const int pid = holds_.PidOf(session).value_or(0);
+    ASSIGN_OR_RETURN(const uint64_t ticket, tickets_.Issue(std::move(view.block), session, pid));
+    if (!holds_.CheckSession(session).ok()) tickets_.EndSession(session);
+    return ticket;
+  };
+  Resolve({id}, cancellation, Then<View>(std::move(done), issue));
+}
+
+void Store::Open(const RequestId& request, const Source& source, uint64_t ticket,
+                 const Cancellation& cancellation, Done<View> done) {
+  const auto hold = [this, request, ticket](View view) -> absl::StatusOr<View> {
+    RETURN_IF_ERROR(holds_.Grant(request, view.block));
+    tickets_.Redeem(ticket, *view.block);
+    return view;
+  };
+  Resolve(source, cancellation, Then<View>(std::move(done), hold));
+}
+
+void Store::Get(const Wanted& wanted, const Cancellation& cancellation, Done<Granted> done) {
+  const absl::StatusOr<EntryPtr> found = catalog_.Find(wanted.name);
+  if (found.ok() && (*found)->version > wanted.newer_than) {
+    return Grant(wanted, *found, wanted.timeout, cancellation, std::move(done));
+  }
+  const bool may_come = found.ok() || (absl::IsNotFound(found.status()) && !wanted.must_exist);
+  if (!may_come || wanted.timeout == absl::ZeroDuration())
+    return done(found.ok() ? NotPublished(wanted) : found.status());
+  const absl::Time deadline = MonotonicNow() + wanted.timeout;
+  const Catalog::WatchId watch = catalog_.Watch(
+      wanted.name, wanted.newer_than, wanted.timeout,
+      [=, this, done = std::move(done)](EntryPtr entry) {
+        if (entry == nullptr) return done(NotPublished(wanted));
+        Grant(wanted, std::move(entry), deadline - MonotonicNow(), cancellation, done);
+      });
+  cancellation.OnCancel([this, watch] { catalog_.Unwatch(watch); });
+}
+
+void Store::Grant(const Wanted& wanted, EntryPtr entry, absl::Duration timeout,
+                  const Cancellation& cancellation, Done<Granted> done) {
+  const auto hold = [this, wanted, device = entry->view.block->device](
+                        absl::StatusOr<EntryPtr> resident) -> absl::StatusOr<Granted> {
+    if (absl::IsNotFound(resident.status())) return resident.status();
+    if (!resident.ok()) {
+      return ExplainFailure(device,
+                            Annotate(Quote(wanted.name) + " is evicted, and could not come back",
+                                     AfterWaiting(wanted.timeout, resident.status())));
+    }
+    RequestId request = {};
+    if (const int* const pid = std::get_if<int>(&wanted.holder)) {
+      ASSIGN_OR_RETURN(request.session, holds_.OpenSession(*pid));
+    } else {
+      request = std::get<RequestId>(wanted.holder);
+    }
+    RETURN_IF_ERROR(holds_.Grant(request, (*resident)->view.block, !wanted.unmaps_at_release));
+    return Granted{*std::move(resident), request.session};
+  };
+  MakeResident(std::move(entry), timeout, cancellation,
+               [hold, done = std::move(done)](absl::StatusOr<EntryPtr> resident) {
+                 done(hold(std::move(resident)));
+               });
+}
+
+}  // namespace bufsrv::server
