@@ -1,7 +1,5 @@
 #include "common/files/npy.h"
 
-#include <algorithm>
-#include <array>
 #include <charconv>
 #include <optional>
 
@@ -14,12 +12,6 @@ namespace {
 
 constexpr int64_t kPrefixBytes = 8;  // the magic string and the version
 constexpr uint64_t kMaxHeaderBytes = 1 << 20;
-
-// In the order of DType. NumPy has no bfloat16, fp8 or fp4.
-constexpr std::array<absl::string_view, kDTypeCount> kTypeCodes = {
-    "b1", "i1", "i2", "i4",  "i8", "u1", "u2", "u4", "u8", "f2", "",
-    "f4", "f8", "c8", "c16", "",   "",   "",   "",   "",   "",
-};
 
 // The little of Python's syntax that a header has.
 class Literals {
@@ -68,12 +60,12 @@ absl::StatusOr<DType> ReadType(absl::string_view descr) {
   if (code.find('O') == 0) {
     return Invalid("it holds pickled Python objects, which are never loaded; save a plain array");
   }
-  const auto* found = std::find(kTypeCodes.begin(), kTypeCodes.end(), code);
-  if (code.empty() || found == kTypeCodes.end()) {
-    return Invalid("its dtype ", Quote(descr), " is not supported",
-                   code.find('V') == 0 ? "; for bfloat16 and fp8, use .safetensors" : "");
+  for (int i = 0; i < kDTypeCount; ++i) {
+    const absl::string_view typestr = internal::kDTypes[i].typestr;
+    if (!typestr.empty() && typestr.substr(1) == code) return static_cast<DType>(i);
   }
-  return static_cast<DType>(found - kTypeCodes.begin());
+  return Invalid("its dtype ", Quote(descr), " is not supported",
+                 code.find('V') == 0 ? "; for bfloat16 and fp8, use .safetensors" : "");
 }
 
 absl::StatusOr<StoredArray> ReadDict(absl::string_view text, int64_t position) {
@@ -126,12 +118,12 @@ absl::StatusOr<Header> ReadNpyHeader(int64_t file_bytes, ReadAt read) {
 }
 
 absl::StatusOr<std::string> WriteNpyHeader(const Layout& layout) {
-  const absl::string_view code = kTypeCodes[static_cast<int>(layout.dtype())];
-  if (code.empty()) {
+  const absl::string_view typestr = internal::InfoOf(layout.dtype()).typestr;
+  if (typestr.empty()) {
     return Invalid("the format has no ", DTypeName(layout.dtype()), "; use .safetensors");
   }
   std::string text =
-      absl::StrCat("{'descr': '", ItemSize(layout.dtype()) == 1 ? "|" : "<", code,
+      absl::StrCat("{'descr': '", typestr,
                    "', 'fortran_order': False, 'shape': ", FormatDims(layout.shape()), ", }");
   // The array starts at a multiple of 64.
   text.append(-(kPrefixBytes + 2 + text.size() + 1) % 64, ' ').append("\n");

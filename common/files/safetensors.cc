@@ -1,7 +1,6 @@
 #include "common/files/safetensors.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
 
@@ -18,13 +17,6 @@ namespace {
 constexpr int64_t kLengthBytes = 8;
 constexpr absl::string_view kMetadataKey = "__metadata__";
 
-// In the order of DType. The format has no complex128.
-constexpr std::array<absl::string_view, kDTypeCount> kTypeNames = {
-    "BOOL", "I8",      "I16",     "I32",         "I64",         "U8",      "U16",
-    "U32",  "U64",     "F16",     "BF16",        "F32",         "F64",     "C64",
-    "",     "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "F4",
-};
-
 // An entry of the header, as far as it has been read.
 struct Draft {
   std::string key;
@@ -36,10 +28,12 @@ struct Draft {
 absl::Status ReadType(const JsonValue& value, Draft& draft) {
   const auto* name = std::get_if<std::string>(&value);
   if (name == nullptr || name->empty()) return Invalid("its dtype is not a name");
-  const auto* found = std::find(kTypeNames.begin(), kTypeNames.end(), *name);
-  if (found == kTypeNames.end()) return Invalid("its dtype ", Quote(*name), " is not supported");
-  draft.dtype = static_cast<DType>(found - kTypeNames.begin());
-  return absl::OkStatus();
+  for (int i = 0; i < kDTypeCount; ++i) {
+    if (*name != internal::kDTypes[i].safetensors) continue;
+    draft.dtype = static_cast<DType>(i);
+    return absl::OkStatus();
+  }
+  return Invalid("its dtype ", Quote(*name), " is not supported");
 }
 
 // Records one JSON value of an array's entry in `draft`. `path` is relative to that entry.
@@ -207,7 +201,7 @@ absl::StatusOr<std::string> WriteSafetensorsHeader(Header& header) {
         absl::StrCat("\"", kMetadataKey, "\":", nlohmann::json(header.metadata).dump()));
   }
   for (const StoredArray& array : header.arrays) {
-    const absl::string_view type = kTypeNames[static_cast<int>(array.layout.dtype())];
+    const absl::string_view type = internal::InfoOf(array.layout.dtype()).safetensors;
     if (array.key == kMetadataKey) return Invalid("the format reserves the key ", Quote(array.key));
     if (type.empty()) {
       return Invalid(Quote(array.key), " is ", DTypeName(array.layout.dtype()),

@@ -4,25 +4,11 @@ import contextlib
 import sys
 from typing import Any
 
+from bufsrv import _core
 from bufsrv._errors import InvalidArgument, NotExportable
 
-# The types that the array interfaces can name.
-TYPESTRS = {
-    "bool": "|b1",
-    "int8": "|i1",
-    "int16": "<i2",
-    "int32": "<i4",
-    "int64": "<i8",
-    "uint8": "|u1",
-    "uint16": "<u2",
-    "uint32": "<u4",
-    "uint64": "<u8",
-    "float16": "<f2",
-    "float32": "<f4",
-    "float64": "<f8",
-    "complex64": "<c8",
-    "complex128": "<c16",
-}
+# The typestr of each dtype that the array interfaces have, such as "<f4" for "float32".
+TYPESTRS: dict[str, str] = _core.typestrs
 _BY_CODE = {typestr[1:]: name for name, typestr in TYPESTRS.items()}
 _BUILTINS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _FORMAT_KINDS = {

@@ -12,12 +12,6 @@
 namespace bufsrv::python {
 namespace {
 
-// In the order of DType. Null where the struct module has no such type.
-constexpr std::array<const char*, kDTypeCount> kFormats = {
-    "?", "b", "h",  "i",  "l",     "B",     "H",     "I",     "L",     "e",     nullptr,
-    "f", "d", "Zf", "Zd", nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
-};
-
 // Whether PyTorch is among that many of the calls that have led here.
 template <int kDepth>
 [[gnu::noinline]] bool IsPyTorchAsking() {
@@ -35,11 +29,11 @@ void Describe(nb::handle exporter, Py_buffer& view, int flags) {
   Unwrap(array->CheckUsable());
   const auto refuse = [](const auto&... why) { Raise(Invalid(why...), "NotExportable"); };
   const auto asks = [flags](int wanted) { return (flags & wanted) == wanted; };
-  const char* const format = kFormats[static_cast<int>(array->dtype())];
+  const char* const format = internal::InfoOf(array->dtype()).struct_format;
   if (array->device().is_gpu()) {
     refuse("the array is on ", array->device().ToString(), "; numpy() copies it to the host");
   }
-  if (format == nullptr) {
+  if (*format == '\0') {
     refuse("a memoryview has no ", DTypeName(array->dtype()), "; convert it, or view() its bits");
   }
   // torch.asarray() takes whatever has this protocol for raw bytes of float32, and like
@@ -111,6 +105,12 @@ void BindBufferProtocol(nb::module_& module) {
   module.attr("BufferProtocol") = type;
   // For a property that is written in Python, so the interpreter's own calls lie in between.
   module.def("is_pytorch_asking", IsPyTorchAsking<32>);
+
+  const nb::dict typestrs;
+  for (const internal::DTypeInfo& info : internal::kDTypes) {
+    if (*info.typestr != '\0') typestrs[info.name] = info.typestr;
+  }
+  module.attr("typestrs") = typestrs;
 }
 
 }  // namespace bufsrv::python

@@ -1,7 +1,6 @@
 // DLPack capsules, of both kinds and in both directions.
 #include <dlpack/dlpack.h>
 
-#include <array>
 #include <utility>
 
 #include "client/python/src/boundary.h"
@@ -11,36 +10,11 @@
 namespace bufsrv::python {
 namespace {
 
-// In the order of DType.
-constexpr std::array<DLDataTypeCode, kDTypeCount> kTypeCodes = {
-    kDLBool,
-    kDLInt,
-    kDLInt,
-    kDLInt,
-    kDLInt,
-    kDLUInt,
-    kDLUInt,
-    kDLUInt,
-    kDLUInt,
-    kDLFloat,
-    kDLBfloat,
-    kDLFloat,
-    kDLFloat,
-    kDLComplex,
-    kDLComplex,
-    kDLFloat8_e4m3fn,
-    kDLFloat8_e5m2,
-    kDLFloat8_e4m3fnuz,
-    kDLFloat8_e5m2fnuz,
-    kDLFloat8_e8m0fnu,
-    kDLFloat4_e2m1fn,
-};
-
 // To DLPack, a pair of 4-bit numbers is one element with two lanes.
 constexpr DLDataType DescribeDType(DType dtype) {
   const int lanes = dtype == DType::kFloat4E2M1FnX2 ? 2 : 1;
-  return {static_cast<uint8_t>(kTypeCodes[static_cast<int>(dtype)]),
-          static_cast<uint8_t>(8 * ItemSize(dtype) / lanes), static_cast<uint16_t>(lanes)};
+  return {internal::InfoOf(dtype).dlpack, static_cast<uint8_t>(8 * ItemSize(dtype) / lanes),
+          static_cast<uint16_t>(lanes)};
 }
 
 template <typename Managed>

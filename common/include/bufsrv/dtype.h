@@ -3,6 +3,7 @@
 #define BUFSRV_DTYPE_H_
 
 #include <cstdint>
+#include <iterator>
 
 #include "bufsrv/export.h"
 
@@ -32,50 +33,72 @@ enum class DType : uint8_t {
   kFloat8E8M0Fnu,
   kFloat4E2M1FnX2,  // an element is a byte that holds two 4-bit numbers, as in PyTorch
 };
-inline constexpr int kDTypeCount = static_cast<int>(DType::kFloat4E2M1FnX2) + 1;
 
-// The size of one element, in bytes.
-constexpr int ItemSize(DType dtype) {
-  using enum DType;
-  switch (dtype) {
-    case kInt16:
-    case kUint16:
-    case kFloat16:
-    case kBFloat16:
-      return 2;
-    case kInt32:
-    case kUint32:
-    case kFloat32:
-      return 4;
-    case kInt64:
-    case kUint64:
-    case kFloat64:
-    case kComplex64:
-      return 8;
-    case kComplex128:
-      return 16;
-    default:
-      return 1;
-  }
+namespace internal {
+
+enum DTypeKind : uint8_t { kBoolean, kInteger, kFloat, kComplex, kOpaque };
+
+// What bufsrv knows about a dtype. A format that lacks the dtype has "" for it.
+struct DTypeInfo {
+  const char* name;
+  int size;
+  DTypeKind kind;
+  const char* typestr;        // in .npy files and the array interfaces
+  const char* struct_format;  // in Python's buffer protocol
+  const char* safetensors;
+  uint8_t dlpack;  // a DLDataTypeCode
+};
+
+// One row for each DType, in that order.
+inline constexpr DTypeInfo kDTypes[] = {
+    {"bool", 1, kBoolean, "|b1", "?", "BOOL", 6},
+    {"int8", 1, kInteger, "|i1", "b", "I8", 0},
+    {"int16", 2, kInteger, "<i2", "h", "I16", 0},
+    {"int32", 4, kInteger, "<i4", "i", "I32", 0},
+    {"int64", 8, kInteger, "<i8", "l", "I64", 0},
+    {"uint8", 1, kInteger, "|u1", "B", "U8", 1},
+    {"uint16", 2, kInteger, "<u2", "H", "U16", 1},
+    {"uint32", 4, kInteger, "<u4", "I", "U32", 1},
+    {"uint64", 8, kInteger, "<u8", "L", "U64", 1},
+    {"float16", 2, kFloat, "<f2", "e", "F16", 2},
+    {"bfloat16", 2, kFloat, "", "", "BF16", 4},
+    {"float32", 4, kFloat, "<f4", "f", "F32", 2},
+    {"float64", 8, kFloat, "<f8", "d", "F64", 2},
+    {"complex64", 8, kComplex, "<c8", "Zf", "C64", 5},
+    {"complex128", 16, kComplex, "<c16", "Zd", "", 5},
+    {"float8_e4m3fn", 1, kFloat, "", "", "F8_E4M3", 10},
+    {"float8_e5m2", 1, kFloat, "", "", "F8_E5M2", 12},
+    {"float8_e4m3fnuz", 1, kOpaque, "", "", "F8_E4M3FNUZ", 11},
+    {"float8_e5m2fnuz", 1, kOpaque, "", "", "F8_E5M2FNUZ", 13},
+    {"float8_e8m0fnu", 1, kOpaque, "", "", "F8_E8M0", 14},
+    {"float4_e2m1fn_x2", 1, kOpaque, "", "", "F4", 17},
+};
+
+// A value that is not a DType, which Layout refuses, gets the last row.
+constexpr const DTypeInfo& InfoOf(DType dtype) {
+  const auto row = static_cast<std::size_t>(dtype);
+  return kDTypes[row < std::size(kDTypes) ? row : std::size(kDTypes) - 1];
 }
 
+}  // namespace internal
+
+inline constexpr int kDTypeCount = std::size(internal::kDTypes);
+
+// The size of one element, in bytes.
+constexpr int ItemSize(DType dtype) { return internal::InfoOf(dtype).size; }
+
 // Whether the type is a signed or unsigned integer. Bool is not.
-constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUint64; }
+constexpr bool IsInteger(DType dtype) { return internal::InfoOf(dtype).kind == internal::kInteger; }
 
 // Whether the type is a real floating-point type, of any width. The complex types and the opaque
 // ones are not.
-constexpr bool IsFloat(DType dtype) {
-  return (dtype >= DType::kFloat16 && dtype <= DType::kFloat64) || dtype == DType::kFloat8E4M3Fn ||
-         dtype == DType::kFloat8E5M2;
-}
+constexpr bool IsFloat(DType dtype) { return internal::InfoOf(dtype).kind == internal::kFloat; }
 
-constexpr bool IsComplex(DType dtype) {
-  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
-}
+constexpr bool IsComplex(DType dtype) { return internal::InfoOf(dtype).kind == internal::kComplex; }
 
 // Whether elements of the type are only carried, bit for bit. They can be stored, viewed and copied
 // to the same type. A cast to or from it fails with InvalidArgument, as does a scale or an offset.
-constexpr bool IsOpaque(DType dtype) { return dtype >= DType::kFloat8E4M3Fnuz; }
+constexpr bool IsOpaque(DType dtype) { return internal::InfoOf(dtype).kind == internal::kOpaque; }
 
 // NumPy's, ml_dtypes' or PyTorch's name for the type: "float32", "float8_e4m3fn".
 BUFSRV_EXPORT const char* DTypeName(DType dtype);
