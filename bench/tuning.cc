@@ -165,14 +165,8 @@ absl::Status Sweep(const Problem& problem, double copy) {
   for (const int bits : {2, 4}) {
     RETURN_IF_ERROR(print(absl::StrCat("lanes", bits), {.tile_lane_bits = bits}));
   }
-  for (const auto& [label, load] :
-       {std::pair("plain", TileLoad::kPlain), std::pair("prefetching", TileLoad::kPrefetching),
-        std::pair("L1", TileLoad::kThroughL1)}) {
-    RETURN_IF_ERROR(print(label, {.tile_load = load}));
-  }
   RETURN_IF_ERROR(print("ungrouped", {.tile_group = 1}));
   RETURN_IF_ERROR(print("within42K", {.tile_bytes = 42 << 10}));
-  RETURN_IF_ERROR(print("unswizzled", {.tile_swizzle = false}));
   RETURN_IF_ERROR(print("align64", {.tile_store_alignment = 64}));
   return absl::OkStatus();
 }

@@ -5,8 +5,7 @@
 
 #include "kernels/gpu/element_kernel.h"
 #include "kernels/gpu/row_kernel.h"
-#include "kernels/gpu/scatter/plan.h"
-#include "kernels/gpu/tile_plan.h"
+#include "kernels/gpu/work.h"
 
 namespace bufsrv::kernels {
 namespace {
@@ -83,7 +82,7 @@ void PlanRows(const Work& work, const Tuning& tuning, Plan& plan) {
 }
 
 // Plans for any kernel but the scatter kernel. The destination's innermost axis is contiguous.
-// Returns the Cost(), which for all but tiles is a rule of thumb.
+// Returns the plan's Cost::Total().
 double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
   const Cast& cast = work.cast;
   const Dim& inner = work.axes[0].dim;
@@ -102,7 +101,7 @@ double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
     PlanRows(work, tuning, plan);
     // Finding a vector's row is much work for the few bytes that a narrow source gives it.
     const bool is_busy = work.axes.size() > 1 && cast.from_size < cast.to_size;
-    return is_busy ? 1.2 * traffic : traffic;
+    return is_busy ? kWideningRowsCost * traffic : traffic;
   }
   if (work.elements >= tuning.min_tile_elements) {
     if (const std::optional<double> cost = PlanTiles(work, tuning, plan)) return *cost;
@@ -112,7 +111,7 @@ double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
   } else {
     PlanElements(work, plan);
   }
-  return 3 * traffic;
+  return kFallbackCost * traffic;
 }
 
 void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
@@ -121,13 +120,11 @@ void ChooseKernel(const Work& work, const Tuning& tuning, Plan& plan) {
     return PlanElements(work, plan);
   }
   const double cost = PlanWithoutScatter(work, tuning, plan);
-  // The estimates are too rough to choose between two kernels that are both this good.
-  const double good = 1.1 * (cast.from_size + cast.to_size);
+  const double good = kGoodEnoughCost * (cast.from_size + cast.to_size);
   if (tuning.scatter_rank) {
     PlanScatter(work, tuning, std::numeric_limits<double>::max(), plan);
   } else if (cost - good > Ratio(tuning.scatter_saving, work.elements)) {
-    // The lowest of many estimates tends to be too low, so it must win by a little.
-    PlanScatter(work, tuning, 0.97 * cost, plan);
+    PlanScatter(work, tuning, kScatterMargin * cost, plan);
   }
 }
 

@@ -2,11 +2,13 @@
 #ifndef BUFSRV_KERNELS_GPU_PLAN_H_
 #define BUFSRV_KERNELS_GPU_PLAN_H_
 
+#include <functional>
 #include <optional>
 #include <variant>
 #include <vector>
 
 #include "absl/types/span.h"
+#include "kernels/gpu/cost_model.h"
 #include "kernels/gpu/params.h"
 #include "kernels/gpu/scatter/params.h"
 #include "kernels/plan/loop.h"
@@ -23,20 +25,22 @@ struct Tuning {
   int tile_thread_traffic = 256;  // the least of that for each thread
   int tile_store_alignment = 32;
   int tile_lane_bits = 3;
-  int tile_group = 8;         // see TileOrder
-  int tile_bytes = 58 << 10;  // the most shared memory for its lines, before skew and padding
-
-  bool tile_swizzle = true;
-  std::optional<TileLoad> tile_load = {};  // by default, it depends on the layout
-  int min_tile_elements = 2048;            // a smaller array is not worth planning tiles for
+  int tile_group = 8;            // see TileOrder
+  int tile_bytes = 58 << 10;     // the most shared memory for its lines, before skew and padding
+  int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
 
   int scatter_bytes = 54 << 10;  // the most that a tile's elements take in shared memory
   int scatter_group = 16;
   // Planning for the scatter kernel takes about as long as moving this many bytes, so it is tried
   // only where it might save more.
   int64_t scatter_saving = 32 << 20;
-  // Takes it wherever it can do the work, with the tiling of this rank. 0 looks the quickest.
+  // Forces the scatter kernel where it can run, with the tiling of this rank: 0 costs the least.
   std::optional<int> scatter_rank = {};
+
+  CostFactors factors = {};
+  // If set, is called whenever the plan becomes one for the tile or the scatter kernel. Its
+  // argument returns that plan's cost under any factors, and is valid only during the call.
+  std::function<void(const std::function<Cost(const CostFactors&)>&)> on_estimate = {};
 };
 
 struct Plan {

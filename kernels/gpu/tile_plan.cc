@@ -1,5 +1,4 @@
-#include "kernels/gpu/tile_plan.h"
-
+// Plans the tile kernel.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,6 +6,7 @@
 #include <numeric>
 
 #include "kernels/gpu/tile_kernel.h"
+#include "kernels/gpu/work.h"
 
 namespace bufsrv::kernels {
 namespace {
@@ -59,9 +59,9 @@ class TilePlanner {
 
   // Tries paddings and skews until a warp's reads meet few enough bank conflicts.
   void SpreadOverBanks() {
-    p_.swizzled = tuning_.tile_swizzle && is_bits_ && IsWide() && counts_[kChannel] == 1 &&
-                  p_.lead == 0 && p_.within_line[kPixel] == 0 && LinesStartAligned() &&
-                  line_bytes_ >= kBankBytes && line_bytes_ == PowerOfTwoUpTo(line_bytes_);
+    p_.swizzled = is_bits_ && IsWide() && counts_[kChannel] == 1 && p_.lead == 0 &&
+                  p_.within_line[kPixel] == 0 && LinesStartAligned() && line_bytes_ >= kBankBytes &&
+                  line_bytes_ == PowerOfTwoUpTo(line_bytes_);
     if (p_.swizzled) {
       p_.skew = std::countr_zero<uint64_t>(line_bytes_ * vector_);
       shared_bytes_ = kInlineTableBytes + LayOutLines(0);
@@ -94,7 +94,7 @@ class TilePlanner {
 
   // Returns how many blocks there are.
   uint32_t FillInGrid() {
-    p_.load = tuning_.tile_load.value_or(ChooseLoad());
+    p_.load = ChooseLoad();
     p_.reach_begin = -kVectorBytes;
     p_.reach_end = line_bytes_ + kVectorBytes;
     for (const auto& lines : p_.lines) {
@@ -110,9 +110,9 @@ class TilePlanner {
     return FillGrid(outer_, p_.common.grid) * p_.order.blocks();
   }
 
-  // Returns the Cost() of the finished plan.
-  double Estimate(uint32_t blocks) const {
-    return Cost(MemoryCost(), InstructionCost(Ratio(work_.elements, blocks)));
+  // The plan must be finished.
+  Cost Estimate(const CostFactors& k, uint32_t blocks) const {
+    return {MemoryCost(k), InstructionCost(k, Ratio(work_.elements, blocks))};
   }
 
   uint32_t threads() const { return threads_; }
@@ -138,27 +138,30 @@ class TilePlanner {
     return IsWide() && line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
   }
 
-  double MemoryCost() const {
-    const double crowding = If(occupancy().CrowdsOutL1(), 0.05);
-    const double reads = 0.92 + If(!LinesStartAligned(kCacheLine), Ratio(26, line_bytes_));
+  double MemoryCost(const CostFactors& k) const {
+    const double crowding = If(occupancy().CrowdsOutL1(), k.tile_small_l1);
+    const double reads =
+        k.tile_read + If(!LinesStartAligned(kCacheLine), Ratio(k.tile_unaligned_line, line_bytes_));
     const bool shares_sectors = p_.lead == 0 && dst_bits_ % kSector != 0;
-    const double writes =
-        1.09 + If(dst_bits_ % kCacheLine != 0, 0.054) + If(IsWide(), 0.073) +
-        (shares_sectors ? 133 : 14) * Ratio(p_.order.tiles_along(), p_.length * to_);
+    const double writes = k.tile_write + If(dst_bits_ % kCacheLine != 0, k.tile_unaligned_write) +
+                          If(IsWide(), k.tile_wide_write) +
+                          (shares_sectors ? k.tile_shared_sector_run : k.tile_run) *
+                              Ratio(p_.order.tiles_along(), p_.length * to_);
     return work_.cast.from_size * (reads + crowding) + work_.cast.to_size * (writes + crowding);
   }
 
   // `elements` is what the average tile writes.
-  double InstructionCost(double elements) const {
-    const double casting = If(!is_bits_, std::max(from_, to_) == 8 ? 1.49 : 0.28);
+  double InstructionCost(const CostFactors& k, double elements) const {
+    const double casting = If(!is_bits_, std::max(from_, to_) == 8 ? k.tile_cast_64 : k.tile_cast);
     const double conflicts = std::max(read_cost_ - 2 * work_.cast.to_size - 2, 0);
-    const double each = 0.29 + casting + 0.127 * conflicts + If(counts_[kChannel] > 4, 0.45) +
-                        If(p_.lead != 0 && IsWide() && to_ == 1, 0.49);
-    // A tile waits for its loads, while other blocks work.
+    const double each = k.tile_element + casting + k.tile_conflict * conflicts +
+                        If(counts_[kChannel] > 4, k.tile_many_channels) +
+                        If(p_.lead != 0 && IsWide() && to_ == 1, k.tile_unaligned_byte);
     const double tile = each * static_cast<double>(passes_ * threads_ * at_once_ * vector_) +
-                        Ratio(50400, occupancy().blocks());
-    // Without padding, the vectors at a run's ends take the slowest way.
-    const double ends = If(p_.lead != 0, Ratio(p_.pads_runs ? 387 : 638, p_.length * to_));
+                        Ratio(k.tile_latency, occupancy().blocks());
+    const double ends =
+        If(p_.lead != 0,
+           Ratio(p_.pads_runs ? k.tile_padded_ends : k.tile_unpadded_ends, p_.length * to_));
     return tile / elements + ends;
   }
 
@@ -403,7 +406,11 @@ std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& pl
   plan.launch.blocks = planner.FillInGrid();
   plan.launch.threads = planner.threads();
   plan.launch.shared_bytes = planner.shared_bytes();
-  return planner.Estimate(plan.launch.blocks);
+  const auto estimate = [&](const CostFactors& k) {
+    return planner.Estimate(k, plan.launch.blocks);
+  };
+  if (tuning.on_estimate) tuning.on_estimate(estimate);
+  return estimate(tuning.factors).Total();
 }
 
 }  // namespace bufsrv::kernels

@@ -1,12 +1,8 @@
-// A loop as the GPU's planners see it.
+// What the planners of the GPU's kernels share.
 #ifndef BUFSRV_KERNELS_GPU_WORK_H_
 #define BUFSRV_KERNELS_GPU_WORK_H_
 
-#include <cmath>
-
-#include "absl/types/span.h"
-#include "kernels/gpu/params.h"
-#include "kernels/plan/loop.h"
+#include "kernels/gpu/plan.h"
 
 namespace bufsrv::kernels {
 
@@ -20,12 +16,13 @@ struct Work {
   size_t scales;  // the entries of its table
 };
 
-// The planners estimate the time for an element as the bytes that a plain copy would move in it.
-// `memory` is what moving it would cost alone, and `instructions` what handling it would. Their
-// factors are fitted to timings of bench/tuning.cc's random layouts; see docs/performance.md.
-inline double Cost(double memory, double instructions) {
-  return std::sqrt(memory * memory + instructions * instructions);
-}
+// Fills in `plan` for the tile kernel, and returns its Cost::Total(). The innermost axis of `work`
+// must be contiguous in the destination. Returns nothing if the source is so sparse, or the tiles
+// so small, that tiling gains nothing.
+std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& plan);
+
+// Replaces `plan` if the scatter kernel can do the work at a Cost::Total() below `cost_to_beat`.
+void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Plan& plan);
 
 // A term of an estimate that counts only if `applies`.
 inline double If(bool applies, double term) { return applies ? term : 0; }
@@ -50,9 +47,7 @@ class Occupancy {
   int64_t blocks_;
 };
 
-inline double Ratio(int64_t a, int64_t b) {
-  return static_cast<double>(a) / static_cast<double>(b);
-}
+inline double Ratio(auto a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
 
 inline int64_t StrideBits(absl::Span<const Axis> axes, Side side) {
   int64_t bits = 0;

@@ -1,5 +1,4 @@
-#include "kernels/gpu/scatter/plan.h"
-
+// Plans the scatter kernel.
 #include <array>
 #include <cstdlib>
 #include <numeric>
@@ -101,10 +100,9 @@ class Tiling {
     return TileOffset() + slots * pitch_ + kVectorBytes;
   }
 
-  // Returns its Cost().
-  double Estimate(bool casts) const {
+  Cost Estimate(const CostFactors& k, bool casts) const {
     const Occupancy occupancy(Threads(), SharedBytes());
-    return Cost(MemoryCost(occupancy), InstructionCost(occupancy, casts));
+    return {MemoryCost(k, occupancy), InstructionCost(k, occupancy, casts)};
   }
 
   void Fill(const Tuning& tuning, Plan& plan) const {
@@ -157,32 +155,37 @@ class Tiling {
     return RunBytes() / sizes_.to * Ratio(roles_->runs.Elements() * across_.size, across_.tiles());
   }
 
-  double MemoryCost(const Occupancy& occupancy) const {
+  double MemoryCost(const CostFactors& k, const Occupancy& occupancy) const {
     const double traffic = sizes_.from + sizes_.to;
     const double fetched =
         Ratio(runs_ * along_.count * roles_->along_dst(), sizes_.to) / Elements();
     const int64_t line_bytes = line_step_ * (roles_->has_pieces        ? roles_->Reach()
                                              : roles_->AlongIsInLine() ? along_.count
                                                                        : extension_);
-    const int64_t line_waste = (roles_->src_bits | line_bytes) % kSector == 0 ? 13 : 27;
+    const double line_waste =
+        (roles_->src_bits | line_bytes) % kSector == 0 ? k.scatter_line : k.scatter_unaligned_line;
     // The share of runs that end within a sector.
     const double ragged = If(!IsAligned(), Ratio(1, along_.margin() != 0 ? along_.tiles() : 1));
-    const double run_waste = 15 + If(!IsAligned(), 23) + 87 * ragged;
-    return sizes_.from * (0.69 + 0.12 * fetched + Ratio(line_waste, line_bytes)) +
-           sizes_.to * (0.785 + run_waste / RunBytes()) +
-           traffic * (If(occupancy.CrowdsOutL1(), 0.2) + 4e-7 * traffic * Elements());
+    const double run_waste = k.scatter_run + If(!IsAligned(), k.scatter_unaligned_run) +
+                             k.scatter_partial_sector * ragged;
+    return sizes_.from *
+               (k.scatter_read + k.scatter_fetch * fetched + Ratio(line_waste, line_bytes)) +
+           sizes_.to * (k.scatter_write + run_waste / RunBytes()) +
+           traffic * (If(occupancy.CrowdsOutL1(), k.scatter_small_l1) +
+                      k.scatter_tile_size * traffic * Elements());
   }
 
-  double InstructionCost(const Occupancy& occupancy, bool casts) const {
-    const double each =
-        0.32 + If(LinesStraddle(), 0.59 / sizes_.per_load) +
-        If(!roles_->IsTransposition(),
-           0.03 + 0.22 * conflicts_ + 0.23 * std::max(Ratio(kWarp, loads_) - 1, 0.0));
-    // Each round waits for its loads, while other blocks work.
+  double InstructionCost(const CostFactors& k, const Occupancy& occupancy, bool casts) const {
+    const double each = k.scatter_element +
+                        If(LinesStraddle(), k.scatter_straddle / sizes_.per_load) +
+                        If(!roles_->IsTransposition(),
+                           k.scatter_single_store + k.scatter_conflict * conflicts_ +
+                               k.scatter_short_line * std::max(Ratio(kWarp, loads_) - 1, 0.0));
     const double tile = each * static_cast<double>(loads_ * sizes_.per_load * lines_) +
-                        32700 * Ratio(Rounds(), occupancy.blocks());
-    const double casting = If(casts, std::max(sizes_.from, sizes_.to) == 8 ? 0.92 : 0.23);
-    return tile / Elements() + 0.72 * sizes_.to + casting;
+                        k.scatter_latency * Ratio(Rounds(), occupancy.blocks());
+    const double casting =
+        If(casts, std::max(sizes_.from, sizes_.to) == 8 ? k.scatter_cast_64 : k.scatter_cast);
+    return tile / Elements() + k.scatter_store * sizes_.to + casting;
   }
 
   // See ScatterParams::line_shared.
@@ -303,13 +306,16 @@ void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Pl
   const bool casts = work.cast.via != Cast::Via::kBits;
   const ScatterSizes sizes(work.cast.from_size, work.cast.to_size, !casts);
   const std::vector<Roles> all = AllRoles(work, kMostBytes / sizes.held);
+  const auto total = [&](const Tiling& tiling) {
+    return tiling.Estimate(tuning.factors, casts).Total();
+  };
   std::vector<std::pair<double, Tiling>> found;
   for (const Roles& roles : all) {
     ForEachTiling(roles, sizes, tuning.scatter_bytes, [&](Tiling& tiling) {
       // Spreading takes long, so what is already too large or too slow is dropped before it.
-      if (tiling.SharedBytes() > kMostBytes || tiling.Estimate(casts) >= cost_to_beat) return;
+      if (tiling.SharedBytes() > kMostBytes || total(tiling) >= cost_to_beat) return;
       tiling.SpreadOverBanks();
-      const double cost = tiling.Estimate(casts);
+      const double cost = total(tiling);
       if (tiling.SharedBytes() > kMostBytes || cost >= cost_to_beat) return;
       found.emplace_back(cost, tiling);
       if (!tuning.scatter_rank) cost_to_beat = cost;
@@ -320,6 +326,9 @@ void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Pl
   std::nth_element(found.begin(), chosen, found.end(),
                    [](const auto& a, const auto& b) { return a.first < b.first; });
   chosen->second.Fill(tuning, plan);
+  if (tuning.on_estimate) {
+    tuning.on_estimate([&](const CostFactors& k) { return chosen->second.Estimate(k, casts); });
+  }
 }
 
 }  // namespace bufsrv::kernels
