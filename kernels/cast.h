@@ -22,7 +22,7 @@ struct Cast {
   Via via;
   bool scaled;
   bool nearest;    // round to a whole number before encoding
-  bool from_pair;  // complex to bool: a second `from` follows each, and counts too
+  bool from_pair;  // complex to bool: each `from` is followed by an imaginary part
   bool to_pair;    // real to complex: a zero follows each `to`
 };
 
@@ -107,7 +107,7 @@ BUFSRV_INLINE void CastIntegers(const Cast& cast, const In* in, Out* out, int co
     for (int i = 0; i < count; ++i) out[i] = in[i] != 0 ? 1 : 0;
     return;
   }
-  // Flipping the sign bit and then taking it away extends it.
+  // Sign extension: flip the sign bit, and then subtract that bit.
   const bool is_signed = cast.from <= DType::kInt64;
   const auto sign = static_cast<Out>(is_signed ? uint64_t{1} << (8 * cast.from_size - 1) : 0);
   BUFSRV_UNROLL

@@ -66,7 +66,7 @@ absl::Status Run(const Problem& problem, Device from, Device to, bool staged) {
   return absl::OkStatus();
 }
 
-// How far from the first source each lies, up to one that cannot share a launch with it.
+// Returns the byte offset from sources[0] of each leading source that can share its launch.
 std::vector<int64_t> FindAlike(absl::Span<const Operand> sources, const Problem& stack) {
   std::vector<int64_t> shifts;
   const Operand& first = sources.front();
@@ -138,7 +138,7 @@ absl::Status CopyOnStream(const Operand& src, const Operand& dst, const Conversi
 absl::Status Stack(absl::Span<const Operand> sources, const Operand& dst, const Conversion& how) {
   const Trace trace("stack");
   for (size_t first = 0; first < sources.size();) {
-    // The first source, broadcast along the stack, describes all that are like it.
+    // The first source, broadcast along the stack, gives the layout of all that share its launch.
     const Operand& source = sources[first];
     ASSIGN_OR_RETURN(Problem problem, MakeProblem(source, dst, how));
     const int64_t item_bytes = source.layout.elements() * problem.widest();

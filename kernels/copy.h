@@ -22,7 +22,7 @@ struct Operand {
   Device device;
 };
 
-// Whether the stretches of memory that the two arrays span have a byte in common.
+// Whether the address ranges of the two arrays overlap.
 bool Overlap(const Operand& a, const Operand& b);
 
 // Returns the failure that Copy() would give for these layouts and `how`, without touching memory.

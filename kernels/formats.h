@@ -124,7 +124,7 @@ struct SmallFloat {
     const uint32_t size = bits & kFloatMagnitude;
     const uint32_t normal =
         (size - kRebias + (1U << (kShift - 1)) - 1 + (size >> kShift & 1)) >> kShift;
-    // The last place of this float is worth one subnormal step, so adding it does the rounding.
+    // This float's ulp is one subnormal step of the narrow type, so adding it does the rounding.
     constexpr uint32_t kRuler = kSmallestNormal + (uint32_t{kShift} << 23);
     const uint32_t subnormal =
         BitCast<uint32_t>(BitCast<float>(size) + BitCast<float>(kRuler)) - kRuler;

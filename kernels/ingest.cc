@@ -25,7 +25,7 @@ absl::Status Ingest(absl::Span<const Intake> pieces, std::byte* base, Device dev
     RETURN_IF_ERROR(read(index, memory));
     return problem;
   };
-  // More than usual, since the kernel's reads are slower than a plain copy.
+  // More than Tasks::kUsualThreads, since read() is slower than memcpy().
   constexpr int kMostThreads = 16;
   if (pieces.empty()) return absl::OkStatus();
   if (device.is_gpu()) return StagesToGpu(std::ssize(pieces), device.index(), kMostThreads, stage);

@@ -8,7 +8,7 @@
 
 namespace bufsrv::kernels {
 
-// With half of this, the driver's cost for each copy makes a load on an H200 a sixth slower.
+// Large enough to hide the driver's cost for each copy.
 inline constexpr int64_t kMaxIntakeBytes = 2 << 20;
 
 // One piece to read. The source has its elements in C order, as `dtype`, in 1 to kMaxIntakeBytes

@@ -35,8 +35,8 @@ using Word = std::conditional_t<
     kSize == 1, uint8_t,
     std::conditional_t<kSize == 2, uint16_t, std::conditional_t<kSize == 4, uint32_t, uint64_t>>>;
 
-// The same in a register. Narrowing a value there costs instructions, so one that is on its way to
-// memory may have anything in its upper bits.
+// An element's bits in a register. Masking costs instructions, so the upper bits of a value that is
+// about to be stored are unspecified.
 template <int kSize>
 using Register = Word<kSize == 1 || kSize == 2 ? 4 : kSize>;
 

@@ -35,10 +35,10 @@ bool IsAligned(const Operand& array) {
 
 // Runs a resize on one device. An array that its kernels cannot take as it is, because of its
 // device, dtype or alignment, goes through a copy that lasts as long as this object.
-class Workplace {
+class Resizer {
  public:
-  Workplace() = default;  // the CPU
-  explicit Workplace(const Queue& queue) : queue_(queue), device_(Device::Cuda(queue.gpu)) {}
+  Resizer() = default;  // the CPU
+  explicit Resizer(const Queue& queue) : queue_(queue), device_(Device::Cuda(queue.gpu)) {}
 
   absl::Status Run(ResizeJob job, const ResizeInput& input, const Operand& out,
                    const Resizing& how) {
@@ -116,8 +116,8 @@ class Workplace {
     return brought;
   }
 
-  // Copies boxes or sources, since another process could change them while the resize relies on
-  // them. Those on the host stay there.
+  // Copies boxes or sources, since another process could change them during the resize. The copy
+  // of a host array stays on the host.
   template <typename Number>
   absl::Status Snapshot(const std::optional<Operand>& numbers, DType dtype, const Number*& data,
                         bool& is_on_host) {
@@ -148,10 +148,10 @@ absl::Status Resize(const ResizeInput& input, const Operand& out, const Resizing
     return device.is_gpu();
   };
   if (!is_on_gpu(out) && !AnyImage(input, is_on_gpu) && !AnyBoxes(input, is_on_gpu)) {
-    return Workplace().Run(std::move(job), input, out, how);
+    return Resizer().Run(std::move(job), input, out, how);
   }
   return Lane::Run(device.index(), [&](Lane& lane) {
-    return Workplace(lane.queue()).Run(std::move(job), input, out, how);
+    return Resizer(lane.queue()).Run(std::move(job), input, out, how);
   });
 }
 
@@ -170,7 +170,7 @@ absl::Status ResizeOnStream(const ResizeInput& input, const Operand& out, const 
   if (job.scene.results == 0) return absl::OkStatus();
   const Queue queue = {out.device.index(), gpu::AsStream(stream)};
   ASSIGN_OR_RETURN(const gpu::Scope scope, EnterContextOf(queue));
-  return Workplace(queue).Run(std::move(job), input, out, how);
+  return Resizer(queue).Run(std::move(job), input, out, how);
 }
 
 }  // namespace bufsrv::kernels

@@ -63,7 +63,7 @@ absl::StatusOr<BundleTable> BundleTable::LaidOutByKey() const {
   std::vector<Entry> entries = entries_;
   std::vector<Entry*> by_key;
   by_key.reserve(entries.size());
-  absl::flat_hash_map<int64_t, int64_t> bytes_at;  // the most of any entry at each old offset
+  absl::flat_hash_map<int64_t, int64_t> bytes_at;  // the largest entry's size, by old offset
   for (Entry& entry : entries) {
     by_key.push_back(&entry);
     int64_t& bytes = bytes_at[entry.layout.offset()];

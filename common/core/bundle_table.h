@@ -44,8 +44,8 @@ class BundleTable {
   static absl::StatusOr<BundleTable> Pack(absl::Span<const Field> fields,
                                           absl::Span<const size_t> same_as = {});
 
-  // The same entries in the same order, laid out by key, with kPickleKey last. So two tables that
-  // have the same arrays and ties get the same offsets, in whatever order they were given.
+  // Returns the same entries in the same order, with offsets assigned in the order of the keys and
+  // kPickleKey last. So the offsets do not depend on the order in which the arrays were given.
   absl::StatusOr<BundleTable> LaidOutByKey() const;
 
   BundleTable(BundleTable&&) = default;
@@ -62,7 +62,7 @@ class BundleTable {
   bool untrusted() const { return untrusted_; }
   void set_untrusted(bool untrusted) { untrusted_ = untrusted; }
 
-  // A hash of the table, which only this process can make again; 0 until MakeHash().
+  // A hash of the table, comparable only within this process. 0 until MakeHash().
   uint64_t hash() const { return hash_; }
   void MakeHash();
 

@@ -30,13 +30,14 @@ bool IsAnyOf(absl::string_view name, std::initializer_list<absl::string_view> wo
   return std::ranges::find(words, name) != words.end();
 }
 
-// These need no codes beside them: the codes may be in another file, or be activations.
+// Whether the name marks a scale even in a layer with no quantized array, which may be in another
+// file, or be an activation.
 bool IsAlwaysScale(absl::string_view name) {
   return HasAnyOf(name, {"weight_scale", "input_scale", "output_scale", "absmax", "quant_map"}) ||
          IsAnyOf(name, {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"});
 }
 
-// Zero points count too, which MLX calls "biases" and Quanto "_shift".
+// Zero points count as scales. MLX calls them "biases", and Quanto "_shift".
 bool IsScaleBesideCodes(absl::string_view name) {
   return (HasAnyOf(name, {"scale", "scaling", "zero"}) ||
           IsAnyOf(name, {"SCB", "biases", "_shift"})) &&

@@ -30,14 +30,14 @@ absl::Status CheckShape(DType dtype, absl::Span<const int64_t> shape) {
   return absl::OkStatus();
 }
 
-struct Stretch {
+struct Slice {
   int64_t first;
   int64_t count;
   int64_t step;
 };
 
 // Python's rules for a slice of `size` items.
-Stretch Resolve(const Range& range, int64_t size) {
+Slice Resolve(const Range& range, int64_t size) {
   const int64_t step = std::clamp(range.step, -kMaxBytes, kMaxBytes);
   const int64_t low = step > 0 ? 0 : -1;
   const int64_t high = low + size;
@@ -88,14 +88,14 @@ absl::StatusOr<Layout> Layout::Strided(DType dtype, absl::Span<const int64_t> sh
   if (strides.size() != shape.size()) {
     return Invalid("the shape ", FormatDims(shape), " has ", strides.size(), " strides");
   }
-  // No element has an address, so strides and an offset would mean nothing.
+  // An empty array keeps the strides of C order, and offset 0.
   if (layout.elements() == 0) return layout;
 
   absl::int128 low = offset;
   absl::int128 high = offset;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     (strides[axis] < 0 ? low : high) += absl::int128(strides[axis]) * (shape[axis] - 1);
-    // The stride of a lone index is never used; keep it only if it cannot mislead a consumer.
+    // An axis of size 1 never uses its stride. Keep that stride only if every framework accepts it.
     const bool plain =
         strides[axis] >= 0 && strides[axis] <= kMaxBytes && strides[axis] % ItemSize(dtype) == 0;
     if (shape[axis] > 1 || plain) layout.strides_[axis] = strides[axis];
@@ -147,10 +147,10 @@ absl::StatusOr<Layout> Layout::Index(absl::Span<const Subscript> subscripts) con
   Dims strides;
   int64_t offset = offset_;
   int axis = 0;
-  const auto take = [&](Stretch stretch) {
-    offset += stretch.first * strides_[axis];
-    shape.push_back(stretch.count);
-    strides.push_back(strides_[axis++] * stretch.step);
+  const auto take = [&](Slice slice) {
+    offset += slice.first * strides_[axis];
+    shape.push_back(slice.count);
+    strides.push_back(strides_[axis++] * slice.step);
   };
   for (const Subscript& part : subscripts) {
     if (const auto* index = std::get_if<int64_t>(&part)) {

@@ -59,7 +59,7 @@ absl::Status AddShards(const std::string& index, Checkpoint& checkpoint) {
     // cache the index is a symbolic link into another folder.
     RETURN_IF_ERROR(Annotate(what, AddShard(fs::path(index).replace_filename(shard), checkpoint)));
     if (!checkpoint.is_bundle) return Invalid(what, " is not a .safetensors file");
-    // An array that the index puts elsewhere is stale. One that it does not mention is loaded.
+    // Drop an array that the index assigns to another shard. Keep one that the index omits.
     std::vector<StoredArray> kept;
     for (StoredArray& array : checkpoint.shards.back().arrays) {
       const bool is_listed = homes.contains(array.key);

@@ -10,7 +10,7 @@
 namespace bufsrv::files {
 namespace {
 
-// What people mistake for a checkpoint, by how it starts.
+// Formats that users mistake for a checkpoint, by their first bytes.
 constexpr std::pair<absl::string_view, absl::string_view> kLookalikes[] = {
     {"version https://git-lfs", "a Git LFS pointer and not the data; run `git lfs pull`"},
     {"PK\x03\x04",
@@ -29,7 +29,7 @@ absl::StatusOr<Header> ReadHeader(int64_t file_bytes, ReadAt read) {
   if (file_bytes == 0) return Invalid("the file is empty");
   ASSIGN_OR_RETURN(const std::string start, read(0, std::min<int64_t>(file_bytes, 32)));
   if (absl::StartsWith(start, kNpyMagic)) return ReadNpyHeader(file_bytes, read);
-  // A header's length may start with any bytes, but it ends in zeros.
+  // A .safetensors header's length may look like any magic number, but its high bytes are 0.
   const bool has_length = start.size() >= 8 && FromLittleEndian(start.substr(4, 4)) == 0;
   if (!has_length) {
     for (const auto& [magic, what] : kLookalikes) {

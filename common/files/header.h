@@ -15,7 +15,7 @@ struct StoredArray {
   std::string key;  // empty in a .npy file
   Layout layout;    // in C order, from 0
   int64_t position;
-  bool fortran = false;  // the file has it with its axes reversed
+  bool fortran = false;  // stored in Fortran order
   bool big_endian = false;
 };
 

@@ -32,8 +32,7 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
     return FileError(error, dangles ? "following the symbolic link" : "opening it");
   }
   if (!S_ISREG(facts.st_mode)) return Invalid("it is not a regular file");
-  // The kernel's clock for files is coarse. Until it has moved on, a write would not change the
-  // stamp.
+  // File times have a coarse clock: a write in the same tick would not change the stamp.
   constexpr absl::Duration kTick = absl::Milliseconds(15);
   if (const absl::Duration age = absl::FromChrono(std::chrono::system_clock::now()) -
                                  absl::TimeFromTimespec(facts.st_ctim);

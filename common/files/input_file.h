@@ -8,8 +8,8 @@
 
 namespace bufsrv::files {
 
-// A regular file that is open for reading. It is never mapped, since a mapping counts as the
-// process's memory, and kills it if the file shrinks. Thread-safe. No failure names the file.
+// A regular file that is open for reading. It is never mapped: a mapping counts as the process's
+// memory, and raises SIGBUS if the file shrinks. Thread-safe. Errors leave out the path.
 class InputFile {
  public:
   static absl::StatusOr<InputFile> Open(const std::string& path);

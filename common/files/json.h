@@ -18,8 +18,8 @@ using JsonPath = absl::Span<const std::string>;
 
 inline bool Is(const JsonValue& value, JsonKind kind) { return value == JsonValue(kind); }
 
-// Visits each value in order, and stops at the first failure. It builds no tree, so no text makes
-// it take more memory than its longest string.
+// Visits each value in order, and stops at the first failure. Builds no tree, so the longest string
+// in `text` bounds the memory used.
 absl::Status WalkJson(const std::string& text,
                       absl::FunctionRef<absl::Status(JsonPath, const JsonValue&)> visit);
 

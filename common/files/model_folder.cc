@@ -95,15 +95,15 @@ std::optional<ModelFile> ParseFileName(const std::string& name) {
   return file;
 }
 
-// Of two files of one model, whether its library reads the first. Only transformers takes a whole
-// file before an index.
+// Whether a model's library prefers file `a` to file `b`. Only transformers prefers a whole file to
+// an index.
 bool IsReadBefore(const ModelFile& a, const ModelFile& b) {
   using enum ModelFile::Kind;
   if (a.stem == "model" && a.kind != kShard && b.kind != kShard) return a.kind > b.kind;
   return a.kind < b.kind;
 }
 
-// One file for each model that the folder may stand for. It is a shard if the index is missing.
+// Returns one file for each model in the folder: a shard, if the model's index is missing.
 std::vector<ModelFile> FindCandidates(const FileNames& names) {
   std::map<std::pair<std::string, std::string>, ModelFile> models;  // by stem and variant
   for (const std::string& name : names) {

@@ -8,9 +8,9 @@
 
 namespace bufsrv::files {
 
-// Returns the path of the .safetensors file or the sharded index that stands for `folder`, which
-// may be a model's folder in the Hugging Face cache. It goes by the files' names alone. If there is
-// no model, or more than one, the failure names what there is, and not the folder.
+// Returns the path of the .safetensors file or sharded index of the model in `folder`, judging by
+// file names alone. `folder` may be a model's folder in the Hugging Face cache. With no model or
+// several, the error lists the files found, and leaves out the folder's path.
 absl::StatusOr<std::string> FindModel(const std::string& folder);
 
 }  // namespace bufsrv::files

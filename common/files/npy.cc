@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kPrefixBytes = 8;  // the magic string and the version
 constexpr uint64_t kMaxHeaderBytes = 1 << 20;
 
-// The little of Python's syntax that a header has.
+// Parses the few kinds of Python literal that a header has.
 class Literals {
  public:
   explicit Literals(absl::string_view text) : rest_(text) {}
@@ -110,7 +110,7 @@ absl::StatusOr<Header> ReadNpyHeader(int64_t file_bytes, ReadAt read) {
   if (position > file_bytes) return Truncated(position, file_bytes);
   ASSIGN_OR_RETURN(const std::string text, read(start, position - start));
   ASSIGN_OR_RETURN(StoredArray array, ReadDict(text, position));
-  // As in NumPy, more may follow.
+  // As NumPy does, allow bytes after the array.
   if (const int64_t end = position + array.layout.nbytes(); end > file_bytes) {
     return Truncated(end, file_bytes);
   }

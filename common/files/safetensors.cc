@@ -62,7 +62,7 @@ absl::Status ReadMetadata(JsonPath path, const JsonValue& value, Metadata& metad
   }
   const auto* text = std::get_if<std::string>(&value);
   if (path.size() != 2 || text == nullptr) return Invalid("it does not map text to text");
-  // No more pairs than that could ever be kept.
+  // Each pair has at least a byte, so further pairs would be dropped later anyway.
   if (metadata.size() < kMaxMetadataBytes) metadata[path[1]] = *text;
   return absl::OkStatus();
 }
@@ -111,7 +111,7 @@ absl::StatusOr<Dims> ShapeForHeader(const StoredArray& array) {
   return shape;
 }
 
-// The position is yet to be counted from the file's start.
+// The result's position counts from the end of the header.
 absl::StatusOr<StoredArray> Finish(const Draft& draft) {
   if (!draft.dtype || !draft.shape || !draft.offsets || draft.offsets->size() != 2) {
     return Invalid("it needs a dtype, a shape and two data_offsets");

@@ -80,13 +80,13 @@ void Convert(const Loop& loop, const Batch& batch) {
   const bool bits = cast.via == Cast::Via::kBits;
 
   In gathered[kMaxBatch];
-  In* const landing = bits && direct_out ? reinterpret_cast<In*>(batch.dst) : gathered;
-  if (!direct_in) Gather(batch.src, dim.src, count, landing);
+  In* const loaded = bits && direct_out ? reinterpret_cast<In*>(batch.dst) : gathered;
+  if (!direct_in) Gather(batch.src, dim.src, count, loaded);
   if (cast.from_pair) {
-    // The two parts' bits together are a zero only if both are.
-    for (int i = 0; i < count; ++i) landing[i] |= Load<In>(batch.src + i * dim.src + kFrom);
+    // A complex number is zero only if both parts are.
+    for (int i = 0; i < count; ++i) loaded[i] |= Load<In>(batch.src + i * dim.src + kFrom);
   }
-  const In* const in = direct_in ? reinterpret_cast<const In*>(batch.src) : landing;
+  const In* const in = direct_in ? reinterpret_cast<const In*>(batch.src) : loaded;
   if (bits) {
     if (!direct_out) Scatter(in, count, batch.dst, dim.dst);
     return;
@@ -123,7 +123,7 @@ template <int kFrom, int kTo>
 
 #ifdef __x86_64__
 void StreamBytes(std::byte* dst, const std::byte* src, int64_t bytes) {
-  // Only whole lines are streamed: a part of one would cost a trip to memory of its own.
+  // Stream only whole cache lines: a partial line costs an extra access to memory.
   int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(dst) % kCacheLine, bytes);
   if (done > 0) std::memmove(dst, src, done);
   for (; done + kCacheLine <= bytes; done += kCacheLine) {

@@ -28,8 +28,8 @@ inline constexpr int64_t kCacheLine = 64;
 void StreamBytes(std::byte* dst, const std::byte* src, int64_t bytes);
 void FinishStreaming();
 
-// Starts to read the memory a page after these bytes, since the processor's own prefetching stops
-// at each page's end. It need not be mapped.
+// Prefetches the bytes one page further on, since the hardware prefetcher stops at the end of each
+// page. That page need not be mapped.
 inline void PrefetchAfter(const std::byte* src, int64_t bytes) {
   constexpr uintptr_t kDistance = 4096;
   for (int64_t i = 0; i < bytes; i += kCacheLine) {

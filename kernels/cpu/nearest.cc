@@ -18,7 +18,7 @@ bool HasBytePermutes() {
   return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi");
 }
 
-// Replaces each byte of `indices` with that one of the 256 `bytes`.
+// Looks each byte of `indices` up in the table of 256 `bytes`.
 [[gnu::target("avx512bw,avx512vbmi")]] inline __m512i Pick(const __m512i (&bytes)[4],
                                                            __m512i indices) {
   return _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices),
@@ -89,7 +89,7 @@ void NearestPicker::CopyRow(int row, std::byte* __restrict out) const {
   };
   const auto count = static_cast<int>(columns_.size());
   if (size == 1 && bytes >= 3 && picture_.channel == 1 && pixel >= bytes) {
-    // A whole word is quicker, where another pixel follows.
+    // Copy a whole word, which is faster, wherever another pixel follows.
     int words = count;
     while (words > 0 && columns[words - 1] == width_ - 1) --words;
     bytes == 3 ? copy(0, 0, words, kFixed<4>, kFixed<3>) : copy(0, 0, words, kFixed<4>, kFixed<4>);

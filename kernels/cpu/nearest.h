@@ -1,5 +1,4 @@
-// The CPU's inner loops for the filter "nearest", which only picks pixels. NV12 has to be
-// converted, so it is a Resampler's.
+// The CPU's inner loops for the filter "nearest", except from NV12, which Resampler handles.
 #ifndef BUFSRV_KERNELS_CPU_NEAREST_H_
 #define BUFSRV_KERNELS_CPU_NEAREST_H_
 
@@ -18,7 +17,7 @@ struct ByteTable {
   std::vector<std::byte> planes;    // the same by channel, byte of the element and value
 };
 
-// Gives the part of a row that shows the image.
+// Produces the rows of one resized image, without their padding.
 class NearestPicker {
  public:
   static bool Suits(const Scene& scene) {
@@ -44,8 +43,8 @@ class NearestPicker {
     int count;
   };
 
-  // Bytes from the source of `row` to that of the next. The processor cannot foresee which rows are
-  // skipped, so the loops prefetch that far ahead.
+  // The bytes from the source row of `row` to that of `row + 1`. The loops prefetch that far ahead,
+  // since the hardware cannot predict which rows are skipped.
   int64_t StepDown(int row) const { return (SourceRow(row + 1) - SourceRow(row)) * picture_.row; }
   void PlanBlocks();
   template <int kSize>

@@ -13,7 +13,7 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Four, with the caller, copy about as fast as the bus to a GPU carries.
+// Four helpers and the caller together saturate the bus to a GPU.
 constexpr int kMostHelpers = 4;
 
 // How many cores this thread may run on, up to `most`.
@@ -27,8 +27,8 @@ int64_t ThreadsFor(int64_t tasks, int64_t most) {
   return tasks < 4 ? 1 : CountCores(std::min(tasks / 2, most));
 }
 
-// The threads of RunWithHelpers(), which never end. It has no lock, since helpers that wake
-// together would put each other back to sleep on it.
+// The thread pool of RunWithHelpers(). Its threads never exit. It is lock-free, since helpers that
+// wake together would contend for a lock and sleep again.
 class Helpers {
  public:
   void Run(absl::FunctionRef<void()> lead, absl::FunctionRef<void()> help) {
@@ -38,7 +38,7 @@ class Helpers {
     ++calls_;
     calls_.notify_all();
     lead();
-    // A helper counts itself before it reads `help_`, so one of us sees the other.
+    // A helper registers before it reads `help_`, so either it reads null or the caller waits.
     help_ = nullptr;
     while (helping_ > 0) sched_yield();
     is_taken_ = false;
@@ -92,7 +92,7 @@ absl::Status Tasks::Run(absl::FunctionRef<absl::Status()> worker) {
     MutexLock lock(&mutex);
     result.Update(status);
   };
-  // Not std::thread: at the limit of threads it throws, and this just does with fewer.
+  // std::thread throws at the limit of threads. With pthreads, the work goes on with fewer.
   std::vector<pthread_t> threads;
   const auto start = [](void* function) -> void* {
     (*static_cast<decltype(work)*>(function))();

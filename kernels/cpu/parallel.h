@@ -19,8 +19,8 @@ class Tasks {
   explicit Tasks(int64_t count, int most_threads = kUsualThreads)
       : count_(count), most_threads_(most_threads) {}
 
-  // Runs `worker` on the calling thread and, if there are tasks enough to pay for them, on more:
-  // `most_threads` in all. Returns the first failure, after which no task is handed out.
+  // Runs `worker` on the calling thread and, if there are enough tasks, on up to `most_threads` in
+  // all. Returns the first failure, after which no task is handed out.
   absl::Status Run(absl::FunctionRef<absl::Status()> worker);
 
   // For workers: the next task, if any is left.

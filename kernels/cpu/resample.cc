@@ -18,8 +18,8 @@ T LoadUnaligned(const void* address) {
   return value;
 }
 
-// Writes a window's weights, which add up to 1. Returns the window without the pixels at its ends
-// that have none, so that those spread no NaN.
+// Writes a window's weights, which add up to 1. Returns the window less any pixels of weight 0 at
+// its ends, so that a NaN in those does not reach the result.
 Window Weigh(const Sampling& sampling, int index, float* weights) {
   Window window = sampling.WindowAt(index);
   while (sampling.Weight(window, window.begin) == 0) ++window.begin;
@@ -32,7 +32,7 @@ Window Weigh(const Sampling& sampling, int index, float* weights) {
   return window;
 }
 
-// Sets `sums` to kRows weighted rows, or with kAdds adds those.
+// Stores the weighted sum of kRows rows in `sums`, or with kAdds adds it to `sums`.
 template <typename Format, int kRows, bool kAdds>
 void SumFewRows(const std::byte* __restrict src, int64_t row, auto stride, int count,
                 const float* __restrict weights, float* __restrict sums) {
@@ -107,7 +107,7 @@ template <typename Format>
 void Resampler::SumChannels(int first) {
   const std::byte* const src = picture_.data + first * picture_.row + begin_ * picture_.pixel;
   constexpr auto kAdjacent = kFixed<sizeof(typename Format::Bits)>;
-  // A packed row is one line, and otherwise each channel is.
+  // A packed row is summed in one pass, and any other row in one pass for each channel.
   const int count = is_packed_ ? (width_ - 1) * step_ + scene_.channels : width_;
   for (int c = 0; c < (is_packed_ ? 1 : scene_.channels); ++c) {
     const std::byte* const line = src + c * picture_.channel;

@@ -8,8 +8,8 @@
 
 namespace bufsrv::kernels {
 
-// Gives the part of a row that shows the image, as pixels that follow each other, with their
-// channels in the source's order, and the canvas's scale and offset applied.
+// Produces the rows of one resized image, without their padding: packed pixels, with channels in
+// the source's order, and the canvas's scale and offset applied.
 class Resampler {
  public:
   // A row's memory must have this many bytes more than its pixels.

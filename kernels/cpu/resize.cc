@@ -32,7 +32,7 @@ struct Tile {
 };
 
 // Casts a tile into a rectangle of the result's image `index`.
-void Paint(const Scene& scene, int64_t index, const Rectangle& area, const Tile& tile) {
+void StoreTile(const Scene& scene, int64_t index, const Rectangle& area, const Tile& tile) {
   if (area.top >= area.bottom || area.left >= area.right) return;
   const Canvas& canvas = scene.canvas;
   bool is_even = true;  // whether one stride leads from each channel to the next
@@ -65,8 +65,8 @@ void Paint(const Scene& scene, int64_t index, const Rectangle& area, const Tile&
   }
 }
 
-// Paints `whole` a few rows at a time. make_row(row, out) writes the pixels of one.
-void PaintInTiles(const Scene& scene, int64_t index, const Rectangle& whole, DType dtype,
+// Stores the rectangle `whole` a few rows at a time. make_row(row, out) produces one row.
+void StoreInTiles(const Scene& scene, int64_t index, const Rectangle& whole, DType dtype,
                   bool is_scaled, absl::FunctionRef<void(int, std::byte*)> make_row) {
   constexpr int64_t kTileBytes = 32 << 10;
   const int64_t pixel = ItemSize(dtype) * scene.channels;
@@ -79,14 +79,14 @@ void PaintInTiles(const Scene& scene, int64_t index, const Rectangle& whole, DTy
     for (int row = area.top; row < area.bottom; ++row) {
       make_row(row, &memory[(row - area.top) * row_bytes]);
     }
-    Paint(scene, index, area, {memory.get(), dtype, row_bytes, pixel, is_scaled});
+    StoreTile(scene, index, area, {memory.get(), dtype, row_bytes, pixel, is_scaled});
   }
 }
 
 // The filter "nearest" without a tile in between: one pass from the source into the result.
 class Gatherer {
  public:
-  // Nothing, if the scene needs tiles. `scene` must outlive the result.
+  // Returns nothing if the scene needs tiles. `scene` must outlive the result.
   static std::optional<Gatherer> For(const Scene& scene) {
     if (!NearestPicker::Suits(scene)) return std::nullopt;
     const Canvas& canvas = scene.canvas;
@@ -134,7 +134,7 @@ class Gatherer {
     }
   }
 
-  // Paints every byte into a canvas of one row, so that the table agrees with the other casts.
+  // Converts all 256 values through StoreTile(), so that the table agrees with the other casts.
   static ByteTable MakeTable(Scene scene) {
     constexpr int kValues = ByteTable::kValues;
     std::array<uint8_t, kValues * kMaxImageChannels> ramp;
@@ -144,7 +144,8 @@ class Gatherer {
     std::vector<std::byte> elements(scene.channels * kValues * canvas.pixel);
     canvas.data = elements.data();
     for (int c = 0; c < scene.channels; ++c) canvas.channels[c] = c * kValues * canvas.pixel;
-    Paint(scene, 0, {0, 1, 0, kValues}, {ramp.data(), DType::kUint8, 0, kMaxImageChannels, false});
+    StoreTile(scene, 0, {0, 1, 0, kValues},
+              {ramp.data(), DType::kUint8, 0, kMaxImageChannels, false});
     std::vector<std::byte> planes(elements.size());
     const int64_t size = canvas.pixel;
     for (int64_t plane = 0; plane < scene.channels * size; ++plane) {
@@ -158,7 +159,7 @@ class Gatherer {
 
   const Scene& scene_;
   ByteTable table_;  // empty if pixels are copied as they are
-  // A row of the result is stretches without gaps that begin at these offsets. Empty if it is not.
+  // The offsets of the contiguous runs that make up a row of the result. Empty if it has gaps.
   std::vector<int64_t> runs_;
 };
 
@@ -175,26 +176,26 @@ void MakeBand(const ResizeJob& job, const std::optional<Gatherer>& gatherer, int
                                    {shown.top, shown.bottom, 0, shown.left},
                                    {shown.top, shown.bottom, shown.right, width},
                                    {shown.bottom, bottom, 0, width}}) {
-    Paint(scene, index, padding, {scene.canvas.fill, DType::kFloat32, 0, 0, true});
+    StoreTile(scene, index, padding, {scene.canvas.fill, DType::kFloat32, 0, 0, true});
   }
   if (shown.top == shown.bottom) return;
 
   if (!NearestPicker::Suits(scene)) {
     Resampler resampler(scene, placed);
-    return PaintInTiles(
+    return StoreInTiles(
         scene, index, shown, DType::kFloat32, /*is_scaled=*/true,
         [&](int row, std::byte* out) { resampler.MakeRow(row, reinterpret_cast<float*>(out)); });
   }
   const NearestPicker picker(scene, placed);
   if (gatherer) return gatherer->Run(picker, index, shown);
-  PaintInTiles(scene, index, shown, scene.dtype, /*is_scaled=*/false,
+  StoreInTiles(scene, index, shown, scene.dtype, /*is_scaled=*/false,
                [&](int row, std::byte* out) { picker.CopyRow(row, out); });
 }
 
 }  // namespace
 
 void ResizeOnCpu(const ResizeJob& job) {
-  // A task takes about 0.1 ms, which pays for a thread and for its columns' weights.
+  // About 0.1 ms of work, which repays starting a thread and computing the columns' weights.
   constexpr int64_t kTaskPixels = 1 << 16;
   constexpr int64_t kSourcePixelsForOne = 4;
   constexpr int64_t kGatheredPixelsForOne = 3;

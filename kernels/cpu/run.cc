@@ -19,11 +19,11 @@ bool IsMemcpy(const Cast& cast, const Dim& dim) {
   return cast.via == Cast::Via::kBits && dim.src == cast.from_size && dim.dst == cast.to_size;
 }
 
-// Batches run along one axis. If that axis strides through memory, a second one goes inside each
-// batch's range, so that the cache lines that a batch touched are used again at once.
+// Runs a Loop in batches along one axis. If that axis has a long stride, each batch is repeated
+// across a second axis, which reuses the cache lines that the batch touched.
 class Walk {
  public:
-  // With `skips_caches`, the result is not worth a place there.
+  // With `skips_caches`, long rows are written with non-temporal stores.
   explicit Walk(const Loop& loop, bool skips_caches = false)
       : loop_(loop), convert_(ChooseBatchFunction(loop.cast)), outer_(AxesOf(loop)) {
     constexpr int64_t kShort = 16;
@@ -43,7 +43,7 @@ class Walk {
       batch_ = along_.dim.size;
       if (across_.dim.size == 1) across_ = Take(outer_, outer_.begin());
     }
-    // Memory sets the pace of long rows that have no gaps on either side.
+    // Long rows that are contiguous on both sides are limited by memory bandwidth.
     const Cast& cast = loop.cast;
     const Dim& x = along_.dim;
     streams_ = skips_caches && x.src == cast.from_size && x.dst == cast.to_size &&
@@ -87,7 +87,7 @@ class Walk {
     }
   }
 
-  // Converts each batch in the nearest cache, and streams it out. Batches end where the
+  // Converts each batch into a buffer in L1, and streams it out. Batches end where the
   // destination's cache lines do.
   void StreamRow(const std::byte* src, std::byte* dst, int64_t position) const {
     constexpr int64_t kMostBytes = 1024;
@@ -112,7 +112,7 @@ class Walk {
     }
   }
 
-  // Moves `batch` across, `steps` times.
+  // Runs `batch` at `steps` successive indices of the second axis.
   void Sweep(Batch& batch, int64_t steps) const {
     const bool is_memcpy = IsMemcpy(loop_.cast, batch.dim);
     for (int64_t j = 0; j < steps; ++j) {
@@ -166,7 +166,7 @@ void RunOnThisThread(const Problem& problem) {
 void RunOnCpu(Problem problem) {
   constexpr int64_t kPieceBytes = 4 << 20;
   const int64_t piece_elements = kPieceBytes / problem.widest();
-  // A result of this size leaves a core's share of the caches before anyone reads it.
+  // A result of this size is evicted from the caches before anyone reads it.
   constexpr int64_t kLargeBytes = 8 << 20;
   const bool is_large = problem.elements() * ItemSize(problem.to) >= kLargeBytes;
   problem.SortForCutting();
@@ -175,7 +175,7 @@ void RunOnCpu(Problem problem) {
   const auto worker = [&] {
     while (const auto task = tasks.Take()) {
       const Loop loop = MakeLoop(pieces[*task]);
-      // The C library knows best how to copy a single row.
+      // memcpy() is the fastest way to copy a single row.
       Walk(loop, is_large && (loop.cast.via != Cast::Via::kBits || loop.dims.size() > 1)).Run();
     }
     return absl::OkStatus();
@@ -185,9 +185,10 @@ void RunOnCpu(Problem problem) {
 
 absl::Status FillAndSend(const Problem& problem,
                          absl::FunctionRef<absl::Status(int64_t, int64_t)> send) {
-  // On a Xeon, a piece takes a core 16 us, and a stretch takes the bus 10 us: twice the call.
+  // A core fills a piece in about 16 us. The bus takes 10 us for the smallest send, twice the cost
+  // of the driver's call.
   constexpr int64_t kPieceBytes = 128 << 10;
-  constexpr int64_t kLeastStretchBytes = 512 << 10;
+  constexpr int64_t kLeastSendBytes = 512 << 10;
   const int64_t item_size = ItemSize(problem.to);
   const Pieces pieces(problem, kPieceBytes / item_size);
   Tasks tasks(pieces.size());
@@ -196,7 +197,7 @@ absl::Status FillAndSend(const Problem& problem,
     const std::optional<int64_t> task = tasks.Take();
     if (!task) return false;
     const Problem piece = pieces[*task];
-    // The bus is slow to take lines from a core's cache.
+    // DMA is slow to read lines that are in a core's cache.
     const Loop loop = MakeLoop(piece);
     Walk(loop, /*skips_caches=*/true).Run();
     ends[*task] = piece.dst - problem.dst + piece.elements() * item_size;
@@ -208,7 +209,7 @@ absl::Status FillAndSend(const Problem& problem,
     int64_t filled = 0;
     for (int64_t next = 0; next < pieces.size() && status.ok();) {
       while (next < pieces.size() && ends[next] != 0) filled = ends[next++];
-      if (next == pieces.size() || filled - sent >= kLeastStretchBytes) {
+      if (next == pieces.size() || filled - sent >= kLeastSendBytes) {
         status = send(std::exchange(sent, filled), filled);
       } else if (!fill_one()) {
         sched_yield();

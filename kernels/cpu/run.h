@@ -13,9 +13,9 @@ namespace bufsrv::kernels {
 void RunOnThisThread(const Problem& problem);
 void RunOnCpu(Problem problem);  // with several threads, if it is large
 
-// Runs a problem of a few megabytes, with helpers. Its destination must be dense, in the order of
-// its dims. As that fills, the calling thread passes each stretch of finished bytes to `send(begin,
-// end)`, in order. The first failure of that ends the work.
+// Runs a problem of a few megabytes with RunWithHelpers(). The destination must be dense, in the
+// order of `dims`. The calling thread calls `send(begin, end)` for each finished range of bytes, in
+// order, and stops at the first failure.
 absl::Status FillAndSend(const Problem& problem,
                          absl::FunctionRef<absl::Status(int64_t, int64_t)> send);
 

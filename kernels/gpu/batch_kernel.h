@@ -24,7 +24,7 @@ class BatchKernel {
  public:
   using Params = BatchParams;
   static constexpr uint32_t kThreads = 128;
-  // Small blocks keep the addresses in flight close together, which the memory likes.
+  // Small blocks keep concurrent accesses close together, which raises DRAM bandwidth.
   static constexpr uint32_t kBlockBytes = 4 << 10;
   // A longer run that is not aligned is worth a launch of the row kernel.
   static constexpr int64_t kMaxUnalignedBytes = 64 << 10;
@@ -34,7 +34,7 @@ class BatchKernel {
     return (LowBits(src) | LowBits(dst)) % sizeof(Unit) == 0;
   }
 
-  // Sets each run's first block. None is empty.
+  // Sets each run's first block. No run may be empty.
   static Launch Plan(std::vector<BatchRun>& runs) {
     int64_t blocks = 0;
     for (BatchRun& run : runs) {

@@ -6,8 +6,8 @@
 
 namespace bufsrv::kernels {
 
-// Whether the table of scales is copied from the kernel's parameters to shared memory. Reading it
-// in place would be slow, since threads that read different parameters take turns.
+// Whether the table of scales is copied from the kernel's parameters to shared memory. A warp's
+// reads of different parameters are serialized, so reading the table in place would be slow.
 BUFSRV_INLINE bool SharesTable(const Scaling& scaling) { return scaling.inline_words > 0; }
 
 BUFSRV_INLINE void ShareTable(const Scaling& scaling, const Thread& thread) {
@@ -17,10 +17,10 @@ BUFSRV_INLINE void ShareTable(const Scaling& scaling, const Thread& thread) {
   }
 }
 
-// Scales stretches of one row or run.
+// Scales consecutive elements of one row or run.
 class Scaler {
  public:
-  // `position` is that of any element that the row really has.
+  // `position` is that of any element within the row's bounds.
   BUFSRV_INLINE Scaler(const Scaling& scaling, const Thread& thread, uint32_t position)
       : table_(SharesTable(scaling) ? thread.shared : scaling.table),
         first_(scaling.item_step * thread.item) {

@@ -34,12 +34,12 @@ struct CostFactors {
   double tile_many_channels = 0.45;   // more per element, with over four channels
   double tile_unaligned_byte = 0.49;  // more per element, in a transposition to unaligned bytes
   double tile_latency = 50400;        // per tile, shared by the blocks on a multiprocessor
-  double tile_padded_ends = 387;      // per byte of an element, for an unaligned run's ends
+  double tile_padded_ends = 387;      // per unaligned run, divided by the size of an element
   double tile_unpadded_ends = 638;    // in place of that, without TileParams::pads_runs
 
   // The scatter kernel's memory cost.
   double scatter_read = 0.69;          // per byte of the source
-  double scatter_fetch = 0.12;         // per byte read, counting again what tiles overlap in
+  double scatter_fetch = 0.12;         // per byte read, counting twice where tiles overlap
   double scatter_line = 13;            // per line of whole sectors
   double scatter_unaligned_line = 27;  // per other line
   double scatter_write = 0.785;        // per byte written

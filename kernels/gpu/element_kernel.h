@@ -38,7 +38,7 @@ class ElementKernel {
       for (int i = 0; i < kPerThread; ++i) {
         if (first + i * thread.count >= params.count) continue;
         in[i] = LoadGlobal<W>(places[i].src);
-        // The two parts' bits together are a zero only if both are.
+        // A complex number is zero only if both parts are.
         if (common.cast.from_pair) in[i] |= LoadGlobal<W>(places[i].src + sizeof(W));
       }
     });

@@ -16,8 +16,8 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Makes memory that is never freed. cudaMallocHost would take the pages under the driver's lock,
-// where the lanes of a first transfer wait for each other, and so do their copies.
+// Allocates pinned memory that is never freed. cudaMallocHost would fault the pages in under the
+// driver's lock, which blocks the other lanes' allocations and copies.
 absl::StatusOr<std::byte*> AllocatePinned(int64_t bytes) {
   void* const data =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -70,13 +70,13 @@ absl::Status Lane::Run(int gpu, absl::FunctionRef<absl::Status(Lane&)> work) {
     lane = new Lane({gpu, stream});
   }
   absl::Status status = work(*lane);
-  // After a failure too: the caller is about to let go of the arrays.
+  // Synchronize after a failure too, since the caller may then free the arrays.
   status.Update(gpu::Check(cudaStreamSynchronize(lane->queue_.stream), "converting on the GPU"));
   idle->Return(gpu, lane);
   return status;
 }
 
-absl::Status Lane::RunWithFrameStage(int gpu, int64_t bytes,
+absl::Status Lane::RunWithLargeStage(int gpu, int64_t bytes,
                                      absl::FunctionRef<absl::Status(Lane&, std::byte*)> work) {
   static auto* const idle = new IdlePool<std::pair<int, int64_t>, std::byte>;
 
@@ -98,8 +98,8 @@ absl::StatusOr<Lane::Stages> Lane::stages() {
     stages_[1].pinned = stages_[0].pinned + kStageBytes;
   }
   for (Stage& stage : stages_) {
-    if (stage.crossed == nullptr) {
-      RETURN_IF_ERROR(gpu::Check(cudaEventCreateWithFlags(&stage.crossed, cudaEventDisableTiming),
+    if (stage.copied == nullptr) {
+      RETURN_IF_ERROR(gpu::Check(cudaEventCreateWithFlags(&stage.copied, cudaEventDisableTiming),
                                  "making an event"));
     }
   }

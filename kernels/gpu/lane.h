@@ -21,7 +21,7 @@ class Lane {
   static constexpr int64_t kStageBytes = 2 << 20;
   struct Stage {
     std::byte* pinned = nullptr;
-    cudaEvent_t crossed = nullptr;
+    cudaEvent_t copied = nullptr;
   };
   using Stages = std::array<Stage, 2>;
 
@@ -29,10 +29,10 @@ class Lane {
   // Returns the lane's two stages, which the first call allocates.
   absl::StatusOr<Stages> stages();
 
-  // As Run(), but also lends `bytes` of pinned memory, at most kFrameStageBytes. That is pooled
-  // apart, since few lanes ever need it.
-  static constexpr int64_t kFrameStageBytes = 16 << 20;
-  static absl::Status RunWithFrameStage(
+  // As Run(), but also lends one large stage of `bytes`, at most kLargeStageBytes. Large stages
+  // have a pool of their own, since few lanes need one.
+  static constexpr int64_t kLargeStageBytes = 16 << 20;
+  static absl::Status RunWithLargeStage(
       int gpu, int64_t bytes, absl::FunctionRef<absl::Status(Lane&, std::byte* pinned)> work);
 
  private:

@@ -24,8 +24,7 @@ inline constexpr int kMaxSharedBytes = 64 << 10;
 inline constexpr int kReservedSharedBytes = 1 << 10;  // what CUDA adds for each block
 // A table of up to this size travels in the kernel's parameters, and is read from shared memory.
 inline constexpr int kInlineTableBytes = 512;
-// A table of scales is followed by this many of its entries again, from the first, so that a vector
-// never has to wrap around.
+// A table of scales is followed by a copy of its first entries, so that a vector never wraps.
 inline constexpr int kTableOverhang = kVectorBytes - 1;
 
 // How many such blocks fit on a multiprocessor that has room for `most_threads` and `most_bytes`.
@@ -225,8 +224,8 @@ struct TileParams {
   bool pads_runs;
   // Shared memory skips one vector after every 2^skew bytes, to spread threads over its banks.
   uint32_t skew;
-  // Instead, vectors swap places within each row of banks, so that cache lines arrive whole. Only
-  // for plain bits, if there is one channel, and each vector of the destination comes from one
+  // In place of a skew, vectors swap places within each row of banks, so that cache lines arrive
+  // whole. Needs a plain copy, one channel, and each destination vector to come from one block of
   // 2^skew bytes.
   bool swizzled;
 };

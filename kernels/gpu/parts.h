@@ -161,8 +161,8 @@ BUFSRV_INLINE void StoreGlobal(std::byte* address, const T& value) {
   *reinterpret_cast<T*>(address) = value;
 }
 
-// Starts to copy an aligned vector from device memory to shared memory. That needs no register, so
-// a thread can have many on their way.
+// Starts an asynchronous copy of an aligned vector from device memory to shared memory. It needs no
+// register, so a thread can have many in flight.
 BUFSRV_INLINE void CopyToShared(const std::byte* src, std::byte* shared,
                                 [[maybe_unused]] TileLoad load = TileLoad::kPlain) {
 #if __CUDA_ARCH__ >= 800
@@ -187,8 +187,8 @@ BUFSRV_INLINE void AwaitCopiesToShared() {
 #endif
 }
 
-// Returns `value`, and hides from the compiler where it came from. That then keeps it in a
-// register, where it would work it out again in each round of a loop.
+// Returns `value` through an optimization barrier, so that the compiler keeps it in a register and
+// does not recompute it in each iteration of a loop.
 template <typename T>
 BUFSRV_INLINE T Kept(T value) {
 #ifdef __CUDA_ARCH__
@@ -230,7 +230,7 @@ struct Readable {
   const std::byte* end;
 };
 
-// Reads what it may of a vector, and leaves the rest 0. Rarely run, so written to be small.
+// Reads a vector's readable bytes, and zeroes the rest. Rarely run, so optimized for size.
 template <int kBytes>
 BUFSRV_INLINE Vector<kBytes> LoadEdge(const std::byte* address, const Readable& readable) {
   Vector<kBytes> vector = {};
@@ -247,8 +247,8 @@ BUFSRV_INLINE bool IsWithinRow(int first, int count, uint32_t length) {
   return first >= 0 && static_cast<uint32_t>(first + count) <= length;
 }
 
-// Stores those of the kCount elements at `address`, the first of which is element `first` of a
-// row, that lie in the row.
+// Stores kCount elements at `address`, which is element `first` of a row. Skips elements outside
+// the row.
 template <int kCount, int kSize>
 BUFSRV_INLINE void StoreWithinRow(std::byte* address, const Register<kSize>* words, int first,
                                   uint32_t length) {

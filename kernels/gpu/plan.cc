@@ -21,7 +21,7 @@ void PackTable(const AffineTable& table, size_t entries, uint32_t* words) {
 
 Scaling::Pattern ChoosePattern(const Loop& loop, const Plan& plan) {
   using enum Scaling::Pattern;
-  int64_t length = 1;  // of what one Scaler is used for
+  int64_t length = 1;  // of the row or run that one Scaler serves
   if (const auto* rows = std::get_if<RowParams>(&plan.params)) length = rows->length;
   if (const auto* tiles = std::get_if<TileParams>(&plan.params)) length = tiles->length;
   const size_t entries = loop.table.size();

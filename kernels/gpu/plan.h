@@ -22,7 +22,7 @@ inline constexpr int64_t kMaxLaunchBytes = int64_t{1} << 30;
 struct Tuning {
   int row_threads = 64;
   int tile_traffic = 32 << 10;    // the bytes that a tile reads and writes
-  int tile_thread_traffic = 256;  // the least of that for each thread
+  int tile_thread_traffic = 256;  // the least traffic for each thread
   int tile_store_alignment = 32;
   int tile_lane_bits = 3;
   int tile_group = 8;            // see TileOrder
@@ -31,8 +31,8 @@ struct Tuning {
 
   int scatter_bytes = 54 << 10;  // the most that a tile's elements take in shared memory
   int scatter_group = 16;
-  // Planning for the scatter kernel takes about as long as moving this many bytes, so it is tried
-  // only where it might save more.
+  // The scatter kernel is considered only where it might save the time of moving this many bytes,
+  // which is about what planning for it takes.
   int64_t scatter_saving = 32 << 20;
   // Forces the scatter kernel where it can run, with the tiling of this rank: 0 costs the least.
   std::optional<int> scatter_rank = {};

@@ -15,8 +15,7 @@ BUFSRV_INLINE constexpr int RowVectorElements(int from, int to) {
   return kVectorBytes / Max(from, to);
 }
 
-// How many vectors a thread loads at once: as many as fit in registers, since loads in flight are
-// what hides the memory's latency.
+// How many vectors a thread loads at once: all that fit in registers, to hide memory latency.
 BUFSRV_INLINE constexpr int RowVectorsPerThread(int from, int to, bool flat) {
   return (flat ? Max(from, to) > 1 : from < to && to >= 4) ? 4 : 2;
 }
@@ -116,8 +115,8 @@ class BasicRowKernel {
     }
   }
 
-  // Where this thread's vectors are, and the index in its row of each one's first element. That is
-  // negative if the vector starts before the row, and past the row if there is no such vector.
+  // Finds this thread's vectors, and the index in its row of each vector's first element. The index
+  // is negative if the vector starts before the row, and past the row if there is no such vector.
   static BUFSRV_INLINE void Find(const Params& params, const Thread& thread, const Place& origin,
                                  Place* places, int* firsts) {
     uint32_t rows[kVectors];

@@ -100,7 +100,7 @@ class TileKernel {
           CopyToShared(src, thread.shared + offset, how);
         });
       };
-      // Each has a loop of its own, with no choice in it.
+      // Each kind of load gets its own loop, which keeps the branch out of the loop.
       if (params.load == TileLoad::kPlain) load(TileLoad::kPlain);
       if (params.load == TileLoad::kPrefetching) load(TileLoad::kPrefetching);
       if (params.load == TileLoad::kThroughL1) load(TileLoad::kThroughL1);
@@ -161,8 +161,8 @@ class TileKernel {
   static constexpr int kElements = kVectorBytes / kTo;
   static constexpr int kVectors = TileVectorsAtOnce(kTo, kBits);
 
-  // Where an offset really lies in shared memory. Kernels that convert have no instructions to
-  // spare for swizzling.
+  // Applies the skew or the swizzle to an offset in shared memory. Only plain copies swizzle, since
+  // casts have no instructions to spare.
   static BUFSRV_INLINE uint32_t Spread(uint32_t offset, const Params& params) {
     if (kBits && params.swizzled) {
       return offset ^ (offset >> params.skew) * kVectorBytes % kBankBytes;
@@ -242,7 +242,7 @@ class TileKernel {
 
     if (whole && channels == 1) {
       const uint32_t start = run + first * per_pixel;
-      // With a lead, some of a warp's vectors would go each way.
+      // With a lead, this branch would diverge within a warp.
       if (skew == kNoSkew ||
           (!params.pads_runs && start >> skew == (start + (kElements - 1) * per_pixel) >> skew)) {
         return fill(1, per_pixel, [&](int) { return Spread(start, params); });

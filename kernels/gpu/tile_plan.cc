@@ -42,7 +42,7 @@ class TilePlanner {
 
   // Finds the largest tile of at most `elements` that fits in shared memory.
   bool Fit(int64_t elements) {
-    // A larger tile reads less twice: the lead, and the sectors at the ends of its lines.
+    // A larger tile rereads less: the lead, and the sectors at the ends of its lines.
     if (IsWide() ? p_.lead != 0 || p_.channels.divisor() == 1
                  : HasManyChannels() && to_ > 1 && !HasShortRuns()) {
       elements *= 2;
@@ -67,8 +67,8 @@ class TilePlanner {
       shared_bytes_ = kInlineTableBytes + LayOutLines(0);
       return;
     }
-    // Wider elements need fewer reads for the same traffic.
-    // Narrow elements whose vectors start anywhere, or whose runs are short, have none to spare.
+    // Wider elements need fewer reads for the same traffic, so they tolerate more bank conflicts.
+    // Narrow elements with unaligned vectors or short runs tolerate the fewest.
     const bool is_tight = to_ <= 2 && (IsWide() ? p_.lead != 0 : HasShortRuns());
     const int tolerable = static_cast<int>(from_ + to_) * (is_tight ? 1 : 2);
     read_cost_ = INT32_MAX;
@@ -86,8 +86,7 @@ class TilePlanner {
     }
     p_.skew = best.second;
     shared_bytes_ = SharedBytes(best.first);
-    // Leads can bring the runs onto the same banks again. Measured: a few such conflicts do no
-    // harm, and a search that avoids them finds slower skews.
+    // Leads can bring runs onto the same banks again, but a few such conflicts cost nothing.
     constexpr int kHarmless = 4;
     if (p_.lead != 0) read_cost_ = std::max(read_cost_, ReadCost(p_.lead) - kHarmless);
   }
@@ -132,7 +131,7 @@ class TilePlanner {
 
   Occupancy occupancy() const { return {threads_, shared_bytes_}; }
 
-  // Measured. L1 joins the requests for a sector that vectors share, if it has the room.
+  // L1 merges the requests for a sector that vectors share, if L1 is large enough.
   TileLoad ChooseLoad() const {
     if (!LinesStartAligned(kSector) && !occupancy().CrowdsOutL1()) return TileLoad::kThroughL1;
     return IsWide() && line_bytes_ < 2 * kCacheLine ? TileLoad::kPrefetching : TileLoad::kPlain;
@@ -213,8 +212,8 @@ class TilePlanner {
   void ChooseShape(int64_t elements) {
     const int64_t whole =
         RoundUp<int64_t>(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
-    // Long stretches suit the memory. Short ones meet fewer bank conflicts, which narrow elements
-    // feel, and leave a transposed tile wider.
+    // More adjacent lanes give more bandwidth. Fewer meet fewer bank conflicts, which matter for
+    // narrow elements, and leave a transposed tile wider.
     int lane_bits = tuning_.tile_lane_bits;
     const bool casts_down = !is_bits_ && to_ <= from_;
     if (HasShortRuns() || (IsWide() && (casts_down || (to_ < 4 && p_.lead == 0)))) {
@@ -234,7 +233,7 @@ class TilePlanner {
 
     int64_t runs = 1;
     if (const int64_t stride = std::abs(p_.src[kRun]); stride < std::abs(p_.src[kPixel])) {
-      // A transposition: read and write stretches of about the same number of bytes.
+      // A transposition: make lines and runs about equally long in bytes.
       const int64_t square = elements * to_ / std::max(stride, from_);
       runs = PowerOfTwoUpTo(
           std::min<int64_t>(std::llround(std::sqrt(2 * square)), 3 * elements / unit / 2));
@@ -258,7 +257,7 @@ class TilePlanner {
   void ShareOut() {
     int64_t each = tuning_.tile_thread_traffic;
     if (ShrinksMuch()) each /= 2;
-    // Bytes that become halves have the most instructions for their traffic, so setting up hurts.
+    // Casts from 1 byte to 2 have the most instructions per byte, so use fewer threads to set up.
     if (from_ == 1 && to_ == 2 && (p_.runs >= 4 || HasShortRuns() || HasManyChannels())) each *= 2;
     const int64_t affordable = 3 * tile_elements() * (from_ + to_) / each / 2;
     threads_ = std::clamp<int64_t>(PowerOfTwoUpTo(affordable), kWarp, kMaxThreads);
@@ -277,7 +276,7 @@ class TilePlanner {
     threads_ = RoundUp<int64_t>(p_.run_slots.divisor() * p_.ways << p_.lane_bits, kWarp);
   }
 
-  // From the nearest coordinate on, each joins the line if it leaves no gap of a whole sector.
+  // In order of source stride, each coordinate joins the line if it leaves no gap of a sector.
   bool ChooseLines() {
     std::array order = {kChannel, kPixel, kRun};
     std::sort(order.begin(), order.end(), [&](Coordinate a, Coordinate b) {
@@ -348,8 +347,8 @@ class TilePlanner {
     return kInlineTableBytes + Skewed(LayOutLines(padding * kVectorBytes), p_.skew);
   }
 
-  // The turns that the first warp takes to read two of its elements, if each run's vectors start
-  // up to `lead` elements early, as its address asks.
+  // Returns the summed degree of the bank conflicts in two of the first warp's reads, if each run's
+  // vectors start up to `lead` elements early to be aligned.
   int ReadCost(uint32_t lead) const {
     int cost = 0;
     for (const int64_t element : {int64_t{0}, vector_ - 1}) {

@@ -13,7 +13,7 @@ struct Work {
   int64_t dst_bits;
   Axes axes;
   int64_t elements;
-  size_t scales;  // the entries of its table
+  size_t scales;  // the number of entries in Loop::table
 };
 
 // Fills in `plan` for the tile kernel, and returns its Cost::Total(). The innermost axis of `work`
@@ -35,7 +35,7 @@ class Occupancy {
         blocks_(BlocksAtOnce(threads, shared_bytes, kThreads, kBytes)) {}
 
   int64_t blocks() const { return blocks_; }  // that run at once
-  // Whether they leave L1 too little room for the loads on their way.
+  // Whether the blocks' shared memory leaves L1 too small for the loads in flight.
   bool CrowdsOutL1() const { return blocks_ * bytes_ > kHarmlessBytes; }
 
  private:

@@ -43,7 +43,7 @@ Cast ChooseCast(const Problem& problem) {
   };
 }
 
-// Adds an inner dimension, as part of the last one if it continues that on both sides.
+// Appends an inner dimension, or merges it into the last one if both sides' strides allow.
 void Append(DimList& dims, const Dim& dim) {
   if (dim.size == 1) return;
   if (!dims.empty() && dims.back().src == dim.src * dim.size &&
@@ -54,8 +54,8 @@ void Append(DimList& dims, const Dim& dim) {
   }
 }
 
-// Bits can move in any unit. This takes the widest that the addresses allow, so that an RGBA pixel
-// is one element, and an unaligned float is four.
+// Gives a plain copy the widest element that its addresses allow: an RGBA pixel is one element, and
+// an unaligned float is four.
 void ChooseUnit(Loop& loop, int item_size, int64_t shifts) {
   Append(loop.dims, {item_size, 1, 1});
   int64_t run = 1;

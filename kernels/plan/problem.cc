@@ -10,7 +10,8 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Lists every address of `dims`. Only strides that interleave need it, and slicing makes none.
+// Fails if two elements of `dims` share an address. It lists every address, which is slow, but only
+// interleaved strides need the check, and slicing makes none.
 absl::Status CheckAddressesDiffer(const DimList& dims, const Layout& dst) {
   constexpr size_t kMaxListed = size_t{1} << 20;
   const auto refuse = [&](const char* verdict) {
@@ -101,7 +102,7 @@ absl::Status FillTable(const Conversion& how, const Layout& dst, Problem& proble
   return absl::OkStatus();
 }
 
-// An insertion sort: there are few dimensions, and the table's axis has to follow its own.
+// An insertion sort, since there are few dimensions, and `axis` must follow its dimension.
 template <typename Key>
 void SortDescending(Problem& problem, Key key) {
   DimList& dims = problem.dims;

@@ -39,8 +39,7 @@ struct Problem {
   void Slice(int dim, int64_t first, int64_t count);
   // Puts the dimension with the longest stride on that side first.
   void SortBy(Side side);
-  // Puts first the dimension that is best to cut: the one that leaves both sides the longest
-  // stretches of adjacent bytes.
+  // Puts first the dimension whose cutting leaves both sides the longest contiguous ranges.
   void SortForCutting();
   // Whether that side has no gaps, and is in the order of `dims`.
   bool IsDense(Side side) const;
@@ -49,8 +48,8 @@ struct Problem {
   // Whether the conversion is a plain copy of bits, with no cast and no scaling.
   bool IsPlain() const { return from == to && table.empty(); }
 
-  // The same work in two steps, through dense memory in the order of `dims`. One step converts and
-  // the other only moves, so the memory holds `to` if `convert_first`, and otherwise `from`.
+  // The conversion in two steps, through a dense buffer in the order of `dims`. One step casts and
+  // the other only copies, so the buffer's dtype is `to` if `convert_first`, and otherwise `from`.
   struct Steps;
   Steps Through(std::byte* memory, bool convert_first) const;
 

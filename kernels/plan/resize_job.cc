@@ -59,7 +59,7 @@ Batch MakeBatch(const Operand& pixels, const Axes4& axes, int64_t height) {
           axes.shape[3]};
 }
 
-// The failures of these two are what follows "image 3".
+// This function's errors and the next one's are predicates, to follow a subject like "image 3".
 absl::StatusOr<Batch> ReadChannels(const ImageOperand& image) {
   const Layout& layout = image.pixels.layout;
   if (image.chroma) return Invalid("is a pair of planes, which only the format 'nv12' takes");
@@ -86,7 +86,7 @@ absl::StatusOr<Batch> ReadNv12(const ImageOperand& image) {
     if (plane->layout.dtype() == DType::kUint8) continue;
     return Invalid("is ", DTypeName(plane->layout.dtype()), "; NV12 is uint8");
   }
-  // No width is 1, so a last axis of that size is a channel.
+  // An NV12 image's width is even, so a last axis of size 1 is a channel.
   const int rank = layout.rank() - (layout.rank() > 2 && layout.shape().back() == 1 ? 1 : 0);
   const bool has_rank = rank == 2 || rank == 3;
   const Axes4 axes = has_rank ? Widen(layout, rank == 3) : Axes4();
@@ -187,7 +187,7 @@ absl::StatusOr<int64_t> CountResults(const ResizeInput& input, int64_t images) {
   return count;
 }
 
-// The end of a refusal, if the caller expects `channels` and may have forgotten the format.
+// Returns a hint to append to an error, if the caller may have forgotten to name the format NV12.
 const char* HintAtNv12(const ResizeInput& input, const Scene& scene, int64_t channels) {
   const Layout& first = input.images.front().pixels.layout;
   const bool may_be_nv12 = !scene.is_nv12 && channels == 3 && first.dtype() == DType::kUint8 &&
@@ -195,14 +195,14 @@ const char* HintAtNv12(const ResizeInput& input, const Scene& scene, int64_t cha
   return may_be_nv12 ? ". If the images are NV12, pass format='nv12'" : "";
 }
 
-// The end of the refusal of an `out` of that shape.
+// Returns a hint to append to the error for an `out` of the wrong shape.
 const char* HintAtOut(const ResizeInput& input, const Scene& scene, const Dims& shape) {
   if (shape.size() != 4 || shape[1] == scene.channels) return "";
   if (shape[3] != scene.channels) return HintAtNv12(input, scene, shape[1]);
   return ". If `out` is N x H x W x C, pass its permute(0, 3, 1, 2)";
 }
 
-// Everything but the canvas.
+// Checks the input, and fills in all of the job but its canvas.
 absl::StatusOr<ResizeJob> ReadInput(const ResizeInput& input, const Resizing& how) {
   ResizeJob job;
   RETURN_IF_ERROR(ReadImages(input, how.format, job));
@@ -254,8 +254,8 @@ ColorConversion MakeColorConversion(const Resizing& how) {
            narrow(-black - kGrey * blue_u)}};
 }
 
-// Returns the result's channel for each of the source's. Channels that go backwards in memory, as
-// in `bgr[..., ::-1]`, are turned round, since the quick ways to read need them to go forwards.
+// Returns the result's channel for each of the source's. Channels with a negative stride, as in
+// `bgr[..., ::-1]`, are reversed, since the fast readers need a positive one.
 std::array<int, kMaxImageChannels> OrderChannels(PixelFormat format, ResizeJob& job) {
   std::array order = {0, 1, 2, 3};
   if (format == PixelFormat::kBgr) std::swap(order[0], order[2]);

@@ -1,5 +1,5 @@
-// Which source pixels make each pixel of a resized image, and with what weights. The CPU and the
-// GPU share it. Coordinates are float32, with PyTorch's formulas, so that they round as its do.
+// Which source pixels make each pixel of a resized image, and with what weights, on the CPU and the
+// GPU. Coordinates are float32 and use PyTorch's formulas, so that they round as in PyTorch.
 #ifndef BUFSRV_KERNELS_PLAN_SAMPLING_H_
 #define BUFSRV_KERNELS_PLAN_SAMPLING_H_
 
@@ -28,7 +28,7 @@ BUFSRV_INLINE constexpr int TapsOf(Filter filter) {
 class Sampling {
  public:
   Sampling() = default;
-  // The stretch [start, start + length) of an axis of `size` pixels becomes `scaled` pixels, which
+  // The range [start, start + length) of an axis of `size` pixels becomes `scaled` pixels, which
   // are centred on the result's `result_size`.
   BUFSRV_INLINE Sampling(Filter filter, bool antialias, int size, float start, float length,
                          int scaled, int result_size)
@@ -66,8 +66,8 @@ class Sampling {
     return {Min(Max(first, 0), size_ - 1), Max(Min(Min(end, first + taps_), size_), 1), centre};
   }
 
-  // The weight of a source pixel, at most about 1. The caller divides by the window's sum. Callers
-  // that know TapsOf() the filter, or 2 for kNearest, say so.
+  // The weight of a source pixel, at most about 1. The caller divides by the window's sum. kTaps is
+  // TapsOf() the filter, or 2 for kNearest, or 0 if the filter is not known at compile time.
   template <int kTaps = 0>
   BUFSRV_INLINE float Weight(const Window& window, int pixel) const {
     const float distance = (static_cast<float>(pixel) + 0.5F - window.centre) * narrowing_;
@@ -100,7 +100,7 @@ class Sampling {
   int taps_ = 0;
   float start_ = 0;
   float scale_ = 0;
-  float shift_ = 0;  // from an index to its centre in the scaled stretch
+  float shift_ = 0;  // from an index to its centre in the scaled range
   float reach_ = 0;
   float narrowing_ = 0;
 };

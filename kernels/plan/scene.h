@@ -44,8 +44,8 @@ struct ColorConversion {
     return Min(Max(std::fma(y, luma, tint), 0.0F), 1.0F);
 #endif
   }
-  // What those two take for a byte: 1 + byte / 256. A GPU makes that with one quick instruction,
-  // where a cast is slow.
+  // Returns a byte as the two functions above take it: 1 + byte / 256. A GPU computes that in one
+  // fast instruction, where a cast is slow.
   static BUFSRV_INLINE float Sample(uint32_t byte) {
     return BitCast<float>((byte << 15) + 0x3F800000);
   }
@@ -93,7 +93,7 @@ struct Scene {
     int scaled_width = canvas.width;
     int scaled_height = canvas.height;
     if (fit != Fit::kStretch) {
-      // In doubles the products are exact, so that a half is always seen as one.
+      // In doubles the products are exact, so ties round consistently.
       const double across = static_cast<double>(width) * canvas.height;
       const double down = static_cast<double>(height) * canvas.width;
       const bool width_fits = (across > down) == (fit == Fit::kContain);
@@ -121,7 +121,7 @@ struct Scene {
 
   int64_t images;
   int64_t results;
-  // The images of a batch are alike, and these many bytes apart.
+  // A batch's images share one Picture, at the byte strides below.
   bool is_batch;
   int64_t step;
   int64_t chroma_step;

@@ -27,11 +27,11 @@ class Band {
         bottom_(y.WindowAt(first + count - 1).end),
         skips_rows_(!y.is_wide() && count * y.taps() < bottom_ - top_) {}
 
-  // The source rows that it reads lie within [top(), bottom()).
+  // The band reads source rows within [top(), bottom()).
   BUFSRV_INLINE int top() const { return top_; }
   BUFSRV_INLINE int bottom() const { return bottom_; }
 
-  // A multiple of kRowsAtOnce. Those past the last that is due read some row again, to no effect.
+  // A multiple of kRowsAtOnce. The turns added by rounding reread a row, to no effect.
   BUFSRV_INLINE int turns() const {
     return RoundUp(skips_rows_ ? count_ * y_.taps() : bottom_ - top_, kRowsAtOnce);
   }
@@ -45,8 +45,8 @@ class Band {
     return Min(Max(row, top_), bottom_ - 1);
   }
 
-  // Fills in this thread's share of the weights, and of the turns at which rows are due. Those end
-  // with one that never comes.
+  // Fills in this thread's share of the weights, and of the list of turns at which rows are due.
+  // That list ends with the sentinel INT32_MAX.
   BUFSRV_INLINE void ListWeights(const StripMemory& memory, const Thread& thread) const {
     auto* const weights = Table<Weights>(thread, memory.row_weights);
     int* const dues = Table<int>(thread, memory.dues);

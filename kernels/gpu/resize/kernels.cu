@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kMaxThreads, Kernel::kBlocksAtOnce)
   Kernel kernel;
   const int steps = kernel.Prepare(params, thread);
   if (steps == 0) return;
-  // The first step is apart, so that what only it needs takes no registers in the loop.
+  // The first step is peeled off, so that its state takes no registers in the loop.
   __syncthreads();
   kernel.Step(params, thread, 0);
   BUFSRV_ROLLED

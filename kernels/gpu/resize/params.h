@@ -48,7 +48,7 @@ struct ResizeParams {
   Divider strips;
   Divider bands;
   int band_rows;
-  // Whether a warp's columns lie as many apart as the block has warps. Otherwise they are adjacent.
+  // Whether a warp's columns are strided by the block's number of warps, or else adjacent.
   bool interleaves;
   StripMemory memory;
   const Picture* pictures;  // in device memory, or null

@@ -38,7 +38,7 @@ struct Nv12Pixels {
   }
 };
 
-// Calls `visit` with the one of the above that reads the scene's images.
+// Calls `visit` with the pixel loader for the scene's format and dtype.
 template <typename Visit>
 BUFSRV_INLINE void WithPixels(const Scene& scene, Visit visit) {
   if (scene.is_nv12) return visit(Nv12Pixels());

@@ -10,10 +10,10 @@
 namespace bufsrv::kernels {
 namespace {
 
-// The most that any image of the result asks of one axis.
-class Demand {
+// Upper bounds on the sampling of one axis, over all images of the result.
+class AxisBounds {
  public:
-  explicit Demand(const Scene& scene)
+  explicit AxisBounds(const Scene& scene)
       : filter_taps_(TapsOf(scene.filter)),
         widens_(scene.antialias && scene.filter != Filter::kNearest) {}
 
@@ -136,7 +136,7 @@ class ResizePlanner {
     return route == ResizeRoute::kTriples ? 3 : route == ResizeRoute::kQuads ? 4 : 1;
   }
 
-  // Takes the strips and bands that look quickest. False if none fit in shared memory.
+  // Picks the strips and bands with the lowest estimate. False if none fit in shared memory.
   bool PlanStrips(ResizeRoute route) {
     // A sum of bytes times 16-bit weights must fit in 31 bits.
     constexpr int64_t kMostStagedTaps = 480;
@@ -177,7 +177,7 @@ class ResizePlanner {
     return plan_.params.route == ResizeRoute::kPlanes ? scene_.channels : 1;
   }
 
-  // The turns that shared memory takes to serve a warp whose columns are `spacing` apart.
+  // Returns the degree of the bank conflicts of a warp whose columns are `spacing` apart.
   int CountConflicts(int64_t spacing) const {
     const double words =
         x_.scale() * static_cast<double>(spacing * PixelBytes(plan_.params.route)) / 4;
@@ -196,7 +196,7 @@ class ResizePlanner {
            CountConflicts(warps) + 1 < CountConflicts(1);
   }
 
-  // Sets the cut's time, in no particular unit. Returns how often its blocks fill the GPU.
+  // Sets the cut's estimated time, in arbitrary units. Returns how many waves of blocks it takes.
   double Estimate(int64_t shared_bytes, Cut& cut) const {
     constexpr double kSetupTurns = 14;
     constexpr double kHidingWarps = 20;  // with that many, waiting costs as much as working
@@ -270,9 +270,9 @@ class ResizePlanner {
   const Canvas& canvas_;
   const ResizeTuning& tuning_;
   const GpuSize gpu_;
-  const bool guesses_;  // The boxes are unknown, and most are far smaller than the demands allow.
-  Demand x_;
-  Demand y_;
+  const bool guesses_;  // the boxes are unknown, and most are far smaller than the bounds
+  AxisBounds x_;
+  AxisBounds y_;
   ResizePlan& plan_;
 };
 

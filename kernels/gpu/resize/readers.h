@@ -130,7 +130,7 @@ class ByteReader {
       BUFSRV_UNROLL
       for (Line& line : lines) line.template Add<decltype(count)::value>(thread, weights.of);
     };
-    // The first round is apart, since it has no sums to add to.
+    // The first iteration is peeled off, since it has no sums to add to.
     if (pairs_ == 1) {
       add(0, std::integral_constant<int, 1>());
     } else {
@@ -206,8 +206,8 @@ class ByteReader {
   ColumnWeights<uint32_t> weights_;  // each word has a pair
 };
 
-// A wide filter takes the two pixels that share a chroma sample together. For a narrow one, that
-// would add too many pixels outside its window.
+// With a wide filter, this reads the two pixels that share a chroma sample together. With a narrow
+// filter, that would read too many pixels outside the window.
 class Nv12Reader {
  public:
   static constexpr bool kIsStaged = true;
@@ -279,7 +279,7 @@ class Nv12Reader {
   ColumnWeights<float> weights_;
 };
 
-// Any dtype and any strides. It stages nothing, and leaves it to L1 that windows overlap.
+// Reads any dtype and any strides without staging, and relies on L1 where windows overlap.
 class DirectReader {
  public:
   static constexpr bool kIsStaged = false;

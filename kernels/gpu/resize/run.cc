@@ -9,8 +9,8 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Copies whole words to device memory in kernels' parameters. Unlike a copy from pageable memory,
-// that never waits for the stream, and a graph keeps the words themselves.
+// Copies whole words to device memory as kernel parameters. Unlike a copy from pageable memory, a
+// launch never waits for the stream, and a captured graph stores the words by value.
 absl::Status SendInParcels(const Queue& queue, const std::string& bytes, std::byte* dst) {
   ParcelParams parcel;
   for (size_t first = 0; first < bytes.size(); first += sizeof parcel.words) {
@@ -44,7 +44,7 @@ absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_h
   Scene& scene = params.scene;
 
   std::string bytes;
-  // Returns where they start.
+  // Appends the bytes, and returns their offset.
   const auto add = [&](bool is_needed, const void* data, size_t size) {
     const size_t first = bytes.size();
     if (is_needed) bytes.append(static_cast<const char*>(data), size);

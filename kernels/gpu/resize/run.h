@@ -15,8 +15,8 @@ struct OnHost {
   bool sources = false;
 };
 
-// Queues the resize, and does not wait for it. The job must be as PlanResize() needs it, and have
-// results. What lies on the host has been read when it returns, also during a graph capture.
+// Queues the resize, and does not wait for it. The job must suit PlanResize(), and not be empty.
+// Arrays on the host have been read when this returns, even during a graph capture.
 absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host,
                            const ResizeTuning& tuning = {});
 

@@ -12,11 +12,11 @@ BUFSRV_INLINE constexpr uint32_t LinePitch(uint32_t bytes) {
   return (bytes + 2 * kVectorBytes - 2) / kVectorBytes * kVectorBytes;
 }
 
-// The same stretch of each row of one plane, whose bytes span less than 2^31. Such a *line* is
+// One range of columns in each row of a plane, which spans less than 2^31 bytes. Such a *line* is
 // copied in aligned vectors, so it has the same alignment in shared memory.
 struct StagedPlane {
   StagedPlane() = default;
-  // The plane has `rows` rows of `row_bytes`, and the stretch starts `skip` bytes into each.
+  // The plane has `rows` rows of `row_bytes`, and a line starts `skip` bytes into each.
   BUFSRV_INLINE StagedPlane(const std::byte* data, int64_t row_stride, int rows, int row_bytes,
                             int skip)
       : stride(static_cast<uint32_t>(row_stride)) {

@@ -151,8 +151,8 @@ class StripKernel {
     }
   }
 
-  // These two are a Band's two ways. Each takes the rows of kRowsAtOnce turns, and stores the rows
-  // of the result that are then due.
+  // One function for each of the two ways that Band describes. Each takes the rows of kRowsAtOnce
+  // turns, and stores the rows of the result that are then due.
   template <typename Brush>
   BUFSRV_INLINE void AddToSums(const Params& params, const Thread& thread, Brush brush,
                                const float (*rows)[kChannels]) {
@@ -168,7 +168,7 @@ class StripKernel {
         Store(params, thread, brush, kept_[0]);
         Push(zeros);
       };
-      // With additions of its own, this branch moves the sums forward for free.
+      // This branch repeats the additions, so that moving the sums forward takes no instructions.
       if (due_ == turn_ + r) {
         BUFSRV_UNROLL
         for (float& weight : weights.of) weight = BitCast<float>(Kept(BitCast<uint32_t>(weight)));

@@ -5,7 +5,7 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Unlike Resize(), it keeps nothing in registers for a loop, since some versions would then spill.
+// Unlike Resize(), this keeps no state in registers across steps, since some versions would spill.
 template <typename Kernel>
 __global__ void __launch_bounds__(kMaxScatterThreads, 3)
     Scatter(const __grid_constant__ ScatterParams params) {

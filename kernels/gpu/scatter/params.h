@@ -56,7 +56,7 @@ struct Digits {
 
 // Axes that continue each other on one side, taken as one and cut into tiles.
 struct Chain {
-  // A tile reads this many before its own, so that it can write whole sectors.
+  // The indices that a tile shares with the tile before it, so that it can write whole sectors.
   BUFSRV_INLINE uint32_t margin() const { return count - step; }
   uint32_t tiles() const { return CeilDiv(size - count, step) + 1; }
 
@@ -73,7 +73,7 @@ struct Corner {
   uint32_t first_across;
 };
 
-// The bytes by which a load's word is turned; see ScatterParams::turn_mask.
+// The bytes by which a load's word is rotated; see ScatterParams::turn_mask.
 BUFSRV_INLINE uint32_t ScatterTurn(uint32_t mask, uint32_t load) { return load / 8 & mask; }
 
 // A tile is read as *lines*, which are contiguous in the source, and written as *runs*, which are
@@ -93,7 +93,7 @@ struct ScatterParams {
   // memory, the runs then go by their place in a load first.
   bool is_transposition;
   // Otherwise elements are stored one by one. To spread them over the banks, every eighth load's
-  // word is turned by one more byte, within this mask.
+  // word is rotated by one more byte, within this mask.
   uint32_t turn_mask;
   Digits line_shared;  // from an element's place in its line to bytes of shared memory
 
@@ -117,8 +117,8 @@ struct ScatterParams {
   Divider run_vectors;  // the most that a run's whole sectors have
   bool is_aligned;      // every run is made of whole sectors
 
-  // Where these are in shared memory. Unless it is a transposition, that starts with a table of the
-  // places of a line's elements.
+  // Offsets in shared memory. Except in a transposition, a table of the places of a line's elements
+  // comes first.
   uint32_t line_table;
   uint32_t run_table;
   uint32_t tile;

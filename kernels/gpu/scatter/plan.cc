@@ -9,7 +9,7 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Of shared memory, with the tables. Three such blocks do not crowd out L1.
+// A block's most shared memory, tables included. Three such blocks leave L1 large enough.
 constexpr int64_t kMostBytes = 62 << 10;
 static_assert(kMostBytes <= kMaxSharedBytes);
 
@@ -43,7 +43,7 @@ class Tiling {
     runs_ = roles.runs.Elements() * across_.count;
   }
 
-  // Makes the runs long enough for tiles of about `bytes`. Returns false if that is of no use.
+  // Sizes the runs for tiles of about `bytes`. Returns false if the tiling is not worth weighing.
   bool CutAlong(int64_t bytes, int64_t most_threads, bool has_margin) {
     most_threads_ = most_threads;
     const int64_t stride = roles_->along_dst();
@@ -67,15 +67,15 @@ class Tiling {
                               sizes_.lines);
     pitch_ = along_.count * stride / sizes_.widening;
     if (roles_->IsTransposition()) {
-      // An odd number of what a thread stores at once meets no bank conflicts.
+      // A pitch of an odd number of stores meets no bank conflicts.
       const int64_t vector = std::min(sizes_.batch * sizes_.held, kVectorBytes);
       pitch_ = (lines_ * sizes_.held / vector | 1) * vector;
     }
     return line_step_ * extension_ >= kVectorBytes;
   }
 
-  // Pads the runs and turns the words until a warp meets the fewest bank conflicts. Until then,
-  // Estimate() counts on none.
+  // Picks the runs' padding and the words' rotation that give the fewest bank conflicts. Before
+  // this call, Estimate() assumes no conflicts.
   void SpreadOverBanks() {
     if (roles_->IsTransposition()) return;
     constexpr int kPaddings = 8;
@@ -146,7 +146,7 @@ class Tiling {
 
   int64_t Items() const { return loads_ * lines_ / sizes_.lines; }  // see ScatterReader::Scatter()
   int64_t Rounds() const { return CeilDiv(Items(), most_threads_); }
-  // As many as fill each of their rounds.
+  // The fewest threads that need no more than Rounds().
   int64_t Threads() const { return RoundUp<int64_t>(CeilDiv(Items(), Rounds()), kWarp); }
 
   // What the average tile writes.
@@ -204,7 +204,7 @@ class Tiling {
     return places;
   }
 
-  // The turns that the first warp takes to store one element each.
+  // Returns the degree of the bank conflict when the first warp stores one element a thread.
   int CountConflicts() const {
     const Digits places = Places();
     std::array<int32_t, kBanks> last_word;
@@ -312,7 +312,7 @@ void PlanScatter(const Work& work, const Tuning& tuning, double cost_to_beat, Pl
   std::vector<std::pair<double, Tiling>> found;
   for (const Roles& roles : all) {
     ForEachTiling(roles, sizes, tuning.scatter_bytes, [&](Tiling& tiling) {
-      // Spreading takes long, so what is already too large or too slow is dropped before it.
+      // SpreadOverBanks() is slow, so first drop a tiling that is already too large or too costly.
       if (tiling.SharedBytes() > kMostBytes || total(tiling) >= cost_to_beat) return;
       tiling.SpreadOverBanks();
       const double cost = total(tiling);

@@ -36,7 +36,7 @@ class ScatterReader {
           for (Load& word : loads) word = ShiftDown(word, word, Turn(params, load) * kFrom * 8);
         }
       }
-      // Rolled, so that the code for every pair of formats is there once.
+      // Not unrolled, so that the code for each pair of formats is compiled once.
       BUFSRV_ROLLED
       for (int done = 0; done < kLines; done += kBatch) {
         Register<kHeld> out[kPerLoad * kBatch];
@@ -62,8 +62,8 @@ class ScatterReader {
   static constexpr bool kCastsFirst = !kBits && kWidening == 1;
   using Load = Register<kFrom>;
   static constexpr int kLoadBytes = sizeof(Load);
-  // A line's second entry has its bytes of shared memory above this many bits. Those say how many
-  // bits into its first word the line starts.
+  // A line's second table entry has its offset in shared memory above these low bits, which hold
+  // the line's bit offset within its first word.
   static constexpr int kShiftBits = 5;
 
   // The table has each line's first word, counted from `words_`, and then each one's second entry.
@@ -90,13 +90,13 @@ class ScatterReader {
     }
   }
 
-  // How many elements a load's word is turned by, before they are stored one by one.
+  // How many elements a load's word is rotated by, before they are stored one by one.
   static BUFSRV_INLINE uint32_t Turn(const ScatterParams& params, uint32_t load) {
     return kPerLoad == 1 ? 0 : ScatterTurn(params.turn_mask, load) / kFrom;
   }
 
-  // The table has an entry for each element of each load, once that is turned. Past the line's
-  // end, that is 0.
+  // The table has an entry for each element of each rotated load. Entries past the line's end are
+  // 0.
   static BUFSRV_INLINE void FillPlaces(const ScatterParams& params, const Thread& thread) {
     BUFSRV_ROLLED
     for (uint32_t i = thread.count - 1 - thread.index; i < params.line_loads.divisor() * kPerLoad;
@@ -133,14 +133,14 @@ class ScatterReader {
 #endif
   }
 
-  // Does that load of each of the lines from `line` on. A line's last may have other elements too.
+  // Does one load from each of the lines from `line` on. A line's last load may run past its end.
   BUFSRV_INLINE void Read(const ScatterParams& params, const Thread& thread, uint32_t line,
                           uint32_t load, Load* loads) const {
     const std::byte* const table = thread.shared + params.line_table;
     uint32_t firsts[kLines];
     ReadTable<kLines>(table, line, firsts);
     if constexpr (kPerLoad > 1) {
-      uint32_t furthest = 0;  // a word before `words_` has wrapped around, and is far too
+      uint32_t furthest = 0;  // an index before `words_` wraps around to a huge value
       BUFSRV_UNROLL
       for (const uint32_t first : firsts) furthest = Max(furthest, first);
       if (furthest + load + 1 >= word_count_) return ReadAtEdge(params, thread, line, load, loads);

@@ -65,7 +65,7 @@ std::vector<Roles> AllRoles(const Work& work, int64_t longest_run) {
     AxisList line;
     while (!line.Has(&along) && line.Elements() * work.cast.from_size <= kLongestLine) {
       Roles roles = Assign(work, dense, run, line);
-      // Unless the lines have some of the run's axes, those do better as part of the chain.
+      // Axes of the run that the lines do not share are better placed in the chain.
       if (run.empty() || roles.others.size() < run.size() || roles.AlongIsInLine()) {
         all.push_back(std::move(roles));
       }

@@ -50,13 +50,13 @@ struct Roles {
   Axes grid;
   // The axis that continues `line` in the source, if any: the first of a chain, or one of a run's.
   const Axis* next = nullptr;
-  bool has_pieces = false;  // it is one of a run's
+  bool has_pieces = false;  // `next` is an axis of the runs
   int64_t src_bits = 0;     // tells how the lines are aligned, unless they have part of `next`
   int64_t dst_bits = 0;     // the same for the runs and `along`
 };
 
-// Returns those in which the whole axes of a run have at most `longest_run` elements. They point
-// into `work`, which has at most Digits::kMost axes.
+// Returns every Roles in which the whole axes of a run have at most `longest_run` elements. The
+// results point into `work`, which must have at most Digits::kMost axes.
 std::vector<Roles> AllRoles(const Work& work, int64_t longest_run);
 
 }  // namespace bufsrv::kernels

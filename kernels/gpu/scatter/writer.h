@@ -51,7 +51,7 @@ class ScatterWriter {
                               const Corner& corner) const {
     const uint32_t margin = params.along.margin();
     const uint32_t mask = margin == 0 ? 0 : kSector - 1;
-    // From the last thread down, since the first ones have lines to do.
+    // Start at the last thread, since the first threads are filling the table of lines.
     BUFSRV_ROLLED
     for (uint32_t i = thread.count - 1 - thread.index; i < runs_; i += thread.count) {
       const uint32_t run = i + (corner.own_across - corner.first_across) * params.runs_per_across;
@@ -117,8 +117,8 @@ class ScatterWriter {
     }
   }
 
-  // Writes the parts of sectors at the stretches' ends. Neighbouring threads take their elements,
-  // so that each is one request.
+  // Writes the partial sectors at the ends of each Stretch. Adjacent threads take adjacent
+  // elements, so that each partial sector is one request.
   BUFSRV_INLINE void StoreEnds(const ScatterParams& params, const Thread& thread) const {
     constexpr uint32_t kLanes = kSector / kTo;
     const uint32_t lane = thread.index % kLanes * kTo;
