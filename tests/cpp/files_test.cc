@@ -40,6 +40,30 @@ TEST(HeaderTest, Npy) {
   CheckDamagedCopies(Must(files::WriteNpyHeader(layout)) + std::string(12, 'x'), CheckFile);
 }
 
+TEST(HeaderTest, EveryDTypeComesBackFromEachFormatThatHasIt) {
+  for (int i = 0; i < kDTypeCount; ++i) {
+    const auto dtype = static_cast<DType>(i);
+    SCOPED_TRACE(DTypeName(dtype));
+    EXPECT_EQ(Must(ParseDType(DTypeName(dtype))), dtype);
+    const Layout layout = Must(Layout::Contiguous(dtype, {2, 3}));
+    files::Header header = {{{"a", layout, 0}}};
+    int formats = 0;
+    for (const auto& written :
+         {files::WriteNpyHeader(layout), files::WriteSafetensorsHeader(header)}) {
+      if (!written.ok()) continue;
+      const std::string file = *written + std::string(layout.nbytes(), 'x');
+      const auto read = [&](int64_t position, int64_t bytes) {
+        return file.substr(position, bytes);
+      };
+      const Layout back = Must(files::ReadHeader(std::ssize(file), read)).arrays.at(0).layout;
+      EXPECT_EQ(back.dtype(), dtype);
+      EXPECT_EQ(back.shape(), layout.shape());
+      ++formats;
+    }
+    EXPECT_GT(formats, 0);
+  }
+}
+
 TEST(HeaderTest, Index) {
   CheckDamagedCopies(R"({"metadata": {"n": [1]}, "weight_map": {"a": "x./y", "b": "z"}})",
                      CheckIndex);

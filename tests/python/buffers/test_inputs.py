@@ -7,6 +7,7 @@ import hashlib
 import mmap
 import os
 import random
+import types
 
 import numpy as np
 import pytest
@@ -167,6 +168,13 @@ def test_closed_memory_is_refused(client):
     for closed in (mapping, released):
         with pytest.raises(bufsrv.InvalidArgument, match="it refused"):
             client.put(closed)
+
+
+@pytest.mark.parametrize("dtype", NUMPY_DTYPES)
+def test_the_array_interface_names_each_dtype_as_numpy_does(dtype):
+    values = np.zeros(3, dtype)
+    array = bufsrv.view(types.SimpleNamespace(__array_interface__=values.__array_interface__))
+    assert (array.dtype, array.__array_interface__["typestr"]) == (dtype, values.dtype.str)
 
 
 @pytest.mark.parametrize("dtype", NUMPY_DTYPES)
