@@ -3,5 +3,10 @@ foreach(program tuning resize_tuning)
   target_link_libraries(${program} PRIVATE bufsrv_kernels)
 endforeach()
 
+add_library(bufsrv_cost_fit STATIC cost_fit.cc)
+target_link_libraries(bufsrv_cost_fit PUBLIC bufsrv_kernels)
+add_executable(fit_costs fit_costs.cc)
+target_link_libraries(fit_costs PRIVATE bufsrv_cost_fit)
+
 add_executable(frames frames.cc frame_work.cu)
 target_link_libraries(frames PRIVATE bufsrv::client bufsrv_kernels)

@@ -22,6 +22,7 @@ target_compile_options(bufsrv_emulator PRIVATE -O1)
 bufsrv_test(kernels_test
   SOURCES batch_test.cc formats_test.cc kernels_test.cc reference.cc resize_test.cc routes.cc
   LIBRARIES bufsrv_emulator)
+bufsrv_test(cost_fit_test SOURCES cost_fit_test.cc LIBRARIES bufsrv_cost_fit)
 bufsrv_test(store_test
   SOURCES cgroup_test.cc channel_store_test.cc eviction_test.cc fd_test.cc memory_kinds_test.cc
           memory_queue_test.cc model_test.cc store_test.cc text_test.cc verbs_test.cc
