@@ -8,7 +8,7 @@ from bufsrv import _core
 from bufsrv._errors import InvalidArgument, NotExportable
 
 # The typestr of each dtype that the array interfaces have, such as "<f4" for "float32".
-TYPESTRS: dict[str, str] = _core.typestrs
+TYPESTRS = _core.typestrs
 _BY_CODE = {typestr[1:]: name for name, typestr in TYPESTRS.items()}
 _BUILTINS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _FORMAT_KINDS = {
