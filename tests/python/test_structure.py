@@ -10,7 +10,8 @@ pytestmark = pytest.mark.skipif(not (ROOT / "server").exists(), reason="needs th
 
 COMMON = ["common/", "kernels/"]
 CLIENT = [f"client/cpp/{layer}/" for layer in ("runtime", "session", "buffer", "channel")]
-SERVER = [f"server/{layer}/" for layer in ["util", "memory", "names", "channel", "store", "rpc", "process", "cli"]]
+SERVER_LAYERS = ("util", "memory", "names", "channel", "store", "rpc", "process", "cli")
+SERVER = [f"server/{layer}/" for layer in SERVER_LAYERS]
 # What the files under each folder may include, beside the installed headers.
 MAY_INCLUDE = {
     "common/": ["common/"],
