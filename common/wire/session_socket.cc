@@ -98,7 +98,7 @@ absl::StatusOr<Greeting> ReadGreeting(const Address& address, absl::Duration tim
   const absl::StatusOr<bool> received = socket.Receive(message, ignored);
   shutdown(socket.fd(), SHUT_RDWR);  // A fork on another thread may have copied the descriptor.
   if (!received.value_or(false)) return Unavailable("the daemon did not greet a new session");
-  return Greeting{message.protocol(), PeerOf(socket.fd()).pid};
+  return Greeting{message.protocol(), PeerOf(socket.fd()).pid, message.refused()};
 }
 
 }  // namespace bufsrv

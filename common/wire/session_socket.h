@@ -57,8 +57,9 @@ class SessionSocket {
 };
 
 struct Greeting {
-  uint32_t protocol;  // the daemon's: see protocol.h
-  pid_t peer;         // its keeper, or 0 if that is outside this pid namespace
+  uint32_t protocol;    // the daemon's: see protocol.h
+  pid_t peer;           // its keeper, or 0 if that is outside this pid namespace
+  std::string refusal;  // why the daemon refused the session; empty if it did not
 };
 // Connects to a daemon of any version, reads its first message, and hangs up. Fails as
 // SessionSocket::Connect() does, or with Unavailable if no message comes within `timeout`.

@@ -114,7 +114,7 @@ void SessionTransport::Greet(Fd fd, const absl::Status& allowed) {
   v1::SessionMessage message = FirstMessage();
   if (!session.ok()) {
     message.set_refused(std::string(session.status().message()));
-    message.set_at_limit(allowed.ok());
+    message.set_at_limit(allowed.ok() || absl::IsResourceExhausted(allowed));
     if (allowed.ok()) spdlog::warn("refused pid {}: {}", credentials.pid, message.refused());
     SessionSocket(std::move(fd)).Send(message);
     return;
