@@ -7,7 +7,6 @@
 
 #include "common/util/clock.h"
 #include "common/util/status.h"
-#include "common/wire/envelope.h"
 #include "server/process/durable.h"
 #include "server/process/gpus.h"
 #include "server/rpc/grpc_transport.h"
@@ -40,10 +39,7 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritanc
     }
     const uint64_t before = std::exchange(newest, store.newest_session());
     if (before != newest || fds[2].revents != 0 || !store.IsIdle()) busy_at = MonotonicNow();
-    std::array<char, 8> packet = {};
-    if (Fd fresh; fds[2].revents != 0 && ReceiveWith(fds[2].fd, packet, fresh) > 0) {
-      listeners[moved++ % listeners.size()].Replace(std::move(fresh));
-    }
+    if (fds[2].revents != 0) listeners[moved++ % listeners.size()].ReplaceFrom(fds[2].fd);
     if (MonotonicNow() - busy_at >= idle_exit) return "idle";
   }
 }
@@ -78,7 +74,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
 
   std::array<Listener, 2> listeners = {
       Listener(std::move(given.listeners[0]), options.group,
-               std::bind_front(&GrpcTransport::Greet, &grpc)),
+               std::bind_front(&GrpcTransport::Greet, &grpc), /*reserved=*/16),
       Listener(std::move(given.listeners[1]), options.group,
                std::bind_front(&SessionTransport::Greet, &sessions))};
   keeper::Note note;
