@@ -22,7 +22,7 @@ add_library(bufsrv_program OBJECT
   cli/put_command.cc cli/round_trips.cc cli/serve_flags.cc cli/top.cc)
 target_link_libraries(bufsrv_program PUBLIC
   bufsrv_client bufsrv_files bufsrv_handlers bufsrv_grpc_proto bufsrv_keeper_proto CLI11::CLI11
-  gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull)
+  gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::core)
 # Little time is spent in these sources, and they compile far sooner this way.
 target_compile_options(bufsrv_program PRIVATE -O1)
 add_executable(bufsrv)

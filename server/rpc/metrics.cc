@@ -1,14 +1,20 @@
 #include "server/rpc/metrics.h"
 
-#include <prometheus/collectable.h>
-#include <prometheus/exposer.h>
+#include <netinet/in.h>
+#include <poll.h>
 #include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
 #include <spdlog/spdlog.h>
+#include <sys/socket.h>
 
+#include <array>
 #include <map>
+#include <thread>
 
+#include "absl/strings/match.h"
 #include "common/util/status.h"
 #include "server/rpc/call.h"
+#include "server/rpc/listener.h"
 
 namespace bufsrv::server {
 namespace {
@@ -43,11 +49,11 @@ class Scrape {
 };
 
 // Reads the store at each scrape, so that nothing is counted twice and nothing goes stale.
-class Collector final : public prometheus::Collectable {
+class Collector {
  public:
   explicit Collector(Store& store) : store_(store) {}
 
-  std::vector<MetricFamily> Collect() const override {
+  std::vector<MetricFamily> Collect() const {
     Scrape out;
     const Stats stats = store_.GetStats(/*largest=*/0);
     out.Add("clients", "Open connections", stats.clients);
@@ -86,28 +92,66 @@ class Collector final : public prometheus::Collectable {
   Store& store_;
 };
 
-struct MetricsServer {
-  MetricsServer(int port, Store& store)
-      : collector(std::make_shared<Collector>(store)), exposer(absl::StrCat("127.0.0.1:", port)) {
-    exposer.RegisterCollectable(collector);
+// Answers one HTTP request at a time. prometheus-cpp's own server spins, and never answers, while
+// the process has no descriptor left.
+class MetricsServer {
+ public:
+  MetricsServer(Fd listener, Collector collector)
+      : listener_(std::move(listener)), collector_(collector) {}
+  ~MetricsServer() { shutdown(listener_.get(), SHUT_RDWR); }
+
+ private:
+  void Run() const {
+    for (pollfd ready = {listener_.get(), POLLIN, 0};
+         poll(&ready, 1, -1) < 0 || (ready.revents & POLLHUP) == 0;) {
+      Fd peer;
+      UsingReserve([&] { peer = Fd(accept4(ready.fd, nullptr, nullptr, SOCK_CLOEXEC)); });
+      peer.valid() ? Answer(peer.get()) : absl::SleepFor(absl::Milliseconds(50));
+    }
   }
 
-  std::shared_ptr<Collector> collector;
-  prometheus::Exposer exposer;
+  void Answer(int peer) const {
+    const timeval timeout = {.tv_sec = 1, .tv_usec = 0};  // for each read, and for the reply
+    for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+      setsockopt(peer, SOL_SOCKET, option, &timeout, sizeof timeout);
+    }
+    std::string request;
+    for (int reads = 0; !absl::StrContains(request, "\r\n\r\n"); ++reads) {
+      std::array<char, 4096> bytes;
+      const ssize_t size = reads < 16 ? read(peer, bytes.data(), bytes.size()) : 0;
+      if (size <= 0) return;
+      request.append(bytes.data(), size);
+    }
+    const bool found = request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?");
+    const std::string body =
+        found ? prometheus::TextSerializer().Serialize(collector_.Collect()) : "";
+    const std::string reply = absl::StrCat(
+        "HTTP/1.0 ", found ? "200 OK" : "404 Not Found", "\r\nContent-Length: ", body.size(),
+        "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n", body);
+    send(peer, reply.data(), reply.size(), MSG_NOSIGNAL);
+  }
+
+  const Fd listener_;
+  const Collector collector_;
+  const std::jthread thread_{[this] { Run(); }};
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store) {
-  try {
-    auto server = std::make_shared<MetricsServer>(port, store);
-    spdlog::info("metrics are at http://127.0.0.1:{}/metrics",
-                 server->exposer.GetListeningPorts().front());
-    return std::shared_ptr<void>(std::move(server));
-  } catch (const std::exception&) {  // the library's only way to fail
+  Fd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int yes = 1;
+  setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+  sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
+  auto* const name = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  if (bind(listener.get(), name, size) != 0 || listen(listener.get(), SOMAXCONN) != 0 ||
+      getsockname(listener.get(), name, &size) != 0) {
     return Unavailable("cannot serve metrics on port ", port,
                        ", which may be in use; choose another --metrics-port");
   }
+  spdlog::info("metrics are at http://127.0.0.1:{}/metrics", ntohs(address.sin_port));
+  return std::make_shared<MetricsServer>(std::move(listener), Collector(store));
 }
 
 }  // namespace bufsrv::server
