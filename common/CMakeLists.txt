@@ -2,8 +2,8 @@
 add_library(bufsrv_base STATIC
   core/bundle_table.cc core/cast_rules.cc core/chunks.cc core/device.cc core/dtype.cc core/layout.cc
   memory/access_faults.cc memory/cgroup.cc memory/cuda_driver.cc memory/cuda_streams.cc
-  memory/driver_library.cc memory/host_memory.cc memory/ipc_memory.cc memory/peers.cc
-  memory/vmm_memory.cc
+  memory/driver_library.cc memory/host_memory.cc memory/ipc_memory.cc memory/mapping_limit.cc
+  memory/peers.cc memory/vmm_memory.cc
   util/fork.cc util/process_id.cc util/status.cc util/text.cc util/trace.cc util/warn.cc)
 target_include_directories(bufsrv_base PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")

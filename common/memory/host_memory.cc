@@ -29,6 +29,7 @@ class HostRegion final : public Region {
   // Maps `fd`. The region keeps `owned`, which is either that descriptor or none.
   static absl::StatusOr<std::unique_ptr<Region>> Map(int fd, int64_t bytes, Fd owned,
                                                      bool readonly = false) {
+    RETURN_IF_ERROR(CheckRoomForMapping());
     void* data =
         mmap(nullptr, bytes, readonly ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (data == MAP_FAILED) return SystemError(errno, "mapping host memory");
@@ -141,6 +142,7 @@ class HostSource final : public MemorySource {
 std::unique_ptr<MemorySource> HostMemory() { return std::make_unique<HostSource>(); }
 
 absl::StatusOr<std::unique_ptr<Window>> HostWindow(int64_t bytes) {
+  RETURN_IF_ERROR(CheckRoomForMapping());
   ExplainAccessFaults();
   void* const data = MapNothing(nullptr, bytes, 0);
   if (data == MAP_FAILED) return SystemError(errno, "reserving addresses");

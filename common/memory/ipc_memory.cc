@@ -121,6 +121,7 @@ class IpcSource final : public GpuSource {
   using GpuSource::GpuSource;
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
+    RETURN_IF_ERROR(CheckRoomForMapping());
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index()));
     void* data = nullptr;
     RETURN_IF_ERROR(gpu::Check(cudaMalloc(&data, bytes), "cudaMalloc"));
@@ -140,6 +141,7 @@ absl::StatusOr<std::unique_ptr<Region>> MapIpcMemory(int index, const std::strin
     return Invalid("an IPC handle has ", sizeof handle, " bytes, not ", ipc_handle.size());
   }
   std::memcpy(&handle, ipc_handle.data(), sizeof handle);
+  RETURN_IF_ERROR(CheckRoomForMapping());
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   void* data = nullptr;
   RETURN_IF_ERROR(gpu::Check(Open(&data, handle, /*most_tries=*/1000), "cudaIpcOpenMemHandle"));

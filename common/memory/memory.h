@@ -1,4 +1,4 @@
-// The seam between bufsrv's rules and the three kinds of shared memory.
+// One interface to the three kinds of shared memory.
 #ifndef BUFSRV_COMMON_MEMORY_MEMORY_H_
 #define BUFSRV_COMMON_MEMORY_MEMORY_H_
 
@@ -25,7 +25,9 @@ enum class MemoryKind : uint8_t {
 // for the process's running kernels, and meanwhile blocks its launches. Thread-safe.
 class Region {
  public:
-  virtual ~Region() = default;
+  Region();
+  Region(Region&&) = delete;
+  virtual ~Region();
 
   // Maps memory from AdoptVmmMemory() on first use; until then its data() is null. Every other
   // region is mapped already.
@@ -43,7 +45,8 @@ class Region {
 
   // The rest is for host memory, which crosses to or from a GPU several times faster once pinned.
 
-  // Counts a crossing of that many bytes. True, only once, when pinning has become worth its cost.
+  // Counts a copy of `bytes` to or from a GPU. True, only once, when pinning has become worth its
+  // cost.
   virtual bool CountCrossing(int64_t /*bytes*/) { return false; }
   // Pins all of it, through that GPU's context, until the region is destroyed. It stays as it is if
   // the driver refuses, or the process would pass the limit on what it has pinned.
@@ -52,9 +55,13 @@ class Region {
   virtual bool is_pinned() const { return false; }
 };
 
-// Addresses that stay the same while one allocation after another lies behind them, read-only. It
-// starts with none, and touching it then is a fault. No thread or kernel may use it during a
-// change.
+// ResourceExhausted if the process is close to vm.max_map_count, at which it could no longer start
+// a thread. Every function that maps a Region calls this first. Thread-safe, and usually one
+// comparison.
+absl::Status CheckRoomForMapping();
+
+// A fixed range of addresses, to which one allocation at a time is mapped read-only. While none is
+// mapped, as at the start, an access faults. No thread or kernel may use the range during a change.
 class Window : public Region {
  public:
   // Puts the allocation behind the addresses, in place of any other. After a failure the old one is

@@ -91,6 +91,7 @@ class VmmRegion final : public Region {
 
   // Maps the memory, which the mapping then keeps alive. The GPU's context must be current.
   absl::Status Map(CUmemGenericAllocationHandle handle) {
+    RETURN_IF_ERROR(CheckRoomForMapping());
     CUdeviceptr address = 0;
     RETURN_IF_ERROR(Check(driver().mem_reserve(&address, bytes_, 0, 0, 0), "cuMemAddressReserve"));
     absl::Cleanup give_back = [&] { driver().mem_free_address(address, bytes_); };
@@ -181,7 +182,7 @@ class VmmSource final : public GpuSource {
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(int64_t bytes) override {
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index()));
-    // None of the calls below fails in a context that has, though cudaMalloc does.
+    // Unlike cudaMalloc, the calls below succeed in a context that has failed, so check first.
     if (const cudaError_t state = cudaStreamQuery(cudaStreamLegacy); state != cudaErrorNotReady) {
       RETURN_IF_ERROR(Check(state, "the CUDA context has failed"));
     }
@@ -211,6 +212,7 @@ class VmmSource final : public GpuSource {
 std::unique_ptr<MemorySource> VmmMemory(int index) { return std::make_unique<VmmSource>(index); }
 
 absl::StatusOr<std::unique_ptr<Window>> VmmWindow(int index, int64_t bytes) {
+  RETURN_IF_ERROR(CheckRoomForMapping());
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   CUdeviceptr address = 0;
   RETURN_IF_ERROR(Check(driver().mem_reserve(&address, bytes, 0, 0, 0), "cuMemAddressReserve"));
@@ -229,7 +231,7 @@ absl::StatusOr<std::unique_ptr<Region>> MapVmmMemory(int index, Fd descriptor, i
   RETURN_IF_ERROR(region->EnsureMapped());
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(index));
   RETURN_IF_ERROR(StartRuntime(region->data()));
-  region->CloseDescriptor();  // A forked child would keep the memory with it.
+  region->CloseDescriptor();  // A forked child's copy would keep the memory allocated.
   return region;
 }
 
