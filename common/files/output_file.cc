@@ -3,7 +3,10 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <array>
 #include <cerrno>
+#include <climits>
+#include <csignal>
 #include <cstdio>
 #include <filesystem>
 #include <random>
@@ -17,9 +20,22 @@ std::string Beside(const std::string& path, const std::string& name) {
   return std::filesystem::path(path).replace_filename(name);
 }
 
+// Returns a new path beside `path`. A signal that ends the process removes the file there.
 std::string DraftFor(const std::string& path) {
   std::random_device random;
-  return Beside(path, absl::StrCat(".bufsrv-", absl::Hex(random()), absl::Hex(random())));
+  std::string draft =
+      Beside(path, absl::StrCat(".bufsrv-", absl::Hex(random()), absl::Hex(random())));
+  static constinit std::array<char, PATH_MAX> to_remove = {};
+  to_remove[draft.copy(to_remove.data(), to_remove.size() - 1)] = '\0';
+  const auto remove_and_end = [](int number) {
+    unlink(to_remove.data());
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  };
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(number, remove_and_end) == SIG_IGN) std::signal(number, SIG_IGN);
+  }
+  return draft;
 }
 
 std::string PathOf(const Fd& fd) { return absl::StrCat("/proc/self/fd/", fd.get()); }

@@ -9,7 +9,9 @@
 namespace bufsrv::files {
 
 // A file that appears whole or not at all. Until Commit() it has no name, where the file system
-// allows that, so that even a killed process leaves nothing behind. No failure names the file.
+// allows that, so that even a killed process leaves nothing behind. Elsewhere, as on NFS, it has a
+// hidden name, and this class installs handlers that remove it on SIGINT, SIGTERM and SIGHUP. So a
+// process may have only one at a time. No failure names the file.
 class OutputFile {
  public:
   explicit OutputFile(std::string path) : path_(std::move(path)) {}

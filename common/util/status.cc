@@ -18,10 +18,14 @@ absl::Status SystemError(int error_number, absl::string_view what) {
     case EACCES:
     case EPERM:
       return absl::PermissionDeniedError(message);
-    case ENOMEM:
-    case ENOSPC:
     case EMFILE:
     case ENFILE:
+      return absl::ResourceExhaustedError(message + " (no file descriptors left; see `ulimit -n`)");
+    case EFBIG:
+      return absl::ResourceExhaustedError(message + " (see `ulimit -f`)");
+    case ENOMEM:
+    case ENOSPC:
+    case EDQUOT:
       return absl::ResourceExhaustedError(message);
     default:
       return absl::UnavailableError(message);

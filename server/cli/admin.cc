@@ -39,9 +39,9 @@ absl::Status StopDaemon(const Address& address) {
   // The daemon may be gone before it has answered.
   absl::Status status = daemon.Ask(&Stub::Stop, v1::StopRequest()).status();
   if (!status.ok() && !absl::IsUnavailable(status)) return status;
-  if (AwaitUnclaimed(address, AdminClient::kPatience)) return absl::OkStatus();
+  if (AwaitUnlocked(address, AdminClient::kTimeout)) return absl::OkStatus();
   return absl::DeadlineExceededError("the daemon is still running after " +
-                                     absl::FormatDuration(AdminClient::kPatience));
+                                     absl::FormatDuration(AdminClient::kTimeout));
 }
 
 absl::Status PrintNames(const Address& address, const std::string& prefix, bool json) {
@@ -108,8 +108,8 @@ absl::Status PrintDaemon(const Address& address, bool json) {
 
 absl::Status EvictName(const Address& address, const std::string& name) {
   RETURN_IF_ERROR(CheckName(name));
-  constexpr absl::Duration kPatience = absl::Minutes(10);  // It may copy all of a GPU.
-  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address, kPatience));
+  constexpr absl::Duration kTimeout = absl::Minutes(10);  // It may copy all of a GPU.
+  ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address, kTimeout));
   v1::EvictRequest request;
   request.set_name(name);
   return daemon.Ask(&Stub::Evict, request).status();

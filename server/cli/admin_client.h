@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/match.h"
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "common/util/status.h"
 #include "common/wire/session_socket.h"
@@ -13,18 +14,18 @@
 namespace bufsrv::server {
 
 // The gRPC client that the commands use. It opens no session, so it works with a daemon of any
-// version, and maps nothing. Each call blocks, and gives DeadlineExceeded after `patience`.
+// version, and maps nothing. Each call blocks, and gives DeadlineExceeded after `timeout`.
 class AdminClient {
  public:
   using Stub = v1::BufferService::Stub;
-  static constexpr absl::Duration kPatience = absl::Seconds(30);
+  static constexpr absl::Duration kTimeout = absl::Seconds(30);
 
   static absl::StatusOr<AdminClient> Open(const Address& address,
-                                          absl::Duration patience = kPatience) {
-    // This checks who the daemon is, and its errors say what is wrong. gRPC's would not.
+                                          absl::Duration timeout = kTimeout) {
+    // Checks the daemon's user, which gRPC cannot do, and explains a failure to connect.
     RETURN_IF_ERROR(SessionSocket::Connect(address).status());
     ASSIGN_OR_RETURN(const auto channel, OpenChannel(address));
-    return AdminClient(v1::BufferService::NewStub(channel), patience);
+    return AdminClient(address, v1::BufferService::NewStub(channel), timeout);
   }
 
   template <typename Request, typename Response>
@@ -81,24 +82,31 @@ class AdminClient {
   }
 
  private:
-  AdminClient(std::unique_ptr<Stub> stub, absl::Duration patience)
-      : stub_(std::move(stub)), patience_(patience) {}
+  AdminClient(Address address, std::unique_ptr<Stub> stub, absl::Duration timeout)
+      : address_(std::move(address)), stub_(std::move(stub)), timeout_(timeout) {}
 
   std::unique_ptr<grpc::ClientContext> Context() const {
     auto context = std::make_unique<grpc::ClientContext>();
-    context->set_deadline(DeadlineIn(patience_));
+    context->set_deadline(DeadlineIn(timeout_));
     return context;
   }
 
   absl::Status Outcome(const grpc::Status& status) const {
+    // A daemon that refuses a gRPC connection can only close it. The session socket gives a reason.
+    if (status.error_code() == grpc::UNAVAILABLE) {
+      const absl::StatusOr<Greeting> greeting = ReadGreeting(address_, absl::Seconds(1));
+      if (greeting.ok() && absl::StrContains(greeting->refusal, "descriptors")) {
+        return absl::ResourceExhaustedError(greeting->refusal);
+      }
+    }
     if (status.error_code() != grpc::DEADLINE_EXCEEDED) return FromGrpc(status);
-    return absl::DeadlineExceededError(absl::StrCat("the daemon gave no answer within ",
-                                                    absl::FormatDuration(patience_),
-                                                    "; it may be paused"));
+    return absl::DeadlineExceededError(absl::StrCat(
+        "the daemon gave no answer within ", absl::FormatDuration(timeout_), "; it may be paused"));
   }
 
+  Address address_;
   std::unique_ptr<Stub> stub_;
-  absl::Duration patience_;
+  absl::Duration timeout_;
 };
 
 }  // namespace bufsrv::server

@@ -55,7 +55,7 @@ Finding CheckDescriptors() {
   const std::string detail = absl::StrCat("a daemon started from here may open ", files.rlim_max);
   if (files.rlim_max >= 16384) return {"descriptors", Finding::kOk, detail};
   return {"descriptors", Finding::kNote, detail,
-          "each client takes two, and each host allocation one; raise `ulimit -Hn` or LimitNOFILE"};
+          "each client takes one, and each host allocation one; raise `ulimit -Hn` or LimitNOFILE"};
 }
 
 // `answers` is whether a trusted daemon answers at the address.
@@ -88,7 +88,7 @@ absl::StatusOr<v1::StatsResponse> AskDaemon(const Address& address) {
   return daemon.Ask(&AdminClient::Stub::Stats, v1::StatsRequest());
 }
 
-Finding Judge(const Address& address, const absl::StatusOr<v1::StatsResponse>& stats) {
+Finding CheckDaemonState(const Address& address, const absl::StatusOr<v1::StatsResponse>& stats) {
   const std::string why(stats.status().message());
   if (absl::IsUnavailable(stats.status())) {
     return {"daemon", Finding::kNote, "none answers there, so a private one is tried",
@@ -98,6 +98,7 @@ Finding Judge(const Address& address, const absl::StatusOr<v1::StatsResponse>& s
     return {"daemon", Finding::kFailed, why,
             "send SIGCONT or SIGKILL to the pid in the folder's daemon.pid"};
   }
+  if (absl::IsResourceExhausted(stats.status())) return {"daemon", Finding::kFailed, why};
   if (!stats.ok()) {
     return {"daemon", Finding::kFailed, why,
             "run as a user whom it serves, or give another --address"};
@@ -121,10 +122,10 @@ Finding Judge(const Address& address, const absl::StatusOr<v1::StatsResponse>& s
 // Reports the orphans that started at the address. At the default folder it notes this user's
 // other orphans too.
 void CheckOrphans(const Address& address, Findings& findings) {
-  for (const auto& [refuge, home] : FindRefuges()) {
+  for (const auto& [orphan, home] : FindOrphanFolders()) {
     const bool is_ours = home == address.folder();
     if (!is_ours && !address.is_default()) continue;
-    const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(refuge);
+    const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(orphan);
     if (absl::IsUnavailable(stats.status())) continue;
     const std::string state = stats.ok()
                                   ? absl::StrCat("pid ", stats->pid(), ", names: ", stats->names(),
@@ -133,14 +134,14 @@ void CheckOrphans(const Address& address, Findings& findings) {
     findings.push_back(
         {"orphan", is_ours ? Finding::kFailed : Finding::kNote,
          absl::StrCat("a daemon's folder ", QuotePath(home), " was deleted, and it has moved to ",
-                      QuotePath(refuge.folder()), ": ", state),
+                      QuotePath(orphan.folder()), ": ", state),
          absl::StrCat("save what you need with `bufsrv ls` and `bufsrv get`, each with `--address ",
-                      Printable(refuge.folder()), "`; then `bufsrv stop` it the same way")});
+                      Printable(orphan.folder()), "`; then `bufsrv stop` it the same way")});
   }
 }
 
 absl::Status CheckPrivateDaemon(Findings& findings) {
-  std::string folder = "/tmp/bufsrv-doctor-XXXXXX";
+  std::string folder = "/tmp/" + TemporaryPrefix("tmp") + "XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return SystemError(errno, "making a folder in /tmp");
   std::error_code ignored;
   absl::Status status = [&]() -> absl::Status {
@@ -176,7 +177,7 @@ std::string Render(const Findings& findings, bool as_json) {
 
 absl::Status RunDoctor(const Address& address, bool json) {
   const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(address);
-  const Finding daemon = Judge(address, stats);
+  const Finding daemon = CheckDaemonState(address, stats);
   Findings findings = {CheckDriver(), CheckDescriptors(), CheckAddress(address, stats.ok()),
                        daemon};
   CheckOrphans(address, findings);

@@ -1,5 +1,6 @@
 // The bufsrv command: reads the command line.
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 
 #include "absl/synchronization/mutex.h"
@@ -134,5 +135,6 @@ int Main(int argc, char** argv) {
 int main(int argc, char** argv) {
   // Debian builds Abseil with this on, and it makes every lock in gRPC several times slower.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  std::signal(SIGXFSZ, SIG_IGN);  // A write beyond `ulimit -f` then fails with EFBIG.
   return bufsrv::server::Main(argc, argv);
 }

@@ -1,5 +1,6 @@
 #include "server/cli/output.h"
 
+#include <cerrno>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
@@ -31,7 +32,7 @@ std::string Format(const Json& json, bool on_one_line) {
 
 absl::Status Print(const std::string& text) {
   return (std::cout << text).flush() ? absl::OkStatus()
-                                     : Unavailable("cannot write to standard output");
+                                     : SystemError(errno, "cannot write to standard output");
 }
 
 }  // namespace bufsrv::server

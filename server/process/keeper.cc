@@ -10,12 +10,14 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 #include <memory>
 #include <vector>
 
 #include "common/util/status.h"
 #include "common/util/text.h"
 #include "common/wire/envelope.h"
+#include "server/memory/counter.h"
 #include "server/process/orphans.h"
 
 namespace bufsrv::server {
@@ -33,7 +35,7 @@ absl::Status Reap(pid_t child) {
 
 // Closes the connections that wait at a listening socket. It takes them all before it closes any,
 // so that a client which tries again at once waits for the next start.
-void TurnAwayWaiting(int listener) {
+void RefuseWaiting(int listener) {
   for (bool may_be_more = true; may_be_more;) {
     std::vector<Fd> waiting;
     for (int fd = 0; (fd = accept(listener, nullptr, nullptr)) >= 0;) waiting.emplace_back(fd);
@@ -54,15 +56,16 @@ absl::StatusOr<std::array<Fd, 2>> MakePair(int type) {
 absl::Status Keeper::Run() {
   absl::Status status = RunChildren();
   folder_.Vacate();
-  if (is_orphan()) {
-    RemoveRefuge(folder_.address());
-  } else if (options_.removes_folder && status.ok()) {
-    folder_.Remove();
-  }
+  // After a failure, the log stays for the user to read. An orphan's folder has no log.
+  if (status.ok() || is_orphan()) folder_.RemoveIfTemporary();
   return status;
 }
 
 absl::Status Keeper::RunChildren() {
+  RETURN_IF_ERROR(folder_.Listen(options_.group));
+  // A full disk is a reason not to start. Once the daemon has data, it serves on regardless.
+  RETURN_IF_ERROR(Annotate(QuotePath(home_.folder()), Counter::CheckFile(counter_file_.get())));
+  RETURN_IF_ERROR(Annotate(QuotePath(home_.folder()), folder_.WritePid(getpid())));
   constexpr absl::Duration kFirstPause = absl::Milliseconds(50);
   for (absl::Duration pause = kFirstPause;;) {
     bool ready = false;
@@ -74,8 +77,8 @@ absl::Status Keeper::RunChildren() {
       pause = kFirstPause;
       continue;
     }
-    // Giving up would lose the names. But clients must not wait for what may never come.
-    for (const Fd& listener : folder_.listeners()) TurnAwayWaiting(listener.get());
+    // The keeper retries for ever, to keep the durable names. Clients get an error meanwhile.
+    for (const Fd& listener : folder_.listeners()) RefuseWaiting(listener.get());
     Await(-1, pause);
     if (stopping_) return absl::OkStatus();
     pause = std::min(2 * pause, absl::Seconds(2));
@@ -96,19 +99,19 @@ absl::Status Keeper::RunChild(bool& ready) {
   notes[1] = Fd();
   moves[1] = Fd();
   moves_ = std::move(moves[0]);
-  folder_.WritePid(child_);
-  absl::Status status = Attend(KeeperSocket(std::move(notes[0])), ready);
+  folder_.WritePid(child_).IgnoreError();
+  absl::Status status = HandleNotes(KeeperSocket(std::move(notes[0])), ready);
   moves_ = Fd();
   status.Update(Reap(child_));
   return status;
 }
 
 void Keeper::BeChild(pid_t keeper, Fd socket, Fd moves) {
-  // The folder's lock goes with the keeper, so we must not serve without it.
+  // The folder's lock ends with the keeper, so the serving process must end then too.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != keeper) _exit(1);
   KeeperSocket to_keeper(std::move(socket));
   Inheritance inheritance = {
-      to_keeper,        std::move(names_), folder_.OpenLockFile(), std::move(folder_.listeners()),
+      to_keeper,        std::move(names_), std::move(counter_file_), std::move(folder_.listeners()),
       std::move(moves), is_orphan()};
   std::destroy_at(&folder_);  // Only the keeper has the lock. This function never returns.
   const absl::Status status = options_.serve(std::move(inheritance));
@@ -120,10 +123,10 @@ void Keeper::BeChild(pid_t keeper, Fd socket, Fd moves) {
   std::exit(status.ok() ? 0 : 1);
 }
 
-absl::Status Keeper::Attend(const KeeperSocket& socket, bool& ready) {
+absl::Status Keeper::HandleNotes(const KeeperSocket& socket, bool& ready) {
   absl::Status status;
-  for (bool told = false;;) {
-    if (stopping_ && !std::exchange(told, true)) {
+  for (bool signalled = false;;) {
+    if (stopping_ && !std::exchange(signalled, true)) {
       kill(child_, SIGTERM);
       kill(child_, SIGCONT);
     }
@@ -162,29 +165,29 @@ bool Keeper::Await(int fd, absl::Duration limit) {
   poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(limit)));
   char byte = 0;
   stopping_ |= fds[1].revents != 0 || (fds[2].revents != 0 && read(fds[2].fd, &byte, 1) <= 0);
-  if (!stopping_ && (fds[0].revents == 0 || fds[3].revents != 0)) KeepAFolder();
+  if (!stopping_ && (fds[0].revents == 0 || fds[3].revents != 0)) MoveIfFolderIsLost();
   return fds[0].revents != 0;
 }
 
-void Keeper::KeepAFolder() {
+void Keeper::MoveIfFolderIsLost() {
   if (!folder_.IsLost()) return;
-  const absl::StatusOr<Address> refuge = MakeRefuge(home_);
-  const absl::Status status = refuge.ok() ? MoveTo(*refuge) : refuge.status();
+  const absl::StatusOr<Address> moved = MakeOrphanFolder(home_);
+  const absl::Status status = moved.ok() ? MoveTo(*moved) : moved.status();
   if (status.ok()) {
-    spdlog::warn("the folder has been deleted, so the daemon has moved to {}", refuge->folder());
+    spdlog::warn("the folder has been deleted, so the daemon has moved to {}", moved->folder());
     return;
   }
-  if (refuge.ok()) RemoveRefuge(*refuge);
+  if (std::error_code ignored; moved.ok()) std::filesystem::remove_all(moved->folder(), ignored);
   spdlog::error("the folder has been deleted, and the daemon cannot move: {}",
                 Printable(status.message()));
 }
 
-absl::Status Keeper::MoveTo(const Address& refuge) {
-  ASSIGN_OR_RETURN(RuntimeFolder fresh, RuntimeFolder::Claim(refuge));
+absl::Status Keeper::MoveTo(const Address& moved) {
+  ASSIGN_OR_RETURN(RuntimeFolder fresh, RuntimeFolder::Lock(moved));
   RETURN_IF_ERROR(fresh.Listen(options_.group));
   folder_ = std::move(fresh);
-  folder_.WritePid(child_);
-  // If the child has gone, the next inherits them.
+  folder_.WritePid(child_).IgnoreError();
+  // If the child has died, the next child inherits the listeners.
   for (const Fd& listener : folder_.listeners()) SendWith(moves_.get(), "+", listener.get());
   return absl::OkStatus();
 }

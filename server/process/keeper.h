@@ -1,6 +1,6 @@
 // The process that `bufsrv serve` starts as. It forks the serving process, and forks it again when
-// it dies. It has no thread and never touches CUDA, so a fork is safe, and brings the durable names
-// along.
+// it dies. The keeper starts no thread and never touches CUDA, so a fork is safe. Each child
+// inherits the durable names.
 #ifndef BUFSRV_SERVER_PROCESS_KEEPER_H_
 #define BUFSRV_SERVER_PROCESS_KEEPER_H_
 
@@ -20,7 +20,8 @@ struct Inheritance {
   KeptNames names;
   Fd counter_file;
   std::array<Fd, 2> listeners;  // as RuntimeFolder has them
-  // When the daemon moves to a refuge, the new listeners come here, one to a packet, in that order.
+  // When the daemon moves to a new folder, the new listeners come here, one to a packet, in that
+  // order.
   Fd moves;
   bool is_orphan;
 };
@@ -31,19 +32,17 @@ class Keeper {
     std::optional<gid_t> group;
     int signals;   // a signalfd that is readable when it is time to stop
     int lifeline;  // end of file here also stops the daemon; may be -1
-    // Whether to remove the folder when the daemon stops. After a failure it stays, with the log.
-    bool removes_folder;
     // Runs in the child. It tells the keeper when it is ready, and when it is stopping.
     std::function<absl::Status(Inheritance)> serve;
     // Runs when the first child is ready.
     std::function<absl::Status()> on_ready;
   };
 
-  // The folder must be listening. Clients wait at its sockets during a restart.
   Keeper(RuntimeFolder folder, Options options)
       : options_(std::move(options)), home_(folder.address()), folder_(std::move(folder)) {}
 
-  // Returns when the daemon has stopped, or if the first child does not start.
+  // Listens in the folder, and runs serving processes. Clients queue at the sockets during a
+  // restart. Returns when the daemon has stopped, or if the first child does not start.
   absl::Status Run();
 
  private:
@@ -53,20 +52,21 @@ class Keeper {
   [[noreturn]] void BeChild(pid_t keeper, Fd socket, Fd moves);
   // Handles the child's notes until its socket closes, and passes on a request to stop. Returns the
   // failure that the child reported, if any, or that of on_ready.
-  absl::Status Attend(const KeeperSocket& socket, bool& ready);
+  absl::Status HandleNotes(const KeeperSocket& socket, bool& ready);
   // Stores a durable name. Returns false if its descriptor did not arrive, or too few would be
   // left.
   bool Keep(keeper::Record record, Fd descriptor);
   // Waits for `fd`, which may be -1, and for a reason to stop. Returns whether `fd` is readable.
   bool Await(int fd, absl::Duration limit);
-  // Moves the daemon to a refuge, if its folder is lost: see orphans.h.
-  void KeepAFolder();
-  absl::Status MoveTo(const Address& refuge);
+  // See orphans.h.
+  void MoveIfFolderIsLost();
+  absl::Status MoveTo(const Address& address);
   bool is_orphan() const { return folder_.address().folder() != home_.folder(); }
 
   const Options options_;
   const Address home_;
   RuntimeFolder folder_;
+  Fd counter_file_ = folder_.OpenLockFile();  // shared by all children: see Counter
   pid_t child_ = 0;
   Fd moves_;  // to the child, while there is one
   KeptNames names_;

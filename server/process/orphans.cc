@@ -10,41 +10,27 @@
 #include "server/process/runtime_folder.h"
 
 namespace bufsrv::server {
-namespace {
 
-std::string RefugePrefix() { return absl::StrCat("/tmp/bufsrv-", geteuid(), "-orphan-"); }
-
-// A symbolic link to the folder that the daemon started in.
-std::string HomeLink(const std::string& refuge) { return refuge + "/home"; }
-
-}  // namespace
-
-absl::StatusOr<Address> MakeRefuge(const Address& home) {
-  std::string folder = RefugePrefix() + "XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr ||
-      symlink(home.folder().c_str(), HomeLink(folder).c_str()) != 0) {
-    return SystemError(errno, "making a folder in /tmp");
-  }
-  return Address::Resolve(folder);
+absl::StatusOr<Address> MakeOrphanFolder(const Address& home) {
+  std::string folder = "/tmp/" + TemporaryPrefix("orphan") + "XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return SystemError(errno, "making a folder in /tmp");
+  ASSIGN_OR_RETURN(Address address, Address::Resolve(folder));
+  if (symlink(home.folder().c_str(), HomeLink(address).c_str()) == 0) return address;
+  const int error = errno;
+  rmdir(folder.c_str());
+  return SystemError(error, "making a link in /tmp");
 }
 
-void RemoveRefuge(const Address& refuge) {
-  for (const std::string& path : {HomeLink(refuge.folder()), refuge.lock_file()}) {
-    unlink(path.c_str());
-  }
-  rmdir(refuge.folder().c_str());
-}
-
-std::vector<Refuge> FindRefuges() {
-  std::vector<Refuge> refuges;
+std::vector<OrphanFolder> FindOrphanFolders() {
+  std::vector<OrphanFolder> folders;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/tmp", ignored)) {
-    if (!entry.path().string().starts_with(RefugePrefix())) continue;
+    if (!entry.path().filename().native().starts_with(TemporaryPrefix("orphan"))) continue;
     const absl::StatusOr<Address> address = Address::Resolve(entry.path());
     if (!address.ok() || !CheckFolder(*address).ok()) continue;
-    refuges.push_back({*address, std::filesystem::read_symlink(HomeLink(entry.path()), ignored)});
+    folders.push_back({*address, std::filesystem::read_symlink(HomeLink(*address), ignored)});
   }
-  return refuges;
+  return folders;
 }
 
 }  // namespace bufsrv::server

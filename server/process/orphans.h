@@ -1,4 +1,4 @@
-// An orphan is a daemon whose folder or socket has been deleted. It moves to a refuge, a new folder
+// An orphan is a daemon whose folder or socket has been deleted. It moves to a new temporary folder
 // in /tmp, so that what it stores can still be reached. A library replaces an idle daemon of
 // another version by making it an orphan (client/cpp/session/mismatch.h).
 #ifndef BUFSRV_SERVER_PROCESS_ORPHANS_H_
@@ -12,16 +12,15 @@
 
 namespace bufsrv::server {
 
-// Makes an empty refuge for the daemon that started at `home`.
-absl::StatusOr<Address> MakeRefuge(const Address& home);
-void RemoveRefuge(const Address& refuge);
+// Makes a new folder for the daemon that started at `home`.
+absl::StatusOr<Address> MakeOrphanFolder(const Address& home);
 
-struct Refuge {
+struct OrphanFolder {
   Address address;
   std::string home;
 };
-// This user's refuges. An orphan that was killed has left its own behind.
-std::vector<Refuge> FindRefuges();
+// Returns the folders of this user's orphans, including those of orphans that were killed.
+std::vector<OrphanFolder> FindOrphanFolders();
 
 }  // namespace bufsrv::server
 

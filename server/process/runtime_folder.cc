@@ -1,11 +1,11 @@
 #include "server/process/runtime_folder.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
@@ -44,7 +44,43 @@ bool LockShared(const Fd& file, absl::Duration timeout) {
   return true;
 }
 
+bool IsTemporary(const std::filesystem::path& folder) {
+  return std::ranges::any_of(std::array{"tmp", "job", "orphan"}, [&](const char* kind) {
+    return folder.filename().native().starts_with(TemporaryPrefix(kind));
+  });
+}
+
+void RemoveFolder(const Address& address) {
+  // The lock's file goes last, since a new daemon may start as soon as that file has gone.
+  for (const std::string& path :
+       {address.grpc_socket(), address.session_socket(), address.pid_file(),
+        address.pid_file() + ".new", address.log_file(), HomeLink(address), address.lock_file()}) {
+    unlink(path.c_str());
+  }
+  rmdir(address.folder().c_str());
+}
+
+// Removes the temporary folders in `parent` that no daemon has locked. Those that have changed in
+// the last hour stay, since a daemon may be starting there, or the user may want the log.
+void RemoveAbandonedFolders(const std::filesystem::path& parent) {
+  const auto too_new = std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(parent, ignored)) {
+    if (!IsTemporary(entry) || entry.last_write_time(ignored) > too_new) continue;
+    const absl::StatusOr<Address> address = Address::Resolve(entry.path());
+    if (!address.ok() || !CheckFolder(*address).ok()) continue;
+    const Fd lock(open(address->lock_file().c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW));
+    if (lock.valid() ? flock(lock.get(), LOCK_EX | LOCK_NB) == 0 : errno == ENOENT) {
+      RemoveFolder(*address);
+    }
+  }
+}
+
 }  // namespace
+
+std::string TemporaryPrefix(absl::string_view kind) {
+  return absl::StrCat("bufsrv-", geteuid(), "-", kind, "-");
+}
 
 absl::Status CheckFolder(const Address& address) {
   const std::string quoted = QuotePath(address.folder());
@@ -63,7 +99,7 @@ absl::Status CheckFolder(const Address& address) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<RuntimeFolder> RuntimeFolder::Claim(const Address& address) {
+absl::StatusOr<RuntimeFolder> RuntimeFolder::Lock(const Address& address) {
   const std::string& folder = address.folder();
   const std::string quoted = QuotePath(folder);
   std::error_code ignored;
@@ -78,15 +114,16 @@ absl::StatusOr<RuntimeFolder> RuntimeFolder::Claim(const Address& address) {
     if (errno != EWOULDBLOCK) return SystemError(errno, "locking " + quoted);
     return Unavailable("a daemon is already running at ", quoted, "; `bufsrv stop` ends it");
   }
-  RuntimeFolder claimed(address, std::move(lock));
-  if (!claimed.HasLockFile()) return Unavailable(quoted, " has just been removed; try again");
-  claimed.folder_lock_ = Fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  RuntimeFolder locked(address, std::move(lock));
+  if (!locked.HasLockFile()) return Unavailable(quoted, " has just been removed; try again");
+  locked.folder_lock_ = Fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // systemd-tmpfiles has an exclusive lock while it looks through the folder.
-  LockShared(claimed.folder_lock_, absl::Seconds(1));
-  for (const std::string& path : claimed.SocketPaths()) {
+  LockShared(locked.folder_lock_, absl::Seconds(1));
+  for (const std::string& path : locked.SocketPaths()) {
     if (std::filesystem::is_socket(path, ignored)) unlink(path.c_str());
   }
-  return claimed;
+  if (IsTemporary(folder)) RemoveAbandonedFolders(std::filesystem::path(folder).parent_path());
+  return locked;
 }
 
 std::array<std::string, 2> RuntimeFolder::SocketPaths() const {
@@ -113,8 +150,7 @@ absl::Status RuntimeFolder::Listen(std::optional<gid_t> group) {
 }
 
 Fd RuntimeFolder::OpenLockFile() const {
-  // By now the path may be another daemon's.
-  return Fd(open(absl::StrCat("/proc/self/fd/", lock_.get()).c_str(), O_RDWR | O_CLOEXEC));
+  return Fd(open(address_.lock_file().c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW));
 }
 
 bool RuntimeFolder::IsLost() const {
@@ -128,15 +164,22 @@ bool RuntimeFolder::IsLost() const {
   return false;
 }
 
-void RuntimeFolder::WritePid(pid_t pid) const {
-  if (IsLost()) return;
+absl::Status RuntimeFolder::WritePid(pid_t pid) const {
+  if (IsLost()) return absl::OkStatus();
   const std::string path = address_.pid_file();
   const std::string draft = path + ".new";
-  if (!(std::ofstream(draft) << pid << '\n'
-                             << std::flush) ||
-      std::rename(draft.c_str(), path.c_str()) != 0) {
-    spdlog::warn("cannot write the pid file");
+  int error = 0;
+  // On a full disk, removing the old file makes room for the second try.
+  for (int tries = 0; tries < 2; ++tries) {
+    if (std::ofstream(draft) << pid << '\n'
+                             << std::flush &&
+        std::rename(draft.c_str(), path.c_str()) == 0) {
+      return absl::OkStatus();
+    }
+    error = errno;
+    for (const std::string& each : {draft, path}) unlink(each.c_str());
   }
+  return SystemError(error, "writing daemon.pid");
 }
 
 void RuntimeFolder::Vacate() const {
@@ -145,14 +188,11 @@ void RuntimeFolder::Vacate() const {
   unlink(address_.pid_file().c_str());
 }
 
-void RuntimeFolder::Remove() const {
-  if (!HasLockFile()) return;
-  // The lock's file goes last, since a new daemon may start as soon as it has gone.
-  for (const std::string& path : {address_.log_file(), address_.lock_file()}) unlink(path.c_str());
-  rmdir(address_.folder().c_str());
+void RuntimeFolder::RemoveIfTemporary() const {
+  if (IsTemporary(address_.folder()) && HasLockFile()) RemoveFolder(address_);
 }
 
-bool AwaitUnclaimed(const Address& address, absl::Duration timeout) {
+bool AwaitUnlocked(const Address& address, absl::Duration timeout) {
   const Fd lock(open(address.lock_file().c_str(), O_RDONLY | O_CLOEXEC));
   return !lock.valid() || LockShared(lock, timeout);
 }

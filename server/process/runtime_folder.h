@@ -17,18 +17,27 @@ namespace bufsrv::server {
 // write to. A failure says how to mend it.
 absl::Status CheckFolder(const Address& address);
 
-// Waits until no daemon holds the folder's lock. Returns false if `timeout` runs out first.
-bool AwaitUnclaimed(const Address& address, absl::Duration timeout);
+// Returns "bufsrv-UID-KIND-", where the kind is "tmp", "job" or "orphan". A folder whose name
+// starts so is temporary: its daemon removes it, or if that daemon was killed or failed, a later
+// one does.
+std::string TemporaryPrefix(absl::string_view kind);
 
-// A daemon's claim on its folder: the lock, and the two listening sockets. The folder may be
-// deleted at any time, and another daemon may then make one in its place. So this changes a file
-// there only while the folder is still its own.
+// The path of the symbolic link from an orphan's folder to the folder where that daemon started.
+inline std::string HomeLink(const Address& orphan) { return orphan.folder() + "/home"; }
+
+// Waits until no daemon holds the folder's lock. Returns false if `timeout` runs out first.
+bool AwaitUnlocked(const Address& address, absl::Duration timeout);
+
+// A daemon's folder: its lock, and the two listening sockets. The folder may be
+// deleted at any time, and another daemon may then make one in its place. So the methods
+// change a file only while the folder is still this daemon's.
 class RuntimeFolder {
  public:
   // Makes the folder if need be, checks it, locks it, and removes the sockets that a dead daemon
   // left. The lock lasts until this object and its forked copies are gone. So does a shared
-  // flock on the folder itself, which makes systemd-tmpfiles skip the folder.
-  static absl::StatusOr<RuntimeFolder> Claim(const Address& address);
+  // flock on the folder itself, which makes systemd-tmpfiles skip the folder. If the folder is
+  // temporary, this also removes the abandoned temporary folders beside it.
+  static absl::StatusOr<RuntimeFolder> Lock(const Address& address);
   // Makes the sockets, and opens them and the folder to `group`. Clients take the process that
   // calls this for the daemon.
   absl::Status Listen(std::optional<gid_t> group);
@@ -36,7 +45,8 @@ class RuntimeFolder {
   const Address& address() const { return address_; }
   // Those at grpc.sock and at session.sock.
   std::array<Fd, 2>& listeners() { return listeners_; }
-  // Opens the lock's file anew, for reading and writing. The result does not share the lock.
+  // Opens the lock's file anew, for reading and writing. The result does not share the lock. Call
+  // it right after Lock(), since later the path may be another daemon's.
   Fd OpenLockFile() const;
 
   // Whether clients can no longer reach the sockets, since one is gone or is another daemon's.
@@ -45,12 +55,13 @@ class RuntimeFolder {
   // changes, such as the move of a parent folder.
   int changes() const { return changes_.get(); }
 
-  void WritePid(pid_t pid) const;
+  // After a failure there is no pid file, so that nobody signals a stale pid.
+  absl::Status WritePid(pid_t pid) const;
   // Removes the sockets and the pid file, unless the folder is lost.
   void Vacate() const;
-  // After Vacate(): removes the log, the lock's file and the folder, unless another daemon has the
-  // path. Any other file keeps the folder.
-  void Remove() const;
+  // Removes the daemon's files and the folder, unless another daemon has the path. Any other file
+  // keeps the folder.
+  void RemoveIfTemporary() const;
 
  private:
   RuntimeFolder(Address address, Fd lock) : address_(std::move(address)), lock_(std::move(lock)) {}

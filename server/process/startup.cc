@@ -80,7 +80,7 @@ void NotifySystemd(absl::string_view state) {
 // Returns the signals that stop the daemon, as a descriptor.
 Fd PrepareProcess() {
   umask(S_IRWXG | S_IRWXO);  // so that the sockets are private, whatever the folder's mode
-  // Each host or durable allocation takes a descriptor, and each client two.
+  // Each host or durable allocation takes a descriptor, and so does each client.
   if (rlimit files = {}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
@@ -99,16 +99,13 @@ Fd PrepareProcess() {
 }  // namespace
 
 absl::Status RunDaemon(const Address& address, const DaemonOptions& options) {
-  ASSIGN_OR_RETURN(RuntimeFolder folder, RuntimeFolder::Claim(address));
-  // No later job uses a job's folder, so they would pile up.
-  const bool removes_folder = address.is_default_of_job();
+  ASSIGN_OR_RETURN(RuntimeFolder folder, RuntimeFolder::Lock(address));
   Fd starter(options.supervised ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0) : -1);
   if (options.detach) {
     ASSIGN_OR_RETURN(starter, Detach());
   }
   const Fd signals = PrepareProcess();
   spdlog::set_level(spdlog::level::from_str(options.log_level));
-  RETURN_IF_ERROR(folder.Listen(options.group));
 
   const auto serve = [&](Inheritance inheritance) -> absl::Status {
     if (std::exchange(starter, Fd()).valid()) RETURN_IF_ERROR(WriteToLog(address, /*afresh=*/true));
@@ -120,8 +117,8 @@ absl::Status RunDaemon(const Address& address, const DaemonOptions& options) {
   };
   // Never destroyed: `bufsrv stop` takes the lock's release to mean that the process has gone.
   static auto* const keeper = new Keeper(
-      std::move(folder), {options.group, signals.get(), options.supervised ? STDIN_FILENO : -1,
-                          removes_folder, serve, on_ready});
+      std::move(folder),
+      {options.group, signals.get(), options.supervised ? STDIN_FILENO : -1, serve, on_ready});
   return keeper->Run();
 }
 

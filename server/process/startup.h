@@ -1,4 +1,4 @@
-// `bufsrv serve`: claims the folder, and sets the daemon's processes up.
+// `bufsrv serve`: locks the folder, and sets the daemon's processes up.
 #ifndef BUFSRV_SERVER_PROCESS_STARTUP_H_
 #define BUFSRV_SERVER_PROCESS_STARTUP_H_
 

@@ -35,8 +35,8 @@ std::vector<char*> DaemonEnvironment() {
   return variables;
 }
 
-// Otherwise whoever waits for one of our pipes to close would wait for the daemon. glibc 2.28 has
-// no posix_spawn_file_actions_addclosefrom_np().
+// A daemon that inherited one of this process's pipes would keep the pipe's reader waiting. glibc
+// 2.28 has no posix_spawn_file_actions_addclosefrom_np().
 void CloseOurDescriptors(posix_spawn_file_actions_t& actions) {
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
@@ -81,7 +81,7 @@ absl::StatusOr<std::string> RunCommand(std::vector<std::string> words) {
   const Fd errors(memfd_create("bufsrv-errors", MFD_CLOEXEC));
   if (!output.valid() || !errors.valid()) return SystemError(errno, "memfd_create");
   ASSIGN_OR_RETURN(const pid_t pid, Spawn(std::move(words), output, errors));
-  int outcome = 0;  // stays so if the program has had its children reaped for it
+  int outcome = 0;  // stays 0 if the program ignores SIGCHLD
   while (waitpid(pid, &outcome, 0) < 0 && errno == EINTR) {
   }
   if (outcome == 0) return ReadPrinted(output);

@@ -20,13 +20,18 @@ _STOP_SECONDS = 30
 _daemons = weakref.WeakSet["subprocess.Popen[bytes]"]()
 
 
-def _let_go_in_child() -> None:
+def _close_pipes_in_child() -> None:
     for process in _daemons:
         assert process.stdin is not None
         process.stdin.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_pipes_in_child)
+
+
+def temporary_folder(suffix: str) -> str:
+    """Returns a path that the daemon recognizes by its name, and removes when it stops."""
+    return os.path.join(tempfile.gettempdir(), f"bufsrv-{os.geteuid()}-tmp-{suffix}")
 
 
 class Server:
@@ -37,7 +42,7 @@ class Server:
     """
 
     def __init__(self, address: str | os.PathLike[str] | None = None, **flags: object) -> None:
-        temporary = None if address else tempfile.mkdtemp(prefix="bufsrv-")
+        temporary = None if address else temporary_folder(os.urandom(6).hex())
         self.address: str = temporary or os.path.abspath(address or "")
         arguments = [PROGRAM, "serve", "--supervised", f"--address={self.address}"]
         for key, value in flags.items():
@@ -45,7 +50,7 @@ class Server:
                 value = ",".join(map(str, value))
             if value is not None and value is not False:
                 arguments.append(f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}")
-        # In a session of its own, so that Ctrl-C lets this process finish with it first.
+        # In a session of its own, so that Ctrl-C does not stop the daemon before this process.
         process = subprocess.Popen(
             arguments,
             stdin=subprocess.PIPE,
@@ -58,7 +63,7 @@ class Server:
         self._pid = process.pid
         self._stop = weakref.finalize(self, _stop, process, temporary, os.getpid())
         assert process.stdout is not None
-        # The daemon lets go of the pipe when it is ready, or when it fails.
+        # The daemon closes the pipe when it is ready, or when it fails.
         printed = process.stdout.read().decode(errors="replace")
         if not printed.endswith("ready\n"):
             error = InvalidArgument if process.wait() == _WRONG_USAGE else Unavailable
@@ -72,7 +77,7 @@ class Server:
         with contextlib.suppress(OSError):
             if self._stop.alive:
                 pid = int(Path(self.address, "daemon.pid").read_text())
-                # If the folder was deleted, that may be another daemon's.
+                # If the folder was deleted, the pid file may be another daemon's.
                 if f"\nPPid:\t{self._process.pid}\n" in Path(f"/proc/{pid}/status").read_text():
                     self._pid = pid
         return self._pid
@@ -101,5 +106,5 @@ def _stop(process: subprocess.Popen[bytes], temporary: str | None, owner: int) -
             process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
-    if temporary:
+    if temporary:  # A daemon that has failed or was killed leaves its folder.
         shutil.rmtree(temporary, ignore_errors=True)
