@@ -68,6 +68,4 @@ absl::StatusOr<Address> Address::Resolve(const std::string& folder) {
 
 bool Address::is_default() const { return folder_ == DefaultFolder(); }
 
-bool Address::is_default_of_job() const { return is_default() && !JobId().empty(); }
-
 }  // namespace bufsrv

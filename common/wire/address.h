@@ -27,8 +27,6 @@ class Address {
   // Whether it is this process's default folder: /tmp/bufsrv-UID, or in a Slurm job
   // /tmp/bufsrv-UID-job-ID. $BUFSRV_TMPDIR, if it is set, takes the place of /tmp.
   bool is_default() const;
-  // Whether it is the default folder, and this process is in a Slurm job.
-  bool is_default_of_job() const;
 
   std::string grpc_socket() const { return folder_ + "/grpc.sock"; }
   std::string session_socket() const { return folder_ + "/session.sock"; }
