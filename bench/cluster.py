@@ -41,7 +41,7 @@ class Reader:
         )
 
     def fetch_seconds(self, ref: bufsrv.ray.Ref, count: int) -> list[float]:
-        time.sleep(0.01)  # The ref's own message to its origin is not part of a fetch.
+        time.sleep(0.01)  # The ref's own message to its home node is not part of a fetch.
         start = time.perf_counter()
         bufsrv.ray.fetch(ref)
         return [time.perf_counter() - start, *samples(lambda: bufsrv.ray.fetch(ref), count)]

@@ -1,4 +1,4 @@
-"""Data that can be checked anywhere, and ways to watch or hold up an agent's transfers."""
+"""Data that can be checked anywhere, and ways to watch or stall an agent's transfers."""
 
 import asyncio
 import contextlib
@@ -68,7 +68,7 @@ def stalled(node, after=2):
     def install(agent):
         movers, agent.chunks = agent._movers, 1
 
-        async def hold_up(reply):
+        async def stall(reply):
             data = await reply
             agent.chunks += 1
             while agent.chunks > after and "pull" in vars(movers):
@@ -79,11 +79,11 @@ def stalled(node, after=2):
             def slow_ray(lane, index):
                 reply = by_ray(lane, index)
                 is_later = any(getattr(at, "start", at) for at in index or ())
-                return hold_up(reply) if is_later else reply
+                return stall(reply) if is_later else reply
 
             def slow_nixl(lane, opening, start, nbytes):
                 reply = by_nixl(lane, opening, start, nbytes)
-                return hold_up(reply) if start else reply
+                return stall(reply) if start else reply
 
             return type(movers).pull(movers, remainder, node, slow_ray, by_nixl and slow_nixl)
 
@@ -121,14 +121,16 @@ def moving_by(mover, nodes):
     """
 
     def choose(agent, mover):
-        agent._movers.rest()
+        agent._movers.close_ports()
         agent._movers = Movers(mover == "nixl")
 
     for node in nodes:
         node.in_agent(lambda agent: choose(agent, mover))
     try:
         yield lambda: [
-            source for node in nodes for source in node.in_agent(lambda a: [*a._movers._shunned])
+            source
+            for node in nodes
+            for source in node.in_agent(lambda a: [*a._movers._nixl_retry_at])
         ]
     finally:
         for node in nodes:

@@ -116,26 +116,26 @@ def test_a_share_that_fails_leaves_no_reference_behind(nodes, client):
 
 def test_a_reply_that_nobody_opens_keeps_nothing(nodes):
     ref = make(size=MIB)
-    key, origin, _, place = ref._where
+    key, home, _, place = ref._where
     assert nodes.there.address  # which has started the agent
     for _ in range(2):  # The first makes the copy.
-        assert ray.get(find_agent(nodes.there.id).fetch.remote(key, origin, place))
+        assert ray.get(find_agent(nodes.there.id).fetch.remote(key, home, place))
     assert nodes.there.used_bytes() == MIB
     del ref
     eventually(lambda: nodes.there.used_bytes() == 0)
 
 
 def test_nodes_of_different_versions_say_so(nodes):
-    def claim(version):
+    def pretend(version):
         nodes.there.in_agent(lambda _: setattr(bufsrv._core, "version", version))
 
     ref, ours = nodes.there.run(make, "cpu", MIB), bufsrv.__version__
-    claim("9.9")
+    pretend("9.9")
     try:
         with pytest.raises(bufsrv.Unavailable, match=f"runs bufsrv 9.9, .* runs {ours}; install"):
             fetch(ref)
     finally:
-        claim(ours)
+        pretend(ours)
     assert check_pattern(ref) == "cpu"
 
 
@@ -170,11 +170,11 @@ def test_data_that_was_read_after_its_daemons_crash_is_not_delivered(nodes):
 def test_the_next_call_replaces_an_agent_that_was_killed_for_good(nodes):
     old = nodes.there.run(make, "cpu", MIB)
     fetch(old)
-    assert ray.get(old._lease)
+    assert ray.get(old._own_token)
     ray.kill(find_agent(nodes.there.id))
     eventually(lambda: nodes.here.used_bytes() == 0)
     new = nodes.there.run(make, "cpu", MIB)
     assert check_pattern(new) == "cpu"
-    assert ray.get(new._lease)  # from the new agent
+    assert ray.get(new._own_token)  # from the new agent
     with pytest.raises(bufsrv.NotFound, match="its agent was killed"):
         fetch(old)

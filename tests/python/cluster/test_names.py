@@ -63,7 +63,7 @@ def test_the_versions_of_one_name_count_in_their_own_order(nodes):
 
 def test_a_newer_ref_that_overtakes_an_older_stays(nodes):
     old = make(readonly=True)
-    new = share(connect().put([], device="cpu", readonly=True))  # which has no chunk to hold up
+    new = share(connect().put([], device="cpu", readonly=True))  # which has no chunk to stall
     with stalled(nodes.there) as waiting:
         result = nodes.there.worker().run.remote(lambda ref: len(fetch(ref, name="policy")), old)
         eventually(waiting)

@@ -58,7 +58,7 @@ def test_it_moves_what_is_dense_and_registers_the_whole_allocation(nodes, failur
     del buf, refs
     eventually(lambda: nodes.here.used_bytes() == nodes.there.used_bytes() == 0)
     assert registered(nodes.here) == registered(nodes.there) == set()
-    nodes.there.in_agent(lambda agent: agent._movers.rest())
+    nodes.there.in_agent(lambda agent: agent._movers.close_ports())
     eventually(lambda: ports(nodes.there) == before)
 
 

@@ -65,7 +65,7 @@ def test_each_node_passes_it_on_while_it_receives_and_sends_it_once(
         assert filled(three[0]) < SIZE
         assert ray.wait(results, timeout=0)[0] == []
         assert not any(
-            node.in_agent(lambda a: any(i.held for i in a._items.values())) for node in three
+            node.in_agent(lambda a: any(i.copies for i in a._items.values())) for node in three
         )
     assert ray.get(results, timeout=60) == [device] * 3
     sent = [node.host.traffic()[0] - was for node, was in zip(chain, before, strict=True)]
@@ -110,24 +110,24 @@ def test_any_read_only_data_is_read_only_on_every_node(nodes, three, nixl_failur
 
 
 @contextlib.contextmanager
-def killed(relay, origin):
+def killed(relay, home):
     os.kill(relay.agent_pid(), signal.SIGKILL)
     yield
     assert relay.run(lambda: connect().address)
 
 
 FAULTS = {
-    "paused": lambda relay, origin: paused(relay.agent_pid()),
-    "unplugged": lambda relay, origin: relay.host.unplugged(),
-    "cut off from the origin": lambda relay, origin: relay.host.cut_off_from(origin.host),
+    "paused": lambda relay, home: paused(relay.agent_pid()),
+    "unplugged": lambda relay, home: relay.host.unplugged(),
+    "cut off from the home node": lambda relay, home: relay.host.cut_off_from(home.host),
     "killed": killed,
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_those_below_a_relay_go_on_without_it(nodes, three, nixl_failures, fault):
-    # The origin is not the head, so that Ray still hears from a relay that the origin does not.
-    origin, relay, last = three
+    # The home node is not the head, so a relay that is cut off from it still reaches Ray.
+    home, relay, last = three
     chain = [relay, last, nodes.here]
 
     def allow(seconds):
@@ -135,7 +135,7 @@ def test_those_below_a_relay_go_on_without_it(nodes, three, nixl_failures, fault
             node.in_agent(lambda _: setattr(Transfer, "BEAT_SECONDS", 0.2))
             node.in_agent(lambda _: setattr(Transfer, "STALL_SECONDS", seconds))
 
-    ref, before = origin.run(make, "cpu", SIZE, True), last.host.traffic()[1]
+    ref, before = home.run(make, "cpu", SIZE, True), last.host.traffic()[1]
     with limited(relay, 40e6):
         allow(30)
         with stalled(relay, after=8):  # for NIXL, which may take seconds to start
@@ -145,7 +145,7 @@ def test_those_below_a_relay_go_on_without_it(nodes, three, nixl_failures, fault
         allow(1.5)
         eventually(lambda: arrived(last) > SIZE // 2)
         assert arrived(last) < SIZE
-        with FAULTS[fault](relay, origin):
+        with FAULTS[fault](relay, home):
             assert ray.get(results[1:], timeout=60) == ["cpu"] * 2
             relay.host.limit(None)
     assert ray.get(results[0], timeout=60) == "cpu"

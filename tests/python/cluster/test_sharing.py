@@ -140,7 +140,7 @@ def test_a_ref_outlives_the_actor_that_made_it_and_kept_it(nodes):
     opened = run(maker, lambda: sys.kept[1])
     nodes.there.run(lambda: None)
     os.kill(pid, signal.SIGKILL)
-    # Until the origin has given up on the maker, its tokens still count.
+    # Until the home node has given up on the maker, its tokens still count.
     key = opened._where.key
     eventually(lambda: nodes.there.in_agent(lambda agent: agent._items[key].tokens) <= 2, 60)
     assert check_pattern(opened) == nodes.here.run(check_pattern, unopened) == "cpu"

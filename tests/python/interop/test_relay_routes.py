@@ -44,7 +44,7 @@ def test_a_link_that_has_been_quick_makes_the_routes_shorter():
     assert deepest(16 << 30) == 100
 
 
-def test_only_a_whole_transfer_from_the_origin_shows_the_links_speed():
+def test_only_a_whole_transfer_from_the_home_node_shows_the_links_speed():
     link = Link()
     relays, unknown = Relays(1 << 30, link), link.hop_bytes
     join(relays, 3)

@@ -1,1 +1,1 @@
-"""What is behind bufsrv.ray. Unlike that module, none of these imports PyTorch when it loads."""
+"""The implementation of bufsrv.ray. None of these modules imports PyTorch when it loads."""

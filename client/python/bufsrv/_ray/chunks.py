@@ -36,7 +36,7 @@ class Progress:
 
 
 class Filled(Progress):
-    """What is in place in a target. `count` is the part from its start, up to the first gap."""
+    """The bytes of a target that have arrived. `count` is those before the first gap."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Filled(Progress):
             self.advance(end)
 
     def gap(self, start: int, size: int) -> range:
-        """The first bytes that a target of that size lacks, from the end of a chunk on."""
+        """Returns the first missing range at or after `start`, which must be a chunk's end."""
         start = max(start, self.count)
         while start in self._early:
             start = self._early[start]
@@ -56,7 +56,11 @@ class Filled(Progress):
 
 
 class Payload:
-    """A buffer's memory as movers use it. It holds the buffer, and may write to a read-only one."""
+    """Holds a buffer, and gives movers its memory.
+
+    A read-only buffer gets a second, writable mapping, since a network card registers only
+    writable memory.
+    """
 
     def __init__(self, buffer: Buffer) -> None:
         handle, start, size = _core.map_for_transfer(buffer._handle)
@@ -71,13 +75,13 @@ class Chunk(NamedTuple):
 
 
 class Chunks:
-    """Deals out what a target still lacks, to the lanes of one pull from one source.
+    """Splits a target's missing bytes into chunks, for the lanes of one pull from one source.
 
     `filled` lasts from one pull to the next. `offered` is how much the source has, from its start.
     `is_relayed` says that other nodes may take the data from the target.
 
-    Paced chunks are no larger than it takes to keep the link busy. They grow while they come
-    quickly, and shrink when they do not. That costs more calls.
+    A paced chunk is sized to arrive in about QUICK_SECONDS, since a relay can pass on only whole
+    chunks. Pacing costs more calls.
     """
 
     SMALLEST = 256 << 10
@@ -88,7 +92,7 @@ class Chunks:
     ) -> None:
         self.target, self.is_relayed = target, is_relayed
         self._filled, self._offered = filled, offered
-        self._dealt = 0  # the end of the last chunk
+        self._taken = 0  # the end of the last chunk
         self._size = self.SMALLEST
         self._quickest = math.inf
 
@@ -111,19 +115,19 @@ class Chunks:
         most = min(most, len(gap), self._offered.count - gap.start)
         index, elements = part_at(array.shape, gap.start // itemsize, most // itemsize)
         chunk = Chunk(index, gap.start, elements * itemsize)
-        self._dealt = chunk.start + chunk.nbytes
+        self._taken = chunk.start + chunk.nbytes
         return chunk
 
     @contextlib.contextmanager
     def moving(self, chunk: Chunk) -> Iterator[None]:
-        """The chunk is in place if the block ends without an exception."""
+        """Marks the chunk as arrived if the `with` block ends without an exception."""
         began = time.monotonic()
         yield
         self._pace(chunk.nbytes, time.monotonic() - began)
         self._filled.add(chunk.start, chunk.nbytes)
 
     def _next_gap(self) -> range:
-        return self._filled.gap(self._dealt, self.target.array.nbytes)
+        return self._filled.gap(self._taken, self.target.array.nbytes)
 
     def _pace(self, nbytes: int, seconds: float) -> None:
         self._quickest = min(self._quickest, seconds)

@@ -1,4 +1,4 @@
-"""What agents and workers agree on: where a node's agent and its directory are, and its errors."""
+"""Shared by agents and workers: how to find a node's agent and files, and the errors of calls."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def find_agent(node: str) -> Any:
 
 
 def node_folder() -> Path:
-    """Beside Ray's own sockets and logs."""
+    """Returns this node's folder, which is in Ray's session folder."""
     context = ray.get_runtime_context()
     session = Path(context.get_temp_dir(), context.get_session_name())
     return session / f"bufsrv-{context.get_node_id()[:8]}"
@@ -51,13 +51,13 @@ def lost(node: str, why: str) -> Unavailable:
 
 @contextlib.contextmanager
 def calling(node: str) -> Iterator[None]:
-    """Gives the failure of a call to that node's agent as one of bufsrv's own errors."""
+    """Turns Ray's errors, from calls to the agent of `node`, into bufsrv's errors."""
     try:
         yield
     except TaskCancelledError:
         raise
     except RayError as error:
-        error.__traceback__ = None  # It makes a cycle, whose frames would keep the caller's refs.
+        error.__traceback__ = None  # Its frames are in a cycle, and keep the caller's refs.
         if isinstance(error, GetTimeoutError):
             raise Timeout("the data has yet to come; the transfer goes on, so ask again") from None
         if not isinstance(error, RayTaskError):
@@ -70,8 +70,8 @@ def calling(node: str) -> Iterator[None]:
 class Directory:
     """A file for each complete copy on this node, with a reference to it.
 
-    It spares workers a call to the agent. Unlike a name in the daemon, a file holds no memory, so
-    an agent that is killed leaks none.
+    Workers open the copy from the file, without a call to the agent. Unlike a name in the daemon, a
+    file keeps no buffer alive, so a killed agent leaks no memory.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -16,7 +16,7 @@ from bufsrv._ray.chunks import Payload
 # What a destination needs to allocate and label a copy.
 Description = dict[str, Any]
 
-# An old version may be on its way out, through Ray's reference counting.
+# Ray may be about to report that an old version's last ref has gone, which frees memory.
 _WAIT_FOR_MEMORY_SECONDS = 2
 
 
@@ -37,8 +37,8 @@ def open_reference(reference: bytes) -> Buffer | Bundle:
 class Copy:
     """One copy of shared data. It holds the memory, so `reference` opens while this lives.
 
-    The constructor opens `reference`, which from then on keeps nothing alive. So the agent can give
-    it to callers that may never open it.
+    The constructor opens `reference`, and an opened reference keeps nothing alive. So the agent can
+    give the reference to callers that may never open it.
     """
 
     def __init__(self, reference: bytes) -> None:
@@ -61,12 +61,12 @@ class Copy:
 
     @property
     def label(self) -> tuple[str, int, dict[str, str]]:
-        """The name, version and metadata that it had when it was shared."""
+        """The name, version and metadata that the data had when it was shared."""
         return self._stored.name or "", self._stored.version or 0, self._stored.metadata
 
     @functools.cached_property
     def payload(self) -> Payload:
-        """The first use may block."""
+        """The memory, for movers. The first use maps it, and may block."""
         return payload_of(self._stored)
 
     def describe(self) -> Description:
@@ -78,7 +78,7 @@ class Copy:
 
 
 def _bytes_or_array(stored: Buffer | Bundle) -> Buffer:
-    """A bundle moves as its bytes, so tied entries move once and stay tied."""
+    """Returns a buffer itself, or a bundle's bytes, in which tied entries stay tied."""
     return Buffer._of(_core.bytes_of(stored._handle)) if isinstance(stored, Bundle) else stored
 
 
@@ -103,7 +103,7 @@ def make_room(client: Client, description: Description, place: str) -> Buffer | 
     try:
         stored = allocate(_WAIT_FOR_MEMORY_SECONDS)
     except Timeout:
-        stored = allocate(0)  # for its OutOfMemory
+        stored = allocate(0)  # raises OutOfMemory, which says who has the memory
     _core.set_label(stored._handle, *description["label"])
     return stored
 
@@ -119,7 +119,7 @@ def finish(stored: Buffer | Bundle) -> Copy:
 
 
 def duplicate(client: Client, source: Copy, place: str) -> Copy:
-    """Another copy on this node."""
+    """Returns a new copy of `source`, at `place` in the client's daemon."""
     with make_room(client, source.describe(), place) as stored:
         _local.copy(_bytes_or_array(source._stored), _bytes_or_array(stored))
         return finish(stored)

@@ -8,7 +8,6 @@ import math
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -16,17 +15,18 @@ from pathlib import Path
 from bufsrv._client import Client
 from bufsrv._errors import Unavailable
 from bufsrv._program import PROGRAM
+from bufsrv._server import temporary_folder
 
 _LONGEST_ADDRESS = 94  # that leaves room for a socket's name
 _START_SECONDS = 30
 
 
 class NodeDaemon:
-    """The daemon that $BUFSRV_ADDRESS names, else one of our own.
+    """The daemon that $BUFSRV_ADDRESS names, else one that an agent starts.
 
-    Ours outlives a killed agent, so the node keeps its names and its clients, and the next agent
-    connects to it. It ends with the raylet, or after `idle_seconds` with no client and nothing
-    stored. The daemon makes that choice itself, so no client that has connected loses anything.
+    An agent's daemon outlives a killed agent, so the node keeps its names and its clients, and the
+    next agent connects to it. It ends with the raylet, or after `idle_seconds` with no client and
+    nothing stored. The daemon decides that itself, so no connected client loses anything.
     """
 
     def __init__(self, folder: Path, idle_seconds: float, raylet_socket: str) -> None:
@@ -35,13 +35,13 @@ class NodeDaemon:
         self._raylet_socket = raylet_socket
         self._existing = os.environ.get("BUFSRV_ADDRESS")
         fits = len(os.fsencode(folder)) <= _LONGEST_ADDRESS
-        self._folder = folder if fits else Path(tempfile.gettempdir(), folder.name)
+        self._folder = folder if fits else Path(temporary_folder(folder.name.split("-")[-1]))
         self._child: subprocess.Popen[bytes] | None = None  # kept to be reaped
         self._client: Client | None = None
         self._lock = threading.Lock()
 
     def connect(self) -> Client:
-        """Starts our own, if it is not running. One client serves all, and so do its mappings."""
+        """Returns the agent's one client. Starts the agent's daemon if that is not running."""
         with self._lock:
             if self._client is not None:
                 with contextlib.suppress(Unavailable):
@@ -55,7 +55,7 @@ class NodeDaemon:
         self._client = None
 
     def is_ours_running(self) -> bool:
-        """Whether a daemon has the folder's lock. Unlike a connection, this leaves it idle."""
+        """Whether a daemon has the folder's lock. Unlike connecting, this delays no idle exit."""
         try:
             with open(self._folder / "daemon.lock", "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -95,5 +95,5 @@ class NodeDaemon:
             self._child = child
             return
         child.wait()
-        if "already running" not in printed:
+        if "already running" not in printed and "just been removed" not in printed:
             raise Unavailable(f"the daemon did not start: {printed.strip()}")

@@ -15,8 +15,8 @@ _FIRST_CALL_SECONDS = 30
 class Idleness:
     """Ends this actor once it has held nothing and had no call for `seconds`.
 
-    The first quarter of that time is for the agent to keep its connections. The rest is for its
-    daemon to see that it has no client either.
+    After a quarter of that time the agent closes its connections. The rest of the time is its
+    daemon's --idle-exit.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -36,24 +36,27 @@ class Idleness:
             self._busy_at = time.monotonic()
 
     async def leave_when_idle(
-        self, holds_any: Callable[[], bool], rest: Callable[[], None], may_leave: Callable[[], bool]
+        self,
+        has_data: Callable[[], bool],
+        disconnect: Callable[[], None],
+        may_leave: Callable[[], bool],
     ) -> None:
-        """Calls `rest` again and again while the agent is idle. Never returns."""
+        """Calls `disconnect` repeatedly while the agent is idle. Never returns."""
         while True:
             await asyncio.sleep(min(self._seconds / 8, 1))
-            if self._calls or holds_any():
+            if self._calls or has_data():
                 self._busy_at = time.monotonic()
             idle = time.monotonic() - self._busy_at
             if idle >= self._seconds / 4:
-                rest()
+                disconnect()
             if idle >= self._seconds and may_leave():
                 _leave()
 
 
 def _leave() -> None:
-    """Blocks the event loop for good, so that no call begins after the choice to leave.
+    """Kills this actor, and blocks the event loop so that no call begins meanwhile.
 
-    Ray frees the actor's name before it fails the calls that have come, so their callers can start
+    Ray frees the actor's name before it fails the pending calls, so their callers can start
     another agent at once.
     """
     ray.kill(ray.get_runtime_context().current_actor, no_restart=True)

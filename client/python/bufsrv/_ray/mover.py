@@ -29,7 +29,7 @@ class Mover(Protocol):
     async def pull(self, chunks: Chunks, peer: Peer) -> None:
         """On the destination: moves every chunk. The target has the source's shape, in C order.
 
-        After a failure, nothing writes to the memory unless it also holds it.
+        After a failure, any thread that may still write to the target must hold the buffer.
         """
 
     async def answer(self, source: Payload, *message: Any) -> Any:
@@ -48,10 +48,10 @@ async def run_together(*work: Coroutine[None, None, None]) -> None:
 
 
 @contextlib.contextmanager
-def tidying() -> Iterator[None]:
+def collect_on_error() -> Iterator[None]:
     """Schedules garbage collections if the block raises.
 
-    The traceback holds views and may be in a cycle, which an idle process would never collect.
+    The traceback refers to views and may be in a cycle, which an idle process would never collect.
     """
     try:
         yield
@@ -64,14 +64,15 @@ def tidying() -> Iterator[None]:
 class ChunkMover(Mover):
     """Asks for chunks through Ray's calls, in several lanes. The source may have any strides.
 
-    A source does not hear when its reply has left. So a lane has a turn there from one request
-    until its next message, and the number of turns bounds the source's memory.
+    A lane is a task that asks for one chunk at a time. The source cannot tell when Ray has sent a
+    reply and freed its bytes. So each request takes one of the source's TURNS, which the lane's
+    next message gives back. That bounds the source's memory.
     """
 
     CHUNK_BYTES = 8 << 20  # Ray passes up to 10 MiB in a reply.
     LANES = 6  # of a transfer
     TURNS = 12  # of a source, and of a destination, in all their transfers
-    TURN_SECONDS = 10  # for a lane that has died
+    TURN_SECONDS = 10  # after which the source takes back the turn of a silent lane
 
     # For the agent's process. Chunks then stay out of the object store, which frees lazily, and
     # reuse the pages of one heap.
@@ -92,7 +93,7 @@ class ChunkMover(Mover):
             has_turn = False
             try:
                 while True:
-                    # Whatever this lane waits for may need its turn.
+                    # Give the turn back before waiting, since another lane may need it.
                     if has_turn and chunks.must_wait:
                         peer(lane, None)
                         has_turn = False

@@ -14,9 +14,9 @@ from bufsrv._ray.copies import Copy
 
 
 class Stamp(NamedTuple):
-    """A ref's place among those of its origin."""
+    """Orders the refs that were shared on one home node."""
 
-    name: str  # in the origin's daemon, or empty
+    name: str  # in the home node's daemon, or empty
     version: int
     shared_at: int  # by that node's monotonic clock, which outlasts its agent
 
@@ -27,7 +27,7 @@ class Stamp(NamedTuple):
 
 
 class Names:
-    """Thread-safe. For each name, a file has the stamp of the last ref from each origin.
+    """Thread-safe. For each name, a file has the stamp of the last ref from each home node.
 
     It is a file because the daemon, and so its names, may outlive the agent.
     """
@@ -38,11 +38,12 @@ class Names:
         self._lock = threading.Lock()
 
     def publish(
-        self, client: Client, name: str, copy: Copy, origin: str, stamp: Stamp, *, is_local: bool
+        self, client: Client, name: str, copy: Copy, home: str, stamp: Stamp, *, is_local: bool
     ) -> None:
-        """Gives the copy that name in the client's daemon, unless the name has had it or a newer.
+        """Gives the copy that name in the client's daemon, unless the name is up to date.
 
-        `is_local` is whether this node is the origin.
+        A name is up to date once it has had this ref, or a newer one from `home`. `is_local` is
+        whether `home` is this node.
         """
         path = self._folder / hashlib.sha256(name.encode()).hexdigest()
         is_in_daemon = copy.address == client.address
@@ -50,14 +51,14 @@ class Names:
             stamps = {}
             if any(each.name == name for each in client.list(name)):
                 if is_local and is_in_daemon and stamp.name == name:
-                    return  # Its maker has published it here, and perhaps a newer one since.
+                    return  # The maker has published it here, and perhaps a newer one since.
                 if path.exists():
                     stamps = json.loads(path.read_text())
-                if origin in stamps and not stamp.is_after(Stamp(*stamps[origin])):
+                if home in stamps and not stamp.is_after(Stamp(*stamps[home])):
                     return
-            # First, so that a full disk changes nothing.
+            # Written before publishing, so that on a full disk the name stays as it is.
             draft = self._folder / "draft"
-            draft.write_text(json.dumps(stamps | {origin: stamp}))
+            draft.write_text(json.dumps(stamps | {home: stamp}))
             if not is_in_daemon:
                 copy = copies.duplicate(client, copy, copy.place)
             with copies.open_reference(copy.reference) as stored:

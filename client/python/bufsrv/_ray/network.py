@@ -37,7 +37,7 @@ def confine_nixl(node_ip: str) -> bool:
 
 
 def _interface_of(ip: str) -> str | None:
-    """Only an interface's first address counts, since UCX listens on that one."""
+    """Returns the interface whose first IPv4 address is `ip`. UCX listens only on the first."""
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # It has no address.

@@ -32,7 +32,7 @@ _UCX_DEFAULTS = {
 
 
 def load_nixl() -> Any:
-    """Returns NIXL's bindings. The class in front of them keeps a core busy even when it is idle.
+    """Returns NIXL's bindings. NIXL's own wrapper class keeps a core busy even when idle.
 
     The build for CUDA 12 runs on every driver. `import nixl` may load PyTorch to choose a build.
     """
@@ -56,7 +56,7 @@ class Opening(NamedTuple):
 
 @dataclass
 class _Registration:
-    """One allocation. The arrays keep it from being freed while it is registered."""
+    """One allocation. `arrays` holds its buffers while it is registered."""
 
     regions: Any
     metadata: bytes
@@ -72,7 +72,7 @@ class Engine:
 
     WRITE_SECONDS = 3.0  # for one chunk
     MOST_KEYS = 64  # of one peer. NIXL forgets them only by dropping the peer.
-    MOST_DROPS = 8  # before a new start, since each leaves a socket open at both ends until then
+    MOST_DROPS = 8  # of peers, before a restart. Each leaves a socket open at both ends until then.
 
     def __init__(self, nixl: Any) -> None:
         self._nixl = nixl
@@ -98,13 +98,13 @@ class Engine:
         await self._run(lambda: self._write(source, opening, start, nbytes))
 
     def close(self) -> Future[None]:
-        """Ends whatever may still read or write. Until it has, the memory is not released."""
+        """Destroys NIXL's agent, which ends its reads and writes, and then releases the memory."""
         return self._thread.submit(self._close)
 
     async def _run(self, work: Callable[[], _T]) -> _T:
         try:
             return await asyncio.wrap_future(self._thread.submit(work))
-        except Exception as error:  # NIXL's have no base class of their own.
+        except Exception as error:  # NIXL's errors have no base class of their own.
             raise MoverFailed(str(error)) from None
 
     def _start(self) -> None:
@@ -117,7 +117,7 @@ class Engine:
         self._agent = agent
 
     def _close(self) -> None:
-        # NIXL cannot cancel a write, and over TCP one lands even in memory that is deregistered.
+        # NIXL cannot cancel a write, and over TCP a late write reaches even deregistered memory.
         # Destroying its agent closes the connections, and deregisters everything.
         self._agent, self._drops = None, 0
         self._peers.clear()
@@ -154,7 +154,7 @@ class Engine:
         del registration.arrays[use]
 
     def _load(self, opening: Opening) -> None:
-        """Has NIXL know the opening's keys, and no older ones for those addresses."""
+        """Loads the opening's remote keys into NIXL, in place of older keys for those addresses."""
         peer, (start, size) = opening.engine, opening.allocation
         known = self._peers.get(peer, {})
         if known.get(opening.allocation) == opening.metadata:

@@ -8,15 +8,16 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from bufsrv._ray.chunks import Chunks, Payload
-from bufsrv._ray.mover import Mover, MoverFailed, Peer, run_together, tidying
+from bufsrv._ray.mover import Mover, MoverFailed, Peer, collect_on_error, run_together
 from bufsrv._ray.nixl_engine import Engine, Opening, load_nixl
 
 
 class NixlMover(Mover):
     """The destination says where a chunk goes, and the source writes it there and then replies.
 
-    So the source knows when its memory is no longer read. The destination knows that the writing
-    has ended only from a good reply. After anything else, it closes the engine that was written to.
+    Over TCP a write is quicker than a read, and the source knows when its memory is no longer in
+    use. Only a reply of None tells the destination that the writing has ended. After any other
+    outcome, the destination closes the engine that was written to.
     """
 
     CHUNK_BYTES = 32 << 20
@@ -45,7 +46,7 @@ class NixlMover(Mover):
         """The source must be in C order. Returns None once the chunk is there, or else why not."""
         lane, opening, start, nbytes = message
         try:
-            with tidying():
+            with collect_on_error():
                 async with self._outbound.borrow(lane) as engine:
                     await engine.write(source, Opening(*opening), start, nbytes)
         except MoverFailed as error:
@@ -67,7 +68,7 @@ class _Engines:
 
     @contextlib.asynccontextmanager
     async def borrow(self, lane: int) -> AsyncIterator[Engine]:
-        """Prefers the lane's own, which has its connection. Closes it if the block raises."""
+        """Lends an engine, the lane's usual one if it is free. Closes it if the block raises."""
         async with self._turns:
             own = self._all[lane % len(self._all)]
             engine = own if own in self.free else self.free[0]

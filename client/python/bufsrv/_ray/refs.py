@@ -1,4 +1,4 @@
-"""What a task, an actor or a driver calls."""
+"""connect(), share(), fetch() and Ref, for tasks, actors and drivers."""
 
 from __future__ import annotations
 
@@ -24,23 +24,23 @@ from bufsrv._ray.agent import Agent
 from bufsrv._ray.mover import ChunkMover
 from bufsrv._streams import handle_of
 
-_LEASE_SECONDS = 5
+_TOKEN_SECONDS = 5
 _RESTART_SECONDS = 60
 _TRIES = 3  # for a call that meets an agent or a daemon just as it leaves
 _AGENT_ENVIRONMENT = dict(
     ChunkMover.ENVIRONMENT,
-    # An agent does not wait for the answers to its notices, or to calls that it has given up on.
+    # An agent does not wait for the results of calls such as drop(), or of calls that it abandons.
     RAY_IGNORE_UNHANDLED_ERRORS="1",
     # Ray may otherwise empty CUDA_VISIBLE_DEVICES, since an agent reserves no GPU.
     RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
 )
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     """Where shared data is. Unlike a Ref, this does not keep the data alive."""
 
     key: str
-    origin: str  # a node's id
+    home: str  # the id of the node where it was shared
     agent: str  # the id of that node's actor, which another replaces after its death
     place: str  # the data's device on that node
 
@@ -53,7 +53,7 @@ class _Node:
     def __init__(self) -> None:
         self.id = ray.get_runtime_context().get_node_id()
         self.directory = cluster.Directory(cluster.node_folder())
-        self._origins: dict[str, Any] = {}  # agents, by id
+        self._homes: dict[str, Any] = {}  # agents, by id
         self._agent: Any = None  # kept for its connection
 
     @classmethod
@@ -61,7 +61,7 @@ class _Node:
         cls._is_forked = ray.is_initialized()
 
     def _check_not_forked(self) -> None:
-        """A call would hang, and would spoil connections that the parent still uses."""
+        """In a forked child, a Ray call would hang and spoil the parent's connections."""
         if self._is_forked:
             raise Unavailable(
                 "Ray does not work in a forked child; call connect, share and fetch before the fork"
@@ -108,11 +108,11 @@ class _Node:
                         raise
                 time.sleep(0.1)
 
-    def ask_for_token(self, where: Whereabouts) -> Any:
+    def ask_for_token(self, where: Location) -> Any:
         self._check_not_forked()
-        if where.agent not in self._origins:
-            self._origins[where.agent] = cluster.find_agent(where.origin)
-        return self._origins[where.agent].lease.remote(where.key)
+        if where.agent not in self._homes:
+            self._homes[where.agent] = cluster.find_agent(where.home)
+        return self._homes[where.agent].new_token.remote(where.key)
 
 
 os.register_at_fork(after_in_child=_Node.note_fork)
@@ -135,23 +135,24 @@ def _node() -> _Node:
 class Ref:
     """Keeps shared data alive, and passes to any task or actor. fetch() gives the data.
 
-    If a process that has borrowed a Ray object is killed, the owner never hears whom it had passed
-    the object to, and frees it. So each pickle has a new token, which its maker does not keep, and
-    each process that unpickles a Ref asks the origin for its own. A pickle has its maker's own too:
-    of a task's arguments, Ray counts only the references that outlast the pickling.
+    If a process that has borrowed a Ray object is killed, Ray loses track of the processes to which
+    it passed the object, and frees the object. So each pickle carries a new token, which the
+    pickling process does not keep, and each process that unpickles a Ref asks the home node for a
+    token of its own. A pickle also carries the pickling process's own token, because among a task's
+    arguments Ray counts only the references that are still alive after the pickling.
     """
 
-    __slots__ = ("_lease", "_tokens", "_where")
+    __slots__ = ("_own_token", "_tokens", "_where")
 
-    _where: Whereabouts
+    _where: Location
     _tokens: list[Any]
-    _lease: Any  # the ObjectRef of a token
+    _own_token: Any  # the ObjectRef of new_token()'s result; unset unless this Ref was unpickled
 
     def __init__(self) -> None:
         raise TypeError("refs come from bufsrv.ray.share()")
 
     @classmethod
-    def _of(cls, where: Whereabouts, tokens: list[Any]) -> Ref:
+    def _of(cls, where: Location, tokens: list[Any]) -> Ref:
         ref = object.__new__(cls)
         ref._where, ref._tokens = where, tokens
         return ref
@@ -160,7 +161,7 @@ class Ref:
         # On another thread, since Ray's serializer is running on this one and is not reentrant.
         with ThreadPoolExecutor(1) as other:
             tokens = other.submit(_new_tokens, self._where).result()
-        own = [self._lease] if hasattr(self, "_lease") else self._tokens
+        own = [self._own_token] if hasattr(self, "_own_token") else self._tokens
         return _unpickle, (tuple(self._where), tokens + own if tokens else self._tokens)
 
     def __eq__(self, other: object) -> bool:
@@ -170,22 +171,22 @@ class Ref:
         return hash(self._where)
 
     def __repr__(self) -> str:
-        return f"<bufsrv.ray.Ref {self._where.key} from the node {self._where.origin[:8]}>"
+        return f"<bufsrv.ray.Ref {self._where.key} from the node {self._where.home[:8]}>"
 
 
-def _new_tokens(where: Whereabouts) -> Any:
-    """Asks the origin for a new token, in a list. Returns None if the call fails.
+def _new_tokens(where: Location) -> Any:
+    """Asks the home node for a new token, in a list. Returns None if the call fails.
 
     It takes no Ref, which a failure's traceback would keep alive in a cycle.
     """
     with contextlib.suppress(Error, ray.exceptions.RayError):
-        return ray.get(_node().ask_for_token(where), timeout=_LEASE_SECONDS)
+        return ray.get(_node().ask_for_token(where), timeout=_TOKEN_SECONDS)
 
 
 def _unpickle(where: tuple[str, ...], tokens: list[Any]) -> Ref:
-    ref = Ref._of(Whereabouts(*where), tokens)
+    ref = Ref._of(Location(*where), tokens)
     with contextlib.suppress(Error):  # fetch() reports it
-        ref._lease = _node().ask_for_token(ref._where)
+        ref._own_token = _node().ask_for_token(ref._where)
     return ref
 
 
@@ -224,7 +225,7 @@ def share(buffer: Buffer | Bundle, *, stream: Any = None) -> Ref:
         with contextlib.suppress(Error):
             copies.open_reference(reference)
         raise
-    return Ref._of(Whereabouts(key, node.id, agent, place), tokens)
+    return Ref._of(Location(key, node.id, agent, place), tokens)
 
 
 def fetch(
@@ -252,17 +253,17 @@ def fetch(
 
 
 def fetch_from(
-    where: Whereabouts, device: Any, timeout: float | None, name: str | None = None
+    where: Location, device: Any, timeout: float | None, name: str | None = None
 ) -> Stored:
     node = _node()
-    key, origin, _, place = where
-    stays = place == "cpu" or (origin == node.id and _core.device_at(place) is not None)
+    key, home, _, place = where
+    stays = place == "cpu" or (home == node.id and _core.device_at(place) is not None)
     if device is not None or not stays:
         place = _core.place_of(device)
     if name is not None:
-        published = node.ask("fetch_named", key, origin, place, name, timeout=timeout)
+        published = node.ask("fetch_named", key, home, place, name, timeout=timeout)
         return copies.open_reference(published)
     if (reference := node.directory.find(key, place)) is not None:
-        with contextlib.suppress(NotFound, Unavailable):  # The agent knows why, or mends it.
+        with contextlib.suppress(NotFound, Unavailable):  # Then the agent copies again, or raises.
             return copies.open_reference(reference)
-    return copies.open_reference(node.ask("fetch", key, origin, place, timeout=timeout))
+    return copies.open_reference(node.ask("fetch", key, home, place, timeout=timeout))

@@ -1,4 +1,8 @@
-"""The origin's plan for a read-only buffer: which node takes it from which."""
+"""The home node's plan for a read-only buffer: which node pulls it from which.
+
+A relay is a node that passes the buffer on while it is still receiving it. The home node routes
+each transfer when it starts, and again whenever it reports that its source has failed.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ HOP_SECONDS = 0.07  # what one more relay on a route costs, on a link of any spe
 
 
 class Link:
-    """The origin's own, as its last large transfer has shown it."""
+    """The speed of the home node's link, as measured by its last large transfer."""
 
     def __init__(self) -> None:
         self._bytes_per_second = 0.0
@@ -21,14 +25,14 @@ class Link:
 
     @property
     def hop_bytes(self) -> float:
-        """What it moves in the time of a hop."""
+        """The bytes that the link moves in HOP_SECONDS."""
         return max(4 << 20, self._bytes_per_second * HOP_SECONDS)
 
 
 @dataclass
 class _Member:
     node: str
-    source: str | None = None  # the transfer that feeds it, or None for the origin
+    source: str | None = None  # the transfer that feeds it, or None for the home node
     is_whole: bool = False
     has_failed: bool = False
     is_resumed: bool = False
@@ -50,10 +54,10 @@ class Relays:
         return self._members[transfer].node
 
     def route(self, transfer: str, node: str) -> str | None:
-        """Returns the transfer to take the data from, or None for the origin.
+        """Returns the transfer to take the data from, or None for the home node.
 
-        To ask again says that the last source has failed. That one then gets no new work, until it
-        asks again itself or is whole.
+        A second call for a transfer reports that its source has failed. That source then feeds no
+        new transfers, until it calls route() itself or has all the data.
         """
         if (member := self._members.get(transfer)) is None:
             for earlier in self._members.values():
@@ -62,10 +66,10 @@ class Relays:
             member = self._members[transfer] = _Member(node)
         else:
             member.is_resumed = True
-            # One that has been reported itself was more likely at fault than its source.
+            # If this transfer has itself been reported, its source is probably not at fault.
             if member.source is not None and not member.has_failed:
                 self._members[member.source].has_failed = True
-        member.has_failed = True  # for the search, which then passes over all that it feeds
+        member.has_failed = True  # so that _choose() skips it, and the transfers that it feeds
         member.source = self._choose()
         member.has_failed = False
         return member.source
@@ -86,7 +90,7 @@ class Relays:
                 reached.append((transfer, 0))
             else:
                 fed[member.source].append(transfer)
-        for source, hops in reached:  # which grows meanwhile
+        for source, hops in reached:  # The list grows during the loop.
             reached.extend((transfer, hops + 1) for transfer in fed[source])
         hop = self._link.hop_bytes
         return min(reached, key=lambda at: at[1] * hop + len(fed[at[0]]) * self._nbytes)[0]

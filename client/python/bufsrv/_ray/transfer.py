@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from bufsrv._errors import Unavailable
 from bufsrv._ray.chunks import Chunks, Filled, Payload, Progress
 from bufsrv._ray.copies import Description
-from bufsrv._ray.mover import tidying
+from bufsrv._ray.mover import collect_on_error
 from bufsrv._ray.movers import Movers
 
 
@@ -22,12 +22,12 @@ class Transfer:
     """Fills `target` with the data of `key`. Other nodes may read what it has so far.
 
     A read-only buffer has the same bytes at every source. So a new source sends only what is
-    lacking, and a chunk that comes late from the last one does no harm.
+    lacking, and a chunk that comes late from the previous source does no harm.
     """
 
-    BEAT_SECONDS = 1.0  # the longest that a relay holds back its answer to watch()
-    STALL_SECONDS = 5.0  # without that answer
-    STUCK_SECONDS = 30.0  # for a relay that answers, but does not send what it has
+    BEAT_SECONDS = 1.0  # the longest that a relay delays its answer to watch()
+    STALL_SECONDS = 5.0  # without that answer, after which the relay counts as failed
+    STUCK_SECONDS = 30.0  # for a relay that answers, but does not send its data
 
     def __init__(self, key: str, description: Description, target: Payload, movers: Movers) -> None:
         self.id = uuid.uuid4().hex
@@ -35,44 +35,47 @@ class Transfer:
         self.is_relayed: bool = description["readonly"]
         self._key, self._description, self._movers = key, description, movers
         self._filled = Filled()
-        self._is_at_origin = False
+        self._is_at_home = False
 
-    async def run(self, here: str, node: str, origin: Any) -> None:
-        """Returns once the data is whole. `origin` is the agent of `node`. Raises Ray's errors."""
+    async def run(self, here: str, node: str, home: Any) -> None:
+        """Returns once the data is whole. `home` is the agent of the home node, `node`.
+
+        Raises Ray's errors.
+        """
         if not self.is_relayed:
-            await self._pull_from_origin(node, origin)
-            await origin.confirm.remote(self._key)
+            await self._pull_from_home(node, home)
+            await home.confirm.remote(self._key)
             return
         is_whole = False
         try:
-            while (relay := await origin.route.remote(self._key, self.id, here)) is not None:
-                with contextlib.suppress(RayError, asyncio.TimeoutError), tidying():
+            while (relay := await home.route.remote(self._key, self.id, here)) is not None:
+                with contextlib.suppress(RayError, asyncio.TimeoutError), collect_on_error():
                     await self._pull_from_relay(*relay)
                     break
             else:
-                await self._pull_from_origin(node, origin)
-            await origin.confirm.remote(self._key)
+                await self._pull_from_home(node, home)
+            await home.confirm.remote(self._key)
             is_whole = True
         finally:
-            origin.end_route.remote(self._key, self.id, is_whole)
+            home.end_route.remote(self._key, self.id, is_whole)
 
     async def watch(self, known: int) -> int:
-        """For a node that this one feeds: how many bytes are here, once that exceeds `known`.
+        """Long poll for a downstream node: returns the bytes here, once they exceed `known`.
 
-        After BEAT_SECONDS it answers anyway. It raises if the origin has stopped sending, since
-        this node has nobody else to turn to, and the caller may have.
+        After BEAT_SECONDS it answers anyway. It raises if the home node has stopped sending to this
+        node, so that the caller tries another source.
         """
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._filled.exceed(known), self.BEAT_SECONDS)
         silence = time.monotonic() - self._filled.grown_at
-        if self._is_at_origin and silence > 2 * self.STALL_SECONDS:
-            raise Unavailable("the relay is getting nothing from the origin")
+        if self._is_at_home and silence > 2 * self.STALL_SECONDS:
+            raise Unavailable("the relay is getting nothing from the home node")
         return self._filled.count
 
-    async def _pull_from_origin(self, node: str, origin: Any) -> None:
-        self._is_at_origin, self._filled.grown_at = True, time.monotonic()
-        await self._pull(node, origin, None, Progress(self.target.array.nbytes))
-        self._is_at_origin = False
+    async def _pull_from_home(self, node: str, home: Any) -> None:
+        self._is_at_home, self._filled.grown_at = True, time.monotonic()
+        await self._pull(node, home, None, Progress(self.target.array.nbytes))
+        self._is_at_home = False
 
     async def _pull_from_relay(self, transfer: str, node: str, agent: Any) -> None:
         offered = Progress()

@@ -22,7 +22,7 @@ from bufsrv._errors import Timeout, Unavailable
 from bufsrv._ray import refs
 
 NAME = "bufsrv"
-_SLICE_SECONDS = 1.0  # between looks at whether Ray has given up
+_SLICE_SECONDS = 1.0  # between checks of whether Ray has aborted the transfer
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Shipment(TensorTransportMetadata):  # type: ignore[misc]
     Ray pickles this without counting references, so it has no Ref.
     """
 
-    bundles: list[refs.Whereabouts] = field(default_factory=list)
+    bundles: list[refs.Location] = field(default_factory=list)
 
 
 @dataclass
@@ -94,18 +94,18 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         communicator_metadata: Any,
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
-        def patience() -> float:
+        def next_timeout() -> float:
             if obj_id not in self._wanted:
                 raise Unavailable("Ray has aborted the transfer")
             return _SLICE_SECONDS
 
         self._wanted.add(obj_id)
         try:
-            return _collect(tensor_transport_metadata, target_buffers, patience)
+            return _collect(tensor_transport_metadata, target_buffers, next_timeout)
         finally:
             self._wanted.discard(obj_id)
 
-    # ray.get() calls these two instead, so that its timeout holds.
+    # ray.get() calls these two instead, so that its timeout applies.
 
     def fetch_multiple_tensors(
         self,
@@ -119,14 +119,14 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     def wait_fetch_complete(self, fetch_request: Collection, timeout: float = -1) -> list[Any]:
         deadline = time.monotonic() + timeout
 
-        def patience() -> float | None:
+        def next_timeout() -> float | None:
             if timeout < 0:
                 return None
             if (left := deadline - time.monotonic()) < 0:
                 raise Timeout("the tensors have yet to come")
             return left
 
-        return _collect(fetch_request.shipment, fetch_request.targets, patience)
+        return _collect(fetch_request.shipment, fetch_request.targets, next_timeout)
 
     def garbage_collect(self, obj_id: str, *_: Any) -> None:
         self._sent.pop(obj_id, None)
@@ -136,14 +136,14 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
 
 def _collect(
-    shipment: Shipment, targets: list[Any] | None, patience: Callable[[], float | None]
+    shipment: Shipment, targets: list[Any] | None, next_timeout: Callable[[], float | None]
 ) -> list[Any]:
-    """`patience` gives the timeout of the next try, or raises."""
+    """`next_timeout` gives the timeout of the next try, or raises."""
     found: dict[str, Any] = {}
     for where in shipment.bundles:
         bundle = None
         while bundle is None:
-            timeout = patience()
+            timeout = next_timeout()
             with contextlib.suppress(Timeout):
                 bundle = refs.fetch_from(where, None, timeout)
         found |= bundle.torch()
