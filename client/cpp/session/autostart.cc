@@ -85,7 +85,9 @@ absl::StatusOr<std::string> RunCommand(std::vector<std::string> words) {
   while (waitpid(pid, &outcome, 0) < 0 && errno == EINTR) {
   }
   if (outcome == 0) return ReadPrinted(output);
-  return Unavailable(Printable(absl::StripAsciiWhitespace(ReadPrinted(errors).substr(0, 1024))));
+  const std::string why = ReadPrinted(errors).substr(0, 1024);
+  if (why.empty()) return Unavailable("it was killed, or `ulimit -f` let it write nothing");
+  return Unavailable(Printable(absl::StripAsciiWhitespace(why)));
 }
 
 absl::Status StartDaemon(const std::string& program, const Address& address) {

@@ -129,6 +129,18 @@ def test_it_does_not_start_if_it_cannot_write(serve_under, size):
     assert os.listdir(address) == ["daemon.lock"]
 
 
+def test_connect_says_why_its_daemon_cannot_write(default_folder, spawn):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        try:
+            bufsrv.connect()
+        except bufsrv.Unavailable as error:
+            send(str(error))
+    """
+    assert "ulimit -f" in spawn(None, code).result()
+
+
 @pytest.mark.parametrize("room", ["size=4k", "nr_inodes=2", "nr_inodes=5", "nr_inodes=6"])
 def test_it_does_not_start_on_a_full_disk(serve_under, folder, room):
     _, printed = serve_under(*with_mounts(f"mount -t tmpfs -o {room} none {folder}"))
