@@ -14,7 +14,6 @@
 
 #include "bufsrv/mode.h"
 #include "common/ring/gate.h"
-#include "common/ring/notice.h"
 
 namespace bufsrv::ring {
 
@@ -45,7 +44,6 @@ struct ChannelPage {
 
   alignas(kCacheLine) Word stamps;  // orders frames across the rings
   alignas(kCacheLine) Bell frames;  // readers wait here
-  Notice notice;
 };
 
 // In queue mode, who has a slot's frame. The writer reuses the slot when the claim is kAcknowledged

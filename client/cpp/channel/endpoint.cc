@@ -45,21 +45,20 @@ class BellPause {
     return waited_ < kLongSpin ? kLongSpin : kBriefSpin;
   }
 
-  void Pause(const WaitState& state, bool pending, nanoseconds longest_sleep) {
+  void Pause(const WaitState& state, bool pending) {
     waited_ = state.waited;
     if (!std::exchange(was_pending_, pending)) pending_since_ = state.waited;
     const nanoseconds pending_for = state.waited - pending_since_;
     if (state.waited < kBriefSpin) {
       Relax();
-    } else if (longest_sleep == 0ns ||
-               (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_)) {
+    } else if (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_) {
       sched_yield();
     } else if (heard_ == 0) {
       heard_ = bell_.Listen();  // One more look must come before the sleep.
     } else {
       const nanoseconds nap = pending ? kGpuBackoff.NapAfter(pending_for) : state.longest;
       const Clock::time_point start = Clock::now();
-      bell_.Sleep(std::exchange(heard_, 0), std::min({nap, state.longest, longest_sleep}));
+      bell_.Sleep(std::exchange(heard_, 0), std::min(nap, state.longest));
       waited_ += Clock::now() - start;
     }
   }
@@ -192,7 +191,7 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
     return outlook == ring::Outlook::kReady;
   };
   const auto pause = [&](const WaitState& state) {
-    sleeper.Pause(state, outlook == ring::Outlook::kPending, LongestSleep());
+    sleeper.Pause(state, outlook == ring::Outlook::kPending);
   };
   // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
   absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);

@@ -71,8 +71,6 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   virtual void Prune() = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
   virtual void LetGo(EndReason reason) = 0;
-  // Limits the next pause of a wait.
-  virtual std::chrono::nanoseconds LongestSleep() { return std::chrono::nanoseconds::max(); }
 
   // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
   // call gets its own share of the attachment, and if it asks, of the guard.

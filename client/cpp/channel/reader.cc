@@ -345,8 +345,6 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
                      is_silent ? ", and the daemon does not answer" : "",
                      HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ExplainMissingEnd()));
   }
-  const std::shared_ptr<Region>& region = taken->lease.hold->RegionFor(taken->is_shared);
-  vigil_.CountFrame(region != nullptr && region->is_pinned());
   return MakeFrame(*std::move(taken), options.stream);
 }
 

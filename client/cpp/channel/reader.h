@@ -9,7 +9,6 @@
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/ready_flag.h"
-#include "client/cpp/channel/vigil.h"
 #include "common/ring/reader.h"
 
 namespace bufsrv::internal {
@@ -90,7 +89,6 @@ class ReaderImpl final : public Endpoint {
   void Prune() override;
   std::shared_ptr<ring::Bell> bell() const override { return readers_bell(); }
   void LetGo(EndReason reason) override;
-  std::chrono::nanoseconds LongestSleep() override { return vigil_.LongestSleep(); }
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
   // Learns of writers that have come or ended, and maps their memory.
@@ -134,7 +132,6 @@ class ReaderImpl final : public Endpoint {
   const uint64_t writers_;          // ReaderOptions::writers, or 0
   std::shared_ptr<Ledger> ledger_;  // set when it is opened
   std::atomic<int> waiting_ = 0;    // how many Waiting objects there are
-  Vigil vigil_{page().notice};
   std::atomic<uint64_t> dropped_ = 0;
   std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
 

@@ -204,7 +204,6 @@ absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& f
     return std::move(hold).status();
   }
   lease.hold = *std::move(hold);
-  GiveNotice();
   frame->Write(ring_->ring().description(slot));
   ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(lease), frame, options.stream));
   return Loan(std::static_pointer_cast<WriterImpl>(shared_from_this()),
@@ -232,27 +231,7 @@ absl::Status WriterImpl::Publish(Loan loan) {
     ring_writer_.Publish(lent.slot);
   }
   page().frames.Ring();
-  WithdrawNotice();
   return absl::OkStatus();
-}
-
-void WriterImpl::GiveNotice() {
-  if (!page().notice.IsAsked()) return;
-  const auto now = ring::Notice::Clock::now();
-  lent_at_ = now;
-  // In a queue, all readers but one would stay awake for nothing.
-  const bool is_for_all =
-      ring_->ring().mode() != Mode::kQueue || std::has_single_bit(page().attached.Load());
-  if (!fills_steadily_.exchange(false) || !is_for_all) return;
-  page().notice.Give(now + last_fill_.load());
-  page().frames.Ring();
-}
-
-void WriterImpl::WithdrawNotice() {
-  if (!page().notice.IsAsked()) return;
-  page().notice.Withdraw();
-  const auto fill = ring::Notice::Clock::now() - lent_at_.load();
-  fills_steadily_ = abs(fill - last_fill_.exchange(fill)) < ring::Notice::kMargin;
 }
 
 absl::Status WriterImpl::Send(absl::Span<const Array* const> arrays,

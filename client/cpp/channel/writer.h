@@ -1,7 +1,6 @@
 #ifndef BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
 #define BUFSRV_CLIENT_CPP_CHANNEL_WRITER_H_
 
-#include <atomic>
 #include <memory>
 
 #include "bufsrv/channel.h"
@@ -55,10 +54,6 @@ class WriterImpl final : public Endpoint {
   // Returns the hold on the slot's memory. If a dead reader had that, it is replaced first.
   absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot,
                                                             const Interruption& interruption);
-  // For the start and the end of a loan. There is a notice only if a reader has asked for them, and
-  // the last two frames took about equally long to fill.
-  void GiveNotice();
-  void WithdrawNotice();
   // InvalidArgument if no slot can come free while the calling thread waits for one.
   absl::Status CheckNotStuck() const;
   // Says who keeps the slots, for a timeout's message.
@@ -67,9 +62,6 @@ class WriterImpl final : public Endpoint {
   const std::shared_ptr<MappedRing> ring_;
   const int64_t slot_bytes_;
   const Device device_;
-  std::atomic<ring::Notice::Clock::time_point> lent_at_;
-  std::atomic<ring::Notice::Clock::duration> last_fill_ = {};
-  std::atomic<bool> fills_steadily_ = false;
   ring::Writer ring_writer_ ABSL_GUARDED_BY(mutex_);
 };
 
