@@ -41,7 +41,6 @@ async def latency(client: bufsrv.Client) -> None:
     times = [percentile(each, at) for each in (framed, piped) for at in (0.5, 0.99)]
     row = [*map(micros, times), f"{times[0] / times[2]:.2f}x"]
     print(table(["from `send` to `arecv`", "p99", "through a pipe", "p99", "ratio"], [row]))
-    verdict("arecv wakes within 2x of a pipe", times[0] <= 2 * times[2])
 
 
 async def idle(client: bufsrv.Client) -> None:

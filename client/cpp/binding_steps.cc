@@ -42,23 +42,17 @@ absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify not
   return std::make_shared<Watch>(std::move(watch));
 }
 
-absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify,
-                                                Listen listen) {
+absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify) {
   struct Wait {
     explicit Wait(std::shared_ptr<internal::ReaderImpl> impl)
         : reader(std::move(impl)), waiting(*reader) {}
 
     std::shared_ptr<internal::ReaderImpl> reader;
     internal::ReaderImpl::Waiting waiting;
-    std::shared_ptr<void> listener;
     std::optional<Watch> watch;
   };
   auto wait = std::make_shared<Wait>(reader.*Access::kReaderImpl);
-  internal::Endpoint& endpoint = *wait->reader;
-  const std::shared_ptr<ring::Bell> bell = endpoint.bell();
-  // The watch's first look comes after this, and so finds whatever the listener would miss.
-  wait->listener = listen(bell->futex(), bell->Listen());
-  ASSIGN_OR_RETURN(Watch watch, endpoint.WhenReady(std::move(notify), wait->listener == nullptr));
+  ASSIGN_OR_RETURN(Watch watch, wait->reader->WhenReady(std::move(notify)));
   wait->watch.emplace(std::move(watch));
   return wait;
 }

@@ -23,11 +23,7 @@ absl::Status CheckTimeout(absl::Duration timeout);
 
 // Each calls `notify` once a call on the endpoint would not wait, until the result is dropped.
 absl::StatusOr<std::shared_ptr<void>> WhenReady(const Writer& writer, Notify notify);
-// A binding may listen in the place of the library's thread: for the futex to be woken or to differ
-// from `heard`, until the result is dropped. It must then try TryRecv(), and call WhenReady() anew.
-// The result is null if it cannot listen.
-using Listen = absl::FunctionRef<std::shared_ptr<void>(const void* futex, uint32_t heard)>;
-absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify, Listen listen);
+absl::StatusOr<std::shared_ptr<void>> WhenReady(const Reader& reader, Notify notify);
 
 // Reader::Recv() with no wait. It gives nothing if no frame is there; and unless it `may_ask`, also
 // if it would have to ask the daemon.

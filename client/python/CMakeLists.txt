@@ -15,19 +15,13 @@ endfunction()
 bufsrv_python_package(nanobind_folder nanobind nanobind)
 bufsrv_python_package(dlpack_folder tvm_ffi apache-tvm-ffi)
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
-bufsrv_require(PkgConfig pkg-config)
-pkg_check_modules(liburing QUIET IMPORTED_TARGET GLOBAL liburing>=2.2)
-if(NOT liburing_FOUND)
-  message(FATAL_ERROR
-    "liburing 2.2 was not found. Run scripts/setup, or: sudo apt-get install liburing-dev")
-endif()
 
 nanobind_add_module(_core STABLE_ABI NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
   src/arrays.cc src/boundary.cc src/buffer_protocol.cc src/bundles.cc src/channels.cc
-  src/clients.cc src/cluster.cc src/dlpack.cc src/doorbell.cc src/hooks.cc src/images.cc
-  src/module.cc src/steps.cc)
+  src/clients.cc src/cluster.cc src/dlpack.cc src/hooks.cc src/images.cc src/module.cc
+  src/steps.cc)
 target_include_directories(_core SYSTEM PRIVATE "${dlpack_folder}/include")
-target_link_libraries(_core PRIVATE bufsrv_client PkgConfig::liburing)
+target_link_libraries(_core PRIVATE bufsrv_client)
 bufsrv_compile_together(_core)
 # The process may hold other copies of the CUDA runtime and of Protobuf.
 target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

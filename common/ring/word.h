@@ -64,8 +64,7 @@ class Bell {
   static void SleepOnAny(std::span<const std::pair<Bell*, uint32_t>> heard,
                          std::chrono::nanoseconds limit);
 
-  // For a listener that sleeps by other means.
-  const void* futex() const { return &state_; }
+  // Whether the bell has rung since Listen() returned `heard`.
   bool HasRung(uint32_t heard) const { return state_.load() != heard; }
 
   void Ring() {

@@ -143,7 +143,7 @@ void Endpoint::PruneIfChanged() {
   if (std::exchange(pruned_version_, version) != version) Prune();
 }
 
-absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify, bool listens) {
+absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify) {
   auto look = [weak = weak_from_this(), notify = std::move(notify)] {
     constexpr ring::Outlook kReady = ring::Outlook::kReady;
     const std::shared_ptr<Endpoint> endpoint = weak.lock();
@@ -151,7 +151,7 @@ absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify, bool lis
     if (outlook == kReady) notify();
     return outlook;
   };
-  return Watch::Start(bell(), std::move(look), listens);
+  return Watch::Start(bell(), std::move(look));
 }
 
 absl::Status Endpoint::CheckOpen() const { return why_ended_; }

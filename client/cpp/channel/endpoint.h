@@ -58,9 +58,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // What Peek()'s changes ring.
   virtual std::shared_ptr<ring::Bell> bell() const = 0;
   // Calls `notify`, on a thread of the library's, once Peek() gives kReady or fails. It may be
-  // called again, even just after the Watch has gone, and must only signal. `listens` is the
-  // Watch's.
-  absl::StatusOr<Watch> WhenReady(std::function<void()> notify, bool listens = true);
+  // called again, even just after the Watch has gone, and must only signal.
+  absl::StatusOr<Watch> WhenReady(std::function<void()> notify);
 
  protected:
   Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment);

@@ -19,7 +19,7 @@ struct Watch::Entry {
   // Looks if there is a reason to.
   void Tend(Clock::time_point now, bool is_poked_too) {
     using ring::Outlook;
-    const bool has_rung = listens && outlook != Outlook::kReady && bell->HasRung(heard);
+    const bool has_rung = outlook != Outlook::kReady && bell->HasRung(heard);
     if (!is_poked.exchange(false) && !is_poked_too && !has_rung && now < due) return;
     heard = bell->Listen();
     if (std::exchange(outlook, look()) != Outlook::kPending) pending_since = now;
@@ -40,7 +40,6 @@ struct Watch::Entry {
 
   std::shared_ptr<ring::Bell> bell;
   Look look;
-  bool listens = true;
   Watcher* watcher = nullptr;
   std::atomic<bool> is_poked = true;
   std::atomic<bool> is_over = false;
@@ -84,7 +83,7 @@ class Watch::Watcher {
       Entry::Clock::time_point due = now + std::chrono::hours(24);
       for (const std::shared_ptr<Entry>& entry : entries_) {
         due = std::min(due, entry->due);
-        if (!entry->listens || entry->outlook == ring::Outlook::kReady) continue;
+        if (entry->outlook == ring::Outlook::kReady) continue;
         bells.emplace_back(entry->bell.get(), entry->heard);
       }
       if (due > now) ring::Bell::SleepOnAny(bells, due - now);
@@ -120,11 +119,10 @@ struct Watch::Watchers {
   std::list<Watcher> all ABSL_GUARDED_BY(mutex);
 };
 
-absl::StatusOr<Watch> Watch::Start(std::shared_ptr<ring::Bell> bell, Look look, bool listens) {
+absl::StatusOr<Watch> Watch::Start(std::shared_ptr<ring::Bell> bell, Look look) {
   auto entry = std::make_shared<Entry>();
   entry->bell = std::move(bell);
   entry->look = std::move(look);
-  entry->listens = listens;
   auto& watchers = OnePerProcess<Watchers>();
   MutexLock lock(&watchers.mutex);
   for (Watcher& watcher : watchers.all) {

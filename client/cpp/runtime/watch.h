@@ -20,10 +20,8 @@ class Watch {
   // watches, and may still be running when its Watch has been destroyed.
   using Look = std::function<ring::Outlook()>;
 
-  // The first look comes at once. Unless it `listens`, the bell does not wake the thread, which is
-  // for a caller that listens itself. Fails if no thread can start.
-  static absl::StatusOr<Watch> Start(std::shared_ptr<ring::Bell> bell, Look look,
-                                     bool listens = true);
+  // The first look comes at once. Fails if no thread can start.
+  static absl::StatusOr<Watch> Start(std::shared_ptr<ring::Bell> bell, Look look);
   // Has every watch of the process look again, for a change that rings no bell.
   static void PokeAll();
 

@@ -285,11 +285,12 @@ class Reader(_Endpoint):
             await let_others_run()
             while not wait.is_over:
                 if wait.has_turn:
-                    # The watch has asked the daemon what there was to ask, or has failed to.
-                    frame = self._take(0, stream, loop, may_ask=wait.has_rung)
+                    # Asking the daemon could block the loop. After a notification it does not: the
+                    # watch's thread has just asked, and has the answer or an error.
+                    frame = self._take(0, stream, loop, may_ask=wait.was_notified)
                     if frame is not None:
                         return frame
-                    wait.has_rung = False
+                    wait.was_notified = False
                 await wait.pause()
             try:
                 return self._take(0, stream, loop)

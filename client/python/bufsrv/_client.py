@@ -310,7 +310,7 @@ class Client:
     ) -> Stored:
         """Like get(), for asyncio. If it is cancelled, it holds nothing."""
         with Wait(timeout) as wait:
-            request = self._handle, name, timeout, newer_than, wait.doorbell, wait.key
+            request = self._handle, name, timeout, newer_than, wait.wake_queue, wait.key
             started = _core.start_get(*request, False)
             try:
                 started = started or await wait.in_thread(_core.start_get, *request, True)

@@ -1,4 +1,4 @@
-"""Waits of an asyncio event loop. The library's threads ring its doorbell when one is over."""
+"""Waits of an asyncio event loop. The library's threads wake the loop when one is over."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ class _LoopState:
     """One event loop's waits."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.doorbell = _core.Doorbell()
+        self.wake_queue = _core.WakeQueue()
         self.keys = itertools.count()
         self.waits: dict[int, Wait] = {}
         self.lines: dict[object, OrderedDict[int, Wait]] = {}
         # In an empty context, or the first caller's variables would live as long as the loop.
-        contextvars.Context().run(loop.add_reader, self.doorbell.descriptor, self._answer)
+        contextvars.Context().run(loop.add_reader, self.wake_queue.descriptor, self._wake_notified)
 
-    def _answer(self) -> None:
-        for key, is_from_watch in self.doorbell.take():
+    def _wake_notified(self) -> None:
+        for key in self.wake_queue.take_keys():
             if wait := self.waits.get(key):
-                wait.has_rung |= is_from_watch
+                wait.was_notified = True
                 wait.wake()
 
 
@@ -50,7 +50,7 @@ class Wait:
 
     __slots__ = (
         "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_timer", "_watch",
-        "doorbell", "has_rung", "is_over", "key", "seconds",
+        "is_over", "key", "seconds", "wake_queue", "was_notified",
     )  # fmt: skip
 
     def __init__(self, timeout: float | None, endpoint: Any = None) -> None:
@@ -58,11 +58,11 @@ class Wait:
 
         self.seconds = _core.seconds_of(timeout)
         self.is_over = self.seconds == 0
-        self.has_rung = self._is_awake = False
+        self.was_notified = self._is_awake = False
         self._endpoint = endpoint
         self._loop = loop = asyncio.get_running_loop()
         self._state = _states.get(loop) or _states.setdefault(loop, _LoopState(loop))
-        self.doorbell = self._state.doorbell
+        self.wake_queue = self._state.wake_queue
         self.key = next(self._state.keys)
         self._future: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -106,13 +106,13 @@ class Wait:
         self.wake()
 
     def pause(self) -> asyncio.Future[None]:
-        """Ends when the doorbell rings, the call's turn comes, or its time runs out."""
+        """Ends when the library notifies this wait, the call's turn comes, or its time runs out."""
         self._future = self._loop.create_future()
         if self._is_awake:
             self._is_awake = False
             self._future.set_result(None)
         elif self._endpoint is not None and self.has_turn:
-            self._watch = _core.notify_when_ready(self._endpoint, self.doorbell, self.key)
+            self._watch = _core.notify_when_ready(self._endpoint, self.wake_queue, self.key)
         return self._future
 
     def in_thread(self, function: Callable[..., _T], *arguments: Any) -> asyncio.Future[_T]:

@@ -1,20 +1,62 @@
 // The calls in steps, for asyncio and for get_or_put.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
+
+#include <cerrno>
 
 #include "client/cpp/binding_steps.h"
 #include "client/python/src/boundary.h"
-#include "client/python/src/doorbell.h"
+#include "common/util/fd.h"
+#include "common/util/mutex.h"
+#include "common/util/status.h"
 
 namespace bufsrv::python {
 namespace {
 
 using binding::SendSteps;
 using nb::literals::operator""_a;
+
+// Carries wake-ups from the library's threads to an event loop. Each of the loop's waits has a key,
+// and the descriptor is readable while any key is queued. Thread-safe.
+class WakeQueue {
+ public:
+  WakeQueue() {
+    if (!state_->event.valid()) Raise(SystemError(errno, "making a descriptor"));
+  }
+
+  int descriptor() const { return state_->event.get(); }
+
+  // Returns a function that queues `key`. It may outlive this object.
+  binding::Notify NotifierFor(uint64_t key) const {
+    return [state = state_, key] {
+      state->mutex.Lock();
+      state->keys.push_back(key);
+      const bool is_first = state->keys.size() == 1;
+      state->mutex.Unlock();
+      if (is_first) eventfd_write(state->event.get(), 1);
+    };
+  }
+
+  std::vector<uint64_t> TakeKeys() {
+    eventfd_t count = 0;
+    eventfd_read(state_->event.get(), &count);
+    MutexLock lock(&state_->mutex);
+    return std::exchange(state_->keys, {});
+  }
+
+ private:
+  struct State {
+    const Fd event{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    Mutex mutex;
+    std::vector<uint64_t> keys ABSL_GUARDED_BY(mutex);
+  };
+
+  const std::shared_ptr<State> state_ = std::make_shared<State>();
+};
 
 // A watch or a claim, which lasts until this is closed or dropped.
 struct Token {
@@ -25,13 +67,12 @@ struct StartedGet {
   binding::FinishGet finish;
 };
 
-Token WatchWriter(const Writer& writer, const Doorbell& doorbell, uint64_t key) {
-  return {Unwrap(binding::WhenReady(writer, doorbell.For(key)))};
+Token WatchWriter(const Writer& writer, const WakeQueue& wake_queue, uint64_t key) {
+  return {Unwrap(binding::WhenReady(writer, wake_queue.NotifierFor(key)))};
 }
 
-Token WatchReader(const Reader& reader, Doorbell& doorbell, uint64_t key) {
-  const auto listen = std::bind_front(&Doorbell::Listen, &doorbell, key);
-  return {Unwrap(binding::WhenReady(reader, doorbell.For(key), listen))};
+Token WatchReader(const Reader& reader, const WakeQueue& wake_queue, uint64_t key) {
+  return {Unwrap(binding::WhenReady(reader, wake_queue.NotifierFor(key)))};
 }
 
 std::unique_ptr<SendSteps> StartSend(const Writer& writer, nb::handle source, nb::handle metadata,
@@ -47,12 +88,13 @@ std::unique_ptr<SendSteps> StartSend(const Writer& writer, nb::handle source, nb
 }
 
 std::optional<StartedGet> StartGet(const Client& client, nb::handle name, nb::handle timeout,
-                                   nb::handle newer_than, const Doorbell& doorbell, uint64_t key,
+                                   nb::handle newer_than, const WakeQueue& wake_queue, uint64_t key,
                                    bool may_connect) {
   const std::string text = ToName(name);
   const GetOptions options = ToGetOptions(timeout, newer_than);
-  binding::FinishGet finish = Blocking(
-      [&] { return binding::StartGet(client, text, options, doorbell.For(key), may_connect); });
+  binding::FinishGet finish = Blocking([&] {
+    return binding::StartGet(client, text, options, wake_queue.NotifierFor(key), may_connect);
+  });
   if (!finish) return std::nullopt;
   return StartedGet{std::move(finish)};
 }
@@ -71,10 +113,10 @@ std::variant<Buffer, Bundle, Token> GetOrClaim(const Client& client, nb::handle 
 }  // namespace
 
 void BindSteps(nb::module_& module) {
-  nb::class_<Doorbell>(module, "Doorbell")
+  nb::class_<WakeQueue>(module, "WakeQueue")
       .def(nb::init<>())
-      .def_prop_ro("descriptor", &Doorbell::descriptor)
-      .def("take", &Doorbell::Take);
+      .def_prop_ro("descriptor", &WakeQueue::descriptor)
+      .def("take_keys", &WakeQueue::TakeKeys);
   nb::class_<Token>(module, "Token").def("close", [](Token& self) { self.kept.reset(); });
   nb::class_<StartedGet>(module, "StartedGet").def("finish", [](StartedGet& self) {
     return Blocking(std::exchange(self.finish, nullptr));
@@ -95,7 +137,7 @@ void BindSteps(nb::module_& module) {
   module.def("start_send", StartSend, "writer"_a, "source"_a, "metadata"_a.none(),
              "stream"_a.none(), "joined_key"_a);
   module.def("start_get", StartGet, "client"_a, "name"_a.none(), "timeout"_a.none(),
-             "newer_than"_a.none(), "doorbell"_a, "key"_a, "may_connect"_a);
+             "newer_than"_a.none(), "wake_queue"_a, "key"_a, "may_connect"_a);
   module.def("get_or_claim", GetOrClaim, "client"_a, "name"_a.none(), "readonly"_a,
              "timeout"_a.none());
   module.def(

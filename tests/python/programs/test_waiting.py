@@ -362,14 +362,12 @@ def test_ctrl_c_ends_a_program_that_waits(client, spawn):
         reader.recv(timeout=20)
 
 
-@pytest.mark.parametrize("missing", [[425], [425, 449]], ids=["io_uring", "futex_waitv too"])
-def test_waits_work_without_newer_system_calls(client, spawn, missing):
-    code = f"""
+def test_waits_work_without_futex_waitv(client, spawn):
+    code = """
         import asyncio, ctypes, errno, struct, threading
-        # A seccomp filter, under which they fail as they do in Docker, or before Linux 5.16.
+        # A seccomp filter, under which it fails as it does before Linux 5.16.
         rules = [(0x20, 0, 0, 0)]
-        for call in {missing}:
-            rules += (0x15, 0, 1, call), (6, 0, 0, 0x50000 | errno.ENOSYS)
+        rules += (0x15, 0, 1, 449), (6, 0, 0, 0x50000 | errno.ENOSYS)
         rules.append((6, 0, 0, 0x7FFF0000))
         table = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *r) for r in rules))
         libc = ctypes.CDLL(None)
