@@ -54,17 +54,24 @@ struct Watch::Entry {
 // One thread, and the watches that it serves.
 class Watch::Watcher {
  public:
-  // False if it is full.
+  // False if it is full. Callers take turns, under Watchers::mutex.
   bool TryAdd(const std::shared_ptr<Entry>& entry) {
+    if (live_ == ring::Bell::kMostBells - 1) return false;
+    ++live_;
     {
       MutexLock lock(&mutex_);
-      if (count_ == ring::Bell::kMostBells - 1) return false;
-      ++count_;
       entry->watcher = this;
       added_.push_back(entry);
     }
     Wake();
     return true;
+  }
+
+  // Frees the entry's place at once, so that the number of threads follows the live watches however
+  // far this thread lags. The thread drops the entry when it next wakes.
+  void Remove(Entry& entry) {
+    entry.is_over = true;
+    --live_;
   }
 
   void Wake() { changed_.Ring(); }
@@ -92,14 +99,13 @@ class Watch::Watcher {
 
  private:
   void TendAll() {
-    const size_t over =
-        std::erase_if(entries_, [](const auto& entry) { return entry->is_over.load(); });
     {
       MutexLock lock(&mutex_);
-      count_ -= over;
       std::ranges::move(added_, std::back_inserter(entries_));
       added_.clear();
     }
+    // After the additions, so that no more entries remain than SleepOnAny() takes.
+    std::erase_if(entries_, [](const auto& entry) { return entry->is_over.load(); });
     const bool is_poked = is_poked_.exchange(false);
     const Entry::Clock::time_point now = Entry::Clock::now();
     for (const std::shared_ptr<Entry>& entry : entries_) entry->Tend(now, is_poked);
@@ -107,10 +113,10 @@ class Watch::Watcher {
 
   ring::Bell changed_ = {};
   std::atomic<bool> is_poked_ = false;
+  std::atomic<size_t> live_ = 0;
   std::vector<std::shared_ptr<Entry>> entries_;  // the thread's own
 
   Mutex mutex_;
-  size_t count_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::shared_ptr<Entry>> added_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -143,9 +149,8 @@ void Watch::PokeAll() {
   for (Watcher& watcher : watchers.all) watcher.PokeAll();
 }
 
-// The thread finds that out when it next wakes.
 Watch::~Watch() {
-  if (entry_ != nullptr) entry_->is_over = true;
+  if (entry_ != nullptr) entry_->watcher->Remove(*entry_);
 }
 
 void Watch::Poke() const {

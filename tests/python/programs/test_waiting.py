@@ -61,6 +61,26 @@ def test_wait_on_more_readers_than_one_thread_watches(pairs):
         assert [drain(each) for each in bufsrv.wait(readers, 1.5)] == [[index]]
 
 
+@pytest.mark.parametrize("call", ["bufsrv.wait(readers, 0.001)", "asyncio.run(poll())"])
+def test_repeated_waits_pile_up_neither_threads_nor_descriptors(client, spawn, call):
+    code = f"""
+        import asyncio, psutil
+        writers = [client.writer(str(index), 8, slots=1, device="cpu") for index in range(300)]
+        readers = [client.reader(str(index)) for index in range(300)]
+        async def poll():
+            calls = (reader.arecv(timeout=0.02) for reader in readers)
+            await asyncio.gather(*calls, return_exceptions=True)
+        process = psutil.Process()
+        threads, descriptors, end = process.num_threads(), process.num_fds(), time.monotonic() + 2
+        while time.monotonic() < end:
+            {call}
+        send((process.num_threads() - threads, process.num_fds() - descriptors))
+    """
+    threads, descriptors = spawn(client.address, code).result()
+    assert threads <= 3
+    assert descriptors <= 3
+
+
 def test_wait_ends_on_a_close_a_death_and_ctrl_c(serve):
     server, client = serve()
     writer = client.writer("c", 8)
