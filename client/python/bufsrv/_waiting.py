@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 import math
 import os
@@ -13,11 +14,24 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from bufsrv import _core
+from bufsrv._errors import Timeout
 
 if TYPE_CHECKING:
     import asyncio
+    from concurrent.futures import Executor
 
 _T = TypeVar("_T")
+
+_STEP_THREADS = 16
+_GRACE_SECONDS = 0.4  # for a step that begins just as its call's time is up
+
+
+@functools.cache
+def _step_threads() -> Executor:
+    """For blocking steps. A loop's default executor may be full of the program's own jobs."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(_STEP_THREADS, "bufsrv")
 
 
 class _LoopState:
@@ -40,6 +54,7 @@ class _LoopState:
 
 _states = weakref.WeakKeyDictionary["asyncio.AbstractEventLoop", _LoopState]()
 os.register_at_fork(after_in_child=_states.clear)
+os.register_at_fork(after_in_child=_step_threads.cache_clear)
 
 
 class Wait:
@@ -115,9 +130,29 @@ class Wait:
             self._watch = _core.notify_when_ready(self._endpoint, self.wake_queue, self.key)
         return self._future
 
-    def in_thread(self, function: Callable[..., _T], *arguments: Any) -> asyncio.Future[_T]:
-        """Runs a step that may block. If the call is cancelled meanwhile, its result is dropped."""
-        return self._loop.run_in_executor(None, function, *arguments)
+    async def in_thread(self, step: Callable[..., _T], *arguments: Any) -> _T:
+        """Runs a step that may block. If the call is cancelled meanwhile, its result is dropped.
+
+        Raises Timeout, and never runs the step, if no thread is free before the call's time is up.
+        """
+        import asyncio
+
+        job = _step_threads().submit(step, *arguments)
+        result = asyncio.wrap_future(job)
+        try:
+            if self._timer is not None:
+                left = max(self._timer.when() - self._loop.time(), 0)
+                await asyncio.wait([result], timeout=left + _GRACE_SECONDS)
+                if job.cancel():
+                    raise Timeout(
+                        f"earlier asyncio calls kept all of bufsrv's {_STEP_THREADS} threads busy"
+                        f" for longer than {self.seconds:g}s"
+                    )
+            return await result
+        finally:
+            job.cancel()
+            result.cancel()
+            del step, job, result  # or a traceback would keep the step's slot or buffer
 
 
 @types.coroutine

@@ -8,6 +8,7 @@ import select
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -282,6 +283,56 @@ def test_aget_waits_for_a_name_and_a_cancelled_one_holds_nothing(serve, device):
     asyncio.run(main())
     client.put([3], "y")
     eventually(lambda: [item.holders for item in client.list()] == [(), ()])
+
+
+def test_no_call_needs_the_loops_executor(pairs, client):
+    (writer,), (reader,) = pairs(1, 2 * MIB)
+    client.put(1, "x", device="cpu")
+    release = threading.Event()
+
+    async def calls():
+        assert (await client.aget("x", timeout=5)).numpy() == 1
+        with pytest.raises(bufsrv.Timeout):
+            await client.aget("none", timeout=0.05)
+        await writer.asend(np.zeros(2 * MIB, "uint8"), timeout=5)
+        assert (await reader.arecv(timeout=5)).nbytes == 2 * MIB
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, release.wait)
+        try:
+            await asyncio.wait_for(calls(), 20)
+        finally:
+            release.set()
+
+    asyncio.run(main())
+
+
+def test_calls_that_are_stuck_on_one_daemon_keep_no_other_past_its_timeout(serve, spawn, client):
+    server, _ = serve()
+    client.put(1, "x", device="cpu")
+    code = f"""
+        import asyncio
+        stuck = bufsrv.connect({server.address!r})
+        async def main():
+            calls = [asyncio.ensure_future(stuck.aget("x", timeout=None)) for _ in range(40)]
+            await asyncio.sleep(0.2)
+            start = time.monotonic()
+            await asyncio.gather(client.aget("x", timeout=0.1), return_exceptions=True)
+            send(time.monotonic() - start)
+            os._exit(0)
+        send(0)
+        receive()
+        if os.fork() == 0:  # so that each call must connect first
+            asyncio.run(main())
+        os.wait()
+    """
+    child = spawn(client.address, code)
+    child.receive()
+    with paused(server.pid):
+        child.send()
+        assert child.receive() < 3
 
 
 def test_a_thousand_waits_take_few_threads(pairs, client):
