@@ -96,10 +96,4 @@ absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name
   return Annotate("get", start(*session, impl->interruption().ForCall(options.timeout)));
 }
 
-absl::StatusOr<StoredOrClaim> GetOrClaim(const Client& client, const std::string& name,
-                                         bool readonly, absl::Duration timeout) {
-  ASSIGN_OR_RETURN(auto found, (client.*Access::kClientImpl)->GetOrClaim(name, readonly, timeout));
-  return std::visit([](auto& either) { return StoredOrClaim(std::move(either)); }, found);
-}
-
 }  // namespace bufsrv::binding

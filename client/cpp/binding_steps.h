@@ -54,11 +54,6 @@ using FinishGet = std::function<absl::StatusOr<Stored>()>;
 absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name,
                                    const GetOptions& options, Notify notify, bool may_connect);
 
-// The first half of Client::GetOrPut(): the name, or the claim to make it, until that is dropped.
-using StoredOrClaim = std::variant<Stored, std::shared_ptr<void>>;
-absl::StatusOr<StoredOrClaim> GetOrClaim(const Client& client, const std::string& name,
-                                         bool readonly, absl::Duration timeout);
-
 }  // namespace bufsrv::binding
 
 #endif  // BUFSRV_CLIENT_CPP_BINDING_STEPS_H_

@@ -185,9 +185,18 @@ absl::Status Client::Evict(const std::string& name) const {
 
 absl::StatusOr<Stored> Client::GetOrPut(const std::string& name, const Maker& make,
                                         PutOptions options, absl::Duration timeout) const {
-  auto found = impl_->GetOrClaim(name, options.readonly, timeout);
+  auto found =
+      impl_->Run("get_or_put", timeout, [&](Session& session, const Interruption& in_time) {
+        return internal::GetOrClaim(session, name, options.readonly, timeout, in_time);
+      });
   RETURN_IF_ERROR(found.status());
   if (auto* const stored = std::get_if<Stored>(&*found)) return std::move(*stored);
+  // Putting an empty array with no name makes bad options fail before a long make().
+  options.name.reset();
+  ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(options.dtype.value_or(DType::kUint8), {0}));
+  ASSIGN_OR_RETURN(const Array empty,
+                   Array::Wrap(static_cast<void*>(nullptr), std::move(layout), Device::Cpu()));
+  RETURN_IF_ERROR(Put(empty, options).status());
   ASSIGN_OR_RETURN(const auto made, make());
   options.name = name;
   return std::visit(

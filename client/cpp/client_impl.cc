@@ -19,14 +19,6 @@ void Client::Impl::Close() {
   }
 }
 
-absl::StatusOr<internal::StoredOrClaim> Client::Impl::GetOrClaim(const std::string& name,
-                                                                 bool readonly,
-                                                                 absl::Duration timeout) {
-  return Run("get_or_put", timeout, [&](Session& session, const Interruption& in_time) {
-    return internal::GetOrClaim(session, name, readonly, timeout, in_time);
-  });
-}
-
 absl::StatusOr<std::shared_ptr<Session>> Client::Impl::LiveSession(
     const Interruption& interruption) {
   if (*closed_) return interruption_.Check();

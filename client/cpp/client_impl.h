@@ -6,7 +6,6 @@
 #include <string>
 
 #include "bufsrv/client.h"
-#include "client/cpp/buffer/claim.h"
 #include "client/cpp/session/session.h"
 #include "common/util/fork.h"
 #include "common/util/mutex.h"
@@ -47,10 +46,6 @@ class __attribute__((visibility("hidden"))) Client::Impl {
 
   // Null if a call would have to connect first.
   std::shared_ptr<Session> CurrentIfAlive();
-
-  // The first half of Client::GetOrPut().
-  absl::StatusOr<internal::StoredOrClaim> GetOrClaim(const std::string& name, bool readonly,
-                                                     absl::Duration timeout);
 
   void Close();
 

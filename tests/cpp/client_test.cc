@@ -191,6 +191,16 @@ TEST_P(ClientTest, GetOrPutMakesTheNameOnceAndAfterAFailure) {
   EXPECT_EQ(calls, 1);
 }
 
+TEST_P(ClientTest, GetOrPutRefusesBadOptionsBeforeMakeAndNeverWaitsForItself) {
+  using Made = absl::StatusOr<std::variant<Array, KeyedArrays>>;
+  const auto unused = []() -> Made { return absl::DataLossError("make has run"); };
+  EXPECT_THAT(client_.GetOrPut("x", unused, {.device = Device::Cuda(63)}),
+              Fails(StatusCode::kUnavailable, "GPU 63"));
+  const auto nested = [&]() -> Made { return client_.GetOrPut("x", unused).status(); };
+  EXPECT_THAT(client_.GetOrPut("x", nested),
+              Fails(StatusCode::kInvalidArgument, "needs that name itself"));
+}
+
 TEST_P(ClientTest, AForkedChildUsesItsParentsClientOnTheHost) {
   const Buffer inherited = Must(client_.Zeros({3}, DType::kInt32, {.device = Device::Cpu()}));
   const pid_t child = fork();

@@ -1,19 +1,46 @@
 #include "client/cpp/buffer/claim.h"
 
-#include <optional>
+#include <algorithm>
+#include <map>
+#include <thread>
+#include <tuple>
 
 #include "client/cpp/buffer/sharing.h"
 
 namespace bufsrv::internal {
+namespace {
+
+// The claims that this process has, each with its thread, its daemon's id and its name.
+struct GrantedClaims {
+  Mutex mutex;
+  std::map<const Claim*, std::tuple<std::thread::id, uint64_t, std::string>> all
+      ABSL_GUARDED_BY(mutex);
+};
+
+}  // namespace
 
 Claim::~Claim() {
   if (!session_->connection().is_inherited()) session_->connection().Release(request_);
+  auto& granted = OnePerProcess<GrantedClaims>();
+  MutexLock lock(&granted.mutex);
+  granted.all.erase(this);
 }
 
 absl::StatusOr<v1::ClaimResponse> Claim::Ask(v1::ClaimRequest& request,
                                              const Interruption& interruption) {
   request_ = session_->NewRequest(*request.mutable_holder());
-  return session_->Ask(rpc::kClaim, request, interruption);
+  ASSIGN_OR_RETURN(v1::ClaimResponse answer, session_->Ask(rpc::kClaim, request, interruption));
+  const std::tuple key(std::this_thread::get_id(), session_->connection().daemon_id(),
+                       request.name());
+  auto& granted = OnePerProcess<GrantedClaims>();
+  MutexLock lock(&granted.mutex);
+  if (answer.granted()) {
+    granted.all.emplace(this, key);
+  } else if (!answer.has_version() &&
+             std::ranges::any_of(granted.all, [&](auto& each) { return each.second == key; })) {
+    return Invalid("making ", Quote(request.name()), " needs that name itself");
+  }
+  return answer;
 }
 
 absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name, bool readonly,
@@ -33,7 +60,7 @@ absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& na
     ASSIGN_OR_RETURN(result, Complete(*std::move(found), interruption));
     return true;
   };
-  const auto take_turn = [&]() -> absl::StatusOr<bool> {
+  const auto get_or_claim = [&]() -> absl::StatusOr<bool> {
     if (absl::StatusOr<bool> found = get(); found.value_or(true)) return found;
     auto claim = std::make_shared<Claim>(session);
     v1::ClaimRequest request;
@@ -45,7 +72,8 @@ absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& na
     RETURN_IF_ERROR(get().status());
     return true;
   };
-  ASSIGN_OR_RETURN(const bool in_time, WaitUntil(take_turn, kClaimBackoff, interruption, timeout));
+  ASSIGN_OR_RETURN(const bool in_time,
+                   WaitUntil(get_or_claim, kClaimBackoff, interruption, timeout));
   if (in_time) return result;
   return absl::DeadlineExceededError(absl::StrCat("another caller is making ", Quote(name),
                                                   ", and has not finished ", Within(timeout)));

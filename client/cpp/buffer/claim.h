@@ -22,7 +22,8 @@ class Claim {
   Claim(Claim&&) = delete;
   ~Claim();
 
-  // Call it once.
+  // Asks the daemon for the claim. Call it once. InvalidArgument if the calling thread has that
+  // claim already, since waiting for it would never end.
   absl::StatusOr<v1::ClaimResponse> Ask(v1::ClaimRequest& request,
                                         const Interruption& interruption);
 

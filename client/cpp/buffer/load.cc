@@ -146,9 +146,11 @@ absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::strin
   return absl::OkStatus();
 }
 
-// Returns bytes that are the same for two loads if they would give the same result.
-absl::StatusOr<std::string> OriginOf(const Checkpoint& checkpoint, absl::Span<const Field> fields,
-                                     const LoadOptions& options) {
+// Returns the load's fingerprint: bytes that are equal for two loads that would give the same
+// result. The protocol calls it `origin`.
+absl::StatusOr<std::string> FingerprintOf(const Checkpoint& checkpoint,
+                                          absl::Span<const Field> fields,
+                                          const LoadOptions& options) {
   bool casts = false;
   const Field* field = fields.data();
   for (const auto& [file, arrays] : checkpoint.shards) {
@@ -182,15 +184,15 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
   ASSIGN_OR_RETURN(const std::vector<Field> fields,
                    Annotate(QuotePath(path), LoadedFields(checkpoint, options)));
-  v1::ClaimRequest claim;
-  claim.set_name(name);
-  RETURN_IF_ERROR(SetTraits(options, claim));
-  ASSIGN_OR_RETURN(*claim.mutable_origin(), OriginOf(checkpoint, fields, options));
+  v1::ClaimRequest request;
+  request.set_name(name);
+  RETURN_IF_ERROR(SetTraits(options, request));
+  ASSIGN_OR_RETURN(*request.mutable_origin(), FingerprintOf(checkpoint, fields, options));
 
   std::optional<Stored> loaded;
-  const auto take_turn = [&]() -> absl::StatusOr<bool> {
-    Claim turn(session);
-    ASSIGN_OR_RETURN(const v1::ClaimResponse answer, turn.Ask(claim, interruption));
+  const auto claim_or_get = [&]() -> absl::StatusOr<bool> {
+    Claim claim(session);
+    ASSIGN_OR_RETURN(const v1::ClaimResponse answer, claim.Ask(request, interruption));
     if (answer.granted()) {
       ASSIGN_OR_RETURN(
           Stored stored,
@@ -198,7 +200,7 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
       RETURN_IF_ERROR(Fill(stored, checkpoint, name, interruption));
       RETURN_IF_ERROR(PublishFinished(MemoryOf(stored),
                                       checkpoint.is_bundle ? Part::kBundle : Part::kView, name,
-                                      checkpoint.metadata, interruption, claim.origin())
+                                      checkpoint.metadata, interruption, request.origin())
                           .status());
       loaded = std::move(stored);
     } else if (answer.has_version()) {
@@ -206,7 +208,7 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
     }
     return loaded.has_value();
   };
-  RETURN_IF_ERROR(WaitUntil(take_turn, kClaimBackoff, interruption).status());
+  RETURN_IF_ERROR(WaitUntil(claim_or_get, kClaimBackoff, interruption).status());
   return *std::move(loaded);  // NOLINT(bugprone-unchecked-optional-access): it waits for ever
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -104,7 +103,6 @@ class Client:
             raise InvalidArgument(f"connect: the address must be a path, not {address!r}")
         self._handle = _core.Client.connect(os.fsencode(address or ""), os.fsencode(PROGRAM))
         self._endpoints = weakref.WeakValueDictionary[int, Writer | Reader]()
-        self._making: set[tuple[int, int, str]] = set()  # process, thread and name
 
     @property
     def address(self) -> str:
@@ -248,12 +246,9 @@ class Client:
         Bundle, in which `dtype` casts the floats that are not quantized weights or their scales.
         `timeout` is how long to wait for memory.
         """
-        handle = handle_of(stream)
-        if isinstance(array, Packed) and (readonly or dtype is not None):
-            array = keyed_by_path(array)
-        source = import_source(array, handle)
+        handle, dtype = handle_of(stream), _optional_dtype(dtype)
         traits = _traits(durable, readonly, evictable)
-        dtype = _optional_dtype(dtype)
+        source = _put_source(array, handle, dtype, traits)
         return wrap(
             self._handle.put(source, name, dtype, device, metadata, handle, timeout, traits)
         )
@@ -357,19 +352,21 @@ class Client:
             raise InvalidArgument(f"get_or_put takes a function, not a {type(make).__name__}")
         if unknown := put_options.keys() - PutOptions.__optional_keys__:
             raise TypeError(f"get_or_put() got an unexpected keyword argument {min(unknown)!r}")
-        caller = os.getpid(), threading.get_ident(), str(name)
-        if caller in self._making:
-            raise InvalidArgument(f"get_or_put: making {name!r} needs that name itself")
-        found = _core.get_or_claim(self._handle, name, bool(put_options.get("readonly")), timeout)
-        if not isinstance(found, _core.Token):
-            return wrap(found)
-        try:
-            self._making.add(caller)
-            self.put([], **put_options)  # so that bad options fail before a long make()
-            return self.put(make(), name, **put_options)
-        finally:
-            found.close()
-            self._making.discard(caller)
+        option = put_options.get
+        stream, dtype = handle_of(option("stream")), _optional_dtype(option("dtype"))
+        traits = _traits(option("durable"), option("readonly"), option("evictable"))
+        return wrap(
+            self._handle.get_or_put(
+                name,
+                lambda: _put_source(make(), stream, dtype, traits),
+                timeout,
+                dtype,
+                option("device"),
+                option("metadata"),
+                stream,
+                traits,
+            )
+        )
 
     def delete(self, name: str) -> None:
         """Removes a name, or a channel. Holders keep their buffers and frames."""
@@ -586,8 +583,16 @@ class Client:
         raise InvalidArgument("a Client cannot be pickled; send its address, and connect there")
 
 
-def _traits(durable: bool, readonly: bool, evictable: bool) -> Traits:
+def _traits(durable: object, readonly: object, evictable: object) -> Traits:
     return bool(durable), bool(readonly), bool(evictable)
+
+
+def _put_source(array: Any, stream: int | None, dtype: str | None, traits: Traits) -> Any:
+    """Returns `array` as the extension's put takes it."""
+    _, readonly, _ = traits
+    if isinstance(array, Packed) and (readonly or dtype is not None):
+        array = keyed_by_path(array)
+    return import_source(array, stream)
 
 
 def _optional_dtype(dtype: Any) -> str | None:

@@ -34,11 +34,14 @@ const char* ErrorClassFor(absl::StatusCode code) {
   }
 }
 
-// Python ends such a thread with pthread_exit(). Unwinding through C++ would abort the process.
-template <typename Take>
-auto TakeGilOrStay(Take take) {
+// While Python finalizes, it ends any other thread that wants the GIL with pthread_exit().
+// Unwinding through C++ would abort the process, so such a thread sleeps here for ever.
+template <typename Body>
+auto RunOrPark(Body body) {
   try {
-    return take();
+    return body();
+  } catch (const std::exception&) {
+    throw;
   } catch (...) {
     for (;;) pause();
   }
@@ -77,7 +80,7 @@ nb::object ToException(const absl::Status& status) {
 }
 
 void RetakeGil(PyThreadState* state) {
-  TakeGilOrStay([state] { PyEval_RestoreThread(state); });
+  RunOrPark([state] { PyEval_RestoreThread(state); });
   // A call can succeed in the moment that it is interrupted.
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
 }
@@ -88,8 +91,8 @@ std::shared_ptr<void> KeepAlive(nb::object object) {
 
 void WithGil(absl::FunctionRef<void()> body) {
   if (Py_IsInitialized() == 0) return;
-  const PyGILState_STATE state = TakeGilOrStay(PyGILState_Ensure);
-  body();
+  const PyGILState_STATE state = RunOrPark(PyGILState_Ensure);
+  RunOrPark(body);
   PyGILState_Release(state);
 }
 

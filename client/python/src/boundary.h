@@ -110,6 +110,13 @@ absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>&
 // Converts a flat list [key, array, key, array, ...] of what ToArray() takes.
 KeyedArrays ToKeyedArrays(nb::handle arrays);
 
+// Converts the source of a put or a send: a list as ToKeyedArrays() does, and else as ToArray().
+using ArrayOrArrays = std::variant<Array, KeyedArrays>;
+inline ArrayOrArrays ToArrayOrArrays(nb::handle source) {
+  if (nb::isinstance<nb::list>(source)) return ToKeyedArrays(source);
+  return ToArray(source);
+}
+
 }  // namespace bufsrv::python
 
 #endif  // BUFSRV_CLIENT_PYTHON_SRC_BOUNDARY_H_

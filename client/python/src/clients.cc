@@ -36,17 +36,50 @@ Stored Allocate(const Client& client, nb::handle shape, nb::handle dtype, nb::ha
   });
 }
 
-// `source` is an Array, or a list for a bundle.
+PutOptions ToPutOptions(nb::handle dtype, nb::handle device, nb::handle metadata, Stream stream,
+                        const Traits& traits) {
+  return With<PutOptions>(traits, {std::nullopt, UnlessNone(dtype, ToDType),
+                                   UnlessNone(device, ToDevice), ToMetadata(metadata), stream});
+}
+
 Stored Put(const Client& client, nb::handle source, nb::handle name, nb::handle dtype,
            nb::handle device, nb::handle metadata, Stream stream, nb::handle timeout,
            const Traits& traits) {
-  const auto options = With<PutOptions>(
-      traits, {UnlessNone(name, ToName), UnlessNone(dtype, ToDType), UnlessNone(device, ToDevice),
-               ToMetadata(metadata), stream, ToTimeout(timeout)});
-  if (nb::isinstance<nb::list>(source)) {
-    return Blocking([&, arrays = ToKeyedArrays(source)] { return client.Put(arrays, options); });
-  }
-  return Blocking([&, array = ToArray(source)] { return client.Put(array, options); });
+  PutOptions options = ToPutOptions(dtype, device, metadata, stream, traits);
+  options.name = UnlessNone(name, ToName);
+  options.timeout = ToTimeout(timeout);
+  const auto put = [&](const auto& arrays) -> Stored {
+    return Blocking([&] { return client.Put(arrays, options); });
+  };
+  return std::visit(put, ToArrayOrArrays(source));
+}
+
+// `make` returns what Put() takes as its source.
+Stored GetOrPut(const Client& client, nb::handle name, nb::handle make, nb::handle timeout,
+                nb::handle dtype, nb::handle device, nb::handle metadata, Stream stream,
+                const Traits& traits) {
+  const PutOptions options = ToPutOptions(dtype, device, metadata, stream, traits);
+  nb::object source;  // owns the arrays' memory
+  std::exception_ptr raised;
+  const auto call_make = [&] {
+    absl::StatusOr<ArrayOrArrays> made = absl::CancelledError("make() has not returned");
+    WithGil([&] {
+      try {
+        source = make();
+        made = ToArrayOrArrays(source);
+      } catch (const std::exception&) {
+        raised = std::current_exception();
+      }
+    });
+    return made;
+  };
+  absl::StatusOr<Stored> stored;
+  Blocking([&, text = ToName(name), limit = ToTimeout(timeout)] {
+    stored = client.GetOrPut(text, call_make, options, limit);
+    return absl::OkStatus();
+  });
+  if (raised) std::rethrow_exception(raised);
+  return Unwrap(std::move(stored));
 }
 
 Stored Load(const Client& client, const nb::bytes& path, nb::handle name, nb::handle dtype,
@@ -154,6 +187,8 @@ void BindClients(nb::module_& module) {
            "timeout"_a.none(), "traits"_a, "zero"_a)
       .def("put", Put, "array"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
            "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none(), "traits"_a)
+      .def("get_or_put", GetOrPut, "name"_a.none(), "make"_a, "timeout"_a.none(), "dtype"_a.none(),
+           "device"_a.none(), "metadata"_a.none(), "stream"_a.none(), "traits"_a)
       .def("load", Load, "path"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(), "traits"_a)
       .def("get", Get, "name"_a.none(), "timeout"_a.none(), "newer_than"_a.none())
       .def(

@@ -99,17 +99,6 @@ std::optional<StartedGet> StartGet(const Client& client, nb::handle name, nb::ha
   return StartedGet{std::move(finish)};
 }
 
-std::variant<Buffer, Bundle, Token> GetOrClaim(const Client& client, nb::handle name, bool readonly,
-                                               nb::handle timeout) {
-  binding::StoredOrClaim found = Blocking([&, text = ToName(name), limit = ToTimeout(timeout)] {
-    return binding::GetOrClaim(client, text, readonly, limit);
-  });
-  auto* const stored = std::get_if<Stored>(&found);
-  if (stored == nullptr) return Token{std::get<std::shared_ptr<void>>(std::move(found))};
-  if (auto* const buffer = std::get_if<Buffer>(stored)) return std::move(*buffer);
-  return std::get<Bundle>(std::move(*stored));
-}
-
 }  // namespace
 
 void BindSteps(nb::module_& module) {
@@ -138,8 +127,6 @@ void BindSteps(nb::module_& module) {
              "stream"_a.none(), "joined_key"_a);
   module.def("start_get", StartGet, "client"_a, "name"_a.none(), "timeout"_a.none(),
              "newer_than"_a.none(), "wake_queue"_a, "key"_a, "may_connect"_a);
-  module.def("get_or_claim", GetOrClaim, "client"_a, "name"_a.none(), "readonly"_a,
-             "timeout"_a.none());
   module.def(
       "seconds_of",
       [](nb::handle timeout) {

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import bufsrv
@@ -77,3 +78,38 @@ def test_misuse_is_named_before_make_runs(client):
     with pytest.raises(bufsrv.InvalidArgument, match="needs that name itself"):
         client.get_or_put("x", lambda: client.get_or_put("x", pytest.fail))
     assert client.get_or_put("x", lambda: client.get_or_put("y", lambda: 1), timeout=5).numpy() == 1
+
+
+@pytest.mark.parametrize("inner", ["get_or_put", "load"])
+@pytest.mark.parametrize("same_client", [True, False])
+def test_no_call_waits_for_its_own_threads_claim(client, tmp_path, inner, same_client):
+    np.save(tmp_path / "a.npy", np.arange(3))
+    own = client if same_client else bufsrv.connect(client.address)
+
+    def make(name):
+        if inner == "load":
+            return own.load(tmp_path / "a.npy", name, device="cpu")
+        return own.get_or_put(name, lambda: np.arange(3), device="cpu")
+
+    with pytest.raises(bufsrv.InvalidArgument, match="making 'x' needs that name itself"):
+        client.get_or_put("x", lambda: make("x"))
+    assert client.get_or_put("x", lambda: make("y"), timeout=5).shape == (3,)
+
+
+def test_another_daemons_name_is_another_claim(client, serve):
+    _, other = serve()
+    assert client.get_or_put("x", lambda: other.get_or_put("x", lambda: 4)).numpy() == 4
+
+
+def test_a_program_may_exit_while_a_daemon_thread_is_in_make(client, spawn):
+    code = """
+        import threading
+        started = threading.Event()
+        def make():
+            started.set()
+            while True:
+                time.sleep(0)
+        threading.Thread(target=client.get_or_put, args=("x", make), daemon=True).start()
+        started.wait()
+    """
+    assert spawn(client.address, code).process.wait(60) == 0

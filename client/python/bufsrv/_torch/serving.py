@@ -7,7 +7,7 @@ A loader that is served as NAME has these names in the daemon:
     NAME/trainers  a channel with no frames, which each SharedLoader reads for as long as it lives.
                    So its readers count the trainings, and its end tells them of the server's.
     NAME/length    a buffer with the number of batches, or -1
-    NAME/server    a claim, which keeps a second server out
+    NAME/server    never made. The server has its claim, which keeps a second server out.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 
-from bufsrv import _core
 from bufsrv._channel import Writer
 from bufsrv._client import Client, connect
 from bufsrv._errors import EndOfStream, Error, InvalidArgument, NotFound, Timeout, Unavailable
@@ -63,8 +62,8 @@ def serve_loader(
         device = loader.device
     place = "cpu" if device is None else str(parse_device(device))
     client = client or connect()
-    with contextlib.ExitStack() as stack:
-        stack.callback(_claim(client, name).close)
+
+    def run(stack: contextlib.ExitStack) -> None:
         client.put(_length_of(loader), LENGTH.format(name), device="cpu")
         stack.callback(_delete, client, LENGTH.format(name))
         # The batches' channel comes first, so that whoever has found the other finds it too.
@@ -75,6 +74,8 @@ def serve_loader(
             )
             trainers.wait_readers(readers)
             _serve(loader, epochs, batches, trainers)
+
+    _run_as_only_server(client, name, run)
 
 
 def _serve(loader: Iterable[Any], epochs: int | None, batches: _Batches, trainers: Writer) -> None:
@@ -171,14 +172,31 @@ def _length_of(loader: object) -> int:
     return -1
 
 
-def _claim(client: Client, name: str) -> _core.Token:
-    # A server that was killed a moment ago may have it still.
-    with contextlib.suppress(Timeout):
-        claim = _core.get_or_claim(
-            client._handle, _SERVER.format(name), readonly=False, timeout=0.2
-        )
-        if isinstance(claim, _core.Token):
-            return claim
+class _Served(Exception):
+    """Leaves get_or_put() without making the name."""
+
+
+def _run_as_only_server(
+    client: Client, name: str, run: Callable[[contextlib.ExitStack], None]
+) -> None:
+    """Calls `run` inside get_or_put(), which lets in one caller at a time, until it ends or dies."""
+    has_run = False
+
+    def make() -> None:
+        nonlocal has_run
+        has_run = True
+        with contextlib.ExitStack() as stack:
+            run(stack)
+        raise _Served
+
+    try:
+        # It waits a little, since a server that was killed a moment ago may have the claim still.
+        client.get_or_put(_SERVER.format(name), make, timeout=0.2, device="cpu")
+    except _Served:
+        return
+    except Timeout:
+        if has_run:
+            raise
     raise InvalidArgument(f"serve_loader: another loader is being served as {name!r}")
 
 
