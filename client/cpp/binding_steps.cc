@@ -2,7 +2,7 @@
 
 #include "client/cpp/buffer/pending_get.h"
 #include "client/cpp/channel/reader.h"
-#include "client/cpp/channel/sending.h"
+#include "client/cpp/channel/writer.h"
 #include "client/cpp/client_impl.h"
 
 namespace bufsrv::binding {
@@ -10,28 +10,6 @@ namespace {
 
 using internal::Access;
 using internal::Watch;
-
-class StepsOfSending final : public SendSteps {
- public:
-  static absl::StatusOr<std::unique_ptr<SendSteps>> Of(absl::StatusOr<internal::Sending> sending) {
-    RETURN_IF_ERROR(sending.status());
-    return std::make_unique<StepsOfSending>(*std::move(sending));
-  }
-
-  explicit StepsOfSending(internal::Sending sending) : sending_(std::move(sending)) {}
-  ~StepsOfSending() override {
-    if (birth_.is_inherited()) Abandon(std::move(sending_));
-  }
-
-  absl::Status Lend(absl::Duration timeout) override { return sending_.Lend(timeout); }
-  bool is_quick() const override { return sending_.is_quick(); }
-  absl::Status Fill() override { return sending_.Fill(); }
-  absl::Status Publish() override { return sending_.Publish(); }
-
- private:
-  const Birth birth_;
-  internal::Sending sending_;
-};
 
 }  // namespace
 
@@ -64,19 +42,6 @@ absl::StatusOr<std::optional<Frame>> TryRecv(const Reader& reader, Stream stream
 
 void SetHasUntold(const Reader& reader, bool has_untold) {
   (reader.*Access::kReaderImpl)->SetHasUntold(has_untold);
-}
-
-absl::StatusOr<std::unique_ptr<SendSteps>> StartSend(const Writer& writer, Array array,
-                                                     SendOptions options) {
-  return StepsOfSending::Of(
-      internal::Sending::Of(writer.*Access::kWriterImpl, std::move(array), std::move(options)));
-}
-
-absl::StatusOr<std::unique_ptr<SendSteps>> StartSend(const Writer& writer,
-                                                     const KeyedArrays& arrays, SendOptions options,
-                                                     const std::string& joined_key) {
-  return StepsOfSending::Of(
-      internal::Sending::Of(writer.*Access::kWriterImpl, arrays, std::move(options), joined_key));
 }
 
 absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name,

@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "bufsrv/client.h"
+#include "client/cpp/channel/sending.h"
 
 namespace bufsrv::binding {
 
@@ -31,21 +32,7 @@ absl::StatusOr<std::optional<Frame>> TryRecv(const Reader& reader, Stream stream
 // Whether the binding has received something that the program has yet to get.
 void SetHasUntold(const Reader& reader, bool has_untold);
 
-// Writer::Send() in steps: see channel/sending.h.
-class SendSteps {
- public:
-  virtual ~SendSteps() = default;
-
-  virtual absl::Status Lend(absl::Duration timeout) = 0;
-  virtual bool is_quick() const = 0;
-  virtual absl::Status Fill() = 0;
-  virtual absl::Status Publish() = 0;
-};
-absl::StatusOr<std::unique_ptr<SendSteps>> StartSend(const Writer& writer, Array array,
-                                                     SendOptions options);
-absl::StatusOr<std::unique_ptr<SendSteps>> StartSend(const Writer& writer,
-                                                     const KeyedArrays& arrays, SendOptions options,
-                                                     const std::string& joined_key);
+using internal::Sending;
 
 // Starts Client::GetEither(), and calls `notify` when its answer has come. The result finishes it,
 // and may block for that; dropping the result cancels it. The result is null if the client would

@@ -1,22 +1,11 @@
 #include "bufsrv/channel.h"
 
-#include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/reader.h"
+#include "client/cpp/channel/sending.h"
 #include "client/cpp/channel/writer.h"
 
 namespace bufsrv {
-namespace {
-
-using ring::Description;
-
-absl::StatusOr<Description> Describe(absl::Span<const int64_t> shape, DType dtype,
-                                     const SendOptions& options) {
-  ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(dtype, shape));
-  return Description::Of(std::move(layout), options.metadata);
-}
-
-}  // namespace
 
 std::optional<Bundle> Frame::bundle() const {
   if (table_ == nullptr) return std::nullopt;
@@ -57,30 +46,22 @@ absl::Status Writer::WaitReaders(int count, absl::Duration timeout) const {
 }
 
 absl::Status Writer::Send(const Array& array, const SendOptions& options) const {
-  return impl_->Named(
-      "send", impl_->Send({&array}, Describe(array.shape(), array.dtype(), options), options));
+  return internal::Sending(*this, array, options).Finish();
 }
 
 absl::Status Writer::Send(const KeyedArrays& arrays, const SendOptions& options) const {
-  std::vector<Field> fields;
-  std::vector<const Array*> sources;
-  for (const auto& [key, array] : arrays) {
-    fields.push_back({key, array.shape(), array.dtype()});
-    sources.push_back(&array);
-  }
-  const auto frame =
-      Description::Of(fields, options.metadata, internal::HasUntrustedPickle(arrays));
-  return impl_->Named("send", impl_->Send(sources, frame, options));
+  return internal::Sending(*this, arrays, options).Finish();
 }
 
 absl::StatusOr<Loan> Writer::Loan(absl::Span<const int64_t> shape, DType dtype,
                                   const SendOptions& options) const {
-  return impl_->Named("loan", impl_->Lend(Describe(shape, dtype, options), options));
+  return impl_->Named("loan", impl_->Lend(internal::DescribeArray(shape, dtype, options), options));
 }
 
 absl::StatusOr<Loan> Writer::Loan(absl::Span<const Field> fields,
                                   const SendOptions& options) const {
-  return impl_->Named("loan", impl_->Lend(Description::Of(fields, options.metadata), options));
+  return impl_->Named("loan",
+                      impl_->Lend(ring::Description::Of(fields, options.metadata), options));
 }
 
 absl::Status Writer::Close(std::optional<bool> failed) const {

@@ -1,95 +1,121 @@
 #include "client/cpp/channel/sending.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
+#include "client/cpp/channel/writer.h"
 #include "common/memory/cuda_streams.h"
 
 namespace bufsrv::internal {
 
-absl::StatusOr<Sending> Sending::Of(std::shared_ptr<WriterImpl> writer, Array array,
-                                    SendOptions options) {
-  Sending sending(std::move(writer), std::move(options));
-  ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
-  sending.sources_.push_back(std::move(array));
-  sending.targets_.push_back(layout);
-  RETURN_IF_ERROR(sending.Prepare(ring::Description::Of(layout, sending.options_.metadata)));
-  return sending;
+Sending::Sending(const Writer& writer, const Array& array, SendOptions options)
+    : writer_(writer.*Access::kWriterImpl),
+      options_(std::move(options)),
+      frame_(DescribeArray(array.shape(), array.dtype(), options_)) {
+  if (frame_.ok()) parts_.emplace_back(array, frame_->layout);
+  if (absl::Status status = CheckAndMark(); !status.ok()) frame_ = writer_->Named("send", status);
 }
 
-absl::StatusOr<Sending> Sending::Of(std::shared_ptr<WriterImpl> writer, const KeyedArrays& arrays,
-                                    SendOptions options, const std::string& joined_key) {
-  Sending sending(std::move(writer), std::move(options));
+Sending::Sending(const Writer& writer, const KeyedArrays& arrays, SendOptions options,
+                 const std::string& joined_key)
+    : writer_(writer.*Access::kWriterImpl), options_(std::move(options)) {
+  if (absl::Status status = Describe(arrays, joined_key); !status.ok()) frame_ = status;
+  if (absl::Status status = CheckAndMark(); !status.ok()) frame_ = writer_->Named("send", status);
+}
+
+Sending::~Sending() {
+  if (birth_.is_inherited()) Abandon(std::pair(std::move(writer_), std::move(written_)));
+}
+
+absl::Status Sending::Describe(const KeyedArrays& arrays, const std::string& joined_key) {
   std::vector<Field> fields;
-  for (const auto& [key, array] : arrays) {
-    fields.push_back({key, array.shape(), array.dtype()});
-    sending.sources_.push_back(array);
-  }
-  ASSIGN_OR_RETURN(const BundleTable table, Annotate("send", BundleTable::Pack(fields)));
-  for (const BundleTable::Entry& entry : table.entries()) sending.targets_.push_back(entry.layout);
+  for (const auto& [key, array] : arrays) fields.push_back({key, array.shape(), array.dtype()});
+  std::optional<BundleTable> unjoined;
   if (!joined_key.empty() && !fields.empty()) {
-    fields = {{joined_key, {sending.targets_.back().offset()}, DType::kUint8}, fields.back()};
+    ASSIGN_OR_RETURN(unjoined, BundleTable::Pack(fields));
+    const int64_t joined_bytes = unjoined->entries().back().layout.offset();
+    fields = {{joined_key, {joined_bytes}, DType::kUint8}, fields.back()};
   }
-  RETURN_IF_ERROR(sending.Prepare(
-      ring::Description::Of(fields, sending.options_.metadata, HasUntrustedPickle(arrays))));
-  return sending;
+  ASSIGN_OR_RETURN(frame_,
+                   ring::Description::Of(fields, options_.metadata, HasUntrustedPickle(arrays)));
+  const BundleTable& table = unjoined ? *unjoined : *frame_->table;
+  parts_.reserve(arrays.size());
+  for (size_t index = 0; index < arrays.size(); ++index) {
+    parts_.emplace_back(arrays[index].second, table.entries()[index].layout);
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Sending::Prepare(absl::StatusOr<ring::Description> frame) {
-  frame_ = std::move(frame);
-  const auto check_and_mark = [this]() -> absl::Status {
-    RETURN_IF_ERROR(writer_->CheckFits(frame_));
-    Device gpu = writer_->device();
-    only_queues_ = options_.stream && gpu.is_gpu() && gpu::MayQueueOn(*options_.stream, gpu);
-    for (const Array& source : sources_) {
-      RETURN_IF_ERROR(source.CheckUsable());
-      only_queues_ &= source.device() == writer_->device();
-      if (source.device().is_gpu()) gpu = source.device();
-    }
-    if (only_queues_) return absl::OkStatus();
-    ASSIGN_OR_RETURN(written_, Fence::Mark(gpu, options_.stream));
-    return absl::OkStatus();
-  };
-  return writer_->Named("send", check_and_mark());
+absl::Status Sending::CheckAndMark() {
+  RETURN_IF_ERROR(writer_->CheckFits(frame_));
+  const Device device = writer_->device();
+  const Stream stream = options_.stream;
+  only_queues_ = stream && device.is_gpu() && gpu::MayQueueOn(*stream, device);
+  for (const Part& part : parts_) {
+    RETURN_IF_ERROR(part.source.CheckUsable());
+    only_queues_ &= part.source.device() == device;
+  }
+  if (only_queues_) return absl::OkStatus();
+  std::optional<Device> marked;
+  for (const Part& part : parts_) {
+    const Device gpu = part.source.device().is_gpu() ? part.source.device() : device;
+    // Each GPU has its own default stream. With no stream, one fence covers all of them.
+    if (marked && (!stream || marked == gpu)) continue;
+    ASSIGN_OR_RETURN(Fence fence, Fence::Mark(gpu, stream));
+    RETURN_IF_ERROR(fence.failure());
+    if (fence.pending()) written_.push_back(std::move(fence));
+    marked = gpu;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Sending::Finish() {
+  RETURN_IF_ERROR(Lend(options_.timeout));
+  RETURN_IF_ERROR(Fill());
+  return Publish();
 }
 
 absl::Status Sending::Lend(absl::Duration timeout) {
+  RETURN_IF_ERROR(status());
   options_.timeout = timeout;
-  loan_ = writer_->Named("send", writer_->Lend(frame_, options_));
-  return loan_.status();
+  absl::StatusOr<Loan> loan = writer_->Lend(frame_, options_);
+  if (loan.ok()) loan_.emplace(*std::move(loan));
+  return writer_->Named("send", loan.status());
 }
 
 bool Sending::is_quick() const {
   constexpr int64_t kMostBytes = 1 << 20;  // takes about as long as handing over to a thread
-  const auto is_on_gpu = [](const Array& array) { return array.device().is_gpu(); };
-  return only_queues_ || (!written_.pending() && frame_->payload() <= kMostBytes &&
-                          !writer_->device().is_gpu() && std::ranges::none_of(sources_, is_on_gpu));
+  const auto is_on_gpu = [](const Part& part) { return part.source.device().is_gpu(); };
+  return only_queues_ || (written_.empty() && frame_->payload() <= kMostBytes &&
+                          !writer_->device().is_gpu() && std::ranges::none_of(parts_, is_on_gpu));
 }
 
 absl::Status Sending::Fill() { return writer_->Named("send", CopyIntoLoan()); }
 
 absl::Status Sending::CopyIntoLoan() {
-  RETURN_IF_ERROR(loan_.status());
-  RETURN_IF_ERROR(written_.Wait({}));
-  const Buffer& slot = loan_->buffer();
-  std::vector<kernels::Pair> pairs;
-  for (size_t index = 0; index < sources_.size(); ++index) {
-    const Array& source = sources_[index];
-    ASSIGN_OR_RETURN(const Buffer target, WithLayout(slot, targets_[index]));
+  for (const Fence& fence : written_) RETURN_IF_ERROR(fence.Wait({}));
+  const Buffer& slot = loan_.value().buffer();
+  absl::InlinedVector<kernels::Pair, 1> pairs;
+  for (const auto& [source, layout] : parts_) {
     if (only_queues_) {
+      ASSIGN_OR_RETURN(const Buffer target, WithLayout(slot, layout));
       RETURN_IF_ERROR(Copy(source, target, {}, options_.stream));
     } else if (source.nbytes() > 0) {
-      PinForCopy(source, target);
-      pairs.push_back({AsOperand(source), {AsOperand(slot).base, targets_[index], slot.device()}});
+      if (source.device() != slot.device()) {
+        ASSIGN_OR_RETURN(const Buffer target, WithLayout(slot, layout));
+        PinForCopy(source, target);
+      }
+      pairs.push_back({AsOperand(source), {AsOperand(slot).base, layout, slot.device()}});
     }
   }
+  if (pairs.size() == 1) return kernels::Copy(pairs[0].src, pairs[0].dst, {});
   return kernels::CopyEach(pairs, [] { return absl::OkStatus(); });
 }
 
 absl::Status Sending::Publish() {
-  RETURN_IF_ERROR(loan_.status());
-  return std::move(*loan_).Publish();
+  return writer_->Named("send", writer_->Publish(std::move(loan_.value())));
 }
 
 }  // namespace bufsrv::internal

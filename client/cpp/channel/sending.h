@@ -2,26 +2,33 @@
 #define BUFSRV_CLIENT_CPP_CHANNEL_SENDING_H_
 
 #include <memory>
-#include <optional>
 #include <string>
-#include <vector>
 
-#include "client/cpp/channel/writer.h"
+#include "absl/container/inlined_vector.h"
+#include "bufsrv/channel.h"
+#include "client/cpp/runtime/fence.h"
+#include "common/ring/description.h"
+#include "common/util/fork.h"
 
 namespace bufsrv::internal {
 
-// Writer::Send() in steps, so that an event loop can keep those that wait off its own thread. Call
-// Lend() until it succeeds, then Fill(), then Publish(). Destroying it before that sends nothing.
-// Not thread-safe.
+// One Writer::Send(). After the constructor, either call Finish(); or, to keep the steps that wait
+// off an event loop's thread, call Lend() until it succeeds, then Fill(), then Publish().
+// Destroying it before the end sends nothing. Not thread-safe.
 class Sending {
  public:
-  // Each checks the frame, and marks the work that writes its arrays. None waits.
-  static absl::StatusOr<Sending> Of(std::shared_ptr<WriterImpl> writer, Array array,
-                                    SendOptions options);
-  // With a `joined_key`, the arrays may be as many as a bundle's. They lie as in one, but readers
-  // see all but the last as one array of bytes with that key.
-  static absl::StatusOr<Sending> Of(std::shared_ptr<WriterImpl> writer, const KeyedArrays& arrays,
-                                    SendOptions options, const std::string& joined_key = {});
+  // Both check the frame, and mark the GPU work that writes its arrays. Neither waits.
+  Sending(const Writer& writer, const Array& array, SendOptions options);
+  // With a `joined_key`, the arrays may be as many as a bundle's. They lie as in a bundle, but
+  // readers see all but the last as one array of bytes with that key.
+  Sending(const Writer& writer, const KeyedArrays& arrays, SendOptions options,
+          const std::string& joined_key = {});
+  Sending(Sending&&) = delete;
+  ~Sending();
+
+  // The constructor's failure, if any. Lend() and Finish() return it too.
+  const absl::Status& status() const { return frame_.status(); }
+  absl::Status Finish();
 
   // Waits for a slot, as Writer::Loan() does.
   absl::Status Lend(absl::Duration timeout);
@@ -31,20 +38,23 @@ class Sending {
   absl::Status Publish();
 
  private:
-  Sending(std::shared_ptr<WriterImpl> writer, SendOptions options)
-      : writer_(std::move(writer)), options_(std::move(options)) {}
+  struct Part {
+    Array source;
+    Layout target;  // in the slot
+  };
 
-  absl::Status Prepare(absl::StatusOr<ring::Description> frame);
+  absl::Status Describe(const KeyedArrays& arrays, const std::string& joined_key);
+  absl::Status CheckAndMark();
   absl::Status CopyIntoLoan();
 
+  const Birth birth_;
   std::shared_ptr<WriterImpl> writer_;
   SendOptions options_;
-  std::vector<Array> sources_;
-  std::vector<Layout> targets_;  // in the slot
+  absl::InlinedVector<Part, 1> parts_;
   absl::StatusOr<ring::Description> frame_;
-  bool only_queues_ = false;  // The copies go on the caller's stream.
-  Fence written_;
-  absl::StatusOr<Loan> loan_;
+  bool only_queues_ = false;               // The copies go on the caller's stream.
+  absl::InlinedVector<Fence, 1> written_;  // the work on the sources that has yet to end
+  std::optional<Loan> loan_;
 };
 
 }  // namespace bufsrv::internal

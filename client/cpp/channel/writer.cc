@@ -106,16 +106,16 @@ absl::StatusOr<Outlook> WriterImpl::Peek() {
 absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Duration timeout) {
   int slot = -1;
   const auto look = [&] { return LookForSlot(attachment, slot); };
-  absl::Status stuck;
+  absl::Status deadlock;  // set only in a wait with no timeout
   ASSIGN_OR_RETURN(const bool found,
                    AwaitUnlessStuck(attachment, ring_->ring().header().room, timeout, look,
-                                    [&] { return !(stuck = CheckNotStuck()).ok(); }));
+                                    [&] { return !(deadlock = CheckNotStuck()).ok(); }));
   if (found) return slot;
-  RETURN_IF_ERROR(stuck);
-  stuck = CheckNotStuck();
+  RETURN_IF_ERROR(deadlock);
+  const absl::Status hint = CheckNotStuck();
   return absl::DeadlineExceededError(
       absl::StrCat("none of the ", ring_->ring().slots(), " slots came free ", Within(timeout),
-                   ": ", DescribeHolders(), stuck.ok() ? "" : "; ", stuck.message()));
+                   ": ", DescribeHolders(), hint.ok() ? "" : "; ", hint.message()));
 }
 
 absl::Status WriterImpl::CheckNotStuck() const {
@@ -234,18 +234,10 @@ absl::Status WriterImpl::Publish(Loan loan) {
   return absl::OkStatus();
 }
 
-absl::Status WriterImpl::Send(absl::Span<const Array* const> arrays,
-                              const absl::StatusOr<ring::Description>& frame,
-                              const SendOptions& options) {
-  for (const Array* array : arrays) RETURN_IF_ERROR(array->CheckUsable());
-  ASSIGN_OR_RETURN(Loan loan, Lend(frame, options));
-  for (size_t index = 0; index < arrays.size(); ++index) {
-    const Layout& layout =
-        frame->table != nullptr ? frame->table->entries()[index].layout : frame->layout;
-    ASSIGN_OR_RETURN(const Buffer target, WithLayout(loan.buffer(), layout));
-    RETURN_IF_ERROR(Copy(*arrays[index], target, {}, options.stream));
-  }
-  return Publish(std::move(loan));
+absl::StatusOr<ring::Description> DescribeArray(absl::Span<const int64_t> shape, DType dtype,
+                                                const SendOptions& options) {
+  ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(dtype, shape));
+  return ring::Description::Of(std::move(layout), options.metadata);
 }
 
 }  // namespace bufsrv::internal

@@ -27,9 +27,6 @@ class WriterImpl final : public Endpoint {
   absl::StatusOr<Loan> Lend(const absl::StatusOr<ring::Description>& frame,
                             const SendOptions& options);
   absl::Status Publish(Loan loan);
-  // `arrays` are the frame's, in order.
-  absl::Status Send(absl::Span<const Array* const> arrays,
-                    const absl::StatusOr<ring::Description>& frame, const SendOptions& options);
 
   absl::StatusOr<ring::Outlook> Peek() override;
   // The failure that Lend() would give before it waits.
@@ -64,6 +61,10 @@ class WriterImpl final : public Endpoint {
   const Device device_;
   ring::Writer ring_writer_ ABSL_GUARDED_BY(mutex_);
 };
+
+// Describes a frame of one array in C order.
+absl::StatusOr<ring::Description> DescribeArray(absl::Span<const int64_t> shape, DType dtype,
+                                                const SendOptions& options);
 
 }  // namespace bufsrv::internal
 

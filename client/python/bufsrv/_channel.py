@@ -123,16 +123,9 @@ class Writer(_Endpoint):
         returns. But with a `stream` and a source on the channel's GPU, the copy is only queued, so
         only later work on that stream may change the source at once.
         """
-        if type(array) is not Packed:
-            handle = handle_of(stream)
-            return self._handle.send(import_source(array, handle), metadata, timeout, handle)
-        steps = self._start_send(array, metadata, stream)
-        try:
-            steps.lend(timeout)
-            steps.fill()
-            steps.publish()
-        finally:
-            del steps  # or a traceback would keep the slot
+        handle = handle_of(stream)
+        joined = JOINED if type(array) is Packed else ""
+        self._handle.send(import_source(array, handle), metadata, timeout, handle, joined)
 
     async def asend(
         self,
@@ -146,7 +139,11 @@ class Writer(_Endpoint):
 
         Calls that wait send their frames in the order in which they began.
         """
-        steps = self._start_send(array, metadata, stream)
+        handle = handle_of(stream)
+        joined = JOINED if type(array) is Packed else ""
+        steps = _core.start_send(
+            self._handle, import_source(array, handle), metadata, handle, joined
+        )
         try:
             with Wait(timeout, self._handle) as wait:
                 await let_others_run()
@@ -158,16 +155,7 @@ class Writer(_Endpoint):
                     await wait.in_thread(steps.fill)
                 steps.publish()
         finally:
-            del steps
-
-    def _start_send(
-        self, array: Any, metadata: Mapping[str, str] | None, stream: Any
-    ) -> _core.SendSteps:
-        handle = handle_of(stream)
-        joined = JOINED if type(array) is Packed else ""
-        return _core.start_send(
-            self._handle, import_source(array, handle), metadata, handle, joined
-        )
+            del steps  # or a traceback would keep the slot
 
     def loan(
         self,
@@ -197,7 +185,7 @@ class Writer(_Endpoint):
         self._handle.close(self._has_failed(failed))
 
 
-def _has_lent(steps: _core.SendSteps, wait: Wait) -> bool:
+def _has_lent(steps: _core.Sending, wait: Wait) -> bool:
     """Takes a slot if there is one, and it is this call's turn or its last chance."""
     if not (wait.has_turn or wait.is_over):
         return False

@@ -1,5 +1,6 @@
 // Writer and Reader.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -29,13 +30,12 @@ struct OpenLoan {
 };
 
 void Send(const Writer& writer, nb::handle source, nb::handle metadata, nb::handle timeout,
-          Stream stream) {
+          Stream stream, const std::string& joined_key) {
   const SendOptions options = {ToMetadata(metadata), ToTimeout(timeout), stream};
-  if (nb::isinstance<nb::list>(source)) {
-    Blocking([&, arrays = ToKeyedArrays(source)] { return writer.Send(arrays, options); });
-  } else {
-    Blocking([&, array = ToArray(source)] { return writer.Send(array, options); });
-  }
+  Blocking([&, arrays = ToArrayOrArrays(source)] {
+    if (const auto* const array = std::get_if<Array>(&arrays)) return writer.Send(*array, options);
+    return binding::Sending(writer, std::get<KeyedArrays>(arrays), options, joined_key).Finish();
+  });
 }
 
 // Without a dtype, `shape` has the fields of a bundle.
@@ -125,7 +125,8 @@ void BindChannels(nb::module_& module) {
             Blocking([&, limit = ToTimeout(timeout)] { return self.WaitReaders(wanted, limit); });
           },
           "count"_a.none(), "timeout"_a.none())
-      .def("send", Send, "source"_a, "metadata"_a.none(), "timeout"_a.none(), "stream"_a.none())
+      .def("send", Send, "source"_a, "metadata"_a.none(), "timeout"_a.none(), "stream"_a.none(),
+           "joined_key"_a)
       .def("loan", Lend, "shape"_a.none(), "dtype"_a.none(), "metadata"_a.none(),
            "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
       .def("count_readers",

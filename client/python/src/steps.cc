@@ -17,7 +17,7 @@
 namespace bufsrv::python {
 namespace {
 
-using binding::SendSteps;
+using binding::Sending;
 using nb::literals::operator""_a;
 
 // Carries wake-ups from the library's threads to an event loop. Each of the loop's waits has a key,
@@ -75,16 +75,19 @@ Token WatchReader(const Reader& reader, const WakeQueue& wake_queue, uint64_t ke
   return {Unwrap(binding::WhenReady(reader, wake_queue.NotifierFor(key)))};
 }
 
-std::unique_ptr<SendSteps> StartSend(const Writer& writer, nb::handle source, nb::handle metadata,
-                                     Stream stream, const std::string& joined_key) {
+std::unique_ptr<Sending> StartSend(const Writer& writer, nb::handle source, nb::handle metadata,
+                                   Stream stream, const std::string& joined_key) {
   const SendOptions options = {.metadata = ToMetadata(metadata), .stream = stream};
-  if (nb::isinstance<nb::list>(source)) {
-    return Blocking([&, arrays = ToKeyedArrays(source)] {
-      return binding::StartSend(writer, arrays, options, joined_key);
-    });
-  }
-  return Blocking(
-      [&, array = ToArray(source)] { return binding::StartSend(writer, array, options); });
+  return Blocking([&,
+                   arrays = ToArrayOrArrays(source)]() -> absl::StatusOr<std::unique_ptr<Sending>> {
+    const auto* const array = std::get_if<Array>(&arrays);
+    auto sending =
+        array != nullptr
+            ? std::make_unique<Sending>(writer, *array, options)
+            : std::make_unique<Sending>(writer, std::get<KeyedArrays>(arrays), options, joined_key);
+    RETURN_IF_ERROR(sending->status());
+    return sending;
+  });
 }
 
 std::optional<StartedGet> StartGet(const Client& client, nb::handle name, nb::handle timeout,
@@ -110,16 +113,16 @@ void BindSteps(nb::module_& module) {
   nb::class_<StartedGet>(module, "StartedGet").def("finish", [](StartedGet& self) {
     return Blocking(std::exchange(self.finish, nullptr));
   });
-  nb::class_<SendSteps>(module, "SendSteps")
+  nb::class_<Sending>(module, "Sending")
       .def(
           "lend",
-          [](SendSteps& self, nb::handle timeout) {
+          [](Sending& self, nb::handle timeout) {
             Blocking([&, limit = ToTimeout(timeout)] { return self.Lend(limit); });
           },
           "timeout"_a.none())
-      .def_prop_ro("is_quick", &SendSteps::is_quick)
-      .def("fill", [](SendSteps& self) { Blocking([&] { return self.Fill(); }); })
-      .def("publish", [](SendSteps& self) { Unwrap(self.Publish()); });
+      .def_prop_ro("is_quick", &Sending::is_quick)
+      .def("fill", [](Sending& self) { Blocking([&] { return self.Fill(); }); })
+      .def("publish", [](Sending& self) { Unwrap(self.Publish()); });
 
   module.def("notify_when_ready", WatchWriter);
   module.def("notify_when_ready", WatchReader);
