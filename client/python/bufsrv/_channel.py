@@ -17,12 +17,13 @@ Mode = Literal["broadcast", "queue", "latest"]
 # A Buffer or a Bundle, whichever was sent. The program knows which.
 Frame = Any
 
-_E = TypeVar("_E", bound="_Endpoint")
+_E = TypeVar("_E", bound="Endpoint")
 
 
-class _Endpoint:
-    __slots__ = ("__weakref__", "_earlier", "_handle", "_name")
+class Endpoint:
+    __slots__ = ("__weakref__", "_client_key", "_earlier", "_handle", "_name")
 
+    _client_key: object  # identifies its Client, without keeping that alive
     _earlier: _failures.Earlier
     _handle: Any
     _name: str
@@ -31,13 +32,14 @@ class _Endpoint:
         raise TypeError("writers and readers come from a Client")
 
     @classmethod
-    def _unopened(cls: type[_E], name: str) -> _E:
-        """The extension sets its handle."""
+    def _unopened(cls: type[_E], name: str, client_key: object) -> _E:
+        """Returns an endpoint with no handle. The extension sets that when it opens one."""
         endpoint = object.__new__(cls)
         endpoint._handle = None
         endpoint._name = name
+        endpoint._client_key = client_key
         endpoint._earlier = _failures.so_far()
-        _exit.watch(endpoint)
+        _exit.register(endpoint)
         return endpoint
 
     def _withdraw(self) -> None:
@@ -60,8 +62,7 @@ class _Endpoint:
 
     def _abandon(self) -> None:
         """Ends it as the program's exit would."""
-        if self._handle is not None:
-            self.close(failed=True)
+        self.close(failed=True)
 
     def __enter__(self: _E) -> _E:
         return self
@@ -78,7 +79,7 @@ class _Endpoint:
         )
 
 
-class Writer(_Endpoint):
+class Writer(Endpoint):
     """The sending end of a channel. Thread-safe.
 
     Its stream ends well only by close(), or by a `with` block that does not fail. Otherwise the
@@ -221,7 +222,7 @@ class Loan:
         self._handle.end(kind is None)
 
 
-class Reader(_Endpoint):
+class Reader(Endpoint):
     """The receiving end of a channel. Thread-safe.
 
     Iterating gives the frames up to the next EndOfStream. In `queue` mode, `with frame` or
@@ -238,8 +239,8 @@ class Reader(_Endpoint):
     _untold: list[Any]
 
     @classmethod
-    def _unopened(cls, name: str) -> Reader:
-        reader = super()._unopened(name)
+    def _unopened(cls, name: str, client_key: object) -> Reader:
+        reader = super()._unopened(name, client_key)
         reader._token = object()
         reader._untold = []
         return reader
@@ -362,10 +363,7 @@ class Reader(_Endpoint):
         return _Loop(self, [])
 
     def __next__(self) -> Frame:
-        try:
-            return self._take(None, None, 0)
-        except EndOfStream:
-            raise StopIteration from None
+        return _next(self, [], 0)
 
     async def __anext__(self) -> Frame:
         return await _next_when_ready(self, [], 0)
@@ -404,15 +402,19 @@ class _Loop:
     def __next__(self) -> Frame:
         reader, ended, loop = self._reader, self._ended, self._id
         del self  # or a traceback would keep the watch
-        if not ended:
-            try:
-                return reader._take(None, None, loop)
-            except EndOfStream:
-                ended.append(True)
-        raise StopIteration
+        return _next(reader, ended, loop)
 
     def __anext__(self) -> Awaitable[Frame]:
         return _next_when_ready(self._reader, self._ended, self._id)
+
+
+def _next(reader: Reader, ended: list[bool], loop: int) -> Frame:
+    if not ended:
+        try:
+            return reader._take(None, None, loop)
+        except EndOfStream:
+            ended.append(True)
+    raise StopIteration
 
 
 async def _next_when_ready(reader: Reader, ended: list[bool], loop: int) -> Frame:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import builtins
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, overload
 
-from bufsrv import _core, _dtypes
+from bufsrv import _core, _dtypes, _exit
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
-from bufsrv._channel import Mode, Reader, Writer
+from bufsrv._channel import Endpoint, Mode, Reader, Writer
 from bufsrv._errors import InvalidArgument
 from bufsrv._images import ResizeOptions, import_crops, list_images, pack_resizing
 from bufsrv._local import Rounding, pack_conversion
@@ -102,7 +101,7 @@ class Client:
         if not isinstance(address, (str, bytes, os.PathLike, type(None))):
             raise InvalidArgument(f"connect: the address must be a path, not {address!r}")
         self._handle = _core.Client.connect(os.fsencode(address or ""), os.fsencode(PROGRAM))
-        self._endpoints = weakref.WeakValueDictionary[int, Writer | Reader]()
+        self._key = object()  # by which its endpoints are known
 
     @property
     def address(self) -> str:
@@ -527,10 +526,9 @@ class Client:
         unread frames of an earlier run raises InvalidArgument.
         """
         reset = None if reset is None else bool(reset)
-        writer = Writer._unopened(name)
+        writer = Writer._unopened(name, self._key)
         try:
             self._handle.writer(writer, name, slot_bytes, slots, mode, device, reset)
-            self._endpoints[id(writer)] = writer
             return writer
         except BaseException:
             writer._withdraw()
@@ -543,11 +541,10 @@ class Client:
 
         With `writers`, a stream ends only when that many have closed or been lost.
         """
-        reader = Reader._unopened(name)
+        reader = Reader._unopened(name, self._key)
         try:
             self._handle.reader(reader, name, timeout, writers)
             reader._is_queue = reader._handle.is_queue
-            self._endpoints[id(reader)] = reader
             return reader
         except BaseException:
             reader._withdraw()
@@ -560,15 +557,11 @@ class Client:
         """
         self._close(lambda endpoint: endpoint._has_failed(failed))
 
-    def _close(self, has_failed: Callable[[Writer | Reader], bool]) -> None:
-        for endpoint in filter(has_failed, self._open_endpoints()):
-            endpoint.close(failed=True)
+    def _close(self, has_failed: Callable[[Endpoint], bool]) -> None:
+        for endpoint in _exit.list_endpoints():
+            if endpoint._client_key is self._key and has_failed(endpoint):
+                endpoint.close(failed=True)
         self._handle.close()
-
-    def _open_endpoints(self) -> builtins.list[Writer | Reader]:
-        # Unlike values(), this is safe while another thread opens one.
-        endpoints = (reference() for reference in self._endpoints.valuerefs())
-        return [endpoint for endpoint in endpoints if endpoint is not None]
 
     def __enter__(self) -> Client:
         return self

@@ -1,4 +1,4 @@
-"""Settles the frames and endpoints that a program still has when it exits."""
+"""Lists a program's endpoints, and at its exit settles them and their frames."""
 
 from __future__ import annotations
 
@@ -6,24 +6,29 @@ import atexit
 import multiprocessing.util
 import os
 import weakref
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from bufsrv import _core, _failures
 
+if TYPE_CHECKING:
+    from bufsrv._channel import Endpoint
 
-class Endpoint(Protocol):
-    def _abandon(self) -> None: ...
-
-
-_endpoints = weakref.WeakValueDictionary[int, Endpoint]()
+_endpoints = weakref.WeakValueDictionary[int, "Endpoint"]()
 _registered_in: set[int] = set()  # A child of multiprocessing starts with no finalizers.
 
 
-def watch(endpoint: Endpoint) -> None:
+def register(endpoint: Endpoint) -> None:
     _endpoints[id(endpoint)] = endpoint
     if os.getpid() not in _registered_in:
         _registered_in.add(os.getpid())
         multiprocessing.util.Finalize(None, _before_joining_children, exitpriority=0)
+
+
+def list_endpoints() -> list[Endpoint]:
+    """Returns the writers and readers that the program has opened, and still refers to."""
+    # Unlike values(), this is safe while another thread opens one.
+    alive = (reference() for reference in _endpoints.valuerefs())
+    return [each for each in alive if each is not None and each._handle is not None]
 
 
 @atexit.register
@@ -37,6 +42,5 @@ def _before_joining_children() -> None:
     if all(child.daemon for child in multiprocessing.active_children()):
         return
     _settle_frames(every=True)
-    for reference in _endpoints.valuerefs():
-        if (endpoint := reference()) is not None:
-            endpoint._abandon()
+    for endpoint in list_endpoints():
+        endpoint._abandon()

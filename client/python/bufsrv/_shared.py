@@ -103,7 +103,7 @@ class Shared:
         self._handle.close_frame(handle_of(stream), bool(failed))
 
     def __enter__(self: _S) -> _S:
-        if hasattr(self, "_place"):
+        if hasattr(self, "_place") and self._place[2] is not None:  # a queue's frame
             self._handle.enter_frame()
         return self
 
