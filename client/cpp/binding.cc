@@ -1,17 +1,14 @@
 #include "client/cpp/binding.h"
 
-#include <atomic>
 #include <vector>
 
-#include "client/cpp/buffer/counted_view.h"
 #include "client/cpp/buffer/follower.h"
-#include "client/cpp/buffer/pickle_trust.h"
-#include "client/cpp/buffer/pinning.h"
-#include "client/cpp/buffer/private_memory.h"
+#include "client/cpp/buffer/pending_get.h"
 #include "client/cpp/buffer/put.h"
 #include "client/cpp/buffer/sharing.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
+#include "client/cpp/client_impl.h"
 #include "common/wire/messages.h"
 
 namespace bufsrv::binding {
@@ -21,11 +18,17 @@ using internal::Access;
 using internal::Ledger;
 using internal::OwnerOf;
 
-// Puts `source`, which lies in `memory`, beside that.
+internal::WriterImpl& ImplOf(const Writer& writer) { return *(writer.*Access::kWriterImpl); }
+internal::ReaderImpl& ImplOf(const Reader& reader) { return *(reader.*Access::kReaderImpl); }
+internal::Endpoint& ImplOf(AnyEndpoint endpoint) {
+  return std::visit([](auto* either) -> internal::Endpoint& { return ImplOf(*either); }, endpoint);
+}
+
+// Puts `source`, which lies in `memory`, into the same daemon and onto the same device.
 template <typename Source>
-auto PutBeside(const Buffer& memory, const Source& source) {
+absl::StatusOr<Stored> PutBeside(const Buffer& memory, const Source& source) {
   using internal::Session;
-  return Doing("deepcopy", [&]() -> decltype(std::declval<Client>().Put(source)) {
+  return Doing("deepcopy", [&]() -> absl::StatusOr<Stored> {
     RETURN_IF_ERROR(memory.CheckUsable());
     const Session& own = *internal::Hold::Of(memory).session;
     ASSIGN_OR_RETURN(const auto session,
@@ -37,86 +40,97 @@ auto PutBeside(const Buffer& memory, const Source& source) {
 
 }  // namespace
 
-void SetHooks(const Hooks& hooks) { internal::hooks() = hooks; }
+void SetHooks(const internal::Hooks& hooks) { internal::hooks() = hooks; }
 
-bool IsOpen(const Writer& writer) {
-  const internal::WriterImpl& impl = *(writer.*Access::kWriterImpl);
-  return !impl.is_inherited() && !impl.ended();
+void CancelOpen(AnyEndpoint endpoint) { ImplOf(endpoint).End(EndReason::kWithdrawn); }
+
+std::optional<int> CountReaders(const Writer& writer) {
+  const internal::WriterImpl& impl = ImplOf(writer);
+  if (impl.is_inherited() || impl.ended()) return std::nullopt;
+  return impl.CountReaders();
 }
 
-void CloseFrame(Buffer& frame, Stream stream, bool failed) {
-  internal::CloseFrame(frame, stream, failed ? Ledger::Outcome::kFailed : Ledger::Outcome::kDone);
+bool IsQueue(const Reader& reader) { return ImplOf(reader).ledger() != nullptr; }
+
+absl::StatusOr<std::optional<Frame>> Receive(const Reader& reader, const RecvOptions& options,
+                                             RecvMode mode, uint64_t loop) {
+  using Result = absl::StatusOr<std::optional<Frame>>;
+  internal::ReaderImpl& impl = ImplOf(reader);
+  Result frame = mode == RecvMode::kWait
+                     ? Result(reader.Recv(options))
+                     : impl.Named("recv", impl.TryRecv(options.stream, mode == RecvMode::kTry));
+  if (loop == 0) return frame;
+  // A lost writer is no failure of the loop, so the loop's frames so far must not return for it.
+  if (absl::IsAborted(frame.status())) impl.ledger()->ForgetLoop(loop);
+  if (frame.ok() && *frame) internal::DeliveryOf(**frame)->loop = loop;
+  return frame;
 }
 
-void CloseFrame(Bundle& frame, Stream stream, bool failed) {
-  CloseFrame(internal::BytesOf(frame), stream, failed);
+void EndLoop(const Reader& reader, uint64_t loop, bool failed) {
+  internal::ReaderImpl& impl = ImplOf(reader);
+  if (impl.is_inherited() || impl.ledger()->NewestOf(loop) == nullptr) return;
+  failed ? impl.ledger()->FailLoop(loop) : impl.BecomeIdle();
 }
 
-void EnterFrame(const Buffer& frame) {
+void ForceReady(const Reader& reader, bool forced) { ImplOf(reader).ForceReady(forced); }
+
+void ExpectClose(const Buffer& frame) {
   if (const auto delivery = internal::DeliveryOf(frame)) delivery->ledger->NoteExplicitClosing();
+}
+
+void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome) {
+  using Outcome = Ledger::Outcome;
+  if (outcome == FrameOutcome::kDone) return internal::CloseFrame(frame, stream, Outcome::kDone);
+  internal::CloseFrame(frame, stream,
+                       outcome == FrameOutcome::kFailed ? Outcome::kFailed : Outcome::kUnseen);
+}
+
+void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> owner) {
+  if (OwnerOf(frame) == nullptr) return;
+  OwnerOf(frame)->release_stream = stream;
+  OwnerOf(frame)->stream_owner = std::move(owner);
 }
 
 void SettleFramesAtExit(bool failed, bool all) { Ledger::SettleAtExit(failed, all); }
 
-QueueLoop::QueueLoop(const Reader& reader) : reader_(reader.*Access::kReaderImpl) {
-  static constinit std::atomic<uint64_t> last_id = 0;
-  id_ = ++last_id;
+absl::StatusOr<std::shared_ptr<void>> WhenReady(AnyEndpoint endpoint, Notify notify) {
+  struct Wait {
+    std::shared_ptr<internal::Endpoint> impl;
+    std::optional<internal::ReaderImpl::Waiting> waiting;
+    std::optional<internal::Watch> watch;
+  };
+  auto wait = std::make_shared<Wait>(ImplOf(endpoint).shared_from_this());
+  if (auto* reader = std::get_if<const Reader*>(&endpoint)) wait->waiting.emplace(ImplOf(**reader));
+  ASSIGN_OR_RETURN(internal::Watch watch, wait->impl->WhenReady(std::move(notify)));
+  wait->watch.emplace(std::move(watch));
+  return wait;
 }
 
-void QueueLoop::Give(uint64_t id, const Buffer& frame) {
-  if (const auto delivery = internal::DeliveryOf(frame)) delivery->loop = id;
+absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name,
+                                   const GetOptions& options, Notify notify, bool may_connect) {
+  const auto impl = client.*Access::kClientImpl;
+  const auto start = [&](internal::Session& session,
+                         const internal::Interruption& in_time) -> absl::StatusOr<FinishGet> {
+    ASSIGN_OR_RETURN(v1::GetRequest request, internal::MakeGetRequest(name, options));
+    ASSIGN_OR_RETURN(const std::shared_ptr<internal::PendingGet> pending,
+                     internal::PendingGet::Start(session, std::move(request), notify));
+    // `impl` keeps what `in_time` points to.
+    return [impl, pending, in_time] { return Annotate("get", pending->Finish(in_time)); };
+  };
+  if (may_connect) return impl->Run("get", options.timeout, start);
+  const std::shared_ptr<internal::Session> session = impl->CurrentIfAlive();
+  if (session == nullptr) return FinishGet();
+  return Annotate("get", start(*session, impl->interruption().ForCall(options.timeout)));
 }
 
-void QueueLoop::Forget(uint64_t id, const Reader& reader) {
-  (reader.*Access::kReaderImpl)->ledger()->ForgetLoop(id);
-}
-
-void QueueLoop::End(bool failed) const {
-  if (reader_->is_inherited()) return Abandon(reader_);
-  if (reader_->ledger()->NewestOf(id_) == nullptr) return;
-  failed ? reader_->ledger()->FailLoop(id_) : reader_->BecomeIdle();
-}
-
-bool IsQueue(const Reader& reader) { return (reader.*Access::kReaderImpl)->ledger() != nullptr; }
-
-void Withdraw(const Writer& writer) { (writer.*Access::kWriterImpl)->End(EndReason::kWithdrawn); }
-
-void Withdraw(const Reader& reader) { (reader.*Access::kReaderImpl)->End(EndReason::kWithdrawn); }
-
-void GiveBackUnseen(Buffer& frame) { internal::CloseFrame(frame, {}, Ledger::Outcome::kUnseen); }
-
-void GiveBackUnseen(Bundle& frame) { GiveBackUnseen(internal::BytesOf(frame)); }
-
-void ForgetStream(const Buffer& frame) {
-  if (const auto& owner = OwnerOf(frame)) owner->release_stream = {};
-}
-
-void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object) {
-  internal::OwnerOf(frame)->stream_owner = std::move(object);
-}
-
-absl::Status WaitForWork(Device device, Stream stream) {
-  return internal::AwaitWork(device, stream);
-}
-
-absl::Status FollowProducer(Device device, uintptr_t producer, Stream stream) {
+absl::Status FollowWork(Device device, Stream producer, Stream consumer) {
   ASSIGN_OR_RETURN(const internal::Fence fence, internal::Fence::Mark(device, producer));
-  return stream ? fence.Precede(device, *stream) : fence.Wait({});
+  return consumer ? fence.Precede(device, *consumer) : fence.Wait({});
 }
 
-absl::StatusOr<Array> EmptyPrivate(absl::Span<const int64_t> shape, DType dtype, Device device) {
-  return internal::AllocatePrivate(shape, dtype, device);
-}
-
-absl::StatusOr<Array> Clone(const Array& array, Device device) {
-  ASSIGN_OR_RETURN(Array clone, EmptyPrivate(array.shape(), array.dtype(), device));
-  RETURN_IF_ERROR(Copy(array, clone));
-  return clone;
-}
-
-absl::StatusOr<Buffer> Duplicate(const Buffer& buffer) { return PutBeside(buffer, buffer); }
-
-absl::StatusOr<Bundle> Duplicate(const Bundle& bundle) {
+absl::StatusOr<Stored> Duplicate(const Stored& stored) {
+  if (const auto* buffer = std::get_if<Buffer>(&stored)) return PutBeside(*buffer, *buffer);
+  const auto& bundle = std::get<Bundle>(stored);
   KeyedArrays arrays;
   for (size_t index = 0; index < bundle.size(); ++index) {
     ASSIGN_OR_RETURN(Buffer array, Annotate("deepcopy", bundle.Get(bundle.key(index))));
@@ -125,18 +139,11 @@ absl::StatusOr<Bundle> Duplicate(const Bundle& bundle) {
   return PutBeside(bundle.bytes(), arrays);
 }
 
-Metadata CopyMetadata(const Buffer& buffer) { return internal::LabelOf(buffer)->metadata; }
-
-bool IsFollower(const Buffer& buffer) { return internal::FollowerOf(buffer) != nullptr; }
-
-bool IsAsleep(const Buffer& buffer) {
+Snapshot SnapshotOf(const Buffer& buffer) {
+  const auto label = internal::LabelOf(buffer);
   const internal::Follower* const follower = internal::FollowerOf(buffer);
-  return follower != nullptr && follower->is_asleep();
-}
-
-absl::StatusOr<bool> IsPrivate(const Bundle& bundle) {
-  RETURN_IF_ERROR(bundle.bytes().CheckUsable());
-  return !internal::IsUntrusted(bundle.bytes());
+  return {
+      {label, &label->metadata}, follower != nullptr, follower != nullptr && follower->is_asleep()};
 }
 
 absl::StatusOr<std::string> ReadFinished(const Array& array) {
@@ -163,21 +170,6 @@ absl::StatusOr<std::string> Refer(const Buffer& buffer) {
   return internal::Share(buffer, internal::Part::kView, {}, /*with_ticket=*/false);
 }
 
-absl::StatusOr<Array> CountedView(const Buffer& buffer, bool for_program) {
-  return internal::MakeCountedView(buffer, for_program);
-}
-
-absl::Status Pin(const Buffer& buffer, Device gpu) {
-  RETURN_IF_ERROR(buffer.CheckUsable());
-  internal::Pin(buffer, gpu);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<int> CountReaders(const Writer& writer) {
-  internal::WriterImpl& impl = *(writer.*Access::kWriterImpl);
-  return impl.Named("counting readers", impl.CountReaders());
-}
-
 absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const PlacedField> fields,
                                    const AllocateOptions& options) {
   std::vector<BundleTable::Entry> entries;
@@ -187,7 +179,10 @@ absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const Placed
                      BundleTable::Place(field.key, field.shape, field.dtype, offset));
     entries.push_back(std::move(entry));
   }
-  return (client.*internal::Access::kEmptyWithTable)(BundleTable::Of(std::move(entries)), options);
+  const auto allocate = [&](internal::Session& session, const internal::Interruption& in_time) {
+    return Allocate(session, BundleTable::Of(std::move(entries)), options, /*zero=*/false, in_time);
+  };
+  return (client.*Access::kClientImpl)->Run("empty", options.timeout, allocate);
 }
 
 absl::StatusOr<Transferable> MapForTransfer(const Buffer& buffer) {
@@ -224,10 +219,6 @@ absl::StatusOr<std::string> AddressOf(const Buffer& buffer) {
 
 void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata) {
   internal::SetLabel(buffer, std::move(name), version, std::move(metadata));
-}
-
-void SetLabel(Bundle& bundle, std::string name, uint64_t version, Metadata metadata) {
-  internal::SetLabel(internal::BytesOf(bundle), std::move(name), version, std::move(metadata));
 }
 
 absl::StatusOr<std::string> PlaceOf(Device device) { return DeviceToWire(device); }

@@ -1,114 +1,110 @@
-// The little that a binding to another language needs beyond the installed headers. It is not
-// installed, and may change.
+// What a binding to another language needs beyond the installed headers. It is not installed, and
+// may change.
 #ifndef BUFSRV_CLIENT_CPP_BINDING_H_
 #define BUFSRV_CLIENT_CPP_BINDING_H_
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <variant>
 
 #include "bufsrv/client.h"
+#include "client/cpp/buffer/counted_view.h"
+#include "client/cpp/buffer/pickle_trust.h"
+#include "client/cpp/buffer/pinning.h"
+#include "client/cpp/buffer/private_memory.h"
+#include "client/cpp/channel/sending.h"
 #include "client/cpp/runtime/process.h"
 #include "common/core/bundle_table.h"
 
 namespace bufsrv::binding {
 
-using internal::Hooks;
+// The library's own headers describe these.
+using internal::AllocatePrivate;
+using internal::IsUntrusted;
+using internal::MakeCountedView;
+using internal::Pin;
+using internal::Sending;
 
 // Lets the library ask the language what it cannot see itself. Call it while no other thread uses
 // the library.
-void SetHooks(const Hooks& hooks);
+void SetHooks(const internal::Hooks& hooks);
 
-// For endings.
+// Endpoints.
 
-// Whether the writer is this process's, and has not ended.
-bool IsOpen(const Writer& writer);
-// Frame::Close(), for a frame that has become a Buffer or a Bundle.
-void CloseFrame(Buffer& frame, Stream stream, bool failed);
-void CloseFrame(Bundle& frame, Stream stream, bool failed);
-// For the start of a `with` block, which will close the frame.
-void EnterFrame(const Buffer& frame);
+using AnyEndpoint = std::variant<const Writer*, const Reader*>;
+// Ends an endpoint that the program never got, and leaves the stream as it was. Never blocks.
+void CancelOpen(AnyEndpoint endpoint);
+// How many readers are attached; or nullopt if the writer has ended, or is a parent process's.
+std::optional<int> CountReaders(const Writer& writer);
+bool IsQueue(const Reader& reader);
+
+enum class RecvMode : uint8_t {
+  kWait,       // as Reader::Recv()
+  kTry,        // returns nullopt if no frame is there
+  kTryLocally  // the same, and also if it would have to ask the daemon
+};
+// Receives a frame. `loop` is 0, or a number that is unique to one loop over a queue's reader.
+absl::StatusOr<std::optional<Frame>> Receive(const Reader& reader, const RecvOptions& options,
+                                             RecvMode mode, uint64_t loop);
+// If the loop has `failed`, its unacknowledged frames return to the queue. Otherwise the reader is
+// no longer at work on any frame, so the queue may end for other readers.
+void EndLoop(const Reader& reader, uint64_t loop, bool failed);
+// While it is `forced`, the reader counts as ready. That is for a binding that has received
+// something, and has yet to give it to the program.
+void ForceReady(const Reader& reader, bool forced);
+
+// Frames. Of a Bundle, pass its bytes.
+
+// Tells a queue's reader that the program will close this frame itself, as a `with` block does.
+void ExpectClose(const Buffer& frame);
+// Frame::Close(). With kUnseen, a queue's frame returns to the place that it had.
+enum class FrameOutcome : uint8_t { kDone, kFailed, kUnseen };
+void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome);
+// Makes the frame's release follow `stream`, and keeps that stream's `owner` alive until then.
+void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> owner);
 // Acknowledges the queues' frames whose readers have had their end or have closed; or if the
 // program has `failed`, returns them. With `all`, every other frame returns.
 void SettleFramesAtExit(bool failed, bool all);
 
-// One loop over a queue's reader. Not thread-safe.
-class QueueLoop {
- public:
-  explicit QueueLoop(const Reader& reader);
+// Event loops.
 
-  uint64_t id() const { return id_; }
-  // Notes that the loop with that id gives the frame.
-  static void Give(uint64_t id, const Buffer& frame);
-  // Notes that the loop's frames so far do not depend on how it ends.
-  static void Forget(uint64_t id, const Reader& reader);
-  // If the loop has `failed`, its frames return unless they are acknowledged. Otherwise the reader
-  // is no longer at work on any frame.
-  void End(bool failed) const;
+// Called on any thread, perhaps more than once, and perhaps just after the wait has been dropped.
+// It must only signal.
+using Notify = std::function<void()>;
+// Calls `notify` once a send or a receive would not wait, until the result is dropped.
+absl::StatusOr<std::shared_ptr<void>> WhenReady(AnyEndpoint endpoint, Notify notify);
+// Starts Client::GetEither(), and calls `notify` when its answer has come. The result finishes it,
+// and may block for that; dropping the result cancels it. The result is null if the client would
+// have to connect first, and may not.
+using FinishGet = std::function<absl::StatusOr<Stored>()>;
+absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name,
+                                   const GetOptions& options, Notify notify, bool may_connect);
 
- private:
-  std::shared_ptr<internal::ReaderImpl> reader_;
-  uint64_t id_;
-};
-bool IsQueue(const Reader& reader);
+// Buffers and bundles.
 
-// For an interruption that comes after a call has succeeded, and before the program has its result.
-
-// Ends the endpoint, and leaves the stream as it was. Never blocks.
-void Withdraw(const Writer& writer);
-void Withdraw(const Reader& reader);
-// Closes a queue's frame, and returns it to its place in the queue.
-void GiveBackUnseen(Buffer& frame);
-void GiveBackUnseen(Bundle& frame);
-// Makes the frame's release follow all of the process's work.
-void ForgetStream(const Buffer& frame);
-
-// Keeps `object` alive until the frame has been released, for the sake of its stream.
-void KeepUntilRelease(const Buffer& frame, std::shared_ptr<void> object);
-
-// For the array protocols.
-
-// Waits for the work that `stream` names. A default stream is that of `device`.
-absl::Status WaitForWork(Device device, Stream stream);
-// Makes later work on `stream` follow what is queued on `producer`. With no stream, it waits.
-absl::Status FollowProducer(Device device, uintptr_t producer, Stream stream);
-// A new array in C order, in memory of this process's own; and a copy in such an array.
-absl::StatusOr<Array> EmptyPrivate(absl::Span<const int64_t> shape, DType dtype, Device device);
-absl::StatusOr<Array> Clone(const Array& array, Device device);
+// Makes later work on `consumer` follow the work that `producer` names. With no `consumer`, the
+// caller waits for that work. A default stream is that of `device`.
+absl::Status FollowWork(Device device, Stream producer, Stream consumer);
 // A copy with no name, in the same daemon and on the same device, with the same metadata.
-absl::StatusOr<Buffer> Duplicate(const Buffer& buffer);
-absl::StatusOr<Bundle> Duplicate(const Bundle& bundle);
-
-// For followers.
-
-// Unlike Buffer::metadata(), it is safe while another thread refreshes.
-Metadata CopyMetadata(const Buffer& buffer);
-bool IsFollower(const Buffer& buffer);
-bool IsAsleep(const Buffer& buffer);
-
-// For packed objects.
-
-// Each of a bundle's arrays starts at a multiple of this many bytes.
-inline constexpr int64_t kArrayAlignment = kBufferAlignment;
-using ::bufsrv::kPickleKey;
-// Whether only this user can have written the bundle: see internal::IsUntrusted().
-absl::StatusOr<bool> IsPrivate(const Bundle& bundle);
+absl::StatusOr<Stored> Duplicate(const Stored& stored);
+// What a follower's Refresh(), Sleep() and Wake() change. Unlike Buffer::metadata(), it is safe
+// while another thread calls those.
+struct Snapshot {
+  std::shared_ptr<const Metadata> metadata;
+  bool is_follower;
+  bool is_asleep;
+};
+Snapshot SnapshotOf(const Buffer& buffer);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
 absl::StatusOr<std::string> ReadFinished(const Array& array);
 // The same memory as a bundle of `fields`, laid out one after another from its start.
 absl::StatusOr<Bundle> Carve(const Bundle& bundle, absl::Span<const Field> fields);
-
-// For a data loader.
-
 // Like Buffer::Share(), but the reference opens only while something else keeps the buffer.
 absl::StatusOr<std::string> Refer(const Buffer& buffer);
-// See buffer/counted_view.h.
-absl::StatusOr<Array> CountedView(const Buffer& buffer, bool for_program);
-// Pins a host buffer's allocation, if it can.
-absl::Status Pin(const Buffer& buffer, Device gpu);
-// How many readers are attached now.
-absl::StatusOr<int> CountReaders(const Writer& writer);
 
-// For making a buffer's like in another daemon.
+// Copying a buffer to another daemon.
 
 // Like Client::Empty(), but each array lies at the given offset, so that some may be tied.
 struct PlacedField {
@@ -132,7 +128,6 @@ absl::Status Seal(const Buffer& buffer);
 absl::StatusOr<std::string> AddressOf(const Buffer& buffer);
 // Changes what the object reports, and publishes nothing.
 void SetLabel(Buffer& buffer, std::string name, uint64_t version, Metadata metadata);
-void SetLabel(Bundle& bundle, std::string name, uint64_t version, Metadata metadata);
 // Between a device and "cpu" or its UUID, which mean the same to every process of a machine.
 absl::StatusOr<std::string> PlaceOf(Device device);
 absl::StatusOr<Device> DeviceAt(const std::string& place);

@@ -113,13 +113,8 @@ absl::StatusOr<Buffer> Client::Zeros(absl::Span<const int64_t> shape, DType dtyp
 
 absl::StatusOr<Bundle> Client::Empty(absl::Span<const Field> fields,
                                      const AllocateOptions& options) const {
-  return EmptyWithTable(BundleTable::Pack(fields), options);
-}
-
-absl::StatusOr<Bundle> Client::EmptyWithTable(absl::StatusOr<BundleTable> table,
-                                              const AllocateOptions& options) const {
   return impl_->Run("empty", options.timeout, [&](Session& session, const Interruption& in_time) {
-    return internal::Allocate(session, std::move(table), options, /*zero=*/false, in_time);
+    return internal::Allocate(session, BundleTable::Pack(fields), options, /*zero=*/false, in_time);
   });
 }
 

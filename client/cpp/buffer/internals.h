@@ -58,7 +58,6 @@ struct Access {
   static constexpr auto kClientImpl = &Client::impl_;
   static constexpr auto kWriterImpl = &Writer::impl_;
   static constexpr auto kReaderImpl = &Reader::impl_;
-  static constexpr auto kEmptyWithTable = &Client::EmptyWithTable;
 
   template <typename T, typename... Arguments>
   static T Make(Arguments&&... arguments) {

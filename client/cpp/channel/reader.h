@@ -47,9 +47,8 @@ class ReaderImpl final : public Endpoint {
   absl::StatusOr<std::optional<Frame>> TryRecv(Stream stream, bool may_ask);
   absl::StatusOr<ring::Outlook> Peek() override { return Peek(Intent::kPeek, /*may_ask=*/true); }
   absl::StatusOr<ring::Outlook> Peek(Intent intent, bool may_ask);
-  // Whether the caller is keeping something that it has received, to give out later. If so, Peek()
-  // and the descriptor say that the reader is ready.
-  void SetHasUntold(bool has_untold);
+  // While it is `forced`, Peek() and the descriptor say that the reader is ready.
+  void ForceReady(bool forced);
   uint64_t dropped() const { return dropped_; }
   // Null unless it reads a queue.
   Ledger* ledger() const { return ledger_.get(); }
@@ -135,7 +134,7 @@ class ReaderImpl final : public Endpoint {
   std::atomic<uint64_t> dropped_ = 0;
   std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
 
-  std::atomic<bool> has_untold_ = false;
+  std::atomic<bool> is_forced_ready_ = false;
 
   // What Descriptor() has made.
   struct Selectable {

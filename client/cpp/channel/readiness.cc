@@ -11,14 +11,14 @@ using ring::Outlook;
 
 absl::StatusOr<Outlook> ReaderImpl::Peek(Intent intent, bool may_ask) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
-  if (has_untold_) return Outlook::kReady;
+  if (is_forced_ready_) return Outlook::kReady;
   return Look(attachment, intent, nullptr, may_ask);
 }
 
-void ReaderImpl::SetHasUntold(bool has_untold) {
+void ReaderImpl::ForceReady(bool forced) {
   if (is_inherited()) return;
-  has_untold_ = has_untold;
-  if (has_untold) page().frames.Ring();
+  is_forced_ready_ = forced;
+  if (forced) page().frames.Ring();
   UpdateDescriptor();
 }
 

@@ -52,11 +52,6 @@ void WriterImpl::LetGo(EndReason /*reason*/) {
   ring_->ring().header().room.Ring();
 }
 
-absl::StatusOr<int> WriterImpl::CountReaders() {
-  RETURN_IF_ERROR(Enter().status());
-  return std::popcount(page().attached.Load());
-}
-
 absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
   if (count < 0 || count > ring::kSeats) {
     return Invalid("the count is ", count, "; a channel has 0 to ", ring::kSeats, " readers");
@@ -66,7 +61,7 @@ absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
   const auto look = [&]() -> absl::StatusOr<Outlook> {
     MutexLock lock(&mutex_);
     RETURN_IF_ERROR(CheckOpen());
-    attached = std::popcount(page().attached.Load());
+    attached = CountReaders();
     return attached >= count ? Outlook::kReady : Outlook::kNothing;
   };
   ASSIGN_OR_RETURN(const bool came, Await(*attachment, ring_->ring().header().room, timeout, look));

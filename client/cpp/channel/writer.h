@@ -21,7 +21,7 @@ class WriterImpl final : public Endpoint {
   WriterImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
              std::shared_ptr<MappedRing> ring, int64_t slot_bytes);
 
-  absl::StatusOr<int> CountReaders();
+  int CountReaders() const { return std::popcount(page().attached.Load()); }
   absl::Status WaitReaders(int count, absl::Duration timeout);
   // A `frame` that is a failure is returned, unless the writer has ended.
   absl::StatusOr<Loan> Lend(const absl::StatusOr<ring::Description>& frame,

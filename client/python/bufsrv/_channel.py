@@ -42,9 +42,9 @@ class Endpoint:
         _exit.register(endpoint)
         return endpoint
 
-    def _withdraw(self) -> None:
+    def _cancel_open(self) -> None:
         if self._handle is not None:
-            self._handle.withdraw()
+            self._handle.cancel_open()
 
     def _is_failure(self, error: BaseException | None) -> bool:
         raise NotImplementedError
@@ -95,7 +95,7 @@ class Writer(Endpoint):
 
     def __del__(self) -> None:
         # Only the handle's destruction ends it, since another finalizer may yet close it.
-        if getattr(self, "_handle", None) is not None and self._handle.is_open:
+        if getattr(self, "_handle", None) is not None and self._handle.count_readers() is not None:
             message = f"unclosed {self!r}, so its readers get WriterLost"
             del self  # or a warning that is an error would keep it open
             warnings.warn(message, ResourceWarning, stacklevel=2)
@@ -230,19 +230,19 @@ class Reader(Endpoint):
     returns to the queue if its block, its loop or its reader fails first.
     """
 
-    __slots__ = ("_is_queue", "_token", "_untold")
+    __slots__ = ("_is_queue", "_token", "_undelivered")
 
     _handle: _core.Reader
     _is_queue: bool  # set once it is open
     _token: object  # marks its own errors
     # What it has taken from the stream, and an interruption has kept from the program.
-    _untold: list[Any]
+    _undelivered: list[Any]
 
     @classmethod
     def _unopened(cls, name: str, client_key: object) -> Reader:
         reader = super()._unopened(name, client_key)
         reader._token = object()
-        reader._untold = []
+        reader._undelivered = []
         return reader
 
     def _is_failure(self, error: BaseException | None) -> bool:
@@ -295,19 +295,17 @@ class Reader(Endpoint):
     ) -> Frame:
         """With `may_ask`, true or false, it does not wait, and gives None if nothing is there.
 
-        `loop` is the id of a LoopWatch, or 0.
+        `loop` is the id of a LoopGuard, or 0.
         """
         # A signal's handler may raise after any call, so the return comes right after the last.
         taken: list[Any] = []
         try:
-            if self._untold:
+            if self._undelivered:
                 self._handle.wait(0)  # which raises if the reader is closed
-                taken, self._untold = self._untold[:1], self._untold[1:]
-                self._handle.set_has_untold(bool(self._untold))
-            if not taken and may_ask is None:
-                self._handle.recv(taken, timeout, handle_of(stream), stream, loop)
-            elif not taken:
-                self._handle.try_recv(taken, bool(may_ask), handle_of(stream), stream, loop)
+                taken, self._undelivered = self._undelivered[:1], self._undelivered[1:]
+                self._handle.force_ready(bool(self._undelivered))
+            if not taken:
+                self._handle.recv(taken, timeout, may_ask, handle_of(stream), stream, loop)
                 if not taken:
                     return None
             if type(taken[0]) is tuple:
@@ -333,15 +331,15 @@ class Reader(Endpoint):
                 taken[0].give_back_unseen()
                 return
             taken[0].forget_stream()
-        self._untold.insert(0, taken)
-        self._handle.set_has_untold(True)
+        self._undelivered.insert(0, taken)
+        self._handle.force_ready(True)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until recv() has something to return or raise. False if `timeout` runs out.
 
         It takes no frame, so in `queue` mode another reader may get there first.
         """
-        return self._handle.wait(0 if self._untold else timeout) or bool(self._untold)
+        return self._handle.wait(0 if self._undelivered else timeout) or bool(self._undelivered)
 
     def fileno(self) -> int:
         """A descriptor for select() and event loops, which is readable when recv() would not wait.
@@ -374,7 +372,7 @@ class Reader(Endpoint):
         If it has `failed`, the frames that it has not acknowledged return to their queue. None
         means what it does for a Writer.
         """
-        self._untold = []
+        self._undelivered = []
         self._handle.close(self._has_failed(failed))
 
 
@@ -385,13 +383,13 @@ class _Loop:
     loop's unacknowledged frames return.
     """
 
-    __slots__ = ("_ended", "_id", "_reader", "_watch")
+    __slots__ = ("_ended", "_guard", "_id", "_reader")
 
     def __init__(self, reader: Reader, ended: list[bool]) -> None:
         self._reader = reader
         self._ended = ended  # empty until the end; the loops that __iter__() makes share it
-        self._watch = _core.LoopWatch(reader._handle) if reader._is_queue else None
-        self._id = self._watch.id if self._watch else 0
+        self._guard = _core.LoopGuard(reader._handle) if reader._is_queue else None
+        self._id = self._guard.id if self._guard else 0
 
     def __iter__(self) -> _Loop:
         """A new one, which the loop alone refers to."""
@@ -401,7 +399,7 @@ class _Loop:
 
     def __next__(self) -> Frame:
         reader, ended, loop = self._reader, self._ended, self._id
-        del self  # or a traceback would keep the watch
+        del self  # or a traceback would keep the guard
         return _next(reader, ended, loop)
 
     def __anext__(self) -> Awaitable[Frame]:

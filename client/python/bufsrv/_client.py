@@ -531,7 +531,7 @@ class Client:
             self._handle.writer(writer, name, slot_bytes, slots, mode, device, reset)
             return writer
         except BaseException:
-            writer._withdraw()
+            writer._cancel_open()
             raise
 
     def reader(
@@ -547,7 +547,7 @@ class Client:
             reader._is_queue = reader._handle.is_queue
             return reader
         except BaseException:
-            reader._withdraw()
+            reader._cancel_open()
             raise
 
     def close(self, failed: bool | None = None) -> None:

@@ -38,7 +38,7 @@ def view(obj: Any, stream: Any = None) -> Array:
     """
     handle = handle_of(stream)
     array = import_array(obj, handle).alias()
-    array.wait(handle)
+    array.follow(handle, None)  # waits for the stream
     return Array._of(array)
 
 

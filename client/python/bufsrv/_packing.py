@@ -106,10 +106,10 @@ def unpack(
     trusted: bool,
     make_array: Callable[[_core.Buffer, _pickling.Kind], Any] = export,
 ) -> Any:
-    is_private = bundle.is_private  # which raises if it is closed
+    is_untrusted = bundle.is_untrusted  # which raises if it is closed
     if not bundle.contains(PICKLE):
         raise InvalidArgument("unpack: the bundle was not made from bufsrv.pack(); use its torch()")
-    if not (trusted or is_private):
+    if is_untrusted and not trusted:
         raise PermissionDenied(
             "unpack: it runs pickle, and so whatever code the bundle's maker chose. It is from"
             " a file, or from a daemon that other users can write to, or is a copy of such a one;"

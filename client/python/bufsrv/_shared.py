@@ -104,7 +104,7 @@ class Shared:
 
     def __enter__(self: _S) -> _S:
         if hasattr(self, "_place") and self._place[2] is not None:  # a queue's frame
-            self._handle.enter_frame()
+            self._handle.expect_close()
         return self
 
     def __exit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:

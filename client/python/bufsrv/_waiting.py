@@ -60,11 +60,11 @@ os.register_at_fork(after_in_child=_step_threads.cache_clear)
 class Wait:
     """One call's wait, for the length of a `with` block.
 
-    Calls on one endpoint stand in a line, and only the first of them watches it.
+    Calls on one endpoint queue up, and only the first of them asks to be notified.
     """
 
     __slots__ = (
-        "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_timer", "_watch",
+        "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_timer", "_subscription",
         "is_over", "key", "seconds", "wake_queue", "was_notified",
     )  # fmt: skip
 
@@ -81,7 +81,7 @@ class Wait:
         self.key = next(self._state.keys)
         self._future: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._watch: _core.Token | None = None
+        self._subscription: _core.Subscription | None = None
 
     def __enter__(self) -> Wait:
         self._state.waits[self.key] = self
@@ -94,7 +94,7 @@ class Wait:
 
     def __exit__(self, *_: object) -> None:
         del self._state.waits[self.key]
-        self._watch = None
+        self._subscription = None
         if self._timer is not None:
             self._timer.cancel()
         if self._endpoint is None:
@@ -127,7 +127,7 @@ class Wait:
             self._is_awake = False
             self._future.set_result(None)
         elif self._endpoint is not None and self.has_turn:
-            self._watch = _core.notify_when_ready(self._endpoint, self.wake_queue, self.key)
+            self._subscription = _core.notify_when_ready(self._endpoint, self.wake_queue, self.key)
         return self._future
 
     async def in_thread(self, step: Callable[..., _T], *arguments: Any) -> _T:

@@ -99,6 +99,13 @@ uintptr_t AddressOf(nb::handle memoryview) {
   return address;
 }
 
+// A copy in C order, in memory of this process's own.
+absl::StatusOr<Array> Clone(const Array& array, Device device) {
+  ASSIGN_OR_RETURN(Array clone, binding::AllocatePrivate(array.shape(), array.dtype(), device));
+  RETURN_IF_ERROR(Copy(array, clone));
+  return clone;
+}
+
 void CopyArrays(nb::handle src, nb::handle dst, nb::handle how, Stream stream) {
   const Array from = ToArray(src);
   const Array to = ToArray(dst);
@@ -119,11 +126,15 @@ void BindBuffer(nb::module_& module) {
       .def(
           "counted_view",
           [](const Buffer& self, bool for_program) {
-            return Unwrap(binding::CountedView(self, for_program));
+            return Unwrap(binding::MakeCountedView(self, for_program));
           },
           "for_program"_a)
       .def("pin", [](const Buffer& self, nb::handle gpu) {
-        Blocking([kept = self, device = ToDevice(gpu)] { return binding::Pin(kept, device); });
+        Blocking([kept = self, device = ToDevice(gpu)] {
+          RETURN_IF_ERROR(kept.CheckUsable());
+          binding::Pin(kept, device);
+          return absl::OkStatus();
+        });
       });
   buffer.def("ipc_handle", [](const Buffer& self) {
     const IpcHandle ipc = Unwrap(self.GetIpcHandle());
@@ -161,32 +172,24 @@ void BindArrays(nb::module_& module) {
           "The same view, which closing this one does not close.")
       .def("clone",
            [](Array self, nb::handle device) {
-             return Blocking([kept = std::move(self), to = ToDevice(device)] {
-               return binding::Clone(kept, to);
-             });
+             return Blocking(
+                 [kept = std::move(self), to = ToDevice(device)] { return Clone(kept, to); });
            })
       .def(
-          "wait",
-          [](const Array& self, Stream stream) {
-            Blocking(
-                [device = self.device(), stream] { return binding::WaitForWork(device, stream); });
-          },
-          "stream"_a.none())
-      .def(
           "follow",
-          [](const Array& self, uintptr_t producer, Stream stream) {
+          [](const Array& self, Stream producer, Stream consumer) {
             Blocking([=, device = self.device()] {
-              return binding::FollowProducer(device, producer, stream);
+              return binding::FollowWork(device, producer, consumer);
             });
           },
-          "producer"_a, "stream"_a.none());
+          "producer"_a.none(), "consumer"_a.none());
   BindBuffer(module);
 
   module.def("wrap", Wrap, "pointer"_a.none(), "dtype"_a, "shape"_a.none(), "strides"_a.none(),
              "on_gpu"_a, "readonly"_a, "owner"_a);
   module.def("wrap_numpy", WrapNumpy);
   module.def("empty_on_host", [](nb::handle shape, nb::handle dtype) {
-    return Unwrap(binding::EmptyPrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
+    return Unwrap(binding::AllocatePrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
   });
   module.def("address_of", AddressOf);
   module.def("copy", CopyArrays, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none());

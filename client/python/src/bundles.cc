@@ -40,7 +40,7 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
 
 void BindBundles(nb::module_& module) {
   using nb::literals::operator""_a;
-  module.attr("pickle_key") = binding::kPickleKey;
+  module.attr("pickle_key") = kPickleKey;
   nb::class_<Bundle> bundle(module, "Bundle");
   BindSharing(bundle);
   bundle.def_prop_ro("size", &Bundle::size)
@@ -48,7 +48,7 @@ void BindBundles(nb::module_& module) {
       .def_prop_ro("nbytes", [](const Bundle& self) { return self.bytes().nbytes(); })
       .def_prop_ro("readonly", &Bundle::readonly)
       .def_prop_ro("is_follower",
-                   [](const Bundle& self) { return binding::IsFollower(self.bytes()); })
+                   [](const Bundle& self) { return binding::SnapshotOf(self.bytes()).is_follower; })
       .def("keys",
            [](const Bundle& self) {
              nb::typed<nb::list, nb::str> keys = nb::list();
@@ -59,8 +59,11 @@ void BindBundles(nb::module_& module) {
       .def(
           "get", [](const Bundle& self, const std::string& key) { return Unwrap(self.Get(key)); },
           "key"_a)
-      .def_prop_ro("is_private",
-                   [](const Bundle& self) { return Unwrap(binding::IsPrivate(self)); })
+      .def_prop_ro("is_untrusted",
+                   [](const Bundle& self) {
+                     Unwrap(self.bytes().CheckUsable());
+                     return binding::IsUntrusted(self.bytes());
+                   })
       .def("read",
            [](const Bundle& self, const std::string& key) {
              const std::string bytes =

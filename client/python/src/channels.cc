@@ -7,18 +7,20 @@
 
 #include "bufsrv/channel.h"
 #include "client/cpp/binding.h"
-#include "client/cpp/binding_steps.h"
 #include "client/python/src/boundary.h"
 
 namespace bufsrv::python {
 namespace {
 
+using binding::RecvMode;
 using nb::literals::operator""_a;
 
-// A frame's release follows its stream, perhaps long after the program has dropped that object.
-Stored Expose(const Buffer& buffer, std::optional<Bundle> bundle, nb::handle stream_object) {
+// Returns a frame as Python gets it. Its release follows `stream`, perhaps long after the program
+// has dropped `stream_object`, so the frame keeps that alive.
+Stored Expose(const Buffer& buffer, std::optional<Bundle> bundle, Stream stream,
+              nb::handle stream_object) {
   if (!stream_object.is_none()) {
-    binding::KeepUntilRelease(buffer, KeepAlive(nb::borrow(stream_object)));
+    binding::SetReleaseStream(buffer, stream, KeepAlive(nb::borrow(stream_object)));
   }
   if (bundle) return *std::move(bundle);
   return buffer;
@@ -48,59 +50,50 @@ std::tuple<OpenLoan, Stored> Lend(const Writer& writer, nb::handle shape, nb::ha
                   : Blocking([&, sizes = ToDims(shape, "a size"), type = ToDType(dtype)] {
                       return writer.Loan(sizes, type, options);
                     });
-  Stored frame = Expose(loan.buffer(), loan.bundle(), stream_object);
+  Stored frame = Expose(loan.buffer(), loan.bundle(), stream, stream_object);
   return {OpenLoan{std::move(loan)}, std::move(frame)};
 }
 
-// Only a `for` loop's iterator has it, so an exception that ends the loop drops it on the way.
-struct LoopWatch {
-  explicit LoopWatch(const Reader& reader) : loop(reader) {}
-  LoopWatch(LoopWatch&&) = delete;
-  ~LoopWatch() {
+// Reports the end of one loop over a queue. Only the loop's iterator refers to it, so an exception
+// that ends the loop is still set when this is destroyed.
+struct LoopGuard {
+  explicit LoopGuard(const Reader& reader) : reader(reader) {}
+  LoopGuard(LoopGuard&&) = delete;
+  ~LoopGuard() {
     const auto is = [](nb::handle type) { return PyErr_ExceptionMatches(type.ptr()) != 0; };
-    loop.End(/*failed=*/PyErr_Occurred() != nullptr && !is(PyExc_StopIteration) &&
-             !is(PyExc_StopAsyncIteration) && !is(end_of_stream));
+    binding::EndLoop(reader, id,
+                     /*failed=*/PyErr_Occurred() != nullptr && !is(PyExc_StopIteration) &&
+                         !is(PyExc_StopAsyncIteration) && !is(end_of_stream));
   }
 
-  const binding::QueueLoop loop;
+  static inline uint64_t last_id = 0;  // guarded by the GIL
+  const uint64_t id = ++last_id;
+  const Reader& reader;
   const nb::handle end_of_stream = ErrorType("EndOfStream");
 };
 
 // Appends what it takes from the stream to `taken`: (frame, sequence, deliveries), or the exception
-// for an event that comes only once. A result would be lost if a signal's handler raised as the
-// call returns. `loop` is the id of a LoopWatch, or 0.
-template <typename Take>
-void TakeInto(const Reader& reader, nb::list& taken, nb::handle stream_object, uint64_t loop,
-              const Take& take) {
+// for an event that comes only once. A return value would be lost if a signal's handler raised as
+// the call returns. With `may_ask`, true or false, it does not wait, and may append nothing. `loop`
+// is the id of a LoopGuard, or 0.
+void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle timeout,
+          std::optional<bool> may_ask, Stream stream, nb::handle stream_object, uint64_t loop) {
+  const RecvOptions options = {ToTimeout(timeout), stream};
+  RecvMode mode = RecvMode::kWait;
+  if (may_ask) mode = *may_ask ? RecvMode::kTry : RecvMode::kTryLocally;
   absl::StatusOr<std::optional<Frame>> result;
   Blocking([&] {
-    result = take();
+    result = binding::Receive(reader, options, mode, loop);
     const absl::Status& status = result.status();
     const bool comes_once =
         absl::IsOutOfRange(status) || absl::IsAborted(status) || absl::IsFailedPrecondition(status);
     return comes_once ? absl::OkStatus() : status;
   });
-  // A reader's own WriterLost is no failure of its loop.
-  if (loop != 0 && absl::IsAborted(result.status())) binding::QueueLoop::Forget(loop, reader);
   if (!result.ok()) return taken.append(ToException(result.status()));
   const std::optional<Frame>& frame = *result;
   if (!frame) return;
-  if (loop != 0) binding::QueueLoop::Give(loop, *frame);
-  taken.append(nb::make_tuple(Expose(*frame, frame->bundle(), stream_object), frame->sequence(),
-                              frame->deliveries()));
-}
-
-void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle timeout,
-          Stream stream, nb::handle stream_object, uint64_t loop) {
-  const RecvOptions options = {ToTimeout(timeout), stream};
-  TakeInto(reader, taken, stream_object, loop, [&] { return reader.Recv(options); });
-}
-
-// Leaves `taken` empty if nothing is there.
-void TryRecv(const Reader& reader, nb::typed<nb::list, nb::any> taken, bool may_ask, Stream stream,
-             nb::handle stream_object, uint64_t loop) {
-  TakeInto(reader, taken, stream_object, loop,
-           [&] { return binding::TryRecv(reader, stream, may_ask); });
+  taken.append(nb::make_tuple(Expose(*frame, frame->bundle(), stream, stream_object),
+                              frame->sequence(), frame->deliveries()));
 }
 
 template <typename Endpoint>
@@ -129,32 +122,28 @@ void BindChannels(nb::module_& module) {
            "joined_key"_a)
       .def("loan", Lend, "shape"_a.none(), "dtype"_a.none(), "metadata"_a.none(),
            "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
-      .def("count_readers",
-           [](const Writer& self) { return Blocking([&] { return binding::CountReaders(self); }); })
-      .def_prop_ro("is_open", binding::IsOpen)
-      .def("withdraw", [](const Writer& self) { binding::Withdraw(self); })
+      .def("count_readers", binding::CountReaders)
+      .def("cancel_open", [](const Writer& self) { binding::CancelOpen(&self); })
       .def("close", Close<Writer>, "failed"_a);
   nb::class_<Reader>(module, "Reader")
-      .def("recv", Recv, "taken"_a, "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none(),
-           "loop"_a)
+      .def("recv", Recv, "taken"_a, "timeout"_a.none(), "may_ask"_a.none(), "stream"_a.none(),
+           "stream_object"_a.none(), "loop"_a)
       .def(
           "wait",
           [](const Reader& self, nb::handle timeout) {
             return Blocking([&, limit = ToTimeout(timeout)] { return self.Wait(limit); });
           },
           "timeout"_a.none())
-      .def("try_recv", TryRecv, "taken"_a, "may_ask"_a, "stream"_a.none(), "stream_object"_a.none(),
-           "loop"_a)
-      .def("set_has_untold", binding::SetHasUntold)
+      .def("force_ready", binding::ForceReady)
       .def("descriptor",
            [](const Reader& self) { return Blocking([&] { return self.Descriptor(); }); })
       .def_prop_ro("dropped", &Reader::dropped)
       .def_prop_ro("is_queue", binding::IsQueue)
-      .def("withdraw", [](const Reader& self) { binding::Withdraw(self); })
+      .def("cancel_open", [](const Reader& self) { binding::CancelOpen(&self); })
       .def("close", Close<Reader>, "failed"_a);
-  nb::class_<LoopWatch>(module, "LoopWatch")
-      .def(nb::init<const Reader&>())
-      .def_prop_ro("id", [](const LoopWatch& self) { return self.loop.id(); });
+  nb::class_<LoopGuard>(module, "LoopGuard")
+      .def(nb::init<const Reader&>(), nb::keep_alive<1, 2>())
+      .def_ro("id", &LoopGuard::id);
 
   module.def("settle_frames_at_exit", binding::SettleFramesAtExit, "failed"_a, "all"_a);
   module.def(

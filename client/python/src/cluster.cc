@@ -7,7 +7,7 @@
 
 #include "bufsrv/client.h"
 #include "client/cpp/binding.h"
-#include "client/python/src/boundary.h"
+#include "client/python/src/sharing.h"
 #include "common/util/text.h"
 
 namespace bufsrv::python {
@@ -47,6 +47,11 @@ std::tuple<Array, uintptr_t, int64_t> MapForTransfer(const Buffer& buffer) {
   return {std::move(mapped.array), mapped.allocation, mapped.allocation_bytes};
 }
 
+template <typename T>
+void SetLabel(T& stored, std::string name, uint64_t version, Metadata metadata) {
+  binding::SetLabel(MutableMemoryOf(stored), std::move(name), version, std::move(metadata));
+}
+
 nb::bytes DaemonOf(const Buffer& buffer) {
   const std::string folder = Unwrap(binding::AddressOf(buffer));
   return nb::bytes(folder.data(), folder.size());
@@ -74,10 +79,8 @@ void BindCluster(nb::module_& module) {
       .def("seal", [](const Buffer& buffer) { Blocking([&] { return binding::Seal(buffer); }); })
       .def("daemon_of", DaemonOf)
       .def("check_name", [](nb::handle name) { Unwrap(CheckName(ToName(name))); })
-      .def("set_label",
-           nb::overload_cast<Buffer&, std::string, uint64_t, Metadata>(binding::SetLabel))
-      .def("set_label",
-           nb::overload_cast<Bundle&, std::string, uint64_t, Metadata>(binding::SetLabel))
+      .def("set_label", SetLabel<Buffer>)
+      .def("set_label", SetLabel<Bundle>)
       .def("place_of", PlaceOf, "device"_a.none())
       .def("device_at", DeviceAt);
 }

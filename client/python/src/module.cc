@@ -13,7 +13,7 @@ NB_MODULE(_core, module) {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   module.attr("version") = BUFSRV_VERSION;
   module.attr("max_rank") = bufsrv::kMaxRank;
-  module.attr("alignment") = bufsrv::binding::kArrayAlignment;
+  module.attr("alignment") = bufsrv::kBufferAlignment;
   module.def("is_dtype", [](const std::string& name) { return bufsrv::ParseDType(name).ok(); });
   BindHooks();
   BindBufferProtocol(module);

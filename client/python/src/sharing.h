@@ -4,29 +4,38 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 
 #include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
 
 namespace bufsrv::python {
 
-inline const Buffer* MemoryOf(const Buffer& buffer) { return &buffer; }
-inline const Buffer* MemoryOf(const Bundle& bundle) { return &bundle.bytes(); }
+inline const Buffer& MemoryOf(const Buffer& buffer) { return buffer; }
+inline const Buffer& MemoryOf(const Bundle& bundle) { return bundle.bytes(); }
+// Closing or labelling the result does the same to `stored`.
+template <typename T>
+Buffer& MutableMemoryOf(T& stored) {
+  return const_cast<Buffer&>(MemoryOf(stored));
+}
 template <typename T>
 bool IsUsable(const T& stored) {
-  return MemoryOf(stored)->CheckUsable().ok();
+  return MemoryOf(stored).CheckUsable().ok();
 }
 
 // Binds the properties and methods that a Buffer and a Bundle have in common.
 template <typename T, typename... Bases>
 void BindSharing(nb::class_<T, Bases...>& type) {
+  using binding::FrameOutcome;
   using nb::literals::operator""_a;
   type.def_prop_ro("name", &T::name)
       .def_prop_ro("version", &T::version)
-      .def_prop_ro("metadata", [](const T& self) { return binding::CopyMetadata(*MemoryOf(self)); })
+      .def_prop_ro("metadata",
+                   [](const T& self) { return *binding::SnapshotOf(MemoryOf(self)).metadata; })
       .def_prop_ro("durable", &T::durable)
       .def_prop_ro("usable", [](const T& self) { return IsUsable(self); })
-      .def_prop_ro("is_asleep", [](const T& self) { return binding::IsAsleep(*MemoryOf(self)); })
+      .def_prop_ro("is_asleep",
+                   [](const T& self) { return binding::SnapshotOf(MemoryOf(self)).is_asleep; })
       .def(
           "refresh",
           [](T self, nb::handle timeout) {
@@ -67,15 +76,20 @@ void BindSharing(nb::class_<T, Bases...>& type) {
           "stream"_a = nb::none())
       .def("duplicate",
            [](T self) {
-             return Blocking([kept = std::move(self)] { return binding::Duplicate(kept); });
+             return Blocking([kept = Stored(std::move(self))] { return binding::Duplicate(kept); });
            })
-      .def("give_back_unseen", [](T& self) { binding::GiveBackUnseen(self); })
+      .def("give_back_unseen",
+           [](T& self) { binding::CloseFrame(MutableMemoryOf(self), {}, FrameOutcome::kUnseen); })
       .def(
           "close_frame",
-          [](T& self, Stream stream, bool failed) { binding::CloseFrame(self, stream, failed); },
+          [](T& self, Stream stream, bool failed) {
+            binding::CloseFrame(MutableMemoryOf(self), stream,
+                                failed ? FrameOutcome::kFailed : FrameOutcome::kDone);
+          },
           "stream"_a.none(), "failed"_a)
-      .def("enter_frame", [](const T& self) { binding::EnterFrame(*MemoryOf(self)); })
-      .def("forget_stream", [](const T& self) { binding::ForgetStream(*MemoryOf(self)); })
+      .def("expect_close", [](const T& self) { binding::ExpectClose(MemoryOf(self)); })
+      .def("forget_stream",
+           [](const T& self) { binding::SetReleaseStream(MemoryOf(self), {}, {}); })
       .def("close", &T::Close, "stream"_a.none());
 }
 

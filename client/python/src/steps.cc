@@ -1,4 +1,4 @@
-// The calls in steps, for asyncio and for get_or_put.
+// The calls in steps, for asyncio.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -8,7 +8,7 @@
 
 #include <cerrno>
 
-#include "client/cpp/binding_steps.h"
+#include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
 #include "common/util/fd.h"
 #include "common/util/mutex.h"
@@ -58,8 +58,8 @@ class WakeQueue {
   const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
-// A watch or a claim, which lasts until this is closed or dropped.
-struct Token {
+// A binding::WhenReady(), which lasts until this is dropped.
+struct Subscription {
   std::shared_ptr<void> kept;
 };
 
@@ -67,12 +67,9 @@ struct StartedGet {
   binding::FinishGet finish;
 };
 
-Token WatchWriter(const Writer& writer, const WakeQueue& wake_queue, uint64_t key) {
-  return {Unwrap(binding::WhenReady(writer, wake_queue.NotifierFor(key)))};
-}
-
-Token WatchReader(const Reader& reader, const WakeQueue& wake_queue, uint64_t key) {
-  return {Unwrap(binding::WhenReady(reader, wake_queue.NotifierFor(key)))};
+template <typename Endpoint>
+Subscription NotifyWhenReady(const Endpoint& endpoint, const WakeQueue& wake_queue, uint64_t key) {
+  return {Unwrap(binding::WhenReady(&endpoint, wake_queue.NotifierFor(key)))};
 }
 
 std::unique_ptr<Sending> StartSend(const Writer& writer, nb::handle source, nb::handle metadata,
@@ -109,7 +106,7 @@ void BindSteps(nb::module_& module) {
       .def(nb::init<>())
       .def_prop_ro("descriptor", &WakeQueue::descriptor)
       .def("take_keys", &WakeQueue::TakeKeys);
-  nb::class_<Token>(module, "Token").def("close", [](Token& self) { self.kept.reset(); });
+  nb::class_<Subscription>(module, "Subscription");  // NOLINT(bugprone-unused-raii)
   nb::class_<StartedGet>(module, "StartedGet").def("finish", [](StartedGet& self) {
     return Blocking(std::exchange(self.finish, nullptr));
   });
@@ -124,8 +121,8 @@ void BindSteps(nb::module_& module) {
       .def("fill", [](Sending& self) { Blocking([&] { return self.Fill(); }); })
       .def("publish", [](Sending& self) { Unwrap(self.Publish()); });
 
-  module.def("notify_when_ready", WatchWriter);
-  module.def("notify_when_ready", WatchReader);
+  module.def("notify_when_ready", NotifyWhenReady<Writer>);
+  module.def("notify_when_ready", NotifyWhenReady<Reader>);
   module.def("start_send", StartSend, "writer"_a, "source"_a, "metadata"_a.none(),
              "stream"_a.none(), "joined_key"_a);
   module.def("start_get", StartGet, "client"_a, "name"_a.none(), "timeout"_a.none(),
@@ -133,9 +130,10 @@ void BindSteps(nb::module_& module) {
   module.def(
       "seconds_of",
       [](nb::handle timeout) {
-        const absl::Duration limit = ToTimeout(timeout);
-        Unwrap(binding::CheckTimeout(limit));
-        return absl::ToDoubleSeconds(limit);
+        const double seconds = absl::ToDoubleSeconds(ToTimeout(timeout));
+        if (seconds < 0)
+          Raise(Invalid("the timeout is ", seconds, "; it must be 0 or more seconds"));
+        return seconds;
       },
       "timeout"_a.none());
 }

@@ -284,9 +284,6 @@ class BUFSRV_EXPORT Client {
 
   explicit Client(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-  absl::StatusOr<Bundle> EmptyWithTable(absl::StatusOr<BundleTable> table,
-                                        const AllocateOptions& options) const;
-
   std::shared_ptr<Impl> impl_;
 };
 

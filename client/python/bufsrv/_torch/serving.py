@@ -156,7 +156,8 @@ class _Batches:
 
 
 def _count_readers(writer: Writer) -> int:
-    return writer._handle.count_readers()
+    writer.wait_readers(0)  # which raises if the writer or the daemon has gone
+    return writer._handle.count_readers() or 0
 
 
 def _wait_until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
