@@ -11,7 +11,7 @@ add_library(bufsrv_client STATIC
   buffer/progress.cc buffer/put.cc buffer/sharing.cc
   channel/attachment.cc channel/channel.cc channel/endpoint.cc channel/lease.cc channel/ledger.cc
   channel/mapped_ring.cc channel/open_endpoints.cc channel/own_board.cc channel/queue_reader.cc
-  channel/reader.cc channel/readiness.cc channel/ready_flag.cc channel/sending.cc channel/writer.cc
+  channel/reader.cc channel/readiness.cc channel/sending.cc channel/writer.cc
   binding.cc client.cc client_impl.cc)
 add_library(bufsrv::client ALIAS bufsrv_client)
 target_include_directories(bufsrv_client PUBLIC

@@ -95,7 +95,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   const Interruption& interruption() const { return interruption_; }
   ring::ChannelPage& page() const { return *page_; }
-  std::shared_ptr<ring::Bell> readers_bell() const { return {page_, &page_->frames}; }
+  const std::shared_ptr<ring::ChannelPage>& shared_page() const { return page_; }
 
   mutable Mutex mutex_;
 

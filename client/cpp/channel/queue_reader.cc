@@ -1,5 +1,7 @@
 // What a ReaderImpl does only for a queue: it acknowledges dropped frames when the program asks for
 // another, and takes turns with the other readers over returned frames and the end of the stream.
+#include <sys/eventfd.h>
+
 #include <algorithm>
 
 #include "client/cpp/channel/reader.h"
@@ -49,8 +51,9 @@ absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& atta
 
 void ReaderImpl::OnFrameDropped() {
   if (waiting_ > 0) page().frames.Ring();
-  if (const Selectable* const selectable = selectable_) {
-    selectable->flag->Raise();
+  if (Selectable* const selectable = selectable_) {
+    eventfd_write(selectable->event.get(), 1);
+    selectable->was_raised = true;
     selectable->watch.Poke();
   }
 }

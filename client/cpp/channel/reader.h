@@ -8,7 +8,6 @@
 #include "bufsrv/channel.h"
 #include "client/cpp/channel/endpoint.h"
 #include "client/cpp/channel/lease.h"
-#include "client/cpp/channel/ready_flag.h"
 #include "common/ring/reader.h"
 
 namespace bufsrv::internal {
@@ -86,7 +85,7 @@ class ReaderImpl final : public Endpoint {
   };
 
   void Prune() override;
-  std::shared_ptr<ring::Bell> bell() const override { return readers_bell(); }
+  std::shared_ptr<ring::Bell> bell() const override { return {shared_page(), &page().frames}; }
   void LetGo(EndReason reason) override;
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
@@ -113,10 +112,11 @@ class ReaderImpl final : public Endpoint {
   // For the ledger: wakes whatever waits for this reader, so that the program asks.
   void OnFrameDropped();
   absl::StatusOr<Frame> MakeFrame(Taken taken, Stream stream);
-  // Brings the descriptor, if there is one, up to date after something has been taken.
+  // If there is a descriptor, makes it readable or not, according to a fresh look. It never asks
+  // the daemon. With `has_failed`, the reader counts as ready.
+  ring::Outlook SyncDescriptor(bool has_failed = false);
+  // The same after something has been taken. It also has the descriptor's watch listen again.
   void UpdateDescriptor();
-  // The same for its watch, which may ask the daemon.
-  ring::Outlook TendDescriptor(ReadyFlag& flag);
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Passes the epoch's writers that have ended, and have no more for us.
@@ -136,12 +136,15 @@ class ReaderImpl final : public Endpoint {
 
   std::atomic<bool> is_forced_ready_ = false;
 
-  // What Descriptor() has made.
+  // What Descriptor() has made: an eventfd, and the watch that keeps it up to date.
   struct Selectable {
-    std::shared_ptr<ReadyFlag> flag;
-    Watch watch;
+    const Fd event;
+    const Watch watch;
+    std::atomic<bool> was_raised = false;  // by OnFrameDropped(), which takes no lock
+    Mutex mutex = {};  // covers each look, so that an earlier one cannot overrule a later one
+    bool is_readable ABSL_GUARDED_BY(mutex) = false;
   };
-  std::atomic<const Selectable*> selectable_ = nullptr;  // `kept_selectable_`, without the lock
+  std::atomic<Selectable*> selectable_ = nullptr;  // `kept_selectable_`, without the lock
   std::unique_ptr<Selectable> kept_selectable_ ABSL_GUARDED_BY(mutex_);
 
   std::map<uint64_t, Feed> feeds_ ABSL_GUARDED_BY(mutex_);  // by writer

@@ -1,4 +1,7 @@
 // The ways to learn that a reader is ready without waiting in it: a descriptor, and WaitAny().
+#include <sys/eventfd.h>
+
+#include <cerrno>
 #include <list>
 #include <vector>
 
@@ -25,43 +28,48 @@ void ReaderImpl::ForceReady(bool forced) {
 absl::StatusOr<int> ReaderImpl::Descriptor() {
   // Even once it is closed, so that an event loop can still be told to forget it.
   const Selectable* const known = selectable_;
-  if (known != nullptr && !is_inherited()) return known->flag->descriptor();
+  if (known != nullptr && !is_inherited()) return known->event.get();
   RETURN_IF_ERROR(Enter().status());
-  ASSIGN_OR_RETURN(const std::shared_ptr<ReadyFlag> flag, ReadyFlag::Make());
-  const auto tend = [weak = weak_from_this(), flag] {
-    const std::shared_ptr<Endpoint> reader = weak.lock();
-    return reader ? static_cast<ReaderImpl&>(*reader).TendDescriptor(*flag) : Outlook::kNothing;
+  Fd event(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!event.valid()) return SystemError(errno, "making a descriptor");
+  const auto look = [weak = weak_from_this()] {
+    const auto reader = std::static_pointer_cast<ReaderImpl>(weak.lock());
+    // Peek() may ask the daemon, so it runs outside the descriptor's lock, which Recv() needs too.
+    return reader ? reader->SyncDescriptor(!reader->Peek().ok()) : Outlook::kNothing;
   };
-  ASSIGN_OR_RETURN(Watch watch, Watch::Start(bell(), tend));
+  ASSIGN_OR_RETURN(Watch watch, Watch::Start(bell(), look));
   {
     MutexLock lock(&mutex_);
     if (kept_selectable_ == nullptr) {
-      kept_selectable_ = std::make_unique<Selectable>(Selectable{flag, std::move(watch)});
+      kept_selectable_ = std::make_unique<Selectable>(std::move(event), std::move(watch));
       selectable_ = kept_selectable_.get();
     }
   }
   Peek().IgnoreError();
   UpdateDescriptor();
-  return selectable_.load()->flag->descriptor();
+  return selectable_.load()->event.get();
+}
+
+Outlook ReaderImpl::SyncDescriptor(bool has_failed) {
+  Selectable* const selectable = selectable_;
+  if (selectable == nullptr) return Outlook::kNothing;
+  MutexLock lock(&selectable->mutex);
+  const bool was_raised = selectable->was_raised.exchange(false);
+  const Outlook outlook = has_failed
+                              ? Outlook::kReady
+                              : Peek(Intent::kPeek, /*may_ask=*/false).value_or(Outlook::kReady);
+  const bool is_ready = outlook == Outlook::kReady;
+  if (std::exchange(selectable->is_readable, is_ready) == is_ready && !was_raised) return outlook;
+  eventfd_t count = 1;
+  const int event = selectable->event.get();
+  is_ready ? eventfd_write(event, count) : eventfd_read(event, &count);
+  return outlook;
 }
 
 void ReaderImpl::UpdateDescriptor() {
-  const Selectable* const selectable = selectable_.load(std::memory_order_acquire);
-  if (selectable == nullptr) return;
-  const auto look = [this] {
-    return Peek(Intent::kPeek, /*may_ask=*/false).value_or(Outlook::kReady);
-  };
-  // While the reader was ready, its watch has not listened.
-  if (selectable->flag->Update(look) != Outlook::kReady) selectable->watch.Poke();
-}
-
-Outlook ReaderImpl::TendDescriptor(ReadyFlag& flag) {
-  // The question comes outside the flag's lock, which a caller of Recv() needs too.
-  const bool fails = !Peek().ok();
-  return flag.Update([&] {
-    return fails ? Outlook::kReady
-                 : Peek(Intent::kPeek, /*may_ask=*/false).value_or(Outlook::kReady);
-  });
+  const Selectable* const selectable = selectable_;
+  // A watch does not listen to the bell while its reader is ready.
+  if (selectable != nullptr && SyncDescriptor() != Outlook::kReady) selectable->watch.Poke();
 }
 
 namespace {

@@ -64,7 +64,7 @@ class Wait:
     """
 
     __slots__ = (
-        "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_timer", "_subscription",
+        "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_subscription", "_timer",
         "is_over", "key", "seconds", "wake_queue", "was_notified",
     )  # fmt: skip
 

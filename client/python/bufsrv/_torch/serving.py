@@ -180,7 +180,7 @@ class _Served(Exception):
 def _run_as_only_server(
     client: Client, name: str, run: Callable[[contextlib.ExitStack], None]
 ) -> None:
-    """Calls `run` inside get_or_put(), which lets in one caller at a time, until it ends or dies."""
+    """Calls `run` inside get_or_put(), whose claim keeps other callers out meanwhile."""
     has_run = False
 
     def make() -> None:
