@@ -1,7 +1,7 @@
 # Each folder builds on those before it: runtime, session, buffer, channel.
 add_library(bufsrv_client STATIC
-  runtime/completion_queue.cc runtime/drain.cc runtime/exit.cc runtime/fence.cc runtime/process.cc
-  runtime/wait.cc runtime/watch.cc
+  runtime/completion_queue.cc runtime/context_sync.cc runtime/exit.cc runtime/fence.cc
+  runtime/process.cc runtime/wait.cc runtime/watch.cc
   session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
   session/mismatch.cc session/pulse.cc session/replies.cc session/session.cc
   session/session_thread.cc
@@ -9,9 +9,10 @@ add_library(bufsrv_client STATIC
   buffer/follower.cc buffer/hold.cc buffer/images.cc buffer/likeness.cc buffer/live_holds.cc
   buffer/load.cc buffer/pending_get.cc buffer/pickle_trust.cc buffer/pinning.cc buffer/private_memory.cc
   buffer/progress.cc buffer/put.cc buffer/sharing.cc
-  channel/attachment.cc channel/channel.cc channel/endpoint.cc channel/lease.cc channel/ledger.cc
-  channel/mapped_ring.cc channel/open_endpoints.cc channel/own_board.cc channel/queue_reader.cc
-  channel/reader.cc channel/readiness.cc channel/sending.cc channel/writer.cc
+  channel/attachment.cc channel/channel.cc channel/endpoint.cc channel/mapped_ring.cc
+  channel/open_endpoints.cc channel/own_board.cc channel/queue_reader.cc channel/reader.cc
+  channel/readiness.cc channel/sending.cc channel/slot_use.cc channel/unacked_frames.cc
+  channel/writer.cc
   binding.cc client.cc client_impl.cc)
 add_library(bufsrv::client ALIAS bufsrv_client)
 target_include_directories(bufsrv_client PUBLIC

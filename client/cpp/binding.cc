@@ -15,8 +15,8 @@ namespace bufsrv::binding {
 namespace {
 
 using internal::Access;
-using internal::Ledger;
 using internal::OwnerOf;
+using internal::UnackedFrames;
 
 internal::WriterImpl& ImplOf(const Writer& writer) { return *(writer.*Access::kWriterImpl); }
 internal::ReaderImpl& ImplOf(const Reader& reader) { return *(reader.*Access::kReaderImpl); }
@@ -50,7 +50,7 @@ std::optional<int> CountReaders(const Writer& writer) {
   return impl.CountReaders();
 }
 
-bool IsQueue(const Reader& reader) { return ImplOf(reader).ledger() != nullptr; }
+bool IsQueue(const Reader& reader) { return ImplOf(reader).unacked() != nullptr; }
 
 absl::StatusOr<std::optional<Frame>> Receive(const Reader& reader, const RecvOptions& options,
                                              RecvMode mode, uint64_t loop) {
@@ -61,25 +61,25 @@ absl::StatusOr<std::optional<Frame>> Receive(const Reader& reader, const RecvOpt
                      : impl.Named("recv", impl.TryRecv(options.stream, mode == RecvMode::kTry));
   if (loop == 0) return frame;
   // A lost writer is no failure of the loop, so the loop's frames so far must not return for it.
-  if (absl::IsAborted(frame.status())) impl.ledger()->ForgetLoop(loop);
+  if (absl::IsAborted(frame.status())) impl.unacked()->ForgetLoop(loop);
   if (frame.ok() && *frame) internal::DeliveryOf(**frame)->loop = loop;
   return frame;
 }
 
 void EndLoop(const Reader& reader, uint64_t loop, bool failed) {
   internal::ReaderImpl& impl = ImplOf(reader);
-  if (impl.is_inherited() || impl.ledger()->NewestOf(loop) == nullptr) return;
-  failed ? impl.ledger()->FailLoop(loop) : impl.BecomeIdle();
+  if (impl.is_inherited() || impl.unacked()->NewestOf(loop) == nullptr) return;
+  failed ? impl.unacked()->FailLoop(loop) : impl.BecomeIdle();
 }
 
 void ForceReady(const Reader& reader, bool forced) { ImplOf(reader).ForceReady(forced); }
 
 void ExpectClose(const Buffer& frame) {
-  if (const auto delivery = internal::DeliveryOf(frame)) delivery->ledger->NoteExplicitClosing();
+  if (const auto delivery = internal::DeliveryOf(frame)) delivery->unacked->NoteExplicitClosing();
 }
 
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome) {
-  using Outcome = Ledger::Outcome;
+  using Outcome = UnackedFrames::Outcome;
   if (outcome == FrameOutcome::kDone) return internal::CloseFrame(frame, stream, Outcome::kDone);
   internal::CloseFrame(frame, stream,
                        outcome == FrameOutcome::kFailed ? Outcome::kFailed : Outcome::kUnseen);
@@ -91,7 +91,7 @@ void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> 
   OwnerOf(frame)->stream_owner = std::move(owner);
 }
 
-void SettleFramesAtExit(bool failed, bool all) { Ledger::SettleAtExit(failed, all); }
+void SettleFramesAtExit(bool failed, bool all) { UnackedFrames::SettleAtExit(failed, all); }
 
 absl::StatusOr<std::shared_ptr<void>> WhenReady(AnyEndpoint endpoint, Notify notify) {
   struct Wait {

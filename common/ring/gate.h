@@ -1,9 +1,10 @@
-// A gate is a Word that says whether a process has finished with a slot: kOpen, kHeld, or a token
-// for GPU work that has yet to end.
+// A gate is a Word that says whether a process has finished with a slot. It is kOpen if the process
+// has, kClosed if it has not, and pending if only its queued GPU work remains.
 //
-// A token names a word on the board of the process that issued it. That process's GPU writes the
-// word when the work ends, so peers learn of it at once. Later its CPU sees that too, and replaces
-// the token with kOpen. So a peer that lacks the board, or finds the word reused, is only slower.
+// A pending gate has the number of the process's board, and a serial number. The process's GPU
+// writes that serial on the board when the work ends, so peers learn of it at once. Later the
+// process's CPU sees the end too, and stores kOpen. So a peer that lacks the board, or finds the
+// board's word reused, is only slower.
 #ifndef BUFSRV_COMMON_RING_GATE_H_
 #define BUFSRV_COMMON_RING_GATE_H_
 
@@ -17,35 +18,37 @@
 namespace bufsrv::ring {
 
 inline constexpr uint64_t kOpen = 0;
-inline constexpr uint64_t kHeld = 1;
+inline constexpr uint64_t kClosed = 1;
 
-// Returns the token for the work that ends when `mark` shows on board number `board`. Neither
-// number may be 0.
-constexpr uint64_t MakeToken(uint32_t board, uint32_t mark) { return uint64_t{board} << 32 | mark; }
-constexpr bool IsToken(uint64_t gate) { return gate >> 32 != 0; }
+// Returns a pending gate's value, for the work that ends when `serial` shows on board number
+// `board`. Neither number may be 0.
+constexpr uint64_t PendingGate(uint32_t board, uint32_t serial) {
+  return uint64_t{board} << 32 | serial;
+}
+constexpr bool IsPending(uint64_t gate) { return gate >> 32 != 0; }
 
 // The page where one process's GPU reports finished work. Each process has its own, so that no
 // later process uses the words that a dead one's GPU may yet write.
 struct Board {
   static constexpr uint32_t kWords = 1024;
 
-  // Whether the GPU has written `mark`, and no later mark has taken its word.
-  bool Shows(uint32_t mark) const {
+  // Whether the GPU has written `serial`, and no later serial has taken its word.
+  bool Shows(uint32_t serial) const {
     Step();
-    return words[mark % kWords].load() == mark;
+    return words[serial % kWords].load() == serial;
   }
 
-  // The GPU stores `mark` in words[mark % kWords].
+  // The GPU stores `serial` in words[serial % kWords].
   std::array<std::atomic<uint32_t>, kWords> words;
 };
 
 // The boards that an endpoint has mapped, by the daemon's number for each. Not thread-safe.
 class Boards {
  public:
-  // Whether a gate with this value is open: it is kOpen, or a token whose board shows its mark. A
-  // token counts as closed if its board is not mapped; TakeMissing() then names that board.
+  // Whether a gate with this value is open: it is kOpen, or is pending and its board shows its
+  // serial. It counts as closed if its board is not mapped; TakeMissing() then names that board.
   bool IsOpen(uint64_t gate) {
-    if (!IsToken(gate)) return gate == kOpen;
+    if (!IsPending(gate)) return gate == kOpen;
     const auto found = boards_.find(gate >> 32);
     if (found == boards_.end()) {
       missing_ = gate >> 32;

@@ -2,8 +2,8 @@
 // of the protocol, so a change to it needs a new protocol number.
 //
 // A process may be killed between any two instructions. So there is no lock, each change of state
-// is one store, and a reader records a hold before it takes the frame. Any word may hold garbage:
-// none is used as an index or as a loop's bound without a check.
+// is one store, and a reader closes its `reading` gate before it takes the frame. Any word may
+// contain garbage: none is used as an index or as a loop's bound without a check.
 #ifndef BUFSRV_COMMON_RING_PAGES_H_
 #define BUFSRV_COMMON_RING_PAGES_H_
 
@@ -36,7 +36,7 @@ struct ChannelPage {
   alignas(kCacheLine) Word version;  // grows when a writer comes or goes, or memory is dropped
   Word deleted;
   Word attached;  // the Seats of open readers
-  Word seated;    // `attached`, plus the Seats of closed readers that still hold frames
+  Word seated;    // `attached`, plus the Seats of closed readers that still have frames
   std::array<Word, kSeats> pids;
 
   // In queue mode, by seat: 0, or while the reader waits for a frame, 1 + the epoch that it reads.
@@ -46,38 +46,39 @@ struct ChannelPage {
   alignas(kCacheLine) Bell frames;  // readers wait here
 };
 
-// In queue mode, who has a slot's frame. The writer reuses the slot when the claim is kAcknowledged
-// and that reader's hold gate is open.
-struct Claim {
+// In queue mode, which reader has a slot's frame. The writer reuses the slot when the state is
+// kAcknowledged and that reader's `reading` gate is open.
+struct Assignment {
   enum State : uint8_t { kFree, kWaiting, kTaken, kReturned, kAcknowledged };
-  static constexpr uint64_t kMostDeliveries = (1 << 20) - 1;  // The count stays there.
+  static constexpr uint64_t kMostDeliveries = (1 << 20) - 1;  // `deliveries` stops growing here
 
-  static Claim Unpack(uint64_t word) { return std::bit_cast<Claim>(word); }
+  static Assignment Unpack(uint64_t word) { return std::bit_cast<Assignment>(word); }
   uint64_t Pack() const { return std::bit_cast<uint64_t>(*this); }
 
-  // Whether the frame returns to the queue if its reader dies now. `hold` is that reader's gate: an
-  // acknowledgement counts only once the GPU work on the frame has ended.
-  bool MayReturn(uint64_t hold) const {
-    return state == kTaken || (state == kAcknowledged && IsToken(hold));
+  // Whether the frame returns to the queue if its reader dies now. `reading` is that reader's gate:
+  // an acknowledgement counts only once the GPU work on the frame has ended.
+  bool MayReturn(uint64_t reading) const {
+    return state == kTaken || (state == kAcknowledged && IsPending(reading));
   }
 
-  // The sequence and the count make each claim differ from those before it.
+  // The sequence and the count make each value unique, so that Replace() never mistakes an old one
+  // for it.
   uint64_t state : 3 = kFree;
-  uint64_t is_idle : 1 = 0;  // The reader is not at work on it, so the queue may end for others.
+  uint64_t is_idle : 1 = 0;  // Other readers may reach the end without waiting for this frame.
   uint64_t seat : 6 = 0;
   uint64_t deliveries : 20 = 0;
   uint64_t sequence : 34 = 0;
 };
 
 struct alignas(kCacheLine) Slot {
-  Word number;   // the frame's sequence + 1, or 0 if there is none
-  Word stamp;    // from ChannelPage::stamps; a frame that returns to its queue gets a new one
-  Word written;  // a gate that opens when the frame's data is finished
-  Word lent;     // a gate that opens when the writer's own views of the slot are gone
-  Word claim;    // in queue mode a Claim; in broadcast mode the Seats that the frame was sent to
-  Word buffer;   // the id of the slot's memory; 0 while it is replaced, or once it is dropped
-  Word tainted;  // a failed reader or a forked child may touch it, so it needs new memory
-  Word order;    // in slots[i]: which slot has the latest frame whose sequence % slots is i
+  Word number;      // the frame's sequence + 1, or 0 if there is none
+  Word stamp;       // from ChannelPage::stamps; a frame that returns to its queue gets a new one
+  Word written;     // a gate that opens when the frame's data is finished
+  Word lent;        // a gate that opens when the writer's own views of the slot are gone
+  Word assignment;  // queue mode: an Assignment; broadcast mode: the Seats that it was sent to
+  Word buffer;      // the id of the slot's memory; 0 while it is replaced, or once it is dropped
+  Word tainted;     // a failed reader or a forked child may touch it, so it needs new memory
+  Word order;       // in slots[i]: which slot has the latest frame whose sequence % slots is i
 };
 
 struct RingHeader {
@@ -121,7 +122,7 @@ class Ring {
   // Outside queue mode, the first frame that the reader has neither taken nor skipped.
   Word& cursor(int seat) const { return SeatAt(seat)[0]; }
   // A gate that is open unless the reader in `seat` is using slot `index`.
-  Word& hold(int seat, int index) const { return SeatAt(seat)[1 + index]; }
+  Word& reading(int seat, int index) const { return SeatAt(seat)[1 + index]; }
   std::span<std::byte> description(int index) const {
     return {memory_ + DescriptionsAt(slots_) + index * kDescriptionBytes, kDescriptionBytes};
   }
@@ -147,7 +148,7 @@ static_assert(sizeof(ChannelPage) == 1216 && sizeof(RingHeader) == 256 && sizeof
               sizeof(Board) == 4096);
 
 // The result of looking for a free slot or for a frame, which tells the caller how to wait.
-enum class Outlook : uint8_t {
+enum class Readiness : uint8_t {
   kNothing,  // there is none; sleep until the bell rings
   kPending,  // one waits for GPU work; poll, since a GPU rings no bell
   kReady,

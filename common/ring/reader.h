@@ -5,15 +5,15 @@
 
 namespace bufsrv::ring {
 
-// A frame that a reader could take, if the outlook is kReady.
+// A frame that a reader could take, if `readiness` is kReady.
 struct Offer {
-  Outlook outlook = Outlook::kNothing;
+  Readiness readiness = Readiness::kNothing;
   int slot = -1;
   uint64_t sequence = 0;
   uint64_t stamp = 0;
-  Claim claim = {};
+  Assignment assignment = {};
 
-  bool redelivered() const { return claim.state == Claim::kReturned; }
+  bool redelivered() const { return assignment.state == Assignment::kReturned; }
 };
 
 // One reader's side of the protocol in one ring: it finds frames and takes them. No method waits.
@@ -31,15 +31,16 @@ class Reader {
   Offer Peek(bool writer_lost);
 
   // Takes a frame that Peek() offered. Returns false if another reader took it first, or the writer
-  // reclaimed its slot. On success the reader's hold gate for the slot is kHeld, and the caller
-  // opens it when it has finished with the frame. The caller must ring RingHeader::room after that,
-  // and also after a false return, since the writer may have seen the hold.
+  // has reused its slot. On success the reader's `reading` gate for the slot is kClosed, and the
+  // caller opens it when it has finished with the frame. The caller must ring RingHeader::room
+  // after that, and also after a false return, since the writer may have seen the gate closed.
   bool Take(const Offer& offer);
 
   // In latest mode, gives up the frames before `sequence`. Returns how many that is.
   uint64_t SkipTo(uint64_t sequence);
 
-  bool HoldsEverySlot() const;
+  // Whether this reader's `reading` gate is kClosed in every slot.
+  bool UsesEverySlot() const;
   // Whether another reader may get, or has got, the frame that this one has just taken.
   bool IsShared(const Offer& taken) const;
 
@@ -47,13 +48,14 @@ class Reader {
 
   // Whether a frame may yet come: kNothing if another reader is at work on one, kPending if one has
   // returned or waits for a GPU, and kReady if neither.
-  Outlook AwaitOthers() const;
-  // The readers that are at work on a frame. BecomeIdle() takes this one out.
+  Readiness AwaitOthers() const;
+  // The readers that have a frame which may yet return to the queue, and are not idle.
   Seats AtWork() const;
+  // Lets the queue end for other readers, though this one has unacknowledged frames.
   void BecomeIdle();
 
  private:
-  Offer Inspect(int index, uint64_t sequence, Claim claim = {});
+  Offer Inspect(int index, uint64_t sequence, Assignment assignment = {});
   Offer PeekNext();
   bool AnotherWaits() const;
   Offer PeekReturned();
@@ -73,8 +75,8 @@ class Reader {
 
 // With `is_idle`, other readers no longer wait for GPU work on the frame.
 void Acknowledge(const Ring& ring, int seat, int index, bool is_idle = false);
-// Returns the frame to the queue, and opens the hold gate; if that was closed, the slot is tainted.
-// The frame goes behind those that wait, unless the program has not `seen` it.
+// Returns the frame to the queue, and opens the `reading` gate; if that was closed, the slot is
+// tainted. The frame goes behind those that wait, unless the program has not `seen` it.
 void GiveBack(const Ring& ring, int seat, int index, bool seen = true);
 
 }  // namespace bufsrv::ring

@@ -8,17 +8,19 @@
 namespace bufsrv::ring {
 namespace {
 
-bool IsWaiting(Claim claim, uint64_t head) {
-  // A writer that is killed while it publishes leaves a claim for the frame at the head.
-  return claim.state == Claim::kReturned ||
-         (claim.state == Claim::kWaiting && claim.sequence != Claim{.sequence = head}.sequence);
+bool IsWaiting(Assignment assignment, uint64_t head) {
+  // A writer that is killed while it publishes leaves an assignment for the frame at the head.
+  return assignment.state == Assignment::kReturned ||
+         (assignment.state == Assignment::kWaiting &&
+          assignment.sequence != Assignment{.sequence = head}.sequence);
 }
 
 // Whether the reader in `seat` has the slot's memory, or has yet to acknowledge its frame.
-bool Holds(const Ring& ring, int seat, int index) {
-  if (ring.hold(seat, index).Load() != kOpen) return true;
-  const Claim claim = Claim::Unpack(ring.slot(index).claim.Load());
-  return ring.mode() == Mode::kQueue && claim.state == Claim::kTaken && claim.seat == seat;
+bool Uses(const Ring& ring, int seat, int index) {
+  if (ring.reading(seat, index).Load() != kOpen) return true;
+  const Assignment assignment = Assignment::Unpack(ring.slot(index).assignment.Load());
+  return ring.mode() == Mode::kQueue && assignment.state == Assignment::kTaken &&
+         assignment.seat == seat;
 }
 
 }  // namespace
@@ -30,7 +32,8 @@ void Seating::Prepare(const Ring& ring) const {
 int Seating::Attach(std::span<const Ring> rings, int pid) {
   const int seat = std::countr_one(seated_);
   const bool first = attached_ == 0;
-  // While a cursor is 0 the writer reuses no slot, so none goes between our load and our store.
+  // While a cursor is 0 the writer reuses no slot, so no frame is overwritten between the load of
+  // `head` and the store of the cursor below.
   for (const Ring& ring : rings) ring.cursor(seat).Store(0);
   page_.pids[seat].Store(pid);
   page_.waiting[seat].Store(0);
@@ -60,11 +63,11 @@ void Seating::Detach(std::span<const Ring> rings, int seat, bool keep_frames) {
 
 void Seating::Repair(std::span<const Ring> rings, int seat) {
   for (const Ring& ring : rings) {
-    std::multimap<uint64_t, int> held;  // by number, so that they return in their order
+    std::multimap<uint64_t, int> in_use;  // by number, so that they return in their order
     for (int index = 0; index < ring.slots(); ++index) {
-      if (Holds(ring, seat, index)) held.emplace(ring.slot(index).number.Load(), index);
+      if (Uses(ring, seat, index)) in_use.emplace(ring.slot(index).number.Load(), index);
     }
-    for (const auto& [number, index] : held) GiveBack(ring, seat, index);
+    for (const auto& [number, index] : in_use) GiveBack(ring, seat, index);
     ring.header().returns.Increment();  // The reader may have died in its own GiveBack().
     ring.header().room.RingAgain();
     ring.channel().frames.RingAgain();
@@ -81,26 +84,26 @@ int Backlog(const Ring& ring, int seat) {
   }
   int waiting = 0;
   for (int index = 0; index < ring.slots(); ++index) {
-    waiting += IsWaiting(Claim::Unpack(ring.slot(index).claim.Load()), head) ? 1 : 0;
+    waiting += IsWaiting(Assignment::Unpack(ring.slot(index).assignment.Load()), head) ? 1 : 0;
   }
   return waiting;
 }
 
-int Held(const Ring& ring, int seat) {
-  int held = 0;
+int SlotsInUse(const Ring& ring, int seat) {
+  int in_use = 0;
   for (int index = 0; index < ring.slots(); ++index) {
-    held += Holds(ring, seat, index) ? 1 : 0;
+    in_use += Uses(ring, seat, index) ? 1 : 0;
   }
-  return held;
+  return in_use;
 }
 
 bool Seating::IsNeeded(const Ring& ring, int index) const {
   const Slot& slot = ring.slot(index);
   if (ring.mode() == Mode::kQueue) {
-    const Claim claim = Claim::Unpack(slot.claim.Load());
-    return IsWaiting(claim, ring.header().head.Load()) ||
-           claim.MayReturn(ring.hold(claim.seat, index).Load()) ||
-           slot.claim.Load() != claim.Pack();
+    const Assignment assignment = Assignment::Unpack(slot.assignment.Load());
+    return IsWaiting(assignment, ring.header().head.Load()) ||
+           assignment.MayReturn(ring.reading(assignment.seat, index).Load()) ||
+           slot.assignment.Load() != assignment.Pack();
   }
   uint64_t first_owed = ring.header().floor.Load();
   ForEachSeat(attached_,
@@ -115,7 +118,7 @@ bool Seating::IsNeeded(const Ring& ring, int index) const {
   return slot.number.Load() > first_owed;
 }
 
-bool Seating::IsDrained(const Ring& ring) const {
+bool Seating::IsConsumed(const Ring& ring) const {
   if (ring.mode() != Mode::kQueue) {
     int backlog = Backlog(ring);
     ForEachSeat(attached_, [&](int seat) { backlog += Backlog(ring, seat); });

@@ -12,8 +12,8 @@ namespace bufsrv::ring {
 // How many of the ring's frames wait for the reader in `seat`; with no seat, for the first reader
 // to attach. In queue mode `seat` is ignored, and it counts the frames that wait for any reader.
 int Backlog(const Ring& ring, int seat = -1);
-// How many of the ring's slots the reader in `seat` holds.
-int Held(const Ring& ring, int seat);
+// How many of the ring's slots the reader in `seat` is using.
+int SlotsInUse(const Ring& ring, int seat);
 
 // The daemon's record of which seats are taken. It copies that to the ChannelPage for the
 // endpoints, and never reads the copy back. `rings` is always all of the channel's rings. Not
@@ -30,11 +30,11 @@ class Seating {
 
   // Seats a new reader, and returns its seat. The caller must have checked that one is free.
   int Attach(std::span<const Ring> rings, int pid);
-  // Stops the reader from taking frames; it keeps its seat and the frames that it holds. If it was
+  // Stops the reader from taking frames; it keeps its seat and the frames that it has. If it was
   // the last attached reader, the frames that it has not taken are discarded, unless `keep_frames`.
   void Detach(std::span<const Ring> rings, int seat, bool keep_frames);
-  // Takes back the slots that a detached reader holds, as if it had died: marks them tainted, opens
-  // their hold gates, and in queue mode returns their frames to the queue.
+  // Takes back the slots that a detached reader is using, as if it had died: marks them tainted,
+  // opens their `reading` gates, and in queue mode returns their frames to the queue.
   static void Repair(std::span<const Ring> rings, int seat);
   // Frees the seat of a reader that has been repaired, and will never touch the pages again.
   void Vacate(int seat);
@@ -42,7 +42,7 @@ class Seating {
   // For a ring whose writer has ended: whether a reader may yet take a frame from slot `index`;
   // and whether none can from any slot.
   bool IsNeeded(const Ring& ring, int index) const;
-  bool IsDrained(const Ring& ring) const;
+  bool IsConsumed(const Ring& ring) const;
 
  private:
   ChannelPage& page_;

@@ -7,9 +7,9 @@ namespace bufsrv::ring {
 Writer::Vacancy Writer::Acquire() {
   saw_pending_ = false;
   const int index = ring_.mode() == Mode::kLatest ? FindOldest() : FindConsumed();
-  if (index < 0) return {saw_pending_ ? Outlook::kPending : Outlook::kNothing, -1};
-  ring_.slot(index).lent.Store(kHeld);
-  return {Outlook::kReady, last_ = index};
+  if (index < 0) return {saw_pending_ ? Readiness::kPending : Readiness::kNothing, -1};
+  ring_.slot(index).lent.Store(kClosed);
+  return {Readiness::kReady, last_ = index};
 }
 
 uint64_t Writer::Publish(int index) {
@@ -17,9 +17,9 @@ uint64_t Writer::Publish(int index) {
   slot.stamp.Store(ring_.channel().stamps.Increment());
   slot.number.Store(head_ + 1);
   if (ring_.mode() == Mode::kQueue) {
-    slot.claim.Store(Claim{.state = Claim::kWaiting, .sequence = head_}.Pack());
+    slot.assignment.Store(Assignment{.state = Assignment::kWaiting, .sequence = head_}.Pack());
   } else if (ring_.mode() == Mode::kBroadcast) {
-    slot.claim.Store(ring_.channel().attached.Load());
+    slot.assignment.Store(ring_.channel().attached.Load());
   }
   ring_.slot(static_cast<int>(head_ % ring_.slots())).order.Store(index);
   ring_.header().head.Store(head_ + 1);
@@ -27,7 +27,8 @@ uint64_t Writer::Publish(int index) {
 }
 
 uint64_t Writer::FirstOwed() const {
-  // The floor first: the daemon lifts it only after it has attached the reader that replaces it.
+  // Load the floor first: the daemon lifts it only after it has attached the reader that replaces
+  // it.
   uint64_t first = ring_.header().floor.Load();
   ForEachSeat(ring_.channel().attached.Load(),
               [&](int seat) { first = std::min(first, ring_.cursor(seat).Load()); });
@@ -37,7 +38,7 @@ uint64_t Writer::FirstOwed() const {
 bool Writer::Passes(const Word& gate) {
   const uint64_t value = gate.Load();
   if (boards_.IsOpen(value)) return true;
-  saw_pending_ |= IsToken(value);
+  saw_pending_ |= IsPending(value);
   return false;
 }
 
@@ -45,36 +46,37 @@ bool Writer::IsOursToWrite(int index) {
   return Passes(ring_.slot(index).lent) && Passes(ring_.slot(index).written);
 }
 
-bool Writer::IsUnheld(int index) {
-  bool unheld = true;
+bool Writer::HasNoReader(int index) {
+  bool unused = true;
   ForEachSeat(ring_.channel().seated.Load(),
-              [&](int seat) { unheld = unheld && Passes(ring_.hold(seat, index)); });
-  return unheld;
+              [&](int seat) { unused = unused && Passes(ring_.reading(seat, index)); });
+  return unused;
 }
 
 int Writer::FindConsumed() {
   const bool queue = ring_.mode() == Mode::kQueue;
-  // Cursors before holds: a reader records its hold, and then moves its cursor.
+  // Load cursors before gates: a reader closes its gate, and then moves its cursor.
   const uint64_t first_owed = queue ? 0 : FirstOwed();
   for (int i = 1; i <= ring_.slots(); ++i) {
     const int index = (last_ + i) % ring_.slots();
-    if (queue ? Reclaim(index)
+    if (queue ? TryFree(index)
               : ring_.slot(index).number.Load() <= first_owed && IsOursToWrite(index) &&
-                    IsUnheld(index)) {
+                    HasNoReader(index)) {
       return index;
     }
   }
   return -1;
 }
 
-bool Writer::Reclaim(int index) {
-  Word& word = ring_.slot(index).claim;
-  const Claim claim = Claim::Unpack(word.Load());
-  if (claim.state == Claim::kFree) return IsOursToWrite(index);
-  // The hold gate also opens when the reader dies before its GPU work has ended. The daemon has
-  // then returned the frame to the queue, which changes the claim, so Replace() fails.
-  return claim.state == Claim::kAcknowledged && IsOursToWrite(index) &&
-         Passes(ring_.hold(claim.seat, index)) && word.Replace(claim.Pack(), Claim().Pack());
+bool Writer::TryFree(int index) {
+  Word& word = ring_.slot(index).assignment;
+  const Assignment assignment = Assignment::Unpack(word.Load());
+  if (assignment.state == Assignment::kFree) return IsOursToWrite(index);
+  // The `reading` gate also opens when the reader dies before its GPU work has ended. The daemon
+  // has then returned the frame to the queue, which changes the assignment, so Replace() fails.
+  return assignment.state == Assignment::kAcknowledged && IsOursToWrite(index) &&
+         Passes(ring_.reading(assignment.seat, index)) &&
+         word.Replace(assignment.Pack(), Assignment().Pack());
 }
 
 int Writer::FindOldest() {
@@ -92,7 +94,7 @@ int Writer::FindOldest() {
       }
       newest_finished = std::max(newest_finished, number);
       if ((oldest < 0 || number < oldest_number) && Passes(ring_.slot(index).lent) &&
-          IsUnheld(index)) {
+          HasNoReader(index)) {
         oldest = index;
         oldest_number = number;
       }
@@ -101,9 +103,10 @@ int Writer::FindOldest() {
     // A writer that ran ahead of its GPU would otherwise overwrite each frame as it finished.
     if (unfinished && oldest_number == newest_finished) return -1;
 
-    // A reader records its hold and then looks at the number, so one of us sees the other.
+    // A reader closes its gate and then loads `number`. This does the reverse, so either the reader
+    // sees the 0 or the writer sees the closed gate.
     ring_.slot(oldest).number.Store(0);
-    if (IsUnheld(oldest)) return oldest;
+    if (HasNoReader(oldest)) return oldest;
     ring_.slot(oldest).number.Store(oldest_number);
     ring_.channel().frames.Ring();
   }

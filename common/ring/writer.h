@@ -14,12 +14,12 @@ class Writer {
   Boards& boards() { return boards_; }
 
   struct Vacancy {
-    Outlook outlook;
+    Readiness readiness;
     int slot;  // if kReady
   };
-  // Finds a slot that nobody needs, and sets its `lent` gate to kHeld. If the slot is tainted, the
-  // caller must have its memory replaced before writing. The caller opens `lent` when its views of
-  // the slot are gone.
+  // Finds a slot that nobody needs, and sets its `lent` gate to kClosed. If the slot is tainted,
+  // the caller must have its memory replaced before writing. The caller opens `lent` when its views
+  // of the slot are gone.
   Vacancy Acquire();
 
   // Publishes the frame in slot `index`, and returns its sequence. The caller must have written the
@@ -32,10 +32,13 @@ class Writer {
   // Whether the gate is open. Sets `saw_pending_` if it is waiting for GPU work.
   bool Passes(const Word& gate);
   bool IsOursToWrite(int index);
-  bool IsUnheld(int index);
+  bool HasNoReader(int index);
 
+  // Returns a slot whose frame every reader has finished with, or -1.
   int FindConsumed();
-  bool Reclaim(int index);
+  // In queue mode: makes the slot free if its frame is acknowledged. Returns whether it is free.
+  bool TryFree(int index);
+  // In latest mode: discards the oldest frame that nobody is using, and returns its slot; or -1.
   int FindOldest();
 
   const Ring ring_;

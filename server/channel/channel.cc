@@ -100,7 +100,7 @@ uint64_t Channel::BeginWriter(uint64_t id) {
   writer.facts.id = id;
   writer.facts.epoch = epoch_;
   writer.audience = seating_.attached();
-  writer.unclaimed = seating_.attached() == 0;
+  writer.awaits_first_reader = seating_.attached() == 0;
   seating_.Prepare(RingOf(writer));
   ++open_writers_;
   Announce();
@@ -115,7 +115,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
   const ring::Ring ring = RingOf(writer);
   ring.header().ended.Store(1);
   --open_writers_;
-  // It is too late to end the stream in that place, so readers must hear that something is amiss.
+  // This writer kept two epochs from being separated, which cannot be undone, so report it lost.
   if (reason == EndReason::kWithdrawn && writer.joins_epochs) reason = EndReason::kLost;
   // Without this writer the stream would have ended by now, so it ends it.
   if (reason == EndReason::kWithdrawn && open_writers_ == 0 && end_is_due_) {
@@ -130,10 +130,11 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
   if (reason == EndReason::kWithdrawn) {
     DropRing(writer);
     writers_.erase(found);
-  } else if (mode_ == Mode::kLatest && writer.unclaimed && ring::Backlog(ring) > 0) {
-    // Or a writer that restarts with nobody reading would leave a ring each time.
+  } else if (mode_ == Mode::kLatest && writer.awaits_first_reader && ring::Backlog(ring) > 0) {
+    // Keep only this writer's frames, or one that restarts with no reader would leave a ring each
+    // time.
     for (auto& [other_id, other] : writers_) {
-      if (other_id != id && other.facts.end) other.unclaimed = false;
+      if (other_id != id && other.facts.end) other.awaits_first_reader = false;
     }
   }
   Collect();
@@ -170,7 +171,7 @@ void Channel::VisitSlots(uint64_t writer, int seat,
       const ring::Slot& slot = ring.slot(index);
       const bool in_use =
           writer != 0 ? slot.lent.Load() != ring::kOpen || slot.written.Load() != ring::kOpen
-                      : ring.hold(seat, index).Load() != ring::kOpen || slot.tainted.Load() != 0;
+                      : ring.reading(seat, index).Load() != ring::kOpen || slot.tainted.Load() != 0;
       visit(record.slots[index]->id, in_use);
     }
   }
@@ -185,12 +186,13 @@ absl::StatusOr<SeatFacts> Channel::AddReader(int pid) {
   pids_[seat] = pid;
   SeatFacts facts = {seat, ended_writers_, dropped_rings_frames_};
   for (auto& [id, writer] : writers_) {
-    if (writer.unclaimed || !writer.facts.end || (mode_ == Mode::kQueue && writer.has_ring())) {
+    if (writer.awaits_first_reader || !writer.facts.end ||
+        (mode_ == Mode::kQueue && writer.has_ring())) {
       writer.audience |= Only(seat);
       if (writer.facts.end) --facts.missed_writers;
     }
     if (writer.has_ring()) facts.missed_frames += RingOf(writer).cursor(seat).Load();
-    writer.unclaimed = false;
+    writer.awaits_first_reader = false;
   }
   if (mode_ != Mode::kBroadcast) facts.missed_frames = 0;
   return facts;
@@ -203,7 +205,8 @@ void Channel::EndReader(int seat, EndReason reason) {
     seating_.Detach(rings, seat, /*keep_frames=*/withdrawn);
     for (auto& [id, writer] : writers_) {
       const bool was_owed = (writer.audience & Only(seat)) != 0;
-      writer.unclaimed = seating_.attached() == 0 && (!writer.facts.end || (withdrawn && was_owed));
+      writer.awaits_first_reader =
+          seating_.attached() == 0 && (!writer.facts.end || (withdrawn && was_owed));
       writer.audience &= ~Only(seat);
     }
   }
@@ -229,7 +232,7 @@ void Channel::Reset() {
   for (auto& [id, writer] : writers_) {
     if (!writer.facts.end) continue;
     DropRing(writer);
-    writer.unclaimed = false;
+    writer.awaits_first_reader = false;
   }
   Collect();
   if (writers_.empty()) ended_writers_ = dropped_rings_frames_ = 0;  // It starts afresh.
@@ -268,7 +271,7 @@ ChannelFacts Channel::Facts() const {
     ReaderFacts reader = {pids_[seat], 0, 0, (seating_.attached() & Only(seat)) == 0};
     for (const ring::Ring& ring : rings) {
       if (!reader.closed && mode_ != Mode::kQueue) reader.lag += ring::Backlog(ring, seat);
-      reader.held += ring::Held(ring, seat);
+      reader.held += ring::SlotsInUse(ring, seat);
     }
     facts.depth = std::max(facts.depth, reader.lag);
     facts.readers.push_back(reader);
@@ -306,7 +309,7 @@ void Channel::DropRing(WriterRecord& writer) {
   dropped_rings_frames_ += ring.header().head.Load();
   ring.header().gone.Store(1);
   ring.header().room.RingAgain();
-  // A frame that is still held keeps its own share of its slot.
+  // A reader that still has a frame has a hold on that slot's memory.
   writer.slots.clear();
   writer.page.reset();
   writer.board.reset();
@@ -333,9 +336,9 @@ void Channel::Collect() {
   bool dropped = false;
   for (auto next = writers_.begin(); next != writers_.end();) {
     WriterRecord& writer = next->second;
-    const bool awaited = writer.audience != 0 || writer.unclaimed;
+    const bool awaited = writer.audience != 0 || writer.awaits_first_reader;
     if (writer.facts.end && writer.has_ring() &&
-        ((!awaited && mode_ != Mode::kQueue) || seating_.IsDrained(RingOf(writer)))) {
+        ((!awaited && mode_ != Mode::kQueue) || seating_.IsConsumed(RingOf(writer)))) {
       DropRing(writer);
       dropped = true;
     }

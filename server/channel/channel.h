@@ -58,6 +58,7 @@ struct ReaderFacts {
   bool closed;
 };
 
+// The reply to a reader that asks which writers there are.
 struct Survey {
   uint64_t version;
   uint64_t epoch;
@@ -124,11 +125,11 @@ class Channel {
 
   // Attaches a reader. InvalidArgument if every seat is taken.
   absl::StatusOr<SeatFacts> AddReader(int pid);
-  // Detaches a reader, which keeps its seat. It also keeps the frames that it holds, unless
+  // Detaches a reader, which keeps its seat. It also keeps the frames that it has, unless
   // `reason` is kLost.
   void EndReader(int seat, EndReason reason);
-  // Takes back whatever the reader still holds, and frees its seat. Call it only when the reader
-  // will never touch the pages again.
+  // Takes back the slots that the reader still uses, and frees its seat. Call it only when the
+  // reader will never touch the pages again.
   void RemoveReader(int seat);
   // Records that the reader has passed the end of the writer `passed_writer`, unless that is 0.
   // Then drops the rings that nobody needs any more.
@@ -154,8 +155,8 @@ class Channel {
     PagePtr board;
     std::vector<std::shared_ptr<Block>> slots;  // empty once the ring is dropped
     ring::Seats audience = 0;                   // the readers that have yet to pass its end
-    bool unclaimed = false;                     // its frames wait for a first reader to attach
-    // Without it, the stream would have ended before a later writer came.
+    bool awaits_first_reader = false;           // its frames wait for a first reader to attach
+    // Had this writer not been open, the stream would have ended before a later writer came.
     bool joins_epochs = false;
 
     bool has_ring() const { return !slots.empty(); }
@@ -170,7 +171,8 @@ class Channel {
   bool DropEmptySlots();
   // Drops the rings and the WriterRecords that nobody needs.
   void Collect();
-  // Raises the version in the channel's page and wakes the readers, so that they survey again.
+  // Raises the version in the channel's page and wakes the readers, so that they ask for the
+  // writers again.
   void Announce();
 
   const std::string name_;

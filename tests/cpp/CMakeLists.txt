@@ -41,7 +41,7 @@ target_compile_definitions(ring_test PRIVATE BUFSRV_RING_STEPS)
 
 add_subdirectory(simulated)
 bufsrv_test(fence_test
-  SOURCES daemon.cc drain_test.cc fence_test.cc LIBRARIES bufsrv::client simulated_gpu)
+  SOURCES daemon.cc context_sync_test.cc fence_test.cc LIBRARIES bufsrv::client simulated_gpu)
 add_dependencies(fence_test bufsrv)
 
 # Without the rest of the client, which would lengthen ThreadSanitizer's build.

@@ -7,7 +7,7 @@
 namespace bufsrv::test {
 namespace {
 
-using ring::Outlook;
+using ring::Readiness;
 
 // The writer; a reader that stays; one that may be killed; and one that comes after that.
 constexpr uint32_t kProcesses = 4;
@@ -89,7 +89,7 @@ void RingWorld::Finish(Process& process, ring::Word& gate, std::function<void()>
     gate.Store(ring::kOpen);
   } else {
     const uint32_t mark = ++process.last_mark;
-    gate.Store(ring::MakeToken(process.id, mark));
+    gate.Store(ring::PendingGate(process.id, mark));
     ++process.unfinished;
     ++busy_;
     const std::scoped_lock lock(mutex_);
@@ -99,14 +99,14 @@ void RingWorld::Finish(Process& process, ring::Word& gate, std::function<void()>
 }
 
 // As an endpoint does, but with no time limit on a sleep, so that a missed ring is a hang.
-void RingWorld::Wait(ring::Bell& bell, const std::function<Outlook()>& look) {
+void RingWorld::Wait(ring::Bell& bell, const std::function<Readiness()>& look) {
   for (;;) {
     const uint32_t heard = bell.Listen();
-    const Outlook outlook = look();
-    if (outlook == Outlook::kReady) return;
+    const Readiness readiness = look();
+    if (readiness == Readiness::kReady) return;
     do {
       stage_.Yield();
-    } while (outlook == Outlook::kNothing && !bell.HasRung(heard));
+    } while (readiness == Readiness::kNothing && !bell.HasRung(heard));
   }
 }
 
@@ -123,7 +123,7 @@ void RingWorld::Write() {
     Wait(ring_.header().room, [&] {
       const ring::Writer::Vacancy vacancy = ring_writer_.Acquire();
       index = vacancy.slot;
-      return vacancy.outlook;
+      return vacancy.readiness;
     });
     ring::Slot& slot = ring_.slot(index);
     if (slot.tainted.Load() != 0) {
@@ -147,7 +147,7 @@ void RingWorld::Release(Process& self) {
   const Frame* const frame = &self.held.front();
   // A small capture, so that a killed actor has nothing on the heap.
   const uint64_t packed = frame->sequence << 16 | frame->buffer;
-  Finish(self, ring_.hold(self.seat, frame->slot), [this, packed] {
+  Finish(self, ring_.reading(self.seat, frame->slot), [this, packed] {
     Verify({0, packed >> 16, packed & 0xffff});
     ++completions_[packed >> 16];
   });
@@ -162,14 +162,14 @@ void RingWorld::Read(Process& self) {
     Wait(page_.frames, [&] {
       const bool ended = writer_ended_;
       offer = self.ring_reader->Peek(ended && writer_lost_);
-      if (offer.outlook == Outlook::kReady) return Outlook::kReady;
+      if (offer.readiness == Readiness::kReady) return Readiness::kReady;
       while (!self.held.empty()) Release(self);
-      if (!ended || offer.outlook != Outlook::kNothing) return offer.outlook;
-      if (options_.mode != Mode::kQueue) return Outlook::kReady;
+      if (!ended || offer.readiness != Readiness::kNothing) return offer.readiness;
+      if (options_.mode != Mode::kQueue) return Readiness::kReady;
       self.ring_reader->BecomeIdle();
       return self.ring_reader->AwaitOthers();
     });
-    if (offer.outlook != Outlook::kReady || !self.ring_reader) return;
+    if (offer.readiness != Readiness::kReady || !self.ring_reader) return;
     const Frame frame = {offer.slot, offer.sequence, ring_.slot(offer.slot).buffer.Load()};
     if (!self.ring_reader->Take(offer)) {
       ring_.header().room.Ring();
@@ -220,7 +220,7 @@ void RingWorld::RunGpus() {
       work.run();
       process.board.words[work.mark % ring::Board::kWords] = work.mark;
     }
-    if (!process.dead) work.gate->Replace(ring::MakeToken(process.id, work.mark), ring::kOpen);
+    if (!process.dead) work.gate->Replace(ring::PendingGate(process.id, work.mark), ring::kOpen);
     --process.unfinished;
     --busy_;
   }
@@ -229,7 +229,7 @@ void RingWorld::RunGpus() {
 void RingWorld::CheckOutcome() {
   const uint64_t head = ring_.header().head.Load();
   EXPECT_TRUE(writer_lost_ || head == completions_.size());
-  // A lost writer's frames whose gate is still a token may have come, or not.
+  // A lost writer's frames whose gate is still pending may have come, or not.
   std::vector<uint64_t> due;
   for (uint64_t sequence = 0; sequence < head; ++sequence) {
     const ring::Slot& slot = ring_.slot(ring_.SlotOf(sequence));
@@ -256,9 +256,9 @@ void RingWorld::CheckOutcome() {
     EXPECT_GE(completions_[sequence], 1) << "frame " << sequence << " is lost";
     EXPECT_LE(first_deliveries_[sequence], 1) << "frame " << sequence << " came twice, unflagged";
   }
-  EXPECT_TRUE(seating_.IsDrained(ring_) || (options_.mode == Mode::kLatest && writer_lost_));
+  EXPECT_TRUE(seating_.IsConsumed(ring_) || (options_.mode == Mode::kLatest && writer_lost_));
   for (int slot = 0; slot < options_.slots && !writer_lost_; ++slot) {
-    EXPECT_EQ(ring_writer_.Acquire().outlook, Outlook::kReady) << "the ring has shrunk";
+    EXPECT_EQ(ring_writer_.Acquire().readiness, Readiness::kReady) << "the ring has shrunk";
   }
 }
 

@@ -80,7 +80,7 @@ class RingWorld {
   void Ask(std::function<void()> request);
   void AddReader(bool victim);
   void Finish(Process& process, ring::Word& gate, std::function<void()> work);
-  void Wait(ring::Bell& bell, const std::function<ring::Outlook()>& look);
+  void Wait(ring::Bell& bell, const std::function<ring::Readiness()>& look);
   void Verify(const Frame& frame);
 
   void Write();

@@ -25,10 +25,10 @@ struct Signal {
   std::atomic<int> seen = -1;
 };
 
-Watch WatchSignal(const std::shared_ptr<Signal>& signal, ring::Outlook outlook) {
-  const auto look = [signal, outlook] {
+Watch WatchSignal(const std::shared_ptr<Signal>& signal, ring::Readiness readiness) {
+  const auto look = [signal, readiness] {
     signal->seen = signal->sent.load();
-    return outlook;
+    return readiness;
   };
   return *Watch::Start({signal, &signal->bell}, look);
 }
@@ -38,7 +38,7 @@ TEST(Watch, HearsEveryRingOfMoreBellsThanOneThreadServes) {
   std::vector<Watch> watches;
   for (auto& signal : signals) {
     signal = std::make_shared<Signal>();
-    watches.push_back(WatchSignal(signal, ring::Outlook::kNothing));
+    watches.push_back(WatchSignal(signal, ring::Readiness::kNothing));
   }
   for (int round = 1; round <= 5; ++round) {
     for (const auto& signal : signals) {
@@ -52,8 +52,8 @@ TEST(Watch, HearsEveryRingOfMoreBellsThanOneThreadServes) {
 TEST(Watch, PollsWhatIsPendingAndLooksWhenPoked) {
   const auto pending = std::make_shared<Signal>();
   const auto quiet = std::make_shared<Signal>();
-  const Watch polls = WatchSignal(pending, ring::Outlook::kPending);
-  const Watch sleeps = WatchSignal(quiet, ring::Outlook::kNothing);
+  const Watch polls = WatchSignal(pending, ring::Readiness::kPending);
+  const Watch sleeps = WatchSignal(quiet, ring::Readiness::kNothing);
   for (int round = 1; round <= 6; ++round) {
     pending->sent = quiet->sent = round;
     round % 2 == 0 ? sleeps.Poke() : Watch::PokeAll();
@@ -66,7 +66,7 @@ TEST(Watch, PollsWhatIsPendingAndLooksWhenPoked) {
 TEST(Watch, LetsGoOfWhatItKeptOnceItIsDestroyed) {
   const auto signal = std::make_shared<Signal>();
   const auto churn = [&] {
-    for (int round = 0; round < 500; ++round) WatchSignal(signal, ring::Outlook::kNothing);
+    for (int round = 0; round < 500; ++round) WatchSignal(signal, ring::Readiness::kNothing);
   };
   std::thread other(churn);
   churn();

@@ -1,8 +1,8 @@
 #include "bufsrv/channel.h"
 
-#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/sending.h"
+#include "client/cpp/channel/slot_use.h"
 #include "client/cpp/channel/writer.h"
 
 namespace bufsrv {
@@ -13,7 +13,7 @@ std::optional<Bundle> Frame::bundle() const {
 }
 
 void Frame::Close(Stream stream, std::optional<bool> failed) {
-  using Outcome = internal::Ledger::Outcome;
+  using Outcome = internal::UnackedFrames::Outcome;
   if (const auto delivery = internal::DeliveryOf(*this); delivery != nullptr && !failed) {
     failed = delivery->exceptions.IsFailing();
   }

@@ -100,7 +100,7 @@ Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
     shares_.guard->set_reason(reason);
     shares = std::move(shares_);
   }
-  LetGo(reason);
+  OnEnd(reason);
   return shares;
 }
 
@@ -145,11 +145,12 @@ void Endpoint::PruneIfChanged() {
 
 absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify) {
   auto look = [weak = weak_from_this(), notify = std::move(notify)] {
-    constexpr ring::Outlook kReady = ring::Outlook::kReady;
+    constexpr ring::Readiness kReady = ring::Readiness::kReady;
     const std::shared_ptr<Endpoint> endpoint = weak.lock();
-    const ring::Outlook outlook = endpoint != nullptr ? endpoint->Peek().value_or(kReady) : kReady;
-    if (outlook == kReady) notify();
-    return outlook;
+    const ring::Readiness readiness =
+        endpoint != nullptr ? endpoint->Peek().value_or(kReady) : kReady;
+    if (readiness == kReady) notify();
+    return readiness;
   };
   return Watch::Start(bell(), std::move(look));
 }
@@ -179,19 +180,19 @@ absl::Status Endpoint::CheckChannel(const Attachment& attachment) const {
 absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& bell,
                                      absl::Duration timeout, Look look) {
   RETURN_IF_ERROR(CheckTimeout(timeout));
-  ASSIGN_OR_RETURN(ring::Outlook outlook, look());
-  if (outlook == ring::Outlook::kReady || timeout == absl::ZeroDuration()) {
-    return outlook == ring::Outlook::kReady;
+  ASSIGN_OR_RETURN(ring::Readiness readiness, look());
+  if (readiness == ring::Readiness::kReady || timeout == absl::ZeroDuration()) {
+    return readiness == ring::Readiness::kReady;
   }
   const Trace trace("wait on a channel");
   BellPause sleeper(bell, next_spin_.load(std::memory_order_relaxed));
   const auto is_ready = [&]() -> absl::StatusOr<bool> {
     RETURN_IF_ERROR(CheckChannel(attachment));
-    ASSIGN_OR_RETURN(outlook, look());
-    return outlook == ring::Outlook::kReady;
+    ASSIGN_OR_RETURN(readiness, look());
+    return readiness == ring::Readiness::kReady;
   };
   const auto pause = [&](const WaitState& state) {
-    sleeper.Pause(state, outlook == ring::Outlook::kPending);
+    sleeper.Pause(state, readiness == ring::Readiness::kPending);
   };
   // `look` fails once the endpoint has ended, and says why, so only Ctrl-C is left to interrupt.
   absl::StatusOr<bool> ready = WaitUntil(is_ready, pause, Interruption(), timeout);

@@ -20,8 +20,8 @@ namespace bufsrv::internal {
 // that, every call fails. Thread-safe.
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
-  // What keeps it attached. The daemon hears of its end once these are dropped, and its published
-  // frames have finished.
+  // The references that keep an endpoint attached. The daemon hears of the endpoint's end once
+  // these are dropped, and its published frames have finished.
   struct Shares {
     std::shared_ptr<Attachment> attachment;
     std::shared_ptr<DetachGuard> guard;
@@ -34,28 +34,30 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   bool ended() const { return ended_; }
   bool Uses(const Session& session) const { return &session == session_; }
 
-  // How a close ends it: lost if it has `failed`, or without that, if this thread is failing.
+  // Returns kLost if `failed` is true, or is unset and this thread is unwinding from or handling an
+  // exception. Otherwise kClosed.
   EndReason ReasonToClose(std::optional<bool> failed = {}) const {
     return (failed ? *failed : exceptions_.IsFailing()) ? EndReason::kLost : EndReason::kClosed;
   }
 
-  // Ends it, and gives up its shares. They are null if it had ended before. Never blocks.
+  // Ends the endpoint, and returns its Shares, which are null if it had ended before. Never blocks.
   Shares End(EndReason reason) { return End(reason, Invalid("the ", role_, " is closed")); }
   // Drops what End() gave, waits for the GPU work of the frames, and returns when the daemon has
   // heard or is found to be silent. If that work lasts beyond `deadline`, the endpoint is lost.
   static absl::Status Detach(Shares shares, absl::Time deadline);
-  // Does both. Only an endpoint that is lost anyway has a deadline.
+  // End(), and then Detach(). That has a deadline only if the endpoint is lost anyway.
   absl::Status Close(std::optional<bool> failed);
-  // Reports it lost at once. Its calls fail with `why`.
+  // Reports the endpoint lost at once. Its later calls fail with `why`.
   void Fail(const absl::Status& why);
 
-  // Lets go of the memory that the daemon has dropped since the last call. It is for one thread.
+  // Lets go of the memory that the daemon has dropped since the last call. Only one thread may call
+  // it.
   void PruneIfChanged();
 
   // Whether a reader could receive, or a writer lend, without waiting. It may ask the daemon, and
   // fails as those calls would.
-  virtual absl::StatusOr<ring::Outlook> Peek() = 0;
-  // What Peek()'s changes ring.
+  virtual absl::StatusOr<ring::Readiness> Peek() = 0;
+  // The bell that rings when Peek()'s result may have changed.
   virtual std::shared_ptr<ring::Bell> bell() const = 0;
   // Calls `notify`, on a thread of the library's, once Peek() gives kReady or fails. It may be
   // called again, even just after the Watch has gone, and must only signal.
@@ -69,16 +71,16 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // Lets go of the memory that the daemon has dropped.
   virtual void Prune() = 0;
   // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
-  virtual void LetGo(EndReason reason) = 0;
+  virtual void OnEnd(EndReason reason) = 0;
 
   // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
   // call gets its own share of the attachment, and if it asks, of the guard.
   absl::StatusOr<std::shared_ptr<Attachment>> Enter(std::shared_ptr<DetachGuard>* guard = nullptr);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Looks until the outlook is kReady, and sleeps on `bell` meanwhile. False if the time runs out
+  // Calls `look` until it gives kReady, and sleeps on `bell` meanwhile. False if the time runs out
   // first.
-  using Look = absl::FunctionRef<absl::StatusOr<ring::Outlook>()>;
+  using Look = absl::FunctionRef<absl::StatusOr<ring::Readiness>()>;
   absl::StatusOr<bool> Await(const Attachment& attachment, ring::Bell& bell, absl::Duration timeout,
                              Look look);
   // The same. But a wait with no timeout asks `is_stuck` each second, and gives false if it is.
@@ -86,7 +88,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
                                         absl::Duration timeout, Look look,
                                         absl::FunctionRef<bool()> is_stuck);
 
-  // Names the operation and the channel in a failure.
+  // Returns `result`, with the operation and the channel's name added to a failure.
   template <typename Result>
   Result Named(const char* operation, Result result) const {
     if (result.ok()) return result;

@@ -21,9 +21,9 @@ absl::StatusOr<Fd> OwnBoard::Share() {
   return copy;
 }
 
-uint32_t OwnBoard::NewMark() {
-  const uint32_t mark = ++last_mark_;
-  return mark != 0 ? mark : ++last_mark_;
+uint32_t OwnBoard::NewSerial() {
+  const uint32_t serial = ++last_serial_;
+  return serial != 0 ? serial : ++last_serial_;
 }
 
 absl::Status OwnBoard::AddRoute(int gpu) {
@@ -62,7 +62,7 @@ void OwnBoard::Prepare(Device device) {
   }
 }
 
-absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t mark) {
+absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t serial) {
   if (!fence.is_on_streams()) return Unavailable("no stream can wait for the fence");
   mutex_.Lock();
   const auto found = routes_.find(fence.gpu());
@@ -75,9 +75,9 @@ absl::Status OwnBoard::WriteAfter(const Fence& fence, Stream stream, uint32_t ma
     stream = reinterpret_cast<uintptr_t>(route.stream);
     RETURN_IF_ERROR(fence.Precede(Device::Cuda(fence.gpu()), *stream));
   }
-  const CUdeviceptr word = route.words + mark % ring::Board::kWords * sizeof mark;
+  const CUdeviceptr word = route.words + serial % ring::Board::kWords * sizeof serial;
   // The default flags put a memory barrier first, so whoever sees the word sees the work.
-  return gpu::Check(gpu::driver().stream_write_value(gpu::AsStream(*stream), word, mark,
+  return gpu::Check(gpu::driver().stream_write_value(gpu::AsStream(*stream), word, serial,
                                                      CU_STREAM_WRITE_VALUE_DEFAULT),
                     "cuStreamWriteValue32");
 }

@@ -23,16 +23,16 @@ class OwnBoard {
   absl::StatusOr<Fd> Share();
 
   // A number for the GPU to write, which is never 0; and whether it has.
-  uint32_t NewMark();
-  bool Shows(uint32_t mark) const { return board_.load()->Shows(mark); }
+  uint32_t NewSerial();
+  bool Shows(uint32_t serial) const { return board_.load()->Shows(serial); }
 
   // Pins the page for the channel's GPU; for a host channel, for each GPU that the process uses by
   // now.
   void Prepare(Device device);
-  // Has the GPU write `mark` when the work of `fence`, which was marked with `stream`, has ended.
+  // Has the GPU write `serial` when the work of `fence`, which was marked with `stream`, has ended.
   // It never pins, since it is on a frame's path. For a GPU that is not prepared it fails, and
   // leaves that to the next CheckGpus().
-  absl::Status WriteAfter(const Fence& fence, Stream stream, uint32_t mark);
+  absl::Status WriteAfter(const Fence& fence, Stream stream, uint32_t serial);
 
   // Fails if the context of a GPU that was prepared has failed.
   absl::Status CheckGpus();
@@ -47,7 +47,7 @@ class OwnBoard {
   absl::Status AddRoute(int gpu);
 
   std::atomic<ring::Board*> board_ = nullptr;
-  std::atomic<uint32_t> last_mark_ = 0;
+  std::atomic<uint32_t> last_serial_ = 0;
   std::atomic<bool> pinned_ = false;
   Mutex mutex_;
   std::unique_ptr<Region> region_ ABSL_GUARDED_BY(mutex_);

@@ -9,7 +9,7 @@
 
 namespace bufsrv::internal {
 
-using ring::Outlook;
+using ring::Readiness;
 
 ReaderImpl::Waiting::Waiting(ReaderImpl& reader) : reader_(reader) {
   if (reader_.mode_ == Mode::kQueue) ++reader_.waiting_;
@@ -24,29 +24,30 @@ void ReaderImpl::ShowWaiting() {
   MutexLock lock(&mutex_);
   if (ended()) return;  // The seat may be another reader's by now.
   const auto unpassed =
-      std::ranges::find_if(feeds_, [](auto& each) { return !each.second.passed; });
-  const uint64_t epoch = unpassed != feeds_.end() ? unpassed->second.writer.epoch() : open_epoch_;
+      std::ranges::find_if(inputs_, [](auto& each) { return !each.second.passed; });
+  const uint64_t epoch = unpassed != inputs_.end() ? unpassed->second.writer.epoch() : open_epoch_;
   const uint64_t shown = waiting_ > 0 ? epoch + 1 : 0;
   if (page().waiting[seat_].Load() != shown) page().waiting[seat_].Store(shown);
 }
 
-absl::StatusOr<Outlook> ReaderImpl::Look(const std::shared_ptr<Attachment>& attachment,
-                                         Intent intent, std::optional<Taken>* taken, bool may_ask) {
+absl::StatusOr<Readiness> ReaderImpl::Look(const std::shared_ptr<Attachment>& attachment,
+                                           Intent intent, std::optional<Taken>* taken,
+                                           bool may_ask) {
   if (mode_ != Mode::kQueue) return LookAtRings(attachment, intent, taken, may_ask);
-  if (intent == Intent::kPeek && ledger_->has_dropped()) return Outlook::kReady;
-  if (intent != Intent::kPeek) ledger_->NoteAsk();
-  if (ledger_->has_error()) {
-    if (intent != Intent::kTake) return Outlook::kReady;
-    RETURN_IF_ERROR(ledger_->TakeError());
+  if (intent == Intent::kPeek && unacked_->has_dropped()) return Readiness::kReady;
+  if (intent != Intent::kPeek) unacked_->AcknowledgeDropped();
+  if (unacked_->has_error()) {
+    if (intent != Intent::kTake) return Readiness::kReady;
+    RETURN_IF_ERROR(unacked_->TakeError());
   }
-  absl::StatusOr<Outlook> outlook = LookAtRings(attachment, intent, taken, may_ask);
-  if (absl::IsOutOfRange(outlook.status())) {
-    ledger_->NoteEndOfStream();
+  absl::StatusOr<Readiness> readiness = LookAtRings(attachment, intent, taken, may_ask);
+  if (absl::IsOutOfRange(readiness.status())) {
+    unacked_->NoteEndOfStream();
     CompletionQueue::Get().PollAll();  // as in Endpoint::Detach()
-  } else if (outlook.value_or(Outlook::kReady) != Outlook::kReady && waiting_ > 0) {
+  } else if (readiness.value_or(Readiness::kReady) != Readiness::kReady && waiting_ > 0) {
     ShowWaiting();
   }
-  return outlook;
+  return readiness;
 }
 
 void ReaderImpl::OnFrameDropped() {
@@ -58,28 +59,28 @@ void ReaderImpl::OnFrameDropped() {
   }
 }
 
-Outlook ReaderImpl::AwaitOthers(uint64_t epoch) {
-  Outlook outlook = Outlook::kReady;
-  for (const auto& [id, feed] : feeds_) {
-    if (!feed.ring_reader || feed.writer.epoch() > epoch) continue;
-    const Outlook others = feed.ring_reader->AwaitOthers();
-    if (others == Outlook::kPending) return others;
-    if (others == Outlook::kNothing) outlook = others;
+Readiness ReaderImpl::AwaitOthers(uint64_t epoch) {
+  Readiness readiness = Readiness::kReady;
+  for (const auto& [id, input] : inputs_) {
+    if (!input.ring_reader || input.writer.epoch() > epoch) continue;
+    const Readiness others = input.ring_reader->AwaitOthers();
+    if (others == Readiness::kPending) return others;
+    if (others == Readiness::kNothing) readiness = others;
   }
-  return outlook;
+  return readiness;
 }
 
 ring::Seats ReaderImpl::AtWork() const {
   ring::Seats seats = 0;
-  for (const auto& [id, feed] : feeds_) {
-    if (feed.ring_reader) seats |= feed.ring_reader->AtWork();
+  for (const auto& [id, input] : inputs_) {
+    if (input.ring_reader) seats |= input.ring_reader->AtWork();
   }
   return seats;
 }
 
 void ReaderImpl::BecomeIdleLocked() {
-  for (auto& [id, feed] : feeds_) {
-    if (feed.ring_reader) feed.ring_reader->BecomeIdle();
+  for (auto& [id, input] : inputs_) {
+    if (input.ring_reader) input.ring_reader->BecomeIdle();
   }
 }
 

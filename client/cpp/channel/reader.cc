@@ -7,7 +7,7 @@
 namespace bufsrv::internal {
 namespace {
 
-using ring::Outlook;
+using ring::Readiness;
 
 // Gives nothing if there is no such channel: now, or with `waits` by the deadline.
 absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attachment,
@@ -53,13 +53,13 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
   RETURN_IF_ERROR(attachment->Attach(*endpoint, interruption));
   auto reader = std::make_shared<ReaderImpl>(name, attachment, *endpoint, options);
   if (attachment->mode() == Mode::kQueue) {
-    reader->ledger_ = std::make_shared<Ledger>([weak = std::weak_ptr(reader)] {
+    reader->unacked_ = std::make_shared<UnackedFrames>([weak = std::weak_ptr(reader)] {
       if (const std::shared_ptr<ReaderImpl> alive = weak.lock()) alive->OnFrameDropped();
     });
   }
   RETURN_IF_ERROR(reader->Refresh(*attachment, interruption));
   RETURN_IF_ERROR(OpenEndpoints::Get().Add(reader));
-  RETURN_IF_ERROR(interruption.Check());  // as for a writer
+  RETURN_IF_ERROR(interruption.Check());  // after the Add(), as in WriterImpl::Open()
   reader->Begin();
   return Reader(std::move(reader));
 }
@@ -69,53 +69,53 @@ ReaderImpl::ReaderImpl(std::string name, const std::shared_ptr<Attachment>& atta
     : Endpoint("reader", std::move(name), attachment),
       seat_(facts.seat()),
       mode_(attachment->mode()),
-      writers_(options.writers.value_or(0)),
+      expected_writers_(options.writers.value_or(0)),
       dropped_(facts.missed_frames()),
       // Each earlier stream has had that many writers.
-      passed_writers_(writers_ > 0 ? facts.missed_writers() % writers_ : 0) {}
+      passed_writers_(expected_writers_ > 0 ? facts.missed_writers() % expected_writers_ : 0) {}
 
 std::vector<std::shared_ptr<MappedRing>> ReaderImpl::Rings() {
   std::vector<std::shared_ptr<MappedRing>> rings;
   MutexLock lock(&mutex_);
-  for (const auto& [id, feed] : feeds_) {
-    if (feed.ring != nullptr) rings.push_back(feed.ring);
+  for (const auto& [id, input] : inputs_) {
+    if (input.ring != nullptr) rings.push_back(input.ring);
   }
   return rings;
 }
 
 void ReaderImpl::Drop() {
-  if (ledger_ != nullptr) ledger_->NoteReaderEnded(Ledger::ReaderState::kDropped);
+  if (unacked_ != nullptr) unacked_->NoteReaderEnded(UnackedFrames::ReaderState::kDropped);
   End(EndReason::kClosed);
 }
 
-void ReaderImpl::LetGo(EndReason reason) {
-  if (ledger_ != nullptr) {
-    using State = Ledger::ReaderState;
-    ledger_->NoteReaderEnded(reason == EndReason::kClosed ? State::kClosed : State::kLost);
+void ReaderImpl::OnEnd(EndReason reason) {
+  if (unacked_ != nullptr) {
+    using State = UnackedFrames::ReaderState;
+    unacked_->NoteReaderEnded(reason == EndReason::kClosed ? State::kClosed : State::kLost);
   }
   for (const std::shared_ptr<MappedRing>& ring : Rings()) ring->Prune(/*all=*/true);
   page().frames.Ring();
   MutexLock lock(&mutex_);
-  feeds_.clear();
+  inputs_.clear();
 }
 
 void ReaderImpl::Prune() {
   const auto rings = Rings();  // outlive the lock
   for (const std::shared_ptr<MappedRing>& ring : rings) ring->Prune(/*all=*/false);
   MutexLock lock(&mutex_);
-  for (auto next = feeds_.begin(); next != feeds_.end();) {
-    Feed& feed = next->second;
-    if (feed.ring != nullptr && feed.ring->ring().header().gone.Load() != 0) {
-      feed.ring_reader.reset();
-      feed.ring.reset();
+  for (auto next = inputs_.begin(); next != inputs_.end();) {
+    Input& input = next->second;
+    if (input.ring != nullptr && input.ring->ring().header().gone.Load() != 0) {
+      input.ring_reader.reset();
+      input.ring.reset();
     }
-    next = feed.passed && feed.ring == nullptr ? feeds_.erase(next) : std::next(next);
+    next = input.passed && input.ring == nullptr ? inputs_.erase(next) : std::next(next);
   }
 }
 
 absl::Status ReaderImpl::Refresh(const Attachment& attachment, const Interruption& interruption) {
   const uint64_t version = page().version.Load();
-  RETURN_IF_ERROR(Survey(attachment, interruption));
+  RETURN_IF_ERROR(FetchWriters(attachment, interruption));
   Prune();
   for (const std::shared_ptr<MappedRing>& ring : Rings()) {
     RETURN_IF_ERROR(ring->HoldSlots(attachment.session(), interruption));
@@ -131,49 +131,50 @@ absl::StatusOr<bool> ReaderImpl::TryRefresh(const Attachment& attachment) {
   return true;
 }
 
-absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption& interruption) {
+absl::Status ReaderImpl::FetchWriters(const Attachment& attachment,
+                                      const Interruption& interruption) {
   mutex_.Lock();
   const uint64_t known = newest_writer_;
   mutex_.Unlock();
-  v1::SurveyResponse survey;
-  std::map<uint64_t, Feed> fresh;
+  v1::SurveyResponse reply;
+  std::map<uint64_t, Input> fresh;
   for (bool complete = false; !complete;) {
-    ASSIGN_OR_RETURN(survey,
+    ASSIGN_OR_RETURN(reply,
                      attachment.session().Ask(rpc::kSurvey, attachment.holder(), interruption));
     complete = true;
-    for (const v1::Writer& writer : survey.writers()) {
+    for (const v1::Writer& writer : reply.writers()) {
       if (writer.id() <= known) continue;
-      Feed& feed = fresh[writer.id()];
-      if (!writer.has_ring() || feed.ring != nullptr) continue;
+      Input& input = fresh[writer.id()];
+      if (!writer.has_ring() || input.ring != nullptr) continue;
       ASSIGN_OR_RETURN(auto board, attachment.MapBoard(writer.ring().board(), interruption));
       ASSIGN_OR_RETURN(auto ring, MappedRing::Open(attachment, writer.ring(), interruption));
       if (ring == nullptr || board == nullptr) {
-        // Gone since the survey, if anything has changed.
-        if (page().version.Load() == survey.version()) return NoDescriptor();
+        // If the version has changed, the writer may have gone since the reply: ask again.
+        if (page().version.Load() == reply.version()) return NoDescriptor();
         complete = false;
         continue;
       }
-      feed.ring_reader.emplace(ring->ring(), seat_, writer.epoch())
+      input.ring_reader.emplace(ring->ring(), seat_, writer.epoch())
           .boards()
           .Add(writer.ring().board(), std::move(board));
-      feed.ring = std::move(ring);
+      input.ring = std::move(ring);
     }
   }
 
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
-  // Another thread may have applied a newer survey meanwhile.
-  if (survey.version() < surveyed_version_) return absl::OkStatus();
-  surveyed_version_ = survey.version();
-  open_epoch_ = survey.epoch();
+  // Another thread may have applied a newer reply meanwhile.
+  if (reply.version() < fetched_version_) return absl::OkStatus();
+  fetched_version_ = reply.version();
+  open_epoch_ = reply.epoch();
   // A writer that gave up while it attached leaves no trace.
-  std::erase_if(feeds_, [&](const auto& entry) {
+  std::erase_if(inputs_, [&](const auto& entry) {
     return IsOpen(entry.second.writer) &&
-           !std::ranges::binary_search(survey.writers(), entry.first, {}, &v1::Writer::id);
+           !std::ranges::binary_search(reply.writers(), entry.first, {}, &v1::Writer::id);
   });
-  for (const v1::Writer& writer : survey.writers()) {
-    if (writer.id() > newest_writer_) feeds_.insert(fresh.extract(newest_writer_ = writer.id()));
-    if (const auto found = feeds_.find(writer.id()); found != feeds_.end()) {
+  for (const v1::Writer& writer : reply.writers()) {
+    if (writer.id() > newest_writer_) inputs_.insert(fresh.extract(newest_writer_ = writer.id()));
+    if (const auto found = inputs_.find(writer.id()); found != inputs_.end()) {
       found->second.writer = writer;
     }
   }
@@ -182,129 +183,132 @@ absl::Status ReaderImpl::Survey(const Attachment& attachment, const Interruption
 
 ReaderImpl::Next ReaderImpl::FindNext(const Attachment& attachment) {
   Next next;
-  Feed* drained = nullptr;
+  Input* exhausted = nullptr;
   uint64_t ended_writers = passed_writers_;
   bool more_to_come = false;
   std::optional<uint64_t> epoch;
-  for (auto& [id, feed] : feeds_) {
+  for (auto& [id, input] : inputs_) {
     // A later epoch's frames come after this one's end.
-    if (!feed.passed && epoch.value_or(feed.writer.epoch()) != feed.writer.epoch()) break;
-    if (!feed.passed) epoch = feed.writer.epoch();
-    feed.offer = feed.ring_reader ? feed.ring_reader->Peek(IsLost(feed.writer)) : ring::Offer();
-    if (feed.offer.outlook == Outlook::kReady) {
+    if (!input.passed && epoch.value_or(input.writer.epoch()) != input.writer.epoch()) break;
+    if (!input.passed) epoch = input.writer.epoch();
+    input.offer = input.ring_reader ? input.ring_reader->Peek(IsLost(input.writer)) : ring::Offer();
+    if (input.offer.readiness == Readiness::kReady) {
       if (next.kind != Next::kFrame ||
-          (feed.offer.stamp > next.feed->offer.stamp) == (mode_ == Mode::kLatest)) {
-        next = {Next::kFrame, &feed};
+          (input.offer.stamp > next.input->offer.stamp) == (mode_ == Mode::kLatest)) {
+        next = {Next::kFrame, &input};
       }
-    } else if (feed.offer.outlook == Outlook::kPending && next.kind == Next::kNothing) {
+    } else if (input.offer.readiness == Readiness::kPending && next.kind == Next::kNothing) {
       next.kind = Next::kPending;
     }
-    if (feed.passed) continue;
-    if (feed.offer.outlook != Outlook::kNothing || IsOpen(feed.writer)) {
+    if (input.passed) continue;
+    if (input.offer.readiness != Readiness::kNothing || IsOpen(input.writer)) {
       more_to_come = true;
       continue;
     }
-    if (mode_ == Mode::kLatest && feed.ring_reader) {
-      dropped_ += feed.ring_reader->SkipTo(feed.writer.sent());
+    if (mode_ == Mode::kLatest && input.ring_reader) {
+      dropped_ += input.ring_reader->SkipTo(input.writer.sent());
     }
-    if (IsLost(feed.writer) && !feed.loss_told) return {Next::kLoss, &feed};
-    drained = &feed;
+    if (IsLost(input.writer) && !input.loss_reported) return {Next::kLoss, &input};
+    exhausted = &input;
     ++ended_writers;
   }
-  if (drained == nullptr) return next;
-  const bool epoch_is_over = drained->writer.epoch() != open_epoch_;
-  if (more_to_come || !(writers_ > 0 ? ended_writers >= writers_ : epoch_is_over)) {
-    PassDrained(attachment, drained->writer.epoch());
+  if (exhausted == nullptr) return next;
+  const bool epoch_is_over = exhausted->writer.epoch() != open_epoch_;
+  if (more_to_come ||
+      !(expected_writers_ > 0 ? ended_writers >= expected_writers_ : epoch_is_over)) {
+    PassEndedWriters(attachment, exhausted->writer.epoch());
     return more_to_come || !epoch_is_over ? next : Next{Next::kAgain};
   }
   // A frame that has returned to the queue comes first.
-  return next.kind != Next::kNothing ? next : Next{Next::kEnd, drained};
+  return next.kind != Next::kNothing ? next : Next{Next::kEnd, exhausted};
 }
 
-void ReaderImpl::PassDrained(const Attachment& attachment, uint64_t epoch) {
-  for (auto& [id, feed] : feeds_) {
-    if (feed.writer.epoch() > epoch) break;
-    if (feed.passed || IsOpen(feed.writer) || feed.offer.outlook != Outlook::kNothing) continue;
-    feed.passed = true;
+void ReaderImpl::PassEndedWriters(const Attachment& attachment, uint64_t epoch) {
+  for (auto& [id, input] : inputs_) {
+    if (input.writer.epoch() > epoch) break;
+    if (input.passed || IsOpen(input.writer) || input.offer.readiness != Readiness::kNothing)
+      continue;
+    input.passed = true;
     ++passed_writers_;
     attachment.ReportProgress(id);
   }
 }
 
-bool ReaderImpl::Take(Feed& feed) {
-  if (!feed.ring_reader) return false;
+bool ReaderImpl::Take(Input& input) {
+  if (!input.ring_reader) return false;
   const bool latest = mode_ == Mode::kLatest;
-  if (latest) dropped_ += feed.ring_reader->SkipTo(feed.offer.sequence);
-  const bool taken = feed.ring->Take(*feed.ring_reader, feed.offer);
-  // Its writer may have seen our hold.
-  if (!taken) feed.ring->ring().header().room.Ring();
+  if (latest) dropped_ += input.ring_reader->SkipTo(input.offer.sequence);
+  const bool taken = input.ring->Take(*input.ring_reader, input.offer);
+  // The writer may have seen the gate closed, and gone to sleep.
+  if (!taken) input.ring->ring().header().room.Ring();
   if (!taken || !latest) return taken;
-  for (auto& [id, other] : feeds_) {
-    if (&other != &feed && other.ring_reader && other.offer.outlook == Outlook::kReady) {
+  for (auto& [id, other] : inputs_) {
+    if (&other != &input && other.ring_reader && other.offer.readiness == Readiness::kReady) {
       dropped_ += other.ring_reader->SkipTo(other.offer.sequence + 1);
     }
   }
   return true;
 }
 
-absl::StatusOr<Outlook> ReaderImpl::LookAtRings(const std::shared_ptr<Attachment>& attachment,
-                                                Intent intent, std::optional<Taken>* taken,
-                                                bool may_ask) {
+absl::StatusOr<Readiness> ReaderImpl::LookAtRings(const std::shared_ptr<Attachment>& attachment,
+                                                  Intent intent, std::optional<Taken>* taken,
+                                                  bool may_ask) {
   bool is_current = page().version.Load() == refreshed_version_;
   if (!is_current) {
-    if (!may_ask) return Outlook::kPending;
+    if (!may_ask) return Readiness::kPending;
     ASSIGN_OR_RETURN(is_current, TryRefresh(*attachment));
   }
   for (int refreshes = 0;;) {
     {
       MutexLock lock(&mutex_);
       RETURN_IF_ERROR(CheckOpen());
-      const auto [kind, feed] = FindNext(*attachment);
+      const auto [kind, input] = FindNext(*attachment);
       // A daemon that comes back rings no bell, so a reader that is behind polls.
-      if (kind == Next::kNothing && is_current) return Outlook::kNothing;
-      if (kind == Next::kNothing || kind == Next::kPending) return Outlook::kPending;
+      if (kind == Next::kNothing && is_current) return Readiness::kNothing;
+      if (kind == Next::kNothing || kind == Next::kPending) return Readiness::kPending;
       if (kind == Next::kAgain) continue;
       if (kind == Next::kEnd && mode_ == Mode::kQueue) {
-        if (intent == Intent::kPeek && (AtWork() & ring::Only(seat_)) != 0) return Outlook::kReady;
+        if (intent == Intent::kPeek && (AtWork() & ring::Only(seat_)) != 0)
+          return Readiness::kReady;
         BecomeIdleLocked();
-        const Outlook others = AwaitOthers(feed->writer.epoch());
-        if (others != Outlook::kReady) return is_current ? others : Outlook::kPending;
+        const Readiness others = AwaitOthers(input->writer.epoch());
+        if (others != Readiness::kReady) return is_current ? others : Readiness::kPending;
       }
-      if (intent != Intent::kTake && kind != Next::kFrame) return Outlook::kReady;
+      if (intent != Intent::kTake && kind != Next::kFrame) return Readiness::kReady;
       if (kind == Next::kEnd) {
-        PassDrained(*attachment, feed->writer.epoch());
+        PassEndedWriters(*attachment, input->writer.epoch());
         passed_writers_ = 0;
         return absl::OutOfRangeError("the stream has ended: its last writer has closed");
       }
       if (kind == Next::kLoss) {
-        feed->loss_told = true;
+        input->loss_reported = true;
         return absl::AbortedError(
-            absl::StrCat("the writer in pid ", feed->writer.pid(),
+            absl::StrCat("the writer in pid ", input->writer.pid(),
                          " has died, failed or was not closed, and its finished frames have all "
                          "come; recv again to go on"));
       }
-      if (std::shared_ptr<const Hold> hold = feed->ring->HoldOf(feed->offer.slot)) {
-        if (intent != Intent::kTake) return Outlook::kReady;
-        if (!Take(*feed)) continue;
-        taken->emplace(
-            Lease{attachment, feed->ring, std::move(hold), feed->offer.slot, Lease::kHold, seat_},
-            feed->offer, feed->writer.pid(),
-            feed->ring_reader && feed->ring_reader->IsShared(feed->offer));
-        return Outlook::kReady;
+      if (std::shared_ptr<const Hold> hold = input->ring->HoldOf(input->offer.slot)) {
+        if (intent != Intent::kTake) return Readiness::kReady;
+        if (!Take(*input)) continue;
+        taken->emplace(SlotUse{attachment, input->ring, std::move(hold), input->offer.slot,
+                               SlotUse::kReading, seat_},
+                       input->offer, input->writer.pid(),
+                       input->ring_reader && input->ring_reader->IsShared(input->offer));
+        return Readiness::kReady;
       }
     }
-    // The slot has new memory. Only a damaged page says so again and again.
-    if (++refreshes > 3 || !is_current || !may_ask) return Outlook::kPending;
+    // The slot has new memory, which must be mapped. The limit is for a damaged page.
+    if (++refreshes > 3 || !is_current || !may_ask) return Readiness::kPending;
     ASSIGN_OR_RETURN(is_current, TryRefresh(*attachment));
   }
 }
 
-bool ReaderImpl::HoldsEverySlot() {
+bool ReaderImpl::UsesEverySlot() {
   bool any = false;
   MutexLock lock(&mutex_);
-  for (const auto& [id, feed] : feeds_) {
-    if (!IsOpen(feed.writer) || !feed.ring_reader) continue;
-    if (!feed.ring_reader->HoldsEverySlot()) return false;
+  for (const auto& [id, input] : inputs_) {
+    if (!IsOpen(input.writer) || !input.ring_reader) continue;
+    if (!input.ring_reader->UsesEverySlot()) return false;
     any = true;
   }
   return any;
@@ -313,14 +317,14 @@ bool ReaderImpl::HoldsEverySlot() {
 std::string ReaderImpl::ExplainMissingEnd() {
   MutexLock lock(&mutex_);
   const auto is_open = [](const auto& each) { return IsOpen(each.second.writer); };
-  if (std::ranges::any_of(feeds_, is_open)) return "";
+  if (std::ranges::any_of(inputs_, is_open)) return "";
   const ring::Seats others = mode_ == Mode::kQueue ? AtWork() & ~ring::Only(seat_) : 0;
   if (others != 0) {
     return absl::StrCat(": the reader in pid ", page().pids[std::countr_zero(others)].Load(),
                         " is still at work on a frame, which may return to the queue");
   }
-  if (writers_ == 0) return "";
-  return absl::StrCat(": ", passed_writers_, " of ", writers_, " writers have ended");
+  if (expected_writers_ == 0) return "";
+  return absl::StrCat(": ", passed_writers_, " of ", expected_writers_, " writers have ended");
 }
 
 absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
@@ -331,7 +335,7 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
   RETURN_IF_ERROR(AwaitUnlessStuck(
                       *attachment, page().frames, options.timeout,
                       [&] { return Look(attachment, Intent::kTake, &taken); },
-                      [this] { return HoldsEverySlot(); })
+                      [this] { return UsesEverySlot(); })
                       .status());
   if (!taken) {
     constexpr absl::string_view kStuck =
@@ -343,7 +347,7 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
     return absl::DeadlineExceededError(
         absl::StrCat("no frame came ", Within(options.timeout),
                      is_silent ? ", and the daemon does not answer" : "",
-                     HoldsEverySlot() ? absl::StrCat(": ", kStuck) : ExplainMissingEnd()));
+                     UsesEverySlot() ? absl::StrCat(": ", kStuck) : ExplainMissingEnd()));
   }
   return MakeFrame(*std::move(taken), options.stream);
 }
@@ -359,18 +363,18 @@ absl::StatusOr<std::optional<Frame>> ReaderImpl::TryRecv(Stream stream, bool may
 
 absl::StatusOr<Frame> ReaderImpl::MakeFrame(Taken taken, Stream stream) {
   const auto description =
-      ring::Description::Read(taken.lease.ring->ring().description(taken.offer.slot));
-  if (Lease& lease = taken.lease; ledger_ != nullptr) {
-    lease.delivery = std::make_shared<Delivery>(ledger_, lease.attachment, lease.ring, seat_,
-                                                lease.slot, taken.offer.sequence, taken.writer_pid);
-    ledger_->Add(lease.delivery);
+      ring::Description::Read(taken.use.ring->ring().description(taken.offer.slot));
+  if (SlotUse& use = taken.use; unacked_ != nullptr) {
+    use.delivery = std::make_shared<Delivery>(unacked_, use.attachment, use.ring, seat_, use.slot,
+                                              taken.offer.sequence, taken.writer_pid);
+    unacked_->Add(use.delivery);
   }
   ASSIGN_OR_RETURN(Buffer buffer,
-                   MakeFrameBuffer(std::move(taken.lease), description, stream, taken.is_shared));
+                   MakeFrameBuffer(std::move(taken.use), description, stream, taken.is_shared));
   PinForFrame(buffer);
   Frame frame(std::move(buffer), description->table);
   frame.sequence_ = taken.offer.sequence;
-  frame.deliveries_ = taken.offer.claim.deliveries + 1;
+  frame.deliveries_ = taken.offer.assignment.deliveries + 1;
   return frame;
 }
 

@@ -7,7 +7,7 @@
 
 #include "bufsrv/channel.h"
 #include "client/cpp/channel/endpoint.h"
-#include "client/cpp/channel/lease.h"
+#include "client/cpp/channel/slot_use.h"
 #include "common/ring/reader.h"
 
 namespace bufsrv::internal {
@@ -34,8 +34,8 @@ class ReaderImpl final : public Endpoint {
    private:
     ReaderImpl& reader_;
   };
-  // Why the stream is looked at. Only the program's own calls acknowledge frames that it has
-  // dropped, so a peek gives kReady when there is that to do.
+  // Why the stream is looked at. kWait and kTake are the program's own calls, which acknowledge the
+  // frames that it has dropped. kPeek does not, and gives kReady while there is such a frame.
   enum class Intent : uint8_t { kPeek, kWait, kTake };
 
   absl::StatusOr<Frame> Recv(const RecvOptions& options);
@@ -44,14 +44,14 @@ class ReaderImpl final : public Endpoint {
   // Like Recv() with no wait, but gives nothing in place of DeadlineExceeded. Unless it `may_ask`
   // the daemon, it also gives nothing if it would have to.
   absl::StatusOr<std::optional<Frame>> TryRecv(Stream stream, bool may_ask);
-  absl::StatusOr<ring::Outlook> Peek() override { return Peek(Intent::kPeek, /*may_ask=*/true); }
-  absl::StatusOr<ring::Outlook> Peek(Intent intent, bool may_ask);
+  absl::StatusOr<ring::Readiness> Peek() override { return Peek(Intent::kPeek, /*may_ask=*/true); }
+  absl::StatusOr<ring::Readiness> Peek(Intent intent, bool may_ask);
   // While it is `forced`, Peek() and the descriptor say that the reader is ready.
   void ForceReady(bool forced);
   uint64_t dropped() const { return dropped_; }
   // Null unless it reads a queue.
-  Ledger* ledger() const { return ledger_.get(); }
-  // Lets the queue end for other readers, though this one holds frames.
+  UnackedFrames* unacked() const { return unacked_.get(); }
+  // Lets the queue end for other readers, though this one has unacknowledged frames.
   void BecomeIdle();
   // Ends a reader that the program has not closed. Never blocks.
   void Drop();
@@ -59,14 +59,15 @@ class ReaderImpl final : public Endpoint {
   using Endpoint::Named;
 
  private:
-  // One writer's frames.
-  struct Feed {
-    v1::Writer writer;
+  // What this reader knows of one writer.
+  struct Input {
+    v1::Writer writer;                      // as the daemon last described it
     std::shared_ptr<MappedRing> ring = {};  // both are unset once it is gone
     std::optional<ring::Reader> ring_reader = {};
     ring::Offer offer = {};  // from the last look
-    bool loss_told = false;
-    // Its end has been reported. In a queue it stays, since its frames may return.
+    bool loss_reported = false;
+    // The reader has got past this writer's end. In a queue the entry stays, since frames may
+    // return.
     bool passed = false;
   };
   // What comes next in the stream.
@@ -74,11 +75,11 @@ class ReaderImpl final : public Endpoint {
     // kAgain means that the stream has moved on to another epoch.
     enum Kind : uint8_t { kNothing, kPending, kFrame, kLoss, kEnd, kAgain };
     Kind kind = kNothing;
-    Feed* feed = nullptr;
+    Input* input = nullptr;
   };
   // A frame that has been taken.
   struct Taken {
-    Lease lease;
+    SlotUse use;
     ring::Offer offer;
     int writer_pid;
     bool is_shared;
@@ -86,51 +87,55 @@ class ReaderImpl final : public Endpoint {
 
   void Prune() override;
   std::shared_ptr<ring::Bell> bell() const override { return {shared_page(), &page().frames}; }
-  void LetGo(EndReason reason) override;
+  void OnEnd(EndReason reason) override;
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
   // Learns of writers that have come or ended, and maps their memory.
   absl::Status Refresh(const Attachment& attachment, const Interruption& interruption);
   // The same, but gives false if the daemon is silent, so that known writers' frames go on coming.
   absl::StatusOr<bool> TryRefresh(const Attachment& attachment);
-  absl::Status Survey(const Attachment& attachment, const Interruption& interruption);
+  // Asks the daemon for the writers' states, and maps the rings of new ones.
+  absl::Status FetchWriters(const Attachment& attachment, const Interruption& interruption);
 
   // Looks for what comes next. With kTake, it takes that: a frame goes to `taken`, and the end of
   // the stream or a lost writer is returned as a failure.
-  absl::StatusOr<ring::Outlook> Look(const std::shared_ptr<Attachment>& attachment, Intent intent,
-                                     std::optional<Taken>* taken = nullptr, bool may_ask = true);
-  // Look() without a queue's ledger: it neither acknowledges frames nor reports their failures.
-  absl::StatusOr<ring::Outlook> LookAtRings(const std::shared_ptr<Attachment>& attachment,
-                                            Intent intent, std::optional<Taken>* taken,
-                                            bool may_ask);
+  absl::StatusOr<ring::Readiness> Look(const std::shared_ptr<Attachment>& attachment, Intent intent,
+                                       std::optional<Taken>* taken = nullptr, bool may_ask = true);
+  // The part of Look() that all modes share. It neither acknowledges frames nor reports their
+  // failures.
+  absl::StatusOr<ring::Readiness> LookAtRings(const std::shared_ptr<Attachment>& attachment,
+                                              Intent intent, std::optional<Taken>* taken,
+                                              bool may_ask);
   // For a queue's reader that has reached the end of `epoch`: kReady once no other is at work.
-  ring::Outlook AwaitOthers(uint64_t epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  ring::Readiness AwaitOthers(uint64_t epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ring::Seats AtWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void BecomeIdleLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Tells other readers which epoch this one waits in, if it does.
   void ShowWaiting();
-  // For the ledger: wakes whatever waits for this reader, so that the program asks.
+  // Wakes whatever waits for this reader, so that the program asks for a frame, which acknowledges
+  // the dropped one.
   void OnFrameDropped();
   absl::StatusOr<Frame> MakeFrame(Taken taken, Stream stream);
   // If there is a descriptor, makes it readable or not, according to a fresh look. It never asks
   // the daemon. With `has_failed`, the reader counts as ready.
-  ring::Outlook SyncDescriptor(bool has_failed = false);
+  ring::Readiness SyncDescriptor(bool has_failed = false);
   // The same after something has been taken. It also has the descriptor's watch listen again.
   void UpdateDescriptor();
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool Take(Feed& feed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Passes the epoch's writers that have ended, and have no more for us.
-  void PassDrained(const Attachment& attachment, uint64_t epoch)
+  bool Take(Input& input) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Sets `passed` for the writers of `epoch` that have ended and have no frame left for this
+  // reader, and tells the daemon.
+  void PassEndedWriters(const Attachment& attachment, uint64_t epoch)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool HoldsEverySlot();
+  bool UsesEverySlot();
   // For a timeout's message: what keeps a stream with no open writer from ending, if anything.
   std::string ExplainMissingEnd();
 
   const int seat_;
   const Mode mode_;
-  const uint64_t writers_;          // ReaderOptions::writers, or 0
-  std::shared_ptr<Ledger> ledger_;  // set when it is opened
-  std::atomic<int> waiting_ = 0;    // how many Waiting objects there are
+  const uint64_t expected_writers_;         // ReaderOptions::writers, or 0
+  std::shared_ptr<UnackedFrames> unacked_;  // set when it is opened
+  std::atomic<int> waiting_ = 0;            // how many Waiting objects there are
   std::atomic<uint64_t> dropped_ = 0;
   std::atomic<uint64_t> refreshed_version_ = UINT64_MAX;  // of the page
 
@@ -147,8 +152,8 @@ class ReaderImpl final : public Endpoint {
   std::atomic<Selectable*> selectable_ = nullptr;  // `kept_selectable_`, without the lock
   std::unique_ptr<Selectable> kept_selectable_ ABSL_GUARDED_BY(mutex_);
 
-  std::map<uint64_t, Feed> feeds_ ABSL_GUARDED_BY(mutex_);  // by writer
-  uint64_t surveyed_version_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, Input> inputs_ ABSL_GUARDED_BY(mutex_);  // by writer
+  uint64_t fetched_version_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t newest_writer_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t open_epoch_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t passed_writers_ ABSL_GUARDED_BY(mutex_);  // since the last end of the stream

@@ -10,11 +10,11 @@
 namespace bufsrv {
 namespace internal {
 
-using ring::Outlook;
+using ring::Readiness;
 
-absl::StatusOr<Outlook> ReaderImpl::Peek(Intent intent, bool may_ask) {
+absl::StatusOr<Readiness> ReaderImpl::Peek(Intent intent, bool may_ask) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
-  if (is_forced_ready_) return Outlook::kReady;
+  if (is_forced_ready_) return Readiness::kReady;
   return Look(attachment, intent, nullptr, may_ask);
 }
 
@@ -35,7 +35,7 @@ absl::StatusOr<int> ReaderImpl::Descriptor() {
   const auto look = [weak = weak_from_this()] {
     const auto reader = std::static_pointer_cast<ReaderImpl>(weak.lock());
     // Peek() may ask the daemon, so it runs outside the descriptor's lock, which Recv() needs too.
-    return reader ? reader->SyncDescriptor(!reader->Peek().ok()) : Outlook::kNothing;
+    return reader ? reader->SyncDescriptor(!reader->Peek().ok()) : Readiness::kNothing;
   };
   ASSIGN_OR_RETURN(Watch watch, Watch::Start(bell(), look));
   {
@@ -50,26 +50,26 @@ absl::StatusOr<int> ReaderImpl::Descriptor() {
   return selectable_.load()->event.get();
 }
 
-Outlook ReaderImpl::SyncDescriptor(bool has_failed) {
+Readiness ReaderImpl::SyncDescriptor(bool has_failed) {
   Selectable* const selectable = selectable_;
-  if (selectable == nullptr) return Outlook::kNothing;
+  if (selectable == nullptr) return Readiness::kNothing;
   MutexLock lock(&selectable->mutex);
   const bool was_raised = selectable->was_raised.exchange(false);
-  const Outlook outlook = has_failed
-                              ? Outlook::kReady
-                              : Peek(Intent::kPeek, /*may_ask=*/false).value_or(Outlook::kReady);
-  const bool is_ready = outlook == Outlook::kReady;
-  if (std::exchange(selectable->is_readable, is_ready) == is_ready && !was_raised) return outlook;
+  const Readiness readiness =
+      has_failed ? Readiness::kReady
+                 : Peek(Intent::kPeek, /*may_ask=*/false).value_or(Readiness::kReady);
+  const bool is_ready = readiness == Readiness::kReady;
+  if (std::exchange(selectable->is_readable, is_ready) == is_ready && !was_raised) return readiness;
   eventfd_t count = 1;
   const int event = selectable->event.get();
   is_ready ? eventfd_write(event, count) : eventfd_read(event, &count);
-  return outlook;
+  return readiness;
 }
 
 void ReaderImpl::UpdateDescriptor() {
   const Selectable* const selectable = selectable_;
   // A watch does not listen to the bell while its reader is ready.
-  if (selectable != nullptr && SyncDescriptor() != Outlook::kReady) selectable->watch.Poke();
+  if (selectable != nullptr && SyncDescriptor() != Readiness::kReady) selectable->watch.Poke();
 }
 
 namespace {
@@ -86,10 +86,10 @@ absl::StatusOr<std::vector<size_t>> AwaitAnyReader(absl::Span<const Reader* cons
   std::vector<size_t> ready;
   const auto find_ready = [&] {
     for (size_t index = 0; index < readers.size(); ++index) {
-      const Outlook outlook = impl_of(readers[index])
-                                  .Peek(ReaderImpl::Intent::kWait, /*may_ask=*/true)
-                                  .value_or(Outlook::kReady);
-      if (outlook == Outlook::kReady) ready.push_back(index);
+      const Readiness readiness = impl_of(readers[index])
+                                      .Peek(ReaderImpl::Intent::kWait, /*may_ask=*/true)
+                                      .value_or(Readiness::kReady);
+      if (readiness == Readiness::kReady) ready.push_back(index);
     }
     return !ready.empty();
   };

@@ -3,13 +3,13 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "client/cpp/channel/lease.h"
 #include "client/cpp/channel/open_endpoints.h"
+#include "client/cpp/channel/slot_use.h"
 #include "common/ring/upkeep.h"
 
 namespace bufsrv::internal {
 
-using ring::Outlook;
+using ring::Readiness;
 
 absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const std::string& name,
                                         int64_t slot_bytes, const WriterOptions& options,
@@ -47,7 +47,7 @@ WriterImpl::WriterImpl(std::string name, const std::shared_ptr<Attachment>& atta
       device_(attachment->device()),
       ring_writer_(ring_->ring()) {}
 
-void WriterImpl::LetGo(EndReason /*reason*/) {
+void WriterImpl::OnEnd(EndReason /*reason*/) {
   ring_->Prune(/*all=*/true);
   ring_->ring().header().room.Ring();
 }
@@ -58,11 +58,11 @@ absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
   }
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   int attached = 0;
-  const auto look = [&]() -> absl::StatusOr<Outlook> {
+  const auto look = [&]() -> absl::StatusOr<Readiness> {
     MutexLock lock(&mutex_);
     RETURN_IF_ERROR(CheckOpen());
     attached = CountReaders();
-    return attached >= count ? Outlook::kReady : Outlook::kNothing;
+    return attached >= count ? Readiness::kReady : Readiness::kNothing;
   };
   ASSIGN_OR_RETURN(const bool came, Await(*attachment, ring_->ring().header().room, timeout, look));
   if (came) return absl::OkStatus();
@@ -70,7 +70,7 @@ absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
       absl::StrCat(attached, " of ", count, " readers came ", Within(timeout)));
 }
 
-absl::StatusOr<Outlook> WriterImpl::LookForSlot(const Attachment& attachment, int& slot) {
+absl::StatusOr<Readiness> WriterImpl::LookForSlot(const Attachment& attachment, int& slot) {
   for (;;) {
     uint32_t missing = 0;
     {
@@ -79,23 +79,24 @@ absl::StatusOr<Outlook> WriterImpl::LookForSlot(const Attachment& attachment, in
       const ring::Writer::Vacancy vacancy = ring_writer_.Acquire();
       slot = vacancy.slot;
       missing = ring_writer_.boards().TakeMissing();
-      if (vacancy.outlook != Outlook::kPending || missing == 0) return vacancy.outlook;
+      if (vacancy.readiness != Readiness::kPending || missing == 0) return vacancy.readiness;
     }
     // Without the board, a gate opens only a little later. So it is not worth a wait.
     auto board = attachment.MapBoard(missing, interruption().Within({}));
-    if (absl::IsDeadlineExceeded(board.status())) return Outlook::kPending;
+    if (absl::IsDeadlineExceeded(board.status())) return Readiness::kPending;
     RETURN_IF_ERROR(board.status());
     MutexLock lock(&mutex_);
-    if (!ring_writer_.boards().Add(missing, *std::move(board))) return Outlook::kPending;
+    if (!ring_writer_.boards().Add(missing, *std::move(board))) return Readiness::kPending;
   }
 }
 
-absl::StatusOr<Outlook> WriterImpl::Peek() {
+absl::StatusOr<Readiness> WriterImpl::Peek() {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   int slot = -1;
-  ASSIGN_OR_RETURN(const Outlook outlook, LookForSlot(*attachment, slot));
-  if (outlook == Outlook::kReady) Lease{attachment, ring_, nullptr, slot, Lease::kLent}.Open();
-  return outlook;
+  ASSIGN_OR_RETURN(const Readiness readiness, LookForSlot(*attachment, slot));
+  if (readiness == Readiness::kReady)
+    SlotUse{attachment, ring_, nullptr, slot, SlotUse::kLent}.Open();
+  return readiness;
 }
 
 absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Duration timeout) {
@@ -110,34 +111,34 @@ absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Du
   const absl::Status hint = CheckNotStuck();
   return absl::DeadlineExceededError(
       absl::StrCat("none of the ", ring_->ring().slots(), " slots came free ", Within(timeout),
-                   ": ", DescribeHolders(), hint.ok() ? "" : "; ", hint.message()));
+                   ": ", DescribeSlotUsers(), hint.ok() ? "" : "; ", hint.message()));
 }
 
 absl::Status WriterImpl::CheckNotStuck() const {
   const ring::Ring& ring = ring_->ring();
-  const ring::Seats ours = Ledger::SeatsWithFramesDroppedHere(*ring_);
+  const ring::Seats ours = UnackedFrames::SeatsWithFramesDroppedHere(*ring_);
   if (ours != 0 && (page().attached.Load() & ~ours) == 0) {
     return Invalid(
         "this thread is also the queue's only reader, and a frame that it has dropped keeps its "
         "slot until the next recv; acknowledge each frame, by `with frame` or by closing it");
   }
   for (int index = 0; index < ring.slots(); ++index) {
-    if (ring.slot(index).lent.Load() != ring::kHeld) return absl::OkStatus();
+    if (ring.slot(index).lent.Load() != ring::kClosed) return absl::OkStatus();
   }
   return Invalid("this writer's own loans, or views of them, hold all ", ring.slots(),
                  " slots; drop them, or give the writer more slots");
 }
 
-std::string WriterImpl::DescribeHolders() const {
+std::string WriterImpl::DescribeSlotUsers() const {
   const ring::Ring& ring = ring_->ring();
   const ring::Seats attached = page().attached.Load();
   std::vector<std::string> parts;
   ring::ForEachSeat(page().seated.Load(), [&](int seat) {
-    const int held = ring::Held(ring, seat);
+    const int in_use = ring::SlotsInUse(ring, seat);
     const bool is_owed = (attached & ring::Only(seat)) != 0 && ring.mode() != Mode::kLatest;
     const int unread = is_owed ? ring::Backlog(ring, seat) : 0;
-    if (held + unread == 0) return;
-    parts.push_back(absl::StrCat("pid ", page().pids[seat].Load(), " holds ", held,
+    if (in_use + unread == 0) return;
+    parts.push_back(absl::StrCat("pid ", page().pids[seat].Load(), " holds ", in_use,
                                  unread > 0 ? absl::StrCat(" and has ", unread, " to read") : ""));
   });
   int own = 0;
@@ -192,15 +193,15 @@ absl::StatusOr<Loan> WriterImpl::Lend(const absl::StatusOr<ring::Description>& f
   RETURN_IF_ERROR(CheckSize(frame));
   const Interruption in_time = interruption().Within(options.timeout);
   ASSIGN_OR_RETURN(const int slot, AwaitSlot(*attachment, options.timeout));
-  Lease lease = {attachment, ring_, nullptr, slot, Lease::kLent};
+  SlotUse use = {attachment, ring_, nullptr, slot, SlotUse::kLent};
   auto hold = HoldUntainted(*attachment, slot, in_time);
   if (!hold.ok()) {
-    lease.Open();
+    use.Open();
     return std::move(hold).status();
   }
-  lease.hold = *std::move(hold);
+  use.hold = *std::move(hold);
   frame->Write(ring_->ring().description(slot));
-  ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(lease), frame, options.stream));
+  ASSIGN_OR_RETURN(Buffer buffer, MakeFrameBuffer(std::move(use), frame, options.stream));
   return Loan(std::static_pointer_cast<WriterImpl>(shared_from_this()),
               Frame(std::move(buffer), frame->table));
 }
@@ -209,7 +210,7 @@ absl::Status WriterImpl::Publish(Loan loan) {
   std::shared_ptr<DetachGuard> guard;
   RETURN_IF_ERROR(Enter(&guard).status());
   const std::shared_ptr<Owner>& owner = OwnerOf(loan.frame_);
-  const Lease& lent = LeaseOf(loan.frame_);
+  const SlotUse& lent = SlotUseOf(loan.frame_);
   if (owner->daemon_writes > 0) {
     return Invalid("the daemon has yet to finish a copy into the loan, so the frame is discarded");
   }

@@ -28,7 +28,7 @@ class WriterImpl final : public Endpoint {
                             const SendOptions& options);
   absl::Status Publish(Loan loan);
 
-  absl::StatusOr<ring::Outlook> Peek() override;
+  absl::StatusOr<ring::Readiness> Peek() override;
   // The failure that Lend() would give before it waits.
   absl::Status CheckFits(const absl::StatusOr<ring::Description>& frame);
   Device device() const { return device_; }
@@ -40,11 +40,11 @@ class WriterImpl final : public Endpoint {
   std::shared_ptr<ring::Bell> bell() const override {
     return {ring_, &ring_->ring().header().room};
   }
-  void LetGo(EndReason reason) override;
+  void OnEnd(EndReason reason) override;
 
   absl::Status CheckSize(const absl::StatusOr<ring::Description>& frame) const;
-  // If the outlook is kReady, `slot` is a free one, with its `lent` gate closed.
-  absl::StatusOr<ring::Outlook> LookForSlot(const Attachment& attachment, int& slot);
+  // If the result is kReady, `slot` is a free one, with its `lent` gate closed.
+  absl::StatusOr<ring::Readiness> LookForSlot(const Attachment& attachment, int& slot);
 
   // Returns a free slot, with its `lent` gate closed.
   absl::StatusOr<int> AwaitSlot(const Attachment& attachment, absl::Duration timeout);
@@ -53,8 +53,8 @@ class WriterImpl final : public Endpoint {
                                                             const Interruption& interruption);
   // InvalidArgument if no slot can come free while the calling thread waits for one.
   absl::Status CheckNotStuck() const;
-  // Says who keeps the slots, for a timeout's message.
-  std::string DescribeHolders() const;
+  // Says who is using the slots, for a timeout's message.
+  std::string DescribeSlotUsers() const;
 
   const std::shared_ptr<MappedRing> ring_;
   const int64_t slot_bytes_;

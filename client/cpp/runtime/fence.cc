@@ -132,7 +132,7 @@ absl::Status Fence::MarkContext(int gpu, CUcontext context) {
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
   // CUDA will tell us this much: that a stream which blocks with the default one is capturing.
   if (IsCapturing(cudaStreamLegacy)) return DuringCapture();
-  if (gpu::driver().ctx_record_event == nullptr) return KeepIfPending(Drain::Start(context));
+  if (gpu::driver().ctx_record_event == nullptr) return KeepIfPending(ContextSync::Start(context));
   ASSIGN_OR_RETURN(Event event, TakeEvent(gpu));
   const CUresult result = gpu::driver().ctx_record_event(context, event.get());
   if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return DuringCapture();
@@ -173,9 +173,9 @@ absl::Status Fence::KeepIfPending(Event event) {
   return absl::OkStatus();
 }
 
-absl::Status Fence::KeepIfPending(Drain drain) {
-  ASSIGN_OR_RETURN(const bool ended, drain.HasEnded());
-  if (!ended) drains_.push_back(drain);
+absl::Status Fence::KeepIfPending(ContextSync sync) {
+  ASSIGN_OR_RETURN(const bool ended, sync.HasEnded());
+  if (!ended) syncs_.push_back(sync);
   return absl::OkStatus();
 }
 
@@ -191,8 +191,8 @@ absl::StatusOr<bool> Fence::HasEnded() const {
     if (!reached.value_or(gpu::IsContextFailure(reached.status()))) return false;
     work.Update(reached.status());
   }
-  for (const Drain& drain : drains_) {
-    const absl::StatusOr<bool> ended = drain.HasEnded();
+  for (const ContextSync& sync : syncs_) {
+    const absl::StatusOr<bool> ended = sync.HasEnded();
     if (!ended.value_or(true)) return false;
     work.Update(ended.status());
   }
@@ -209,8 +209,8 @@ absl::Status Fence::Wait(const Interruption& interruption) const {
       ASSIGN_OR_RETURN(const bool reached, Query(event));
       all &= reached;
     }
-    for (const Drain& drain : drains_) {
-      ASSIGN_OR_RETURN(const bool ended, drain.HasEnded());
+    for (const ContextSync& sync : syncs_) {
+      ASSIGN_OR_RETURN(const bool ended, sync.HasEnded());
       all &= ended;
     }
     return all;
@@ -221,7 +221,7 @@ absl::Status Fence::Wait(const Interruption& interruption) const {
 
 absl::Status Fence::Precede(Device device, uintptr_t stream) const {
   RETURN_IF_ERROR(failure_);
-  if (!drains_.empty()) return Wait({});
+  if (!syncs_.empty()) return Wait({});
   for (const Event& event : events_) {
     ASSIGN_OR_RETURN(CUcontext context, gpu::ContextOf(gpu::AsStream(stream), GpuFor(device)));
     ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));

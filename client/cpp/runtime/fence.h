@@ -8,7 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "bufsrv/device.h"
-#include "client/cpp/runtime/drain.h"
+#include "client/cpp/runtime/context_sync.h"
 #include "client/cpp/runtime/wait.h"
 
 struct CUctx_st;
@@ -35,7 +35,7 @@ class Fence {
   static absl::StatusOr<Fence> Mark(Device device, Stream stream);
 
   // Whether the work was still running when it was marked.
-  bool pending() const { return !events_.empty() || !drains_.empty(); }
+  bool pending() const { return !events_.empty() || !syncs_.empty(); }
   // Not OK if a context had failed by then. Another GPU's work may be pending all the same.
   const absl::Status& failure() const { return failure_; }
   // Asks the driver. False until no GPU can be running the work, and also if the driver cannot
@@ -44,13 +44,13 @@ class Fence {
   // Waits until the work has ended well. It fails at the first error, while some may still run.
   absl::Status Wait(const Interruption& interruption) const;
 
-  // Whether the fence is pending, and a stream can wait for it. That is not so of a Drain.
-  bool is_on_streams() const { return !events_.empty() && drains_.empty(); }
+  // Whether the fence is pending, and a stream can wait for it. That is not so of a ContextSync.
+  bool is_on_streams() const { return !events_.empty() && syncs_.empty(); }
   // These need is_on_streams(). The first gives one of the GPUs that had work.
   int gpu() const { return events_.back().get_deleter().gpu; }
   bool is_on_one_gpu() const { return events_.size() == 1; }
 
-  // Makes later work on `stream` follow the marked work. It waits here only for a Drain.
+  // Makes later work on `stream` follow the marked work. It waits here only for a ContextSync.
   absl::Status Precede(Device device, uintptr_t stream) const;
 
  private:
@@ -66,14 +66,14 @@ class Fence {
   absl::Status MarkNamed(Device device, uintptr_t handle);
   absl::Status MarkStream(int gpu, uintptr_t handle);
   absl::Status MarkWithTooOldDriver();
-  absl::Status KeepIfPending(Drain drain);
+  absl::Status KeepIfPending(ContextSync sync);
   absl::Status KeepIfPending(Event event);
   // Keeps a context's failure, and returns any other.
   absl::Status UnlessContextFailed(const absl::Status& status);
   static absl::StatusOr<bool> Query(const Event& event);
 
   absl::InlinedVector<Event, 1> events_;
-  absl::InlinedVector<Drain, 1> drains_;
+  absl::InlinedVector<ContextSync, 1> syncs_;
   absl::Status failure_;
 };
 

@@ -16,21 +16,21 @@ namespace bufsrv::internal {
 struct Watch::Entry {
   using Clock = std::chrono::steady_clock;
 
-  // Looks if there is a reason to.
-  void Tend(Clock::time_point now, bool is_poked_too) {
-    using ring::Outlook;
-    const bool has_rung = outlook != Outlook::kReady && bell->HasRung(heard);
+  // Calls `look` if the entry has been poked, its bell has rung, or its time has come.
+  void LookIfDue(Clock::time_point now, bool is_poked_too) {
+    using ring::Readiness;
+    const bool has_rung = readiness != Readiness::kReady && bell->HasRung(heard);
     if (!is_poked.exchange(false) && !is_poked_too && !has_rung && now < due) return;
     heard = bell->Listen();
-    if (std::exchange(outlook, look()) != Outlook::kPending) pending_since = now;
+    if (std::exchange(readiness, look()) != Readiness::kPending) pending_since = now;
     constexpr Backoff kPolls = {.shortest = std::chrono::microseconds(10),
                                 .longest = std::chrono::milliseconds(1)};
     // A process that is killed as it rings may wake nobody, so even a quiet bell gets a look.
     constexpr std::chrono::nanoseconds kWhenQuiet = std::chrono::seconds(2);
     constexpr std::chrono::nanoseconds kWhenReady = std::chrono::milliseconds(100);
-    if (outlook == Outlook::kPending) {
+    if (readiness == Readiness::kPending) {
       due = now + kPolls.NapAfter(now - pending_since);
-    } else if (outlook == Outlook::kReady) {
+    } else if (readiness == Readiness::kReady) {
       due = now + kWhenReady;
     } else {
       // On a multiple, so that quiet watches share one wake-up.
@@ -45,7 +45,7 @@ struct Watch::Entry {
   std::atomic<bool> is_over = false;
 
   // The rest is the watcher's thread's own.
-  ring::Outlook outlook = ring::Outlook::kNothing;
+  ring::Readiness readiness = ring::Readiness::kNothing;
   uint32_t heard = 0;
   Clock::time_point due = {};
   Clock::time_point pending_since = {};
@@ -85,12 +85,12 @@ class Watch::Watcher {
     std::vector<std::pair<ring::Bell*, uint32_t>> bells;
     for (;;) {
       bells.assign(1, {&changed_, changed_.Listen()});
-      if (!UnlessExiting([this] { TendAll(); })) return;
+      if (!UnlessExiting([this] { LookAtAll(); })) return;
       const Entry::Clock::time_point now = Entry::Clock::now();
       Entry::Clock::time_point due = now + std::chrono::hours(24);
       for (const std::shared_ptr<Entry>& entry : entries_) {
         due = std::min(due, entry->due);
-        if (entry->outlook == ring::Outlook::kReady) continue;
+        if (entry->readiness == ring::Readiness::kReady) continue;
         bells.emplace_back(entry->bell.get(), entry->heard);
       }
       if (due > now) ring::Bell::SleepOnAny(bells, due - now);
@@ -98,7 +98,7 @@ class Watch::Watcher {
   }
 
  private:
-  void TendAll() {
+  void LookAtAll() {
     {
       MutexLock lock(&mutex_);
       std::ranges::move(added_, std::back_inserter(entries_));
@@ -108,7 +108,7 @@ class Watch::Watcher {
     std::erase_if(entries_, [](const auto& entry) { return entry->is_over.load(); });
     const bool is_poked = is_poked_.exchange(false);
     const Entry::Clock::time_point now = Entry::Clock::now();
-    for (const std::shared_ptr<Entry>& entry : entries_) entry->Tend(now, is_poked);
+    for (const std::shared_ptr<Entry>& entry : entries_) entry->LookIfDue(now, is_poked);
   }
 
   ring::Bell changed_ = {};

@@ -15,10 +15,10 @@ namespace bufsrv::internal {
 // destroyed. One thread serves 127 watches.
 class Watch {
  public:
-  // Says what to wait for next: the bell, for kNothing; a GPU, by polling, for kPending; and
-  // nothing for kReady, though it is then called again every 100 ms. It holds up the thread's other
+  // The function. Its result decides when it is next called: after kNothing, when the bell rings;
+  // after kPending, within a millisecond; after kReady, in 100 ms. It delays the thread's other
   // watches, and may still be running when its Watch has been destroyed.
-  using Look = std::function<ring::Outlook()>;
+  using Look = std::function<ring::Readiness()>;
 
   // The first look comes at once. Fails if no thread can start.
   static absl::StatusOr<Watch> Start(std::shared_ptr<ring::Bell> bell, Look look);

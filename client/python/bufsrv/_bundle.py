@@ -75,7 +75,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
 
         tensors = self._handle.export(torch.from_dlpack, as_capsules=True)
         for tensor in tensors.values() if self._handle.is_follower else ():
-            _strays.watch(tensor)
+            _strays.track(tensor)
         return tensors
 
     def cupy(self) -> dict[str, CupyArray]:
@@ -95,7 +95,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
         loaded from a file, or its daemon serves a group or is another user's. So does a copy
         of such a bundle.
         """
-        export = _packing.export_watched if self._handle.is_follower else _packing.export
+        export = _packing.export_tracked if self._handle.is_follower else _packing.export
         return _packing.unpack(self._handle, trusted, export)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -50,7 +50,7 @@ class Endpoint:
         raise NotImplementedError
 
     def _has_failed(self, failed: bool | None) -> bool:
-        """The meaning of a close()'s argument."""
+        """Resolves close()'s `failed`, where None means: if this thread is handling a failure."""
         return (
             _failures.is_failing(self._earlier, self._is_failure)
             if failed is None
@@ -148,7 +148,7 @@ class Writer(Endpoint):
         try:
             with Wait(timeout, self._handle) as wait:
                 await let_others_run()
-                while not _has_lent(steps, wait):
+                while not _try_lend(steps, wait):
                     await wait.pause()
                 if steps.is_quick:
                     steps.fill()
@@ -186,7 +186,7 @@ class Writer(Endpoint):
         self._handle.close(self._has_failed(failed))
 
 
-def _has_lent(steps: _core.Sending, wait: Wait) -> bool:
+def _try_lend(steps: _core.Sending, wait: Wait) -> bool:
     """Takes a slot if there is one, and it is this call's turn or its last chance."""
     if not (wait.has_turn or wait.is_over):
         return False
@@ -194,13 +194,13 @@ def _has_lent(steps: _core.Sending, wait: Wait) -> bool:
         steps.lend(0)
     except Timeout as error:
         if wait.is_over:
-            raise _after(wait, error) from None
+            raise _with_timeout_of(wait, error) from None
         return False
     return True
 
 
-def _after(wait: Wait, error: Timeout) -> Timeout:
-    """The failure of a wait, given that of its last look."""
+def _with_timeout_of(wait: Wait, error: Timeout) -> Timeout:
+    """Rewrites the Timeout of a last try, which did not wait, to name the call's own timeout."""
     return Timeout(str(error).replace("so far", f"within {wait.seconds:g}s", 1))
 
 
@@ -230,27 +230,28 @@ class Reader(Endpoint):
     returns to the queue if its block, its loop or its reader fails first.
     """
 
-    __slots__ = ("_is_queue", "_token", "_undelivered")
+    __slots__ = ("_is_queue", "_key", "_undelivered")
 
     _handle: _core.Reader
     _is_queue: bool  # set once it is open
-    _token: object  # marks its own errors
+    _key: object  # identifies it in its own errors, without keeping it alive
     # What it has taken from the stream, and an interruption has kept from the program.
     _undelivered: list[Any]
 
     @classmethod
     def _unopened(cls, name: str, client_key: object) -> Reader:
         reader = super()._unopened(name, client_key)
-        reader._token = object()
+        reader._key = object()
         reader._undelivered = []
         return reader
 
     def _is_failure(self, error: BaseException | None) -> bool:
-        return _failures.fails_reader(error, self._token)
+        return _failures.fails_reader(error, self._key)
 
-    def _own(self, error: BaseException) -> BaseException:
+    def _tag_as_own(self, error: BaseException) -> BaseException:
+        """Tags a WriterLost or a Timeout as this reader's, and returns it."""
         if isinstance(error, (WriterLost, Timeout)):
-            vars(error)["_reader_token"] = self._token
+            vars(error)["_reader_key"] = self._key
         return error
 
     def recv(self, *, timeout: float | None = None, stream: Any = None) -> Frame:
@@ -284,7 +285,7 @@ class Reader(Endpoint):
             try:
                 return self._take(0, stream, loop)
             except Timeout as error:
-                raise self._own(_after(wait, error)) from None
+                raise self._tag_as_own(_with_timeout_of(wait, error)) from None
 
     def _take(
         self,
@@ -311,14 +312,14 @@ class Reader(Endpoint):
             if type(taken[0]) is tuple:
                 handle, sequence, deliveries = taken[0]
                 frame = wrap(handle)
-                job = (self._token, _failures.so_far()) if self._is_queue else None
+                job = (self._key, _failures.so_far()) if self._is_queue else None
                 frame._place = sequence, deliveries, job
                 return frame
-            self._own(taken[0])
+            self._tag_as_own(taken[0])
         except BaseException as error:
             if taken:
                 self._put_back(taken.pop())
-            self._own(error)
+            self._tag_as_own(error)
             raise
         try:
             raise taken[0]
@@ -326,6 +327,7 @@ class Reader(Endpoint):
             del taken  # or the exception and its traceback would keep each other
 
     def _put_back(self, taken: Any) -> None:
+        """Undoes an interrupted receive: returns a frame to its queue, or keeps it for the next."""
         if type(taken) is tuple:
             if self._is_queue:
                 taken[0].give_back_unseen()

@@ -27,9 +27,9 @@ def fails_writer(error: BaseException | None) -> bool:
     return fails_frame(error)
 
 
-def fails_reader(error: BaseException | None, token: object) -> bool:
-    """`token` stands for the reader, whose own WriterLost and Timeout carry it."""
-    return fails_frame(error) and getattr(error, "_reader_token", None) is not token
+def fails_reader(error: BaseException | None, reader_key: object) -> bool:
+    """A reader's own WriterLost and Timeout, which carry its `reader_key`, are not its failures."""
+    return fails_frame(error) and getattr(error, "_reader_key", None) is not reader_key
 
 
 def has_crashed() -> bool:

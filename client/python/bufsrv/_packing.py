@@ -94,10 +94,10 @@ def export(array: _core.Buffer, kind: _pickling.Kind) -> Any:
     return _EXPORTS[kind](array)
 
 
-def export_watched(array: _core.Buffer, kind: _pickling.Kind) -> Any:
+def export_tracked(array: _core.Buffer, kind: _pickling.Kind) -> Any:
     exported = export(array, kind)
     if kind == "torch":
-        _strays.watch(exported)
+        _strays.track(exported)
     return exported
 
 

@@ -16,7 +16,7 @@ class Shared:
     __slots__ = ()
 
     _handle: Any
-    # Reader.recv() sets it: a frame's sequence and deliveries; and in a queue, its reader's token
+    # Reader.recv() sets it: a frame's sequence and deliveries; and in a queue, its reader's key
     # and the failures from before it came.
     _place: tuple[int, int, tuple[object, _failures.Earlier] | None]
 
@@ -97,9 +97,11 @@ class Shared:
         if place is None or place[2] is None:
             self._handle.close(handle_of(stream))
             return
-        token, earlier = place[2]
+        reader_key, earlier = place[2]
         if failed is None:
-            failed = _failures.is_failing(earlier, lambda each: _failures.fails_reader(each, token))
+            failed = _failures.is_failing(
+                earlier, lambda each: _failures.fails_reader(each, reader_key)
+            )
         self._handle.close_frame(handle_of(stream), bool(failed))
 
     def __enter__(self: _S) -> _S:

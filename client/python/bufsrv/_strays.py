@@ -10,14 +10,14 @@ from typing import Any
 _addresses = weakref.WeakKeyDictionary[Any, int]()
 
 
-def watch(tensor: Any) -> None:
+def track(tensor: Any) -> None:
     if tensor.is_cpu and tensor.numel():
         storage = tensor.untyped_storage()
         _addresses[storage] = storage.data_ptr()
 
 
 def warn_of_moved() -> None:
-    """Warns, once for each, of the watched tensors that PyTorch has moved to other memory."""
+    """Warns, once for each, of the tracked tensors that PyTorch has moved to other memory."""
     storages = (reference() for reference in _addresses.keyrefs())
     moved = [
         storage

@@ -32,7 +32,7 @@ uintptr_t BusyStream(int gpu = 0) {
   return stream;
 }
 
-TEST(DrainTest, AMarkWaitsForNothingAndCoversEveryStreamOfEveryGpu) {
+TEST(ContextSyncTest, AMarkWaitsForNothingAndCoversEveryStreamOfEveryGpu) {
   OnDriver("old", [] {
     simulated::AddGpu();
     const std::array streams = {BusyStream(), BusyStream(1), BusyStream()};
@@ -46,7 +46,7 @@ TEST(DrainTest, AMarkWaitsForNothingAndCoversEveryStreamOfEveryGpu) {
   });
 }
 
-TEST(DrainTest, NoMarkEndsBeforeItsWork) {
+TEST(ContextSyncTest, NoMarkEndsBeforeItsWork) {
   OnDriver("old", [] {
     for (int seed = 0; seed < Rounds(40); ++seed) {
       std::mt19937 random(seed);
@@ -65,7 +65,7 @@ TEST(DrainTest, NoMarkEndsBeforeItsWork) {
   });
 }
 
-TEST(DrainTest, AFaultFailsTheFenceAndAnyOtherErrorKeepsItPending) {
+TEST(ContextSyncTest, AFaultFailsTheFenceAndAnyOtherErrorKeepsItPending) {
   OnDriver("old", [] {
     BusyStream();
     const Fence fence = MarkAll();
@@ -77,7 +77,7 @@ TEST(DrainTest, AFaultFailsTheFenceAndAnyOtherErrorKeepsItPending) {
   });
 }
 
-TEST(DrainTest, AFrameAndItsSlotFollowTheWork) {
+TEST(ContextSyncTest, AFrameAndItsSlotFollowTheWork) {
   OnDriver("old", [] {
     const Daemon daemon;
     const Client client = Must(Client::Connect({daemon.folder()}));
@@ -100,7 +100,7 @@ TEST(DrainTest, AFrameAndItsSlotFollowTheWork) {
   });
 }
 
-TEST(DrainTest, TheProgramsWorkIsFollowedOnADriverThatIsTooOldForUs) {
+TEST(ContextSyncTest, TheProgramsWorkIsFollowedOnADriverThatIsTooOldForUs) {
   OnDriver("ancient", [] {
     const uintptr_t stream = BusyStream();
     auto marking = std::async(MarkAll);

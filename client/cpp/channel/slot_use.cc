@@ -1,4 +1,4 @@
-#include "client/cpp/channel/lease.h"
+#include "client/cpp/channel/slot_use.h"
 
 #include <atomic>
 
@@ -12,8 +12,8 @@
 namespace bufsrv::internal {
 namespace {
 
-// Counts the gates and acknowledgements that wait for this process's GPU work, which its exit does
-// too.
+// Counts the gates and acknowledgements that wait for this process's GPU work. At exit, the process
+// waits for the count to reach 0.
 struct PendingGates {
   static PendingGates& Get() { return OnePerProcess<PendingGates>(); }
 
@@ -46,7 +46,7 @@ class SlotCompletion : public Completion {
     ++pending_gates_.count;
   }
 
-  // For a CUDA context that has failed.
+  // Reports all of the process's endpoints lost, because a CUDA context has failed.
   static void LoseEndpoints(Attachment& attachment, const absl::Status& work) {
     attachment.Detach(EndReason::kLost);  // even if it has been closed
     OpenEndpoints::Get().Fail(work);
@@ -57,7 +57,8 @@ class SlotCompletion : public Completion {
   bool is_pending_ = false;
 };
 
-// For a queue's frame whose views outlive its close, so that its gate cannot tell of the work.
+// Acknowledges a queue's frame after GPU work. It is for a frame whose views outlive its close: the
+// `reading` gate then stays closed, and cannot signal the end of the work.
 class Acknowledgement final : public SlotCompletion {
  public:
   explicit Acknowledgement(std::shared_ptr<Delivery> delivery) : delivery_(std::move(delivery)) {}
@@ -69,74 +70,75 @@ class Acknowledgement final : public SlotCompletion {
   }
 
   void Finish(const absl::Status& work) override {
-    using Outcome = Ledger::Outcome;
-    delivery_->ledger->Settle(*delivery_,
-                              work.ok() ? Outcome::kDoneWithViews : Outcome::kUnfinished);
+    using Outcome = UnackedFrames::Outcome;
+    delivery_->unacked->Settle(*delivery_,
+                               work.ok() ? Outcome::kDoneWithViews : Outcome::kUnfinished);
     if (!work.ok()) LoseEndpoints(*delivery_->attachment, work);
   }
 
   const std::shared_ptr<Delivery> delivery_;
 };
 
+// Opens a gate after GPU work.
 class GateOpening final : public SlotCompletion {
  public:
-  explicit GateOpening(Lease lease) : lease_(std::move(lease)) {}
+  explicit GateOpening(SlotUse use) : use_(std::move(use)) {}
 
  private:
-  uint64_t token() const { return ring::MakeToken(lease_.attachment->board(), mark_); }
+  uint64_t pending_value() const { return ring::PendingGate(use_.attachment->board(), serial_); }
 
   bool OnPending(const Fence& fence, Stream stream) override {
     NotePending();
-    mark_ = OwnBoard::Get().NewMark();
+    serial_ = OwnBoard::Get().NewSerial();
     const bool gpu_signals =
-        fence.failure().ok() && OwnBoard::Get().WriteAfter(fence, stream, mark_).ok();
-    lease_.IfStillOurs([&] { lease_.gate().Store(token()); });
+        fence.failure().ok() && OwnBoard::Get().WriteAfter(fence, stream, serial_).ok();
+    use_.IfStillOurs([&] { use_.gate().Store(pending_value()); });
     // A GPU's store wakes nobody, so a writer that sleeps must start to poll.
-    lease_.ring->ring().header().room.Ring();
+    use_.ring->ring().header().room.Ring();
     return gpu_signals;
   }
 
-  bool IsSignalled() const override { return mark_ != 0 && OwnBoard::Get().Shows(mark_); }
+  bool IsSignalled() const override { return serial_ != 0 && OwnBoard::Get().Shows(serial_); }
 
   void Finish(const absl::Status& work) override {
     if (!work.ok()) {
-      // So that an acknowledgement which follows does not count.
-      if (const auto& delivery = lease_.delivery) {
-        delivery->ledger->Settle(*delivery, Ledger::Outcome::kUnfinished);
+      // Return the frame now, so that a later acknowledgement has no effect.
+      if (const auto& delivery = use_.delivery) {
+        delivery->unacked->Settle(*delivery, UnackedFrames::Outcome::kUnfinished);
       }
-      return LoseEndpoints(*lease_.attachment, work);
+      return LoseEndpoints(*use_.attachment, work);
     }
-    if (mark_ == 0) return lease_.Open();
+    if (serial_ == 0) return use_.Open();
     // If this fails, a peer has read the board and the slot has moved on.
-    lease_.gate().Replace(token(), ring::kOpen);
-    lease_.Announce();
-    if (lease_.kind == Lease::kWritten) lease_.attachment->page()->frames.Ring();
+    use_.gate().Replace(pending_value(), ring::kOpen);
+    use_.Announce();
+    if (use_.kind == SlotUse::kWritten) use_.attachment->page()->frames.Ring();
   }
 
-  Lease lease_;
-  uint32_t mark_ = 0;  // what the GPU writes on the board; 0 if the gate has no token
+  SlotUse use_;
+  uint32_t serial_ = 0;  // what the GPU writes on the board; 0 until the gate is pending
 };
 
 struct FrameOwner final : Owner {
-  explicit FrameOwner(Lease lease) : lease(std::move(lease)) { ++this->lease.hold->slot_uses; }
+  explicit FrameOwner(SlotUse use) : use(std::move(use)) { ++this->use.hold->slot_uses; }
   ~FrameOwner() override {
     if (birth.is_inherited()) {
-      Abandon(std::move(lease));
+      Abandon(std::move(use));
       return;
     }
-    if (birth.has_forked_since() && !lease.hold->device.is_gpu()) LeaveToChild();
-    --lease.hold->slot_uses;
-    const std::shared_ptr<Delivery> delivery = lease.delivery;
+    if (birth.has_forked_since() && !use.hold->device.is_gpu()) LeaveToChild();
+    --use.hold->slot_uses;
+    const std::shared_ptr<Delivery> delivery = use.delivery;
     if (exposed) {
-      const Device device = lease.attachment->device();
-      CompletionQueue::Get().deferred().SubmitOrDefer(
-          std::make_shared<GateOpening>(std::move(lease)), device, stream());
+      const Device device = use.attachment->device();
+      CompletionQueue::Get().deferred().SubmitOrDefer(std::make_shared<GateOpening>(std::move(use)),
+                                                      device, stream());
     } else {
-      lease.Open();
+      use.Open();
     }
     if (delivery == nullptr) return;
-    delivery->ledger->NoteDropped(*delivery,
-                                  delivery->exceptions.IsUnwinding() || hooks().unwinding());
+    delivery->unacked->NoteDropped(*delivery,
+                                   delivery->exceptions.IsUnwinding() || hooks().unwinding());
   }
 
   // The thread that drops a frame need not be the one whose own stream was named.
@@ -147,40 +149,41 @@ struct FrameOwner final : Owner {
 
   // Has the slot get new memory. The daemon keeps the old for the child.
   void LeaveToChild() const {
-    lease.IfStillOurs([this] { lease.ring->ring().slot(lease.slot).tainted.Store(1); });
+    use.IfStillOurs([this] { use.ring->ring().slot(use.slot).tainted.Store(1); });
   }
 
-  absl::Status CheckUsable() const override { return lease.hold->CheckUsable(); }
-  const Hold* hold() const override { return lease.hold.get(); }
+  absl::Status CheckUsable() const override { return use.hold->CheckUsable(); }
+  const Hold* hold() const override { return use.hold.get(); }
   bool is_frame() const override { return true; }
 
-  Lease lease;
+  SlotUse use;
 };
 
 }  // namespace
 
-ring::Word& Lease::gate() const {
-  if (kind == kHold) return ring->ring().hold(seat, slot);
+ring::Word& SlotUse::gate() const {
+  if (kind == kReading) return ring->ring().reading(seat, slot);
   return kind == kLent ? ring->ring().slot(slot).lent : ring->ring().slot(slot).written;
 }
 
-void Lease::IfStillOurs(absl::FunctionRef<void()> change) const {
-  delivery != nullptr ? delivery->ledger->UnlessReturned(*delivery, change) : change();
+void SlotUse::IfStillOurs(absl::FunctionRef<void()> change) const {
+  delivery != nullptr ? delivery->unacked->UnlessReturned(*delivery, change) : change();
 }
 
-void Lease::Open() const {
+void SlotUse::Open() const {
   IfStillOurs([this] { gate().Store(ring::kOpen); });
   Announce();
 }
 
-void Lease::Announce() const {
+void SlotUse::Announce() const {
   ring::RingHeader& header = ring->ring().header();
   header.room.Ring();
-  // The daemon sets `ended` and then looks at the holds, so one of us sees the other.
-  if (kind == kHold && header.ended.Load() != 0) attachment->ReportProgress();
+  // The daemon sets `ended` and then loads the gates. This does the reverse, so at least one of the
+  // two sees the other's store.
+  if (kind == kReading && header.ended.Load() != 0) attachment->ReportProgress();
 }
 
-absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<DetachGuard>& guard,
+absl::Status OpenWrittenAfterWork(const SlotUse& lent, const std::shared_ptr<DetachGuard>& guard,
                                   Stream stream) {
   ASSIGN_OR_RETURN(Fence fence, Fence::Mark(lent.attachment->device(), stream));
   if (!fence.failure().ok()) {
@@ -192,8 +195,8 @@ absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<Detac
     lent.ring->ring().slot(lent.slot).written.Store(ring::kOpen);
     return absl::OkStatus();
   }
-  Lease written = lent;
-  written.kind = Lease::kWritten;
+  SlotUse written = lent;
+  written.kind = SlotUse::kWritten;
   written.guard = guard;
   CompletionQueue::Get().Submit(std::make_shared<GateOpening>(std::move(written)), std::move(fence),
                                 stream);
@@ -203,28 +206,29 @@ absl::Status OpenWrittenAfterWork(const Lease& lent, const std::shared_ptr<Detac
 std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer) {
   const Owner* const owner = OwnerOf(buffer).get();
   if (owner == nullptr || !owner->is_frame() || owner->birth.is_inherited()) return nullptr;
-  return LeaseOf(buffer).delivery;
+  return SlotUseOf(buffer).delivery;
 }
 
-void CloseFrame(Buffer& frame, Stream stream, Ledger::Outcome outcome) {
+void CloseFrame(Buffer& frame, Stream stream, UnackedFrames::Outcome outcome) {
   const std::shared_ptr<Delivery> delivery = DeliveryOf(frame);
-  if (delivery == nullptr || !delivery->ledger->BeginClosing(*delivery)) return frame.Close(stream);
-  if (outcome != Ledger::Outcome::kUnseen) delivery->ledger->NoteExplicitClosing();
+  if (delivery == nullptr || !delivery->unacked->BeginClosing(*delivery))
+    return frame.Close(stream);
+  if (outcome != UnackedFrames::Outcome::kUnseen) delivery->unacked->NoteExplicitClosing();
   const std::weak_ptr<Owner> views = OwnerOf(frame);
-  // First, since the gate then tells whether the memory is in use, and by what work.
+  // Close the view before settling, so that the gate shows whether the memory is still in use.
   frame.Close(stream);
   const auto owner = std::static_pointer_cast<FrameOwner>(views.lock());
-  if (outcome != Ledger::Outcome::kDone || owner == nullptr || !owner->exposed) {
-    return delivery->ledger->Settle(*delivery, outcome);
+  if (outcome != UnackedFrames::Outcome::kDone || owner == nullptr || !owner->exposed) {
+    return delivery->unacked->Settle(*delivery, outcome);
   }
   CompletionQueue::Get().deferred().SubmitOrDefer(std::make_shared<Acknowledgement>(delivery),
                                                   delivery->attachment->device(),
                                                   stream ? stream : owner->stream());
 }
 
-absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::Description>& frame,
+absl::StatusOr<Buffer> MakeFrameBuffer(SlotUse use, const absl::StatusOr<ring::Description>& frame,
                                        Stream stream, bool readonly) {
-  auto owner = std::make_shared<FrameOwner>(std::move(lease));
+  auto owner = std::make_shared<FrameOwner>(std::move(use));
   NoteStream(stream);
   owner->release_stream = stream;
   if (readonly) owner->is_sealed = true;
@@ -239,8 +243,8 @@ absl::StatusOr<Buffer> MakeFrameBuffer(Lease lease, const absl::StatusOr<ring::D
                     {.name = "", .version = 0, .metadata = frame->metadata, .durable = false});
 }
 
-const Lease& LeaseOf(const Buffer& buffer) {
-  return static_cast<const FrameOwner&>(*OwnerOf(buffer)).lease;
+const SlotUse& SlotUseOf(const Buffer& buffer) {
+  return static_cast<const FrameOwner&>(*OwnerOf(buffer)).use;
 }
 
 }  // namespace bufsrv::internal

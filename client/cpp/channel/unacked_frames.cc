@@ -1,4 +1,4 @@
-#include "client/cpp/channel/ledger.h"
+#include "client/cpp/channel/unacked_frames.h"
 
 #include <algorithm>
 
@@ -11,41 +11,42 @@ namespace {
 // A program that catches its failures and goes on would otherwise never hear of a bad frame.
 constexpr int kMostFailures = 20;
 
-struct AllLedgers {
+struct AllTrackers {
   Mutex mutex;
-  absl::flat_hash_set<Ledger*> ledgers ABSL_GUARDED_BY(mutex);
+  absl::flat_hash_set<UnackedFrames*> trackers ABSL_GUARDED_BY(mutex);
 };
 
-std::vector<std::shared_ptr<Ledger>> ListLedgers() {
-  std::vector<std::shared_ptr<Ledger>> ledgers;
-  auto& all = OnePerProcess<AllLedgers>();
+std::vector<std::shared_ptr<UnackedFrames>> ListTrackers() {
+  std::vector<std::shared_ptr<UnackedFrames>> trackers;
+  auto& all = OnePerProcess<AllTrackers>();
   MutexLock lock(&all.mutex);
-  for (Ledger* const each : all.ledgers) {
-    if (auto ledger = each->weak_from_this().lock()) ledgers.push_back(std::move(ledger));
+  for (UnackedFrames* const each : all.trackers) {
+    if (auto unacked = each->weak_from_this().lock()) trackers.push_back(std::move(unacked));
   }
-  return ledgers;
+  return trackers;
 }
 
 }  // namespace
 
-Ledger::Ledger(std::function<void()> on_drop) : on_drop_(std::move(on_drop)) {
-  auto& all = OnePerProcess<AllLedgers>();
+UnackedFrames::UnackedFrames(std::function<void()> on_drop) : on_drop_(std::move(on_drop)) {
+  auto& all = OnePerProcess<AllTrackers>();
   MutexLock lock(&all.mutex);
-  all.ledgers.insert(this);
+  all.trackers.insert(this);
 }
 
-Ledger::~Ledger() {
-  auto& all = OnePerProcess<AllLedgers>();
+UnackedFrames::~UnackedFrames() {
+  auto& all = OnePerProcess<AllTrackers>();
   MutexLock lock(&all.mutex);
-  all.ledgers.erase(this);
+  all.trackers.erase(this);
 }
 
-void Ledger::Apply(Delivery& delivery, Outcome outcome) {
+void UnackedFrames::Apply(Delivery& delivery, Outcome outcome) {
   const ring::Ring& ring = delivery.ring->ring();
   if (outcome == Outcome::kDone || outcome == Outcome::kDoneWithViews) {
     delivery.state = Delivery::kAcknowledged;
     ring::Acknowledge(ring, delivery.seat, delivery.slot, outcome == Outcome::kDoneWithViews);
-    // The daemon sets `ended` and then looks at the claims, so one of us sees the other.
+    // The daemon sets `ended` and then loads the assignments. This does the reverse, so at least
+    // one of the two sees the other's store.
     if (ring.header().ended.Load() != 0) delivery.attachment->ReportProgress();
     return;
   }
@@ -61,7 +62,7 @@ void Ledger::Apply(Delivery& delivery, Outcome outcome) {
   delivery.ring->GiveBack(delivery.seat, delivery.slot, outcome != Outcome::kUnseen);
 }
 
-void Ledger::SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge) {
+void UnackedFrames::SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge) {
   absl::InlinedVector<std::shared_ptr<Delivery>, 2> settled;  // These may unmap, after the lock.
   MutexLock lock(&mutex_);
   bool has_dropped = false;
@@ -78,7 +79,7 @@ void Ledger::SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> jud
   has_dropped_ = has_dropped;
 }
 
-void Ledger::MarkEnd() {
+void UnackedFrames::MarkEnd() {
   const auto open = std::ranges::count_if(
       unsettled_, [](const auto& each) { return each->state != Delivery::kClosing; });
   for (const std::shared_ptr<Delivery>& each : unsettled_) {
@@ -87,14 +88,14 @@ void Ledger::MarkEnd() {
   }
 }
 
-Ledger::Outcome Ledger::OutcomePastEnd(const Delivery& delivery) const {
+UnackedFrames::Outcome UnackedFrames::OutcomePastEnd(const Delivery& delivery) const {
   // A reader that takes frames ahead of its work, as for a thread pool, reaches the end before
   // their jobs have begun. A job that is then cancelled drops its frame.
   const bool is_unfinished = delivery.is_one_of_several && closes_explicitly_;
   return is_unfinished ? Outcome::kUnfinished : Outcome::kDone;
 }
 
-std::optional<Ledger::Outcome> Ledger::OutcomeByReader(Delivery& delivery) {
+std::optional<UnackedFrames::Outcome> UnackedFrames::OutcomeByReader(Delivery& delivery) {
   // The daemon returns a lost reader's frames too, but it may be paused.
   if (reader_ == ReaderState::kLost) return Outcome::kUnfinished;
   delivery.is_past_end |= reader_ == ReaderState::kClosed;
@@ -103,47 +104,47 @@ std::optional<Ledger::Outcome> Ledger::OutcomeByReader(Delivery& delivery) {
   return reader_ == ReaderState::kDropped ? std::optional(Outcome::kUnfinished) : std::nullopt;
 }
 
-void Ledger::Add(const std::shared_ptr<Delivery>& delivery) {
+void UnackedFrames::Add(const std::shared_ptr<Delivery>& delivery) {
   MutexLock lock(&mutex_);
   // Another thread may have ended the reader meanwhile.
   if (const auto outcome = OutcomeByReader(*delivery)) return Apply(*delivery, *outcome);
   unsettled_.push_back(delivery);
 }
 
-bool Ledger::BeginClosing(Delivery& delivery) {
+bool UnackedFrames::BeginClosing(Delivery& delivery) {
   MutexLock lock(&mutex_);
-  if (delivery.state != Delivery::kHeld) return false;
+  if (delivery.state != Delivery::kInUse) return false;
   delivery.state = Delivery::kClosing;
   return true;
 }
 
-void Ledger::Settle(const Delivery& delivery, Outcome outcome) {
+void UnackedFrames::Settle(const Delivery& delivery, Outcome outcome) {
   SettleEach(
       [&](Delivery& each) { return &each == &delivery ? std::optional(outcome) : std::nullopt; });
 }
 
-void Ledger::NoteDropped(Delivery& delivery, bool unwinding) {
+void UnackedFrames::NoteDropped(Delivery& delivery, bool unwinding) {
   SettleEach([&](Delivery& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> std::optional<Outcome> {
-    if (&each != &delivery || each.state != Delivery::kHeld) return std::nullopt;
+    if (&each != &delivery || each.state != Delivery::kInUse) return std::nullopt;
     each.state = Delivery::kDropped;
     return unwinding ? Outcome::kFailed : OutcomeByReader(each);
   });
   if (has_dropped_) on_drop_();
 }
 
-void Ledger::UnlessReturned(const Delivery& delivery, absl::FunctionRef<void()> change) {
+void UnackedFrames::UnlessReturned(const Delivery& delivery, absl::FunctionRef<void()> change) {
   MutexLock lock(&mutex_);
   if (delivery.state != Delivery::kReturned) change();
 }
 
-void Ledger::NoteAsk() {
+void UnackedFrames::AcknowledgeDropped() {
   if (!has_dropped_) return;
   SettleEach([](Delivery& each) {
     return each.state == Delivery::kDropped ? std::optional(Outcome::kDone) : std::nullopt;
   });
 }
 
-absl::Status Ledger::TakeError() {
+absl::Status UnackedFrames::TakeError() {
   MutexLock lock(&mutex_);
   if (errors_.empty()) return absl::OkStatus();
   absl::Status error = std::move(errors_.front());
@@ -152,7 +153,7 @@ absl::Status Ledger::TakeError() {
   return error;
 }
 
-void Ledger::NoteEndOfStream() {
+void UnackedFrames::NoteEndOfStream() {
   {
     MutexLock lock(&mutex_);
     MarkEnd();
@@ -161,7 +162,7 @@ void Ledger::NoteEndOfStream() {
                  ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return OutcomeByReader(each); });
 }
 
-void Ledger::NoteReaderEnded(ReaderState how) {
+void UnackedFrames::NoteReaderEnded(ReaderState how) {
   {
     MutexLock lock(&mutex_);
     if (reader_ != ReaderState::kOpen) return;
@@ -172,14 +173,14 @@ void Ledger::NoteReaderEnded(ReaderState how) {
                  ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return OutcomeByReader(each); });
 }
 
-std::shared_ptr<Delivery> Ledger::NewestOf(uint64_t loop) {
+std::shared_ptr<Delivery> UnackedFrames::NewestOf(uint64_t loop) {
   MutexLock lock(&mutex_);
   const auto found = std::find_if(unsettled_.rbegin(), unsettled_.rend(),
                                   [&](const auto& each) { return each->loop == loop; });
   return found != unsettled_.rend() ? *found : nullptr;
 }
 
-void Ledger::FailLoop(uint64_t loop) {
+void UnackedFrames::FailLoop(uint64_t loop) {
   const std::shared_ptr<Delivery> newest = NewestOf(loop);
   SettleEach([&](Delivery& each) -> std::optional<Outcome> {
     if (each.loop != loop || each.state == Delivery::kClosing) return std::nullopt;
@@ -187,18 +188,18 @@ void Ledger::FailLoop(uint64_t loop) {
   });
 }
 
-void Ledger::ForgetLoop(uint64_t loop) {
+void UnackedFrames::ForgetLoop(uint64_t loop) {
   MutexLock lock(&mutex_);
   for (const std::shared_ptr<Delivery>& each : unsettled_) {
     if (each->loop == loop) each->loop = 0;
   }
 }
 
-ring::Seats Ledger::SeatsWithFramesDroppedHere(const MappedRing& ring) {
+ring::Seats UnackedFrames::SeatsWithFramesDroppedHere(const MappedRing& ring) {
   ring::Seats seats = 0;
-  for (const std::shared_ptr<Ledger>& ledger : ListLedgers()) {
-    MutexLock lock(&ledger->mutex_);
-    for (const std::shared_ptr<Delivery>& each : ledger->unsettled_) {
+  for (const std::shared_ptr<UnackedFrames>& unacked : ListTrackers()) {
+    MutexLock lock(&unacked->mutex_);
+    for (const std::shared_ptr<Delivery>& each : unacked->unsettled_) {
       if (each->state == Delivery::kDropped && each->receiver == std::this_thread::get_id() &&
           each->ring->IsSameRing(ring)) {
         seats |= ring::Only(each->seat);
@@ -208,11 +209,11 @@ ring::Seats Ledger::SeatsWithFramesDroppedHere(const MappedRing& ring) {
   return seats;
 }
 
-void Ledger::SettleAtExit(bool failed, bool all) {
-  for (const std::shared_ptr<Ledger>& ledger : ListLedgers()) {
-    ledger->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
+void UnackedFrames::SettleAtExit(bool failed, bool all) {
+  for (const std::shared_ptr<UnackedFrames>& unacked : ListTrackers()) {
+    unacked->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
       if (!(each.is_past_end || all) || each.state == Delivery::kClosing) return std::nullopt;
-      return failed || !each.is_past_end ? Outcome::kUnfinished : ledger->OutcomePastEnd(each);
+      return failed || !each.is_past_end ? Outcome::kUnfinished : unacked->OutcomePastEnd(each);
     });
   }
 }

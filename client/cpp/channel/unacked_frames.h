@@ -1,7 +1,7 @@
 // Decides what becomes of each frame that a reader has taken from a queue: it is acknowledged, or
 // it returns. docs/channels.md has the rules, under "Endings".
-#ifndef BUFSRV_CLIENT_CPP_CHANNEL_LEDGER_H_
-#define BUFSRV_CLIENT_CPP_CHANNEL_LEDGER_H_
+#ifndef BUFSRV_CLIENT_CPP_CHANNEL_UNACKED_FRAMES_H_
+#define BUFSRV_CLIENT_CPP_CHANNEL_UNACKED_FRAMES_H_
 
 #include <atomic>
 #include <functional>
@@ -17,19 +17,19 @@
 
 namespace bufsrv::internal {
 
-class Ledger;
+class UnackedFrames;
 
-// One taking of one frame.
+// One delivery of a queue's frame to this reader. A frame that returns and comes again has another.
 struct Delivery {
   enum State : uint8_t {
-    kHeld,
+    kInUse,
     kDropped,  // The program has no view left, and has not closed it.
     kClosing,  // The program has closed it, and Settle() will follow.
     kAcknowledged,
     kReturned,
   };
 
-  const std::shared_ptr<Ledger> ledger;
+  const std::shared_ptr<UnackedFrames> unacked;
   const std::shared_ptr<Attachment> attachment;
   const std::shared_ptr<MappedRing> ring;
   const int seat;
@@ -40,28 +40,29 @@ struct Delivery {
   const ExceptionMark exceptions = {};
   std::atomic<uint64_t> loop = 0;  // the id of the loop that gave it, if any
 
-  // The ledger's lock guards these.
-  State state = kHeld;
+  // The lock of `unacked` guards these.
+  State state = kInUse;
   bool is_past_end = false;  // The reader has since had the end of the stream, or has closed well.
   bool is_one_of_several = false;  // The reader had other unsettled frames at that moment.
 };
 
 // One reader's deliveries that are neither acknowledged nor returned. It outlives the reader while
 // the program has one. No method blocks. Thread-safe.
-class Ledger : public std::enable_shared_from_this<Ledger> {
+class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
  public:
   enum class Outcome : uint8_t {
-    kDone,
-    kDoneWithViews,  // and its GPU work has ended, though the memory is still in use
+    kDone,           // It is acknowledged.
+    kDoneWithViews,  // The same, and its GPU work has ended, but views still use the memory.
     kFailed,         // It returns, and counts as a failure of this reader.
     kUnfinished,     // It returns.
     kUnseen,         // It returns, and keeps its place.
   };
   enum class ReaderState : uint8_t { kOpen, kClosed, kDropped, kLost };
 
-  // `on_drop` is called, with no lock held, when a frame begins to wait for the reader's next ask.
-  explicit Ledger(std::function<void()> on_drop);
-  ~Ledger();
+  // `on_drop` is called, with no lock held, when a frame begins to wait for the reader's next
+  // request.
+  explicit UnackedFrames(std::function<void()> on_drop);
+  ~UnackedFrames();
 
   // Records a frame that the reader has just taken.
   void Add(const std::shared_ptr<Delivery>& delivery);
@@ -76,14 +77,14 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   // reader may have taken it again.
   void UnlessReturned(const Delivery& delivery, absl::FunctionRef<void()> change);
 
-  // The reader asks for a frame, which acknowledges those that were dropped.
-  void NoteAsk();
+  // Acknowledges the frames that the program has dropped. Call it when the reader asks for another.
+  void AcknowledgeDropped();
   bool has_dropped() const { return has_dropped_; }
   // FailedPrecondition, once, for a frame on which the reader has failed too often.
   absl::Status TakeError();
   bool has_error() const { return has_error_; }
+  // Both settle the frames that the event decides. Only the first end of a reader counts.
   void NoteEndOfStream();
-  // Only the first call counts.
   void NoteReaderEnded(ReaderState how);
   // The newest delivery that the loop has given, or null.
   std::shared_ptr<Delivery> NewestOf(uint64_t loop);
@@ -123,4 +124,4 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
 
 }  // namespace bufsrv::internal
 
-#endif  // BUFSRV_CLIENT_CPP_CHANNEL_LEDGER_H_
+#endif  // BUFSRV_CLIENT_CPP_CHANNEL_UNACKED_FRAMES_H_

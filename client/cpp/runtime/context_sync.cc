@@ -1,4 +1,4 @@
-#include "client/cpp/runtime/drain.h"
+#include "client/cpp/runtime/context_sync.h"
 
 #include <algorithm>
 #include <atomic>
@@ -14,9 +14,9 @@
 
 namespace bufsrv::internal {
 
-// One context's thread. Drains are numbered from 1, and a wait serves all that came before it
-// began.
-class Drain::Waiter {
+// One context's thread. Requests are numbered from 1, and one cuCtxSynchronize() serves all that
+// came before it began.
+class ContextSync::Waiter {
  public:
   explicit Waiter(CUcontext context) : context_(context) {}
 
@@ -90,7 +90,7 @@ class Drain::Waiter {
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 
-Drain Drain::Start(CUcontext context) {
+ContextSync ContextSync::Start(CUcontext context) {
   struct Waiters {
     Mutex mutex;
     std::map<CUcontext, Waiter> all;
@@ -103,6 +103,6 @@ Drain Drain::Start(CUcontext context) {
   return {waiter, waiter.Ask()};
 }
 
-absl::StatusOr<bool> Drain::HasEnded() const { return waiter_->HasEnded(number_); }
+absl::StatusOr<bool> ContextSync::HasEnded() const { return waiter_->HasEnded(number_); }
 
 }  // namespace bufsrv::internal

@@ -1,5 +1,5 @@
-#ifndef BUFSRV_CLIENT_CPP_RUNTIME_DRAIN_H_
-#define BUFSRV_CLIENT_CPP_RUNTIME_DRAIN_H_
+#ifndef BUFSRV_CLIENT_CPP_RUNTIME_CONTEXT_SYNC_H_
+#define BUFSRV_CLIENT_CPP_RUNTIME_CONTEXT_SYNC_H_
 
 #include <cstdint>
 
@@ -10,13 +10,13 @@ struct CUctx_st;
 namespace bufsrv::internal {
 
 // A mark in all the work that a context has queued, for drivers that cannot record one. A thread of
-// the library's waits in cuCtxSynchronize(), and counts the waits that have ended. So a drain ends
+// the library's waits in cuCtxSynchronize(), and counts the waits that have ended. So this ends
 // after the marked work, and perhaps after some that was queued later. Thread-safe.
-class Drain {
+class ContextSync {
  public:
   // The context must last as long as the process. If the thread is free, this returns once it is
   // waiting, so that a graph capture that the caller then starts is not broken.
-  static Drain Start(CUctx_st* context);
+  static ContextSync Start(CUctx_st* context);
 
   // As Fence::HasEnded(), but without a call to the driver.
   absl::StatusOr<bool> HasEnded() const;
@@ -24,7 +24,7 @@ class Drain {
  private:
   class Waiter;
 
-  Drain(Waiter& waiter, uint64_t number) : waiter_(&waiter), number_(number) {}
+  ContextSync(Waiter& waiter, uint64_t number) : waiter_(&waiter), number_(number) {}
 
   Waiter* waiter_;
   uint64_t number_;
@@ -32,4 +32,4 @@ class Drain {
 
 }  // namespace bufsrv::internal
 
-#endif  // BUFSRV_CLIENT_CPP_RUNTIME_DRAIN_H_
+#endif  // BUFSRV_CLIENT_CPP_RUNTIME_CONTEXT_SYNC_H_
