@@ -64,8 +64,8 @@ class Wait:
     """
 
     __slots__ = (
-        "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state", "_subscription", "_timer",
-        "is_over", "key", "seconds", "wake_queue", "was_notified",
+        "_deadline", "_endpoint", "_future", "_is_awake", "_line", "_loop", "_state",
+        "_subscription", "_timer", "is_over", "key", "seconds", "wake_queue", "was_notified",
     )  # fmt: skip
 
     def __init__(self, timeout: float | None, endpoint: Any = None) -> None:
@@ -76,6 +76,7 @@ class Wait:
         self.was_notified = self._is_awake = False
         self._endpoint = endpoint
         self._loop = loop = asyncio.get_running_loop()
+        self._deadline = loop.time() + self.seconds
         self._state = _states.get(loop) or _states.setdefault(loop, _LoopState(loop))
         self.wake_queue = self._state.wake_queue
         self.key = next(self._state.keys)
@@ -141,7 +142,7 @@ class Wait:
         result = asyncio.wrap_future(job)
         try:
             if self._timer is not None:
-                left = max(self._timer.when() - self._loop.time(), 0)
+                left = max(self._deadline - self._loop.time(), 0)
                 await asyncio.wait([result], timeout=left + _GRACE_SECONDS)
                 if job.cancel():
                     raise Timeout(
