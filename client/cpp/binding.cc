@@ -42,7 +42,7 @@ absl::StatusOr<Stored> PutBeside(const Buffer& memory, const Source& source) {
 
 void SetHooks(const internal::Hooks& hooks) { internal::hooks() = hooks; }
 
-void CancelOpen(AnyEndpoint endpoint) { ImplOf(endpoint).End(EndReason::kWithdrawn); }
+void CancelOpen(AnyEndpoint endpoint) { ImplOf(endpoint).End(EndReason::kOpenCancelled); }
 
 std::optional<int> CountReaders(const Writer& writer) {
   const internal::WriterImpl& impl = ImplOf(writer);

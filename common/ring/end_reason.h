@@ -7,9 +7,9 @@ namespace bufsrv {
 
 // How an endpoint ends. The values are those of Detach.Reason in session.proto.
 enum class EndReason : uint8_t {
-  kClosed,     // on purpose
-  kLost,       // as if its process had died
-  kWithdrawn,  // it gave up while it attached, so the stream is left as it was
+  kClosed,         // on purpose
+  kLost,           // as if its process had died
+  kOpenCancelled,  // its opening failed or was interrupted, so the stream is left as it was
 };
 
 }  // namespace bufsrv

@@ -116,18 +116,18 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
   ring.header().ended.Store(1);
   --open_writers_;
   // This writer kept two epochs from being separated, which cannot be undone, so report it lost.
-  if (reason == EndReason::kWithdrawn && writer.joins_epochs) reason = EndReason::kLost;
+  if (reason == EndReason::kOpenCancelled && writer.joins_epochs) reason = EndReason::kLost;
   // Without this writer the stream would have ended by now, so it ends it.
-  if (reason == EndReason::kWithdrawn && open_writers_ == 0 && end_is_due_) {
+  if (reason == EndReason::kOpenCancelled && open_writers_ == 0 && end_is_due_) {
     reason = EndReason::kClosed;
   }
-  if (reason != EndReason::kWithdrawn) {
+  if (reason != EndReason::kOpenCancelled) {
     end_is_due_ = reason == EndReason::kClosed && open_writers_ > 0;
   }
   if (open_writers_ == 0 && reason == EndReason::kClosed) ++epoch_;
   writer.facts.end = reason;
-  if (reason != EndReason::kWithdrawn) ++ended_writers_;
-  if (reason == EndReason::kWithdrawn) {
+  if (reason != EndReason::kOpenCancelled) ++ended_writers_;
+  if (reason == EndReason::kOpenCancelled) {
     DropRing(writer);
     writers_.erase(found);
   } else if (mode_ == Mode::kLatest && writer.awaits_first_reader && ring::Backlog(ring) > 0) {
@@ -201,12 +201,12 @@ absl::StatusOr<SeatFacts> Channel::AddReader(int pid) {
 void Channel::EndReader(int seat, EndReason reason) {
   const std::vector<ring::Ring> rings = Rings();
   if ((seating_.attached() & Only(seat)) != 0) {
-    const bool withdrawn = reason == EndReason::kWithdrawn;
-    seating_.Detach(rings, seat, /*keep_frames=*/withdrawn);
+    const bool open_cancelled = reason == EndReason::kOpenCancelled;
+    seating_.Detach(rings, seat, /*keep_frames=*/open_cancelled);
     for (auto& [id, writer] : writers_) {
       const bool was_owed = (writer.audience & Only(seat)) != 0;
       writer.awaits_first_reader =
-          seating_.attached() == 0 && (!writer.facts.end || (withdrawn && was_owed));
+          seating_.attached() == 0 && (!writer.facts.end || (open_cancelled && was_owed));
       writer.audience &= ~Only(seat);
     }
   }

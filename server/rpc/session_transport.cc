@@ -45,7 +45,7 @@ void ReplyWithEndpoint(const std::shared_ptr<SessionPeer>& peer, uint64_t reques
 EndReason ReadEndReason(const v1::SessionMessage::Detach& detach) {
   if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return EndReason::kClosed;
   const bool withdrawn = detach.reason() == v1::SessionMessage::Detach::REASON_WITHDRAWN;
-  return withdrawn ? EndReason::kWithdrawn : EndReason::kLost;
+  return withdrawn ? EndReason::kOpenCancelled : EndReason::kLost;
 }
 
 }  // namespace

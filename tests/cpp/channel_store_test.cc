@@ -106,7 +106,7 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
   }
 }
 
-TEST_F(ChannelsTest, AReaderThatWithdrawsLeavesTheFramesForTheNext) {
+TEST_F(ChannelsTest, AReaderThatCancelsItsOpenLeavesTheFramesForTheNext) {
   const uint64_t session = OpenSession();
   const EndpointFacts writer = Must(OpenWriter({session, 1}));
   int64_t bytes = 0;
@@ -114,16 +114,16 @@ TEST_F(ChannelsTest, AReaderThatWithdrawsLeavesTheFramesForTheNext) {
   reinterpret_cast<ring::RingHeader*>(page->data())->head.Store(2);
   channels_.Detach({session, 1}, EndReason::kClosed);
   ASSERT_OK(OpenReader({session, 2}));
-  channels_.Detach({session, 2}, EndReason::kWithdrawn);
+  channels_.Detach({session, 2}, EndReason::kOpenCancelled);
   ASSERT_OK(OpenReader({session, 3}));
   EXPECT_EQ(channels_.List("").at(0).readers.at(0).lag, 2);
   EXPECT_EQ(Must(channels_.SurveyFor({session, 3})).writers.size(), 1);
 }
 
-TEST_F(ChannelsTest, AWriterThatWithdrawsNeitherEndsTheStreamNorHidesItsEnd) {
+TEST_F(ChannelsTest, AWriterThatCancelsItsOpenNeitherEndsTheStreamNorHidesItsEnd) {
   const uint64_t session = OpenSession();
   uint64_t hold = 0;
-  for (const EndReason reason : {EndReason::kClosed, EndReason::kLost, EndReason::kWithdrawn}) {
+  for (const EndReason reason : {EndReason::kClosed, EndReason::kLost, EndReason::kOpenCancelled}) {
     const RequestId first = {session, ++hold};
     const RequestId second = {session, ++hold};
     const RequestId reader = {session, ++hold};
@@ -132,7 +132,7 @@ TEST_F(ChannelsTest, AWriterThatWithdrawsNeitherEndsTheStreamNorHidesItsEnd) {
     ASSERT_OK(OpenReader(reader));
     const uint64_t epoch = Must(channels_.SurveyFor(reader)).epoch;
     channels_.Detach(first, reason);
-    channels_.Detach(second, EndReason::kWithdrawn);
+    channels_.Detach(second, EndReason::kOpenCancelled);
     EXPECT_EQ(Must(channels_.SurveyFor(reader)).epoch - epoch,
               reason == EndReason::kClosed ? 1 : 0);
   }
@@ -157,14 +157,14 @@ TEST_F(ChannelsTest, AWriterIsNoPartOfTheStreamUntilItBegins) {
   EXPECT_THAT(epochs, testing::ElementsAre(0, 1, 1));
 }
 
-TEST_F(ChannelsTest, AWriterThatWithdrawsAfterItHasJoinedTwoEpochsIsLost) {
+TEST_F(ChannelsTest, AWriterThatCancelsItsOpenAfterItHasJoinedTwoEpochsIsLost) {
   const uint64_t session = OpenSession();
   ASSERT_OK(OpenWriter({session, 1}));
   ASSERT_OK(OpenReader({session, 2}));
   ASSERT_OK(OpenWriter({session, 3}));
   channels_.Detach({session, 1}, EndReason::kClosed);
   ASSERT_OK(OpenWriter({session, 4}));
-  channels_.Detach({session, 3}, EndReason::kWithdrawn);
+  channels_.Detach({session, 3}, EndReason::kOpenCancelled);
   EXPECT_EQ(Must(channels_.SurveyFor({session, 2})).writers.at(1).end, EndReason::kLost);
 }
 

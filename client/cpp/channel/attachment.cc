@@ -35,7 +35,7 @@ Attachment::Attachment(std::shared_ptr<Session> session) : session_(std::move(se
 }
 
 Attachment::~Attachment() {
-  if (!detached_) Detach(EndReason::kWithdrawn);
+  if (!detached_) Detach(EndReason::kOpenCancelled);
   session_->connection().Release(holder_.hold_id());
 }
 

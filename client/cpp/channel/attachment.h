@@ -73,7 +73,7 @@ class DetachGuard {
 
  private:
   const std::shared_ptr<Attachment> attachment_;
-  std::atomic<EndReason> reason_ = EndReason::kWithdrawn;
+  std::atomic<EndReason> reason_ = EndReason::kOpenCancelled;
 };
 
 // Returns when the daemon has handled all that the session has sent.
