@@ -17,10 +17,10 @@ Mode = Literal["broadcast", "queue", "latest"]
 # A Buffer or a Bundle, whichever was sent. The program knows which.
 Frame = Any
 
-_E = TypeVar("_E", bound="Endpoint")
+_E = TypeVar("_E", bound="_Endpoint")
 
 
-class Endpoint:
+class _Endpoint:
     __slots__ = ("__weakref__", "_client_key", "_earlier", "_handle", "_name")
 
     _client_key: object  # identifies its Client, without keeping that alive
@@ -79,7 +79,7 @@ class Endpoint:
         )
 
 
-class Writer(Endpoint):
+class Writer(_Endpoint):
     """The sending end of a channel. Thread-safe.
 
     Its stream ends well only by close(), or by a `with` block that does not fail. Otherwise the
@@ -222,7 +222,7 @@ class Loan:
         self._handle.end(kind is None)
 
 
-class Reader(Endpoint):
+class Reader(_Endpoint):
     """The receiving end of a channel. Thread-safe.
 
     Iterating gives the frames up to the next EndOfStream. In `queue` mode, `with frame` or

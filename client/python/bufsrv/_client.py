@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, overlo
 from bufsrv import _core, _dtypes, _exit
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
-from bufsrv._channel import Endpoint, Mode, Reader, Writer
+from bufsrv._channel import Mode, Reader, Writer, _Endpoint
 from bufsrv._errors import InvalidArgument
 from bufsrv._images import ResizeOptions, import_crops, list_images, pack_resizing
 from bufsrv._local import Rounding, pack_conversion
@@ -557,7 +557,7 @@ class Client:
         """
         self._close(lambda endpoint: endpoint._has_failed(failed))
 
-    def _close(self, has_failed: Callable[[Endpoint], bool]) -> None:
+    def _close(self, has_failed: Callable[[_Endpoint], bool]) -> None:
         for endpoint in _exit.list_endpoints():
             if endpoint._client_key is self._key and has_failed(endpoint):
                 endpoint.close(failed=True)

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 from bufsrv import _core, _failures
 
 if TYPE_CHECKING:
-    from bufsrv._channel import Endpoint
+    from bufsrv._channel import _Endpoint
 
-_endpoints = weakref.WeakValueDictionary[int, "Endpoint"]()
+_endpoints = weakref.WeakValueDictionary[int, "_Endpoint"]()
 _registered_in: set[int] = set()  # A child of multiprocessing starts with no finalizers.
 
 
-def register(endpoint: Endpoint) -> None:
+def register(endpoint: _Endpoint) -> None:
     _endpoints[id(endpoint)] = endpoint
     if os.getpid() not in _registered_in:
         _registered_in.add(os.getpid())
         multiprocessing.util.Finalize(None, _before_joining_children, exitpriority=0)
 
 
-def list_endpoints() -> list[Endpoint]:
+def list_endpoints() -> list[_Endpoint]:
     """Returns the writers and readers that the program has opened, and still refers to."""
     # Unlike values(), this is safe while another thread opens one.
     alive = (reference() for reference in _endpoints.valuerefs())
