@@ -226,8 +226,9 @@ ReaderImpl::Next ReaderImpl::FindNext(const Attachment& attachment) {
 void ReaderImpl::PassEndedWriters(const Attachment& attachment, uint64_t epoch) {
   for (auto& [id, input] : inputs_) {
     if (input.writer.epoch() > epoch) break;
-    if (input.passed || IsOpen(input.writer) || input.offer.readiness != Readiness::kNothing)
+    if (input.passed || IsOpen(input.writer) || input.offer.readiness != Readiness::kNothing) {
       continue;
+    }
     input.passed = true;
     ++passed_writers_;
     attachment.ReportProgress(id);
@@ -268,8 +269,9 @@ absl::StatusOr<Readiness> ReaderImpl::LookAtRings(const std::shared_ptr<Attachme
       if (kind == Next::kNothing || kind == Next::kPending) return Readiness::kPending;
       if (kind == Next::kAgain) continue;
       if (kind == Next::kEnd && mode_ == Mode::kQueue) {
-        if (intent == Intent::kPeek && (AtWork() & ring::Only(seat_)) != 0)
+        if (intent == Intent::kPeek && (AtWork() & ring::Only(seat_)) != 0) {
           return Readiness::kReady;
+        }
         BecomeIdleLocked();
         const Readiness others = AwaitOthers(input->writer.epoch());
         if (others != Readiness::kReady) return is_current ? others : Readiness::kPending;

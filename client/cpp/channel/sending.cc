@@ -1,6 +1,7 @@
 #include "client/cpp/channel/sending.h"
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "client/cpp/buffer/pickle_trust.h"
@@ -80,9 +81,8 @@ absl::Status Sending::Finish() {
 absl::Status Sending::Lend(absl::Duration timeout) {
   RETURN_IF_ERROR(status());
   options_.timeout = timeout;
-  absl::StatusOr<Loan> loan = writer_->Lend(frame_, options_);
-  if (loan.ok()) loan_.emplace(*std::move(loan));
-  return writer_->Named("send", loan.status());
+  loan_ = writer_->Lend(frame_, options_);
+  return writer_->Named("send", loan_.status());
 }
 
 bool Sending::is_quick() const {
@@ -96,7 +96,7 @@ absl::Status Sending::Fill() { return writer_->Named("send", CopyIntoLoan()); }
 
 absl::Status Sending::CopyIntoLoan() {
   for (const Fence& fence : written_) RETURN_IF_ERROR(fence.Wait({}));
-  const Buffer& slot = loan_.value().buffer();
+  const Buffer& slot = loan_->buffer();
   absl::InlinedVector<kernels::Pair, 1> pairs;
   for (const auto& [source, layout] : parts_) {
     if (only_queues_) {
@@ -115,7 +115,7 @@ absl::Status Sending::CopyIntoLoan() {
 }
 
 absl::Status Sending::Publish() {
-  return writer_->Named("send", writer_->Publish(std::move(loan_.value())));
+  return writer_->Named("send", writer_->Publish(*std::move(loan_)));
 }
 
 }  // namespace bufsrv::internal

@@ -54,7 +54,7 @@ class Sending {
   absl::StatusOr<ring::Description> frame_;
   bool only_queues_ = false;               // The copies go on the caller's stream.
   absl::InlinedVector<Fence, 1> written_;  // the work on the sources that has yet to end
-  std::optional<Loan> loan_;
+  absl::StatusOr<Loan> loan_;
 };
 
 }  // namespace bufsrv::internal

@@ -211,8 +211,9 @@ std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer) {
 
 void CloseFrame(Buffer& frame, Stream stream, UnackedFrames::Outcome outcome) {
   const std::shared_ptr<Delivery> delivery = DeliveryOf(frame);
-  if (delivery == nullptr || !delivery->unacked->BeginClosing(*delivery))
+  if (delivery == nullptr || !delivery->unacked->BeginClosing(*delivery)) {
     return frame.Close(stream);
+  }
   if (outcome != UnackedFrames::Outcome::kUnseen) delivery->unacked->NoteExplicitClosing();
   const std::weak_ptr<Owner> views = OwnerOf(frame);
   // Close the view before settling, so that the gate shows whether the memory is still in use.

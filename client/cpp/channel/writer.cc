@@ -94,8 +94,9 @@ absl::StatusOr<Readiness> WriterImpl::Peek() {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   int slot = -1;
   ASSIGN_OR_RETURN(const Readiness readiness, LookForSlot(*attachment, slot));
-  if (readiness == Readiness::kReady)
+  if (readiness == Readiness::kReady) {
     SlotUse{attachment, ring_, nullptr, slot, SlotUse::kLent}.Open();
+  }
   return readiness;
 }
 

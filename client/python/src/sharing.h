@@ -11,16 +11,16 @@
 
 namespace bufsrv::python {
 
-inline const Buffer& MemoryOf(const Buffer& buffer) { return buffer; }
-inline const Buffer& MemoryOf(const Bundle& bundle) { return bundle.bytes(); }
+inline const Buffer* MemoryOf(const Buffer& buffer) { return &buffer; }
+inline const Buffer* MemoryOf(const Bundle& bundle) { return &bundle.bytes(); }
 // Closing or labelling the result does the same to `stored`.
 template <typename T>
 Buffer& MutableMemoryOf(T& stored) {
-  return const_cast<Buffer&>(MemoryOf(stored));
+  return const_cast<Buffer&>(*MemoryOf(stored));
 }
 template <typename T>
 bool IsUsable(const T& stored) {
-  return MemoryOf(stored).CheckUsable().ok();
+  return MemoryOf(stored)->CheckUsable().ok();
 }
 
 // Binds the properties and methods that a Buffer and a Bundle have in common.
@@ -31,11 +31,11 @@ void BindSharing(nb::class_<T, Bases...>& type) {
   type.def_prop_ro("name", &T::name)
       .def_prop_ro("version", &T::version)
       .def_prop_ro("metadata",
-                   [](const T& self) { return *binding::SnapshotOf(MemoryOf(self)).metadata; })
+                   [](const T& self) { return *binding::SnapshotOf(*MemoryOf(self)).metadata; })
       .def_prop_ro("durable", &T::durable)
       .def_prop_ro("usable", [](const T& self) { return IsUsable(self); })
       .def_prop_ro("is_asleep",
-                   [](const T& self) { return binding::SnapshotOf(MemoryOf(self)).is_asleep; })
+                   [](const T& self) { return binding::SnapshotOf(*MemoryOf(self)).is_asleep; })
       .def(
           "refresh",
           [](T self, nb::handle timeout) {
@@ -87,9 +87,9 @@ void BindSharing(nb::class_<T, Bases...>& type) {
                                 failed ? FrameOutcome::kFailed : FrameOutcome::kDone);
           },
           "stream"_a.none(), "failed"_a)
-      .def("expect_close", [](const T& self) { binding::ExpectClose(MemoryOf(self)); })
+      .def("expect_close", [](const T& self) { binding::ExpectClose(*MemoryOf(self)); })
       .def("forget_stream",
-           [](const T& self) { binding::SetReleaseStream(MemoryOf(self), {}, {}); })
+           [](const T& self) { binding::SetReleaseStream(*MemoryOf(self), {}, {}); })
       .def("close", &T::Close, "stream"_a.none());
 }
 

@@ -131,8 +131,9 @@ void BindSteps(nb::module_& module) {
       "seconds_of",
       [](nb::handle timeout) {
         const double seconds = absl::ToDoubleSeconds(ToTimeout(timeout));
-        if (seconds < 0)
+        if (seconds < 0) {
           Raise(Invalid("the timeout is ", seconds, "; it must be 0 or more seconds"));
+        }
         return seconds;
       },
       "timeout"_a.none());
