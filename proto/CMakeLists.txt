@@ -21,8 +21,7 @@ endfunction()
 bufsrv_proto_library(bufsrv_proto MESSAGES bufsrv/v1/bufsrv bufsrv/v1/session)
 target_link_libraries(bufsrv_proto PUBLIC protobuf::libprotobuf)
 # The rest is for the program alone: the library does not link gRPC.
-bufsrv_proto_library(bufsrv_grpc_proto
-  MESSAGES grpc/health/v1/health SERVICES bufsrv/v1/bufsrv grpc/health/v1/health)
+bufsrv_proto_library(bufsrv_grpc_proto MESSAGES grpc/health/v1/health SERVICES bufsrv/v1/bufsrv)
 target_link_libraries(bufsrv_grpc_proto PUBLIC bufsrv_proto gRPC::grpc++)
 bufsrv_proto_library(bufsrv_keeper_proto MESSAGES keeper/keeper)
 target_link_libraries(bufsrv_keeper_proto PUBLIC bufsrv_proto)

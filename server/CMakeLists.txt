@@ -2,22 +2,22 @@
 add_library(bufsrv_store STATIC
   channel/channel.cc channel/channels.cc channel/pages.cc
   memory/allocator.cc memory/counter.cc memory/memory_queue.cc memory/pool.cc memory/quota.cc
-  memory/text_quota.cc names/catalog.cc names/forked_children.cc names/holds.cc names/tickets.cc
-  store/byte_streams.cc store/conversions.cc store/evictions.cc store/gets.cc store/reports.cc
+  names/catalog.cc names/forked_children.cc names/holds.cc names/tickets.cc
+  store/conversions.cc store/evictions.cc store/gets.cc store/reports.cc
   store/store.cc util/timer.cc)
-target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring absl::btree absl::flat_hash_set)
+target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring bufsrv_wire absl::btree absl::flat_hash_set)
 
 # The table of methods, and the session socket. Tests drive these without gRPC.
 add_library(bufsrv_handlers STATIC
-  rpc/call.cc rpc/handlers.cc rpc/messages.cc rpc/methods.cc rpc/session_peer.cc
+  rpc/call.cc rpc/messages.cc rpc/methods.cc rpc/session_peer.cc
   rpc/session_transport.cc rpc/workers.cc)
-target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store bufsrv_wire spdlog::spdlog)
+target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store spdlog::spdlog)
 
 # The program's own sources. Tests link them to a simulated GPU too.
 add_library(bufsrv_program OBJECT
   process/durable.cc process/gpus.cc process/keeper.cc process/keeper_socket.cc process/orphans.cc
   process/runtime_folder.cc process/serving_process.cc process/startup.cc
-  rpc/grpc_client.cc rpc/grpc_transport.cc rpc/health.cc rpc/listener.cc rpc/metrics.cc
+  rpc/grpc_client.cc rpc/grpc_transport.cc rpc/listener.cc rpc/metrics.cc
   cli/admin.cc cli/doctor.cc cli/get_command.cc cli/listing.cc cli/main.cc cli/output.cc
   cli/put_command.cc cli/round_trips.cc cli/serve_flags.cc cli/top.cc)
 target_link_libraries(bufsrv_program PUBLIC

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "client/cpp/buffer/follower.h"
-#include "client/cpp/buffer/pending_get.h"
+#include "client/cpp/buffer/hold.h"
 #include "client/cpp/buffer/put.h"
 #include "client/cpp/buffer/sharing.h"
 #include "client/cpp/channel/reader.h"
@@ -112,10 +112,12 @@ absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name
   const auto start = [&](internal::Session& session,
                          const internal::Interruption& in_time) -> absl::StatusOr<FinishGet> {
     ASSIGN_OR_RETURN(v1::GetRequest request, internal::MakeGetRequest(name, options));
-    ASSIGN_OR_RETURN(const std::shared_ptr<internal::PendingGet> pending,
-                     internal::PendingGet::Start(session, std::move(request), notify));
+    ASSIGN_OR_RETURN(const auto finish, internal::StartGet(session, std::move(request), notify));
     // `impl` keeps what `in_time` points to.
-    return [impl, pending, in_time] { return Annotate("get", pending->Finish(in_time)); };
+    return [impl, finish, in_time]() -> absl::StatusOr<Stored> {
+      ASSIGN_OR_RETURN(Buffer buffer, Annotate("get", finish(in_time)));
+      return Annotate("get", internal::Complete(std::move(buffer), in_time));
+    };
   };
   if (may_connect) return impl->Run("get", options.timeout, start);
   const std::shared_ptr<internal::Session> session = impl->CurrentIfAlive();

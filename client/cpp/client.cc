@@ -3,7 +3,6 @@
 #include "client/cpp/buffer/claim.h"
 #include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/load.h"
-#include "client/cpp/buffer/pending_get.h"
 #include "client/cpp/buffer/put.h"
 #include "client/cpp/buffer/sharing.h"
 #include "client/cpp/channel/reader.h"
@@ -81,7 +80,8 @@ absl::StatusOr<Buffer> MakeResult(Session& session,
   if (options.dtype) request.set_dtype(DTypeName(*options.dtype));
   ToWire(options.how, *request.mutable_conversion());
   RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption));
-  return internal::RequestConvert(session, method, request, sources, interruption);
+  return internal::RequestResult(session, method.name, request, *request.mutable_holder(), sources,
+                                 interruption);
 }
 
 }  // namespace
@@ -304,7 +304,8 @@ absl::StatusOr<Buffer> Client::Resize(absl::Span<const SourceImage> images, int6
     request.set_dtype(DTypeName(dtype));
     ToWire(options.how, *request.mutable_resizing());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, impl_->interruption()));
-    return internal::RequestResize(session, request, read, impl_->interruption());
+    return internal::RequestResult(session, rpc::kResize.name, request, *request.mutable_holder(),
+                                   read, impl_->interruption());
   });
 }
 

@@ -43,7 +43,7 @@ absl::Status Channel::CheckRoomForWriter(Mode mode, Device device) const {
 }
 
 absl::Status Channel::CheckNoLeftovers(absl::FunctionRef<bool(const Author&)> has_ended) const {
-  const auto is_lost = [](const auto& entry) { return entry.second.facts.end == EndReason::kLost; };
+  const auto is_lost = [](const auto& entry) { return entry.second.end == EndReason::kLost; };
   if (HasOpenEndpoints() || mode_ == Mode::kLatest ||
       (mode_ == Mode::kQueue && std::ranges::none_of(writers_, is_lost))) {
     return absl::OkStatus();
@@ -53,7 +53,7 @@ absl::Status Channel::CheckNoLeftovers(absl::FunctionRef<bool(const Author&)> ha
     if (unread == 0 || !has_ended(writer.author)) continue;
     return Invalid("the channel ", Quote(name_), " has ", unread, " unread frame",
                    unread > 1 ? "s" : "", " of an earlier run, whose process (pid ",
-                   writer.facts.pid,
+                   writer.author.process.pid(),
                    ") has ended; pass reset=True to discard such frames, or reset=False to keep "
                    "them, as each of several writers of one run should");
   }
@@ -64,7 +64,7 @@ int64_t Channel::BytesOfEndedWriters() const {
   int64_t bytes = 0;
   for (const auto& [id, writer] : writers_) {
     for (const auto& block : writer.slots) {
-      if (writer.facts.end && block) bytes += Pool::AllocationSizeFor(block->extent.size);
+      if (writer.end && block) bytes += Pool::AllocationSizeFor(block->extent.size);
     }
   }
   return bytes;
@@ -73,13 +73,12 @@ int64_t Channel::BytesOfEndedWriters() const {
 uint64_t Channel::AddWriter(const Author& author, int64_t slot_bytes, bool resets, PagePtr page,
                             PagePtr board, std::vector<std::shared_ptr<Block>> slots) {
   const uint64_t id = --last_attaching_;
-  const WriterRecord& writer =
-      attaching_[id] = {.facts = {id, author.process.pid(), epoch_, slot_bytes},
-                        .author = author,
-                        .resets = resets,
-                        .page = std::move(page),
-                        .board = std::move(board),
-                        .slots = std::move(slots)};
+  const WriterRecord& writer = attaching_[id] = {.author = author,
+                                                 .slot_bytes = slot_bytes,
+                                                 .resets = resets,
+                                                 .page = std::move(page),
+                                                 .board = std::move(board),
+                                                 .slots = std::move(slots)};
   const ring::Ring ring = RingOf(writer);
   for (int index = 0; index < ring.slots(); ++index) {
     ring.slot(index).buffer.Store(writer.slots[index]->id);
@@ -92,13 +91,12 @@ uint64_t Channel::BeginWriter(uint64_t id) {
   if (attached.empty()) return id;
   if (attached.mapped().resets) Reset();
   if (end_is_due_ && open_writers_ == 1) {
-    for (auto& [other_id, other] : writers_) other.joins_epochs |= !other.facts.end;
+    for (auto& [other_id, other] : writers_) other.joins_epochs |= !other.end;
   }
   // Readers count on later writers' having greater ids.
   id = ++last_writer_;
   WriterRecord& writer = writers_[id] = std::move(attached.mapped());
-  writer.facts.id = id;
-  writer.facts.epoch = epoch_;
+  writer.epoch = epoch_;
   writer.audience = seating_.attached();
   writer.awaits_first_reader = seating_.attached() == 0;
   seating_.Prepare(RingOf(writer));
@@ -110,7 +108,7 @@ uint64_t Channel::BeginWriter(uint64_t id) {
 void Channel::EndWriter(uint64_t id, EndReason reason) {
   if (auto attached = attaching_.extract(id)) return DropRing(attached.mapped());
   const auto found = writers_.find(id);
-  if (found == writers_.end() || found->second.facts.end) return;
+  if (found == writers_.end() || found->second.end) return;
   WriterRecord& writer = found->second;
   const ring::Ring ring = RingOf(writer);
   ring.header().ended.Store(1);
@@ -125,7 +123,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
     end_is_due_ = reason == EndReason::kClosed && open_writers_ > 0;
   }
   if (open_writers_ == 0 && reason == EndReason::kClosed) ++epoch_;
-  writer.facts.end = reason;
+  writer.end = reason;
   if (reason != EndReason::kOpenCancelled) ++ended_writers_;
   if (reason == EndReason::kOpenCancelled) {
     DropRing(writer);
@@ -134,7 +132,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
     // Keep only this writer's frames, or one that restarts with no reader would leave a ring each
     // time.
     for (auto& [other_id, other] : writers_) {
-      if (other_id != id && other.facts.end) other.awaits_first_reader = false;
+      if (other_id != id && other.end) other.awaits_first_reader = false;
     }
   }
   Collect();
@@ -145,7 +143,7 @@ void Channel::EndWriter(uint64_t id, EndReason reason) {
 absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index, uint64_t old_id,
                                                         std::shared_ptr<Block> block) {
   const auto found = writers_.find(id);
-  if (found == writers_.end() || found->second.facts.end) {
+  if (found == writers_.end() || found->second.end) {
     return absl::NotFoundError("the writer has ended, or its channel has been deleted");
   }
   WriterRecord& writer = found->second;
@@ -158,7 +156,7 @@ absl::StatusOr<std::optional<int64_t>> Channel::SetSlot(uint64_t id, int index, 
   // The reader that tainted the old memory still holds it, or its death has retired it.
   if (std::exchange(memory, std::move(block)) != nullptr) last_drop_ = MonotonicNow();
   Announce();
-  return writer.facts.slot_bytes;
+  return writer.slot_bytes;
 }
 
 void Channel::VisitSlots(uint64_t writer, int seat,
@@ -177,25 +175,28 @@ void Channel::VisitSlots(uint64_t writer, int seat,
   }
 }
 
-absl::StatusOr<SeatFacts> Channel::AddReader(int pid) {
+absl::StatusOr<v1::Endpoint> Channel::AddReader(int pid, const Page& board) {
   if (std::popcount(seating_.seated()) == ring::kSeats) {
     return Invalid("the channel ", Quote(name_), " has ", ring::kSeats,
                    " readers, which is the limit; a closed one counts while it holds a frame");
   }
   const int seat = seating_.Attach(Rings(), pid);
   pids_[seat] = pid;
-  SeatFacts facts = {seat, ended_writers_, dropped_rings_frames_};
+  uint64_t missed_writers = ended_writers_;
+  uint64_t missed_frames = dropped_rings_frames_;
   for (auto& [id, writer] : writers_) {
-    if (writer.awaits_first_reader || !writer.facts.end ||
-        (mode_ == Mode::kQueue && writer.has_ring())) {
+    if (writer.awaits_first_reader || !writer.end || (mode_ == Mode::kQueue && writer.has_ring())) {
       writer.audience |= Only(seat);
-      if (writer.facts.end) --facts.missed_writers;
+      if (writer.end) --missed_writers;
     }
-    if (writer.has_ring()) facts.missed_frames += RingOf(writer).cursor(seat).Load();
+    if (writer.has_ring()) missed_frames += RingOf(writer).cursor(seat).Load();
     writer.awaits_first_reader = false;
   }
-  if (mode_ != Mode::kBroadcast) facts.missed_frames = 0;
-  return facts;
+  v1::Endpoint endpoint = DescribeEndpoint(board);
+  endpoint.set_seat(seat);
+  endpoint.set_missed_writers(missed_writers);
+  if (mode_ == Mode::kBroadcast) endpoint.set_missed_frames(missed_frames);
+  return endpoint;
 }
 
 void Channel::EndReader(int seat, EndReason reason) {
@@ -206,7 +207,7 @@ void Channel::EndReader(int seat, EndReason reason) {
     for (auto& [id, writer] : writers_) {
       const bool was_owed = (writer.audience & Only(seat)) != 0;
       writer.awaits_first_reader =
-          seating_.attached() == 0 && (!writer.facts.end || (open_cancelled && was_owed));
+          seating_.attached() == 0 && (!writer.end || (open_cancelled && was_owed));
       writer.audience &= ~Only(seat);
     }
   }
@@ -222,7 +223,7 @@ void Channel::RemoveReader(int seat) {
 
 void Channel::NoteProgress(int seat, uint64_t passed_writer) {
   if (const auto found = writers_.find(passed_writer);
-      found != writers_.end() && found->second.facts.end) {
+      found != writers_.end() && found->second.end) {
     found->second.audience &= ~Only(seat);
   }
   Collect();
@@ -230,7 +231,7 @@ void Channel::NoteProgress(int seat, uint64_t passed_writer) {
 
 void Channel::Reset() {
   for (auto& [id, writer] : writers_) {
-    if (!writer.facts.end) continue;
+    if (!writer.end) continue;
     DropRing(writer);
     writer.awaits_first_reader = false;
   }
@@ -249,37 +250,61 @@ void Channel::Delete() {
   Announce();
 }
 
-Survey Channel::SurveyFor(int seat) const {
-  Survey survey = {version_, epoch_, {}};
+v1::SurveyResponse Channel::SurveyFor(int seat) const {
+  v1::SurveyResponse survey;
+  survey.set_version(version_);
+  survey.set_epoch(epoch_);
   for (const auto& [id, writer] : writers_) {
-    if ((writer.audience & Only(seat)) != 0) survey.writers.push_back(FactsOf(writer));
+    if ((writer.audience & Only(seat)) != 0) *survey.add_writers() = DescribeWriter(id, writer);
   }
   return survey;
 }
 
-ChannelFacts Channel::Facts() const {
-  ChannelFacts facts = {name_, mode_, device_};
+v1::Channel Channel::Describe() const {
+  v1::Channel out;
+  out.set_name(name_);
+  out.set_mode(ToWire(mode_));
+  out.set_device(NameOf(device_));
+  out.set_frames(dropped_rings_frames_);
   for (const auto& [id, writer] : writers_) {
-    if (writer.has_ring()) facts.writers.push_back(FactsOf(writer));
-    for (const auto& block : writer.slots) facts.bytes += block ? block->extent.size : 0;
+    if (!writer.has_ring()) continue;
+    const v1::Writer& described = *out.add_writers() = DescribeWriter(id, writer);
+    out.set_frames(out.frames() + described.sent());
+    out.set_depth(out.depth() + ring::Backlog(RingOf(writer)));
+    for (const auto& block : writer.slots)
+      out.set_bytes(out.bytes() + (block ? block->extent.size : 0));
   }
-  const std::vector<ring::Ring> rings = Rings();
-  facts.frames = dropped_rings_frames_;
-  for (const WriterFacts& writer : facts.writers) facts.frames += writer.sent;
-  for (const ring::Ring& ring : rings) facts.depth += ring::Backlog(ring);
-  ring::ForEachSeat(seating_.seated(), [&](int seat) {
-    ReaderFacts reader = {pids_[seat], 0, 0, (seating_.attached() & Only(seat)) == 0};
+  ring::ForEachSeat(seating_.seated(), [&, rings = Rings()](int seat) {
+    v1::Channel::Reader& reader = *out.add_readers();
+    reader.set_pid(pids_[seat]);
+    reader.set_closed((seating_.attached() & Only(seat)) == 0);
     for (const ring::Ring& ring : rings) {
-      if (!reader.closed && mode_ != Mode::kQueue) reader.lag += ring::Backlog(ring, seat);
-      reader.held += ring::SlotsInUse(ring, seat);
+      if (!reader.closed() && mode_ != Mode::kQueue)
+        reader.set_lag(reader.lag() + ring::Backlog(ring, seat));
+      reader.set_held(reader.held() + ring::SlotsInUse(ring, seat));
     }
-    facts.depth = std::max(facts.depth, reader.lag);
-    facts.readers.push_back(reader);
+    out.set_depth(std::max(out.depth(), reader.lag()));
   });
-  std::ranges::sort(facts.readers, std::greater(), [](const ReaderFacts& reader) {
-    return std::tuple(reader.lag, reader.held, reader.pid);
+  std::ranges::sort(*out.mutable_readers(), std::greater(), [](const v1::Channel::Reader& reader) {
+    return std::tuple(reader.lag(), reader.held(), reader.pid());
   });
-  return facts;
+  return out;
+}
+
+v1::Endpoint Channel::DescribeEndpoint(const Page& board) const {
+  v1::Endpoint endpoint;
+  endpoint.set_mode(ToWire(mode_));
+  endpoint.set_device(NameOf(device_));
+  endpoint.set_page(page_->id);
+  endpoint.set_board(board.id);
+  return endpoint;
+}
+
+v1::Endpoint Channel::DescribeNewWriter(uint64_t id) const {
+  const WriterRecord& writer = attaching_.at(id);
+  v1::Endpoint endpoint = DescribeEndpoint(*writer.board);
+  *endpoint.mutable_ring() = DescribeWriter(id, writer).ring();
+  return endpoint;
 }
 
 ring::Ring Channel::RingOf(const WriterRecord& writer) const {
@@ -294,13 +319,21 @@ std::vector<ring::Ring> Channel::Rings() const {
   return rings;
 }
 
-WriterFacts Channel::FactsOf(const WriterRecord& writer) const {
-  WriterFacts facts = writer.facts;
-  if (writer.has_ring()) {
-    facts.ring = {writer.page->id, static_cast<int>(writer.slots.size()), writer.board->id};
-    facts.sent = RingOf(writer).header().head.Load();
-  }
-  return facts;
+v1::Writer Channel::DescribeWriter(uint64_t id, const WriterRecord& writer) const {
+  v1::Writer out;
+  out.set_id(id);
+  out.set_pid(writer.author.process.pid());
+  if (writer.end)
+    out.set_state(writer.end == EndReason::kLost ? v1::Writer::STATE_LOST
+                                                 : v1::Writer::STATE_CLOSED);
+  out.set_epoch(writer.epoch);
+  out.set_slot_bytes(writer.slot_bytes);
+  if (!writer.has_ring()) return out;
+  out.mutable_ring()->set_page(writer.page->id);
+  out.mutable_ring()->set_slots(static_cast<int>(writer.slots.size()));
+  out.mutable_ring()->set_board(writer.board->id);
+  out.set_sent(RingOf(writer).header().head.Load());
+  return out;
 }
 
 void Channel::DropRing(WriterRecord& writer) {
@@ -319,7 +352,7 @@ void Channel::DropRing(WriterRecord& writer) {
 bool Channel::DropEmptySlots() {
   bool dropped = false;
   for (auto& [id, writer] : writers_) {
-    if (!writer.facts.end || !writer.has_ring()) continue;
+    if (!writer.end || !writer.has_ring()) continue;
     const ring::Ring ring = RingOf(writer);
     for (int index = 0; index < ring.slots(); ++index) {
       if (writer.slots[index] == nullptr || seating_.IsNeeded(ring, index)) continue;
@@ -337,7 +370,7 @@ void Channel::Collect() {
   for (auto next = writers_.begin(); next != writers_.end();) {
     WriterRecord& writer = next->second;
     const bool awaited = writer.audience != 0 || writer.awaits_first_reader;
-    if (writer.facts.end && writer.has_ring() &&
+    if (writer.end && writer.has_ring() &&
         ((!awaited && mode_ != Mode::kQueue) || seating_.IsConsumed(RingOf(writer)))) {
       DropRing(writer);
       dropped = true;

@@ -12,6 +12,7 @@
 #include "common/ring/end_reason.h"
 #include "common/ring/upkeep.h"
 #include "common/util/process_id.h"
+#include "common/wire/messages.h"
 #include "server/channel/pages.h"
 #include "server/memory/block.h"
 
@@ -22,58 +23,13 @@ inline constexpr int kMaxWriters = 64;
 // reach.
 inline constexpr size_t kMaxRememberedWriters = 10'000;
 
-struct RingFacts {
-  uint32_t page;
-  int slots;
-  uint32_t board;
-};
-
-struct WriterFacts {
-  uint64_t id;
-  int pid;
-  uint64_t epoch;
-  int64_t slot_bytes;
-  std::optional<EndReason> end = {};
-  std::optional<RingFacts> ring = {};
-  uint64_t sent = 0;
-};
-
-// A new reader's seat, and what it has come too late for: as in the protocol's Endpoint.
-struct SeatFacts {
-  int seat;
-  uint64_t missed_writers;
-  uint64_t missed_frames;
-};
+// The device's name on the wire. It must be one that the daemon sees.
+inline std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }
 
 // Who has opened a writer.
 struct Author {
   uint64_t session = 0;
   ProcessId process;
-};
-
-struct ReaderFacts {
-  int pid;
-  int64_t lag;
-  int64_t held;
-  bool closed;
-};
-
-// The reply to a reader that asks which writers there are.
-struct Survey {
-  uint64_t version;
-  uint64_t epoch;
-  std::vector<WriterFacts> writers;
-};
-
-struct ChannelFacts {
-  std::string name;
-  Mode mode;
-  Device device;
-  int64_t bytes = 0;
-  int64_t depth = 0;
-  uint64_t frames = 0;
-  std::vector<WriterFacts> writers = {};
-  std::vector<ReaderFacts> readers = {};  // the slowest first
 };
 
 // The daemon's state for one channel. It owns the channel's page and each writer's ring and slots,
@@ -89,7 +45,6 @@ class Channel {
   const std::string& name() const { return name_; }
   Mode mode() const { return mode_; }
   Device device() const { return device_; }
-  uint32_t page_id() const { return page_->id; }
   bool HasOpenEndpoints() const {
     return open_writers_ > 0 || !attaching_.empty() || seating_.attached() != 0;
   }
@@ -123,8 +78,8 @@ class Channel {
   void VisitSlots(uint64_t writer, int seat,
                   absl::FunctionRef<void(uint64_t block, bool in_use)> visit) const;
 
-  // Attaches a reader. InvalidArgument if every seat is taken.
-  absl::StatusOr<SeatFacts> AddReader(int pid);
+  // Attaches a reader, and returns its Endpoint. InvalidArgument if every seat is taken.
+  absl::StatusOr<v1::Endpoint> AddReader(int pid, const Page& board);
   // Detaches a reader, which keeps its seat. It also keeps the frames that it has, unless
   // `reason` is kLost.
   void EndReader(int seat, EndReason reason);
@@ -141,21 +96,25 @@ class Channel {
   void Delete();
 
   // Returns the writers whose end the reader in `seat` has yet to pass.
-  Survey SurveyFor(int seat) const;
-  ChannelFacts Facts() const;
+  v1::SurveyResponse SurveyFor(int seat) const;
+  v1::Channel Describe() const;
+  // Returns the Endpoint of a writer that has yet to begin.
+  v1::Endpoint DescribeNewWriter(uint64_t id) const;
 
  private:
   // What the channel keeps about one writer. It outlasts the writer, until the ring is dropped and
   // no reader has yet to pass the writer's end.
   struct WriterRecord {
-    WriterFacts facts;
     Author author;
+    int64_t slot_bytes = 0;
     bool resets = false;
     PagePtr page;
     PagePtr board;
     std::vector<std::shared_ptr<Block>> slots;  // empty once the ring is dropped
-    ring::Seats audience = 0;                   // the readers that have yet to pass its end
-    bool awaits_first_reader = false;           // its frames wait for a first reader to attach
+    uint64_t epoch = 0;
+    std::optional<EndReason> end = {};
+    ring::Seats audience = 0;          // the readers that have yet to pass its end
+    bool awaits_first_reader = false;  // its frames wait for a first reader to attach
     // Had this writer not been open, the stream would have ended before a later writer came.
     bool joins_epochs = false;
 
@@ -164,7 +123,8 @@ class Channel {
 
   ring::Ring RingOf(const WriterRecord& writer) const;
   std::vector<ring::Ring> Rings() const;
-  WriterFacts FactsOf(const WriterRecord& writer) const;
+  v1::Endpoint DescribeEndpoint(const Page& board) const;
+  v1::Writer DescribeWriter(uint64_t id, const WriterRecord& writer) const;
   void DropRing(WriterRecord& writer);
   // Drops the slots of ended writers from which no reader can take a frame. Returns whether there
   // was any.

@@ -78,7 +78,7 @@ absl::StatusOr<int> Channels::Admit(const RequestId& id) {
   return pid;
 }
 
-absl::Status Channels::CheckWriter(const WriterRequest& request) {
+absl::Status Channels::CheckWriterRequest(const WriterRequest& request) {
   RETURN_IF_ERROR(CheckName(request.name));
   if (request.slots < 1 || request.slots > ring::kMaxSlots) {
     return Invalid("slots is ", request.slots, "; it must be 1 to ", ring::kMaxSlots);
@@ -113,24 +113,22 @@ absl::StatusOr<std::shared_ptr<Channel>> Channels::FindOrMake(const WriterReques
              request.name, request.mode, request.device, std::move(page), last_drop_);
 }
 
-absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request) {
+absl::StatusOr<v1::Endpoint> Channels::OpenWriter(const WriterRequest& request) {
   {
     MutexLock lock(&mutex_);
-    RETURN_IF_ERROR(CheckWriter(request));
+    RETURN_IF_ERROR(CheckWriterRequest(request));
   }
   ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Block>> slots, AllocateSlots(request));
   ASSIGN_OR_RETURN(const int pid, holds_.PidOf(request.id.session));
   const ProcessId process(pid);
 
   MutexLock lock(&mutex_);
-  RETURN_IF_ERROR(CheckWriter(request));
+  RETURN_IF_ERROR(CheckWriterRequest(request));
   ASSIGN_OR_RETURN(PagePtr page, pages_.Make(ring::Ring::BytesFor(request.slots)));
   ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, FindOrMake(request));
-  const PagePtr& board = boards_.at(request.id.session);
-  const RingFacts ring = {page->id, static_cast<int>(request.slots), board->id};
   const uint64_t id =
       channel->AddWriter({request.id.session, process}, request.slot_bytes, request.reset == true,
-                         std::move(page), board, std::move(slots));
+                         std::move(page), boards_.at(request.id.session), std::move(slots));
   endpoints_[request.id] = {.channel = channel, .writer = id};
 
   for (auto next = waiters_.begin(); next != waiters_.end();) {
@@ -139,7 +137,7 @@ absl::StatusOr<EndpointFacts> Channels::OpenWriter(const WriterRequest& request)
     const auto waiter = waiters_.extract(current);
     waiter.mapped().answer(AttachReader(waiter.key(), channel));
   }
-  return EndpointFacts{request.mode, request.device, channel->page_id(), ring.board, ring};
+  return channel->DescribeNewWriter(id);
 }
 
 void Channels::Begin(const RequestId& writer) {
@@ -167,14 +165,12 @@ absl::Status Channels::ReplaceSlot(const RequestId& writer, int index, uint64_t 
   return set(0, std::move(block)).status();
 }
 
-absl::StatusOr<EndpointFacts> Channels::AttachReader(const RequestId& id,
-                                                     std::shared_ptr<Channel> channel) {
+absl::StatusOr<v1::Endpoint> Channels::AttachReader(const RequestId& id,
+                                                    std::shared_ptr<Channel> channel) {
   ASSIGN_OR_RETURN(const int pid, Admit(id));
-  ASSIGN_OR_RETURN(const SeatFacts seat, channel->AddReader(pid));
-  const EndpointFacts attachment = {channel->mode(), channel->device(), channel->page_id(),
-                                    boards_.at(id.session)->id, seat};
-  endpoints_[id] = {.channel = std::move(channel), .seat = seat.seat};
-  return attachment;
+  ASSIGN_OR_RETURN(v1::Endpoint endpoint, channel->AddReader(pid, *boards_.at(id.session)));
+  endpoints_[id] = {.channel = std::move(channel), .seat = endpoint.seat()};
+  return endpoint;
 }
 
 void Channels::OpenReader(const RequestId& id, const std::string& name, bool wait, Answer answer) {
@@ -198,7 +194,7 @@ absl::StatusOr<Channels::Endpoint> Channels::Find(const RequestId& id, bool writ
   return found->second;
 }
 
-absl::StatusOr<Survey> Channels::SurveyFor(const RequestId& reader) {
+absl::StatusOr<v1::SurveyResponse> Channels::SurveyFor(const RequestId& reader) {
   MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const Endpoint endpoint, Find(reader, /*writer=*/false));
   return endpoint.channel->SurveyFor(endpoint.seat);
@@ -276,12 +272,12 @@ void Channels::Collect(const Channel& channel) {
   named_.erase(found);
 }
 
-std::vector<ChannelFacts> Channels::List(const std::string& prefix) {
-  std::vector<ChannelFacts> list;
+std::vector<v1::Channel> Channels::List(const std::string& prefix) {
+  std::vector<v1::Channel> list;
   MutexLock lock(&mutex_);
   for (auto next = named_.lower_bound(prefix);
        next != named_.end() && next->first.starts_with(prefix); ++next) {
-    list.push_back(next->second->Facts());
+    list.push_back(next->second->Describe());
   }
   return list;
 }

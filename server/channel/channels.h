@@ -6,7 +6,6 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <variant>
 
 #include "common/util/mutex.h"
 #include "server/channel/channel.h"
@@ -25,15 +24,6 @@ struct WriterRequest {
   std::optional<bool> reset;  // as in OpenWriterRequest
 };
 
-// What a new endpoint is told.
-struct EndpointFacts {
-  Mode mode;
-  Device device;
-  uint32_t page;
-  uint32_t board;
-  std::variant<SeatFacts, RingFacts> role;  // a reader's, or a writer's
-};
-
 // Owns the daemon's channels by name, and their endpoints. An endpoint is known by the RequestId
 // that opened it, and lasts until that id is released or its session ends. Thread-safe.
 class Channels {
@@ -44,7 +34,7 @@ class Channels {
   using RoomOn = std::function<int64_t(Device)>;
   // Receives OpenReader()'s result. It runs under this object's lock, so it must not block or call
   // back into Channels.
-  using Answer = std::function<void(const absl::StatusOr<EndpointFacts>&)>;
+  using Answer = std::function<void(const absl::StatusOr<v1::Endpoint>&)>;
 
   Channels(Catalog& catalog, Holds& holds, Allocate allocate, RoomOn room_on)
       : catalog_(catalog),
@@ -63,7 +53,7 @@ class Channels {
   // waiting for the channel are attached before this returns. If memory is short just after slots
   // were dropped, it retries for up to 500 ms from that drop. A writer that is refused changes
   // nothing.
-  absl::StatusOr<EndpointFacts> OpenWriter(const WriterRequest& request);
+  absl::StatusOr<v1::Endpoint> OpenWriter(const WriterRequest& request);
   // Makes a new writer part of the stream. Ignores any other id.
   void Begin(const RequestId& writer);
   // Gives the writer's slot `index` new memory, unless it has moved on from the block `old_id`.
@@ -73,7 +63,7 @@ class Channels {
   // unless `wait` is set: then `answer` is called when a writer makes the channel, before its first
   // frame, or never if `id` is detached or released first. This call itself does not wait.
   void OpenReader(const RequestId& id, const std::string& name, bool wait, Answer answer);
-  absl::StatusOr<Survey> SurveyFor(const RequestId& reader);
+  absl::StatusOr<v1::SurveyResponse> SurveyFor(const RequestId& reader);
   void NoteProgress(const RequestId& reader, uint64_t passed_writer);
 
   // Ends the endpoint for `reason`; a reader keeps its seat until Release(). Detach() and Release()
@@ -89,7 +79,7 @@ class Channels {
 
   // Deletes the channel. Returns false if there is none of that name.
   bool Delete(const std::string& name);
-  std::vector<ChannelFacts> List(const std::string& prefix);
+  std::vector<v1::Channel> List(const std::string& prefix);
 
  private:
   struct Endpoint {
@@ -112,10 +102,11 @@ class Channels {
   bool ResetForRoom(const WriterRequest& request, int64_t slots) ABSL_LOCKS_EXCLUDED(mutex_);
   // Checks that `id` is unused and that its session has sent a board. Returns the session's pid.
   absl::StatusOr<int> Admit(const RequestId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status CheckWriter(const WriterRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckWriterRequest(const WriterRequest& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::shared_ptr<Channel>> FindOrMake(const WriterRequest& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<EndpointFacts> AttachReader(const RequestId& id, std::shared_ptr<Channel> channel)
+  absl::StatusOr<v1::Endpoint> AttachReader(const RequestId& id, std::shared_ptr<Channel> channel)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Endpoint> Find(const RequestId& id, bool writer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

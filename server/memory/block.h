@@ -20,6 +20,13 @@ struct Traits {
   // a durable buffer, and only a whole mapping can be read-only.
   bool is_single_use() const { return durable || readonly; }
 
+  template <typename Message>
+  void Describe(Message& out) const {
+    out.set_durable(durable);
+    out.set_readonly(readonly);
+    out.set_evictable(evictable);
+  }
+
   bool durable = false;
   bool readonly = false;
   bool evictable = false;

@@ -1,10 +1,11 @@
 #ifndef BUFSRV_SERVER_MEMORY_TEXT_QUOTA_H_
 #define BUFSRV_SERVER_MEMORY_TEXT_QUOTA_H_
 
+#include <algorithm>
 #include <atomic>
-#include <cstdint>
 
-#include "absl/status/status.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::server {
 
@@ -13,11 +14,19 @@ namespace bufsrv::server {
 class TextQuota {
  public:
   // It allows as many bytes as the host's buffers may have, and at least 16 MiB.
-  explicit TextQuota(int64_t host_limit);
+  explicit TextQuota(int64_t host_limit) : limit_(std::max<int64_t>(host_limit, 16 << 20)) {}
 
   // Counts that many more bytes, or fewer if it is negative. ResourceExhausted, and counts nothing,
   // if they do not fit.
-  absl::Status TryAdd(int64_t bytes);
+  absl::Status TryAdd(int64_t bytes) {
+    const int64_t before = used_.fetch_add(bytes);
+    if (bytes <= 0 || before + bytes <= limit_) return absl::OkStatus();
+    used_ -= bytes;
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "no room for ", FormatBytes(bytes),
+        " more of names, metadata and bundles' tables: they have ", FormatBytes(before),
+        ", and their limit is ", FormatBytes(limit_), " (see --memory-limit); delete some names"));
+  }
   // The same, whether they fit or not.
   void Add(int64_t bytes) { used_ += bytes; }
 

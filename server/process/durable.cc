@@ -49,11 +49,11 @@ absl::Status RestoreName(Kept& kept, Store& store, KeeperSocket& keeper) {
   }
   ASSIGN_OR_RETURN(std::shared_ptr<Block> block, AdoptBlock(kept, *device, store));
   ASSIGN_OR_RETURN(Layout layout, FromWire(buffer.layout()));
-  store.Restore({{std::move(block), std::move(layout), buffer.has_arrays()},
-                 buffer.name(),
-                 buffer.version(),
-                 FromWire(buffer.metadata()),
-                 kept.record.origin()});
+  store.catalog().Restore({{std::move(block), std::move(layout), buffer.has_arrays()},
+                           buffer.name(),
+                           buffer.version(),
+                           FromWire(buffer.metadata()),
+                           kept.record.origin()});
   return absl::OkStatus();
 }
 

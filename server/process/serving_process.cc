@@ -37,7 +37,7 @@ const char* AcceptUntilStop(std::array<Listener, 2>& listeners, const Inheritanc
     for (size_t index = 0; index < listeners.size(); ++index) {
       if (fds[index].revents != 0) listeners[index].Accept();
     }
-    const uint64_t before = std::exchange(newest, store.newest_session());
+    const uint64_t before = std::exchange(newest, store.holds().newest_session());
     if (before != newest || fds[2].revents != 0 || !store.IsIdle()) busy_at = MonotonicNow();
     if (fds[2].revents != 0) listeners[moved++ % listeners.size()].ReplaceFrom(fds[2].fd);
     if (MonotonicNow() - busy_at >= idle_exit) return "idle";
@@ -64,7 +64,7 @@ absl::Status RunServingProcess(const Address& address, DaemonOptions options, In
   RETURN_IF_ERROR(sessions.Start());
   GrpcTransport grpc([&](const std::string& method, const CallPtr& call) {
     sessions.HandleMessages();  // so that the call sees the releases that have been sent
-    sessions.methods().Start(method, call);
+    StartMethod(sessions.service(), method, call);
   });
   RETURN_IF_ERROR(grpc.Start());
   std::shared_ptr<void> metrics;

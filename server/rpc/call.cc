@@ -30,7 +30,7 @@ absl::StatusOr<bool> Call::Read(google::protobuf::MessageLite& request) {
 void Call::Finish(const absl::Status& status, Fd descriptor) {
   if (is_counted_) ++outcomes()[status.raw_code()];
   if (!status.ok()) spdlog::debug("refused a request: {}", Printable(status.message()));
-  std::exchange(stream_, nullptr)->Finish(status, std::move(descriptor));
+  std::exchange(stream_, nullptr)->End(status, std::move(descriptor));
 }
 
 }  // namespace bufsrv::server

@@ -13,7 +13,7 @@
 
 namespace bufsrv::server {
 
-// A transport's side of one call. Calls on it do not overlap, and none follows Finish().
+// A transport's side of one call. Calls on it do not overlap, and none follows End().
 class CallStream {
  public:
   virtual ~CallStream() = default;
@@ -23,7 +23,7 @@ class CallStream {
   // Sends a response. False if the caller has gone. The first write never waits.
   virtual bool Write(std::string bytes) = 0;
   // Ends the call. A transport that can pass descriptors sends `descriptor` along. Never waits.
-  virtual void Finish(const absl::Status& status, Fd descriptor) = 0;
+  virtual void End(const absl::Status& status, Fd descriptor) = 0;
 };
 
 // One call of BufferService, whichever transport it came by. A handler that must wait for a name or
@@ -35,7 +35,7 @@ class Call {
   using Outcomes = std::array<std::atomic<uint64_t>, 17>;
   static Outcomes& outcomes();
 
-  Call(std::unique_ptr<CallStream> stream, Cancellation cancellation)
+  Call(std::shared_ptr<CallStream> stream, Cancellation cancellation)
       : stream_(std::move(stream)), cancellation_(std::move(cancellation)) {}
   Call(Call&&) = delete;
   ~Call();
@@ -52,7 +52,7 @@ class Call {
   void Finish(const absl::Status& status, Fd descriptor = Fd());
 
  private:
-  std::unique_ptr<CallStream> stream_;  // null once the call has been finished
+  std::shared_ptr<CallStream> stream_;  // null once the call has been finished
   const Cancellation cancellation_;
   bool is_counted_ = true;
 };

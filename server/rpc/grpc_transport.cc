@@ -3,6 +3,8 @@
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/codegen/server_callback_handlers.h>
+#include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_posix.h>
 
 #include <deque>
@@ -10,15 +12,16 @@
 
 #include "common/util/status.h"
 #include "common/wire/messages.h"
+#include "grpc/health/v1/health.pb.h"
 #include "server/rpc/grpc_client.h"
-#include "server/rpc/health.h"
 
 namespace bufsrv::server {
 namespace {
 
 // One gRPC call, as a stream of bytes each way. On the wire, a unary call is such a stream too.
 // gRPC deletes the reactor once the call has been finished.
-class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
+                      public CallStream {
  public:
   Reactor(grpc::CallbackServerContext& context, std::function<void(const CallPtr&)> start)
       : context_(context), start_(std::move(start)) {
@@ -26,28 +29,13 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
   }
 
  private:
-  class Stream final : public CallStream {
-   public:
-    explicit Stream(Reactor& reactor) : reactor_(reactor) {}
-
-    bool Read(std::string& bytes) override {
-      if (std::exchange(has_read_, true)) reactor_.ReadNext();
-      grpc::Slice slice;
-      if (!reactor_.has_request_) return false;
-      if (reactor_.request_.DumpToSingleSlice(&slice).ok())
-        bytes.assign(slice.begin(), slice.end());
-      return true;
-    }
-    bool Write(std::string bytes) override { return reactor_.WriteNext(bytes); }
-    void Finish(const absl::Status& status, Fd /*descriptor*/) override {
-      reactor_.FinishAfterWrite(
-          {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
-    }
-
-   private:
-    Reactor& reactor_;
-    bool has_read_ = false;
-  };
+  bool Read(std::string& bytes) override {
+    if (std::exchange(has_read_, true)) ReadNext();
+    grpc::Slice slice;
+    if (has_request_ && request_.DumpToSingleSlice(&slice).ok())
+      bytes.assign(slice.begin(), slice.end());
+    return has_request_;
+  }
 
   // Starts a read, and waits for it.
   void ReadNext() {
@@ -60,7 +48,7 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
   }
 
   // Waits for the last write, and starts another.
-  bool WriteNext(const std::string& bytes) {
+  bool Write(std::string bytes) override {
     {
       MutexLock lock(&mutex_);
       while (is_writing_) changed_.Wait(&mutex_);
@@ -73,7 +61,9 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
     return true;
   }
 
-  void FinishAfterWrite(const grpc::Status& status) {
+  void End(const absl::Status& outcome, Fd /*descriptor*/) override {
+    const grpc::Status status(static_cast<grpc::StatusCode>(outcome.code()),
+                              std::string(outcome.message()));
     mutex_.Lock();
     const bool is_writing = is_writing_;
     if (is_writing) outcome_ = status;
@@ -86,7 +76,8 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
     if (!ok && context_.IsCancelled()) cancellation_.Cancel();
     has_request_ = ok;
     if (const auto start = std::exchange(start_, nullptr)) {
-      return start(std::make_shared<Call>(std::make_unique<Stream>(*this), cancellation_));
+      return start(
+          std::make_shared<Call>(std::shared_ptr<CallStream>(this, [](auto*) {}), cancellation_));
     }
     MutexLock lock(&mutex_);
     is_reading_ = false;
@@ -111,6 +102,7 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
   const Cancellation cancellation_;
   grpc::ByteBuffer request_;
   grpc::ByteBuffer response_;
+  bool has_read_ = false;
   bool has_request_ = false;
 
   Mutex mutex_;
@@ -146,8 +138,7 @@ class BufferService final : public grpc::Service {
 }  // namespace
 
 GrpcTransport::GrpcTransport(const StartCall& start)
-    : buffers_(std::make_unique<BufferService>(start)),
-      health_(std::make_unique<HealthService>()) {}
+    : buffers_(std::make_unique<BufferService>(start)) {}
 
 GrpcTransport::~GrpcTransport() {
   // Long enough for replies that are on their way.
@@ -158,14 +149,18 @@ absl::Status GrpcTransport::Start() {
   // Never undone: shutting the library down can take 10 seconds, and the process is about to exit.
   grpc_init();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::health::v1::HealthCheckRequest::descriptor();  // linked so that reflection describes it
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // A paused client is not dead, so nothing may depend on its answering a ping.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  server_ = builder.RegisterService(buffers_.get()).RegisterService(health_.get()).BuildAndStart();
-  return server_ != nullptr ? absl::OkStatus() : Unavailable("gRPC did not start");
+  server_ = builder.RegisterService(buffers_.get()).BuildAndStart();
+  if (server_ == nullptr) return Unavailable("gRPC did not start");
+  server_->GetHealthCheckService()->SetServingStatus("bufsrv.v1.BufferService", true);
+  return absl::OkStatus();
 }
 
 void GrpcTransport::Greet(Fd socket, const absl::Status& allowed) {

@@ -28,7 +28,6 @@ class GrpcTransport {
 
  private:
   const std::unique_ptr<grpc::Service> buffers_;
-  const std::unique_ptr<grpc::Service> health_;
   std::unique_ptr<grpc::Server> server_;
 };
 

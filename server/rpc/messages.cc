@@ -8,39 +8,6 @@
 namespace bufsrv::server {
 namespace {
 
-void Describe(const RingFacts& ring, v1::Ring& out) {
-  out.set_page(ring.page);
-  out.set_slots(ring.slots);
-  out.set_board(ring.board);
-}
-
-void Describe(const WriterFacts& writer, v1::Writer& out) {
-  out.set_id(writer.id);
-  out.set_pid(writer.pid);
-  if (writer.end) {
-    out.set_state(writer.end == EndReason::kLost ? v1::Writer::STATE_LOST
-                                                 : v1::Writer::STATE_CLOSED);
-  }
-  out.set_epoch(writer.epoch);
-  if (writer.ring) Describe(*writer.ring, *out.mutable_ring());
-  out.set_slot_bytes(writer.slot_bytes);
-  out.set_sent(writer.sent);
-}
-
-void Describe(const Holding& holding, v1::StatsResponse::Process& out) {
-  out.set_pid(holding.pid);
-  out.set_device(NameOf(holding.device));
-  out.set_buffers(holding.buffers);
-  out.set_bytes(holding.bytes);
-}
-
-template <typename Message>
-void DescribeTraits(const Traits& traits, Message& out) {
-  out.set_durable(traits.durable);
-  out.set_readonly(traits.readonly);
-  out.set_evictable(traits.evictable);
-}
-
 template <typename Request>
 absl::StatusOr<Target> TargetOf(const Request& request) {
   Target target = {.traits = ReadTraits(request)};
@@ -144,8 +111,6 @@ absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request) {
       .reset = request.has_reset() ? std::optional(request.reset()) : std::nullopt};
 }
 
-std::string NameOf(Device device) { return DeviceToWire(device).value_or(""); }
-
 void Describe(const View& view, v1::Buffer& out) {
   const Block& block = *view.block;
   out.set_id(block.id);
@@ -155,7 +120,7 @@ void Describe(const View& view, v1::Buffer& out) {
     out.set_arrays(block.table()->entries().size());
     out.set_table_hash(block.table()->hash());
   }
-  DescribeTraits(block.traits, out);
+  block.traits.Describe(out);
   if (const Allocation* allocation = block.extent.allocation) {
     out.mutable_allocation()->set_id(allocation->id);
     out.mutable_allocation()->set_size(allocation->size);
@@ -169,83 +134,6 @@ void Describe(const Entry& entry, v1::Buffer& out) {
   out.set_name(entry.name);
   out.set_version(entry.version);
   ToWire(entry.metadata, *out.mutable_metadata());
-}
-
-void Describe(const Listing& listing, v1::ListResponse::Entry& out) {
-  const Entry& entry = *listing.entry;
-  out.mutable_holders()->Assign(listing.holders.begin(), listing.holders.end());
-  out.mutable_senders()->Assign(listing.senders.begin(), listing.senders.end());
-  const Block& block = *entry.view.block;
-  out.set_name(entry.name);
-  ToWire(entry.view.layout, *out.mutable_layout());
-  out.set_device(NameOf(block.device));
-  out.set_version(entry.version);
-  if (entry.view.is_bundle) out.set_arrays(block.table()->entries().size());
-  DescribeTraits(block.traits, out);
-  out.set_evicted(block.is_evicted());
-}
-
-void Describe(const EndpointFacts& endpoint, v1::Endpoint& out) {
-  out.set_mode(ToWire(endpoint.mode));
-  out.set_device(NameOf(endpoint.device));
-  out.set_page(endpoint.page);
-  out.set_board(endpoint.board);
-  if (const auto* ring = std::get_if<RingFacts>(&endpoint.role)) {
-    Describe(*ring, *out.mutable_ring());
-  } else {
-    const auto& reader = std::get<SeatFacts>(endpoint.role);
-    out.set_seat(reader.seat);
-    out.set_missed_writers(reader.missed_writers);
-    out.set_missed_frames(reader.missed_frames);
-  }
-}
-
-void Describe(const Survey& survey, v1::SurveyResponse& out) {
-  out.set_version(survey.version);
-  out.set_epoch(survey.epoch);
-  for (const WriterFacts& writer : survey.writers) Describe(writer, *out.add_writers());
-}
-
-void Describe(const ChannelFacts& channel, v1::Channel& out) {
-  out.set_name(channel.name);
-  out.set_mode(ToWire(channel.mode));
-  out.set_device(NameOf(channel.device));
-  out.set_bytes(channel.bytes);
-  out.set_depth(channel.depth);
-  out.set_frames(channel.frames);
-  for (const WriterFacts& writer : channel.writers) Describe(writer, *out.add_writers());
-  for (const ReaderFacts& reader : channel.readers) {
-    v1::Channel::Reader& described = *out.add_readers();
-    described.set_pid(reader.pid);
-    described.set_lag(reader.lag);
-    described.set_held(reader.held);
-    described.set_closed(reader.closed);
-  }
-}
-
-void Describe(const Stats& stats, v1::StatsResponse& out) {
-  for (const auto& [device, usage, clients, evictions] : stats.devices) {
-    v1::StatsResponse::Device& described = *out.add_devices();
-    described.set_device(NameOf(device));
-    described.set_buffers(usage.buffers);
-    described.set_clients(clients);
-    described.set_used_bytes(usage.used_bytes);
-    described.set_retired_bytes(usage.retired_bytes);
-    described.set_reserved_bytes(usage.reserved_bytes);
-    described.set_limit_bytes(usage.limit_bytes);
-    described.set_evicted_bytes(evictions.evicted_bytes);
-  }
-  out.set_clients(stats.clients);
-  out.set_names(stats.names);
-  out.set_references(stats.references);
-  out.set_pid(getpid());
-  out.set_version(BUFSRV_VERSION);
-  out.set_uptime_seconds(absl::ToDoubleSeconds(stats.uptime));
-  for (const EntryPtr& entry : stats.largest_names) {
-    Describe(Listing{entry, {}}, *out.add_largest_names());
-  }
-  for (const Holding& each : stats.largest_processes) Describe(each, *out.add_largest_processes());
-  for (const Holding& each : stats.largest_senders) Describe(each, *out.add_largest_senders());
 }
 
 }  // namespace bufsrv::server

@@ -2,7 +2,6 @@
 #ifndef BUFSRV_SERVER_RPC_MESSAGES_H_
 #define BUFSRV_SERVER_RPC_MESSAGES_H_
 
-#include "bufsrv/v1/bufsrv.pb.h"
 #include "server/store/store.h"
 
 namespace bufsrv::server {
@@ -26,17 +25,9 @@ absl::StatusOr<ResizeOrder> ReadResizeOrder(const v1::ResizeRequest& request);
 absl::StatusOr<Device> ReadDevice(const std::string& name);
 absl::StatusOr<WriterRequest> ReadWriter(const v1::OpenWriterRequest& request);
 
-// The device's name on the wire. It must be one that the daemon sees.
-std::string NameOf(Device device);
-
 // The Describe functions fill in a reply.
 void Describe(const View& view, v1::Buffer& out);
 void Describe(const Entry& entry, v1::Buffer& out);
-void Describe(const Listing& listing, v1::ListResponse::Entry& out);
-void Describe(const Stats& stats, v1::StatsResponse& out);
-void Describe(const EndpointFacts& endpoint, v1::Endpoint& out);
-void Describe(const Survey& survey, v1::SurveyResponse& out);
-void Describe(const ChannelFacts& channel, v1::Channel& out);
 
 }  // namespace bufsrv::server
 

@@ -55,29 +55,30 @@ class Collector {
 
   std::vector<MetricFamily> Collect() const {
     Scrape out;
-    const Stats stats = store_.GetStats(/*largest=*/0);
-    out.Add("clients", "Open connections", stats.clients);
-    out.Add("names", "Names of buffers and channels", stats.names);
-    out.Add("references", "References that have yet to be opened", stats.references);
-    out.Add("uptime_seconds", "Since the serving process last started",
-            absl::ToDoubleSeconds(stats.uptime));
-    for (const auto& [device, usage, clients, evictions] : stats.devices) {
+    const v1::StatsResponse stats = store_.GetStats(/*largest=*/0);
+    out.Add("clients", "Open connections", stats.clients());
+    out.Add("names", "Names of buffers and channels", stats.names());
+    out.Add("references", "References that have yet to be opened", stats.references());
+    out.Add("uptime_seconds", "Since the serving process last started", stats.uptime_seconds());
+    for (const v1::StatsResponse::Device& usage : stats.devices()) {
+      const Device device = *DeviceFromWire(usage.device());
+      const Evictions::Totals evictions = store_.evictions().TotalsOf(device);
       const Labels on = {{"device", device.ToString()}};
-      out.Add("buffers", "Live buffers", usage.buffers, on);
-      out.Add("used_bytes", "In live buffers", usage.used_bytes, on);
-      out.Add("retired_bytes", "Freed, but dead clients held them", usage.retired_bytes, on);
-      out.Add("reserved_bytes", "Used, retired and pooled", usage.reserved_bytes, on);
-      out.Add("limit_bytes", "The most that may be reserved", usage.limit_bytes, on);
+      out.Add("buffers", "Live buffers", usage.buffers(), on);
+      out.Add("used_bytes", "In live buffers", usage.used_bytes(), on);
+      out.Add("retired_bytes", "Freed, but dead clients held them", usage.retired_bytes(), on);
+      out.Add("reserved_bytes", "Used, retired and pooled", usage.reserved_bytes(), on);
+      out.Add("limit_bytes", "The most that may be reserved", usage.limit_bytes(), on);
       out.Add("evicted_bytes", "In buffers that are only in host memory now",
               evictions.evicted_bytes, on);
       out.Add("evictions_total", "Buffers moved to host memory", evictions.evictions, on);
       out.Add("returns_total", "Buffers brought back from host memory", evictions.returns, on);
     }
-    for (const ChannelFacts& channel : store_.channels().List("")) {
-      const Labels of = {{"channel", channel.name}};
-      out.Add("channel_frames_total", "Frames sent", channel.frames, of);
-      out.Add("channel_depth", "Frames that some reader has yet to take", channel.depth, of);
-      out.Add("channel_bytes", "In its slots", channel.bytes, of);
+    for (const v1::Channel& channel : store_.channels().List("")) {
+      const Labels of = {{"channel", channel.name()}};
+      out.Add("channel_frames_total", "Frames sent", channel.frames(), of);
+      out.Add("channel_depth", "Frames that some reader has yet to take", channel.depth(), of);
+      out.Add("channel_bytes", "In its slots", channel.bytes(), of);
     }
     for (size_t code = 0; code < Call::outcomes().size(); ++code) {
       if (const uint64_t count = Call::outcomes()[code]; count > 0 || code == 0) {

@@ -23,7 +23,7 @@ class SessionPeer::Stream final : public CallStream {
     return true;
   }
 
-  void Finish(const absl::Status& status, Fd descriptor) override {
+  void End(const absl::Status& status, Fd descriptor) override {
     peer_->mutex_.Lock();
     peer_->calls_.erase(request_);
     peer_->mutex_.Unlock();

@@ -12,7 +12,6 @@
 #include "common/wire/payload.h"
 #include "common/wire/protocol.h"
 #include "common/wire/trust.h"
-#include "server/rpc/messages.h"
 
 namespace bufsrv::server {
 namespace {
@@ -34,11 +33,9 @@ v1::SessionMessage FirstMessage() {
 }
 
 void ReplyWithEndpoint(const std::shared_ptr<SessionPeer>& peer, uint64_t request,
-                       const absl::StatusOr<EndpointFacts>& endpoint) {
-  v1::Endpoint described;
-  if (endpoint.ok()) Describe(*endpoint, described);
+                       const absl::StatusOr<v1::Endpoint>& endpoint) {
   v1::Payload responses;
-  responses.add_messages(described.SerializeAsString());
+  if (endpoint.ok()) responses.add_messages(endpoint->SerializeAsString());
   peer->Reply(request, endpoint.status(), std::move(responses));
 }
 
@@ -55,19 +52,18 @@ SessionTransport::SessionTransport(Store& store, v1::SessionMessage::Welcome wel
     : store_(store),
       welcome_(std::move(welcome)),
       epoll_(std::make_shared<const Fd>(epoll_create1(EPOLL_CLOEXEC))),
-      methods_(
-          store,
-          [this](std::function<void()> job) {
-            workers_.Post([this, job = std::move(job)] {
-              HandleMessages();
-              job();
-            });
-          },
-          stop),
+      service_{store,
+               [this](std::function<void()> job) {
+                 workers_.Post([this, job = std::move(job)] {
+                   HandleMessages();
+                   job();
+                 });
+               },
+               stop},
       workers_(epoll_->get(), [this] { HandleMessages(); }) {
   welcome_.set_daemon_id(RandomId());
   welcome_.set_pid(getpid());
-  store_.SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
+  store_.allocator().SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
     v1::SessionMessage message;
     message.mutable_unmap()->set_allocation_id(allocation);
     message.mutable_unmap()->set_urgent(urgent);
@@ -77,7 +73,7 @@ SessionTransport::SessionTransport(Store& store, v1::SessionMessage::Welcome wel
 
 SessionTransport::~SessionTransport() {
   workers_.Stop();
-  store_.SetNotify(nullptr);
+  store_.allocator().SetNotify(nullptr);
   for (const auto& [session, peer] : peers_) peer->Close();
 }
 
@@ -110,7 +106,7 @@ void SessionTransport::Greet(Fd fd, const absl::Status& allowed) {
   // A command connects only to see who we are, and must not show up as a client.
   if (pollfd closed = {fd.get(), POLLRDHUP, 0}; poll(&closed, 1, 0) > 0) return;
   const absl::StatusOr<uint64_t> session =
-      allowed.ok() ? store_.OpenSession(credentials.pid) : allowed;
+      allowed.ok() ? store_.holds().OpenSession(credentials.pid) : allowed;
   v1::SessionMessage message = FirstMessage();
   if (!session.ok()) {
     message.set_refused(std::string(session.status().message()));
@@ -165,17 +161,17 @@ void SessionTransport::Handle(const PeerPtr& peer, v1::SessionMessage& message, 
       return store_.Release({session, message.release()});
     case Kind::kMap:
       return peer->Reply(message.map().request_id(), {}, {},
-                         store_.DescriptorOf({session, message.map().holder_id()}));
+                         store_.holds().DescriptorOf({session, message.map().holder_id()}));
     case Kind::kUnmapped:
-      return store_.NoteUnmapped(message.unmapped(), session);
+      return store_.allocator().NoteUnmapped(message.unmapped(), session);
     case Kind::kKept:
-      return store_.NoteKept(message.kept(), session);
+      return store_.allocator().NoteKept(message.kept(), session);
     case Kind::kUntouched:
-      return store_.NoteUntouched({session, message.untouched()});
+      return store_.holds().NoteUntouched({session, message.untouched()});
     case Kind::kForked:
-      return store_.NoteFork(session, std::move(descriptor));
+      return store_.children().Add(session, std::move(descriptor));
     case Kind::kPassive:
-      return store_.NotePassive(session);
+      return store_.holds().NotePassive(session);
     case Kind::kBoard:
       return channels.SetBoard(session, std::move(descriptor));
     case Kind::kPage:
@@ -205,12 +201,12 @@ void SessionTransport::StartCall(const PeerPtr& peer, v1::SessionMessage::Call& 
   const std::string& method = message.method();
   if (method == "Hold" || method == "Read")
     return call->Finish(Invalid(method, " needs gRPC; use Get, and map the buffer"));
-  if (!requests->is_in_memfd()) return methods_.Start(method, call);
+  if (!requests->is_in_memfd()) return StartMethod(service_, method, call);
   // Reading and parsing a long call here would hold up every session.
   workers_.Post([this, method, call, requests, file = std::make_shared<Fd>(std::move(memfd))] {
     constexpr size_t kMostBytes = size_t{512} << 20;  // twice the largest table
     const absl::Status status = RestorePayload(*requests, *file, kMostBytes);
-    status.ok() ? methods_.Start(method, call) : call->Finish(status);
+    status.ok() ? StartMethod(service_, method, call) : call->Finish(status);
   });
 }
 

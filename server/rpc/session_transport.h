@@ -12,7 +12,7 @@
 
 namespace bufsrv::server {
 
-// Owns the sessions' sockets, the workers and the table of methods. It handles the sessions'
+// Owns the sessions' sockets, and the workers. It handles the sessions'
 // messages one at a time, and never waits for a client, the keeper or the GPU meanwhile.
 // Thread-safe.
 class SessionTransport {
@@ -30,7 +30,7 @@ class SessionTransport {
   // Handles every message that has been sent so far.
   void HandleMessages();
 
-  const Methods& methods() const { return methods_; }
+  const Service& service() const { return service_; }
 
  private:
   using PeerPtr = std::shared_ptr<SessionPeer>;
@@ -47,7 +47,7 @@ class SessionTransport {
   Store& store_;
   v1::SessionMessage::Welcome welcome_;
   const std::shared_ptr<const Fd> epoll_;
-  const Methods methods_;
+  const Service service_;
   Mutex mutex_;  // held while messages are handled, so that each session's stay in order
   Mutex peers_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::flat_hash_map<uint64_t, PeerPtr> peers_ ABSL_GUARDED_BY(peers_mutex_);

@@ -72,14 +72,14 @@ absl::Status Store::CheckServed(Device device) const {
                      " (see --devices); use another device");
 }
 
-absl::StatusOr<std::optional<View>> Store::AllocateFromPool(const RequestId& request,
-                                                            NewBuffer buffer) {
-  RETURN_IF_ERROR(CheckServed(buffer.spec.device));
+bool Store::AllocateFromPool(const RequestId& request, NewBuffer buffer, const Done<View>& done) {
+  if (buffer.zero || !CheckServed(buffer.spec.device).ok()) return false;
   buffer.spec.traits.maker = request.session;
-  const auto block = buffer.zero ? nullptr : queue_.AllocateFromPool(buffer.spec, buffer.timeout);
-  if (block == nullptr) return std::nullopt;
-  RETURN_IF_ERROR(holds_.Grant(request, block));
-  return Whole(block);
+  const std::shared_ptr<Block> block = queue_.AllocateFromPool(buffer.spec, buffer.timeout);
+  if (block == nullptr) return false;
+  const absl::Status granted = holds_.Grant(request, block);
+  granted.ok() ? done(Whole(block)) : done(granted);
+  return true;
 }
 
 void Store::Allocate(const RequestId& request, NewBuffer buffer, const Cancellation& cancellation,
@@ -177,16 +177,21 @@ absl::StatusOr<EntryPtr> Store::PublishEntry(Entry entry, bool unless_durable) {
   return catalog_.Publish(std::move(entry), unless_durable);
 }
 
-absl::StatusOr<ClaimAnswer> Store::Claim(const RequestId& request, const std::string& name,
-                                         const std::string& fingerprint, Traits traits) {
+absl::StatusOr<v1::ClaimResponse> Store::Claim(const RequestId& request, const std::string& name,
+                                               const std::string& fingerprint, Traits traits) {
   // The claim first: whoever had it has published by the time that it is free.
   ASSIGN_OR_RETURN(const bool granted, holds_.Claim(request, name));
   const absl::StatusOr<EntryPtr> found = catalog_.Find(name);
   if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
   const EntryPtr entry = found.value_or(nullptr);
-  const bool is_loaded = entry != nullptr && entry->fingerprint == fingerprint &&
-                         HasAll(entry->view.block->traits, traits);
-  return is_loaded ? ClaimAnswer{entry} : ClaimAnswer{nullptr, granted};
+  v1::ClaimResponse answer;
+  if (entry != nullptr && entry->fingerprint == fingerprint &&
+      HasAll(entry->view.block->traits, traits)) {
+    answer.set_version(entry->version);
+  } else if (granted) {
+    answer.set_granted(true);
+  }
+  return answer;
 }
 
 absl::Status Store::Delete(const std::string& name) {

@@ -79,37 +79,6 @@ struct Target {
   Traits traits = {};                               // without the maker
 };
 
-// The answer to a claim. With neither, another request has the claim.
-struct ClaimAnswer {
-  EntryPtr loaded;  // the name, if it has what the caller would load
-  bool granted = false;
-};
-
-struct Listing {
-  EntryPtr entry;
-  std::vector<int> holders;       // pids
-  std::vector<int> senders = {};  // of unopened references; from Stat() only
-};
-
-// The fields are those of StatsResponse.
-struct Stats {
-  struct OnDevice {
-    Device device;
-    Usage usage;
-    int64_t clients;
-    Evictions::Totals evictions;
-  };
-
-  std::vector<OnDevice> devices;
-  int64_t clients;
-  int64_t names;
-  int64_t references;
-  absl::Duration uptime;
-  std::vector<EntryPtr> largest_names;
-  std::vector<Holding> largest_processes;
-  std::vector<Holding> largest_senders;
-};
-
 // Thread-safe. Failures have the codes that bufsrv.proto lists. A verb that takes a RequestId gives
 // that request a hold, unless it fails. A verb that takes a Done never waits for a name or for
 // memory: it calls `done` now or later, or drops it after a cancellation. docs/architecture.md has
@@ -132,32 +101,27 @@ class Store {
 
   explicit Store(Options options);
 
-  // Sessions. None of these waits.
+  // The parts, for what concerns one of them alone. Releases, deletes and the end of a session go
+  // through the verbs below.
+  Allocator& allocator() { return allocator_; }
+  Catalog& catalog() { return catalog_; }
+  Holds& holds() { return holds_; }
+  Channels& channels() { return channels_; }
+  Evictions& evictions() { return evictions_; }
+  ForkedChildren& children() { return children_; }
 
-  absl::StatusOr<uint64_t> OpenSession(int pid) { return holds_.OpenSession(pid); }
+  // Sessions. Neither verb waits.
+
   // Ends whatever the request made: a hold, a claim or an endpoint.
   void Release(const RequestId& request);
   // Treats the client as dead: what it could still write to is retired, and its open endpoints are
   // lost. Returns how many holds it had.
   size_t EndSession(uint64_t session);
-  // What maps the buffer that the request holds. Invalid for IPC memory, or if there is no hold.
-  Fd DescriptorOf(const RequestId& request) { return holds_.DescriptorOf(request); }
-  // Sets how to ask a session to unmap an allocation. NoteUnmapped() or NoteKept() is the answer.
-  void SetNotify(Allocator::Notify notify) { allocator_.SetNotify(std::move(notify)); }
-  void NoteUnmapped(uint64_t allocation, uint64_t session) {
-    allocator_.NoteUnmapped(allocation, session);
-  }
-  void NoteKept(uint64_t allocation, uint64_t session) { allocator_.NoteKept(allocation, session); }
-  // The end of the session need not retire what this request holds.
-  void NoteUntouched(const RequestId& request) { holds_.NoteUntouched(request); }
-  void NotePassive(uint64_t session) { holds_.NotePassive(session); }
-  // As ForkedChildren::Add().
-  void NoteFork(uint64_t session, Fd list) { children_.Add(session, std::move(list)); }
 
   // Buffers.
 
-  // Makes a buffer without calling the driver. Gives nothing if that needs Allocate().
-  absl::StatusOr<std::optional<View>> AllocateFromPool(const RequestId& request, NewBuffer buffer);
+  // Allocate(), if that needs no call to the driver. Otherwise it does nothing, and returns false.
+  bool AllocateFromPool(const RequestId& request, NewBuffer buffer, const Done<View>& done);
   // Makes a buffer. It may wait for the driver. A lack of memory names those who have the most.
   void Allocate(const RequestId& request, NewBuffer buffer, const Cancellation& cancellation,
                 Done<View> done);
@@ -189,8 +153,8 @@ class Store {
   absl::StatusOr<EntryPtr> Publish(const Source& source, const std::string& name, Metadata metadata,
                                    std::string fingerprint = {}, bool unless_durable = false);
   // Lets callers that would load the same name take turns. The claim lasts until Release().
-  absl::StatusOr<ClaimAnswer> Claim(const RequestId& request, const std::string& name,
-                                    const std::string& fingerprint, Traits traits);
+  absl::StatusOr<v1::ClaimResponse> Claim(const RequestId& request, const std::string& name,
+                                          const std::string& fingerprint, Traits traits);
   // Removes a name, or a channel.
   absl::Status Delete(const std::string& name);
   // As Evictions::Evict().
@@ -211,40 +175,29 @@ class Store {
   // Maps a durable buffer from before a restart, if no kernel has needed it yet.
   absl::Status EnsureMapped(const View& view);
 
-  // Channels. Their releases and deletes, and the end of a session, go through the verbs above.
-  Channels& channels() { return channels_; }
-
   // Reports, in reports.cc.
 
-  absl::StatusOr<Listing> Stat(const std::string& name);
+  absl::StatusOr<v1::ListResponse::Entry> Stat(const std::string& name);
   // As Catalog::List().
-  std::vector<Listing> List(const std::string& prefix, const std::string& after, size_t limit);
+  v1::ListResponse List(const std::string& prefix, const std::string& after, size_t limit);
   // With up to `largest` names, and as many processes.
-  Stats GetStats(size_t largest);
+  v1::StatsResponse GetStats(size_t largest);
   // Whether there is neither a session nor a buffer. A passive session counts only while there is
   // memory that it may have mapped: the daemon's exit would make it unmap, which can stall kernels.
   bool IsIdle() {
     return allocator_.empty() && (holds_.session_count() == 0 ||
                                   (allocator_.has_freed_all() && holds_.are_all_passive()));
   }
-  // Changes whenever a session opens.
-  uint64_t newest_session() { return holds_.newest_session(); }
-  // If so, the driver has started, and naming a GPU takes no time.
-  bool has_used_a_gpu() { return allocator_.has_used_a_gpu(); }
 
-  // After a restart: these take back a durable buffer, and a name for it. A GPU buffer whose
+  // After a restart: takes back a durable buffer. A GPU buffer whose
   // allocation is host memory comes back evicted. `table` is null unless it is a bundle.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
                                std::unique_ptr<Allocation> allocation, Traits traits,
                                Block::Table table);
-  void Restore(Entry entry) { catalog_.Restore(std::move(entry)); }
 
  protected:
   // For tests that look inside.
-  Allocator& allocator() { return allocator_; }
   MemoryQueue& queue() { return queue_; }
-  Catalog& catalog() { return catalog_; }
-  Holds& holds() { return holds_; }
   Tickets& tickets() { return tickets_; }
 
  private:
@@ -272,8 +225,6 @@ class Store {
 
   // Adds to a lack of memory on the device who has the most, and why they are not evicted.
   absl::Status ExplainFailure(Device device, const absl::Status& status);
-  std::vector<Device> ServedDevices() const;
-  std::string DescribeHolders(Device device);
   // Returns `status`. If that is the failure of a CUDA context, calls on_gpu_failure first.
   absl::Status CheckContexts(absl::Status status) const;
 

@@ -12,7 +12,6 @@ namespace bufsrv::test {
 namespace {
 
 using absl::StatusCode;
-using server::EndpointFacts;
 using server::RequestId;
 
 class ChannelsTest : public testing::Test {
@@ -28,14 +27,14 @@ class ChannelsTest : public testing::Test {
     channels_.EndSession(session);
   }
 
-  absl::StatusOr<EndpointFacts> OpenWriter(RequestId holder, Mode mode = Mode::kBroadcast,
-                                           std::optional<bool> reset = {}) {
+  absl::StatusOr<v1::Endpoint> OpenWriter(RequestId holder, Mode mode = Mode::kBroadcast,
+                                          std::optional<bool> reset = {}) {
     auto writer = channels_.OpenWriter({holder, "c", 100, 3, mode, Device::Cpu(), reset});
     if (writer.ok()) channels_.Begin(holder);
     return writer;
   }
-  absl::StatusOr<EndpointFacts> OpenReader(RequestId holder) {
-    absl::StatusOr<EndpointFacts> answer;
+  absl::StatusOr<v1::Endpoint> OpenReader(RequestId holder) {
+    absl::StatusOr<v1::Endpoint> answer;
     channels_.OpenReader(holder, "c", false, [&](const auto& given) { answer = given; });
     return answer;
   }
@@ -65,8 +64,7 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
       switch (random() % 10) {
         case 0:
           if (const auto writer = OpenWriter(fresh, mode, random() % 4 == 0); writer.ok()) {
-            pages.insert(pages.end(),
-                         {writer->page, std::get<server::RingFacts>(writer->role).page});
+            pages.insert(pages.end(), {writer->page(), writer->ring().page()});
           }
           break;
         case 1:
@@ -86,8 +84,8 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
           channels_.SurveyFor(old).IgnoreError();
           break;
         case 6:
-          for (const server::ChannelFacts& facts : channels_.List("")) {
-            EXPECT_LE(facts.depth, 6 * std::ssize(facts.writers));
+          for (const v1::Channel& facts : channels_.List("")) {
+            EXPECT_LE(facts.depth(), 6 * facts.writers_size());
           }
           break;
         default:
@@ -108,16 +106,16 @@ TEST_F(ChannelsTest, GarbageInThePagesBreaksNoBooks) {
 
 TEST_F(ChannelsTest, AReaderThatCancelsItsOpenLeavesTheFramesForTheNext) {
   const uint64_t session = OpenSession();
-  const EndpointFacts writer = Must(OpenWriter({session, 1}));
+  const v1::Endpoint writer = Must(OpenWriter({session, 1}));
   int64_t bytes = 0;
-  const auto page = Map(std::get<server::RingFacts>(writer.role).page, bytes);
+  const auto page = Map(writer.ring().page(), bytes);
   reinterpret_cast<ring::RingHeader*>(page->data())->head.Store(2);
   channels_.Detach({session, 1}, EndReason::kClosed);
   ASSERT_OK(OpenReader({session, 2}));
   channels_.Detach({session, 2}, EndReason::kOpenCancelled);
   ASSERT_OK(OpenReader({session, 3}));
-  EXPECT_EQ(channels_.List("").at(0).readers.at(0).lag, 2);
-  EXPECT_EQ(Must(channels_.SurveyFor({session, 3})).writers.size(), 1);
+  EXPECT_EQ(channels_.List("").at(0).readers(0).lag(), 2);
+  EXPECT_EQ(Must(channels_.SurveyFor({session, 3})).writers_size(), 1);
 }
 
 TEST_F(ChannelsTest, AWriterThatCancelsItsOpenNeitherEndsTheStreamNorHidesItsEnd) {
@@ -130,10 +128,10 @@ TEST_F(ChannelsTest, AWriterThatCancelsItsOpenNeitherEndsTheStreamNorHidesItsEnd
     ASSERT_OK(OpenWriter(first));
     ASSERT_OK(OpenWriter(second));
     ASSERT_OK(OpenReader(reader));
-    const uint64_t epoch = Must(channels_.SurveyFor(reader)).epoch;
+    const uint64_t epoch = Must(channels_.SurveyFor(reader)).epoch();
     channels_.Detach(first, reason);
     channels_.Detach(second, EndReason::kOpenCancelled);
-    EXPECT_EQ(Must(channels_.SurveyFor(reader)).epoch - epoch,
+    EXPECT_EQ(Must(channels_.SurveyFor(reader)).epoch() - epoch,
               reason == EndReason::kClosed ? 1 : 0);
   }
 }
@@ -151,9 +149,9 @@ TEST_F(ChannelsTest, AWriterIsNoPartOfTheStreamUntilItBegins) {
   channels_.Release({session, 3});
   channels_.Begin({session, 4});
   std::vector<uint64_t> epochs;
-  const server::Survey survey = Must(channels_.SurveyFor({session, 2}));
-  epochs.reserve(survey.writers.size());
-  for (const auto& writer : survey.writers) epochs.push_back(writer.epoch);
+  const v1::SurveyResponse survey = Must(channels_.SurveyFor({session, 2}));
+  epochs.reserve(survey.writers_size());
+  for (const auto& writer : survey.writers()) epochs.push_back(writer.epoch());
   EXPECT_THAT(epochs, testing::ElementsAre(0, 1, 1));
 }
 
@@ -165,13 +163,13 @@ TEST_F(ChannelsTest, AWriterThatCancelsItsOpenAfterItHasJoinedTwoEpochsIsLost) {
   channels_.Detach({session, 1}, EndReason::kClosed);
   ASSERT_OK(OpenWriter({session, 4}));
   channels_.Detach({session, 3}, EndReason::kOpenCancelled);
-  EXPECT_EQ(Must(channels_.SurveyFor({session, 2})).writers.at(1).end, EndReason::kLost);
+  EXPECT_EQ(Must(channels_.SurveyFor({session, 2})).writers(1).state(), v1::Writer::STATE_LOST);
 }
 
 TEST_F(ChannelsTest, ALateRequestToReplaceASlotLeavesItsNewMemoryAlone) {
   const RequestId writer = {OpenSession(), 1};
   int64_t bytes = 0;
-  const auto page = Map(std::get<server::RingFacts>(Must(OpenWriter(writer)).role).page, bytes);
+  const auto page = Map(Must(OpenWriter(writer)).ring().page(), bytes);
   const ring::Word& buffer =
       reinterpret_cast<ring::Slot*>(page->data() + sizeof(ring::RingHeader))->buffer;
   const uint64_t first = buffer.Load();

@@ -32,7 +32,7 @@ class EvictionTest : public testing::Test {
       return journal_(name, entry);
     };
     store_ = std::make_unique<OpenStore>(std::move(options));
-    session_ = Must(store_->OpenSession(/*pid=*/77));
+    session_ = Must(store_->holds().OpenSession(/*pid=*/77));
   }
 
   RequestId NewRequest() { return {session_, ++last_request_}; }
@@ -73,8 +73,8 @@ class EvictionTest : public testing::Test {
 
   std::string Resident() {
     std::string names;
-    for (const server::Listing& listing : store_->List("", "", 100)) {
-      if (!listing.entry->view.block->is_evicted()) names += listing.entry->name;
+    for (const server::EntryPtr& entry : store_->catalog().List("", "", 100)) {
+      if (!entry->view.block->is_evicted()) names += entry->name;
     }
     return names;
   }

@@ -75,15 +75,15 @@ TEST_P(MemoryKindsTest, ADurableBufferIsVmmThatNoOtherBufferEverUses) {
 TEST_P(MemoryKindsTest, PooledVmmMapsByItsDescriptorAndExpires) {
   OpenStore store(Options(MemoryKind::kVmm, absl::Milliseconds(1)));
   const Device device = GetParam() ? Device::Cuda(0) : Device::Cpu();
-  const server::RequestId request = {Must(store.OpenSession(1)), 1};
+  const server::RequestId request = {Must(store.holds().OpenSession(1)), 1};
   {
     const server::View neighbour = Must(Make(store, 4));
     const server::View view = Must(Make(store, 4));
     ASSERT_OK(store.OpenNow(request, {view.block->id}, /*ticket=*/0));
     EXPECT_EQ(AllocationOf(view).region->ipc_handle(), "");
     const int64_t size = AllocationOf(view).size;
-    const auto mapped = Must(GetParam() ? MapVmmMemory(0, store.DescriptorOf(request), size)
-                                        : MapHostMemory(store.DescriptorOf(request), size));
+    const auto mapped = Must(GetParam() ? MapVmmMemory(0, store.holds().DescriptorOf(request), size)
+                                        : MapHostMemory(store.holds().DescriptorOf(request), size));
     std::array<std::byte, 4> sent = {std::byte{1}, std::byte{2}, std::byte{3}, std::byte{4}};
     std::array<std::byte, 4> seen = {};
     ASSERT_OK(store.CopyBytes({sent.data(), view.layout, Device::Cpu()},

@@ -37,9 +37,6 @@ class OpenStore : public server::Store {
     return Later<server::View>([&](auto done) { Open(request, source, ticket, {}, done); }).get();
   }
 
-  using Store::allocator;
-  using Store::catalog;
-  using Store::holds;
   using Store::queue;
   using Store::tickets;
 };

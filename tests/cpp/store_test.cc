@@ -174,7 +174,8 @@ TEST(AllocatorTest, WhatAClientKeepsMappedReturnsToThePoolUntilMemoryIsShort) {
       {.memory = {.limit = server::Quota(8 * kMib), .pool_ttl = absl::Milliseconds(1)}});
   std::atomic<int> calm = 0;
   store.allocator().SetNotify([&](uint64_t session, uint64_t allocation, bool urgent) {
-    urgent ? store.NoteUnmapped(allocation, session) : store.NoteKept(allocation, session);
+    urgent ? store.allocator().NoteUnmapped(allocation, session)
+           : store.allocator().NoteKept(allocation, session);
     calm += urgent ? 0 : 1;
   });
   uint64_t id = 0;

@@ -66,7 +66,7 @@ class VerbsTest : public testing::Test {
     EXPECT_OK(store_.Stat("plain"));
     EXPECT_OK(OpenWriter("channel"));
     for (const char* name : {"plain", "converted", "channel"}) EXPECT_OK(store_.Delete(name));
-    EXPECT_EQ(store_.EndSession(Must(store_.OpenSession(2))), 0);
+    EXPECT_EQ(store_.EndSession(Must(store_.holds().OpenSession(2))), 0);
   }
 
   OpenStore::Options Options() {
@@ -84,7 +84,7 @@ class VerbsTest : public testing::Test {
   Stall opening_;
   Stall allocating_;
   OpenStore store_{Options()};
-  const uint64_t session_ = Must(store_.OpenSession(1));
+  const uint64_t session_ = Must(store_.holds().OpenSession(1));
   uint64_t last_request_ = 0;
 };
 
@@ -104,7 +104,7 @@ TEST_F(VerbsTest, AStalledKeeperHoldsUpOnlyTheNameThatItHas) {
   keeper_.Open();
   const uint64_t newest = Must(next.get())->version;
   EXPECT_LT(Must(durable.get())->version, newest);
-  EXPECT_EQ(Must(store_.Stat("kept")).entry->version, newest);
+  EXPECT_EQ(Must(store_.Stat("kept")).version(), newest);
 }
 
 TEST_F(VerbsTest, ANameThatIsWithTheKeeperIsTakenAndCounts) {
@@ -134,7 +134,7 @@ TEST_F(VerbsTest, AStalledDriverHoldsUpOnlyTheRequestThatNeedsIt) {
 
 TEST_F(VerbsTest, ARequestThatMayNotWaitIsAnsweredOrChangesNothing) {
   const auto from_pool = [&](const server::NewBuffer& buffer) {
-    return Must(store_.AllocateFromPool(NewRequest(), buffer)).has_value();
+    return store_.AllocateFromPool(NewRequest(), buffer, [](const auto& view) { EXPECT_OK(view); });
   };
   EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8)}}));
   const uint64_t durable = Allocate(true);
@@ -153,7 +153,7 @@ TEST_F(VerbsTest, ARequestThatMayNotWaitIsAnsweredOrChangesNothing) {
   EXPECT_EQ(after.buffers, before.buffers);
   EXPECT_EQ(after.reserved_bytes, before.reserved_bytes);
   EXPECT_EQ(store_.catalog().size(), 1);
-  EXPECT_EQ(Must(store_.Stat("kept")).entry->view.block->id, durable);
+  EXPECT_EQ(Must(store_.Locate({"kept"})).block->id, durable);
 }
 
 TEST_F(VerbsTest, AGetWithNoSessionHasOneOnlyOnceItIsGranted) {
@@ -163,20 +163,20 @@ TEST_F(VerbsTest, AGetWithNoSessionHasOneOnlyOnceItIsGranted) {
               Fails(StatusCode::kDeadlineExceeded, "a version above"));
   EXPECT_EQ(store_.holds().session_count(), 1);
   const server::Granted granted = Must(store_.GetNow({"x", 0, 7}));
-  EXPECT_THAT(Must(store_.Stat("x")).holders, ElementsAre(1, 7));
+  EXPECT_THAT(Must(store_.Stat("x")).holders(), ElementsAre(1, 7));
   EXPECT_EQ(store_.EndSession(granted.session), 1);
-  EXPECT_THAT(Must(store_.Stat("x")).holders, ElementsAre(1));
+  EXPECT_THAT(Must(store_.Stat("x")).holders(), ElementsAre(1));
 }
 
 TEST_F(VerbsTest, OneReleaseEndsAHoldAClaimOrAnEndpoint) {
   Allocate();
-  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted);
-  EXPECT_FALSE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted);
+  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted());
+  EXPECT_FALSE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted());
   EXPECT_OK(OpenWriter("channel"));
   for (uint64_t number = 1; number <= last_request_; ++number) store_.Release({session_, number});
   EXPECT_TRUE(store_.allocator().empty());
   EXPECT_TRUE(store_.channels().List("").empty());
-  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted);
+  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted());
 }
 
 TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
@@ -193,7 +193,7 @@ TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
     std::map<RequestId, std::pair<int, int>> held;  // to the pid and the name
     for (uint64_t step = 0; step < 1000; ++step) {
       const int index = static_cast<int>(random() % sessions.size());
-      if (sessions[index] == 0) sessions[index] = Must(store.OpenSession(index / 2));
+      if (sessions[index] == 0) sessions[index] = Must(store.holds().OpenSession(index / 2));
       if (const int name = static_cast<int>(random() % kNames); random() % 2 == 0) {
         ASSERT_OK(store.GetNow({absl::StrCat(name), 0, RequestId{sessions[index], step}}));
         held[{sessions[index], step}] = {index / 2, name};
@@ -214,13 +214,13 @@ TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
         if (pids[hold.second].insert(hold.first).second) bytes[hold.first] += 256 << hold.second;
       }
       for (int name = 0; name < kNames; ++name) {
-        ASSERT_THAT(Must(store.Stat(absl::StrCat(name))).holders,
+        ASSERT_THAT(Must(store.Stat(absl::StrCat(name))).holders(),
                     testing::ElementsAreArray(pids[name]));
       }
-      const server::Stats stats = store.GetStats(100);
-      ASSERT_EQ(stats.devices.front().clients, holding.size());
+      const v1::StatsResponse stats = store.GetStats(100);
+      ASSERT_EQ(stats.devices(0).clients(), holding.size());
       std::map<int, int64_t> counted;
-      for (const server::Holding& each : stats.largest_processes) counted[each.pid] = each.bytes;
+      for (const auto& each : stats.largest_processes()) counted[each.pid()] = each.bytes();
       ASSERT_EQ(counted, bytes) << "seed " << seed << ", step " << step;
     }
   }
@@ -242,8 +242,8 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
                    .ticket_ttl = absl::Milliseconds(1),
                    .gpus = std::set<int>(),
                    .journal = record});
-  store.SetNotify([&](uint64_t session, uint64_t allocation, bool /*urgent*/) {
-    store.NoteUnmapped(allocation, session);
+  store.allocator().SetNotify([&](uint64_t session, uint64_t allocation, bool /*urgent*/) {
+    store.allocator().NoteUnmapped(allocation, session);
   });
   const auto board = Must(HostMemory()->Allocate(sizeof(ring::Board)));
 
@@ -282,7 +282,8 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
       }
         return store.Claim(request, name, "", {}).IgnoreError();
       default:
-        EXPECT_LE(store.List("", "", 10).size() + store.GetStats(1).largest_names.size(), 5);
+        EXPECT_LE(store.List("", "", 10).entries_size() + store.GetStats(1).largest_names_size(),
+                  5);
     }
   };
   std::vector<std::jthread> threads(4);
@@ -290,7 +291,7 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
     threads[seed] = std::jthread([&, seed] {
       std::mt19937 random(seed);
       for (int round = 0; round < Rounds(20); ++round) {
-        const uint64_t session = Must(store.OpenSession(seed));
+        const uint64_t session = Must(store.holds().OpenSession(seed));
         store.channels().SetBoard(session, Fd(dup(board->descriptor())));
         for (uint64_t number = 5; number < 100; ++number) {
           take_step(random, {session, number});
@@ -303,14 +304,15 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
   threads.clear();
 
   std::map<std::string, uint64_t> durable;
-  for (const auto& [entry, holders, senders] : store.List("", "", 10)) {
-    EXPECT_THAT(holders, testing::IsEmpty());
-    if (entry->view.block->traits.durable) durable[entry->name] = entry->version;
+  const v1::ListResponse names = store.List("", "", 10);
+  for (const v1::ListResponse::Entry& entry : names.entries()) {
+    EXPECT_THAT(entry.holders(), testing::IsEmpty());
+    if (entry.durable()) durable[entry.name()] = entry.version();
   }
   EXPECT_EQ(durable, journal);
   for (int name = 0; name < 4; ++name) store.Delete(absl::StrCat(name)).IgnoreError();
-  EXPECT_TRUE(Eventually([&] { return store.GetStats(0).devices[0].usage.reserved_bytes == 0; }));
-  store.SetNotify(nullptr);
+  EXPECT_TRUE(Eventually([&] { return store.GetStats(0).devices(0).reserved_bytes() == 0; }));
+  store.allocator().SetNotify(nullptr);
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ class OneRequest final : public server::CallStream {
     return !std::exchange(has_read_, true);
   }
   bool Write(std::string /*bytes*/) override { return true; }
-  void Finish(const absl::Status& /*status*/, Fd /*descriptor*/) override {}
+  void End(const absl::Status& /*status*/, Fd /*descriptor*/) override {}
 
  private:
   const std::string bytes_;
@@ -46,19 +46,19 @@ class Daemon {
     client_.emplace(Fd(ends[0]));
     sessions_->Start().IgnoreError();
     sessions_->Greet(Fd(ends[1]), absl::OkStatus());
-    session_ = store_.newest_session();
+    session_ = store_.holds().newest_session();
   }
 
   ~Daemon() {
     client_.reset();
     sessions_->HandleMessages();
     sessions_.reset();
-    for (const auto& listing : store_.List("", "", SIZE_MAX)) {
-      store_.Delete(listing.entry->name).IgnoreError();
+    for (const auto& entry : store_.catalog().List("", "", SIZE_MAX)) {
+      store_.Delete(entry->name).IgnoreError();
     }
-    for (const auto& channel : store_.channels().List("")) store_.channels().Delete(channel.name);
-    const server::Stats stats = store_.GetStats(0);
-    if (stats.clients > 0 || (!store_.IsIdle() && stats.references == 0)) std::abort();
+    for (const auto& channel : store_.channels().List("")) store_.channels().Delete(channel.name());
+    const v1::StatsResponse stats = store_.GetStats(0);
+    if (stats.clients() > 0 || (!store_.IsIdle() && stats.references() == 0)) std::abort();
   }
 
   void Take(int kind, const std::string& bytes) {
@@ -133,10 +133,11 @@ class Daemon {
     Aim(*request);
     auto finished = std::make_shared<std::promise<void>>();
     const std::future<void> end = finished->get_future();
-    sessions_->methods().Start(
-        method, std::make_shared<server::Call>(
-                    std::make_unique<OneRequest>(request->SerializeAsString(), std::move(finished)),
-                    server::Cancellation()));
+    server::StartMethod(
+        sessions_->service(), method,
+        std::make_shared<server::Call>(
+            std::make_unique<OneRequest>(request->SerializeAsString(), std::move(finished)),
+            server::Cancellation()));
     end.wait();
   }
 

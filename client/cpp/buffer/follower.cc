@@ -2,7 +2,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/buffer/likeness.h"
-#include "client/cpp/buffer/pending_get.h"
 #include "client/cpp/buffer/sharing.h"
 #include "client/cpp/runtime/exit.h"
 #include "common/util/trace.h"

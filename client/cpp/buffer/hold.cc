@@ -24,14 +24,52 @@ struct Operands {
   std::shared_ptr<Owner> written;
 };
 
+// Gives `holder` a new request id. The result releases that id, even if the call fails or is
+// interrupted: the daemon may have granted it.
+std::shared_ptr<Hold> NewHold(Session& session, v1::Holder& holder) {
+  return std::make_shared<Hold>(session.shared_from_this(), session.NewRequest(holder));
+}
+
+absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusOr<Reply> reply,
+                                const Interruption& interruption, Mapping mapping) {
+  Session& session = *hold->session;
+  const uint64_t request = hold->request;
+  ASSIGN_OR_RETURN(const v1::Buffer described, ParseOne<v1::Buffer>(reply));
+  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(described.device()));
+  ASSIGN_OR_RETURN(Layout layout, FromWire(described.layout()));
+  hold->descriptor = std::move(reply->descriptor);
+  hold->buffer_id = described.id();
+  hold->nbytes = layout.nbytes();
+  hold->is_bundle = described.has_arrays();
+  hold->table_hash = described.table_hash();
+  hold->is_protected = described.readonly();
+  hold->is_sealed = described.readonly() && mapping != Mapping::kAsMaker;
+  hold->offset = static_cast<int64_t>(described.allocation_offset());
+  hold->allocation_size = static_cast<int64_t>(described.allocation().size());
+  if (described.has_contents()) {
+    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&described.contents(), 1)));
+  }
+  if (described.has_allocation() && mapping != Mapping::kNone) {
+    ASSIGN_OR_RETURN(hold->region, session.mappings().Map(described.allocation(), hold->device,
+                                                          hold->is_sealed, request, interruption));
+  }
+  if (described.has_allocation() && mapping == Mapping::kBothWays) {
+    ASSIGN_OR_RETURN(hold->readonly_region,
+                     session.mappings().MapAgainReadOnly(described.allocation(), hold->device,
+                                                         request, interruption));
+  }
+  AddLiveHold(*hold);
+  return MakeBuffer(
+      hold->DataFor(*hold), std::move(layout), hold->device, hold,
+      {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
+}
+
 template <typename Request>
 absl::StatusOr<Buffer> CallAndMap(Session& session, rpc::Unary<Request, v1::Buffer> method,
                                   Request& request, const Interruption& interruption,
-                                  Mapping mapping, std::shared_ptr<void> operands = nullptr) {
-  const uint64_t id = session.NewRequest(*request.mutable_holder());
-  return MapReply(session, id,
-                  session.Call(method.name, request, interruption, std::move(operands)),
-                  interruption, mapping);
+                                  Mapping mapping) {
+  const std::shared_ptr<Hold> hold = NewHold(session, *request.mutable_holder());
+  return MapReply(hold, session.Call(method.name, request, interruption), interruption, mapping);
 }
 
 // Runs a request that may need new memory. Memory that the caller has dropped is as good as free,
@@ -45,18 +83,6 @@ absl::StatusOr<Buffer> RetryAfterReleases(Session& session,
   if (!had_delayed || !absl::IsResourceExhausted(buffer.status())) return buffer;
   RETURN_IF_ERROR(session.AwaitDelayedReleases(interruption));
   return request();
-}
-
-// Has the daemon's kernels make a new buffer from `sources`, which `request` describes.
-template <typename Request>
-absl::StatusOr<Buffer> RequestResult(Session& session, rpc::Unary<Request, v1::Buffer> method,
-                                     Request& request, absl::Span<const Source> sources,
-                                     const Interruption& interruption) {
-  const auto operands = std::make_shared<Operands>(sources, nullptr);
-  const auto convert = [&] {
-    return CallAndMap(session, method, request, interruption, Mapping::kAsHolder, operands);
-  };
-  return RetryAfterReleases(session, convert, interruption);
 }
 
 }  // namespace
@@ -98,38 +124,32 @@ absl::Status Seal(const Buffer& buffer) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request, absl::StatusOr<Reply> reply,
-                                const Interruption& interruption, Mapping mapping) {
-  // Made first, so that every failure releases it: the daemon may have granted an interrupted call.
-  auto hold = std::make_shared<Hold>(session.shared_from_this(), request);
-  ASSIGN_OR_RETURN(const v1::Buffer described, ParseOne<v1::Buffer>(reply));
-  ASSIGN_OR_RETURN(hold->device, DeviceFromWire(described.device()));
-  ASSIGN_OR_RETURN(Layout layout, FromWire(described.layout()));
-  hold->descriptor = std::move(reply->descriptor);
-  hold->buffer_id = described.id();
-  hold->nbytes = layout.nbytes();
-  hold->is_bundle = described.has_arrays();
-  hold->table_hash = described.table_hash();
-  hold->is_protected = described.readonly();
-  hold->is_sealed = described.readonly() && mapping != Mapping::kAsMaker;
-  hold->offset = static_cast<int64_t>(described.allocation_offset());
-  hold->allocation_size = static_cast<int64_t>(described.allocation().size());
-  if (described.has_contents()) {
-    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&described.contents(), 1)));
-  }
-  if (described.has_allocation() && mapping != Mapping::kNone) {
-    ASSIGN_OR_RETURN(hold->region, session.mappings().Map(described.allocation(), hold->device,
-                                                          hold->is_sealed, request, interruption));
-  }
-  if (described.has_allocation() && mapping == Mapping::kBothWays) {
-    ASSIGN_OR_RETURN(hold->readonly_region,
-                     session.mappings().MapAgainReadOnly(described.allocation(), hold->device,
-                                                         request, interruption));
-  }
-  AddLiveHold(*hold);
-  return MakeBuffer(
-      hold->DataFor(*hold), std::move(layout), hold->device, hold,
-      {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
+absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name, const GetOptions& options) {
+  RETURN_IF_ERROR(CheckName(name));
+  ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
+  v1::GetRequest request;
+  request.set_name(name);
+  request.set_newer_than(options.newer_than);
+  request.set_timeout_seconds(timeout);
+  return request;
+}
+
+absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
+                                   std::function<void()> notify) {
+  struct Pending {
+    std::shared_ptr<Hold> hold;
+    std::unique_ptr<PendingRequest>
+        call;  // destroyed first: a cancellation must precede the release
+  };
+  const auto started =
+      std::make_shared<Pending>(Pending{NewHold(session, *request.mutable_holder()), nullptr});
+  ASSIGN_OR_RETURN(started->call, session.StartCall(rpc::kGet.name, request, std::move(notify)));
+  return [started](const Interruption& interruption) -> absl::StatusOr<Buffer> {
+    const Pending get = std::move(*started);
+    RETURN_IF_ERROR(interruption.Check());
+    return MapReply(get.hold, get.call->Finish(interruption.ForSlowWork()), interruption,
+                    Mapping::kAsHolder);
+  };
 }
 
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
@@ -156,17 +176,17 @@ absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest req
   return RetryAfterReleases(session, allocate, interruption);
 }
 
-absl::StatusOr<Buffer> RequestConvert(Session& session,
-                                      rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
-                                      v1::ConvertRequest& request, absl::Span<const Source> sources,
-                                      const Interruption& interruption) {
-  return RequestResult(session, method, request, sources, interruption);
-}
-
-absl::StatusOr<Buffer> RequestResize(Session& session, v1::ResizeRequest& request,
-                                     absl::Span<const Source> sources,
+absl::StatusOr<Buffer> RequestResult(Session& session, const char* method,
+                                     const google::protobuf::MessageLite& request,
+                                     v1::Holder& holder, absl::Span<const Source> sources,
                                      const Interruption& interruption) {
-  return RequestResult(session, rpc::kResize, request, sources, interruption);
+  const auto operands = std::make_shared<Operands>(sources, nullptr);
+  const auto convert = [&] {
+    const std::shared_ptr<Hold> hold = NewHold(session, holder);
+    return MapReply(hold, session.Call(method, request, interruption, operands), interruption,
+                    Mapping::kAsHolder);
+  };
+  return RetryAfterReleases(session, convert, interruption);
 }
 
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,

@@ -65,10 +65,15 @@ absl::Status SetTraits(const Options& options, Request& request) {
 // Takes the maker's write access to a read-only buffer away. It leaves any other buffer as it is.
 absl::Status Seal(const Buffer& buffer);
 
-// Makes a Buffer of the reply to a request. Any failure, `reply`'s too, releases the request id.
-absl::StatusOr<Buffer> MapReply(Session& session, uint64_t request, absl::StatusOr<Reply> reply,
-                                const Interruption& interruption,
-                                Mapping mapping = Mapping::kAsHolder);
+// InvalidArgument for a bad name or timeout.
+absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name,
+                                              const GetOptions& options = {});
+
+// Starts a get that takes no thread here. `notify` is as for Replies::Expect(). Call the result
+// once, to wait for the reply and map the buffer. Dropping it first cancels the get.
+using FinishGet = std::function<absl::StatusOr<Buffer>(const Interruption&)>;
+absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
+                                   std::function<void()> notify);
 
 // Each makes its request with a new id, and maps the buffer that comes. A bundle comes as its
 // bytes: see Complete(). A get with `unmaps_at_release` maps nothing.
@@ -79,12 +84,10 @@ absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
                                    Mapping mapping = Mapping::kAsHolder);
 absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
                                        const Interruption& interruption);
-absl::StatusOr<Buffer> RequestConvert(Session& session,
-                                      rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
-                                      v1::ConvertRequest& request, absl::Span<const Source> sources,
-                                      const Interruption& interruption);
-absl::StatusOr<Buffer> RequestResize(Session& session, v1::ResizeRequest& request,
-                                     absl::Span<const Source> sources,
+// The daemon's kernels make this one from `sources`. `holder` lies in `request`.
+absl::StatusOr<Buffer> RequestResult(Session& session, const char* method,
+                                     const google::protobuf::MessageLite& request,
+                                     v1::Holder& holder, absl::Span<const Source> sources,
                                      const Interruption& interruption);
 // Has the daemon copy between those two, which `request` describes.
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
