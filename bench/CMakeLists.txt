@@ -1,7 +1,5 @@
-foreach(program tuning resize_tuning)
-  add_executable(${program} ${program}.cc)
-  target_link_libraries(${program} PRIVATE bufsrv_kernels)
-endforeach()
+add_executable(tuning tuning.cc)
+target_link_libraries(tuning PRIVATE bufsrv_kernels)
 
 add_library(bufsrv_cost_fit STATIC cost_fit.cc)
 target_link_libraries(bufsrv_cost_fit PUBLIC bufsrv_kernels)

@@ -16,7 +16,6 @@ struct Case {
   DType to;
   Dims shape;  // of the source, in C order
   Dims axes;
-  std::optional<int> scaled_axis = {};
   std::vector<Subscript> crop = {};
 };
 
@@ -56,9 +55,7 @@ inline absl::StatusOr<Problem> MakeProblem(const Case& c, std::byte* src, std::b
   ASSIGN_OR_RETURN(from, from.Index(c.crop));
   ASSIGN_OR_RETURN(from, from.Permute(c.axes));
   ASSIGN_OR_RETURN(const Layout to, Layout::Contiguous(c.to, from.shape()));
-  Conversion how = {.axis = c.scaled_axis};
-  if (c.scaled_axis) how.scale.assign(to.shape()[*c.scaled_axis], 0.5);
-  ASSIGN_OR_RETURN(Problem problem, Problem::Make(from, to, how));
+  ASSIGN_OR_RETURN(Problem problem, Problem::Make(from, to, {}));
   problem.src = src + from.offset();
   problem.dst = dst;
   return problem;

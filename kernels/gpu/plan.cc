@@ -62,7 +62,8 @@ void PlanElements(const Work& work, Plan& plan) {
   plan.launch.blocks = CeilDiv<uint32_t>(params.count, kMaxThreads * ElementKernel::kPerThread);
 }
 
-void PlanRows(const Work& work, const Tuning& tuning, Plan& plan) {
+void PlanRows(const Work& work, Plan& plan) {
+  constexpr int kThreads = 64;
   const Cast& cast = work.cast;
   const absl::Span<const Axis> outer = absl::MakeConstSpan(work.axes).subspan(1);
   const int elements = RowVectorElements(cast.from_size, cast.to_size);
@@ -77,7 +78,7 @@ void PlanRows(const Work& work, const Tuning& tuning, Plan& plan) {
   params.flat =
       outer.empty() && aligned && work.src_bits % (int64_t{elements} * cast.from_size) == 0;
   const int per_thread = RowVectorsPerThread(cast.from_size, cast.to_size, params.flat);
-  plan.launch.threads = tuning.row_threads;
+  plan.launch.threads = kThreads;
   plan.launch.blocks = params.blocks = CeilDiv(params.count, plan.launch.threads * per_thread);
 }
 
@@ -98,16 +99,14 @@ double PlanWithoutScatter(const Work& work, const Tuning& tuning, Plan& plan) {
       !is_lopsided &&
       (row_bytes >= kLongRowBytes || (row_bytes >= kLongRowBytes / 2 && row_bytes % kSector == 0));
   if (has_rows && (work.axes.size() == 1 || suits_rows)) {
-    PlanRows(work, tuning, plan);
+    PlanRows(work, plan);
     // Finding a vector's row is much work for the few bytes that a narrow source gives it.
     const bool is_busy = work.axes.size() > 1 && cast.from_size < cast.to_size;
     return is_busy ? kWideningRowsCost * traffic : traffic;
   }
-  if (work.elements >= tuning.min_tile_elements) {
-    if (const std::optional<double> cost = PlanTiles(work, tuning, plan)) return *cost;
-  }
+  if (const std::optional<double> cost = PlanTiles(work, tuning, plan)) return *cost;
   if (has_rows && row_bytes >= kSector) {
-    PlanRows(work, tuning, plan);
+    PlanRows(work, plan);
   } else {
     PlanElements(work, plan);
   }

@@ -18,17 +18,8 @@ namespace bufsrv::kernels {
 // The wider side of one launch has at most this many bytes, which keeps its counts below 2^31.
 inline constexpr int64_t kMaxLaunchBytes = int64_t{1} << 30;
 
-// Measured with bench/tuning.cc, which can override each.
+// Lets tests and bench/fit_costs.cc steer the choice of a kernel.
 struct Tuning {
-  int row_threads = 64;
-  int tile_traffic = 32 << 10;    // the bytes that a tile reads and writes
-  int tile_thread_traffic = 256;  // the least traffic for each thread
-  int tile_store_alignment = 32;
-  int tile_lane_bits = 3;
-  int tile_group = 8;            // see TileOrder
-  int tile_bytes = 58 << 10;     // the most shared memory for its lines, before skew and padding
-  int min_tile_elements = 2048;  // a smaller array is not worth planning tiles for
-
   int scatter_bytes = 54 << 10;  // the most that a tile's elements take in shared memory
   int scatter_group = 16;
   // The scatter kernel is considered only where it might save the time of moving this many bytes,

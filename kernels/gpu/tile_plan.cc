@@ -13,7 +13,13 @@ namespace {
 
 constexpr int64_t kCacheLine = 128;
 
-constexpr int64_t kSpareBytes = 6 << 10;  // of shared memory, for skew and padding
+// Measured on an H200.
+constexpr int kTileTraffic = 32 << 10;    // the bytes that a tile reads and writes
+constexpr int kThreadTraffic = 256;       // the least of them for each thread
+constexpr int kTileGroup = 8;             // see TileOrder
+constexpr int64_t kTileBytes = 58 << 10;  // the most shared memory for a tile's lines
+constexpr int64_t kSpareBytes = 6 << 10;  // beyond that, for skew and padding
+constexpr int64_t kSmallestTile = 128;    // in elements
 constexpr int64_t kFewChannels = 128;
 constexpr int64_t kMaxChannels = 1000;  // for which TileParams::channel_magic is exact
 
@@ -23,21 +29,20 @@ int64_t PowerOfTwoUpTo(int64_t value) {
 
 class TilePlanner {
  public:
-  TilePlanner(const Work& work, const Tuning& tuning, TileParams& params)
+  TilePlanner(const Work& work, TileParams& params)
       : work_(work),
         from_(work.cast.from_size),
         to_(work.cast.to_size),
         vector_(kVectorBytes / to_),
         is_bits_(work.cast.via == Cast::Via::kBits),
         at_once_(TileVectorsAtOnce(work.cast.to_size, is_bits_)),
-        tuning_(tuning),
         outer_(work.axes),
         p_(params) {
     ChooseCoordinates();
     dst_bits_ = work.dst_bits | StrideBits(outer_, &Dim::dst) | p_.run_dst[0] | p_.run_dst[1];
     // Tiles that share a sector of the destination are slow. Short runs are not cut into tiles.
     const int64_t alignment = p_.length * to_ > 4 * kCacheLine ? kSector : kVectorBytes;
-    if (dst_bits_ % alignment != 0) p_.lead = tuning.tile_store_alignment / to_ - 1;
+    if (dst_bits_ % alignment != 0) p_.lead = kSector / to_ - 1;
   }
 
   // Finds the largest tile of at most `elements` that fits in shared memory.
@@ -47,12 +52,11 @@ class TilePlanner {
                  : HasManyChannels() && to_ > 1 && !HasShortRuns()) {
       elements *= 2;
     }
-    constexpr int64_t kSmallestTile = 128;
     for (; elements >= kSmallestTile; elements /= 2) {
       ChooseShape(elements);
       ShareOut();
       if (!ChooseLines()) return false;
-      if (LayOutLines(0) <= tuning_.tile_bytes) return true;
+      if (LayOutLines(0) <= kTileBytes) return true;
     }
     return false;
   }
@@ -77,7 +81,7 @@ class TilePlanner {
     for (const uint32_t skew : {kNoSkew, 13U, 12U, 11U, 10U, 9U, 8U, 7U}) {
       for (int64_t padding = 0; padding < paddings && read_cost_ > tolerable; ++padding) {
         p_.skew = skew;
-        if (SharedBytes(padding) > tuning_.tile_bytes + kSpareBytes) break;
+        if (SharedBytes(padding) > kTileBytes + kSpareBytes) break;
         if (const int cost = ReadCost(/*lead=*/0); cost < read_cost_) {
           read_cost_ = cost;
           best = {padding, skew};
@@ -105,7 +109,7 @@ class TilePlanner {
     // Where the runs are short, L2 still has the shared sectors when the next tiles come.
     constexpr int64_t kManyTiles = 512;
     const bool groups = IsWide() && !LinesStartAligned(kSector) && along > kManyTiles;
-    p_.order = TileOrder(along, CeilDiv(p_.runs, p_.tile_runs), groups ? tuning_.tile_group : 1);
+    p_.order = TileOrder(along, CeilDiv(p_.runs, p_.tile_runs), groups ? kTileGroup : 1);
     return FillGrid(outer_, p_.common.grid) * p_.order.blocks();
   }
 
@@ -172,7 +176,7 @@ class TilePlanner {
     // Rows of whole cache lines are better as runs, unless that leaves a tile too little to do.
     if (next.dst % kCacheLine == 0) {
       return inner.size <= kFewChannels &&
-             inner.size * next.size * (from_ + to_) < tuning_.tile_traffic / 2;
+             inner.size * next.size * (from_ + to_) < kTileTraffic / 2;
     }
     if (inner.size <= kFewChannels || next.dst <= 2 * kCacheLine) return true;
     // Longer rows would fill their tiles badly, but a tile can have all of few pixels only if its
@@ -214,7 +218,7 @@ class TilePlanner {
         RoundUp<int64_t>(p_.length + p_.lead, std::max<int64_t>(vector_, p_.lead + 1));
     // More adjacent lanes give more bandwidth. Fewer meet fewer bank conflicts, which matter for
     // narrow elements, and leave a transposed tile wider.
-    int lane_bits = tuning_.tile_lane_bits;
+    int lane_bits = 3;
     const bool casts_down = !is_bits_ && to_ <= from_;
     if (HasShortRuns() || (IsWide() && (casts_down || (to_ < 4 && p_.lead == 0)))) {
       --lane_bits;
@@ -255,7 +259,7 @@ class TilePlanner {
 
   // Picks the number of threads, and the way to spread them that leaves the fewest idle.
   void ShareOut() {
-    int64_t each = tuning_.tile_thread_traffic;
+    int64_t each = kThreadTraffic;
     if (ShrinksMuch()) each /= 2;
     // Casts from 1 byte to 2 have the most instructions per byte, so use fewer threads to set up.
     if (from_ == 1 && to_ == 2 && (p_.runs >= 4 || HasShortRuns() || HasManyChannels())) each *= 2;
@@ -379,7 +383,6 @@ class TilePlanner {
   const int64_t vector_;  // elements in a vector of the destination
   const bool is_bits_;
   const int64_t at_once_;
-  const Tuning& tuning_;
   Axes outer_;
   TileParams& p_;
   int64_t dst_bits_ = 0;  // tells how the runs are aligned
@@ -396,9 +399,11 @@ class TilePlanner {
 }  // namespace
 
 std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& plan) {
-  TilePlanner planner(work, tuning, plan.params.emplace<TileParams>());
-  if (!planner.Fit(tuning.tile_traffic / (work.cast.from_size + work.cast.to_size)) ||
-      planner.tile_elements() < tuning.min_tile_elements / 16) {
+  constexpr int64_t kSmallestArray = 2048;  // in elements
+  if (work.elements < kSmallestArray) return std::nullopt;
+  TilePlanner planner(work, plan.params.emplace<TileParams>());
+  if (!planner.Fit(kTileTraffic / (work.cast.from_size + work.cast.to_size)) ||
+      planner.tile_elements() < kSmallestTile) {
     return std::nullopt;
   }
   planner.SpreadOverBanks();

@@ -17,8 +17,8 @@ struct Work {
 };
 
 // Fills in `plan` for the tile kernel, and returns its Cost::Total(). The innermost axis of `work`
-// must be contiguous in the destination. Returns nothing if the source is so sparse, or the tiles
-// so small, that tiling gains nothing.
+// must be contiguous in the destination. Returns nothing if the source is so sparse, or the array
+// or its tiles so small, that tiling gains nothing.
 std::optional<double> PlanTiles(const Work& work, const Tuning& tuning, Plan& plan);
 
 // Replaces `plan` if the scatter kernel can do the work at a Cost::Total() below `cost_to_beat`.

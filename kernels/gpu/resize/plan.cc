@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <optional>
 
 #include "kernels/gpu/resize/area_kernel.h"
 #include "kernels/gpu/resize/stager.h"
@@ -59,12 +60,10 @@ struct Cut {
 
 class ResizePlanner {
  public:
-  ResizePlanner(const ResizeJob& job, bool sees_boxes, GpuSize gpu, const ResizeTuning& tuning,
-                ResizePlan& plan)
+  ResizePlanner(const ResizeJob& job, bool sees_boxes, GpuSize gpu, ResizePlan& plan)
       : job_(job),
         scene_(job.scene),
         canvas_(job.scene.canvas),
-        tuning_(tuning),
         gpu_(gpu),
         guesses_(scene_.boxes != nullptr && !sees_boxes),
         x_(scene_),
@@ -148,17 +147,15 @@ class ResizePlanner {
     for (int64_t warps = std::min<int64_t>(kMaxThreads / kWarp, all_warps); warps > 0; --warps) {
       const int64_t strips = CeilDiv(all_warps, warps);
       if (CeilDiv(all_warps, strips) != warps) continue;  // Fewer warps make as many strips.
-      if (tuning_.warps.value_or(warps) != warps) continue;
-      const bool interleaves = tuning_.interleaves.value_or(ShouldInterleave(warps));
-      int64_t bands = tuning_.bands.value_or(CeilDiv<int64_t>(canvas_.height, kTallestBand));
-      for (;;) {
+      const bool interleaves = ShouldInterleave(warps);
+      for (int64_t bands = CeilDiv<int64_t>(canvas_.height, kTallestBand);;) {
         const int64_t rows = CeilDiv<int64_t>(canvas_.height, bands);
         Cut cut = {warps, strips, rows, CeilDiv<int64_t>(canvas_.height, rows), interleaves};
         const int64_t bytes = LayOutMemory(warps * kWarp, rows);
         const double waves = bytes <= kMaxSharedBytes ? Estimate(bytes, cut) : 0;
         if (waves > 0 && (!best || cut.time < best->time)) best = cut;
         constexpr double kEnoughWaves = 6;
-        if (rows == 1 || waves > kEnoughWaves || tuning_.bands) break;
+        if (rows == 1 || waves > kEnoughWaves) break;
         bands = std::max(CeilDiv<int64_t>(canvas_.height, rows - 1), bands + bands / 8);
       }
     }
@@ -228,6 +225,7 @@ class ResizePlanner {
 
   // Returns the bytes of shared memory that such a block needs.
   int64_t LayOutMemory(int64_t threads, int64_t band) {
+    constexpr int kStageBytes = 72;  // for each thread, unless kRowsAtOnce rows need more
     const ResizeRoute route = plan_.params.route;
     const int64_t turns = y_.Turns(band);
     StripMemory& memory = plan_.params.memory = {};
@@ -241,7 +239,7 @@ class ResizePlanner {
       const int64_t line = x_.Span(threads) * PixelBytes(route) + 2 * (sides - 1);
       const int64_t group = int64_t{LinePitch(line)} * kRowsAtOnce;
       const int64_t groups = std::clamp<int64_t>(
-          (threads * tuning_.stage_bytes / sides + group / 2) / group, 1, turns / kRowsAtOnce);
+          (threads * kStageBytes / sides + group / 2) / group, 1, turns / kRowsAtOnce);
       // A window at the image's edge is read as if it were whole.
       const auto overrun = RoundUp<int64_t>((x_.taps() + 1) * PixelBytes(route) + 8, kVectorBytes);
       memory.plane_room = static_cast<uint32_t>(groups * group);
@@ -268,7 +266,6 @@ class ResizePlanner {
   const ResizeJob& job_;
   const Scene& scene_;
   const Canvas& canvas_;
-  const ResizeTuning& tuning_;
   const GpuSize gpu_;
   const bool guesses_;  // the boxes are unknown, and most are far smaller than the bounds
   AxisBounds x_;
@@ -285,14 +282,13 @@ bool IsCanvas(const Layout& out) {
          std::abs(out.strides()[2]) <= INT32_MAX;
 }
 
-ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, GpuSize gpu,
-                      const ResizeTuning& tuning) {
+ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, GpuSize gpu) {
   ResizePlan plan = {};
   plan.params.scene = job.scene;
   if (job.pictures.size() <= kInlinePictures) {
     std::ranges::copy(job.pictures, plan.params.inline_pictures);
   }
-  ResizePlanner(job, sees_boxes, gpu, tuning, plan).Choose();
+  ResizePlanner(job, sees_boxes, gpu, plan).Choose();
   return plan;
 }
 

@@ -2,21 +2,10 @@
 #ifndef BUFSRV_KERNELS_GPU_RESIZE_PLAN_H_
 #define BUFSRV_KERNELS_GPU_RESIZE_PLAN_H_
 
-#include <optional>
-
 #include "kernels/gpu/resize/params.h"
 #include "kernels/plan/resize_job.h"
 
 namespace bufsrv::kernels {
-
-// Measured with bench/resize_tuning.cc, which can override each.
-struct ResizeTuning {
-  int stage_bytes = 72;  // for each thread, unless kRowsAtOnce rows need more
-  // By default, these are whatever the planner expects to be quickest.
-  std::optional<int> warps = {};  // of a block
-  std::optional<int> bands = {};
-  std::optional<bool> interleaves = {};
-};
 
 // What the planner needs to know about a GPU.
 struct GpuSize {
@@ -35,8 +24,7 @@ bool IsCanvas(const Layout& out);
 // The job's result must be one that IsCanvas(), and its images aligned. If
 // `sees_boxes`, the host may read its boxes and sources; otherwise the plan suits any values. The
 // caller sets `params.pictures` if there are more than kInlinePictures.
-ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, GpuSize gpu,
-                      const ResizeTuning& tuning = {});
+ResizePlan PlanResize(const ResizeJob& job, bool sees_boxes, GpuSize gpu);
 
 }  // namespace bufsrv::kernels
 

@@ -36,11 +36,10 @@ absl::StatusOr<GpuSize> SizeOf(int gpu) {
   return size;
 }
 
-absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host,
-                           const ResizeTuning& tuning) {
+absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host) {
   ASSIGN_OR_RETURN(const GpuSize size, SizeOf(queue.gpu));
   const bool sees_boxes = on_host.boxes && (on_host.sources || job.scene.sources == nullptr);
-  auto [params, launch] = PlanResize(job, sees_boxes, size, tuning);
+  auto [params, launch] = PlanResize(job, sees_boxes, size);
   Scene& scene = params.scene;
 
   std::string bytes;

@@ -17,8 +17,7 @@ struct OnHost {
 
 // Queues the resize, and does not wait for it. The job must suit PlanResize(), and not be empty.
 // Arrays on the host have been read when this returns, even during a graph capture.
-absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host,
-                           const ResizeTuning& tuning = {});
+absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host);
 
 }  // namespace bufsrv::kernels
 
