@@ -30,7 +30,7 @@ absl::Status Run(const Workbench& bench, const std::vector<std::string>& argumen
     return speed / bench.copy;
   };
   ASSIGN_OR_RETURN(const CostFit fit,
-                   FitCosts({bench.src.data(), bench.dst.data(), absl::Seconds(seconds)}, time));
+                   FitCosts({bench.src.get(), bench.dst.get(), absl::Seconds(seconds)}, time));
   std::cout << fit.report;
   return absl::OkStatus();
 }

@@ -39,7 +39,7 @@ absl::Status Run(const Workbench& bench, const std::vector<std::string>& argumen
   double logs = 0;
   for (int seed = first_seed; seed < first_seed + kCases; ++seed) {
     const Case c = RandomCase(seed);
-    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, bench.src.data(), bench.dst.data()));
+    ASSIGN_OR_RETURN(const Problem problem, MakeProblem(c, bench.src.get(), bench.dst.get()));
     const int64_t bytes = problem.elements() * (ItemSize(problem.from) + ItemSize(problem.to));
     ASSIGN_OR_RETURN(const double speed,
                      Bandwidth(bytes, [&] { return Enqueue({0, nullptr}, problem); }));

@@ -41,15 +41,15 @@ struct Workbench {
 
   // The first GPU's context must be current. Prints the copy's speed.
   static absl::StatusOr<Workbench> Make() {
-    ASSIGN_OR_RETURN(Scratch src, Scratch::Allocate({0, nullptr}, kBytes));
-    ASSIGN_OR_RETURN(Scratch dst, Scratch::Allocate({0, nullptr}, kBytes));
+    ASSIGN_OR_RETURN(Scratch src, AllocateScratch({0, nullptr}, kBytes));
+    ASSIGN_OR_RETURN(Scratch dst, AllocateScratch({0, nullptr}, kBytes));
     std::vector<uint64_t> noise(kBytes / 8);
     std::generate(noise.begin(), noise.end(), std::mt19937_64(noise.size()));
     RETURN_IF_ERROR(
-        gpu::Check(cudaMemcpy(src.data(), noise.data(), kBytes, cudaMemcpyDefault), "filling"));
+        gpu::Check(cudaMemcpy(src.get(), noise.data(), kBytes, cudaMemcpyDefault), "filling"));
     ASSIGN_OR_RETURN(const double copy, Bandwidth(2 * kBytes, [&] {
                        return gpu::Check(
-                           cudaMemcpyAsync(dst.data(), src.data(), kBytes, cudaMemcpyDefault),
+                           cudaMemcpyAsync(dst.get(), src.get(), kBytes, cudaMemcpyDefault),
                            "copying");
                      }));
     std::cout << absl::StrFormat("copy: %.0f GB/s\n", copy / 1e9);

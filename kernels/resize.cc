@@ -10,7 +10,7 @@
 #include "common/util/trace.h"
 #include "kernels/cpu/resize.h"
 #include "kernels/gpu/lane.h"
-#include "kernels/gpu/resize/run.h"
+#include "kernels/gpu/resize/plan.h"
 
 namespace bufsrv::kernels {
 namespace {
@@ -75,8 +75,8 @@ class Resizer {
     const Layout& layout = layouts_.emplace_back(std::move(dense));
     const int64_t bytes = std::max<int64_t>(layout.nbytes(), 1);
     if (device.is_gpu() && queue_) {
-      ASSIGN_OR_RETURN(Scratch scratch, Scratch::Allocate(*queue_, bytes));
-      return Operand{on_gpu_.emplace_back(std::move(scratch)).data(), layout, device};
+      ASSIGN_OR_RETURN(Scratch scratch, AllocateScratch(*queue_, bytes));
+      return Operand{on_gpu_.emplace_back(std::move(scratch)).get(), layout, device};
     }
     std::byte* const data = on_host_.emplace_back(new (std::nothrow) std::byte[bytes]).get();
     if (data != nullptr) return Operand{data, layout, device};

@@ -1,26 +1,24 @@
 #include "kernels/gpu/run.h"
 
-#include <map>
-#include <optional>
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "common/memory/cuda_driver.h"
-#include "common/util/mutex.h"
 #include "common/util/status.h"
 #include "kernels/gpu/batch_kernel.h"
 #include "kernels/gpu/launch.h"
+#include "kernels/gpu/resize/plan.h"
 
 namespace bufsrv::kernels {
 namespace {
 
 // A pool of our own, because the default one's settings are the program's.
 absl::StatusOr<cudaMemPool_t> ScratchPool(int gpu) {
-  static Mutex mutex;
-  static auto* const pools = new std::map<int, cudaMemPool_t>;
-  {
-    MutexLock lock(&mutex);
-    if (const auto found = pools->find(gpu); found != pools->end()) return found->second;
-  }
+  static std::array<std::atomic<cudaMemPool_t>, gpu::kMaxGpus> pools;
+  cudaMemPool_t known = pools[gpu];
+  if (known != nullptr) return known;
   cudaMemPoolProps properties = {};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location = {cudaMemLocationTypeDevice, gpu};
@@ -29,15 +27,18 @@ absl::StatusOr<cudaMemPool_t> ScratchPool(int gpu) {
   uint64_t kept_bytes = 32 << 20;
   cudaMemPoolSetAttribute(fresh, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
   // Of threads that race here, the first keeps its pool.
-  mutex.Lock();
-  cudaMemPool_t pool = pools->try_emplace(gpu, fresh).first->second;
-  mutex.Unlock();
-  if (pool != fresh) cudaMemPoolDestroy(fresh);
-  return pool;
+  if (pools[gpu].compare_exchange_strong(known, fresh)) return fresh;
+  cudaMemPoolDestroy(fresh);
+  return known;
 }
 
+absl::Status StartOn(const Queue& queue, const auto& params, const Launch& launch) {
+  return gpu::Check(Start(params, launch, queue.stream), "starting a kernel");
+}
+
+// Returns a copy of `values` on the GPU.
 template <typename T>
-absl::Status Upload(const Queue& queue, absl::Span<const T> values, std::optional<Scratch>& copy) {
+absl::StatusOr<Scratch> Upload(const Queue& queue, absl::Span<const T> values) {
   // A graph would keep the address of `values`, and read it after it is gone.
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   cudaStreamIsCapturing(queue.stream, &capture);
@@ -46,19 +47,46 @@ absl::Status Upload(const Queue& queue, absl::Span<const T> values, std::optiona
         "a graph capture has no room for so long a scale or offset; 16 numbers always fit");
   }
   const size_t bytes = values.size() * sizeof(T);
-  ASSIGN_OR_RETURN(Scratch scratch, Scratch::Allocate(queue, static_cast<int64_t>(bytes)));
-  copy.emplace(std::move(scratch));
-  return gpu::Check(
-      cudaMemcpyAsync(copy->data(), values.data(), bytes, cudaMemcpyHostToDevice, queue.stream),
-      "copying a table to the GPU");
+  ASSIGN_OR_RETURN(Scratch copy, AllocateScratch(queue, static_cast<int64_t>(bytes)));
+  RETURN_IF_ERROR(gpu::Check(
+      cudaMemcpyAsync(copy.get(), values.data(), bytes, cudaMemcpyHostToDevice, queue.stream),
+      "copying a table to the GPU"));
+  return copy;
 }
 
 absl::Status EnqueuePlan(const Queue& queue, Plan& plan) {
-  std::optional<Scratch> table;
-  if (!plan.table.empty()) RETURN_IF_ERROR(Upload<uint32_t>(queue, plan.table, table));
-  if (table) plan.common().scaling.table = table->data();
-  const auto start = [&](const auto& params) { return Start(params, plan.launch, queue.stream); };
-  return gpu::Check(std::visit(start, plan.params), "starting a kernel");
+  Scratch table;
+  if (!plan.table.empty()) {
+    ASSIGN_OR_RETURN(table, Upload<uint32_t>(queue, plan.table));
+  }
+  plan.common().scaling.table = table.get();
+  return std::visit([&](const auto& params) { return StartOn(queue, params, plan.launch); },
+                    plan.params);
+}
+
+// Copies whole words to device memory as kernel parameters. Unlike a copy from pageable memory, a
+// launch never waits for the stream, and a captured graph stores the words by value.
+absl::Status SendInParcels(const Queue& queue, const std::string& bytes, std::byte* dst) {
+  ParcelParams parcel;
+  for (size_t first = 0; first < bytes.size(); first += sizeof parcel.words) {
+    parcel.dst = reinterpret_cast<uint64_t*>(dst + first);
+    const size_t size =
+        bytes.copy(reinterpret_cast<char*>(parcel.words), sizeof parcel.words, first);
+    const Launch launch = {1, 1, static_cast<uint32_t>(size / sizeof *parcel.words), 0};
+    RETURN_IF_ERROR(StartOn(queue, parcel, launch));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<GpuSize> SizeOf(int gpu) {
+  GpuSize size = {};
+  for (const auto& [value, attribute] :
+       {std::pair(&size.multiprocessors, cudaDevAttrMultiProcessorCount),
+        std::pair(&size.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}) {
+    RETURN_IF_ERROR(
+        gpu::Check(cudaDeviceGetAttribute(value, attribute, gpu), "asking about the GPU"));
+  }
+  return size;
 }
 
 }  // namespace
@@ -73,20 +101,13 @@ absl::StatusOr<gpu::Scope> EnterContextOf(const Queue& queue) {
   return scope;
 }
 
-absl::StatusOr<Scratch> Scratch::Allocate(const Queue& queue, int64_t bytes) {
+absl::StatusOr<Scratch> AllocateScratch(const Queue& queue, int64_t bytes) {
   ASSIGN_OR_RETURN(cudaMemPool_t pool, ScratchPool(queue.gpu));
   void* data = nullptr;
   if (const cudaError_t result = cudaMallocFromPoolAsync(&data, bytes, pool, queue.stream)) {
     return gpu::Check(result, absl::StrCat("taking ", bytes, " bytes of scratch memory"));
   }
-  return Scratch(static_cast<std::byte*>(data), queue.stream);
-}
-
-Scratch::Scratch(Scratch&& other) noexcept
-    : data_(std::exchange(other.data_, nullptr)), stream_(other.stream_) {}
-
-Scratch::~Scratch() {
-  if (data_ != nullptr) cudaFreeAsync(data_, stream_);
+  return Scratch(static_cast<std::byte*>(data), {queue.stream});
 }
 
 // NOLINTBEGIN(misc-no-recursion): a step through scratch memory is aligned on that side.
@@ -110,9 +131,9 @@ absl::Status Enqueue(const Queue& queue, const Problem& problem, const Tuning& t
 
 absl::Status EnqueueStaged(const Queue& queue, Problem problem, bool convert_first) {
   const int64_t bytes = problem.elements() * ItemSize(convert_first ? problem.to : problem.from);
-  ASSIGN_OR_RETURN(const Scratch scratch, Scratch::Allocate(queue, bytes));
+  ASSIGN_OR_RETURN(const Scratch scratch, AllocateScratch(queue, bytes));
   problem.SortBy(&Dim::dst);
-  const Problem::Steps steps = problem.Through(scratch.data(), convert_first);
+  const Problem::Steps steps = problem.Through(scratch.get(), convert_first);
   RETURN_IF_ERROR(Enqueue(queue, steps.first));
   return Enqueue(queue, steps.second);
 }
@@ -121,9 +142,8 @@ absl::Status EnqueueStaged(const Queue& queue, Problem problem, bool convert_fir
 absl::Status EnqueueStack(const Queue& queue, const Problem& problem,
                           absl::Span<const int64_t> item_shifts) {
   Plan plan = MakePlan(problem, item_shifts);
-  std::optional<Scratch> shifts;
-  RETURN_IF_ERROR(Upload(queue, item_shifts, shifts));
-  if (shifts) plan.common().item_src = reinterpret_cast<const int64_t*>(shifts->data());
+  ASSIGN_OR_RETURN(const Scratch shifts, Upload(queue, item_shifts));
+  plan.common().item_src = reinterpret_cast<const int64_t*>(shifts.get());
   return EnqueuePlan(queue, plan);
 }
 
@@ -141,11 +161,44 @@ absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems)
   }
   if (runs.empty()) return absl::OkStatus();
   const Launch launch = BatchKernel::Plan(runs);
-  std::optional<Scratch> table;
-  RETURN_IF_ERROR(Upload<BatchRun>(queue, runs, table));
-  BatchParams params = {nullptr, static_cast<uint32_t>(runs.size())};
-  if (table) params.runs = reinterpret_cast<const BatchRun*>(table->data());
-  return gpu::Check(Start(params, launch, queue.stream), "starting a kernel");
+  ASSIGN_OR_RETURN(const Scratch table, Upload<BatchRun>(queue, runs));
+  const BatchParams params = {reinterpret_cast<const BatchRun*>(table.get()),
+                              static_cast<uint32_t>(runs.size())};
+  return StartOn(queue, params, launch);
+}
+
+absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host) {
+  ASSIGN_OR_RETURN(const GpuSize size, SizeOf(queue.gpu));
+  const bool sees_boxes = on_host.boxes && (on_host.sources || job.scene.sources == nullptr);
+  auto [params, launch] = PlanResize(job, sees_boxes, size);
+  Scene& scene = params.scene;
+
+  std::string bytes;
+  // Appends the bytes, and returns their offset.
+  const auto add = [&](bool is_needed, const void* data, size_t size) {
+    const size_t first = bytes.size();
+    if (is_needed) bytes.append(static_cast<const char*>(data), size);
+    return first;
+  };
+  const bool is_long = job.pictures.size() > kInlinePictures;
+  add(is_long, job.pictures.data(), job.pictures.size() * sizeof(Picture));
+  const size_t boxes_at = add(on_host.boxes, scene.boxes, scene.results * 4 * sizeof(float));
+  const size_t sources_at = add(on_host.sources, scene.sources, scene.results * sizeof(int64_t));
+  Scratch table;
+  if (!bytes.empty()) {
+    ASSIGN_OR_RETURN(table, AllocateScratch(queue, std::ssize(bytes)));
+    std::byte* const data = table.get();
+    RETURN_IF_ERROR(SendInParcels(queue, bytes, data));
+    if (is_long) params.pictures = reinterpret_cast<const Picture*>(data);
+    if (on_host.boxes) scene.boxes = reinterpret_cast<const float*>(data + boxes_at);
+    if (on_host.sources) scene.sources = reinterpret_cast<const int64_t*>(data + sources_at);
+  }
+
+  for (; params.first_result < scene.results; params.first_result += launch.items) {
+    launch.items = std::min<int64_t>(scene.results - params.first_result, kMaxStackItems);
+    RETURN_IF_ERROR(StartOn(queue, params, launch));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace bufsrv::kernels

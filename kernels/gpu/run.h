@@ -1,12 +1,15 @@
-// Runs conversions within one GPU. Everything here needs that GPU's context to be current.
+// Runs conversions and resizes within one GPU, whose context must be current.
 #ifndef BUFSRV_KERNELS_GPU_RUN_H_
 #define BUFSRV_KERNELS_GPU_RUN_H_
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
+
 #include "absl/status/statusor.h"
 #include "common/memory/cuda_streams.h"
 #include "kernels/gpu/plan.h"
+#include "kernels/plan/resize_job.h"
 
 namespace bufsrv::kernels {
 
@@ -19,22 +22,14 @@ struct Queue {
 // GPU.
 absl::StatusOr<gpu::Scope> EnterContextOf(const Queue& queue);
 
-// Device memory for work on one stream. It is given back once the work queued so far has ended.
-class Scratch {
- public:
-  static absl::StatusOr<Scratch> Allocate(const Queue& queue, int64_t bytes);
-  Scratch(Scratch&& other) noexcept;
-  Scratch& operator=(Scratch&&) = delete;
-  ~Scratch();
+struct FreeOnStream {
+  void operator()(std::byte* data) const { cudaFreeAsync(data, stream); }
 
-  std::byte* data() const { return data_; }
-
- private:
-  Scratch(std::byte* data, cudaStream_t stream) : data_(data), stream_(stream) {}
-
-  std::byte* data_;
-  cudaStream_t stream_;
+  cudaStream_t stream;
 };
+// Device memory for work on one stream. It is given back once the work queued so far has ended.
+using Scratch = std::unique_ptr<std::byte, FreeOnStream>;
+absl::StatusOr<Scratch> AllocateScratch(const Queue& queue, int64_t bytes);
 
 // Queues the conversion, and does not wait for it. The source and the destination must not overlap,
 // unless each element is converted in place.
@@ -53,6 +48,16 @@ absl::Status EnqueueStack(const Queue& queue, const Problem& problem,
 // Queues one launch for all the problems that only move a run of bytes, and one for each of the
 // rest. No problem may be empty.
 absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems);
+
+// Which of a job's arrays are in host memory.
+struct OnHost {
+  bool boxes = false;
+  bool sources = false;
+};
+
+// Queues the resize, and does not wait for it. The job must suit PlanResize(), and not be empty.
+// Arrays on the host have been read when this returns, even during a graph capture.
+absl::Status EnqueueResize(const Queue& queue, const ResizeJob& job, OnHost on_host);
 
 }  // namespace bufsrv::kernels
 

@@ -39,9 +39,9 @@ absl::Status CopyIn(const Queue& queue, Problem second, Device source = Device::
         "copying between GPUs");
   };
   if (CanSkip(second, &Dim::dst)) return copy_to(second.dst);
-  ASSIGN_OR_RETURN(const Scratch scratch, Scratch::Allocate(queue, bytes));
-  RETURN_IF_ERROR(copy_to(scratch.data()));
-  second.src = scratch.data();
+  ASSIGN_OR_RETURN(const Scratch scratch, AllocateScratch(queue, bytes));
+  RETURN_IF_ERROR(copy_to(scratch.get()));
+  second.src = scratch.get();
   return Enqueue(queue, second);
 }
 
@@ -49,10 +49,10 @@ absl::Status CopyIn(const Queue& queue, Problem second, Device source = Device::
 absl::Status CopyOut(const Queue& queue, Problem first) {
   const int64_t bytes = first.elements() * ItemSize(first.to);
   if (CanSkip(first, &Dim::src)) return EnqueueMemcpy(queue, first.dst, first.src, bytes);
-  ASSIGN_OR_RETURN(const Scratch scratch, Scratch::Allocate(queue, bytes));
-  std::byte* const packed = std::exchange(first.dst, scratch.data());
+  ASSIGN_OR_RETURN(const Scratch scratch, AllocateScratch(queue, bytes));
+  std::byte* const packed = std::exchange(first.dst, scratch.get());
   RETURN_IF_ERROR(Enqueue(queue, first));
-  return EnqueueMemcpy(queue, packed, scratch.data(), bytes);
+  return EnqueueMemcpy(queue, packed, scratch.get(), bytes);
 }
 
 absl::Status Record(const Lane& lane, const Lane::Stage& stage) {
@@ -115,12 +115,12 @@ absl::Status UploadWithHelpers(Problem problem, int gpu, bool convert_first) {
   const int64_t bytes = problem.elements() * problem.narrowest();
   return Lane::RunWithLargeStage(gpu, bytes, [&](Lane& lane, std::byte* pinned) -> absl::Status {
     Problem::Steps steps = problem.Through(pinned, convert_first);
-    std::optional<Scratch> scratch;
+    Scratch scratch;
     if (!CanSkip(steps.second, &Dim::dst)) {
-      ASSIGN_OR_RETURN(Scratch allocated, Scratch::Allocate(lane.queue(), bytes));
-      steps.second.src = scratch.emplace(std::move(allocated)).data();
+      ASSIGN_OR_RETURN(scratch, AllocateScratch(lane.queue(), bytes));
+      steps.second.src = scratch.get();
     }
-    std::byte* const target = scratch ? scratch->data() : steps.second.dst;
+    std::byte* const target = scratch ? scratch.get() : steps.second.dst;
     RETURN_IF_ERROR(FillAndSend(steps.first, [&](int64_t begin, int64_t end) {
       return EnqueueMemcpy(lane.queue(), target + begin, pinned + begin, end - begin);
     }));
@@ -207,8 +207,8 @@ absl::Status GpuToGpu(Problem problem, int from_gpu, int to_gpu) {
       if (CanSkip(steps.first, &Dim::src)) return copy_in(steps.second);
 
       ASSIGN_OR_RETURN(const Scratch packed,
-                       Scratch::Allocate(source.queue(), piece.elements() * packed_size));
-      steps.second.src = steps.first.dst = packed.data();
+                       AllocateScratch(source.queue(), piece.elements() * packed_size));
+      steps.second.src = steps.first.dst = packed.get();
       RETURN_IF_ERROR(Enqueue(source.queue(), steps.first));
       RETURN_IF_ERROR(gpu::Check(cudaStreamSynchronize(source.queue().stream), "packing"));
       return copy_in(steps.second);
