@@ -1,10 +1,10 @@
 add_library(bufsrv_kernels STATIC
   copy.cc cpu/run.cc cpu/batch.cc ingest.cc plan/loop.cc cpu/parallel.cc plan/problem.cc gpu/transfer.cc
   gpu/lane.cc gpu/plan.cc gpu/run.cc gpu/tile_plan.cc
-  gpu/batch_kernel.cu gpu/element_kernel.cu gpu/row_kernel.cu gpu/tile_kernel.cu
+  gpu/small_kernels.cu gpu/row_kernel.cu gpu/tile_kernel.cu
   gpu/scatter/kernel.cu gpu/scatter/plan.cc gpu/scatter/roles.cc
   resize.cc cpu/nearest.cc cpu/resample.cc cpu/resize.cc plan/resize_job.cc
-  gpu/resize/plan.cc gpu/parcel_kernel.cu gpu/resize/kernels.cu)
+  gpu/resize/plan.cc gpu/resize/kernels.cu)
 target_link_libraries(bufsrv_kernels PUBLIC bufsrv_base)
 
 # Neither changes a result. Without them the compiler does not vectorize a comparison or a rounding.
