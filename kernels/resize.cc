@@ -8,7 +8,7 @@
 #include "common/memory/cuda_driver.h"
 #include "common/util/status.h"
 #include "common/util/trace.h"
-#include "kernels/cpu/resize.h"
+#include "kernels/cpu/run.h"
 #include "kernels/gpu/lane.h"
 #include "kernels/gpu/resize/plan.h"
 

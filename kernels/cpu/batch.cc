@@ -9,14 +9,6 @@
 namespace bufsrv::kernels {
 namespace {
 
-// Host arrays need not be aligned.
-template <typename W>
-W Load(const std::byte* address) {
-  W word;
-  std::memcpy(&word, address, sizeof word);
-  return word;
-}
-
 template <typename W>
 bool IsArrayOf(const std::byte* address, int64_t stride) {
   return stride == sizeof(W) && reinterpret_cast<uintptr_t>(address) % sizeof(W) == 0;
@@ -26,7 +18,7 @@ template <typename W>
 void Gather(const std::byte* __restrict src, int64_t stride, int count, W* __restrict out) {
   const auto gather = [&](auto step) {
 #pragma GCC unroll 4
-    for (int i = 0; i < count; ++i) out[i] = Load<W>(src + i * int64_t{step});
+    for (int i = 0; i < count; ++i) out[i] = LoadUnaligned<W>(src + i * int64_t{step});
   };
   // The compiler turns a constant stride into vector shuffles. These are the strides of pixels.
   constexpr int64_t kSize = sizeof(W);
@@ -84,7 +76,7 @@ void Convert(const Loop& loop, const Batch& batch) {
   if (!direct_in) Gather(batch.src, dim.src, count, loaded);
   if (cast.from_pair) {
     // A complex number is zero only if both parts are.
-    for (int i = 0; i < count; ++i) loaded[i] |= Load<In>(batch.src + i * dim.src + kFrom);
+    for (int i = 0; i < count; ++i) loaded[i] |= LoadUnaligned<In>(batch.src + i * dim.src + kFrom);
   }
   const In* const in = direct_in ? reinterpret_cast<const In*>(batch.src) : loaded;
   if (bits) {

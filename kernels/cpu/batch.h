@@ -21,6 +21,14 @@ using BatchFunction = void (*)(const Loop&, const Batch&);
 // Returns the BatchFunction that is compiled for the cast's element sizes and for this processor.
 BatchFunction ChooseBatchFunction(const Cast& cast);
 
+// Host arrays need not be aligned.
+template <typename T>
+T LoadUnaligned(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
 inline constexpr int64_t kCacheLine = 64;
 
 // Copies bytes with stores that bypass the caches, where the processor has them, so that the

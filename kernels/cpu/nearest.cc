@@ -64,8 +64,7 @@ NearestPicker::NearestPicker(const Scene& scene, const Placement& placed)
 }
 
 void NearestPicker::CopyRow(int row, std::byte* __restrict out) const {
-  const std::byte* const src =
-      picture_.data + SourceRow(row) * picture_.row + begin_ * picture_.pixel;
+  const std::byte* const src = FirstPixel(row);
   const int64_t pixel = picture_.pixel;
   const int size = ItemSize(scene_.dtype);
   const int64_t bytes = size * scene_.channels;
@@ -103,8 +102,7 @@ void NearestPicker::CopyRow(int row, std::byte* __restrict out) const {
 template <int kSize, int kChannels>
 void NearestPicker::LookUp(int row, const std::byte* __restrict table,
                            std::byte* __restrict out) const {
-  const std::byte* const src =
-      picture_.data + SourceRow(row) * picture_.row + begin_ * picture_.pixel;
+  const std::byte* const src = FirstPixel(row);
   std::array<int64_t, kChannels> places;
   std::copy_n(scene_.canvas.channels, kChannels, places.begin());
   const int64_t pixel = picture_.pixel;
@@ -156,8 +154,7 @@ template <int kSize>
 [[gnu::target("avx512bw,avx512vbmi")]] void NearestPicker::LookUpBlocks(int row,
                                                                         const std::byte* planes,
                                                                         std::byte* out) const {
-  const std::byte* const src =
-      picture_.data + SourceRow(row) * picture_.row + begin_ * picture_.pixel;
+  const std::byte* const src = FirstPixel(row);
   const int64_t down = StepDown(row);
   const int64_t out_down = scene_.canvas.row;
   for (int c = 0; c < scene_.channels; ++c) {

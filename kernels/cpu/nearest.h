@@ -43,6 +43,9 @@ class NearestPicker {
     int count;
   };
 
+  const std::byte* FirstPixel(int row) const {
+    return picture_.data + SourceRow(row) * picture_.row + begin_ * picture_.pixel;
+  }
   // The bytes from the source row of `row` to that of `row + 1`. The loops prefetch that far ahead,
   // since the hardware cannot predict which rows are skipped.
   int64_t StepDown(int row) const { return (SourceRow(row + 1) - SourceRow(row)) * picture_.row; }

@@ -4,19 +4,13 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/batch.h"
 #include "kernels/formats.h"
 
 namespace bufsrv::kernels {
 namespace {
 
 using Lanes [[gnu::vector_size(4 * kMaxImageChannels)]] = float;
-
-template <typename T>
-T LoadUnaligned(const void* address) {
-  T value;
-  std::memcpy(&value, address, sizeof value);
-  return value;
-}
 
 // Writes a window's weights, which add up to 1. Returns the window less any pixels of weight 0 at
 // its ends, so that a NaN in those does not reach the result.

@@ -1,5 +1,4 @@
-#include "kernels/cpu/resize.h"
-
+// Runs a resize on the CPU.
 #include <algorithm>
 #include <array>
 #include <cstring>

@@ -1,10 +1,11 @@
-// Runs conversions on the CPU.
+// Runs conversions and resizes on the CPU.
 #ifndef BUFSRV_KERNELS_CPU_RUN_H_
 #define BUFSRV_KERNELS_CPU_RUN_H_
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/plan/problem.h"
+#include "kernels/plan/resize_job.h"
 
 namespace bufsrv::kernels {
 
@@ -18,6 +19,10 @@ void RunOnCpu(Problem problem);  // with several threads, if it is large
 // order, and stops at the first failure.
 absl::Status FillAndSend(const Problem& problem,
                          absl::FunctionRef<absl::Status(int64_t, int64_t)> send);
+
+// Returns when the resize is done, with several threads if it is large. The images and the canvas
+// may have any alignment, and must not overlap.
+void ResizeOnCpu(const ResizeJob& job);
 
 }  // namespace bufsrv::kernels
 
