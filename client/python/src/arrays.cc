@@ -1,8 +1,4 @@
 // Array and Buffer, and the calls that need no daemon.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 
 #include "client/cpp/binding.h"
 #include "client/python/src/sharing.h"
@@ -10,8 +6,6 @@
 
 namespace bufsrv::python {
 namespace {
-
-using nb::literals::operator""_a;
 
 Subscript ToSubscript(nb::handle part) {
   if (part.is_none()) return NewAxis{};
@@ -35,31 +29,21 @@ Subscript ToSubscript(nb::handle part) {
 // Array and Buffer have the same view methods, each returning its own kind.
 template <typename T, typename... Bases>
 void BindViews(nb::class_<T, Bases...>& type) {
-  type.def(
-          "index",
-          [](const T& self, const nb::tuple& parts) {
-            Unwrap(self.CheckUsable());
-            absl::InlinedVector<Subscript, 4> subscripts;
-            for (const nb::handle part : parts) subscripts.push_back(ToSubscript(part));
-            absl::StatusOr<T> view = self.Index(subscripts);
-            if (!view.ok()) Raise(view.status(), "BadIndex");
-            return *std::move(view);
-          },
-          nb::sig(std::is_same_v<T, Array>
-                      ? "def index(self, parts: tuple[object, ...], /) -> Array"
-                      : "def index(self, parts: tuple[object, ...], /) -> Buffer"))
-      .def(
-          "permute",
-          [](const T& self, nb::handle axes) {
-            return Unwrap(self.Permute(ToDims(axes, "an axis")));
-          },
-          "axes"_a.none())
-      .def(
-          "reshape",
-          [](const T& self, nb::handle shape) {
-            return Unwrap(self.Reshape(ToDims(shape, "a size")));
-          },
-          "shape"_a.none())
+  type.def("index",
+           [](const T& self, nb::handle parts) {
+             Unwrap(self.CheckUsable());
+             absl::InlinedVector<Subscript, 4> subscripts;
+             for (const nb::handle part : parts) subscripts.push_back(ToSubscript(part));
+             absl::StatusOr<T> view = self.Index(subscripts);
+             if (!view.ok()) Raise(view.status(), "BadIndex");
+             return *std::move(view);
+           })
+      .def("permute", [](const T& self,
+                         nb::handle axes) { return Unwrap(self.Permute(ToDims(axes, "an axis"))); })
+      .def("reshape",
+           [](const T& self, nb::handle shape) {
+             return Unwrap(self.Reshape(ToDims(shape, "a size")));
+           })
       .def("view",
            [](const T& self, nb::handle dtype) { return Unwrap(self.View(ToDType(dtype))); });
 }
@@ -123,12 +107,10 @@ void BindBuffer(nb::module_& module) {
              const std::string reference = Blocking([kept = self] { return binding::Refer(kept); });
              return nb::bytes(reference.data(), reference.size());
            })
-      .def(
-          "counted_view",
-          [](const Buffer& self, bool for_program) {
-            return Unwrap(binding::MakeCountedView(self, for_program));
-          },
-          "for_program"_a)
+      .def("counted_view",
+           [](const Buffer& self, bool for_program) {
+             return Unwrap(binding::MakeCountedView(self, for_program));
+           })
       .def("pin", [](const Buffer& self, nb::handle gpu) {
         Blocking([kept = self, device = ToDevice(gpu)] {
           RETURN_IF_ERROR(kept.CheckUsable());
@@ -175,24 +157,20 @@ void BindArrays(nb::module_& module) {
              return Blocking(
                  [kept = std::move(self), to = ToDevice(device)] { return Clone(kept, to); });
            })
-      .def(
-          "follow",
-          [](const Array& self, Stream producer, Stream consumer) {
-            Blocking([=, device = self.device()] {
-              return binding::FollowWork(device, producer, consumer);
-            });
-          },
-          "producer"_a.none(), "consumer"_a.none());
+      .def("follow", [](const Array& self, Stream producer, Stream consumer) {
+        Blocking([=, device = self.device()] {
+          return binding::FollowWork(device, producer, consumer);
+        });
+      });
   BindBuffer(module);
 
-  module.def("wrap", Wrap, "pointer"_a.none(), "dtype"_a, "shape"_a.none(), "strides"_a.none(),
-             "on_gpu"_a, "readonly"_a, "owner"_a);
+  module.def("wrap", Wrap);
   module.def("wrap_numpy", WrapNumpy);
   module.def("empty_on_host", [](nb::handle shape, nb::handle dtype) {
     return Unwrap(binding::AllocatePrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
   });
   module.def("address_of", AddressOf);
-  module.def("copy", CopyArrays, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none());
+  module.def("copy", CopyArrays);
 }
 
 }  // namespace bufsrv::python

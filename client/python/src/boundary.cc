@@ -180,6 +180,11 @@ std::vector<Field> ToFields(nb::handle fields) {
   return result;
 }
 
+Source ToSource(nb::handle source) {
+  if (nb::isinstance<Buffer>(source)) return nb::cast<const Buffer&>(source);
+  return ToName(source);
+}
+
 GetOptions ToGetOptions(nb::handle timeout, nb::handle newer_than) {
   const int64_t version = newer_than.is_none() ? 0 : ToInteger(newer_than, "newer_than");
   return {ToTimeout(timeout), static_cast<uint64_t>(std::max<int64_t>(version, 0))};

@@ -3,6 +3,13 @@
 #define BUFSRV_CLIENT_PYTHON_SRC_BOUNDARY_H_
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include <memory>
 #include <optional>
@@ -10,7 +17,12 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
-#include "bufsrv/bundle.h"
+#include "bufsrv/client.h"
+
+// An nb::handle argument may be None, as a std::optional one may. The converters below then take
+// it, or refuse it in their own words.
+template <>
+struct nanobind::detail::has_arg_defaults<nanobind::handle> : std::true_type {};
 
 namespace bufsrv::python {
 
@@ -70,6 +82,7 @@ absl::Duration ToTimeout(nb::handle seconds);
 DType ToDType(nb::handle name);
 Device ToDevice(nb::handle name);
 std::vector<Field> ToFields(nb::handle fields);  // (key, shape, dtype) for each
+Source ToSource(nb::handle source);              // a _core.Buffer, or a name
 GetOptions ToGetOptions(nb::handle timeout, nb::handle newer_than);
 Conversion ToConversion(nb::handle how);  // None, or (scale, offset, axis, rounding)
 
@@ -77,6 +90,15 @@ template <typename Convert>
 auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(convert(object))> {
   if (object.is_none()) return std::nullopt;
   return convert(object);
+}
+
+// Whether a new buffer is durable, read-only and evictable.
+using Traits = std::tuple<bool, bool, bool>;
+
+template <typename Options>
+Options With(const Traits& traits, Options options) {
+  std::tie(options.durable, options.readonly, options.evictable) = traits;
+  return options;
 }
 
 using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;

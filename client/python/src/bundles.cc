@@ -56,9 +56,7 @@ void BindBundles(nb::module_& module) {
              return keys;
            })
       .def("contains", &Bundle::contains)
-      .def(
-          "get", [](const Bundle& self, const std::string& key) { return Unwrap(self.Get(key)); },
-          "key"_a)
+      .def("get", [](const Bundle& self, const std::string& key) { return Unwrap(self.Get(key)); })
       .def_prop_ro("is_untrusted",
                    [](const Bundle& self) {
                      Unwrap(self.bytes().CheckUsable());

@@ -1,9 +1,4 @@
 // Writer and Reader.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
 #include "bufsrv/channel.h"
 #include "client/cpp/binding.h"
@@ -111,47 +106,38 @@ void BindChannels(nb::module_& module) {
     }
   });
   nb::class_<Writer>(module, "Writer")
-      .def(
-          "wait_readers",
-          [](const Writer& self, nb::handle count, nb::handle timeout) {
-            const int wanted = std::clamp<int64_t>(ToInteger(count, "count"), INT32_MIN, INT32_MAX);
-            Blocking([&, limit = ToTimeout(timeout)] { return self.WaitReaders(wanted, limit); });
-          },
-          "count"_a.none(), "timeout"_a.none())
-      .def("send", Send, "source"_a, "metadata"_a.none(), "timeout"_a.none(), "stream"_a.none(),
-           "joined_key"_a)
-      .def("loan", Lend, "shape"_a.none(), "dtype"_a.none(), "metadata"_a.none(),
-           "timeout"_a.none(), "stream"_a.none(), "stream_object"_a.none())
+      .def("wait_readers",
+           [](const Writer& self, nb::handle count, nb::handle timeout) {
+             const int wanted =
+                 std::clamp<int64_t>(ToInteger(count, "count"), INT32_MIN, INT32_MAX);
+             Blocking([&, limit = ToTimeout(timeout)] { return self.WaitReaders(wanted, limit); });
+           })
+      .def("send", Send)
+      .def("loan", Lend)
       .def("count_readers", binding::CountReaders)
       .def("cancel_open", [](const Writer& self) { binding::CancelOpen(&self); })
-      .def("close", Close<Writer>, "failed"_a);
+      .def("close", Close<Writer>);
   nb::class_<Reader>(module, "Reader")
-      .def("recv", Recv, "taken"_a, "timeout"_a.none(), "may_ask"_a.none(), "stream"_a.none(),
-           "stream_object"_a.none(), "loop"_a)
-      .def(
-          "wait",
-          [](const Reader& self, nb::handle timeout) {
-            return Blocking([&, limit = ToTimeout(timeout)] { return self.Wait(limit); });
-          },
-          "timeout"_a.none())
+      .def("recv", Recv)
+      .def("wait",
+           [](const Reader& self, nb::handle timeout) {
+             return Blocking([&, limit = ToTimeout(timeout)] { return self.Wait(limit); });
+           })
       .def("force_ready", binding::ForceReady)
       .def("descriptor",
            [](const Reader& self) { return Blocking([&] { return self.Descriptor(); }); })
       .def_prop_ro("dropped", &Reader::dropped)
       .def_prop_ro("is_queue", binding::IsQueue)
       .def("cancel_open", [](const Reader& self) { binding::CancelOpen(&self); })
-      .def("close", Close<Reader>, "failed"_a);
+      .def("close", Close<Reader>);
   nb::class_<LoopGuard>(module, "LoopGuard")
       .def(nb::init<const Reader&>(), nb::keep_alive<1, 2>())
       .def_ro("id", &LoopGuard::id);
 
   module.def("settle_frames_at_exit", binding::SettleFramesAtExit, "failed"_a, "all"_a);
-  module.def(
-      "wait_any",
-      [](const std::vector<const Reader*>& readers, nb::handle timeout) {
-        return Blocking([&, limit = ToTimeout(timeout)] { return WaitAny(readers, limit); });
-      },
-      "readers"_a, "timeout"_a.none());
+  module.def("wait_any", [](const std::vector<const Reader*>& readers, nb::handle timeout) {
+    return Blocking([&, limit = ToTimeout(timeout)] { return WaitAny(readers, limit); });
+  });
 }
 
 }  // namespace bufsrv::python

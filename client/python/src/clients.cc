@@ -1,13 +1,7 @@
 // Client.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
 #include "bufsrv/client.h"
-#include "client/python/src/sources.h"
+#include "client/python/src/boundary.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -181,38 +175,29 @@ auto GetStats(const Client& client) {
 
 void BindClients(nb::module_& module) {
   nb::class_<Client>(module, "Client")
-      .def_static("connect", Connect, "address"_a, "program"_a)
+      .def_static("connect", Connect)
       .def_prop_ro("address", [](const Client& self) { return nb::bytes(self.address().c_str()); })
-      .def("allocate", Allocate, "shape"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "timeout"_a.none(), "traits"_a, "zero"_a)
-      .def("put", Put, "array"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(),
-           "metadata"_a.none(), "stream"_a.none(), "timeout"_a.none(), "traits"_a)
-      .def("get_or_put", GetOrPut, "name"_a.none(), "make"_a, "timeout"_a.none(), "dtype"_a.none(),
-           "device"_a.none(), "metadata"_a.none(), "stream"_a.none(), "traits"_a)
-      .def("load", Load, "path"_a, "name"_a.none(), "dtype"_a.none(), "device"_a.none(), "traits"_a)
-      .def("get", Get, "name"_a.none(), "timeout"_a.none(), "newer_than"_a.none())
-      .def(
-          "delete",
-          [](const Client& self, nb::handle name) {
-            Blocking([&, text = ToName(name)] { return self.Delete(text); });
-          },
-          "name"_a.none())
-      .def("follow", Follow, "name"_a.none(), "timeout"_a.none())
-      .def(
-          "evict",
-          [](const Client& self, nb::handle name) {
-            Blocking([&, text = ToName(name)] { return self.Evict(text); });
-          },
-          "name"_a.none())
-      .def("names", List, "prefix"_a.none())
+      .def("allocate", Allocate, "shape"_a, "dtype"_a, "device"_a, "timeout"_a, "traits"_a,
+           "zero"_a)
+      .def("put", Put)
+      .def("get_or_put", GetOrPut)
+      .def("load", Load)
+      .def("get", Get)
+      .def("delete",
+           [](const Client& self, nb::handle name) {
+             Blocking([&, text = ToName(name)] { return self.Delete(text); });
+           })
+      .def("follow", Follow)
+      .def("evict",
+           [](const Client& self, nb::handle name) {
+             Blocking([&, text = ToName(name)] { return self.Evict(text); });
+           })
+      .def("names", List)
       .def("stats", GetStats)
-      .def("convert", Convert, "sources"_a, "stack"_a, "dtype"_a.none(), "device"_a.none(),
-           "name"_a.none(), "how"_a.none(), "stream"_a.none(), "traits"_a)
-      .def("copy", CopyInDaemon, "src"_a, "dst"_a, "how"_a.none(), "stream"_a.none())
-      .def("writer", OpenWriter, "endpoint"_a, "name"_a.none(), "slot_bytes"_a.none(),
-           "slots"_a.none(), "mode"_a.none(), "device"_a.none(), "reset"_a.none())
-      .def("reader", OpenReader, "endpoint"_a, "name"_a.none(), "timeout"_a.none(),
-           "writers"_a.none())
+      .def("convert", Convert)
+      .def("copy", CopyInDaemon)
+      .def("writer", OpenWriter)
+      .def("reader", OpenReader)
       .def("close", [](const Client& self) {
         Blocking([&] {
           self.Close();

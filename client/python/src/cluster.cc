@@ -1,9 +1,4 @@
 // What bufsrv.ray needs to rebuild a Buffer or a Bundle in another daemon.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include "bufsrv/client.h"
 #include "client/cpp/binding.h"
@@ -12,8 +7,6 @@
 
 namespace bufsrv::python {
 namespace {
-
-using nb::literals::operator""_a;
 
 // A key, a shape, a dtype and an offset for each array.
 using Table = std::vector<std::tuple<std::string, std::vector<int64_t>, std::string, int64_t>>;
@@ -73,15 +66,14 @@ std::optional<std::string> DeviceAt(const std::string& place) {
 void BindCluster(nb::module_& module) {
   module.def("table_of", TableOf)
       .def("bytes_of", [](const Bundle& bundle) { return bundle.bytes(); })
-      .def("empty_bundle", EmptyBundle, "client"_a, "table"_a, "device"_a, "timeout"_a,
-           "readonly"_a)
+      .def("empty_bundle", EmptyBundle)
       .def("map_for_transfer", MapForTransfer)
       .def("seal", [](const Buffer& buffer) { Blocking([&] { return binding::Seal(buffer); }); })
       .def("daemon_of", DaemonOf)
       .def("check_name", [](nb::handle name) { Unwrap(CheckName(ToName(name))); })
       .def("set_label", SetLabel<Buffer>)
       .def("set_label", SetLabel<Bundle>)
-      .def("place_of", PlaceOf, "device"_a.none())
+      .def("place_of", PlaceOf)
       .def("device_at", DeviceAt);
 }
 

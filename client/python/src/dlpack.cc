@@ -254,7 +254,7 @@ void BindDlpack(nb::module_& module) {
     if (managed == nullptr) throw nb::python_error();
     Unwrap(CheckedStorage(tensor, managed->dl_tensor, Unwrap(ReadLayout(managed->dl_tensor))));
   });
-  module.def("from_capsule", FromCapsule, "capsule"_a, "source"_a, "readonly"_a);
+  module.def("from_capsule", FromCapsule);
   module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);
   module.def(
       "to_capsule",

@@ -1,12 +1,10 @@
 // Resizing, in the caller and in the daemon.
 #include "bufsrv/images.h"
 
-#include <nanobind/stl/optional.h>
-
 #include <initializer_list>
 #include <vector>
 
-#include "client/python/src/sources.h"
+#include "client/python/src/boundary.h"
 #include "common/util/image_list.h"
 #include "common/util/text.h"
 
@@ -97,12 +95,8 @@ Buffer ResizeInDaemon(const Client& client, const nb::typed<nb::list, nb::any>& 
 }  // namespace
 
 void BindImages(nb::module_& module) {
-  using nb::literals::operator""_a;
-  module.def("resize", ResizeHere, "images"_a, "out"_a, "how"_a, "boxes"_a.none(),
-             "sources"_a.none(), "stream"_a.none());
-  module.def("resize_in_daemon", ResizeInDaemon, "client"_a, "images"_a, "size"_a.none(), "dtype"_a,
-             "device"_a.none(), "name"_a.none(), "how"_a, "boxes"_a.none(), "sources"_a.none(),
-             "stream"_a.none(), "traits"_a);
+  module.def("resize", ResizeHere);
+  module.def("resize_in_daemon", ResizeInDaemon);
 }
 
 }  // namespace bufsrv::python

@@ -1,5 +1,4 @@
 // bufsrv._core: the private extension behind the typed package.
-#include <nanobind/stl/string.h>
 
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/binding.h"

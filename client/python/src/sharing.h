@@ -1,11 +1,6 @@
 #ifndef BUFSRV_CLIENT_PYTHON_SRC_SHARING_H_
 #define BUFSRV_CLIENT_PYTHON_SRC_SHARING_H_
 
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/variant.h>
-
 #include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
 
@@ -36,36 +31,30 @@ void BindSharing(nb::class_<T, Bases...>& type) {
       .def_prop_ro("usable", [](const T& self) { return IsUsable(self); })
       .def_prop_ro("is_asleep",
                    [](const T& self) { return binding::SnapshotOf(*MemoryOf(self)).is_asleep; })
-      .def(
-          "refresh",
-          [](T self, nb::handle timeout) {
-            return Blocking([&, limit = ToTimeout(timeout)] { return self.Refresh(limit); });
-          },
-          "timeout"_a.none())
+      .def("refresh",
+           [](T self, nb::handle timeout) {
+             return Blocking([&, limit = ToTimeout(timeout)] { return self.Refresh(limit); });
+           })
       .def("sleep", [](T self) { Blocking([&] { return self.Sleep(); }); })
-      .def(
-          "wake",
-          [](T self, nb::handle timeout) {
-            Blocking([&, limit = ToTimeout(timeout)] { return self.Wake(limit); });
-          },
-          "timeout"_a.none())
+      .def("wake",
+           [](T self, nb::handle timeout) {
+             Blocking([&, limit = ToTimeout(timeout)] { return self.Wake(limit); });
+           })
       .def_static("open",
                   [](const nb::bytes& reference) {
                     const std::string bytes(reference.c_str(), reference.size());
                     return Blocking([&] { return T::Open(bytes); });
                   })
-      .def(
-          "publish",
-          [](T& self, nb::handle name, nb::handle metadata, Stream stream) {
-            const std::string text = ToName(name);
-            const Metadata pairs = ToMetadata(metadata);
-            T published = self;
-            const uint64_t version =
-                Blocking([&] { return published.Publish(text, pairs, stream); });
-            if (IsUsable(self)) self = std::move(published);
-            return version;
-          },
-          "name"_a.none(), "metadata"_a.none(), "stream"_a.none())
+      .def("publish",
+           [](T& self, nb::handle name, nb::handle metadata, Stream stream) {
+             const std::string text = ToName(name);
+             const Metadata pairs = ToMetadata(metadata);
+             T published = self;
+             const uint64_t version =
+                 Blocking([&] { return published.Publish(text, pairs, stream); });
+             if (IsUsable(self)) self = std::move(published);
+             return version;
+           })
       .def(
           "share",
           [](T self, Stream stream) {
@@ -80,17 +69,15 @@ void BindSharing(nb::class_<T, Bases...>& type) {
            })
       .def("give_back_unseen",
            [](T& self) { binding::CloseFrame(MutableMemoryOf(self), {}, FrameOutcome::kUnseen); })
-      .def(
-          "close_frame",
-          [](T& self, Stream stream, bool failed) {
-            binding::CloseFrame(MutableMemoryOf(self), stream,
-                                failed ? FrameOutcome::kFailed : FrameOutcome::kDone);
-          },
-          "stream"_a.none(), "failed"_a)
+      .def("close_frame",
+           [](T& self, Stream stream, bool failed) {
+             binding::CloseFrame(MutableMemoryOf(self), stream,
+                                 failed ? FrameOutcome::kFailed : FrameOutcome::kDone);
+           })
       .def("expect_close", [](const T& self) { binding::ExpectClose(*MemoryOf(self)); })
       .def("forget_stream",
            [](const T& self) { binding::SetReleaseStream(*MemoryOf(self), {}, {}); })
-      .def("close", &T::Close, "stream"_a.none());
+      .def("close", &T::Close);
 }
 
 }  // namespace bufsrv::python

@@ -1,9 +1,4 @@
 // The calls in steps, for asyncio.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/unique_ptr.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 #include <sys/eventfd.h>
 
 #include <cerrno>
@@ -18,7 +13,6 @@ namespace bufsrv::python {
 namespace {
 
 using binding::Sending;
-using nb::literals::operator""_a;
 
 // Carries wake-ups from the library's threads to an event loop. Each of the loop's waits has a key,
 // and the descriptor is readable while any key is queued. Thread-safe.
@@ -111,32 +105,25 @@ void BindSteps(nb::module_& module) {
     return Blocking(std::exchange(self.finish, nullptr));
   });
   nb::class_<Sending>(module, "Sending")
-      .def(
-          "lend",
-          [](Sending& self, nb::handle timeout) {
-            Blocking([&, limit = ToTimeout(timeout)] { return self.Lend(limit); });
-          },
-          "timeout"_a.none())
+      .def("lend",
+           [](Sending& self, nb::handle timeout) {
+             Blocking([&, limit = ToTimeout(timeout)] { return self.Lend(limit); });
+           })
       .def_prop_ro("is_quick", &Sending::is_quick)
       .def("fill", [](Sending& self) { Blocking([&] { return self.Fill(); }); })
       .def("publish", [](Sending& self) { Unwrap(self.Publish()); });
 
   module.def("notify_when_ready", NotifyWhenReady<Writer>);
   module.def("notify_when_ready", NotifyWhenReady<Reader>);
-  module.def("start_send", StartSend, "writer"_a, "source"_a, "metadata"_a.none(),
-             "stream"_a.none(), "joined_key"_a);
-  module.def("start_get", StartGet, "client"_a, "name"_a.none(), "timeout"_a.none(),
-             "newer_than"_a.none(), "wake_queue"_a, "key"_a, "may_connect"_a);
-  module.def(
-      "seconds_of",
-      [](nb::handle timeout) {
-        const double seconds = absl::ToDoubleSeconds(ToTimeout(timeout));
-        if (seconds < 0) {
-          Raise(Invalid("the timeout is ", seconds, "; it must be 0 or more seconds"));
-        }
-        return seconds;
-      },
-      "timeout"_a.none());
+  module.def("start_send", StartSend);
+  module.def("start_get", StartGet);
+  module.def("seconds_of", [](nb::handle timeout) {
+    const double seconds = absl::ToDoubleSeconds(ToTimeout(timeout));
+    if (seconds < 0) {
+      Raise(Invalid("the timeout is ", seconds, "; it must be 0 or more seconds"));
+    }
+    return seconds;
+  });
 }
 
 }  // namespace bufsrv::python
