@@ -27,41 +27,15 @@ DriverLibrary Load() {
     return function != nullptr;
   };
   const char* missing = nullptr;
-  const auto find = [&](auto& function, const char* name) {
-    if (!look_up(function, name)) missing = name;
-  };
   DriverLibrary loaded;
   Driver& d = loaded.calls;
   decltype(&cuDriverGetVersion) get_version = nullptr;
   if (look_up(get_version, BUFSRV_SYMBOL(cuDriverGetVersion))) get_version(&loaded.version);
   look_up(d.ctx_record_event, BUFSRV_SYMBOL(cuCtxRecordEvent));
-  find(d.init, BUFSRV_SYMBOL(cuInit));
-  find(d.get_error_string, BUFSRV_SYMBOL(cuGetErrorString));
-  find(d.device_get_count, BUFSRV_SYMBOL(cuDeviceGetCount));
-  find(d.device_get_uuid, "cuDeviceGetUuid_v2");  // tells MIG instances apart
-  find(d.device_can_access_peer, BUFSRV_SYMBOL(cuDeviceCanAccessPeer));
-  find(d.device_get_attribute, BUFSRV_SYMBOL(cuDeviceGetAttribute));
-  find(d.device_total_mem, BUFSRV_SYMBOL(cuDeviceTotalMem));
-  find(d.primary_retain, BUFSRV_SYMBOL(cuDevicePrimaryCtxRetain));
-  find(d.primary_get_state, BUFSRV_SYMBOL(cuDevicePrimaryCtxGetState));
-  find(d.ctx_get_current, BUFSRV_SYMBOL(cuCtxGetCurrent));
-  find(d.ctx_get_device, BUFSRV_SYMBOL(cuCtxGetDevice));
-  find(d.ctx_push, BUFSRV_SYMBOL(cuCtxPushCurrent));
-  find(d.ctx_pop, BUFSRV_SYMBOL(cuCtxPopCurrent));
-  find(d.ctx_synchronize, BUFSRV_SYMBOL(cuCtxSynchronize));
-  find(d.stream_get_ctx, BUFSRV_SYMBOL(cuStreamGetCtx));
-  find(d.stream_write_value, BUFSRV_SYMBOL(cuStreamWriteValue32));
-  find(d.mem_create, BUFSRV_SYMBOL(cuMemCreate));
-  find(d.mem_release, BUFSRV_SYMBOL(cuMemRelease));
-  find(d.mem_export, BUFSRV_SYMBOL(cuMemExportToShareableHandle));
-  find(d.mem_import, BUFSRV_SYMBOL(cuMemImportFromShareableHandle));
-  find(d.mem_reserve, BUFSRV_SYMBOL(cuMemAddressReserve));
-  find(d.mem_free_address, BUFSRV_SYMBOL(cuMemAddressFree));
-  find(d.mem_map, BUFSRV_SYMBOL(cuMemMap));
-  find(d.mem_unmap, BUFSRV_SYMBOL(cuMemUnmap));
-  find(d.mem_set_access, BUFSRV_SYMBOL(cuMemSetAccess));
-  find(d.pointer_get_attributes, BUFSRV_SYMBOL(cuPointerGetAttributes));
-  find(d.exchange_capture_mode, BUFSRV_SYMBOL(cuThreadExchangeStreamCaptureMode));
+#define BUFSRV_FIND(member, function) \
+  if (!look_up(d.member, BUFSRV_SYMBOL(function))) missing = BUFSRV_SYMBOL(function);
+  BUFSRV_DRIVER_CALLS(BUFSRV_FIND)
+#undef BUFSRV_FIND
   loaded.is_installed = d.exchange_capture_mode != nullptr;  // the newest of those calls: CUDA 10.1
   if (loaded.version / 1000 < kMajor) {
     loaded.usable = Unavailable("the NVIDIA driver is too old: ", loaded.DescribeVersions());

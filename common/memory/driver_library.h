@@ -11,36 +11,41 @@
 
 namespace bufsrv::gpu {
 
-// The driver calls that the runtime API has no equal for.
+// The driver calls that the runtime API has no equal for, each with its member of Driver.
+#define BUFSRV_DRIVER_CALLS(X)                                           \
+  X(init, cuInit)                                                        \
+  X(get_error_string, cuGetErrorString)                                  \
+  X(device_get_count, cuDeviceGetCount)                                  \
+  X(device_get_uuid, cuDeviceGetUuid_v2) /* tells MIG instances apart */ \
+  X(device_can_access_peer, cuDeviceCanAccessPeer)                       \
+  X(device_get_attribute, cuDeviceGetAttribute)                          \
+  X(device_total_mem, cuDeviceTotalMem)                                  \
+  X(primary_retain, cuDevicePrimaryCtxRetain)                            \
+  X(primary_get_state, cuDevicePrimaryCtxGetState)                       \
+  X(ctx_get_current, cuCtxGetCurrent)                                    \
+  X(ctx_get_device, cuCtxGetDevice)                                      \
+  X(ctx_push, cuCtxPushCurrent)                                          \
+  X(ctx_pop, cuCtxPopCurrent)                                            \
+  X(ctx_synchronize, cuCtxSynchronize)                                   \
+  X(stream_get_ctx, cuStreamGetCtx)                                      \
+  X(stream_write_value, cuStreamWriteValue32)                            \
+  X(mem_create, cuMemCreate)                                             \
+  X(mem_release, cuMemRelease)                                           \
+  X(mem_export, cuMemExportToShareableHandle)                            \
+  X(mem_import, cuMemImportFromShareableHandle)                          \
+  X(mem_reserve, cuMemAddressReserve)                                    \
+  X(mem_free_address, cuMemAddressFree)                                  \
+  X(mem_map, cuMemMap)                                                   \
+  X(mem_unmap, cuMemUnmap)                                               \
+  X(mem_set_access, cuMemSetAccess)                                      \
+  X(pointer_get_attributes, cuPointerGetAttributes)                      \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode)
+
 struct Driver {
-  decltype(&cuInit) init;
-  decltype(&cuGetErrorString) get_error_string;
-  decltype(&cuDeviceGetCount) device_get_count;
-  decltype(&cuDeviceGetUuid) device_get_uuid;
-  decltype(&cuDeviceCanAccessPeer) device_can_access_peer;
-  decltype(&cuDeviceTotalMem) device_total_mem;
-  decltype(&cuDevicePrimaryCtxRetain) primary_retain;
-  decltype(&cuDevicePrimaryCtxGetState) primary_get_state;
-  decltype(&cuCtxGetCurrent) ctx_get_current;
-  decltype(&cuCtxGetDevice) ctx_get_device;
-  decltype(&cuCtxPushCurrent) ctx_push;
-  decltype(&cuCtxPopCurrent) ctx_pop;
+#define BUFSRV_DECLARE(member, function) decltype(&(function)) member;
+  BUFSRV_DRIVER_CALLS(BUFSRV_DECLARE)
+#undef BUFSRV_DECLARE
   decltype(&cuCtxRecordEvent) ctx_record_event;  // null before driver 555
-  decltype(&cuCtxSynchronize) ctx_synchronize;
-  decltype(&cuStreamGetCtx) stream_get_ctx;
-  decltype(&cuStreamWriteValue32) stream_write_value;
-  decltype(&cuMemCreate) mem_create;
-  decltype(&cuMemRelease) mem_release;
-  decltype(&cuMemExportToShareableHandle) mem_export;
-  decltype(&cuMemImportFromShareableHandle) mem_import;
-  decltype(&cuMemAddressReserve) mem_reserve;
-  decltype(&cuMemAddressFree) mem_free_address;
-  decltype(&cuMemMap) mem_map;
-  decltype(&cuMemUnmap) mem_unmap;
-  decltype(&cuMemSetAccess) mem_set_access;
-  decltype(&cuDeviceGetAttribute) device_get_attribute;
-  decltype(&cuPointerGetAttributes) pointer_get_attributes;
-  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 };
 
 struct DriverLibrary {
