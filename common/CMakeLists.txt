@@ -1,6 +1,6 @@
 # Values and devices. The kernels link this alone.
 add_library(bufsrv_base STATIC
-  core/bundle_table.cc core/cast_rules.cc core/chunks.cc core/device.cc core/dtype.cc core/layout.cc
+  core/bundle_table.cc core/cast_rules.cc core/chunks.cc core/device.cc core/layout.cc
   memory/access_faults.cc memory/cgroup.cc memory/cuda_driver.cc memory/cuda_streams.cc
   memory/driver_library.cc memory/host_memory.cc memory/ipc_memory.cc memory/mapping_limit.cc
   memory/peers.cc memory/vmm_memory.cc

@@ -6,6 +6,7 @@
 #include "absl/numeric/int128.h"
 #include "absl/strings/str_join.h"
 #include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv {
 namespace {
@@ -232,6 +233,17 @@ absl::StatusOr<Layout> Layout::View(DType dtype) const {
   shape.back() = shape_.back() * ItemSize(dtype_) / ItemSize(dtype);
   strides.back() = ItemSize(dtype);
   return Strided(dtype, shape, strides, offset_);
+}
+
+const char* DTypeName(DType dtype) { return internal::InfoOf(dtype).name; }
+
+absl::StatusOr<DType> ParseDType(const std::string& name) {
+  for (int i = 0; i < kDTypeCount; ++i) {
+    if (name == internal::kDTypes[i].name) return static_cast<DType>(i);
+  }
+  const auto append_name = [](std::string* out, const auto& info) { out->append(info.name); };
+  return Invalid("the dtype ", Quote(name), " is not supported; use one of ",
+                 absl::StrJoin(internal::kDTypes, ", ", append_name));
 }
 
 std::string FormatDims(absl::Span<const int64_t> dims) {
