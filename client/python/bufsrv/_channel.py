@@ -191,7 +191,7 @@ def _try_lend(steps: _core.Sending, wait: Wait) -> bool:
     if not (wait.has_turn or wait.is_over):
         return False
     try:
-        steps.lend(0)
+        steps.try_lend()
     except Timeout as error:
         if wait.is_over:
             raise _with_timeout_of(wait, error) from None

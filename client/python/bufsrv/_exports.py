@@ -152,6 +152,5 @@ def to_numpy(handle: _core.Array) -> NDArray[Any]:
         shared: numpy.ndarray = numpy.asarray(_ForNumpy(handle, dtype.itemsize)).view(dtype)
         return shared
     array = numpy.empty(handle.shape, dtype)
-    target = _core.wrap(array.ctypes.data, handle.dtype, handle.shape, None, False, False, array)
-    _core.copy(handle, target, None, None)
+    _core.copy(handle, _core.wrap_buffer(array, handle.dtype), None, None)
     return array

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from bufsrv import _core
 from bufsrv._errors import InvalidArgument
-from bufsrv._imports import PACK_ADVICE, import_array, import_plain_numpy, import_values
+from bufsrv._imports import (
+    PACK_ADVICE,
+    import_array,
+    import_operand,
+    import_plain_numpy,
+    import_values,
+)
 from bufsrv._local import flat_numbers
 from bufsrv._streams import handle_of
 from bufsrv._tensors import exchanged_type, is_tensor, tensor_operand
@@ -82,7 +88,7 @@ def resize(images: Any, out: Any, **how: Unpack[ResizeOptions]) -> None:
 
 def _import_out(out: Any, stream: int | None) -> Any:
     try:
-        return tensor_operand(out, stream, False) if is_tensor(out) else import_array(out, stream)
+        return import_operand(out, stream)
     except InvalidArgument as error:
         raise _refusal("`out`, the N x C x H x W array to fill", error) from error.__cause__
 

@@ -8,7 +8,7 @@ from typing import Any
 from bufsrv import _core, _dtypes, _lists, _streams
 from bufsrv._array import Array
 from bufsrv._errors import Error, InvalidArgument
-from bufsrv._tensors import is_tensor, tensor_capsule
+from bufsrv._tensors import is_tensor, tensor_capsule, tensor_operand
 
 _DL_CUDA_DEVICES = (2, 13)  # device and managed memory
 _NO_MASKS = "arrays with a mask are not supported; fill it, or share the mask on its own"
@@ -27,8 +27,10 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
     if type(obj).__name__ == "PyCapsule":
         return _core.from_capsule(obj, obj, False)
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(obj, (numpy.ndarray, numpy.generic)):
-        return _from_numpy(numpy, obj)
+    if numpy is not None and isinstance(obj, numpy.ndarray):
+        return _from_numpy(obj)
+    if numpy is not None and isinstance(obj, numpy.generic):
+        return _from_numpy(numpy.asarray(obj), readonly=True)
 
     refusal = None
     if hasattr(obj, "__dlpack__"):
@@ -66,6 +68,13 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
     ) from refusal
 
 
+def import_operand(obj: Any, stream: int | None, *, may_copy: bool = False) -> Any:
+    """Like import_array(), for one call of the extension, which may read a tensor directly."""
+    if is_tensor(obj):
+        return tensor_operand(obj, stream, may_copy)
+    return import_array(obj, stream, may_copy=may_copy)
+
+
 def import_values(obj: Any, stream: int | None) -> _core.Array:
     """A source to copy from: any array, or a nested list."""
     if _lists.is_literal(obj):
@@ -79,37 +88,24 @@ def import_plain_numpy(obj: Any) -> _core.Array | None:
     """A short cut of import_values() for the usual NumPy array. None for anything else."""
     if type(obj) is not getattr(sys.modules.get("numpy"), "ndarray", None):
         return None
-    dtype = obj.dtype
-    name = _plain_name(dtype.type) if dtype.isnative else None
-    return _core.wrap_numpy(obj, name) if name else None
+    return _core.wrap_buffer(obj, _numpy_name(obj.dtype))
 
 
-@functools.cache
-def _plain_name(scalar_type: type) -> str | None:
-    name = sys.modules["numpy"].dtype(scalar_type).name
-    return str(name) if name in _dtypes.TYPESTRS else None
+_numpy_name = functools.lru_cache(_dtypes.name_of)  # NumPy is slow to name a dtype.
 
 
 def _through_numpy(obj: Any) -> _core.Array:
     import numpy
 
-    array = numpy.asarray(obj).view()
     # __array__() may give a copy, where a write would be lost.
-    if not hasattr(obj, "__array_interface__"):
-        array.flags.writeable = False
-    return _from_numpy(numpy, array)
+    return _from_numpy(numpy.asarray(obj), readonly=not hasattr(obj, "__array_interface__"))
 
 
-def _from_numpy(numpy: Any, obj: Any) -> _core.Array:
-    # NumPy's own DLPack and buffer exports know nothing of ml_dtypes.
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(obj, masked.MaskedArray):
+def _from_numpy(array: Any, *, readonly: bool = False) -> _core.Array:
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise InvalidArgument(_NO_MASKS)
-    array = numpy.asarray(obj)
-    pointer, readonly = array.__array_interface__["data"]
-    readonly = readonly or isinstance(obj, numpy.generic)
-    dtype = _dtypes.name_of(array.dtype)
-    return _core.wrap(pointer, dtype, array.shape, array.strides, False, readonly, (obj, array))
+    # NumPy's own DLPack export knows nothing of ml_dtypes.
+    return _core.wrap_buffer(array, _numpy_name(array.dtype), readonly)
 
 
 def _from_dlpack(obj: Any, stream: int | None) -> _core.Array:
@@ -146,6 +142,4 @@ def _from_cuda_interface(obj: Any, description: Any, stream: int | None) -> _cor
 def _from_buffer(memory: memoryview) -> _core.Array:
     if memory.suboffsets:
         raise InvalidArgument("buffers with suboffsets are not supported")
-    dtype = _dtypes.from_format(memory.format, memory.itemsize)
-    pointer = _core.address_of(memory)
-    return _core.wrap(pointer, dtype, memory.shape, memory.strides, False, memory.readonly, memory)
+    return _core.wrap_buffer(memory, _dtypes.from_format(memory.format, memory.itemsize))

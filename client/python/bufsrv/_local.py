@@ -5,9 +5,8 @@ from typing import Any, Literal
 from bufsrv import _core
 from bufsrv._array import Array
 from bufsrv._errors import InvalidArgument
-from bufsrv._imports import import_array
+from bufsrv._imports import import_array, import_operand
 from bufsrv._streams import handle_of
-from bufsrv._tensors import is_tensor, tensor_operand
 
 Rounding = Literal["trunc", "nearest"]
 
@@ -58,9 +57,5 @@ def copy(
     queues the work there.
     """
     handle = handle_of(stream)
-    _core.copy(
-        tensor_operand(src, handle, True) if is_tensor(src) else import_array(src, handle),
-        tensor_operand(dst, handle, False) if is_tensor(dst) else import_array(dst, handle),
-        pack_conversion(scale, offset, axis, rounding),
-        handle,
-    )
+    source, target = import_operand(src, handle, may_copy=True), import_operand(dst, handle)
+    _core.copy(source, target, pack_conversion(scale, offset, axis, rounding), handle)

@@ -1,5 +1,6 @@
 // Array and Buffer, and the calls that need no daemon.
 
+#include "absl/cleanup/cleanup.h"
 #include "client/cpp/binding.h"
 #include "client/python/src/sharing.h"
 #include "common/util/status.h"
@@ -57,30 +58,20 @@ Array Wrap(nb::handle pointer, nb::handle dtype, nb::handle shape, nb::handle st
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   void* const data = reinterpret_cast<void*>(ToInteger(pointer, "an array's pointer"));
   const Device device = on_gpu ? Unwrap(Device::Parse("cuda")) : Device::Cpu();
-  std::shared_ptr<void> kept = KeepAlive(std::move(owner));
-  return Unwrap(readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
-                                       std::move(kept))
-                         : Array::Wrap(data, std::move(layout), device, std::move(kept)));
+  return WrapMemory(data, std::move(layout), device, KeepAlive(std::move(owner)), readonly);
 }
 
-// A read-only view of a NumPy array. Unlike a memoryview, it does not have the dtype spelled out.
-Array WrapNumpy(nb::object array, nb::handle dtype) {
+// Views a NumPy array or a memoryview, whose memory stays in place for as long as the object lives.
+// It does not ask for the format, since NumPy has none for ml_dtypes.
+Array WrapBuffer(nb::object exporter, nb::handle dtype, bool readonly) {
+  const DType type = ToDType(dtype);
   Py_buffer view;
-  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
-  const Dims sizes(view.shape, view.shape + view.ndim);
-  const Dims strides(view.strides, view.strides + view.ndim);
-  const void* const data = view.buf;
-  PyBuffer_Release(&view);
-  return Unwrap(Array::Wrap(data, Unwrap(Layout::Strided(ToDType(dtype), sizes, strides)),
-                            Device::Cpu(), KeepAlive(std::move(array))));
-}
-
-uintptr_t AddressOf(nb::handle memoryview) {
-  Py_buffer view;
-  if (PyObject_GetBuffer(memoryview.ptr(), &view, PyBUF_FULL_RO) != 0) throw nb::python_error();
-  const auto address = reinterpret_cast<uintptr_t>(view.buf);
-  PyBuffer_Release(&view);
-  return address;
+  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const absl::Cleanup release = [&] { PyBuffer_Release(&view); };
+  const auto rank = static_cast<size_t>(view.ndim);
+  return WrapMemory(view.buf,
+                    Unwrap(Layout::Strided(type, {view.shape, rank}, {view.strides, rank})),
+                    Device::Cpu(), KeepAlive(std::move(exporter)), readonly || view.readonly != 0);
 }
 
 // A copy in C order, in memory of this process's own.
@@ -104,8 +95,7 @@ void BindBuffer(nb::module_& module) {
   buffer
       .def("refer",
            [](const Buffer& self) {
-             const std::string reference = Blocking([kept = self] { return binding::Refer(kept); });
-             return nb::bytes(reference.data(), reference.size());
+             return ToBytes(Blocking([kept = self] { return binding::Refer(kept); }));
            })
       .def("counted_view",
            [](const Buffer& self, bool for_program) {
@@ -127,7 +117,15 @@ void BindBuffer(nb::module_& module) {
 
 }  // namespace
 
+Array WrapMemory(void* data, Layout layout, Device device, std::shared_ptr<void> owner,
+                 bool readonly) {
+  return Unwrap(readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
+                                       std::move(owner))
+                         : Array::Wrap(data, std::move(layout), device, std::move(owner)));
+}
+
 void BindArrays(nb::module_& module) {
+  using nb::literals::operator""_a;
   nb::class_<Array> array(module, "Array");
   BindViews(array);
   array.def_prop_ro("shape", [](const Array& self) { return ToTuple(self.shape()); })
@@ -165,11 +163,10 @@ void BindArrays(nb::module_& module) {
   BindBuffer(module);
 
   module.def("wrap", Wrap);
-  module.def("wrap_numpy", WrapNumpy);
+  module.def("wrap_buffer", WrapBuffer, "exporter"_a, "dtype"_a, "readonly"_a = false);
   module.def("empty_on_host", [](nb::handle shape, nb::handle dtype) {
     return Unwrap(binding::AllocatePrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
   });
-  module.def("address_of", AddressOf);
   module.def("copy", CopyArrays);
 }
 

@@ -5,9 +5,6 @@
 
 #include <cmath>
 
-#include "common/util/status.h"
-#include "common/util/text.h"
-
 namespace bufsrv::python {
 namespace {
 

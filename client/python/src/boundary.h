@@ -11,6 +11,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +20,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "bufsrv/client.h"
+#include "common/util/status.h"
+#include "common/util/text.h"
 
 // An nb::handle argument may be None, as a std::optional one may. The converters below then take
 // it, or refuse it in their own words.
@@ -86,6 +90,20 @@ Source ToSource(nb::handle source);              // a _core.Buffer, or a name
 GetOptions ToGetOptions(nb::handle timeout, nb::handle newer_than);
 Conversion ToConversion(nb::handle how);  // None, or (scale, offset, axis, rounding)
 
+// `names` are in the order of the enum's values.
+template <typename Enum>
+Enum ToChoice(nb::handle name, const char* what, std::initializer_list<const char*> names) {
+  const std::string text = ToText(name, what);
+  const auto* const found = std::find(names.begin(), names.end(), text);
+  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  std::string choices;
+  for (const char* const& known : names) {
+    const char* const separator = &known + 1 == names.end() ? " or " : ", ";
+    absl::StrAppend(&choices, choices.empty() ? "" : separator, Quote(known));
+  }
+  Raise(Invalid("the ", what, " ", Quote(text), " is unknown; use ", choices));
+}
+
 template <typename Convert>
 auto UnlessNone(nb::handle object, Convert convert) -> std::optional<decltype(convert(object))> {
   if (object.is_none()) return std::nullopt;
@@ -103,6 +121,7 @@ Options With(const Traits& traits, Options options) {
 
 using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 IntTuple ToTuple(absl::Span<const int64_t> dims);
+inline nb::bytes ToBytes(std::string_view data) { return nb::bytes(data.data(), data.size()); }
 
 // Connects the library's hooks to Ctrl-C, to graph captures, and to exceptions.
 void BindHooks();
@@ -116,10 +135,11 @@ void BindImages(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindCluster(nb::module_& module);
 
-// Returns an unversioned (before 1.0) DLPack capsule of the array, which every framework takes.
-nb::object ToCapsule(const Array& array);
-// Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
-Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false);
+// Returns a DLPack capsule of the array. Every framework takes an unversioned one (before 1.0).
+nb::object ToCapsule(const Array& array, bool versioned = false, bool is_copied = false);
+// Array::Wrap(), for memory that is read-only or not.
+Array WrapMemory(void* data, Layout layout, Device device, std::shared_ptr<void> owner,
+                 bool readonly);
 
 // Returns the Array behind a _core.Array, a DLPack capsule, or a plain torch.Tensor if
 // _core.can_exchange() is true for that type. Making a Python object is much of a small copy's

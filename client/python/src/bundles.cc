@@ -64,9 +64,8 @@ void BindBundles(nb::module_& module) {
                    })
       .def("read",
            [](const Bundle& self, const std::string& key) {
-             const std::string bytes =
-                 Blocking([array = Unwrap(self.Get(key))] { return binding::ReadFinished(array); });
-             return nb::bytes(bytes.data(), bytes.size());
+             return ToBytes(Blocking(
+                 [array = Unwrap(self.Get(key))] { return binding::ReadFinished(array); }));
            })
       .def("carve",
            [](const Bundle& self, nb::handle fields) {

@@ -3,7 +3,6 @@
 #include "bufsrv/client.h"
 #include "client/python/src/boundary.h"
 #include "common/util/status.h"
-#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {
@@ -118,21 +117,14 @@ void CopyInDaemon(const Client& client, nb::handle src, nb::handle dst, nb::hand
   Blocking([&] { return client.Copy(from, to, conversion, stream); });
 }
 
-Mode ToMode(nb::handle name) {
-  const std::string text = ToText(name, "mode");
-  for (const Mode mode : {Mode::kBroadcast, Mode::kQueue, Mode::kLatest}) {
-    if (text == ModeName(mode)) return mode;
-  }
-  Raise(Invalid("the mode ", Quote(text), " is unknown; use 'broadcast', 'queue' or 'latest'"));
-}
-
 // Both set `endpoint._handle`. A result would be dropped if a signal's handler raised as the call
 // returns.
 void OpenWriter(const Client& client, nb::handle endpoint, nb::handle name, nb::handle slot_bytes,
                 nb::handle slots, nb::handle mode, nb::handle device, std::optional<bool> reset) {
   const std::string text = ToName(name);
   const int64_t bytes = ToInteger(slot_bytes, "slot_bytes");
-  const WriterOptions options = {ToInteger(slots, "slots"), ToMode(mode),
+  const WriterOptions options = {ToInteger(slots, "slots"),
+                                 ToChoice<Mode>(mode, "mode", {"broadcast", "queue", "latest"}),
                                  UnlessNone(device, ToDevice), reset};
   endpoint.attr("_handle") = Blocking([&] { return client.OpenWriter(text, bytes, options); });
 }

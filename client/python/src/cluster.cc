@@ -45,11 +45,6 @@ void SetLabel(T& stored, std::string name, uint64_t version, Metadata metadata) 
   binding::SetLabel(MutableMemoryOf(stored), std::move(name), version, std::move(metadata));
 }
 
-nb::bytes DaemonOf(const Buffer& buffer) {
-  const std::string folder = Unwrap(binding::AddressOf(buffer));
-  return nb::bytes(folder.data(), folder.size());
-}
-
 // "cpu" or a GPU's UUID, which mean the same to every process of a machine.
 std::string PlaceOf(nb::handle name) {
   return Unwrap(binding::PlaceOf(name.is_none() ? Device::Current() : ToDevice(name)));
@@ -69,7 +64,8 @@ void BindCluster(nb::module_& module) {
       .def("empty_bundle", EmptyBundle)
       .def("map_for_transfer", MapForTransfer)
       .def("seal", [](const Buffer& buffer) { Blocking([&] { return binding::Seal(buffer); }); })
-      .def("daemon_of", DaemonOf)
+      .def("daemon_of",
+           [](const Buffer& buffer) { return ToBytes(Unwrap(binding::AddressOf(buffer))); })
       .def("check_name", [](nb::handle name) { Unwrap(CheckName(ToName(name))); })
       .def("set_label", SetLabel<Buffer>)
       .def("set_label", SetLabel<Bundle>)

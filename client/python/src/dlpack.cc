@@ -59,16 +59,6 @@ absl::StatusOr<Device> ReadDevice(DLDevice device) {
                  static_cast<int>(device.device_type), ")");
 }
 
-absl::StatusOr<Array> ReadTensor(const DLTensor& tensor, std::shared_ptr<void> owner,
-                                 bool readonly) {
-  ASSIGN_OR_RETURN(Layout layout, ReadLayout(tensor));
-  ASSIGN_OR_RETURN(const Device device, ReadDevice(tensor.device));
-  void* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-  return readonly ? Array::Wrap(static_cast<const void*>(data), std::move(layout), device,
-                                std::move(owner))
-                  : Array::Wrap(data, std::move(layout), device, std::move(owner));
-}
-
 nb::object CallMethod(nb::handle object, PyObject* name) {
   PyObject* const result = PyObject_CallMethodObjArgs(object.ptr(), name, nullptr);
   if (result == nullptr) throw nb::python_error();
@@ -125,7 +115,10 @@ Array Import(nb::handle capsule, nb::handle source, bool readonly) {
       managed, [kept = source.is_valid() ? KeepAlive(nb::borrow(source)) : nullptr](Managed* done) {
         if (done->deleter != nullptr && Py_IsInitialized() != 0) done->deleter(done);
       });
-  return Unwrap(ReadTensor(managed->dl_tensor, std::move(owner), readonly));
+  const DLTensor& tensor = managed->dl_tensor;
+  Layout layout = Unwrap(ReadLayout(tensor));
+  return WrapMemory(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, std::move(layout),
+                    Unwrap(ReadDevice(tensor.device)), std::move(owner), readonly);
 }
 
 // Holds nothing of Python's directly, so it can be deleted anywhere.
@@ -138,7 +131,7 @@ struct Exported {
 };
 
 template <typename Managed>
-nb::object Export(const Array& array, bool is_copied = false) {
+nb::object Export(const Array& array, bool is_copied) {
   const int item_size = ItemSize(array.dtype());
   auto* const exported = new Exported<Managed>{array, array.shape(), array.strides()};
   for (int64_t& stride : exported->strides) stride /= item_size;
@@ -194,14 +187,8 @@ void CheckExportable(const Array& array, bool negative_strides) {
   }
 }
 
-}  // namespace
-
-nb::object ToCapsule(const Array& array) {
-  CheckExportable(array, /*negative_strides=*/false);
-  return Export<DLManagedTensor>(array);
-}
-
-Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
+// Consumes a DLPack capsule. The array also keeps `source` alive, if that is given.
+Array FromCapsule(nb::handle capsule, nb::handle source = {}, bool readonly = false) {
   if (PyCapsule_IsValid(capsule.ptr(), kFreshName<DLManagedTensor>) != 0) {
     return Import<DLManagedTensor>(capsule, source, readonly);
   }
@@ -209,6 +196,14 @@ Array FromCapsule(nb::handle capsule, nb::handle source, bool readonly) {
     return Import<DLManagedTensorVersioned>(capsule, source, readonly);
   }
   Raise(Invalid("this is not a DLPack capsule, or it has been consumed"));
+}
+
+}  // namespace
+
+nb::object ToCapsule(const Array& array, bool versioned, bool is_copied) {
+  CheckExportable(array, /*negative_strides=*/false);
+  return versioned ? Export<DLManagedTensorVersioned>(array, is_copied)
+                   : Export<DLManagedTensor>(array, is_copied);
 }
 
 absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {
@@ -256,14 +251,7 @@ void BindDlpack(nb::module_& module) {
   });
   module.def("from_capsule", FromCapsule);
   module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);
-  module.def(
-      "to_capsule",
-      [](const Array& array, bool versioned, bool is_copied) {
-        CheckExportable(array, /*negative_strides=*/false);
-        return versioned ? Export<DLManagedTensorVersioned>(array, is_copied)
-                         : Export<DLManagedTensor>(array);
-      },
-      "array"_a, "versioned"_a, "is_copied"_a = false);
+  module.def("to_capsule", ToCapsule, "array"_a, "versioned"_a, "is_copied"_a = false);
 }
 
 }  // namespace bufsrv::python

@@ -1,30 +1,13 @@
 // Resizing, in the caller and in the daemon.
 #include "bufsrv/images.h"
 
-#include <initializer_list>
 #include <vector>
 
 #include "client/python/src/boundary.h"
 #include "common/util/image_list.h"
-#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {
-
-// `names` are in the order of the enum's values.
-template <typename Enum>
-Enum ToChoice(nb::handle name, const char* what, std::initializer_list<const char*> names) {
-  const std::string text = ToText(name, what);
-  for (const char* const& known : names) {
-    if (text == known) return static_cast<Enum>(&known - names.begin());
-  }
-  std::string choices;
-  for (const char* const& known : names) {
-    const char* const separator = &known + 1 == names.end() ? " or " : ", ";
-    absl::StrAppend(&choices, choices.empty() ? "" : separator, Quote(known));
-  }
-  Raise(Invalid("the ", what, " ", Quote(text), " is unknown; use ", choices));
-}
 
 // `how` has the fields of Resizing, in order.
 Resizing ToResizing(nb::handle how) {

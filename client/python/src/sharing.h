@@ -58,9 +58,8 @@ void BindSharing(nb::class_<T, Bases...>& type) {
       .def(
           "share",
           [](T self, Stream stream) {
-            const std::string reference =
-                Blocking([stream, kept = std::move(self)] { return kept.Share(stream); });
-            return nb::bytes(reference.data(), reference.size());
+            return ToBytes(
+                Blocking([stream, kept = std::move(self)] { return kept.Share(stream); }));
           },
           "stream"_a = nb::none())
       .def("duplicate",

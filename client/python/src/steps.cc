@@ -61,9 +61,9 @@ struct StartedGet {
   binding::FinishGet finish;
 };
 
-template <typename Endpoint>
-Subscription NotifyWhenReady(const Endpoint& endpoint, const WakeQueue& wake_queue, uint64_t key) {
-  return {Unwrap(binding::WhenReady(&endpoint, wake_queue.NotifierFor(key)))};
+Subscription NotifyWhenReady(binding::AnyEndpoint endpoint, const WakeQueue& wake_queue,
+                             uint64_t key) {
+  return {Unwrap(binding::WhenReady(endpoint, wake_queue.NotifierFor(key)))};
 }
 
 std::unique_ptr<Sending> StartSend(const Writer& writer, nb::handle source, nb::handle metadata,
@@ -105,16 +105,13 @@ void BindSteps(nb::module_& module) {
     return Blocking(std::exchange(self.finish, nullptr));
   });
   nb::class_<Sending>(module, "Sending")
-      .def("lend",
-           [](Sending& self, nb::handle timeout) {
-             Blocking([&, limit = ToTimeout(timeout)] { return self.Lend(limit); });
-           })
+      .def("try_lend",
+           [](Sending& self) { Blocking([&] { return self.Lend(absl::ZeroDuration()); }); })
       .def_prop_ro("is_quick", &Sending::is_quick)
       .def("fill", [](Sending& self) { Blocking([&] { return self.Fill(); }); })
       .def("publish", [](Sending& self) { Unwrap(self.Publish()); });
 
-  module.def("notify_when_ready", NotifyWhenReady<Writer>);
-  module.def("notify_when_ready", NotifyWhenReady<Reader>);
+  module.def("notify_when_ready", NotifyWhenReady);
   module.def("start_send", StartSend);
   module.def("start_get", StartGet);
   module.def("seconds_of", [](nb::handle timeout) {
