@@ -30,14 +30,21 @@ Fields = Mapping[str, Any]  # key to (shape, dtype)
 Traits = tuple[bool, bool, bool]  # durable, readonly, evictable
 
 
-class PutOptions(TypedDict, total=False):
+class TraitOptions(TypedDict, total=False):
+    durable: bool
+    readonly: bool
+    evictable: bool
+
+
+class AllocateOptions(TraitOptions, total=False):
+    timeout: float | None
+
+
+class PutOptions(TraitOptions, total=False):
     dtype: Any
     device: Any
     metadata: Mapping[str, str] | None
     stream: Any
-    durable: bool
-    readonly: bool
-    evictable: bool
 
 
 @dataclass(frozen=True)
@@ -109,28 +116,12 @@ class Client:
 
     @overload
     def empty(
-        self,
-        shape: Fields,
-        dtype: None = None,
-        device: Any = None,
-        *,
-        timeout: float | None = 0,
-        durable: bool = False,
-        readonly: bool = False,
-        evictable: bool = False,
+        self, shape: Fields, dtype: None = None, device: Any = None, **how: Unpack[AllocateOptions]
     ) -> Bundle: ...
 
     @overload
     def empty(
-        self,
-        shape: Shape,
-        dtype: Any,
-        device: Any = None,
-        *,
-        timeout: float | None = 0,
-        durable: bool = False,
-        readonly: bool = False,
-        evictable: bool = False,
+        self, shape: Shape, dtype: Any, device: Any = None, **how: Unpack[AllocateOptions]
     ) -> Buffer: ...
 
     def empty(
@@ -154,28 +145,12 @@ class Client:
 
     @overload
     def zeros(
-        self,
-        shape: Fields,
-        dtype: None = None,
-        device: Any = None,
-        *,
-        timeout: float | None = 0,
-        durable: bool = False,
-        readonly: bool = False,
-        evictable: bool = False,
+        self, shape: Fields, dtype: None = None, device: Any = None, **how: Unpack[AllocateOptions]
     ) -> Bundle: ...
 
     @overload
     def zeros(
-        self,
-        shape: Shape,
-        dtype: Any,
-        device: Any = None,
-        *,
-        timeout: float | None = 0,
-        durable: bool = False,
-        readonly: bool = False,
-        evictable: bool = False,
+        self, shape: Shape, dtype: Any, device: Any = None, **how: Unpack[AllocateOptions]
     ) -> Buffer: ...
 
     def zeros(
@@ -199,14 +174,8 @@ class Client:
         array: Packed | Mapping[str, Any],
         name: str | None = None,
         *,
-        dtype: Any = None,
-        device: Any = None,
-        metadata: Mapping[str, str] | None = None,
-        stream: Any = None,
         timeout: float | None = 0,
-        durable: bool = False,
-        readonly: bool = False,
-        evictable: bool = False,
+        **how: Unpack[PutOptions],
     ) -> Bundle: ...
 
     @overload
@@ -215,14 +184,8 @@ class Client:
         array: object,
         name: str | None = None,
         *,
-        dtype: Any = None,
-        device: Any = None,
-        metadata: Mapping[str, str] | None = None,
-        stream: Any = None,
         timeout: float | None = 0,
-        durable: bool = False,
-        readonly: bool = False,
-        evictable: bool = False,
+        **how: Unpack[PutOptions],
     ) -> Buffer: ...
 
     def put(
@@ -397,7 +360,9 @@ class Client:
         """The daemon converts `src * scale + offset` into a new buffer in C order."""
         how = pack_conversion(scale, offset, axis, rounding)
         traits = _traits(durable, readonly, evictable)
-        return self._make([src], False, dtype, device, name, how, stream, traits)
+        dtype, stream = _optional_dtype(dtype), handle_of(stream)
+        made = self._handle.convert([_source(src)], False, dtype, device, name, how, stream, traits)
+        return Buffer._of(made)
 
     def stack(
         self,
@@ -420,26 +385,10 @@ class Client:
             raise InvalidArgument(f"stack takes a list of Buffers or names, not {sources!r}")
         how = pack_conversion(scale, offset, axis, rounding)
         traits = _traits(durable, readonly, evictable)
-        return self._make(sources, True, dtype, device, name, how, stream, traits)
-
-    def _make(
-        self,
-        sources: Iterable[Buffer | str],
-        stack: bool,
-        dtype: Any,
-        device: Any,
-        name: str | None,
-        how: object,
-        stream: Any,
-        traits: Traits,
-    ) -> Buffer:
         handles = [_source(source) for source in sources]
-        dtype = _optional_dtype(dtype)
-        return Buffer._of(
-            self._handle.convert(
-                handles, stack, dtype, device, name, how, handle_of(stream), traits
-            )
-        )
+        dtype, stream = _optional_dtype(dtype), handle_of(stream)
+        made = self._handle.convert(handles, True, dtype, device, name, how, stream, traits)
+        return Buffer._of(made)
 
     def copy(
         self,
