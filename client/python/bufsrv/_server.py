@@ -34,6 +34,20 @@ def temporary_folder(suffix: str) -> str:
     return os.path.join(tempfile.gettempdir(), f"bufsrv-{os.geteuid()}-tmp-{suffix}")
 
 
+def spawn_daemon(address: object, flags: list[str], stdin: int) -> subprocess.Popen[bytes]:
+    """Starts a daemon that stops when `stdin` closes.
+
+    It has a session of its own, out of reach of Ctrl-C and of Ray's kill of a dead worker's group.
+    """
+    return subprocess.Popen(
+        [PROGRAM, "serve", "--supervised", f"--address={address}", *flags],
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+
 class Server:
     """Runs `bufsrv serve` until it is closed, or this process ends.
 
@@ -44,20 +58,13 @@ class Server:
     def __init__(self, address: str | os.PathLike[str] | None = None, **flags: object) -> None:
         temporary = None if address else temporary_folder(os.urandom(6).hex())
         self.address: str = temporary or os.path.abspath(address or "")
-        arguments = [PROGRAM, "serve", "--supervised", f"--address={self.address}"]
+        arguments = []
         for key, value in flags.items():
             if isinstance(value, (list, tuple)):
                 value = ",".join(map(str, value))
             if value is not None and value is not False:
                 arguments.append(f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}")
-        # In a session of its own, so that Ctrl-C does not stop the daemon before this process.
-        process = subprocess.Popen(
-            arguments,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        process = spawn_daemon(self.address, arguments, subprocess.PIPE)
         _daemons.add(process)
         self._process = process  # the keeper
         self._pid = process.pid

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from bufsrv._client import Client
 from bufsrv._errors import Unavailable
-from bufsrv._program import PROGRAM
-from bufsrv._server import temporary_folder
+from bufsrv._server import spawn_daemon, temporary_folder
 
 _LONGEST_ADDRESS = 94  # that leaves room for a socket's name
 _START_SECONDS = 30
@@ -81,13 +80,7 @@ class NodeDaemon:
         # which nothing is ever sent.
         with socket.socket(socket.AF_UNIX) as lifeline:
             lifeline.connect(self._raylet_socket)
-            child = subprocess.Popen(
-                [PROGRAM, "serve", "--supervised", f"--address={self._folder}", *self._flags],
-                stdin=lifeline.fileno(),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ray kills a dead worker's process group.
-            )
+            child = spawn_daemon(self._folder, self._flags, lifeline.fileno())
         assert child.stdout is not None
         with child.stdout:  # The daemon closes the pipe when it is ready, or when it fails.
             printed = child.stdout.read().decode(errors="replace")

@@ -1,4 +1,9 @@
-"""Moves an array's bytes from one node's agent to another's."""
+"""Moves an array's bytes from one node's agent to another's.
+
+A mover's pull() runs on the destination, and moves every chunk into a target that has the source's
+shape, in C order. Its answer() runs on the source, and replies to what pull() passed to its peer.
+After a failure, any thread that may still write to the target must hold the buffer.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +12,13 @@ import contextlib
 import gc
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy
 
 from bufsrv import _local
 from bufsrv._array import Array
-from bufsrv._ray.chunks import Chunks, Payload
+from bufsrv._ray.chunks import Chunks, Index, Payload
 
 # Calls answer() of the source's mover. Ray carries the arguments and the result.
 Peer = Callable[..., Awaitable[Any]]
@@ -21,19 +26,6 @@ Peer = Callable[..., Awaitable[Any]]
 
 class MoverFailed(Exception):
     """The mover cannot move the data between these two nodes, though Ray's calls may."""
-
-
-class Mover(Protocol):
-    """The two ends of a transfer. Each agent has one of each kind that it uses."""
-
-    async def pull(self, chunks: Chunks, peer: Peer) -> None:
-        """On the destination: moves every chunk. The target has the source's shape, in C order.
-
-        After a failure, any thread that may still write to the target must hold the buffer.
-        """
-
-    async def answer(self, source: Payload, *message: Any) -> Any:
-        """On the source: replies to what `pull` passed to its peer."""
 
 
 async def run_together(*work: Coroutine[None, None, None]) -> None:
@@ -61,7 +53,7 @@ def collect_on_error() -> Iterator[None]:
         raise
 
 
-class ChunkMover(Mover):
+class ChunkMover:
     """Asks for chunks through Ray's calls, in several lanes. The source may have any strides.
 
     A lane is a task that asks for one chunk at a time. The source cannot tell when Ray has sent a
@@ -116,8 +108,7 @@ class ChunkMover(Mover):
 
         await run_together(*(run(uuid.uuid4().bytes) for _ in range(self.LANES)))
 
-    async def answer(self, source: Payload, *message: Any) -> Any:
-        lane, index = message
+    async def answer(self, source: Payload, lane: bytes, index: Index | None) -> Any:
         self._end_turn(lane)
         if index is None:
             return None

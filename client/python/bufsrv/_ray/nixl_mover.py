@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from bufsrv._ray.chunks import Chunks, Payload
-from bufsrv._ray.mover import Mover, MoverFailed, Peer, collect_on_error, run_together
+from bufsrv._ray.mover import MoverFailed, Peer, collect_on_error, run_together
 from bufsrv._ray.nixl_engine import Engine, Opening, load_nixl
 
 
-class NixlMover(Mover):
+class NixlMover:
     """The destination says where a chunk goes, and the source writes it there and then replies.
 
     Over TCP a write is quicker than a read, and the source knows when its memory is no longer in
