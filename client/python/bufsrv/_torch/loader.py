@@ -147,19 +147,16 @@ class _TensorFinder(_pickling.ArrayPickler):
 
 
 class _MovingIterator(stock._SingleProcessDataLoaderIter):  # type: ignore[misc]
-    """Moves the tensors of a loader that has no workers."""
+    """Moves each batch's tensors, at any depth, for a loader that has no workers."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._gpu = loader._route.find_gpu()
         super().__init__(loader)
 
     def _next_data(self) -> Any:
-        return move_tensors(super()._next_data(), lambda tensor: tensor.to(self._gpu))
-
-
-def move_tensors(batch: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A copy of `batch` with move(tensor) in place of each tensor, at any depth."""
-    finder = _TensorFinder()
-    data = finder.dumps(batch)
-    found = finder.arrays
-    return _pickling.loads(data, lambda at, kind: move(found[at]) if kind == "torch" else found[at])
+        finder = _TensorFinder()
+        data = finder.dumps(super()._next_data())
+        found = finder.arrays
+        return _pickling.loads(
+            data, lambda at, kind: found[at].to(self._gpu) if kind == "torch" else found[at]
+        )
