@@ -105,7 +105,7 @@ def _from_numpy(array: Any, *, readonly: bool = False) -> _core.Array:
     if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise InvalidArgument(_NO_MASKS)
     # NumPy's own DLPack export knows nothing of ml_dtypes.
-    return _core.wrap_buffer(array, _numpy_name(array.dtype), readonly)
+    return _core.wrap_buffer(array, _numpy_name(array.dtype), array.strides, readonly)
 
 
 def _from_dlpack(obj: Any, stream: int | None) -> _core.Array:

@@ -62,16 +62,18 @@ Array Wrap(nb::handle pointer, nb::handle dtype, nb::handle shape, nb::handle st
 }
 
 // Views a NumPy array or a memoryview, whose memory stays in place for as long as the object lives.
-// It does not ask for the format, since NumPy has none for ml_dtypes.
-Array WrapBuffer(nb::object exporter, nb::handle dtype, bool readonly) {
+// It does not ask for the format, since NumPy has none for ml_dtypes. `strides`, unless None,
+// replace those of the protocol, in which NumPy changes the stride of an axis of size 1.
+Array WrapBuffer(nb::object exporter, nb::handle dtype, nb::handle strides, bool readonly) {
   const DType type = ToDType(dtype);
   Py_buffer view;
   if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
   const absl::Cleanup release = [&] { PyBuffer_Release(&view); };
-  const auto rank = static_cast<size_t>(view.ndim);
-  return WrapMemory(view.buf,
-                    Unwrap(Layout::Strided(type, {view.shape, rank}, {view.strides, rank})),
-                    Device::Cpu(), KeepAlive(std::move(exporter)), readonly || view.readonly != 0);
+  const Dims sizes(view.shape, view.shape + view.ndim);
+  const Dims steps = strides.is_none() ? Dims(view.strides, view.strides + view.ndim)
+                                       : ToDims(strides, "a stride");
+  return WrapMemory(view.buf, Unwrap(Layout::Strided(type, sizes, steps)), Device::Cpu(),
+                    KeepAlive(std::move(exporter)), readonly || view.readonly != 0);
 }
 
 // A copy in C order, in memory of this process's own.
@@ -163,7 +165,8 @@ void BindArrays(nb::module_& module) {
   BindBuffer(module);
 
   module.def("wrap", Wrap);
-  module.def("wrap_buffer", WrapBuffer, "exporter"_a, "dtype"_a, "readonly"_a = false);
+  module.def("wrap_buffer", WrapBuffer, "exporter"_a, "dtype"_a, "strides"_a = nb::none(),
+             "readonly"_a = false);
   module.def("empty_on_host", [](nb::handle shape, nb::handle dtype) {
     return Unwrap(binding::AllocatePrivate(ToDims(shape, "a size"), ToDType(dtype), Device::Cpu()));
   });
