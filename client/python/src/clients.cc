@@ -2,7 +2,6 @@
 
 #include "bufsrv/client.h"
 #include "client/python/src/boundary.h"
-#include "common/util/status.h"
 
 namespace bufsrv::python {
 namespace {

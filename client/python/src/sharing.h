@@ -6,16 +6,12 @@
 
 namespace bufsrv::python {
 
-inline const Buffer* MemoryOf(const Buffer& buffer) { return &buffer; }
-inline const Buffer* MemoryOf(const Bundle& bundle) { return &bundle.bytes(); }
+inline const Buffer& MemoryOf(const Buffer& buffer) { return buffer; }
+inline const Buffer& MemoryOf(const Bundle& bundle) { return bundle.bytes(); }
 // Closing or labelling the result does the same to `stored`.
 template <typename T>
 Buffer& MutableMemoryOf(T& stored) {
-  return const_cast<Buffer&>(*MemoryOf(stored));
-}
-template <typename T>
-bool IsUsable(const T& stored) {
-  return MemoryOf(stored)->CheckUsable().ok();
+  return const_cast<Buffer&>(MemoryOf(stored));
 }
 
 // Binds the properties and methods that a Buffer and a Bundle have in common.
@@ -26,11 +22,11 @@ void BindSharing(nb::class_<T, Bases...>& type) {
   type.def_prop_ro("name", &T::name)
       .def_prop_ro("version", &T::version)
       .def_prop_ro("metadata",
-                   [](const T& self) { return *binding::SnapshotOf(*MemoryOf(self)).metadata; })
+                   [](const T& self) { return *binding::SnapshotOf(MemoryOf(self)).metadata; })
       .def_prop_ro("durable", &T::durable)
-      .def_prop_ro("usable", [](const T& self) { return IsUsable(self); })
+      .def_prop_ro("usable", [](const T& self) { return MemoryOf(self).CheckUsable().ok(); })
       .def_prop_ro("is_asleep",
-                   [](const T& self) { return binding::SnapshotOf(*MemoryOf(self)).is_asleep; })
+                   [](const T& self) { return binding::SnapshotOf(MemoryOf(self)).is_asleep; })
       .def("refresh",
            [](T self, nb::handle timeout) {
              return Blocking([&, limit = ToTimeout(timeout)] { return self.Refresh(limit); });
@@ -52,7 +48,7 @@ void BindSharing(nb::class_<T, Bases...>& type) {
              T published = self;
              const uint64_t version =
                  Blocking([&] { return published.Publish(text, pairs, stream); });
-             if (IsUsable(self)) self = std::move(published);
+             if (MemoryOf(self).CheckUsable().ok()) self = std::move(published);
              return version;
            })
       .def(
@@ -73,9 +69,9 @@ void BindSharing(nb::class_<T, Bases...>& type) {
              binding::CloseFrame(MutableMemoryOf(self), stream,
                                  failed ? FrameOutcome::kFailed : FrameOutcome::kDone);
            })
-      .def("expect_close", [](const T& self) { binding::ExpectClose(*MemoryOf(self)); })
+      .def("expect_close", [](const T& self) { binding::ExpectClose(MemoryOf(self)); })
       .def("forget_stream",
-           [](const T& self) { binding::SetReleaseStream(*MemoryOf(self), {}, {}); })
+           [](const T& self) { binding::SetReleaseStream(MemoryOf(self), {}, {}); })
       .def("close", &T::Close);
 }
 
