@@ -1,24 +1,19 @@
-#include "server/cli/admin.h"
-
+// `bufsrv stop`, `ls`, `stat`, `evict` and `rm`.
 #include "absl/strings/str_join.h"
-#include "common/wire/messages.h"
-#include "server/cli/admin_client.h"
+#include "server/cli/commands.h"
 #include "server/cli/listing.h"
 #include "server/process/runtime_folder.h"
+#include "server/rpc/grpc_client.h"
 
 namespace bufsrv::server {
 namespace {
-
-using Stub = AdminClient::Stub;
 
 // Adds a bundle's arrays to the JSON, and returns them as text.
 absl::StatusOr<std::string> AddTable(const AdminClient& daemon, const std::string& name,
                                      Json& json) {
   v1::Source source;
   source.set_name(name);
-  ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::GetContents, source));
-  std::vector<BundleTable::Entry> entries;
-  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
+  ASSIGN_OR_RETURN(const auto entries, daemon.ReadTable(source));
   Table table = {{"DTYPE", "SHAPE", "OFFSET", "KEY"}};
   Json& rows = json["contents"] = Json::array();
   for (const auto& [key, layout] : entries) {

@@ -1,21 +1,19 @@
-#include "server/cli/doctor.h"
-
+// `bufsrv doctor`.
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <filesystem>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
-#include "common/wire/messages.h"
 #include "common/wire/protocol.h"
-#include "server/cli/admin.h"
-#include "server/cli/admin_client.h"
+#include "server/cli/commands.h"
 #include "server/cli/output.h"
 #include "server/cli/round_trips.h"
-#include "server/process/orphans.h"
 #include "server/process/runtime_folder.h"
+#include "server/rpc/grpc_client.h"
 
 namespace bufsrv::server {
 namespace {
@@ -85,7 +83,7 @@ Finding CheckAddress(const Address& address, bool answers) {
 
 absl::StatusOr<v1::StatsResponse> AskDaemon(const Address& address) {
   ASSIGN_OR_RETURN(const AdminClient daemon, AdminClient::Open(address, absl::Seconds(5)));
-  return daemon.Ask(&AdminClient::Stub::Stats, v1::StatsRequest());
+  return daemon.Ask(&Stub::Stats, v1::StatsRequest());
 }
 
 Finding CheckDaemonState(const Address& address, const absl::StatusOr<v1::StatsResponse>& stats) {
@@ -141,19 +139,14 @@ void CheckOrphans(const Address& address, Findings& findings) {
 }
 
 absl::Status CheckPrivateDaemon(Findings& findings) {
-  std::string folder = "/tmp/" + TemporaryPrefix("tmp") + "XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) return SystemError(errno, "making a folder in /tmp");
+  ASSIGN_OR_RETURN(const Address address, MakeTemporaryFolder("tmp"));
   std::error_code ignored;
-  absl::Status status = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Address address, Address::Resolve(folder));
-    RETURN_IF_ERROR(internal::StartDaemon(fs::read_symlink("/proc/self/exe", ignored), address));
-    const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(address);
-    if (stats.ok()) CheckRoundTrips(address, *stats, findings);
-    StopDaemon(address).IgnoreError();
-    return stats.status();
-  }();
-  fs::remove_all(folder, ignored);
-  return status;
+  const absl::Cleanup remove = [&] { fs::remove_all(address.folder(), ignored); };
+  RETURN_IF_ERROR(internal::StartDaemon(fs::read_symlink("/proc/self/exe", ignored), address));
+  const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(address);
+  if (stats.ok()) CheckRoundTrips(address, *stats, findings);
+  StopDaemon(address).IgnoreError();
+  return stats.status();
 }
 
 std::string Render(const Findings& findings, bool as_json) {

@@ -25,7 +25,7 @@ absl::StatusOr<bool> RoundTrip(const Address& address, Device from, Device to) {
   constexpr int64_t kCount = 50'000;
   std::vector<uint16_t> sent(kCount);
   std::vector<int32_t> came(kCount);
-  // Each trip has its own, so that what an earlier one left in the pool cannot pass.
+  // Each trip has its own pattern, so that what an earlier trip left in the pool cannot pass.
   static int64_t start = getpid();
   for (int64_t index = 0; index < kCount; ++index) sent[index] = index * 40503 + start;
   ++start;
@@ -83,7 +83,8 @@ Finding CheckPair(const Address& address, Device from, Device to) {
           "copy it over with convert, or use `bufsrv serve --gpu-memory=vmm`"};
 }
 
-// For a GPU that this process sees, and the daemon does not list. A request gets its reason.
+// Reports a GPU that this process sees, and the daemon does not list. The daemon gives its reason
+// only when it refuses a request, so this tries a round trip.
 Finding ExplainUnserved(const Address& address, Device device) {
   Finding finding = CheckDevice(address, device);
   finding.remedy.clear();

@@ -1,5 +1,4 @@
-#include "server/cli/top.h"
-
+// `bufsrv top`.
 #include <sys/ioctl.h>
 
 #include <map>
@@ -7,14 +6,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "common/util/clock.h"
-#include "common/wire/messages.h"
-#include "server/cli/admin_client.h"
+#include "server/cli/commands.h"
 #include "server/cli/listing.h"
+#include "server/rpc/grpc_client.h"
 
 namespace bufsrv::server {
 namespace {
-
-using Stub = AdminClient::Stub;
 
 struct Sample {
   absl::Time time;
@@ -90,13 +87,12 @@ std::string Redraw(const std::string& text, int height) {
 
 }  // namespace
 
-absl::Status RunTop(const Address& address, const TopOptions& options, bool json) {
+absl::Status RunTop(const Address& address, absl::Duration interval, int64_t count, bool json) {
   const bool live = !json && isatty(STDOUT_FILENO) != 0;
-  const int64_t count = options.count > 0 ? options.count : live ? INT64_MAX : 1;
+  if (count == 0) count = live ? INT64_MAX : 1;
   ASSIGN_OR_RETURN(Sample before, TakeSample(address, 0));
   for (int64_t view = 0; view < count; ++view) {
-    absl::SleepFor(view == 0 && live ? std::min(options.interval, absl::Milliseconds(200))
-                                     : options.interval);
+    absl::SleepFor(view == 0 && live ? std::min(interval, absl::Milliseconds(200)) : interval);
     winsize window = {};
     const int height = live && ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row > 0
                            ? window.ws_row

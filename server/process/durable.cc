@@ -57,10 +57,11 @@ absl::Status RestoreName(Kept& kept, Store& store, KeeperSocket& keeper) {
   return absl::OkStatus();
 }
 
-// Once there is a host copy the keeper has that, so that an eviction can free the GPU's memory.
+// Returns the block whose descriptor the keeper gets. For an evictable buffer that is its host
+// copy, if it has one, so that an eviction can free the GPU's memory.
 std::shared_ptr<const Block> MemoryToKeep(const std::shared_ptr<Block>& block) {
   if (block->residence == nullptr) return block;
-  // In this order, since an eviction makes the one before it drops the other.
+  // In this order, since an eviction makes the host copy before it drops the GPU block.
   std::shared_ptr<Block> on_gpu = block->residence->on_gpu();
   std::shared_ptr<Block> host_copy = block->residence->host_copy();
   return host_copy != nullptr ? host_copy : on_gpu;

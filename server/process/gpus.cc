@@ -17,7 +17,8 @@ namespace {
 bool IsMig(const std::string& name) { return name.starts_with("MIG-"); }
 bool IsUuid(const std::string& name) { return IsMig(name) || name.starts_with("GPU-"); }
 
-// A process sees a MIG instance only if this variable names it. Indices would change their meaning.
+// A process sees a MIG instance only if CUDA_VISIBLE_DEVICES names it. That variable renumbers the
+// GPUs, so it is set only if no GPU is named by its index.
 void ShowMigInstances(const std::vector<std::string>& names) {
   if (std::ranges::any_of(names, IsMig) && std::ranges::all_of(names, IsUuid)) {
     setenv("CUDA_VISIBLE_DEVICES", absl::StrJoin(names, ",").c_str(), /*replace=*/0);

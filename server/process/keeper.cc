@@ -18,7 +18,6 @@
 #include "common/util/text.h"
 #include "common/wire/envelope.h"
 #include "server/memory/counter.h"
-#include "server/process/orphans.h"
 
 namespace bufsrv::server {
 namespace {
@@ -171,7 +170,7 @@ bool Keeper::Await(int fd, absl::Duration limit) {
 
 void Keeper::MoveIfFolderIsLost() {
   if (!folder_.IsLost()) return;
-  const absl::StatusOr<Address> moved = MakeOrphanFolder(home_);
+  const absl::StatusOr<Address> moved = MakeTemporaryFolder("orphan");
   const absl::Status status = moved.ok() ? MoveTo(*moved) : moved.status();
   if (status.ok()) {
     spdlog::warn("the folder has been deleted, so the daemon has moved to {}", moved->folder());
@@ -183,6 +182,7 @@ void Keeper::MoveIfFolderIsLost() {
 }
 
 absl::Status Keeper::MoveTo(const Address& moved) {
+  RETURN_IF_ERROR(LinkToHome(moved, home_));
   ASSIGN_OR_RETURN(RuntimeFolder fresh, RuntimeFolder::Lock(moved));
   RETURN_IF_ERROR(fresh.Listen(options_.group));
   folder_ = std::move(fresh);

@@ -58,7 +58,7 @@ class Keeper {
   bool Keep(keeper::Record record, Fd descriptor);
   // Waits for `fd`, which may be -1, and for a reason to stop. Returns whether `fd` is readable.
   bool Await(int fd, absl::Duration limit);
-  // See orphans.h.
+  // Makes the daemon an orphan (see OrphanFolder) if clients can no longer reach its sockets.
   void MoveIfFolderIsLost();
   absl::Status MoveTo(const Address& address);
   bool is_orphan() const { return folder_.address().folder() != home_.folder(); }

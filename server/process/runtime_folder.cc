@@ -44,6 +44,12 @@ bool LockShared(const Fd& file, absl::Duration timeout) {
   return true;
 }
 
+std::string TemporaryPrefix(absl::string_view kind) {
+  return absl::StrCat("bufsrv-", geteuid(), "-", kind, "-");
+}
+
+std::string HomeLink(const Address& orphan) { return orphan.folder() + "/home"; }
+
 bool IsTemporary(const std::filesystem::path& folder) {
   return std::ranges::any_of(std::array{"tmp", "job", "orphan"}, [&](const char* kind) {
     return folder.filename().native().starts_with(TemporaryPrefix(kind));
@@ -78,8 +84,27 @@ void RemoveAbandonedFolders(const std::filesystem::path& parent) {
 
 }  // namespace
 
-std::string TemporaryPrefix(absl::string_view kind) {
-  return absl::StrCat("bufsrv-", geteuid(), "-", kind, "-");
+absl::StatusOr<Address> MakeTemporaryFolder(absl::string_view kind) {
+  std::string folder = "/tmp/" + TemporaryPrefix(kind) + "XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return SystemError(errno, "making a folder in /tmp");
+  return Address::Resolve(folder);
+}
+
+std::vector<OrphanFolder> FindOrphanFolders() {
+  std::vector<OrphanFolder> folders;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/tmp", ignored)) {
+    if (!entry.path().filename().native().starts_with(TemporaryPrefix("orphan"))) continue;
+    const absl::StatusOr<Address> address = Address::Resolve(entry.path());
+    if (!address.ok() || !CheckFolder(*address).ok()) continue;
+    folders.push_back({*address, std::filesystem::read_symlink(HomeLink(*address), ignored)});
+  }
+  return folders;
+}
+
+absl::Status LinkToHome(const Address& orphan, const Address& home) {
+  if (symlink(home.folder().c_str(), HomeLink(orphan).c_str()) == 0) return absl::OkStatus();
+  return SystemError(errno, "making a link in /tmp");
 }
 
 absl::Status CheckFolder(const Address& address) {

@@ -5,6 +5,8 @@
 
 #include <array>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -17,13 +19,22 @@ namespace bufsrv::server {
 // write to. A failure says how to mend it.
 absl::Status CheckFolder(const Address& address);
 
-// Returns "bufsrv-UID-KIND-", where the kind is "tmp", "job" or "orphan". A folder whose name
-// starts so is temporary: its daemon removes it, or if that daemon was killed or failed, a later
-// one does.
-std::string TemporaryPrefix(absl::string_view kind);
+// Makes a new folder /tmp/bufsrv-UID-KIND-XXXXXX. A folder with such a name, of the kind "tmp",
+// "job" or "orphan", is temporary: its daemon removes it, or if that daemon was killed or failed, a
+// later one does.
+absl::StatusOr<Address> MakeTemporaryFolder(absl::string_view kind);
 
-// The path of the symbolic link from an orphan's folder to the folder where that daemon started.
-inline std::string HomeLink(const Address& orphan) { return orphan.folder() + "/home"; }
+// An orphan is a daemon whose folder or socket has been deleted. It moves to a temporary folder, so
+// that what it stores can still be reached. A library replaces an idle daemon of another version by
+// making it an orphan (client/cpp/session/mismatch.h).
+struct OrphanFolder {
+  Address address;
+  std::string home;  // the folder where the daemon started
+};
+// Returns the folders of this user's orphans, including those of orphans that were killed.
+std::vector<OrphanFolder> FindOrphanFolders();
+// Records in an orphan's folder where its daemon started.
+absl::Status LinkToHome(const Address& orphan, const Address& home);
 
 // Waits until no daemon holds the folder's lock. Returns false if `timeout` runs out first.
 bool AwaitUnlocked(const Address& address, absl::Duration timeout);

@@ -2,13 +2,19 @@
 
 #include <grpcpp/create_channel_posix.h>
 
-#include "common/util/status.h"
-#include "common/wire/messages.h"
+#include "absl/strings/match.h"
 #include "common/wire/session_socket.h"
 
 namespace bufsrv::server {
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Address& address) {
+gpr_timespec DeadlineIn(absl::Duration timeout) {
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_nanos(absl::ToInt64Nanoseconds(timeout), GPR_TIMESPAN));
+}
+
+absl::StatusOr<AdminClient> AdminClient::Open(const Address& address, absl::Duration timeout) {
+  // Checks the daemon's user, which gRPC cannot do, and explains a failure to connect.
+  RETURN_IF_ERROR(SessionSocket::Connect(address).status());
   ASSIGN_OR_RETURN(Fd socket, ConnectTo(address.grpc_socket(), SOCK_STREAM));
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
@@ -16,15 +22,48 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Address& addres
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  return grpc::CreateCustomInsecureChannelFromFd("bufsrv", socket.Release(), arguments);
+  const auto channel =
+      grpc::CreateCustomInsecureChannelFromFd("bufsrv", socket.Release(), arguments);
+  return AdminClient(address, v1::BufferService::NewStub(channel), timeout);
 }
 
-gpr_timespec DeadlineIn(absl::Duration timeout) {
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_nanos(absl::ToInt64Nanoseconds(timeout), GPR_TIMESPAN));
+absl::StatusOr<std::vector<BundleTable::Entry>> AdminClient::ReadTable(
+    const v1::Source& bundle) const {
+  std::vector<BundleTable::Entry> entries;
+  RETURN_IF_ERROR(ForEach(&Stub::GetContents, bundle,
+                          [&](const v1::Contents& page) { return AppendPage(page, entries); }));
+  return entries;
 }
 
-absl::Status FromGrpc(const grpc::Status& status) {
+absl::Status AdminClient::WhileHolding(
+    const v1::GetRequest& request, absl::FunctionRef<absl::Status(const v1::Buffer&)> use) const {
+  const auto context = Context();
+  const auto reader = stub_->Hold(context.get(), request);
+  v1::Buffer held;
+  if (!reader->Read(&held)) {
+    RETURN_IF_ERROR(Outcome(reader->Finish()));
+    return Unavailable("the daemon sent no buffer");
+  }
+  absl::Status status = use(held);
+  context->TryCancel();
+  (void)reader->Finish();
+  return status;
+}
+
+std::unique_ptr<grpc::ClientContext> AdminClient::Context() const {
+  auto context = std::make_unique<grpc::ClientContext>();
+  context->set_deadline(DeadlineIn(timeout_));
+  return context;
+}
+
+absl::Status AdminClient::Outcome(const grpc::Status& status) const {
+  // A daemon that refuses a gRPC connection can only close it. The session socket gives a reason.
+  if (status.error_code() == grpc::UNAVAILABLE) {
+    const absl::StatusOr<Greeting> greeting = ReadGreeting(address_, absl::Seconds(1));
+    if (greeting.ok() && absl::StrContains(greeting->refusal, "descriptors")) {
+      return absl::ResourceExhaustedError(greeting->refusal);
+    }
+  }
   switch (status.error_code()) {
     case grpc::UNAVAILABLE:
     case grpc::CANCELLED:
@@ -33,6 +72,10 @@ absl::Status FromGrpc(const grpc::Status& status) {
       return Unavailable("the daemon could not serve this call: ", status.error_message());
     case grpc::UNIMPLEMENTED:
       return Unavailable("the daemon has no such call; `bufsrv doctor` compares the versions");
+    case grpc::DEADLINE_EXCEEDED:
+      return absl::DeadlineExceededError(absl::StrCat("the daemon gave no answer within ",
+                                                      absl::FormatDuration(timeout_),
+                                                      "; it may be paused"));
     default:
       return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }

@@ -19,86 +19,66 @@
 namespace bufsrv::server {
 namespace {
 
-using prometheus::MetricFamily;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
-// One scrape. A name that ends in _total is a counter.
-class Scrape {
- public:
-  template <typename Number>
-  void Add(const std::string& name, const char* help, Number value, Labels labels = {}) {
+// Returns the text of one scrape. It reads the store each time, so that nothing is counted twice
+// and nothing goes stale.
+std::string Scrape(Store& store) {
+  std::map<std::string, prometheus::MetricFamily> families;
+  // A name that ends in _total is a counter.
+  const auto add = [&](const std::string& name, const char* help, auto value, Labels labels = {}) {
     const bool counts = name.ends_with("_total");
-    MetricFamily& family = families_[name];
+    prometheus::MetricFamily& family = families[name];
     family.name = "bufsrv_" + name;
     family.help = help;
     family.type = counts ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge;
     prometheus::ClientMetric& metric = family.metric.emplace_back();
     metric.label = std::move(labels);
     (counts ? metric.counter.value : metric.gauge.value) = static_cast<double>(value);
+  };
+  const v1::StatsResponse stats = store.GetStats(/*largest=*/0);
+  add("clients", "Open connections", stats.clients());
+  add("names", "Names of buffers and channels", stats.names());
+  add("references", "References that have yet to be opened", stats.references());
+  add("uptime_seconds", "Since the serving process last started", stats.uptime_seconds());
+  for (const v1::StatsResponse::Device& usage : stats.devices()) {
+    const Device device = *DeviceFromWire(usage.device());
+    const Evictions::Totals evictions = store.evictions().TotalsOf(device);
+    const Labels on = {{"device", device.ToString()}};
+    add("buffers", "Live buffers", usage.buffers(), on);
+    add("used_bytes", "In live buffers", usage.used_bytes(), on);
+    add("retired_bytes", "Freed, but dead clients held them", usage.retired_bytes(), on);
+    add("reserved_bytes", "Used, retired and pooled", usage.reserved_bytes(), on);
+    add("limit_bytes", "The most that may be reserved", usage.limit_bytes(), on);
+    add("evicted_bytes", "In buffers that are only in host memory now", evictions.evicted_bytes,
+        on);
+    add("evictions_total", "Buffers moved to host memory", evictions.evictions, on);
+    add("returns_total", "Buffers brought back from host memory", evictions.returns, on);
   }
-
-  std::vector<MetricFamily> Finish() && {
-    std::vector<MetricFamily> all;
-    all.reserve(families_.size());
-    for (auto& [name, family] : families_) all.push_back(std::move(family));
-    return all;
+  for (const v1::Channel& channel : store.channels().List("")) {
+    const Labels of = {{"channel", channel.name()}};
+    add("channel_frames_total", "Frames sent", channel.frames(), of);
+    add("channel_depth", "Frames that some reader has yet to take", channel.depth(), of);
+    add("channel_bytes", "In its slots", channel.bytes(), of);
   }
-
- private:
-  std::map<std::string, MetricFamily> families_;
-};
-
-// Reads the store at each scrape, so that nothing is counted twice and nothing goes stale.
-class Collector {
- public:
-  explicit Collector(Store& store) : store_(store) {}
-
-  std::vector<MetricFamily> Collect() const {
-    Scrape out;
-    const v1::StatsResponse stats = store_.GetStats(/*largest=*/0);
-    out.Add("clients", "Open connections", stats.clients());
-    out.Add("names", "Names of buffers and channels", stats.names());
-    out.Add("references", "References that have yet to be opened", stats.references());
-    out.Add("uptime_seconds", "Since the serving process last started", stats.uptime_seconds());
-    for (const v1::StatsResponse::Device& usage : stats.devices()) {
-      const Device device = *DeviceFromWire(usage.device());
-      const Evictions::Totals evictions = store_.evictions().TotalsOf(device);
-      const Labels on = {{"device", device.ToString()}};
-      out.Add("buffers", "Live buffers", usage.buffers(), on);
-      out.Add("used_bytes", "In live buffers", usage.used_bytes(), on);
-      out.Add("retired_bytes", "Freed, but dead clients held them", usage.retired_bytes(), on);
-      out.Add("reserved_bytes", "Used, retired and pooled", usage.reserved_bytes(), on);
-      out.Add("limit_bytes", "The most that may be reserved", usage.limit_bytes(), on);
-      out.Add("evicted_bytes", "In buffers that are only in host memory now",
-              evictions.evicted_bytes, on);
-      out.Add("evictions_total", "Buffers moved to host memory", evictions.evictions, on);
-      out.Add("returns_total", "Buffers brought back from host memory", evictions.returns, on);
+  for (size_t code = 0; code < Call::outcomes().size(); ++code) {
+    if (const uint64_t count = Call::outcomes()[code]; count > 0 || code == 0) {
+      add("requests_total", "Requests other than get, by outcome", count,
+          {{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
     }
-    for (const v1::Channel& channel : store_.channels().List("")) {
-      const Labels of = {{"channel", channel.name()}};
-      out.Add("channel_frames_total", "Frames sent", channel.frames(), of);
-      out.Add("channel_depth", "Frames that some reader has yet to take", channel.depth(), of);
-      out.Add("channel_bytes", "In its slots", channel.bytes(), of);
-    }
-    for (size_t code = 0; code < Call::outcomes().size(); ++code) {
-      if (const uint64_t count = Call::outcomes()[code]; count > 0 || code == 0) {
-        out.Add("requests_total", "Requests other than get, by outcome", count,
-                {{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
-      }
-    }
-    return std::move(out).Finish();
   }
-
- private:
-  Store& store_;
-};
+  std::string text;
+  for (const auto& [name, family] : families) {
+    text += prometheus::TextSerializer().Serialize({family});
+  }
+  return text;
+}
 
 // Answers one HTTP request at a time. prometheus-cpp's own server spins, and never answers, while
 // the process has no descriptor left.
 class MetricsServer {
  public:
-  MetricsServer(Fd listener, Collector collector)
-      : listener_(std::move(listener)), collector_(collector) {}
+  MetricsServer(Fd listener, Store& store) : listener_(std::move(listener)), store_(store) {}
   ~MetricsServer() { shutdown(listener_.get(), SHUT_RDWR); }
 
  private:
@@ -124,8 +104,7 @@ class MetricsServer {
       request.append(bytes.data(), size);
     }
     const bool found = request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?");
-    const std::string body =
-        found ? prometheus::TextSerializer().Serialize(collector_.Collect()) : "";
+    const std::string body = found ? Scrape(store_) : "";
     const std::string reply = absl::StrCat(
         "HTTP/1.0 ", found ? "200 OK" : "404 Not Found", "\r\nContent-Length: ", body.size(),
         "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n", body);
@@ -133,7 +112,7 @@ class MetricsServer {
   }
 
   const Fd listener_;
-  const Collector collector_;
+  Store& store_;
   const std::jthread thread_{[this] { Run(); }};
 };
 
@@ -152,7 +131,7 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(int port, Store& store) {
                        ", which may be in use; choose another --metrics-port");
   }
   spdlog::info("metrics are at http://127.0.0.1:{}/metrics", ntohs(address.sin_port));
-  return std::make_shared<MetricsServer>(std::move(listener), Collector(store));
+  return std::make_shared<MetricsServer>(std::move(listener), store);
 }
 
 }  // namespace bufsrv::server

@@ -26,8 +26,8 @@ absl::Status AddDaemonVersion(const absl::Status& mismatch, const std::string& p
 // connecting again may succeed: the daemon is leaving, or only has clients, which may be other
 // libraries that are finding the same mismatch.
 //
-// The daemon is not stopped. Its session socket is deleted, so it moves to a refuge and exits there
-// once it is idle (server/process/orphans.h). A client that gets in at the last moment therefore
+// The daemon is not stopped. Its session socket is deleted, so it becomes an orphan, and exits once
+// it is idle (server/process/runtime_folder.h). A client that gets in at the last moment therefore
 // keeps its session and its data.
 bool DisplaceIfIdle(const std::string& program, const Address& address);
 

@@ -1,14 +1,14 @@
-#include "server/cli/get_command.h"
-
+// `bufsrv put` and `bufsrv get`.
 #include <unistd.h>
+
+#include <filesystem>
 
 #include "absl/strings/match.h"
 #include "common/files/npy.h"
 #include "common/files/output_file.h"
 #include "common/files/safetensors.h"
-#include "common/util/status.h"
-#include "common/wire/messages.h"
-#include "server/cli/admin_client.h"
+#include "server/cli/commands.h"
+#include "server/rpc/grpc_client.h"
 
 namespace bufsrv::server {
 namespace {
@@ -16,17 +16,13 @@ namespace {
 // Returns a held buffer's key and layout, or those of each array in a held bundle.
 absl::StatusOr<std::vector<BundleTable::Entry>> ArraysOf(const AdminClient& daemon,
                                                          const v1::Buffer& held) {
-  std::vector<BundleTable::Entry> arrays;
-  if (!held.has_arrays()) {
-    ASSIGN_OR_RETURN(Layout layout, FromWire(held.layout()));
-    arrays.push_back({held.name(), std::move(layout)});
-    return arrays;
+  if (held.has_arrays()) {
+    v1::Source source;
+    source.set_id(held.id());
+    return daemon.ReadTable(source);
   }
-  v1::Source source;
-  source.set_id(held.id());
-  ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&AdminClient::Stub::GetContents, source));
-  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, arrays));
-  return arrays;
+  ASSIGN_OR_RETURN(Layout layout, FromWire(held.layout()));
+  return std::vector<BundleTable::Entry>{{held.name(), std::move(layout)}};
 }
 
 // Writes a view of the buffer with this id to the file, in C order.
@@ -41,7 +37,7 @@ absl::Status WriteArray(const AdminClient& daemon, uint64_t id, const Layout& la
     return file.Write(position + std::exchange(written, written + std::ssize(piece.data())),
                       piece.data());
   };
-  RETURN_IF_ERROR(daemon.ForEach(&AdminClient::Stub::Read, request, write));
+  RETURN_IF_ERROR(daemon.ForEach(&Stub::Read, request, write));
   if (written == layout.nbytes()) return absl::OkStatus();
   return Unavailable("the daemon sent ", written, " bytes of ", layout.nbytes());
 }
@@ -70,6 +66,19 @@ absl::Status Save(const AdminClient& daemon, const v1::Buffer& held, const std::
 }
 
 }  // namespace
+
+absl::Status PutFile(const Address& address, FileOptions options) {
+  if (!options.dtype.empty()) {
+    ASSIGN_OR_RETURN(options.load.dtype, ParseDType(options.dtype));
+  }
+  if (!options.device.empty()) {
+    ASSIGN_OR_RETURN(options.load.device, Device::Parse(options.device));
+  }
+  std::error_code ignored;
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  ASSIGN_OR_RETURN(const Client client, Client::Connect({address.folder(), program}));
+  return client.Load(options.path, options.name, options.load).status();
+}
 
 absl::Status GetFile(const Address& address, const std::string& name, const std::string& path) {
   const bool as_npy = absl::EndsWithIgnoreCase(path, ".npy");
