@@ -22,7 +22,7 @@ std::shared_ptr<T> As(const std::shared_ptr<Region>& region) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Attachment>> Attachment::Prepare(std::shared_ptr<Session> session) {
-  // The daemon keeps the first that a session sends.
+  // The daemon keeps only the first board that a session sends.
   ASSIGN_OR_RETURN(Fd board, OwnBoard::Get().Share());
   v1::SessionMessage message;
   message.set_board(true);

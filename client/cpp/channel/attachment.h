@@ -69,6 +69,7 @@ class DetachGuard {
   DetachGuard(DetachGuard&&) = delete;
   ~DetachGuard() { attachment_->Detach(reason_); }
 
+  const std::shared_ptr<Attachment>& attachment() const { return attachment_; }
   void set_reason(EndReason reason) { reason_ = reason; }
 
  private:

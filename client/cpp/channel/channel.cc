@@ -77,12 +77,8 @@ Reader& Reader::operator=(Reader&& other) noexcept {
 }
 
 Reader::~Reader() {
-  if (impl_ == nullptr) return;
-  if (impl_->is_inherited()) {
-    Abandon(std::move(impl_));
-  } else {
-    impl_->Drop();
-  }
+  if (impl_ != nullptr && impl_->is_inherited()) Abandon(std::move(impl_));
+  if (impl_ != nullptr) impl_->Drop();
 }
 
 absl::StatusOr<Frame> Reader::Recv(const RecvOptions& options) const {

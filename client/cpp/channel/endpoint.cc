@@ -7,7 +7,6 @@
 
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
-#include "client/cpp/runtime/process.h"
 #include "common/util/clock.h"
 #include "common/util/trace.h"
 
@@ -75,33 +74,30 @@ class BellPause {
 }  // namespace
 
 Endpoint::Endpoint(const char* role, std::string name,
-                   const std::shared_ptr<Attachment>& attachment)
+                   const std::shared_ptr<Attachment>& attachment, std::shared_ptr<ring::Bell> bell)
     : role_(role),
       name_(std::move(name)),
       session_(&attachment->session()),
       page_(attachment->page()),
       next_spin_(kLongSpin),
-      shares_{attachment, std::make_shared<DetachGuard>(attachment)} {
+      guard_(std::make_shared<DetachGuard>(attachment)),
+      bell_(std::move(bell)) {
   OwnBoard::Get().Prepare(attachment->device());
 }
 
-void Endpoint::Begin() {
-  MutexLock lock(&mutex_);
-  if (!ended_) shares_.guard->set_reason(EndReason::kClosed);
-}
-
-Endpoint::Shares Endpoint::End(EndReason reason, const absl::Status& why) {
-  Shares shares;
+std::shared_ptr<DetachGuard> Endpoint::End(EndReason reason, const absl::Status& why) {
+  std::shared_ptr<DetachGuard> guard;
   {
     MutexLock lock(&mutex_);
-    if (ended_) return shares;
+    if (ended_) return nullptr;
     why_ended_ = why;
     ended_ = true;
-    shares_.guard->set_reason(reason);
-    shares = std::move(shares_);
+    guard_->set_reason(reason);
+    guard = std::move(guard_);
   }
   OnEnd(reason);
-  return shares;
+  bell_->Ring();  // wakes the threads that wait in the endpoint
+  return guard;
 }
 
 absl::Status Endpoint::Close(std::optional<bool> failed) {
@@ -112,10 +108,10 @@ absl::Status Endpoint::Close(std::optional<bool> failed) {
   return Detach(End(reason), is_lost ? MonotonicNow() + kLongestWorkWait : absl::InfiniteFuture());
 }
 
-absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
-  shares.guard.reset();
-  const std::shared_ptr<Attachment> attachment = std::move(shares.attachment);
-  if (attachment == nullptr) return absl::OkStatus();
+absl::Status Endpoint::Detach(std::shared_ptr<DetachGuard> guard, absl::Time deadline) {
+  if (guard == nullptr) return absl::OkStatus();
+  const std::shared_ptr<Attachment> attachment = guard->attachment();
+  guard.reset();
   // Completes acknowledgements whose work has ended, in case the process exits without handlers.
   if (attachment->mode() == Mode::kQueue) CompletionQueue::Get().PollAll();
   const auto is_detached = [&] {
@@ -127,15 +123,14 @@ absl::Status Endpoint::Detach(Shares shares, absl::Time deadline) {
                    WaitUntil(is_detached, kBackoff, Interruption(), deadline - MonotonicNow()));
   if (!detached) attachment->Detach(EndReason::kLost);
   const absl::Status status = AwaitDaemon(attachment->session(), Interruption().Within({}));
-  // Without a daemon there is nothing left to close, and a silent one will find the message later.
+  // Without a daemon there is nothing left to close, and a silent one will read the message later.
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ? absl::OkStatus()
                                                                          : status;
 }
 
 void Endpoint::Fail(const absl::Status& why) {
-  const Shares shares =
-      End(EndReason::kLost, Annotate(absl::StrCat("the ", role_, " is lost"), why));
-  if (shares.attachment != nullptr) shares.attachment->Detach(EndReason::kLost);
+  const auto guard = End(EndReason::kLost, Annotate(absl::StrCat("the ", role_, " is lost"), why));
+  if (guard != nullptr) guard->attachment()->Detach(EndReason::kLost);
 }
 
 void Endpoint::PruneIfChanged() {
@@ -152,10 +147,8 @@ absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify) {
     if (readiness == kReady) notify();
     return readiness;
   };
-  return Watch::Start(bell(), std::move(look));
+  return Watch::Start(bell_, std::move(look));
 }
-
-absl::Status Endpoint::CheckOpen() const { return why_ended_; }
 
 absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<DetachGuard>* guard) {
   if (is_inherited()) {
@@ -166,9 +159,9 @@ absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<Deta
   CompletionQueue::Get().deferred().Retry();
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
-  RETURN_IF_ERROR(CheckChannel(*shares_.attachment));
-  if (guard != nullptr) *guard = shares_.guard;
-  return shares_.attachment;
+  RETURN_IF_ERROR(CheckChannel(*guard_->attachment()));
+  if (guard != nullptr) *guard = guard_;
+  return guard_->attachment();
 }
 
 absl::Status Endpoint::CheckChannel(const Attachment& attachment) const {
@@ -177,15 +170,15 @@ absl::Status Endpoint::CheckChannel(const Attachment& attachment) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& bell,
-                                     absl::Duration timeout, Look look) {
+absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, absl::Duration timeout,
+                                     Look look) {
   RETURN_IF_ERROR(CheckTimeout(timeout));
   ASSIGN_OR_RETURN(ring::Readiness readiness, look());
   if (readiness == ring::Readiness::kReady || timeout == absl::ZeroDuration()) {
     return readiness == ring::Readiness::kReady;
   }
   const Trace trace("wait on a channel");
-  BellPause sleeper(bell, next_spin_.load(std::memory_order_relaxed));
+  BellPause sleeper(*bell_, next_spin_.load(std::memory_order_relaxed));
   const auto is_ready = [&]() -> absl::StatusOr<bool> {
     RETURN_IF_ERROR(CheckChannel(attachment));
     ASSIGN_OR_RETURN(readiness, look());
@@ -200,13 +193,14 @@ absl::StatusOr<bool> Endpoint::Await(const Attachment& attachment, ring::Bell& b
   return ready;
 }
 
-absl::StatusOr<bool> Endpoint::AwaitUnlessStuck(const Attachment& attachment, ring::Bell& bell,
+absl::StatusOr<bool> Endpoint::AwaitUnlessStuck(const Attachment& attachment,
                                                 absl::Duration timeout, Look look,
                                                 absl::FunctionRef<bool()> is_stuck) {
-  if (timeout != absl::InfiniteDuration()) return Await(attachment, bell, timeout, look);
-  // Not at once: another thread may be about to drop a frame, or the writer to close.
+  if (timeout != absl::InfiniteDuration()) return Await(attachment, timeout, look);
+  // `is_stuck` is not asked at once, since another thread may be about to drop a frame, or the
+  // writer may be about to close.
   for (;;) {
-    ASSIGN_OR_RETURN(const bool ready, Await(attachment, bell, absl::Seconds(1), look));
+    ASSIGN_OR_RETURN(const bool ready, Await(attachment, absl::Seconds(1), look));
     if (ready || is_stuck()) return ready;
   }
 }

@@ -10,23 +10,16 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/channel/attachment.h"
-#include "client/cpp/channel/exception_mark.h"
+#include "client/cpp/runtime/process.h"
 #include "client/cpp/runtime/watch.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::internal {
 
 // The base of WriterImpl and ReaderImpl. It owns the attachment until the endpoint ends; after
-// that, every call fails. Thread-safe.
+// that, every call fails. Destroying it without End() leaves the stream as it was. Thread-safe.
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
-  // The references that keep an endpoint attached. The daemon hears of the endpoint's end once
-  // these are dropped, and its published frames have finished.
-  struct Shares {
-    std::shared_ptr<Attachment> attachment;
-    std::shared_ptr<DetachGuard> guard;
-  };
-
   virtual ~Endpoint() = default;
 
   // Whether it is a parent process's. If so, every call fails, and closing it does nothing.
@@ -40,11 +33,14 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     return (failed ? *failed : exceptions_.IsFailing()) ? EndReason::kLost : EndReason::kClosed;
   }
 
-  // Ends the endpoint, and returns its Shares, which are null if it had ended before. Never blocks.
-  Shares End(EndReason reason) { return End(reason, Invalid("the ", role_, " is closed")); }
+  // Ends the endpoint, and returns its guard, or null if it had ended before. The daemon hears of
+  // the end once the guard is dropped, and the published frames have finished. Never blocks.
+  std::shared_ptr<DetachGuard> End(EndReason reason) {
+    return End(reason, Invalid("the ", role_, " is closed"));
+  }
   // Drops what End() gave, waits for the GPU work of the frames, and returns when the daemon has
   // heard or is found to be silent. If that work lasts beyond `deadline`, the endpoint is lost.
-  static absl::Status Detach(Shares shares, absl::Time deadline);
+  static absl::Status Detach(std::shared_ptr<DetachGuard> guard, absl::Time deadline);
   // End(), and then Detach(). That has a deadline only if the endpoint is lost anyway.
   absl::Status Close(std::optional<bool> failed);
   // Reports the endpoint lost at once. Its later calls fail with `why`.
@@ -57,36 +53,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // Whether a reader could receive, or a writer lend, without waiting. It may ask the daemon, and
   // fails as those calls would.
   virtual absl::StatusOr<ring::Readiness> Peek() = 0;
-  // The bell that rings when Peek()'s result may have changed.
-  virtual std::shared_ptr<ring::Bell> bell() const = 0;
   // Calls `notify`, on a thread of the library's, once Peek() gives kReady or fails. It may be
   // called again, even just after the Watch has gone, and must only signal.
   absl::StatusOr<Watch> WhenReady(std::function<void()> notify);
-
- protected:
-  Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment);
-
-  // Call it once the endpoint is ready. Until then, dropping it leaves the stream as it was.
-  void Begin();
-  // Lets go of the memory that the daemon has dropped.
-  virtual void Prune() = 0;
-  // Called once, when the endpoint ends: drops its memory, and wakes its waiting threads.
-  virtual void OnEnd(EndReason reason) = 0;
-
-  // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
-  // call gets its own share of the attachment, and if it asks, of the guard.
-  absl::StatusOr<std::shared_ptr<Attachment>> Enter(std::shared_ptr<DetachGuard>* guard = nullptr);
-  absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-
-  // Calls `look` until it gives kReady, and sleeps on `bell` meanwhile. False if the time runs out
-  // first.
-  using Look = absl::FunctionRef<absl::StatusOr<ring::Readiness>()>;
-  absl::StatusOr<bool> Await(const Attachment& attachment, ring::Bell& bell, absl::Duration timeout,
-                             Look look);
-  // The same. But a wait with no timeout asks `is_stuck` each second, and gives false if it is.
-  absl::StatusOr<bool> AwaitUnlessStuck(const Attachment& attachment, ring::Bell& bell,
-                                        absl::Duration timeout, Look look,
-                                        absl::FunctionRef<bool()> is_stuck);
 
   // Returns `result`, with the operation and the channel's name added to a failure.
   template <typename Result>
@@ -95,14 +64,38 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     return Annotate(absl::StrCat(operation, " on ", Quote(name_)), std::move(result));
   }
 
+ protected:
+  // `bell` rings when Peek()'s result may have changed.
+  Endpoint(const char* role, std::string name, const std::shared_ptr<Attachment>& attachment,
+           std::shared_ptr<ring::Bell> bell);
+
+  // Lets go of the memory that the daemon has dropped.
+  virtual void Prune() = 0;
+  // Called once, when the endpoint ends: drops its memory.
+  virtual void OnEnd(EndReason reason) = 0;
+
+  // Starts a call, or fails if the endpoint has ended. Another thread may end it meanwhile, so the
+  // call gets its own share of the attachment, and if it asks, of the guard.
+  absl::StatusOr<std::shared_ptr<Attachment>> Enter(std::shared_ptr<DetachGuard>* guard = nullptr);
+  absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return why_ended_; }
+
+  // Calls `look` until it gives kReady, and sleeps on the bell meanwhile. False if the time runs
+  // out first.
+  using Look = absl::FunctionRef<absl::StatusOr<ring::Readiness>()>;
+  absl::StatusOr<bool> Await(const Attachment& attachment, absl::Duration timeout, Look look);
+  // Like Await(), but a wait with no timeout calls `is_stuck` each second, and returns false if
+  // that gives true.
+  absl::StatusOr<bool> AwaitUnlessStuck(const Attachment& attachment, absl::Duration timeout,
+                                        Look look, absl::FunctionRef<bool()> is_stuck);
+
   const Interruption& interruption() const { return interruption_; }
   ring::ChannelPage& page() const { return *page_; }
-  const std::shared_ptr<ring::ChannelPage>& shared_page() const { return page_; }
+  const std::shared_ptr<ring::Bell>& bell() const { return bell_; }
 
   mutable Mutex mutex_;
 
  private:
-  Shares End(EndReason reason, const absl::Status& why);
+  std::shared_ptr<DetachGuard> End(EndReason reason, const absl::Status& why);
   absl::Status CheckChannel(const Attachment& attachment) const;
 
   const Birth birth_;
@@ -116,8 +109,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   const Interruption interruption_{ended_, role_};
   std::atomic<std::chrono::nanoseconds> next_spin_;  // how long the next wait spins
 
-  Shares shares_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<DetachGuard> guard_ ABSL_GUARDED_BY(mutex_);  // null once it has ended
   absl::Status why_ended_ ABSL_GUARDED_BY(mutex_);
+  const std::shared_ptr<ring::Bell> bell_;
 };
 
 absl::Status Deleted();

@@ -33,16 +33,17 @@ std::vector<std::shared_ptr<Endpoint>> OpenEndpoints::List() {
 }
 
 absl::Status OpenEndpoints::Close(const Session& session) {
-  // All end before any detaches, so that a call that waits in one does not see another go.
-  std::vector<Endpoint::Shares> ended;
+  // Every endpoint ends before any detaches. Otherwise a waiting recv could report the end of a
+  // writer's stream, and not that its own reader is closed.
+  std::vector<std::shared_ptr<DetachGuard>> ended;
   for (const std::shared_ptr<Endpoint>& endpoint : List()) {
     if (!endpoint->Uses(session)) continue;
     CompletionQueue::Get().deferred().Retry();
     ended.push_back(endpoint->End(endpoint->ReasonToClose()));
   }
   // After Ctrl-C the rest are dropped, and so detach without a wait.
-  for (Endpoint::Shares& shares : ended) {
-    RETURN_IF_ERROR(Endpoint::Detach(std::move(shares), absl::InfiniteFuture()));
+  for (std::shared_ptr<DetachGuard>& guard : ended) {
+    RETURN_IF_ERROR(Endpoint::Detach(std::move(guard), absl::InfiniteFuture()));
   }
   return absl::OkStatus();
 }
@@ -52,7 +53,7 @@ void OpenEndpoints::Fail(const absl::Status& why) {
 }
 
 void OpenEndpoints::Run() {
-  // Each endpoint costs a cache miss, so with very many, only every few rounds go through them.
+  // Each endpoint costs a cache miss, so hundreds of them are pruned only every few rounds.
   size_t rounds_to_skip = 0;
   const auto tend = [&] {
     if (const absl::Status status = OwnBoard::Get().CheckGpus(); !status.ok()) Fail(status);

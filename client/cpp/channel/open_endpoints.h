@@ -25,7 +25,7 @@ class OpenEndpoints {
   void Fail(const absl::Status& why);
 
  private:
-  // Forgets those that have ended.
+  // Returns the open endpoints, and forgets those that have ended.
   std::vector<std::shared_ptr<Endpoint>> List();
   void Run();
 

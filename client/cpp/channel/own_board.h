@@ -22,8 +22,9 @@ class OwnBoard {
   // Makes the page if need be, and returns a copy of its memfd. The rest may be called after this.
   absl::StatusOr<Fd> Share();
 
-  // A number for the GPU to write, which is never 0; and whether it has.
+  // Returns a number for the GPU to write, which is never 0.
   uint32_t NewSerial();
+  // Whether the GPU has written that number.
   bool Shows(uint32_t serial) const { return board_.load()->Shows(serial); }
 
   // Pins the page for the channel's GPU; for a host channel, for each GPU that the process uses by

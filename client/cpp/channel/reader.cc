@@ -9,7 +9,7 @@ namespace {
 
 using ring::Readiness;
 
-// Gives nothing if there is no such channel: now, or with `waits` by the deadline.
+// Returns nullopt if there is no such channel. With `waits`, it waits for one until the deadline.
 absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attachment,
                                                         const std::string& name, bool waits,
                                                         const Interruption& interruption) {
@@ -60,13 +60,13 @@ absl::StatusOr<Reader> ReaderImpl::Open(std::shared_ptr<Session> session, const 
   RETURN_IF_ERROR(reader->Refresh(*attachment, interruption));
   RETURN_IF_ERROR(OpenEndpoints::Get().Add(reader));
   RETURN_IF_ERROR(interruption.Check());  // after the Add(), as in WriterImpl::Open()
-  reader->Begin();
   return Reader(std::move(reader));
 }
 
 ReaderImpl::ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
                        const v1::Endpoint& facts, const ReaderOptions& options)
-    : Endpoint("reader", std::move(name), attachment),
+    : Endpoint("reader", std::move(name), attachment,
+               {attachment->page(), &attachment->page()->frames}),
       seat_(facts.seat()),
       mode_(attachment->mode()),
       expected_writers_(options.writers.value_or(0)),
@@ -94,7 +94,6 @@ void ReaderImpl::OnEnd(EndReason reason) {
     unacked_->NoteReaderEnded(reason == EndReason::kClosed ? State::kClosed : State::kLost);
   }
   for (const std::shared_ptr<MappedRing>& ring : Rings()) ring->Prune(/*all=*/true);
-  page().frames.Ring();
   MutexLock lock(&mutex_);
   inputs_.clear();
 }
@@ -236,7 +235,6 @@ void ReaderImpl::PassEndedWriters(const Attachment& attachment, uint64_t epoch) 
 }
 
 bool ReaderImpl::Take(Input& input) {
-  if (!input.ring_reader) return false;
   const bool latest = mode_ == Mode::kLatest;
   if (latest) dropped_ += input.ring_reader->SkipTo(input.offer.sequence);
   const bool taken = input.ring->Take(*input.ring_reader, input.offer);
@@ -295,7 +293,7 @@ absl::StatusOr<Readiness> ReaderImpl::LookAtRings(const std::shared_ptr<Attachme
         taken->emplace(SlotUse{attachment, input->ring, std::move(hold), input->offer.slot,
                                SlotUse::kReading, seat_},
                        input->offer, input->writer.pid(),
-                       input->ring_reader && input->ring_reader->IsShared(input->offer));
+                       input->ring_reader->IsShared(input->offer));
         return Readiness::kReady;
       }
     }
@@ -334,11 +332,9 @@ absl::StatusOr<Frame> ReaderImpl::Recv(const RecvOptions& options) {
   const absl::Cleanup update = [this] { UpdateDescriptor(); };
   const Waiting waiting(*this);
   std::optional<Taken> taken;
-  RETURN_IF_ERROR(AwaitUnlessStuck(
-                      *attachment, page().frames, options.timeout,
-                      [&] { return Look(attachment, Intent::kTake, &taken); },
-                      [this] { return UsesEverySlot(); })
-                      .status());
+  const auto look = [&] { return Look(attachment, Intent::kTake, &taken); };
+  const auto is_stuck = [this] { return UsesEverySlot(); };
+  RETURN_IF_ERROR(AwaitUnlessStuck(*attachment, options.timeout, look, is_stuck).status());
   if (!taken) {
     constexpr absl::string_view kStuck =
         "this reader holds every slot, so no frame can come; drop earlier frames and their views,"
@@ -383,8 +379,7 @@ absl::StatusOr<Frame> ReaderImpl::MakeFrame(Taken taken, Stream stream) {
 absl::StatusOr<bool> ReaderImpl::Wait(absl::Duration timeout) {
   ASSIGN_OR_RETURN(const auto attachment, Enter());
   const Waiting waiting(*this);
-  return Await(*attachment, page().frames, timeout,
-               [&] { return Look(attachment, Intent::kWait); });
+  return Await(*attachment, timeout, [&] { return Look(attachment, Intent::kWait); });
 }
 
 }  // namespace bufsrv::internal

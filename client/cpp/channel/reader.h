@@ -23,8 +23,8 @@ class ReaderImpl final : public Endpoint {
   ReaderImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
              const v1::Endpoint& facts, const ReaderOptions& options);
 
-  // While one exists, the reader counts as waiting for a frame, so other readers of a queue leave
-  // it those that they have returned.
+  // While a Waiting exists, the reader counts as waiting for a frame. Another reader that has
+  // returned a frame to the queue then leaves that frame to this one.
   class Waiting {
    public:
     explicit Waiting(ReaderImpl& reader);
@@ -56,8 +56,6 @@ class ReaderImpl final : public Endpoint {
   // Ends a reader that the program has not closed. Never blocks.
   void Drop();
 
-  using Endpoint::Named;
-
  private:
   // What this reader knows of one writer.
   struct Input {
@@ -86,13 +84,12 @@ class ReaderImpl final : public Endpoint {
   };
 
   void Prune() override;
-  std::shared_ptr<ring::Bell> bell() const override { return {shared_page(), &page().frames}; }
   void OnEnd(EndReason reason) override;
   std::vector<std::shared_ptr<MappedRing>> Rings();
 
   // Learns of writers that have come or ended, and maps their memory.
   absl::Status Refresh(const Attachment& attachment, const Interruption& interruption);
-  // The same, but gives false if the daemon is silent, so that known writers' frames go on coming.
+  // Refresh(), but gives false if the daemon is silent, so that known writers' frames go on coming.
   absl::StatusOr<bool> TryRefresh(const Attachment& attachment);
   // Asks the daemon for the writers' states, and maps the rings of new ones.
   absl::Status FetchWriters(const Attachment& attachment, const Interruption& interruption);
@@ -119,9 +116,11 @@ class ReaderImpl final : public Endpoint {
   // If there is a descriptor, makes it readable or not, according to a fresh look. It never asks
   // the daemon. With `has_failed`, the reader counts as ready.
   ring::Readiness SyncDescriptor(bool has_failed = false);
-  // The same after something has been taken. It also has the descriptor's watch listen again.
+  // Calls SyncDescriptor() after a receive, and has the descriptor's watch listen to the bell
+  // again.
   void UpdateDescriptor();
   Next FindNext(const Attachment& attachment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes the frame that FindNext() has just found. False if that frame has gone meanwhile.
   bool Take(Input& input) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Sets `passed` for the writers of `epoch` that have ended and have no frame left for this
   // reader, and tells the daemon.

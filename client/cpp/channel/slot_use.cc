@@ -6,7 +6,6 @@
 #include "client/cpp/channel/own_board.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "client/cpp/runtime/exit.h"
-#include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_driver.h"
 
 namespace bufsrv::internal {
@@ -41,9 +40,10 @@ class SlotCompletion : public Completion {
   }
 
  protected:
-  void NotePending() {
+  bool OnPending(const Fence& /*fence*/, Stream /*stream*/) override {
     is_pending_ = true;
     ++pending_gates_.count;
+    return false;
   }
 
   // Reports all of the process's endpoints lost, because a CUDA context has failed.
@@ -64,11 +64,6 @@ class Acknowledgement final : public SlotCompletion {
   explicit Acknowledgement(std::shared_ptr<Delivery> delivery) : delivery_(std::move(delivery)) {}
 
  private:
-  bool OnPending(const Fence& /*fence*/, Stream /*stream*/) override {
-    NotePending();
-    return false;
-  }
-
   void Finish(const absl::Status& work) override {
     using Outcome = UnackedFrames::Outcome;
     delivery_->unacked->Settle(*delivery_,
@@ -88,7 +83,7 @@ class GateOpening final : public SlotCompletion {
   uint64_t pending_value() const { return ring::PendingGate(use_.attachment->board(), serial_); }
 
   bool OnPending(const Fence& fence, Stream stream) override {
-    NotePending();
+    SlotCompletion::OnPending(fence, stream);
     serial_ = OwnBoard::Get().NewSerial();
     const bool gpu_signals =
         fence.failure().ok() && OwnBoard::Get().WriteAfter(fence, stream, serial_).ok();
@@ -126,7 +121,10 @@ struct FrameOwner final : Owner {
       Abandon(std::move(use));
       return;
     }
-    if (birth.has_forked_since() && !use.hold->device.is_gpu()) LeaveToChild();
+    // A forked child may still use host memory. So the slot gets new memory.
+    if (birth.has_forked_since() && !use.hold->device.is_gpu()) {
+      use.IfStillOurs([this] { use.ring->ring().slot(use.slot).tainted.Store(1); });
+    }
     --use.hold->slot_uses;
     const std::shared_ptr<Delivery> delivery = use.delivery;
     if (exposed) {
@@ -141,15 +139,11 @@ struct FrameOwner final : Owner {
                                    delivery->exceptions.IsUnwinding() || hooks().unwinding());
   }
 
-  // The thread that drops a frame need not be the one whose own stream was named.
+  // The stream that the release follows. A per-thread stream counts as none, since another thread
+  // may drop the frame.
   Stream stream() const {
     return release_stream != reinterpret_cast<uintptr_t>(cudaStreamPerThread) ? release_stream
                                                                               : Stream();
-  }
-
-  // Has the slot get new memory. The daemon keeps the old for the child.
-  void LeaveToChild() const {
-    use.IfStillOurs([this] { use.ring->ring().slot(use.slot).tainted.Store(1); });
   }
 
   absl::Status CheckUsable() const override { return use.hold->CheckUsable(); }

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "client/cpp/channel/exception_mark.h"
 #include "client/cpp/channel/mapped_ring.h"
+#include "client/cpp/runtime/process.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::internal {
@@ -91,7 +91,7 @@ class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
   // An exception has ended the loop, so the frames that it gave return. Only the newest counts as a
   // failure.
   void FailLoop(uint64_t loop);
-  // Makes those frames count as given by no loop.
+  // Makes the frames that the loop has given count as given by no loop.
   void ForgetLoop(uint64_t loop);
 
   // The seats of the readers that keep a slot of `ring` for a frame which this thread has received
@@ -109,7 +109,7 @@ class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
   void MarkEnd() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What becomes of a delivery past the end that the program has dropped, or has at a good exit.
   Outcome OutcomePastEnd(const Delivery& delivery) const;
-  // What the reader's state makes of a delivery that the program has not closed.
+  // The outcome that the reader's state gives a delivery which the program has not closed, if any.
   std::optional<Outcome> OutcomeByReader(Delivery& delivery) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::function<void()> on_drop_;

@@ -35,22 +35,16 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   // After the Add(), so that a client which closes meanwhile either finds the writer or fails it.
   RETURN_IF_ERROR(interruption.Check());
   RETURN_IF_ERROR(attachment->Begin(interruption));
-  writer->Begin();
   return Writer(std::move(writer));
 }
 
 WriterImpl::WriterImpl(std::string name, const std::shared_ptr<Attachment>& attachment,
                        std::shared_ptr<MappedRing> ring, int64_t slot_bytes)
-    : Endpoint("writer", std::move(name), attachment),
+    : Endpoint("writer", std::move(name), attachment, {ring, &ring->ring().header().room}),
       ring_(std::move(ring)),
       slot_bytes_(slot_bytes),
       device_(attachment->device()),
       ring_writer_(ring_->ring()) {}
-
-void WriterImpl::OnEnd(EndReason /*reason*/) {
-  ring_->Prune(/*all=*/true);
-  ring_->ring().header().room.Ring();
-}
 
 absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
   if (count < 0 || count > ring::kSeats) {
@@ -64,7 +58,7 @@ absl::Status WriterImpl::WaitReaders(int count, absl::Duration timeout) {
     attached = CountReaders();
     return attached >= count ? Readiness::kReady : Readiness::kNothing;
   };
-  ASSIGN_OR_RETURN(const bool came, Await(*attachment, ring_->ring().header().room, timeout, look));
+  ASSIGN_OR_RETURN(const bool came, Await(*attachment, timeout, look));
   if (came) return absl::OkStatus();
   return absl::DeadlineExceededError(
       absl::StrCat(attached, " of ", count, " readers came ", Within(timeout)));
@@ -104,9 +98,9 @@ absl::StatusOr<int> WriterImpl::AwaitSlot(const Attachment& attachment, absl::Du
   int slot = -1;
   const auto look = [&] { return LookForSlot(attachment, slot); };
   absl::Status deadlock;  // set only in a wait with no timeout
-  ASSIGN_OR_RETURN(const bool found,
-                   AwaitUnlessStuck(attachment, ring_->ring().header().room, timeout, look,
-                                    [&] { return !(deadlock = CheckNotStuck()).ok(); }));
+  ASSIGN_OR_RETURN(const bool found, AwaitUnlessStuck(attachment, timeout, look, [&] {
+                     return !(deadlock = CheckNotStuck()).ok();
+                   }));
   if (found) return slot;
   RETURN_IF_ERROR(deadlock);
   const absl::Status hint = CheckNotStuck();
@@ -157,7 +151,7 @@ std::string WriterImpl::DescribeSlotUsers() const {
 
 absl::StatusOr<std::shared_ptr<const Hold>> WriterImpl::HoldUntainted(
     const Attachment& attachment, int slot, const Interruption& interruption) {
-  // An earlier request that was given up may be replacing it too, and then ours does nothing.
+  // An abandoned request may still be replacing the memory, and then this request has no effect.
   const ring::Slot& words = ring_->ring().slot(slot);
   for (int tries = 0; tries < 3 && words.tainted.Load() != 0; ++tries) {
     ring_->Forget(slot);

@@ -33,14 +33,9 @@ class WriterImpl final : public Endpoint {
   absl::Status CheckFits(const absl::StatusOr<ring::Description>& frame);
   Device device() const { return device_; }
 
-  using Endpoint::Named;
-
  private:
   void Prune() override { ring_->Prune(/*all=*/false); }
-  std::shared_ptr<ring::Bell> bell() const override {
-    return {ring_, &ring_->ring().header().room};
-  }
-  void OnEnd(EndReason reason) override;
+  void OnEnd(EndReason /*reason*/) override { ring_->Prune(/*all=*/true); }
 
   absl::Status CheckSize(const absl::StatusOr<ring::Description>& frame) const;
   // If the result is kReady, `slot` is a free one, with its `lent` gate closed.
@@ -48,7 +43,7 @@ class WriterImpl final : public Endpoint {
 
   // Returns a free slot, with its `lent` gate closed.
   absl::StatusOr<int> AwaitSlot(const Attachment& attachment, absl::Duration timeout);
-  // Returns the hold on the slot's memory. If a dead reader had that, it is replaced first.
+  // Returns the hold on the slot's memory. A tainted slot gets new memory first.
   absl::StatusOr<std::shared_ptr<const Hold>> HoldUntainted(const Attachment& attachment, int slot,
                                                             const Interruption& interruption);
   // InvalidArgument if no slot can come free while the calling thread waits for one.

@@ -65,7 +65,7 @@ CompletionQueue& CompletionQueue::Get() { return OnePerProcess<CompletionQueue>(
 
 void CompletionQueue::Submit(const std::shared_ptr<Completion>& completion, Fence fence,
                              Stream stream) {
-  // No other thread has seen it.
+  // No other thread has seen the completion, so `finished_` is not needed.
   if (!fence.pending()) return completion->Finish(fence.failure());
   completion->fence_ = std::move(fence);
   Add(completion, completion->OnPending(completion->fence_, stream));

@@ -45,9 +45,9 @@ class DeferredCompletions {
   void SubmitOrDefer(std::shared_ptr<Completion> completion, Device device, Stream stream);
   // Does the same to drop `object` after the work.
   void DropAfterWork(std::shared_ptr<void> object, Device device, Stream stream);
-  // Leaves those that it has kept to `heir`.
+  // Moves the deferred completions to `heir`.
   void HandOver(DeferredCompletions& heir);
-  // Submits those that it has kept, to follow all of the process's work. It does nothing on
+  // Submits the deferred completions, to follow all of the process's work. It does nothing on
   // the library's own threads, since only on the program's can the hooks see a capture.
   void Retry() {
     if (has_any_.load(std::memory_order_relaxed)) RetryAll();
@@ -87,7 +87,7 @@ class CompletionQueue {
 
   static void Finish(Completion& completion, const absl::Status& work);
   void Add(std::shared_ptr<Completion> completion, bool is_signalled);
-  // Goes through the list, until it has met that many whose work is still running.
+  // Finishes the list's completions whose work has ended. It stops after `most_running` others.
   void Poll(List CompletionQueue::* list, size_t most_running);
   void Run();
 

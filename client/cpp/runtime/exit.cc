@@ -24,7 +24,6 @@ struct Exit {
   std::vector<ExitTask> tasks ABSL_GUARDED_BY(mutex);
   std::atomic<bool> is_guarded = false;
   std::atomic<bool> begun = false;
-  std::atomic<bool> ended = false;
 
   std::shared_mutex work;  // The library's threads share it while they work.
   std::atomic<bool> stops_work = false;
@@ -46,7 +45,7 @@ void BeginExit() {
 
 __attribute__((destructor)) void EndExit() {
   Exit& exit = exit_state();
-  if (!exit.begun || exit.ended.exchange(true)) return;
+  if (!exit.begun) return;
   for (const ExitTask& task : exit.NewestFirst()) task.late();
 }
 

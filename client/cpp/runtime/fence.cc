@@ -94,8 +94,8 @@ absl::StatusOr<Fence> Fence::Mark(Device device, Stream stream) {
   return fence;
 }
 
-// The program's own GPU work may use a buffer in host memory. The runtime, and so an event, is not
-// to be had, and the contexts need not be primary ones. So this waits.
+// Waits for each context. Our CUDA runtime cannot start on such a driver, so no event can mark the
+// work, and the contexts need not be primary ones. But that work may use a buffer in host memory.
 absl::Status Fence::MarkWithTooOldDriver() {
   for (CUcontext context : gpu::ContextsOfTooOldDriver()) {
     if (hooks().capturing()) return DuringCapture();
@@ -130,7 +130,7 @@ absl::Status Fence::MarkEverything() {
 
 absl::Status Fence::MarkContext(int gpu, CUcontext context) {
   ASSIGN_OR_RETURN(const gpu::Scope scope, gpu::Scope::Enter(context));
-  // CUDA will tell us this much: that a stream which blocks with the default one is capturing.
+  // This finds a capture only if its stream blocks with the default one.
   if (IsCapturing(cudaStreamLegacy)) return DuringCapture();
   if (gpu::driver().ctx_record_event == nullptr) return KeepIfPending(ContextSync::Start(context));
   ASSIGN_OR_RETURN(Event event, TakeEvent(gpu));

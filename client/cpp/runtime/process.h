@@ -1,8 +1,9 @@
-// What the library has to know about the process that it lives in: forks, threads, and the language
-// above it.
+// What the library has to know about the process that it lives in: forks, threads, exceptions, and
+// the language above it.
 #ifndef BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 #define BUFSRV_CLIENT_CPP_RUNTIME_PROCESS_H_
 
+#include <exception>
 #include <functional>
 
 #include "absl/functional/function_ref.h"
@@ -22,6 +23,23 @@ struct Hooks {
   bool (*unwinding)() = [] { return false; };
 };
 Hooks& hooks();
+
+// Records a thread's C++ exceptions when an endpoint is opened or a frame received, so that only
+// later ones count as its failure.
+class ExceptionMark {
+ public:
+  // Whether a later exception is unwinding this thread's stack.
+  bool IsUnwinding() const { return std::uncaught_exceptions() > in_flight_; }
+  // Whether a later exception is unwinding the stack, or is being handled.
+  bool IsFailing() const {
+    const std::exception_ptr handled = std::current_exception();
+    return IsUnwinding() || (handled != nullptr && handled != handled_);
+  }
+
+ private:
+  const int in_flight_ = std::uncaught_exceptions();
+  const std::exception_ptr handled_ = std::current_exception();
+};
 
 // Opens a socket that forked children close, so that its closing means that this process has gone.
 absl::StatusOr<Fd> OpenUninherited(absl::FunctionRef<absl::StatusOr<Fd>()> open);
