@@ -9,6 +9,7 @@
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
 #include "common/wire/protocol.h"
+#include "common/wire/session_socket.h"
 #include "server/cli/commands.h"
 #include "server/cli/output.h"
 #include "server/cli/round_trips.h"
