@@ -3,13 +3,12 @@
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/impl/codegen/server_callback_handlers.h>
-#include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_posix.h>
 
 #include <deque>
 #include <optional>
 
+#include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "common/util/status.h"
 #include "common/wire/messages.h"
 #include "grpc/health/v1/health.pb.h"

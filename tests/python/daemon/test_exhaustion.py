@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import MIB, PROGRAM, command, eventually, is_running, report
+from helpers import MIB, PROGRAM, command, eventually, report
 from mounts import with_mounts
 
 import bufsrv
@@ -116,7 +116,7 @@ def test_a_keeper_without_descriptors_restarts_with_every_name(serve_under):
     count = len(client.list())
     old = serving(address)
     old.kill()
-    eventually(lambda: not is_running(old.pid) and serving(address).pid != old.pid)
+    eventually(lambda: Path(address, "daemon.pid").read_text().strip() not in ("", str(old.pid)))
     assert [client.get(item.name).numpy()[0] for item in client.list()] == list(range(count))
     assert command("rm", "000", "--address", address).returncode == 0
     client.put([1], "another", device="cpu", durable=True)

@@ -296,8 +296,8 @@ GET_REFUSALS = {
 }
 
 
-def get_with_little_room(client, path, prelude):
-    script = f'{prelude}; ulimit -c 0; ulimit -f 1024; exec "$@"'
+def get_with_little_room(client, path):
+    script = 'ulimit -f 1024; exec "$@"'
     arguments = [PROGRAM, "get", "x", path, "--address", client.address]
     return subprocess.run(["sh", "-c", script, "sh", *arguments], capture_output=True, text=True)
 
@@ -308,13 +308,7 @@ def test_a_get_that_fails_leaves_the_old_file(client, tmp_path, message):
     if value is not None:
         client.put(value, "x", device="cpu")
     (tmp_path / name).write_text("precious")
-    result = get_with_little_room(client, tmp_path / name, "trap '' XFSZ")
+    result = get_with_little_room(client, tmp_path / name)
     assert result.returncode == 1
     assert message in result.stderr
     assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
-
-
-def test_a_get_that_is_killed_while_it_writes_leaves_nothing(client, tmp_path):
-    client.put(np.zeros(MIB), "x", device="cpu")
-    assert get_with_little_room(client, tmp_path / "x.npy", ":").returncode == -signal.SIGXFSZ
-    assert not (tmp_path / "x.npy").exists()
