@@ -3,14 +3,13 @@ add_library(bufsrv_store STATIC
   channel/channel.cc channel/channels.cc channel/pages.cc
   memory/allocator.cc memory/counter.cc memory/memory_queue.cc memory/pool.cc memory/quota.cc
   names/catalog.cc names/forked_children.cc names/holds.cc names/tickets.cc
-  store/conversions.cc store/evictions.cc store/gets.cc store/reports.cc
-  store/store.cc util/timer.cc)
+  store/conversions.cc store/evictions.cc store/gets.cc store/messages.cc
+  store/reports.cc store/store.cc util/timer.cc)
 target_link_libraries(bufsrv_store PUBLIC bufsrv_kernels bufsrv_ring bufsrv_wire absl::btree absl::flat_hash_set)
 
 # The table of methods, and the session socket. Tests drive these without gRPC.
 add_library(bufsrv_handlers STATIC
-  rpc/call.cc rpc/messages.cc rpc/methods.cc rpc/session_peer.cc
-  rpc/session_transport.cc rpc/workers.cc)
+  rpc/call.cc rpc/methods.cc rpc/session_peer.cc rpc/session_transport.cc rpc/workers.cc)
 target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store spdlog::spdlog)
 
 # The program's own sources. Tests link them to a simulated GPU too.

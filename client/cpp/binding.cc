@@ -79,10 +79,7 @@ void ExpectClose(const Buffer& frame) {
 }
 
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome) {
-  using Outcome = UnackedFrames::Outcome;
-  if (outcome == FrameOutcome::kDone) return internal::CloseFrame(frame, stream, Outcome::kDone);
-  internal::CloseFrame(frame, stream,
-                       outcome == FrameOutcome::kFailed ? Outcome::kFailed : Outcome::kUnseen);
+  internal::CloseFrame(frame, stream, outcome);
 }
 
 void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> owner) {
@@ -200,7 +197,8 @@ absl::StatusOr<Transferable> MapForTransfer(const Buffer& buffer) {
     std::unique_ptr<Region> region;  // unmapped before the buffer is released
   };
   const auto kept = std::make_shared<SecondMapping>(SecondMapping{buffer, nullptr});
-  ASSIGN_OR_RETURN(Fd descriptor, hold.session->DescriptorFor(hold.request, {}));
+  ASSIGN_OR_RETURN(Fd descriptor,
+                   RequestDescriptor(hold.session->shared_connection(), hold.request, {}));
   ASSIGN_OR_RETURN(kept->region,
                    MapByDescriptor(hold.device, std::move(descriptor), bytes, /*readonly=*/false));
   std::byte* const start = kept->region->data();

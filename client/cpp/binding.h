@@ -17,6 +17,7 @@
 #include "client/cpp/channel/sending.h"
 #include "client/cpp/runtime/process.h"
 #include "common/core/bundle_table.h"
+#include "common/ring/end_reason.h"
 
 namespace bufsrv::binding {
 
@@ -59,8 +60,7 @@ void ForceReady(const Reader& reader, bool forced);
 
 // Tells a queue's reader that the program will close this frame itself, as a `with` block does.
 void ExpectClose(const Buffer& frame);
-// Frame::Close(). With kUnseen, a queue's frame returns to the place that it had.
-enum class FrameOutcome : uint8_t { kDone, kFailed, kUnseen };
+// Frame::Close().
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome);
 // Makes the frame's release follow `stream`, and keeps that stream's `owner` alive until then.
 void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> owner);

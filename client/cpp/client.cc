@@ -8,14 +8,12 @@
 #include "client/cpp/channel/reader.h"
 #include "client/cpp/channel/writer.h"
 #include "client/cpp/client_impl.h"
-#include "common/util/image_list.h"
 
 namespace bufsrv {
 namespace {
 
 using internal::Interruption;
 using internal::Session;
-namespace rpc = internal::rpc;
 
 // Fills in a source, and notes its GPU, whose default streams a call may name.
 absl::Status Describe(const Source& source, const Session& session, v1::Source& out, Device& gpu) {
@@ -64,8 +62,7 @@ absl::Status DescribeTarget(const Options& options, Request& request) {
   return internal::SetTraits(options, request);
 }
 
-absl::StatusOr<Buffer> MakeResult(Session& session,
-                                  rpc::Unary<v1::ConvertRequest, v1::Buffer> method,
+absl::StatusOr<Buffer> MakeResult(Session& session, const char* method,
                                   absl::Span<const Source> sources, const ConvertOptions& options,
                                   const Interruption& interruption) {
   if (sources.empty() || sources.size() > kMaxStackSources) {
@@ -80,8 +77,8 @@ absl::StatusOr<Buffer> MakeResult(Session& session,
   if (options.dtype) request.set_dtype(DTypeName(*options.dtype));
   ToWire(options.how, *request.mutable_conversion());
   RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, interruption));
-  return internal::RequestResult(session, method.name, request, *request.mutable_holder(), sources,
-                                 interruption);
+  return RequestBuffer(session, method, request, *request.mutable_holder(), interruption,
+                       internal::Mapping::kAsHolder, sources);
 }
 
 }  // namespace
@@ -153,13 +150,9 @@ absl::StatusOr<Bundle> Client::GetBundle(const std::string& name, const GetOptio
 }
 
 absl::StatusOr<Stored> Client::GetEither(const std::string& name, const GetOptions& options) const {
-  return impl_->Run(
-      "get", options.timeout,
-      [&](Session& session, const Interruption& in_time) -> absl::StatusOr<Stored> {
-        ASSIGN_OR_RETURN(v1::GetRequest request, internal::MakeGetRequest(name, options));
-        ASSIGN_OR_RETURN(Buffer buffer, internal::RequestGet(session, std::move(request), in_time));
-        return internal::Complete(std::move(buffer), in_time);
-      });
+  return impl_->Run("get", options.timeout, [&](Session& session, const Interruption& in_time) {
+    return internal::Get(session, name, options, in_time);
+  });
 }
 
 absl::StatusOr<Stored> Client::Follow(const std::string& name, absl::Duration timeout) const {
@@ -174,7 +167,7 @@ absl::Status Client::Evict(const std::string& name) const {
     RETURN_IF_ERROR(session.AwaitDelayedReleases(impl_->interruption()));
     v1::EvictRequest request;
     request.set_name(name);
-    return session.Ask(rpc::kEvict, request, impl_->interruption()).status();
+    return session.Call("Evict", request, impl_->interruption()).status();
   });
 }
 
@@ -203,7 +196,7 @@ absl::Status Client::Delete(const std::string& name) const {
     RETURN_IF_ERROR(CheckName(name));
     v1::DeleteRequest request;
     request.set_name(name);
-    return session.Ask(rpc::kDelete, request, impl_->interruption()).status();
+    return session.Call("Delete", request, impl_->interruption()).status();
   });
 }
 
@@ -212,8 +205,9 @@ absl::StatusOr<std::vector<Listing>> Client::List(const std::string& prefix) con
     if (!prefix.empty()) RETURN_IF_ERROR(CheckName(prefix));
     v1::ListRequest request;
     request.set_prefix(prefix);
-    ASSIGN_OR_RETURN(const std::vector<v1::ListResponse> pages,
-                     session.ReadAll(rpc::kList, request, impl_->interruption()));
+    ASSIGN_OR_RETURN(
+        const std::vector<v1::ListResponse> pages,
+        internal::ParseAll<v1::ListResponse>(session.Call("List", request, impl_->interruption())));
     std::vector<Listing> listings;
     for (const v1::ListResponse& page : pages) {
       for (const v1::ListResponse::Entry& entry : page.entries()) {
@@ -227,8 +221,9 @@ absl::StatusOr<std::vector<Listing>> Client::List(const std::string& prefix) con
 
 absl::StatusOr<Stats> Client::GetStats() const {
   return impl_->Run("stats", [&](Session& session) -> absl::StatusOr<Stats> {
-    ASSIGN_OR_RETURN(const v1::StatsResponse response,
-                     session.Ask(rpc::kStats, v1::StatsRequest(), impl_->interruption()));
+    ASSIGN_OR_RETURN(
+        const v1::StatsResponse response,
+        session.Ask<v1::StatsResponse>("Stats", v1::StatsRequest(), impl_->interruption()));
     Stats stats;
     for (const v1::StatsResponse::Device& device : response.devices()) {
       for (Usage* usage : {&stats.total, &stats.devices[LocalDeviceName(device.device())]}) {
@@ -246,14 +241,14 @@ absl::StatusOr<Stats> Client::GetStats() const {
 
 absl::StatusOr<Buffer> Client::Convert(const Source& source, const ConvertOptions& options) const {
   return impl_->Run("convert", [&](Session& session) {
-    return MakeResult(session, rpc::kConvert, {&source, 1}, options, impl_->interruption());
+    return MakeResult(session, "Convert", {&source, 1}, options, impl_->interruption());
   });
 }
 
 absl::StatusOr<Buffer> Client::Stack(absl::Span<const Source> sources,
                                      const ConvertOptions& options) const {
   return impl_->Run("stack", [&](Session& session) {
-    return MakeResult(session, rpc::kStack, sources, options, impl_->interruption());
+    return MakeResult(session, "Stack", sources, options, impl_->interruption());
   });
 }
 
@@ -304,8 +299,8 @@ absl::StatusOr<Buffer> Client::Resize(absl::Span<const SourceImage> images, int6
     request.set_dtype(DTypeName(dtype));
     ToWire(options.how, *request.mutable_resizing());
     RETURN_IF_ERROR(internal::AwaitWork(gpu, options.stream, impl_->interruption()));
-    return internal::RequestResult(session, rpc::kResize.name, request, *request.mutable_holder(),
-                                   read, impl_->interruption());
+    return RequestBuffer(session, "Resize", request, *request.mutable_holder(),
+                         impl_->interruption(), internal::Mapping::kAsHolder, read);
   });
 }
 

@@ -12,6 +12,15 @@ enum class EndReason : uint8_t {
   kOpenCancelled,  // its opening failed or was interrupted, so the stream is left as it was
 };
 
+// How a reader's use of a queue's frame ends.
+enum class FrameOutcome : uint8_t {
+  kDone,           // It is acknowledged.
+  kDoneWithViews,  // The same, and its GPU work has ended, but views still use the memory.
+  kFailed,         // It returns, and counts as a failure of this reader.
+  kUnfinished,     // It returns.
+  kUnseen,         // It returns, and keeps its place.
+};
+
 }  // namespace bufsrv
 
 #endif  // BUFSRV_COMMON_RING_END_REASON_H_

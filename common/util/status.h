@@ -57,6 +57,11 @@ auto Doing(absl::string_view operation, Body body) {
 // of memory, disk space or descriptors, and otherwise Unavailable.
 absl::Status SystemError(int error_number, absl::string_view what);
 
+// Puts the index of one of a resize's images in front of its failure.
+inline absl::Status AboutImage(size_t index, const absl::Status& status) {
+  return status.ok() ? status : Annotate(absl::StrCat("image ", index), status);
+}
+
 }  // namespace bufsrv
 
 #endif  // BUFSRV_COMMON_UTIL_STATUS_H_

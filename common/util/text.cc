@@ -79,6 +79,12 @@ absl::Status CheckMetadata(const Metadata& metadata, size_t limit) {
   return absl::OkStatus();
 }
 
+absl::Status CheckTimeout(absl::Duration timeout) {
+  if (timeout >= absl::ZeroDuration()) return absl::OkStatus();
+  return Invalid("the timeout is ", absl::ToDoubleSeconds(timeout),
+                 "; it must be 0 or more seconds");
+}
+
 std::string Printable(absl::string_view text) {
   std::string out;
   while (!text.empty()) {

@@ -21,6 +21,7 @@ bool IsUtf8(absl::string_view text);
 // InvalidArgument unless `name` is 1 to kMaxNameBytes of UTF-8, without control characters.
 absl::Status CheckName(absl::string_view name);
 absl::Status CheckMetadata(const Metadata& metadata, size_t limit = kMaxMetadataBytes);
+absl::Status CheckTimeout(absl::Duration timeout);
 
 // Makes any bytes safe for a terminal or a log line, by escaping control characters, characters
 // that reorder text, and whatever is not UTF-8.

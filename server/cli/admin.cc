@@ -13,10 +13,10 @@ absl::StatusOr<std::string> AddTable(const AdminClient& daemon, const std::strin
                                      Json& json) {
   v1::Source source;
   source.set_name(name);
-  ASSIGN_OR_RETURN(const auto entries, daemon.ReadTable(source));
+  ASSIGN_OR_RETURN(const auto contents, TableFromWire(daemon.ReadAll(&Stub::GetContents, source)));
   Table table = {{"DTYPE", "SHAPE", "OFFSET", "KEY"}};
   Json& rows = json["contents"] = Json::array();
-  for (const auto& [key, layout] : entries) {
+  for (const auto& [key, layout] : contents->entries()) {
     rows.push_back({{"key", key},
                     {"shape", std::vector(layout.shape().begin(), layout.shape().end())},
                     {"dtype", DTypeName(layout.dtype())},

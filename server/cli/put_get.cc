@@ -17,9 +17,9 @@ namespace {
 absl::StatusOr<std::vector<BundleTable::Entry>> ArraysOf(const AdminClient& daemon,
                                                          const v1::Buffer& held) {
   if (held.has_arrays()) {
-    v1::Source source;
-    source.set_id(held.id());
-    return daemon.ReadTable(source);
+    ASSIGN_OR_RETURN(const auto table,
+                     TableFromWire(daemon.ReadAll(&Stub::GetContents, ById(held.id()))));
+    return table->entries();
   }
   ASSIGN_OR_RETURN(Layout layout, FromWire(held.layout()));
   return std::vector<BundleTable::Entry>{{held.name(), std::move(layout)}};
@@ -92,9 +92,12 @@ absl::Status GetFile(const Address& address, const std::string& name, const std:
   request.set_name(name);
   request.set_pid(getpid());
   // The hold keeps this version, even if the name is replaced or deleted meanwhile.
-  return daemon.WhileHolding(request, [&](const v1::Buffer& held) {
-    return Annotate(QuotePath(path), Save(daemon, held, path, as_npy));
+  absl::Status saved = Unavailable("the daemon sent no buffer");
+  const absl::Status ended = daemon.ForEach(&Stub::Hold, request, [&](const v1::Buffer& held) {
+    saved = Annotate(QuotePath(path), Save(daemon, held, path, as_npy));
+    return absl::CancelledError();  // which ends the hold
   });
+  return ended.ok() || absl::IsCancelled(ended) ? saved : ended;
 }
 
 }  // namespace bufsrv::server

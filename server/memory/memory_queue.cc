@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <future>
 
 #include "common/util/status.h"
 #include "common/util/trace.h"
@@ -56,22 +55,6 @@ void MemoryQueue::Enqueue(Request request, const Cancellation& cancellation) {
   changed_.SignalAll();
   mutex_.Unlock();
   cancellation.OnCancel([this, &queue, number] { Remove(queue, number); });
-}
-
-absl::StatusOr<std::shared_ptr<Block>> MemoryQueue::AllocateAndWait(const BlockSpec& spec,
-                                                                    absl::Duration timeout) {
-  const auto result = std::make_shared<std::promise<absl::StatusOr<std::shared_ptr<Block>>>>();
-  Allocate(spec, timeout, {}, [result](auto block) { result->set_value(std::move(block)); });
-  return result->get_future().get();
-}
-
-absl::Status MemoryQueue::EnqueueAndWait(Device device, int64_t bytes,
-                                         std::function<absl::Status()> attempt) {
-  const auto result = std::make_shared<std::promise<absl::Status>>();
-  Enqueue({device, bytes, absl::ZeroDuration(), std::move(attempt),
-           [result](absl::Status status) { result->set_value(std::move(status)); }},
-          {});
-  return result->get_future().get();
 }
 
 std::shared_ptr<MemoryQueue::Waiter> MemoryQueue::Remove(Queue& queue, uint64_t number) {

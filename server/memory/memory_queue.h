@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "common/util/mutex.h"
@@ -18,6 +19,22 @@ namespace bufsrv::server {
 // held.
 template <typename T>
 using Done = std::function<void(absl::StatusOr<T>)>;
+
+// Calls `start` with a callback, and waits for the result that the callback is given.
+template <typename Result, typename Start>
+Result Await(Start start) {
+  Mutex mutex;
+  CondVar came;
+  std::optional<Result> result;
+  start([&](Result value) {
+    MutexLock lock(&mutex);
+    result = std::move(value);
+    came.Signal();
+  });
+  MutexLock lock(&mutex);
+  while (!result) came.Wait(&mutex);
+  return *std::move(result);
+}
 
 // Each device has a queue, and a thread that tries its requests in the order that they came. A
 // request takes all of its memory or none, so no two wait for each other.
@@ -57,13 +74,14 @@ class MemoryQueue {
   // may wait for the driver.
   void Allocate(const BlockSpec& spec, absl::Duration timeout, const Cancellation& cancellation,
                 Done<std::shared_ptr<Block>> done);
+  // The same, but it returns the result. The device's own thread must not call it.
+  absl::StatusOr<std::shared_ptr<Block>> AllocateAndWait(const BlockSpec& spec,
+                                                         absl::Duration timeout = {}) {
+    return Await<absl::StatusOr<std::shared_ptr<Block>>>(
+        [&](auto done) { Allocate(spec, timeout, {}, done); });
+  }
   // Adds a request to the end of its device's queue. Never waits.
   void Enqueue(Request request, const Cancellation& cancellation);
-
-  // The same two, but they return the result. The device's own thread must not call them.
-  absl::StatusOr<std::shared_ptr<Block>> AllocateAndWait(const BlockSpec& spec,
-                                                         absl::Duration timeout = {});
-  absl::Status EnqueueAndWait(Device device, int64_t bytes, std::function<absl::Status()> attempt);
 
   bool IsEmpty(Device device);
   // Has the requests tried again, since there may be room now.

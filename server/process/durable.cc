@@ -4,8 +4,6 @@
 
 #include "common/memory/cuda_driver.h"
 #include "common/util/status.h"
-#include "common/wire/messages.h"
-#include "server/rpc/messages.h"
 
 namespace bufsrv::server {
 namespace {
@@ -27,10 +25,11 @@ absl::StatusOr<std::unique_ptr<Allocation>> AdoptAllocation(Kept& kept, Device d
 absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, Store& store) {
   const keeper::Record& record = kept.record;
   // Several names may stand for views of one buffer.
-  if (const auto known = store.Locate({record.buffer().id()}); known.ok()) return known->block;
+  if (const auto known = store.Locate(ById(record.buffer().id())); known.ok()) return known->block;
   std::shared_ptr<const BundleTable> table;
   if (record.buffer().has_arrays()) {
-    ASSIGN_OR_RETURN(table, TableFromWire(record.contents()));
+    ASSIGN_OR_RETURN(
+        table, TableFromWire(std::vector(record.contents().begin(), record.contents().end())));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));

@@ -27,29 +27,6 @@ absl::StatusOr<AdminClient> AdminClient::Open(const Address& address, absl::Dura
   return AdminClient(address, v1::BufferService::NewStub(channel), timeout);
 }
 
-absl::StatusOr<std::vector<BundleTable::Entry>> AdminClient::ReadTable(
-    const v1::Source& bundle) const {
-  std::vector<BundleTable::Entry> entries;
-  RETURN_IF_ERROR(ForEach(&Stub::GetContents, bundle,
-                          [&](const v1::Contents& page) { return AppendPage(page, entries); }));
-  return entries;
-}
-
-absl::Status AdminClient::WhileHolding(
-    const v1::GetRequest& request, absl::FunctionRef<absl::Status(const v1::Buffer&)> use) const {
-  const auto context = Context();
-  const auto reader = stub_->Hold(context.get(), request);
-  v1::Buffer held;
-  if (!reader->Read(&held)) {
-    RETURN_IF_ERROR(Outcome(reader->Finish()));
-    return Unavailable("the daemon sent no buffer");
-  }
-  absl::Status status = use(held);
-  context->TryCancel();
-  (void)reader->Finish();
-  return status;
-}
-
 std::unique_ptr<grpc::ClientContext> AdminClient::Context() const {
   auto context = std::make_unique<grpc::ClientContext>();
   context->set_deadline(DeadlineIn(timeout_));

@@ -4,7 +4,6 @@
 #include <memory>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "bufsrv/v1/bufsrv.grpc.pb.h"
 #include "common/util/status.h"
 #include "common/wire/address.h"
@@ -63,13 +62,6 @@ class AdminClient {
     }));
     return all;
   }
-
-  // Returns the key and layout of each array in a bundle.
-  absl::StatusOr<std::vector<BundleTable::Entry>> ReadTable(const v1::Source& bundle) const;
-
-  // Holds a buffer while `use` runs, and returns its result. The hold counts as a client.
-  absl::Status WhileHolding(const v1::GetRequest& request,
-                            absl::FunctionRef<absl::Status(const v1::Buffer&)> use) const;
 
  private:
   AdminClient(Address address, std::unique_ptr<Stub> stub, absl::Duration timeout)

@@ -1,15 +1,15 @@
 #include "server/rpc/methods.h"
 
+#include "bufsrv/v1/session.pb.h"
 #include "common/core/chunks.h"
 #include "common/util/status.h"
-#include "server/rpc/messages.h"
 
 namespace bufsrv::server {
 namespace handlers {
 namespace {
 
 // A handler's call, and the service.
-struct Context : Service {
+struct Context {
   // Sends a unary call's response, unless that is a failure. Returns its status.
   template <typename Response>
   absl::Status Reply(const absl::StatusOr<Response>& response) const {
@@ -24,18 +24,20 @@ struct Context : Service {
   // The same for a request that may have made a hold, a claim or an endpoint. That is released if
   // the call is cancelled, since the caller's own release may have come too early.
   template <typename Response>
-  absl::Status Reply(const v1::Holder& holder, const absl::StatusOr<Response>& response) const {
-    call->cancellation().OnCancel(
-        [&store = store, id = ReadRequestId(holder)] { store.Release(id); });
+  absl::Status Reply(RequestId id, const absl::StatusOr<Response>& response) const {
+    call->cancellation().OnCancel([&store = store, id] { store.Release(id); });
     return Reply(response);
   }
 
+  const Service& service;
+  Store& store;
   CallPtr call;
 };
 
 // Describes a held array. A small bundle's table goes along, which saves the client a call.
 template <typename Held>
-v1::Buffer DescribeHeld(const Held& held, const View& view, uint64_t known_table = 0) {
+absl::StatusOr<v1::Buffer> DescribeHeld(const Held& held, const View& view,
+                                        uint64_t known_table = 0) {
   constexpr size_t kMostArrays = 1000;  // More would hold up the other sessions.
   v1::Buffer buffer;
   Describe(held, buffer);
@@ -46,16 +48,6 @@ v1::Buffer DescribeHeld(const Held& held, const View& view, uint64_t known_table
   return buffer;
 }
 
-absl::StatusOr<v1::Buffer> DescribeResult(const absl::StatusOr<EntryPtr>& result,
-                                          const Target& target) {
-  RETURN_IF_ERROR(result.status());
-  v1::Buffer buffer;
-  Describe(**result, buffer);
-  // Without a hold, nothing would keep the allocation's handle valid.
-  if (!target.request) buffer.clear_allocation();
-  return buffer;
-}
-
 absl::StatusOr<v1::PublishResponse> DescribeVersion(const absl::StatusOr<EntryPtr>& entry) {
   RETURN_IF_ERROR(entry.status());
   v1::PublishResponse response;
@@ -63,11 +55,10 @@ absl::StatusOr<v1::PublishResponse> DescribeVersion(const absl::StatusOr<EntryPt
   return response;
 }
 
-// Returns a Done that finishes the call with the array that `holder` has been granted.
-Done<View> FinishWithView(const Context& context, const v1::Holder& holder) {
-  return [context, holder](const absl::StatusOr<View>& view) {
-    context.call->Finish(view.ok() ? context.Reply<v1::Buffer>(holder, DescribeHeld(*view, *view))
-                                   : view.status());
+// Returns a Done that finishes the call with the array that `id` has been granted.
+Done<View> FinishWithView(const Context& context, RequestId id) {
+  return [context, id](const absl::StatusOr<View>& view) {
+    context.call->Finish(view.ok() ? context.Reply(id, DescribeHeld(*view, *view)) : view.status());
   };
 }
 
@@ -75,15 +66,22 @@ kernels::Operand InString(std::string& bytes, const Layout& layout) {
   return {reinterpret_cast<std::byte*>(bytes.data()), layout, Device::Cpu()};
 }
 
+absl::StatusOr<NewBuffer> ReadNewBuffer(const v1::AllocateRequest& request) {
+  ASSIGN_OR_RETURN(Layout layout, ReadShape(request.dtype(), request.shape()));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
+  ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutFromWire(request.timeout_seconds()));
+  return NewBuffer{{device, std::move(layout), ReadTraits(request)}, request.zero(), timeout};
+}
+
 absl::Status Allocate(const Context& context, const v1::AllocateRequest& request) {
   const RequestId id = ReadRequestId(request.holder());
-  const Done<View> done = FinishWithView(context, request.holder());
+  const Done<View> done = FinishWithView(context, id);
   // Naming a GPU for the first time starts the driver, which only a worker may wait for.
   if (request.device() == "cpu" || context.store.allocator().has_used_a_gpu()) {
     ASSIGN_OR_RETURN(NewBuffer buffer, ReadNewBuffer(request));
     if (context.store.AllocateFromPool(id, std::move(buffer), done)) return absl::OkStatus();
   }
-  context.post([=] {
+  context.service.post([=] {
     absl::StatusOr<NewBuffer> buffer = ReadNewBuffer(request);
     if (!buffer.ok()) return done(buffer.status());
     context.store.Allocate(id, *std::move(buffer), context.call->cancellation(), done);
@@ -92,43 +90,37 @@ absl::Status Allocate(const Context& context, const v1::AllocateRequest& request
 }
 
 absl::Status Open(const Context& context, const v1::OpenRequest& request) {
-  ASSIGN_OR_RETURN(const Source source, ReadSource(request.source()));
-  context.store.Open(ReadRequestId(request.holder()), source, request.ticket(),
-                     context.call->cancellation(), FinishWithView(context, request.holder()));
+  const RequestId id = ReadRequestId(request.holder());
+  context.store.Open(id, request.source(), request.ticket(), context.call->cancellation(),
+                     FinishWithView(context, id));
   return absl::OkStatus();
 }
 
-absl::Status Get(const Context& context, const v1::GetRequest& request) {
-  context.call->LeaveUncounted();
-  ASSIGN_OR_RETURN(const Wanted wanted, ReadWanted(request));
-  const auto done = [context, request](const absl::StatusOr<Granted>& granted) {
+absl::Status Get(const Context& context, v1::GetRequest message) {
+  const RequestId id = ReadRequestId(*message.mutable_holder());  // Only Hold may have none.
+  const auto request = std::make_shared<const v1::GetRequest>(std::move(message));
+  const auto done = [context, request, id](const absl::StatusOr<Granted>& granted) {
     if (!granted.ok()) return context.call->Finish(granted.status());
     const Entry& entry = *granted->entry;
-    const v1::Buffer buffer = DescribeHeld(entry, entry.view, request.known_table());
-    Fd descriptor = request.unmaps_at_release()
-                        ? context.store.holds().DescriptorOf(ReadRequestId(request.holder()))
-                        : Fd();
-    context.call->Finish(context.Reply<v1::Buffer>(request.holder(), buffer),
-                         std::move(descriptor));
+    context.call->Finish(
+        context.Reply(id, DescribeHeld(entry, entry.view, request->known_table())),
+        request->unmaps_at_release() ? context.store.holds().DescriptorOf(id) : Fd());
   };
-  context.store.Get(wanted, context.call->cancellation(), done);
+  context.store.Get(request, context.call->cancellation(), done);
   return absl::OkStatus();
 }
 
 absl::Status Hold(const Context& context, const v1::GetRequest& request) {
-  context.call->LeaveUncounted();
   if (request.has_holder()) return Invalid("Hold takes no holder");
-  ASSIGN_OR_RETURN(Wanted wanted, ReadWanted(request));
-  wanted.holder = request.pid();
   const auto done = [context](const absl::StatusOr<Granted>& granted) {
     if (!granted.ok()) return context.call->Finish(granted.status());
-    context.call->Write(DescribeHeld(*granted->entry, granted->entry->view));
+    context.call->Write(*DescribeHeld(*granted->entry, granted->entry->view));
     // The callback keeps the call open. Nothing says that the caller's kernels have ended, so a
     // Hold ends as a death does.
     context.call->cancellation().OnCancel(
         [context, session = granted->session] { context.store.EndSession(session); });
   };
-  context.store.Get(wanted, context.call->cancellation(), done);
+  context.store.Get(std::make_shared<v1::GetRequest>(request), context.call->cancellation(), done);
   return absl::OkStatus();
 }
 
@@ -145,16 +137,16 @@ absl::Status Share(const Context& context, const v1::ShareRequest& request) {
 }
 
 absl::Status Publish(const Context& context, const v1::PublishRequest& request) {
-  ASSIGN_OR_RETURN(const Source source, ReadSource(request.source()));
   // Returns false if it has left the work undone.
   const auto publish = [=](bool unless_durable) {
-    const auto entry = context.store.Publish(source, request.name(), FromWire(request.metadata()),
-                                             request.origin(), unless_durable);
+    const auto entry =
+        context.store.Publish(request.source(), request.name(), FromWire(request.metadata()),
+                              request.origin(), unless_durable);
     if (entry.ok() && *entry == nullptr) return false;
     context.call->Finish(context.Reply(DescribeVersion(entry)));
     return true;
   };
-  if (!publish(/*unless_durable=*/true)) context.post([publish] { publish(false); });
+  if (!publish(/*unless_durable=*/true)) context.service.post([publish] { publish(false); });
   return absl::OkStatus();
 }
 
@@ -172,8 +164,7 @@ absl::Status MakeBundle(const Context& context, v1::MakeBundleRequest request) {
 }
 
 absl::Status GetContents(const Context& context, const v1::Source& request) {
-  ASSIGN_OR_RETURN(const Source source, ReadSource(request));
-  ASSIGN_OR_RETURN(View view, context.store.Locate(source));
+  ASSIGN_OR_RETURN(View view, context.store.Locate(request));
   if (!view.is_bundle) return Invalid("the source is not a bundle");
   // So that a caller who stops reading holds no buffer.
   const auto table = std::exchange(view.block, nullptr)->table();
@@ -186,7 +177,7 @@ absl::Status GetContents(const Context& context, const v1::Source& request) {
 }
 
 absl::Status Claim(const Context& context, const v1::ClaimRequest& request) {
-  return context.Reply(request.holder(),
+  return context.Reply(ReadRequestId(request.holder()),
                        context.store.Claim(ReadRequestId(request.holder()), request.name(),
                                            request.origin(), ReadTraits(request)));
 }
@@ -220,41 +211,19 @@ absl::Status Stats(const Context& context, const v1::StatsRequest& request) {
 
 template <bool kStacks>
 absl::Status Convert(const Context& context, const v1::ConvertRequest& request) {
-  if (const int most = kStacks ? kMaxStackSources : 1;
-      request.sources().empty() || request.sources_size() > most) {
-    return Invalid("there are ", request.sources_size(),
-                   " sources; there must be at least 1, and at most ", most);
-  }
-  std::vector<Source> sources;
-  sources.reserve(request.sources_size());
-  for (const v1::Source& each : request.sources()) {
-    ASSIGN_OR_RETURN(Source source, ReadSource(each));
-    sources.push_back(std::move(source));
-  }
-  ASSIGN_OR_RETURN(const Target target, ReadTarget(request));
-  ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
-  const auto result = kStacks ? context.store.Stack(sources, target, how)
-                              : context.store.Convert(sources.front(), target, how);
-  return context.Reply(request.holder(), DescribeResult(result, target));
+  return context.Reply(ReadRequestId(request.holder()), context.store.Convert(request, kStacks));
 }
 
 absl::Status Resize(const Context& context, const v1::ResizeRequest& request) {
-  ASSIGN_OR_RETURN(const ResizeOrder order, ReadResizeOrder(request));
-  ASSIGN_OR_RETURN(const Target target, ReadTarget(request));
-  return context.Reply(request.holder(),
-                       DescribeResult(context.store.Resize(order, target), target));
+  return context.Reply(ReadRequestId(request.holder()), context.store.Resize(request));
 }
 
 absl::Status Copy(const Context& context, const v1::CopyRequest& request) {
-  ASSIGN_OR_RETURN(const Source src, ReadSource(request.source()));
-  ASSIGN_OR_RETURN(const Source dst, ReadSource(request.destination()));
-  ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
-  return context.Reply(context.store.Copy(src, dst, how));
+  return context.Reply(context.store.Copy(request));
 }
 
 absl::Status Read(const Context& context, const v1::ReadRequest& request) {
-  ASSIGN_OR_RETURN(const Source source, ReadSource(request.source()));
-  ASSIGN_OR_RETURN(const View view, context.store.Resolve(source));
+  ASSIGN_OR_RETURN(const View view, context.store.Resolve(request.source()));
   RETURN_IF_ERROR(context.store.EnsureMapped(view));
   v1::ReadResponse response;
   Describe(view, *response.mutable_buffer());
@@ -293,13 +262,18 @@ absl::Status Write(const Context& context, v1::WriteRequest request) {
     return Invalid(written, " bytes came, and ", DTypeName(layout.dtype()),
                    FormatDims(layout.shape()), " has ", layout.nbytes());
   }
-  return context.Reply(
-      DescribeVersion(context.store.Publish({view.block->id}, header.name(), std::move(metadata))));
+  return context.Reply(DescribeVersion(
+      context.store.Publish(ById(view.block->id), header.name(), std::move(metadata))));
 }
 
 absl::Status OpenWriter(const Context& context, const v1::OpenWriterRequest& request) {
-  ASSIGN_OR_RETURN(const WriterRequest writer, ReadWriter(request));
-  return context.Reply(request.holder(), context.store.channels().OpenWriter(writer));
+  ASSIGN_OR_RETURN(const Mode mode, FromWire(request.mode()));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(request.device()));
+  const auto reset = request.has_reset() ? std::optional(request.reset()) : std::nullopt;
+  return context.Reply(ReadRequestId(request.holder()),
+                       context.store.channels().OpenWriter({ReadRequestId(request.holder()),
+                                                            request.name(), request.slot_bytes(),
+                                                            request.slots(), mode, device, reset}));
 }
 
 absl::Status Survey(const Context& context, const v1::Holder& request) {
@@ -319,8 +293,27 @@ absl::Status ListChannels(const Context& context, const v1::ListRequest& request
 }
 
 absl::Status Stop(const Context& context, const v1::StopRequest& /*request*/) {
-  context.stop();
+  context.service.stop();
   return context.Reply(absl::OkStatus());
+}
+
+// The three methods that only the session socket has: see session.proto.
+
+absl::Status Map(const Context& context, const v1::Holder& request) {
+  context.call->Finish({}, context.store.holds().DescriptorOf(ReadRequestId(request)));
+  return absl::OkStatus();
+}
+
+absl::Status MapPage(const Context& context, const v1::MapPageRequest& request) {
+  context.call->Finish({}, context.store.channels().DescriptorOf(request.page()));
+  return absl::OkStatus();
+}
+
+absl::Status OpenReader(const Context& context, const v1::OpenReaderRequest& request) {
+  context.store.channels().OpenReader(
+      ReadRequestId(request.holder()), request.name(), request.wait(),
+      [context](const auto& endpoint) { context.call->Finish(context.Reply(endpoint)); });
+  return absl::OkStatus();
 }
 
 struct Method {
@@ -333,8 +326,10 @@ struct Method {
   };
 
   template <typename Request>
-  Method(Runs runs, absl::Status (*handler)(const Context&, Request))
-      : runs(runs), handle([handler](const Context& context) -> absl::Status {
+  Method(Runs runs, absl::Status (*handler)(const Context&, Request), bool is_counted = true)
+      : runs(runs),
+        is_counted(is_counted),
+        handle([handler](const Context& context) -> absl::Status {
           std::decay_t<Request> request;
           ASSIGN_OR_RETURN(const bool has_request, context.call->Read(request));
           return has_request ? handler(context, std::move(request))
@@ -342,6 +337,7 @@ struct Method {
         }) {}
 
   Runs runs;
+  bool is_counted;  // in the metrics
   std::function<absl::Status(const Context&)> handle;
 };
 
@@ -351,9 +347,12 @@ const absl::flat_hash_map<std::string, Method>& Table() {
       {"Stop", {Method::kAtOnce, Stop}},
       {"Survey", {Method::kAtOnce, Survey}},
       {"Allocate", {Method::kMayPark, Allocate}},
-      {"Get", {Method::kMayPark, Get}},
-      {"Hold", {Method::kMayPark, Hold}},
+      {"Get", {Method::kMayPark, Get, /*is_counted=*/false}},
+      {"Hold", {Method::kMayPark, Hold, /*is_counted=*/false}},
+      {"Map", {Method::kMayPark, Map, /*is_counted=*/false}},
+      {"MapPage", {Method::kMayPark, MapPage, /*is_counted=*/false}},
       {"Open", {Method::kMayPark, Open}},
+      {"OpenReader", {Method::kMayPark, OpenReader, /*is_counted=*/false}},
       {"Publish", {Method::kMayPark, Publish}},
       {"Share", {Method::kMayPark, Share}},
       {"Convert", {Method::kOnWorker, Convert<false>}},
@@ -384,7 +383,9 @@ void StartMethod(const Service& service, const std::string& method, const CallPt
   const auto found = handlers::Table().find(method);
   if (found == handlers::Table().end())
     return call->Finish(absl::UnimplementedError("there is no method " + Quote(method)));
-  const auto run = [&entry = found->second, context = handlers::Context{service, call}] {
+  if (!found->second.is_counted) call->LeaveUncounted();
+  const auto run = [&entry = found->second,
+                    context = handlers::Context{service, service.store, call}] {
     const absl::Status status = entry.handle(context);
     if (!status.ok() || entry.runs != Method::kMayPark) context.call->Finish(status);
   };

@@ -27,7 +27,16 @@ class SessionPeer::Stream final : public CallStream {
     peer_->mutex_.Lock();
     peer_->calls_.erase(request_);
     peer_->mutex_.Unlock();
-    peer_->Reply(request_, status, std::move(responses_), std::move(descriptor));
+    // A reply that is too long for a packet goes without `descriptor`.
+    absl::StatusOr<Fd> memfd = status.ok() ? SpillPayload(responses_) : status;
+    if (memfd.ok() && memfd->valid()) descriptor = std::exchange(*memfd, Fd());
+    v1::SessionMessage message;
+    v1::SessionMessage::Reply& reply = *message.mutable_reply();
+    reply.set_request_id(request_);
+    reply.set_error_code(memfd.status().raw_code());
+    reply.set_error(std::string(memfd.status().message().substr(0, kMaxPacketBytes / 2)));
+    if (memfd.ok()) *reply.mutable_payload() = std::move(responses_);
+    peer_->Send(message, std::move(descriptor));
   }
 
  private:
@@ -63,22 +72,6 @@ void SessionPeer::Flush() {
   // In this order, so that a message which another thread queues meanwhile is not stranded.
   ControlEpoll(EPOLL_CTL_MOD, false);
   if (!socket_.Flush()) ControlEpoll(EPOLL_CTL_MOD, true);
-}
-
-void SessionPeer::Reply(uint64_t request, absl::Status status, v1::Payload responses,
-                        Fd descriptor) {
-  if (status.ok()) {
-    absl::StatusOr<Fd> memfd = SpillPayload(responses);
-    status = memfd.status();
-    if (memfd.ok() && memfd->valid()) descriptor = *std::move(memfd);
-  }
-  v1::SessionMessage message;
-  v1::SessionMessage::Reply& reply = *message.mutable_reply();
-  reply.set_request_id(request);
-  reply.set_error_code(status.raw_code());
-  reply.set_error(std::string(status.message().substr(0, kMaxPacketBytes / 2)));
-  if (status.ok()) *reply.mutable_payload() = std::move(responses);
-  Send(message, std::move(descriptor));
 }
 
 CallPtr SessionPeer::NewCall(uint64_t request, std::shared_ptr<v1::Payload> requests) {

@@ -28,9 +28,6 @@ class SessionPeer : public std::enable_shared_from_this<SessionPeer> {
   void Send(const v1::SessionMessage& message, Fd descriptor = Fd());
   // Sends more of the outbox. Call it when epoll finds the socket writable.
   void Flush();
-  // Sends a reply. One that is too long for a packet goes without `descriptor`.
-  void Reply(uint64_t request, absl::Status status, v1::Payload responses = {},
-             Fd descriptor = Fd());
 
   // Returns a call whose reply goes to this socket. It reads `requests`, which the caller may fill
   // in until the call starts.

@@ -32,19 +32,6 @@ v1::SessionMessage FirstMessage() {
   return message;
 }
 
-void ReplyWithEndpoint(const std::shared_ptr<SessionPeer>& peer, uint64_t request,
-                       const absl::StatusOr<v1::Endpoint>& endpoint) {
-  v1::Payload responses;
-  if (endpoint.ok()) responses.add_messages(endpoint->SerializeAsString());
-  peer->Reply(request, endpoint.status(), std::move(responses));
-}
-
-EndReason ReadEndReason(const v1::SessionMessage::Detach& detach) {
-  if (detach.reason() == v1::SessionMessage::Detach::REASON_CLOSED) return EndReason::kClosed;
-  const bool withdrawn = detach.reason() == v1::SessionMessage::Detach::REASON_WITHDRAWN;
-  return withdrawn ? EndReason::kOpenCancelled : EndReason::kLost;
-}
-
 }  // namespace
 
 SessionTransport::SessionTransport(Store& store, v1::SessionMessage::Welcome welcome,
@@ -159,9 +146,6 @@ void SessionTransport::Handle(const PeerPtr& peer, v1::SessionMessage& message, 
       return peer->Cancel(message.cancel());
     case Kind::kRelease:
       return store_.Release({session, message.release()});
-    case Kind::kMap:
-      return peer->Reply(message.map().request_id(), {}, {},
-                         store_.holds().DescriptorOf({session, message.map().holder_id()}));
     case Kind::kUnmapped:
       return store_.allocator().NoteUnmapped(message.unmapped(), session);
     case Kind::kKept:
@@ -174,19 +158,12 @@ void SessionTransport::Handle(const PeerPtr& peer, v1::SessionMessage& message, 
       return store_.holds().NotePassive(session);
     case Kind::kBoard:
       return channels.SetBoard(session, std::move(descriptor));
-    case Kind::kPage:
-      return peer->Reply(message.page().request_id(), {}, {},
-                         channels.DescriptorOf(message.page().page()));
-    case Kind::kOpenReader: {
-      const Kind::OpenReader& request = message.open_reader();
-      return channels.OpenReader({session, request.request_id()}, request.name(), request.wait(),
-                                 std::bind_front(ReplyWithEndpoint, peer, request.request_id()));
-    }
     case Kind::kBegin:
       return channels.Begin({session, message.begin()});
     case Kind::kDetach:
+      if (!Kind::Detach::Reason_IsValid(message.detach().reason())) return;
       return channels.Detach({session, message.detach().request_id()},
-                             ReadEndReason(message.detach()));
+                             static_cast<EndReason>(message.detach().reason()));
     case Kind::kProgress:
       return channels.NoteProgress({session, message.progress().request_id()},
                                    message.progress().passed_writer());

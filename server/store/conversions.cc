@@ -1,8 +1,8 @@
 // The Store's verbs that run kernels.
 #include <algorithm>
+#include <deque>
 #include <vector>
 
-#include "common/util/image_list.h"
 #include "common/util/status.h"
 #include "kernels/resize.h"
 #include "server/store/store.h"
@@ -21,6 +21,14 @@ void PinIfCrossingAgain(const View& src, const View& dst) {
   }
 }
 
+// Fails early for a result that nobody could keep.
+template <typename Request>
+absl::Status CheckKeepers(const Request& request, Holds& holds) {
+  if (request.has_name()) RETURN_IF_ERROR(CheckName(request.name()));
+  if (request.has_holder()) return holds.CheckSession(request.holder().session_id());
+  return request.has_name() ? absl::OkStatus() : Invalid("the result needs a holder or a name");
+}
+
 }  // namespace
 
 absl::Status Store::EnsureMapped(const View& view) {
@@ -29,139 +37,129 @@ absl::Status Store::EnsureMapped(const View& view) {
   return CheckContexts(allocation->region->EnsureMapped());
 }
 
-absl::StatusOr<View> Store::ResolveOperand(const Source& source) {
+absl::StatusOr<View> Store::ResolveOperand(const v1::Source& source) {
   ASSIGN_OR_RETURN(View view, Resolve(source));
   if (view.is_bundle) {
-    const auto* const name = std::get_if<std::string>(&source.buffer);
-    return Invalid(name != nullptr ? Quote(*name) : "the source",
+    return Invalid(source.has_name() ? Quote(source.name()) : "the source",
                    " is a bundle; get it, and pass one of its arrays");
   }
   RETURN_IF_ERROR(EnsureMapped(view));
   return view;
 }
 
-absl::Status Store::CheckTarget(const Target& target) {
-  if (!target.request && !target.name) return Invalid("the result needs a holder or a name");
-  if (target.name) RETURN_IF_ERROR(CheckName(*target.name));
-  return target.request ? holds_.CheckSession(target.request->session) : absl::OkStatus();
-}
-
-absl::StatusOr<View> Store::MakeResult(const View& source, absl::Span<const int64_t> shape,
-                                       const Target& target, const Conversion& how) {
-  ASSIGN_OR_RETURN(const Layout layout,
-                   Layout::Contiguous(target.dtype.value_or(source.layout.dtype()), shape));
-  RETURN_IF_ERROR(kernels::CheckCopy(source.layout, layout, how));
-  return PlaceResult(source.block->device, layout, target);
-}
-
-absl::StatusOr<View> Store::PlaceResult(Device near, const Layout& layout, const Target& target) {
-  Device device = target.device.value_or(near);
-  if (!target.device && !device.is_gpu()) {
-    ASSIGN_OR_RETURN(device, target.fallback);
-  }
-  Traits traits = target.traits;
-  traits.maker = target.request ? target.request->session : 0;
+template <typename Request>
+absl::StatusOr<View> Store::MakeResult(const Request& request, Device near, const Layout& layout) {
+  const bool falls_back = request.device().empty() && !near.is_gpu();
+  const std::string& named = falls_back ? request.fallback_device() : request.device();
+  ASSIGN_OR_RETURN(const Device device, named.empty() ? near : ReadDevice(named));
+  Traits traits = ReadTraits(request);
+  traits.maker = request.holder().session_id();
   return MakeBuffer({device, layout, traits});
 }
 
-absl::StatusOr<EntryPtr> Store::Deliver(View result, const Target& target) {
-  if (target.request) RETURN_IF_ERROR(holds_.Grant(*target.request, result.block));
-  result.block->is_sealed = target.traits.readonly;
-  Entry delivered = {result, target.name.value_or(""), /*version=*/0, {}};
-  if (target.name) {
-    ASSIGN_OR_RETURN(const EntryPtr published, PublishEntry(delivered));
-    delivered.version = published->version;
+template <typename Request>
+absl::StatusOr<v1::Buffer> Store::Deliver(const Request& request, const View& result) {
+  v1::Buffer buffer;
+  Describe(result, buffer);
+  if (request.has_holder()) {
+    RETURN_IF_ERROR(holds_.Grant(ReadRequestId(request.holder()), result.block));
+  } else {
+    buffer.clear_allocation();  // Without a hold, nothing would keep its handle valid.
   }
-  return std::make_shared<const Entry>(std::move(delivered));
+  result.block->is_sealed = request.readonly();
+  if (!request.has_name()) return buffer;
+  ASSIGN_OR_RETURN(const EntryPtr entry, Publish(ById(result.block->id), request.name(), {}));
+  buffer.set_name(entry->name);
+  buffer.set_version(entry->version);
+  return buffer;
 }
 
-absl::StatusOr<EntryPtr> Store::Convert(const Source& source, const Target& target,
-                                        const Conversion& how) {
-  RETURN_IF_ERROR(CheckTarget(target));
-  ASSIGN_OR_RETURN(const View view, ResolveOperand(source));
-  ASSIGN_OR_RETURN(View result, MakeResult(view, view.layout.shape(), target, how));
-  PinIfCrossingAgain(view, result);
-  RETURN_IF_ERROR(CheckContexts(kernels::Copy(AsOperand(view), AsOperand(result), how)));
-  return Deliver(std::move(result), target);
-}
-
-absl::StatusOr<EntryPtr> Store::Stack(absl::Span<const Source> sources, const Target& target,
-                                      const Conversion& how) {
-  if (sources.empty()) return Invalid("there is nothing to stack");
-  RETURN_IF_ERROR(CheckTarget(target));
-  std::vector<View> views;
-  views.reserve(sources.size());
-  for (const Source& source : sources) {
-    ASSIGN_OR_RETURN(View view, ResolveOperand(source));
-    views.push_back(std::move(view));
+absl::StatusOr<v1::Buffer> Store::Convert(const v1::ConvertRequest& request, bool stacks) {
+  if (const int most = stacks ? kMaxStackSources : 1;
+      request.sources().empty() || request.sources_size() > most) {
+    return Invalid("there are ", request.sources_size(),
+                   " sources; there must be at least 1, and at most ", most);
   }
-  const Layout& first = views.front().layout;
+  RETURN_IF_ERROR(CheckKeepers(request, holds_));
+  ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
+  std::deque<View> views;  // Operands refer to these.
   std::vector<kernels::Operand> operands;
-  operands.reserve(views.size());
-  for (const View& source : views) {
-    if (source.layout.shape() != first.shape()) {
-      return Invalid("source ", operands.size(), " has the shape ",
-                     FormatDims(source.layout.shape()), " and source 0 has ",
-                     FormatDims(first.shape()));
+  for (const v1::Source& source : request.sources()) {
+    ASSIGN_OR_RETURN(View view, ResolveOperand(source));
+    const Layout& layout = views.emplace_back(std::move(view)).layout;
+    const Layout& first = views.front().layout;
+    if (layout.shape() != first.shape()) {
+      return Invalid("source ", operands.size(), " has the shape ", FormatDims(layout.shape()),
+                     " and source 0 has ", FormatDims(first.shape()));
     }
-    if (source.layout.dtype() != first.dtype() && !target.dtype) {
-      return Invalid("source ", operands.size(), " is ", DTypeName(source.layout.dtype()),
+    if (layout.dtype() != first.dtype() && request.dtype().empty()) {
+      return Invalid("source ", operands.size(), " is ", DTypeName(layout.dtype()),
                      " and source 0 is ", DTypeName(first.dtype()), "; name the result's dtype");
     }
-    operands.push_back(AsOperand(source));
+    operands.push_back(AsOperand(views.back()));
   }
-  Dims shape = first.shape();
-  shape.insert(shape.begin(), std::ssize(views));
-  ASSIGN_OR_RETURN(View result, MakeResult(views.front(), shape, target, how));
+  const View& first = views.front();
+  Dims shape = first.layout.shape();
+  if (stacks) shape.insert(shape.begin(), std::ssize(views));
+  ASSIGN_OR_RETURN(const Layout layout, request.dtype().empty()
+                                            ? Layout::Contiguous(first.layout.dtype(), shape)
+                                            : ReadShape(request.dtype(), shape));
+  RETURN_IF_ERROR(kernels::CheckCopy(first.layout, layout, how));
+  ASSIGN_OR_RETURN(const View result, MakeResult(request, first.block->device, layout));
   for (const View& source : views) PinIfCrossingAgain(source, result);
-  RETURN_IF_ERROR(CheckContexts(kernels::Stack(operands, AsOperand(result), how)));
-  return Deliver(std::move(result), target);
+  RETURN_IF_ERROR(CheckContexts(stacks ? kernels::Stack(operands, AsOperand(result), how)
+                                       : kernels::Copy(operands[0], AsOperand(result), how)));
+  return Deliver(request, result);
 }
 
-absl::StatusOr<EntryPtr> Store::Resize(const ResizeOrder& order, const Target& target) {
-  if (!target.dtype) return Invalid("the result needs a dtype");
-  RETURN_IF_ERROR(CheckTarget(target));
-  std::vector<View> views;  // Operands refer to these, so it must never grow past its reserve.
-  views.reserve(2 * order.images.size() + 2);
-  const auto resolve = [&](const Source& source) -> absl::Status {
+absl::StatusOr<v1::Buffer> Store::Resize(const v1::ResizeRequest& request) {
+  RETURN_IF_ERROR(CheckImageCount(request.images_size()));
+  RETURN_IF_ERROR(CheckKeepers(request, holds_));
+  if (request.dtype().empty()) return Invalid("the result needs a dtype");
+  ASSIGN_OR_RETURN(const DType dtype, ParseDType(request.dtype()));
+  ASSIGN_OR_RETURN(const Resizing how, FromWire(request.resizing()));
+  std::deque<View> planes;  // Operands refer to these, and to `crops`.
+  std::deque<View> crops;
+  const auto resolve = [this](const v1::Source& source, std::deque<View>& views,
+                              std::optional<kernels::Operand>& operand) -> absl::Status {
     ASSIGN_OR_RETURN(View view, ResolveOperand(source));
-    views.push_back(std::move(view));
+    operand.emplace(AsOperand(views.emplace_back(std::move(view))));
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(ForEachPlane(order.images, resolve));
-  const absl::Span<const View> planes = views;
   kernels::ResizeInput input;
-  input.images.reserve(order.images.size());
-  for (const View* next = planes.data(); const ResizeOrder::Image& image : order.images) {
-    input.images.push_back({AsOperand(*next++)});
-    if (image.chroma) input.images.back().chroma.emplace(AsOperand(*next++));
+  for (const v1::Image& image : request.images()) {
+    std::optional<kernels::Operand> pixels;
+    std::optional<kernels::Operand> chroma;
+    absl::Status status = resolve(image.pixels(), planes, pixels);
+    if (image.has_chroma()) status.Update(resolve(image.chroma(), planes, chroma));
+    RETURN_IF_ERROR(AboutImage(input.images.size(), status));
+    input.images.push_back({*pixels, chroma});
   }
-  if (order.boxes) {
-    RETURN_IF_ERROR(Annotate("boxes", resolve(*order.boxes)));
-    input.boxes.emplace(AsOperand(views.back()));
+  if (request.has_boxes()) {
+    RETURN_IF_ERROR(Annotate("boxes", resolve(request.boxes(), crops, input.boxes)));
   }
-  if (order.sources) {
-    RETURN_IF_ERROR(Annotate("sources", resolve(*order.sources)));
-    input.sources.emplace(AsOperand(views.back()));
+  if (request.has_sources()) {
+    RETURN_IF_ERROR(Annotate("sources", resolve(request.sources(), crops, input.sources)));
   }
-  ASSIGN_OR_RETURN(const Layout layout, kernels::ResizedLayout(input, order.height, order.width,
-                                                               *target.dtype, order.how));
-  const auto* const on_gpu =
+  ASSIGN_OR_RETURN(const Layout layout,
+                   kernels::ResizedLayout(input, request.height(), request.width(), dtype, how));
+  const auto on_gpu =
       std::ranges::find_if(planes, [](const View& plane) { return plane.block->device.is_gpu(); });
   const Device near = on_gpu != planes.end() ? on_gpu->block->device : Device::Cpu();
-  ASSIGN_OR_RETURN(View result, PlaceResult(near, layout, target));
+  ASSIGN_OR_RETURN(const View result, MakeResult(request, near, layout));
   if (result.block->device.is_gpu()) {
     for (const View& plane : planes) PinIfCrossingAgain(plane, result);
   } else if (near.is_gpu()) {
     PinIfCrossingAgain(*on_gpu, result);
   }
-  RETURN_IF_ERROR(CheckContexts(kernels::Resize(input, AsOperand(result), order.how)));
-  return Deliver(std::move(result), target);
+  RETURN_IF_ERROR(CheckContexts(kernels::Resize(input, AsOperand(result), how)));
+  return Deliver(request, result);
 }
 
-absl::Status Store::Copy(const Source& src, const Source& dst, const Conversion& how) {
-  ASSIGN_OR_RETURN(const View from, ResolveOperand(src));
-  ASSIGN_OR_RETURN(const View to, ResolveOperand(dst));
+absl::Status Store::Copy(const v1::CopyRequest& request) {
+  ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
+  ASSIGN_OR_RETURN(const View from, ResolveOperand(request.source()));
+  ASSIGN_OR_RETURN(const View to, ResolveOperand(request.destination()));
   if (to.block->is_sealed) return Invalid("the destination is read-only");
   PinIfCrossingAgain(from, to);
   return CheckContexts(kernels::Copy(AsOperand(from), AsOperand(to), how));

@@ -1,6 +1,4 @@
 // The Store's verbs that wait for a name, or for an evicted buffer to come back.
-#include <future>
-
 #include "common/util/status.h"
 #include "server/store/store.h"
 
@@ -21,11 +19,15 @@ EntryPtr WithBlock(const Entry& entry, std::shared_ptr<Block> block) {
   return copy;
 }
 
-absl::Status NotPublished(const Wanted& wanted) {
+absl::Duration TimeoutOf(const v1::GetRequest& request) {
+  return absl::Seconds(request.timeout_seconds());
+}
+
+absl::Status NotPublished(const v1::GetRequest& request) {
   const std::string version =
-      wanted.newer_than > 0 ? absl::StrCat(" with a version above ", wanted.newer_than) : "";
-  return absl::DeadlineExceededError(absl::StrCat("nothing named ", Quote(wanted.name), version,
-                                                  " was published ", Within(wanted.timeout),
+      request.newer_than() > 0 ? absl::StrCat(" with a version above ", request.newer_than()) : "";
+  return absl::DeadlineExceededError(absl::StrCat("nothing named ", Quote(request.name()), version,
+                                                  " was published ", Within(TimeoutOf(request)),
                                                   "; wait longer, or check the publisher"));
 }
 
@@ -63,7 +65,7 @@ void Store::MakeResident(EntryPtr entry, absl::Duration timeout, const Cancellat
                  cancellation);
 }
 
-void Store::Resolve(const Source& source, const Cancellation& cancellation, Done<View> done) {
+void Store::Resolve(const v1::Source& source, const Cancellation& cancellation, Done<View> done) {
   absl::StatusOr<View> view = Locate(source);
   if (!view.ok() || view->block->residence == nullptr) return done(std::move(view));
   const Device device = view->block->device;
@@ -76,10 +78,8 @@ void Store::Resolve(const Source& source, const Cancellation& cancellation, Done
       });
 }
 
-absl::StatusOr<View> Store::Resolve(const Source& source) {
-  const auto result = std::make_shared<std::promise<absl::StatusOr<View>>>();
-  Resolve(source, {}, [result](absl::StatusOr<View> view) { result->set_value(std::move(view)); });
-  return result->get_future().get();
+absl::StatusOr<View> Store::Resolve(const v1::Source& source) {
+  return Await<absl::StatusOr<View>>([&](auto done) { Resolve(source, {}, done); });
 }
 
 void Store::Share(uint64_t id, uint64_t session, const Cancellation& cancellation,
@@ -92,10 +92,10 @@ void Store::Share(uint64_t id, uint64_t session, const Cancellation& cancellatio
     if (!holds_.CheckSession(session).ok()) tickets_.EndSession(session);
     return ticket;
   };
-  Resolve({id}, cancellation, Then<View>(std::move(done), issue));
+  Resolve(ById(id), cancellation, Then<View>(std::move(done), issue));
 }
 
-void Store::Open(const RequestId& request, const Source& source, uint64_t ticket,
+void Store::Open(const RequestId& request, const v1::Source& source, uint64_t ticket,
                  const Cancellation& cancellation, Done<View> done) {
   const auto hold = [this, request, ticket](View view) -> absl::StatusOr<View> {
     RETURN_IF_ERROR(holds_.Grant(request, view.block));
@@ -105,45 +105,46 @@ void Store::Open(const RequestId& request, const Source& source, uint64_t ticket
   Resolve(source, cancellation, Then<View>(std::move(done), hold));
 }
 
-void Store::Get(const Wanted& wanted, const Cancellation& cancellation, Done<Granted> done) {
-  const absl::StatusOr<EntryPtr> found = catalog_.Find(wanted.name);
-  if (found.ok() && (*found)->version > wanted.newer_than) {
-    return Grant(wanted, *found, wanted.timeout, cancellation, std::move(done));
+void Store::Get(const GetRequest& request, const Cancellation& cancellation, Done<Granted> done) {
+  const absl::StatusOr<absl::Duration> timeout = TimeoutFromWire(request->timeout_seconds());
+  if (!timeout.ok()) return done(timeout.status());
+  const absl::StatusOr<EntryPtr> found = catalog_.Find(request->name());
+  if (found.ok() && (*found)->version > request->newer_than()) {
+    return Grant(request, *found, *timeout, cancellation, std::move(done));
   }
-  const bool may_come = found.ok() || (absl::IsNotFound(found.status()) && !wanted.must_exist);
-  if (!may_come || wanted.timeout == absl::ZeroDuration())
-    return done(found.ok() ? NotPublished(wanted) : found.status());
-  const absl::Time deadline = MonotonicNow() + wanted.timeout;
+  const bool may_come = found.ok() || (absl::IsNotFound(found.status()) && !request->must_exist());
+  if (!may_come || *timeout == absl::ZeroDuration()) {
+    return done(found.ok() ? NotPublished(*request) : found.status());
+  }
+  const absl::Time deadline = MonotonicNow() + *timeout;
   const Catalog::WatchId watch = catalog_.Watch(
-      wanted.name, wanted.newer_than, wanted.timeout,
+      request->name(), request->newer_than(), *timeout,
       [=, this, done = std::move(done)](EntryPtr entry) {
-        if (entry == nullptr) return done(NotPublished(wanted));
-        Grant(wanted, std::move(entry), deadline - MonotonicNow(), cancellation, done);
+        if (entry == nullptr) return done(NotPublished(*request));
+        Grant(request, std::move(entry), deadline - MonotonicNow(), cancellation, done);
       });
   cancellation.OnCancel([this, watch] { catalog_.Unwatch(watch); });
 }
 
-void Store::Grant(const Wanted& wanted, EntryPtr entry, absl::Duration timeout,
+void Store::Grant(const GetRequest& request, EntryPtr entry, absl::Duration timeout,
                   const Cancellation& cancellation, Done<Granted> done) {
-  const auto hold = [this, wanted, device = entry->view.block->device](
-                        absl::StatusOr<EntryPtr> resident) -> absl::StatusOr<Granted> {
+  auto hold = [this, request, device = entry->view.block->device](
+                  absl::StatusOr<EntryPtr> resident) -> absl::StatusOr<Granted> {
     if (absl::IsNotFound(resident.status())) return resident.status();
     if (!resident.ok()) {
-      return ExplainFailure(device,
-                            Annotate(Quote(wanted.name) + " is evicted, and could not come back",
-                                     AfterWaiting(wanted.timeout, resident.status())));
+      return ExplainFailure(
+          device, Annotate(Quote(request->name()) + " is evicted, and could not come back",
+                           AfterWaiting(TimeoutOf(*request), resident.status())));
     }
-    RequestId request = {};
-    if (const int* const pid = std::get_if<int>(&wanted.holder)) {
-      ASSIGN_OR_RETURN(request.session, holds_.OpenSession(*pid));
-    } else {
-      request = std::get<RequestId>(wanted.holder);
+    RequestId id = ReadRequestId(request->holder());
+    if (!request->has_holder()) {
+      ASSIGN_OR_RETURN(id.session, holds_.OpenSession(request->pid()));
     }
-    RETURN_IF_ERROR(holds_.Grant(request, (*resident)->view.block, !wanted.unmaps_at_release));
-    return Granted{*std::move(resident), request.session};
+    RETURN_IF_ERROR(holds_.Grant(id, (*resident)->view.block, !request->unmaps_at_release()));
+    return Granted{*std::move(resident), id.session};
   };
   MakeResident(std::move(entry), timeout, cancellation,
-               [hold, done = std::move(done)](absl::StatusOr<EntryPtr> resident) {
+               [hold = std::move(hold), done = std::move(done)](auto resident) {
                  done(hold(std::move(resident)));
                });
 }

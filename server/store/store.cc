@@ -110,7 +110,7 @@ absl::StatusOr<View> Store::MakeBuffer(const BlockSpec& spec, absl::Duration tim
 }
 
 absl::Status Store::MakeBundle(uint64_t id, BundleTable table) {
-  ASSIGN_OR_RETURN(const View view, Locate({id}));
+  ASSIGN_OR_RETURN(const View view, Locate(ById(id)));
   if (view.block->is_sealed || view.block->residence != nullptr) {
     return Invalid("the buffer is read-only");
   }
@@ -135,46 +135,43 @@ absl::Status Store::MakeBundle(uint64_t id, BundleTable table) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<View> Store::Locate(const Source& source) {
+absl::StatusOr<View> Store::Locate(const v1::Source& source) {
   std::optional<View> view;
-  if (const auto* name = std::get_if<std::string>(&source.buffer)) {
-    ASSIGN_OR_RETURN(const EntryPtr entry, catalog_.Find(*name));
+  if (source.has_name()) {
+    ASSIGN_OR_RETURN(const EntryPtr entry, catalog_.Find(source.name()));
     view = entry->view;
-  } else if (const auto stand_in = evictions_.Find(std::get<uint64_t>(source.buffer))) {
+  } else if (!source.has_id()) {
+    return Invalid("a source needs a name or an id");
+  } else if (const auto stand_in = evictions_.Find(source.id())) {
     view = Whole(stand_in);
-  } else if (const auto block = allocator_.Find(std::get<uint64_t>(source.buffer))) {
+  } else if (const auto block = allocator_.Find(source.id())) {
     view = Whole(block);
   } else {
     return absl::NotFoundError(
         "the buffer is gone: nothing holds it, and any reference to it has been opened before, or"
         " has expired since its sender ended (see --ticket-ttl)");
   }
-  if (source.layout) {
-    const auto [begin, end] = source.layout->extent();
+  if (source.has_layout()) {
+    ASSIGN_OR_RETURN(view->layout, FromWire(source.layout()));
+    const auto [begin, end] = view->layout.extent();
     if (begin < 0 || end > view->block->layout.nbytes()) {
       return Invalid("the view covers bytes ", begin, " to ", end, " of a buffer that has ",
                      view->block->layout.nbytes());
     }
-    view->layout = *source.layout;
     view->is_bundle = false;
   }
   return *std::move(view);
 }
 
-absl::StatusOr<EntryPtr> Store::Publish(const Source& source, const std::string& name,
+absl::StatusOr<EntryPtr> Store::Publish(const v1::Source& source, const std::string& name,
                                         Metadata metadata, std::string fingerprint,
                                         bool unless_durable) {
   ASSIGN_OR_RETURN(View view, Locate(source));
-  return PublishEntry(
+  if (view.block->traits.readonly) view.block->is_sealed = true;
+  view.block = evictions_.StandInFor(view.block);
+  return catalog_.Publish(
       {std::move(view), name, /*version=*/0, std::move(metadata), std::move(fingerprint)},
       unless_durable);
-}
-
-absl::StatusOr<EntryPtr> Store::PublishEntry(Entry entry, bool unless_durable) {
-  std::shared_ptr<Block>& block = entry.view.block;
-  if (block->traits.readonly) block->is_sealed = true;
-  block = evictions_.StandInFor(block);
-  return catalog_.Publish(std::move(entry), unless_durable);
 }
 
 absl::StatusOr<v1::ClaimResponse> Store::Claim(const RequestId& request, const std::string& name,

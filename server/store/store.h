@@ -7,12 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <variant>
-#include <vector>
 
-#include "absl/types/span.h"
-#include "bufsrv/conversion.h"
-#include "bufsrv/resizing.h"
 #include "common/util/clock.h"
 #include "kernels/copy.h"
 #include "server/channel/channels.h"
@@ -22,29 +17,9 @@
 #include "server/names/holds.h"
 #include "server/names/tickets.h"
 #include "server/store/evictions.h"
+#include "server/store/messages.h"
 
 namespace bufsrv::server {
-
-// How a request refers to an array: by a name or a block's id, and perhaps a view of that block.
-struct Source {
-  std::variant<std::string, uint64_t> buffer;
-  std::optional<Layout> layout = {};
-};
-
-// What a resize reads, and the size that it gives each image. kernels/resize.h has the shapes.
-struct ResizeOrder {
-  struct Image {
-    Source pixels;
-    std::optional<Source> chroma = {};
-  };
-
-  std::vector<Image> images;
-  std::optional<Source> boxes = {};
-  std::optional<Source> sources = {};
-  int64_t height = 0;
-  int64_t width = 0;
-  Resizing how = {};
-};
 
 struct NewBuffer {
   BlockSpec spec;  // The store sets its maker.
@@ -52,31 +27,9 @@ struct NewBuffer {
   absl::Duration timeout = {};  // for memory
 };
 
-// What a get asks for: a version of `name` above `newer_than`.
-struct Wanted {
-  std::string name;
-  uint64_t newer_than = 0;
-  // Who is to hold it: a session's request; or for a caller with no session, its pid. That caller
-  // is given a session of its own, which the caller of Get() must end.
-  std::variant<RequestId, int> holder;
-  // As in GetRequest.
-  absl::Duration timeout = {};
-  bool must_exist = false;
-  bool unmaps_at_release = false;
-};
 struct Granted {
   EntryPtr entry;
   uint64_t session;  // that holds it
-};
-
-// What a conversion makes, and who keeps it: a request's hold, a name, or both.
-struct Target {
-  std::optional<RequestId> request = {};
-  std::optional<std::string> name = {};
-  std::optional<DType> dtype = {};    // by default the sources'
-  std::optional<Device> device = {};  // by default the first source's GPU, else `fallback`
-  absl::StatusOr<Device> fallback = Device::Cpu();  // a failure counts only if it is needed
-  Traits traits = {};                               // without the maker
 };
 
 // Thread-safe. Failures have the codes that bufsrv.proto lists. A verb that takes a RequestId gives
@@ -109,6 +62,8 @@ class Store {
   Channels& channels() { return channels_; }
   Evictions& evictions() { return evictions_; }
   ForkedChildren& children() { return children_; }
+  MemoryQueue& queue() { return queue_; }
+  Tickets& tickets() { return tickets_; }
 
   // Sessions. Neither verb waits.
 
@@ -131,27 +86,30 @@ class Store {
   absl::Status MakeBundle(uint64_t id, BundleTable table);
   // Finds an array, and checks a view against its buffer. It takes no hold. The block may be a
   // stand-in, which has no memory.
-  absl::StatusOr<View> Locate(const Source& source);
+  absl::StatusOr<View> Locate(const v1::Source& source);
 
   // Verbs that need a buffer's memory, in gets.cc. They bring an evicted buffer back: Get() within
   // its timeout, and the others if there is room now.
 
   // As Locate(), but the block has the memory.
-  absl::StatusOr<View> Resolve(const Source& source);
+  absl::StatusOr<View> Resolve(const v1::Source& source);
   // Gives a ticket for the buffer, which `session` sends. With the session 0, its time starts now.
   void Share(uint64_t id, uint64_t session, const Cancellation& cancellation, Done<uint64_t> done);
   // Holds an array, and uses the ticket up if it is still there.
-  void Open(const RequestId& request, const Source& source, uint64_t ticket,
+  void Open(const RequestId& request, const v1::Source& source, uint64_t ticket,
             const Cancellation& cancellation, Done<View> done);
-  // Holds the name's newest version.
-  void Get(const Wanted& wanted, const Cancellation& cancellation, Done<Granted> done);
+  // Holds the name's newest version. A request with no holder is given a session of its own, for
+  // its pid, which the caller must end.
+  using GetRequest = std::shared_ptr<const v1::GetRequest>;
+  void Get(const GetRequest& request, const Cancellation& cancellation, Done<Granted> done);
 
   // Names.
 
   // Makes the array the name's newest version. If the name is or was durable, this waits for the
   // keeper; or with `unless_durable`, it changes nothing and gives null.
-  absl::StatusOr<EntryPtr> Publish(const Source& source, const std::string& name, Metadata metadata,
-                                   std::string fingerprint = {}, bool unless_durable = false);
+  absl::StatusOr<EntryPtr> Publish(const v1::Source& source, const std::string& name,
+                                   Metadata metadata, std::string fingerprint = {},
+                                   bool unless_durable = false);
   // Lets callers that would load the same name take turns. The claim lasts until Release().
   absl::StatusOr<v1::ClaimResponse> Claim(const RequestId& request, const std::string& name,
                                           const std::string& fingerprint, Traits traits);
@@ -162,14 +120,10 @@ class Store {
 
   // Conversions, in conversions.cc. Each returns when the work is done, and takes no bundle.
 
-  // The entry has a name and a version only if the target names it.
-  absl::StatusOr<EntryPtr> Convert(const Source& source, const Target& target,
-                                   const Conversion& how);
-  absl::StatusOr<EntryPtr> Stack(absl::Span<const Source> sources, const Target& target,
-                                 const Conversion& how);
-  // The target must have a dtype.
-  absl::StatusOr<EntryPtr> Resize(const ResizeOrder& order, const Target& target);
-  absl::Status Copy(const Source& src, const Source& dst, const Conversion& how);
+  // Convert, or with `stacks` Stack.
+  absl::StatusOr<v1::Buffer> Convert(const v1::ConvertRequest& request, bool stacks);
+  absl::StatusOr<v1::Buffer> Resize(const v1::ResizeRequest& request);
+  absl::Status Copy(const v1::CopyRequest& request);
   // Copies between any memory. A buffer's must have been through EnsureMapped().
   absl::Status CopyBytes(const kernels::Operand& src, const kernels::Operand& dst);
   // Maps a durable buffer from before a restart, if no kernel has needed it yet.
@@ -195,20 +149,14 @@ class Store {
                                std::unique_ptr<Allocation> allocation, Traits traits,
                                Block::Table table);
 
- protected:
-  // For tests that look inside.
-  MemoryQueue& queue() { return queue_; }
-  Tickets& tickets() { return tickets_; }
-
  private:
-  absl::Status CheckTarget(const Target& target);
-  absl::StatusOr<View> ResolveOperand(const Source& source);
-  absl::StatusOr<View> MakeResult(const View& source, absl::Span<const int64_t> shape,
-                                  const Target& target, const Conversion& how);
-  // Makes the target's buffer. `near` is the device of what it is made from.
-  absl::StatusOr<View> PlaceResult(Device near, const Layout& layout, const Target& target);
-  // Gives the result to the target's request and name.
-  absl::StatusOr<EntryPtr> Deliver(View result, const Target& target);
+  absl::StatusOr<View> ResolveOperand(const v1::Source& source);
+  // Makes the buffer that a conversion asks for. `near` is the device of what it is made from.
+  template <typename Request>
+  absl::StatusOr<View> MakeResult(const Request& request, Device near, const Layout& layout);
+  // Gives the result to the request's holder and name.
+  template <typename Request>
+  absl::StatusOr<v1::Buffer> Deliver(const Request& request, const View& result);
 
   absl::Status CheckServed(Device device) const;
   // Gives a copy of the entry whose block has the memory. An evictable buffer's request joins the
@@ -217,11 +165,10 @@ class Store {
   void MakeResident(EntryPtr entry, absl::Duration timeout, const Cancellation& cancellation,
                     Done<EntryPtr> done);
   // The same for an array, with no timeout.
-  void Resolve(const Source& source, const Cancellation& cancellation, Done<View> done);
+  void Resolve(const v1::Source& source, const Cancellation& cancellation, Done<View> done);
   // The part of Get() that follows finding a version. `timeout` is what is left.
-  void Grant(const Wanted& wanted, EntryPtr entry, absl::Duration timeout,
+  void Grant(const GetRequest& request, EntryPtr entry, absl::Duration timeout,
              const Cancellation& cancellation, Done<Granted> done);
-  absl::StatusOr<EntryPtr> PublishEntry(Entry entry, bool unless_durable = false);
 
   // Adds to a lack of memory on the device who has the most, and why they are not evicted.
   absl::Status ExplainFailure(Device device, const absl::Status& status);

@@ -46,7 +46,7 @@ class EvictionTest : public testing::Test {
     const auto view = store_->MakeBuffer({Device::Cuda(0), Units(units), traits});
     if (!view.ok()) return view.status();
     std::memset(view->block->data(), name.front(), units * kUnit);
-    return store_->Publish({view->block->id}, name, {}).status();
+    return store_->Publish(ById(view->block->id), name, {}).status();
   }
 
   // Gets the name, and checks the bytes.
@@ -149,21 +149,24 @@ TEST_F(EvictionTest, EvictSaysWhyItCannot) {
   const RequestId held = Must(Get("a"));
   EXPECT_THAT(store_->Evict("a"), Fails(Code::kInvalidArgument, "held by pid 77"));
   store_->Release(held);
-  Must(store_->ShareNow(Must(store_->Locate({"a"})).block->id));
+  Must(store_->ShareNow(Must(store_->Locate(ByName("a"))).block->id));
   EXPECT_THAT(store_->Evict("a"), Fails(Code::kInvalidArgument, "a reference"));
 }
 
 TEST_F(EvictionTest, ABufferKeepsItsIdAndAllItsNames) {
   Start(1);
   ASSERT_OK(Put("a"));
-  const uint64_t id = Must(store_->Locate({"a"})).block->id;
-  ASSERT_OK(store_->Publish({id}, "a2", {}));
+  const uint64_t id = Must(store_->Locate(ByName("a"))).block->id;
+  ASSERT_OK(store_->Publish(ById(id), "a2", {}));
   ASSERT_OK(store_->Evict("a2"));
-  ASSERT_OK(store_->Publish({"a"}, "a3", {}));
+  ASSERT_OK(store_->Publish(ByName("a"), "a3", {}));
   EXPECT_EQ(Resident(), "");
-  EXPECT_EQ(Must(store_->Resolve({id})).block->data()[0], std::byte{'a'});
+  EXPECT_EQ(Must(store_->Resolve(ById(id))).block->data()[0], std::byte{'a'});
   EXPECT_EQ(Resident(), "aa2a3");
-  EXPECT_THAT(store_->Copy({"a"}, {id}, {}), Fails(Code::kInvalidArgument, "read-only"));
+  v1::CopyRequest copy;
+  *copy.mutable_source() = ByName("a");
+  *copy.mutable_destination() = ById(id);
+  EXPECT_THAT(store_->Copy(copy), Fails(Code::kInvalidArgument, "read-only"));
 }
 
 TEST_F(EvictionTest, AHolderThatComesDuringTheCopyKeepsTheName) {

@@ -79,7 +79,7 @@ TEST_P(MemoryKindsTest, PooledVmmMapsByItsDescriptorAndExpires) {
   {
     const server::View neighbour = Must(Make(store, 4));
     const server::View view = Must(Make(store, 4));
-    ASSERT_OK(store.OpenNow(request, {view.block->id}, /*ticket=*/0));
+    ASSERT_OK(store.OpenNow(request, ById(view.block->id), /*ticket=*/0));
     EXPECT_EQ(AllocationOf(view).region->ipc_handle(), "");
     const int64_t size = AllocationOf(view).size;
     const auto mapped = Must(GetParam() ? MapVmmMemory(0, store.holds().DescriptorOf(request), size)

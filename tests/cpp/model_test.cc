@@ -163,7 +163,7 @@ class World {
     if (holds_.empty()) return;
     const uint64_t id = Pick(holds_).second;
     const int faults = faults_;
-    const auto entry = store_.catalog().Publish({Must(store_.Resolve({id})), name, 0, {}});
+    const auto entry = store_.catalog().Publish({Must(store_.Resolve(ById(id))), name, 0, {}});
     ASSERT_EQ(entry.ok(),
               faults == faults_ && (names_.contains(name) || names_.size() < kMaxNames));
     if (!entry.ok()) return;

@@ -59,10 +59,13 @@ class VerbsTest : public testing::Test {
   // Does one of everything that needs neither the keeper nor a GPU.
   void UsePlainBuffers() {
     const uint64_t id = Allocate();
-    EXPECT_NE(Must(store_.Publish({id}, "plain", {}, {}, /*unless_durable=*/true)), nullptr);
+    EXPECT_NE(Must(store_.Publish(ById(id), "plain", {}, {}, /*unless_durable=*/true)), nullptr);
     EXPECT_OK(store_.GetNow({"plain", 0, NewRequest()}));
-    EXPECT_OK(store_.OpenNow(NewRequest(), {id}, Must(store_.ShareNow(id))));
-    EXPECT_OK(store_.Convert({id}, {.name = "converted"}, {}));
+    EXPECT_OK(store_.OpenNow(NewRequest(), ById(id), Must(store_.ShareNow(id))));
+    v1::ConvertRequest conversion;
+    *conversion.add_sources() = ById(id);
+    conversion.set_name("converted");
+    EXPECT_OK(store_.Convert(conversion, /*stacks=*/false));
     EXPECT_OK(store_.Stat("plain"));
     EXPECT_OK(OpenWriter("channel"));
     for (const char* name : {"plain", "converted", "channel"}) EXPECT_OK(store_.Delete(name));
@@ -90,15 +93,16 @@ class VerbsTest : public testing::Test {
 
 TEST_F(VerbsTest, AStalledKeeperHoldsUpOnlyTheNameThatItHas) {
   const uint64_t plain = Allocate();
-  const uint64_t old = Must(store_.Publish({plain}, "kept", {}))->version;
+  const uint64_t old = Must(store_.Publish(ById(plain), "kept", {}))->version;
   keeper_.Shut();
-  auto durable = std::async([&, id = Allocate(true)] { return store_.Publish({id}, "kept", {}); });
+  auto durable =
+      std::async([&, id = Allocate(true)] { return store_.Publish(ById(id), "kept", {}); });
   EXPECT_TRUE(keeper_.AwaitWaiter());
 
   UsePlainBuffers();
   EXPECT_EQ(Must(store_.GetNow({"kept", 0, NewRequest()})).entry->version, old);
-  EXPECT_EQ(Must(store_.Publish({plain}, "kept", {}, {}, /*unless_durable=*/true)), nullptr);
-  auto next = std::async([&] { return store_.Publish({plain}, "kept", {}); });
+  EXPECT_EQ(Must(store_.Publish(ById(plain), "kept", {}, {}, /*unless_durable=*/true)), nullptr);
+  auto next = std::async([&] { return store_.Publish(ById(plain), "kept", {}); });
   EXPECT_EQ(next.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
 
   keeper_.Open();
@@ -109,13 +113,15 @@ TEST_F(VerbsTest, AStalledKeeperHoldsUpOnlyTheNameThatItHas) {
 
 TEST_F(VerbsTest, ANameThatIsWithTheKeeperIsTakenAndCounts) {
   keeper_.Shut();
-  auto durable = std::async([&, id = Allocate(true)] { return store_.Publish({id}, "kept", {}); });
+  auto durable =
+      std::async([&, id = Allocate(true)] { return store_.Publish(ById(id), "kept", {}); });
   EXPECT_TRUE(keeper_.AwaitWaiter());
   EXPECT_THAT(store_.Stat("kept"), Fails(StatusCode::kNotFound, "kept"));
   EXPECT_THAT(OpenWriter("kept"), Fails(StatusCode::kInvalidArgument, "is a buffer"));
   const uint64_t plain = Allocate();
-  for (const char* name : {"a", "b", "c"}) EXPECT_OK(store_.Publish({plain}, name, {}));
-  EXPECT_THAT(store_.Publish({plain}, "d", {}), Fails(StatusCode::kInvalidArgument, "--max-names"));
+  for (const char* name : {"a", "b", "c"}) EXPECT_OK(store_.Publish(ById(plain), name, {}));
+  EXPECT_THAT(store_.Publish(ById(plain), "d", {}),
+              Fails(StatusCode::kInvalidArgument, "--max-names"));
   keeper_.Open();
   EXPECT_OK(durable.get());
 }
@@ -140,24 +146,24 @@ TEST_F(VerbsTest, ARequestThatMayNotWaitIsAnsweredOrChangesNothing) {
   const uint64_t durable = Allocate(true);
   const uint64_t plain = Allocate();
   EXPECT_TRUE(from_pool({{Device::Cpu(), Bytes(8)}}));
-  EXPECT_OK(store_.Publish({durable}, "kept", {}));
+  EXPECT_OK(store_.Publish(ById(durable), "kept", {}));
 
   const server::Usage before = store_.allocator().UsageOf(Device::Cpu());
   EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8 << 20)}}));
   EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8)}, /*zero=*/true}));
   EXPECT_FALSE(from_pool({{Device::Cpu(), Bytes(8), {.durable = true}}}));
   EXPECT_FALSE(from_pool({{Device::Cuda(0), Bytes(8)}}));
-  EXPECT_EQ(Must(store_.Publish({durable}, "new", {}, {}, /*unless_durable=*/true)), nullptr);
-  EXPECT_EQ(Must(store_.Publish({plain}, "kept", {}, {}, /*unless_durable=*/true)), nullptr);
+  EXPECT_EQ(Must(store_.Publish(ById(durable), "new", {}, {}, /*unless_durable=*/true)), nullptr);
+  EXPECT_EQ(Must(store_.Publish(ById(plain), "kept", {}, {}, /*unless_durable=*/true)), nullptr);
   const server::Usage after = store_.allocator().UsageOf(Device::Cpu());
   EXPECT_EQ(after.buffers, before.buffers);
   EXPECT_EQ(after.reserved_bytes, before.reserved_bytes);
   EXPECT_EQ(store_.catalog().size(), 1);
-  EXPECT_EQ(Must(store_.Locate({"kept"})).block->id, durable);
+  EXPECT_EQ(Must(store_.Locate(ByName("kept"))).block->id, durable);
 }
 
 TEST_F(VerbsTest, AGetWithNoSessionHasOneOnlyOnceItIsGranted) {
-  const uint64_t version = Must(store_.Publish({Allocate()}, "x", {}))->version;
+  const uint64_t version = Must(store_.Publish(ById(Allocate()), "x", {}))->version;
   EXPECT_THAT(store_.GetNow({"y", 0, 7}), Fails(StatusCode::kNotFound, "'y'"));
   EXPECT_THAT(store_.GetNow({"x", version, 7}),
               Fails(StatusCode::kDeadlineExceeded, "a version above"));
@@ -186,7 +192,7 @@ TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
     constexpr int kNames = 4;
     for (int name = 0; name < kNames; ++name) {
       const server::View view = Must(store.MakeBuffer({Device::Cpu(), Bytes(256 << name)}));
-      ASSERT_OK(store.Publish({view.block->id}, absl::StrCat(name), {}));
+      ASSERT_OK(store.Publish(ById(view.block->id), absl::StrCat(name), {}));
     }
     // Two sessions to a pid.
     std::array<uint64_t, 6> sessions = {};
@@ -257,14 +263,14 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
                 request,
                 {{Device::Cpu(), Bytes(1 << random() % 22), {.durable = random() % 3 == 0}}});
             view.ok()) {
-          store.Publish({view->block->id}, name, {}, {}, unless_durable).IgnoreError();
+          store.Publish(ById(view->block->id), name, {}, {}, unless_durable).IgnoreError();
         }
         return;
       case 2:
         return store.GetNow({name, 0, request}).IgnoreError();
       case 3:
-        if (const auto view = store.Resolve({name}); view.ok()) {
-          store.OpenNow(request, {name}, Must(store.ShareNow(view->block->id))).IgnoreError();
+        if (const auto view = store.Resolve(ByName(name)); view.ok()) {
+          store.OpenNow(request, ByName(name), Must(store.ShareNow(view->block->id))).IgnoreError();
         }
         return;
       case 4:
@@ -276,7 +282,7 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
             .IgnoreError();
       case 6: {
         const server::Cancellation cancellation;
-        store.Get({name, UINT64_MAX, request, absl::Microseconds(50)}, cancellation,
+        store.Get(Wanted{name, UINT64_MAX, request, absl::Microseconds(50)}.ToWire(), cancellation,
                   [](const auto&) {});
         cancellation.Cancel();
       }

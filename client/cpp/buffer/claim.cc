@@ -29,7 +29,8 @@ Claim::~Claim() {
 absl::StatusOr<v1::ClaimResponse> Claim::Ask(v1::ClaimRequest& request,
                                              const Interruption& interruption) {
   request_ = session_->NewRequest(*request.mutable_holder());
-  ASSIGN_OR_RETURN(v1::ClaimResponse answer, session_->Ask(rpc::kClaim, request, interruption));
+  ASSIGN_OR_RETURN(v1::ClaimResponse answer,
+                   session_->Ask<v1::ClaimResponse>("Claim", request, interruption));
   const std::tuple key(std::this_thread::get_id(), session_->connection().daemon_id(),
                        request.name());
   auto& granted = OnePerProcess<GrantedClaims>();
@@ -45,19 +46,16 @@ absl::StatusOr<v1::ClaimResponse> Claim::Ask(v1::ClaimRequest& request,
 
 absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name, bool readonly,
                                          absl::Duration timeout, const Interruption& interruption) {
-  RETURN_IF_ERROR(CheckName(name));
-  RETURN_IF_ERROR(TimeoutToWire(timeout).status());
+  RETURN_IF_ERROR(CheckTimeout(timeout));
   StoredOrClaim result = nullptr;
   const auto get = [&]() -> absl::StatusOr<bool> {
-    v1::GetRequest request;
-    request.set_name(name);
-    absl::StatusOr<Buffer> found = RequestGet(session, std::move(request), interruption);
+    absl::StatusOr<Stored> found = Get(session, name, {}, interruption);
     if (absl::IsNotFound(found.status())) return false;
     RETURN_IF_ERROR(found.status());
-    if (readonly && !found->readonly()) {
+    if (readonly && !MemoryOf(*found).readonly()) {
       return Invalid(Quote(name), " exists, and is writable; delete it first");
     }
-    ASSIGN_OR_RETURN(result, Complete(*std::move(found), interruption));
+    result = *std::move(found);
     return true;
   };
   const auto get_or_claim = [&]() -> absl::StatusOr<bool> {

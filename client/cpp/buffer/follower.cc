@@ -128,8 +128,8 @@ absl::StatusOr<std::shared_ptr<Session>> Follower::LiveSession(const Interruptio
 
 absl::StatusOr<Version> Follower::Fetch(v1::GetRequest request, absl::Duration timeout) {
   RETURN_IF_ERROR(CheckNotFromParent(birth, device_));
-  ASSIGN_OR_RETURN(const double seconds, TimeoutToWire(timeout));
-  request.set_timeout_seconds(seconds);
+  RETURN_IF_ERROR(CheckTimeout(timeout));
+  request.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
   request.set_name(label()->name);
   const Interruption in_time = InterruptionFor(timeout);
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession(in_time));
@@ -163,7 +163,8 @@ absl::StatusOr<bool> Follower::MoveTo(Version next, bool wakes, const Interrupti
   Hold& hold = Hold::OfReply(next.buffer);
   Fd descriptor = std::move(hold.descriptor);  // which would keep the memory in a forked child
   if (!descriptor.valid() && hold.allocation_size > 0) {
-    ASSIGN_OR_RETURN(descriptor, hold.session->DescriptorFor(hold.request, interruption));
+    ASSIGN_OR_RETURN(descriptor, RequestDescriptor(hold.session->shared_connection(), hold.request,
+                                                   interruption));
   }
   bool has_moved = false;
   RETURN_IF_ERROR(InTurn([&] {
@@ -208,7 +209,7 @@ absl::Status Follower::Sleep() {
 }
 
 absl::Status Follower::Wake(absl::Duration timeout) {
-  RETURN_IF_ERROR(TimeoutToWire(timeout).status());
+  RETURN_IF_ERROR(CheckTimeout(timeout));
   if (!is_asleep_) {
     absl::Status status = Refresh(absl::ZeroDuration()).status();
     if (!absl::IsResourceExhausted(status)) return status;

@@ -1,6 +1,5 @@
 #include "client/cpp/buffer/hold.h"
 
-#include "absl/functional/function_ref.h"
 #include "client/cpp/runtime/process.h"
 
 namespace bufsrv::internal {
@@ -34,7 +33,7 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
                                 const Interruption& interruption, Mapping mapping) {
   Session& session = *hold->session;
   const uint64_t request = hold->request;
-  ASSIGN_OR_RETURN(const v1::Buffer described, ParseOne<v1::Buffer>(reply));
+  ASSIGN_OR_RETURN(v1::Buffer described, ParseOne<v1::Buffer>(reply));
   ASSIGN_OR_RETURN(hold->device, DeviceFromWire(described.device()));
   ASSIGN_OR_RETURN(Layout layout, FromWire(described.layout()));
   hold->descriptor = std::move(reply->descriptor);
@@ -47,7 +46,8 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
   hold->offset = static_cast<int64_t>(described.allocation_offset());
   hold->allocation_size = static_cast<int64_t>(described.allocation().size());
   if (described.has_contents()) {
-    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&described.contents(), 1)));
+    ASSIGN_OR_RETURN(hold->table,
+                     TableFromWire(std::vector{std::move(*described.mutable_contents())}));
   }
   if (described.has_allocation() && mapping != Mapping::kNone) {
     ASSIGN_OR_RETURN(hold->region, session.mappings().Map(described.allocation(), hold->device,
@@ -62,27 +62,6 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
   return MakeBuffer(
       hold->DataFor(*hold), std::move(layout), hold->device, hold,
       {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
-}
-
-template <typename Request>
-absl::StatusOr<Buffer> CallAndMap(Session& session, rpc::Unary<Request, v1::Buffer> method,
-                                  Request& request, const Interruption& interruption,
-                                  Mapping mapping) {
-  const std::shared_ptr<Hold> hold = NewHold(session, *request.mutable_holder());
-  return MapReply(hold, session.Call(method.name, request, interruption), interruption, mapping);
-}
-
-// Runs a request that may need new memory. Memory that the caller has dropped is as good as free,
-// though its release may still wait for GPU work. So if there is no room, this waits for those
-// releases and tries again.
-absl::StatusOr<Buffer> RetryAfterReleases(Session& session,
-                                          absl::FunctionRef<absl::StatusOr<Buffer>()> request,
-                                          const Interruption& interruption) {
-  const bool had_delayed = session.SendDueReleases();
-  absl::StatusOr<Buffer> buffer = request();
-  if (!had_delayed || !absl::IsResourceExhausted(buffer.status())) return buffer;
-  RETURN_IF_ERROR(session.AwaitDelayedReleases(interruption));
-  return request();
 }
 
 }  // namespace
@@ -126,11 +105,11 @@ absl::Status Seal(const Buffer& buffer) {
 
 absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name, const GetOptions& options) {
   RETURN_IF_ERROR(CheckName(name));
-  ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
+  RETURN_IF_ERROR(CheckTimeout(options.timeout));
   v1::GetRequest request;
   request.set_name(name);
   request.set_newer_than(options.newer_than);
-  request.set_timeout_seconds(timeout);
+  request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   return request;
 }
 
@@ -138,12 +117,12 @@ absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
                                    std::function<void()> notify) {
   struct Pending {
     std::shared_ptr<Hold> hold;
-    std::unique_ptr<PendingRequest>
-        call;  // destroyed first: a cancellation must precede the release
+    std::unique_ptr<PendingCall> call;  // destroyed first: a cancellation must precede the release
   };
   const auto started =
       std::make_shared<Pending>(Pending{NewHold(session, *request.mutable_holder()), nullptr});
-  ASSIGN_OR_RETURN(started->call, session.StartCall(rpc::kGet.name, request, std::move(notify)));
+  ASSIGN_OR_RETURN(started->call, PendingCall::Start(session.shared_connection(), "Get", {&request},
+                                                     std::move(notify)));
   return [started](const Interruption& interruption) -> absl::StatusOr<Buffer> {
     const Pending get = std::move(*started);
     RETURN_IF_ERROR(interruption.Check());
@@ -152,47 +131,36 @@ absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
   };
 }
 
-absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
-                                  const Interruption& interruption) {
-  const Mapping mapping = request.unmaps_at_release() ? Mapping::kNone : Mapping::kAsHolder;
-  // An evicted name may be on its way back when the timeout ends.
-  const auto get = [&] {
-    return CallAndMap(session, rpc::kGet, request, interruption.ForSlowWork(), mapping);
-  };
-  return RetryAfterReleases(session, get, interruption);
-}
-
-absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
-                                   const Interruption& interruption, Mapping mapping) {
-  return CallAndMap(session, rpc::kOpen, request, interruption, mapping);
-}
-
-absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
-                                       const Interruption& interruption) {
-  const auto allocate = [&] {
-    return CallAndMap(session, rpc::kAllocate, request, interruption.ForSlowWork(),
-                      Mapping::kAsMaker);
-  };
-  return RetryAfterReleases(session, allocate, interruption);
-}
-
-absl::StatusOr<Buffer> RequestResult(Session& session, const char* method,
+absl::StatusOr<Buffer> RequestBuffer(Session& session, const char* method,
                                      const google::protobuf::MessageLite& request,
-                                     v1::Holder& holder, absl::Span<const Source> sources,
-                                     const Interruption& interruption) {
-  const auto operands = std::make_shared<Operands>(sources, nullptr);
-  const auto convert = [&] {
+                                     v1::Holder& holder, const Interruption& interruption,
+                                     Mapping mapping, absl::Span<const Source> sources) {
+  const auto operands = sources.empty() ? nullptr : std::make_shared<Operands>(sources, nullptr);
+  const auto call = [&] {
     const std::shared_ptr<Hold> hold = NewHold(session, holder);
     return MapReply(hold, session.Call(method, request, interruption, operands), interruption,
-                    Mapping::kAsHolder);
+                    mapping);
   };
-  return RetryAfterReleases(session, convert, interruption);
+  const bool had_delayed = session.SendDueReleases();
+  absl::StatusOr<Buffer> buffer = call();
+  if (!had_delayed || !absl::IsResourceExhausted(buffer.status())) return buffer;
+  // Memory that the caller has dropped is as good as free, though its release waits for GPU work.
+  RETURN_IF_ERROR(session.AwaitDelayedReleases(interruption));
+  return call();
+}
+
+absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
+                                  const Interruption& interruption) {
+  // An evicted name may be on its way back when the timeout ends.
+  return RequestBuffer(session, "Get", request, *request.mutable_holder(),
+                       interruption.ForSlowWork(),
+                       request.unmaps_at_release() ? Mapping::kNone : Mapping::kAsHolder);
 }
 
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption) {
   auto operands = std::make_shared<Operands>(absl::MakeConstSpan(&src, 1), &dst);
-  return session.Ask(rpc::kCopy, request, interruption, std::move(operands)).status();
+  return session.Call("Copy", request, interruption, std::move(operands)).status();
 }
 
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {

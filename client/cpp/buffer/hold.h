@@ -75,20 +75,17 @@ using FinishGet = std::function<absl::StatusOr<Buffer>(const Interruption&)>;
 absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
                                    std::function<void()> notify);
 
-// Each makes its request with a new id, and maps the buffer that comes. A bundle comes as its
-// bytes: see Complete(). A get with `unmaps_at_release` maps nothing.
+// Gives `holder`, which lies in `request`, a new id, makes the call, and maps the buffer that
+// comes. A bundle comes as its bytes: see Complete(). `sources` are what the daemon's kernels will
+// read.
+absl::StatusOr<Buffer> RequestBuffer(Session& session, const char* method,
+                                     const google::protobuf::MessageLite& request,
+                                     v1::Holder& holder, const Interruption& interruption,
+                                     Mapping mapping = Mapping::kAsHolder,
+                                     absl::Span<const Source> sources = {});
+// The same for a get. With `unmaps_at_release` it maps nothing.
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption);
-absl::StatusOr<Buffer> RequestOpen(Session& session, v1::OpenRequest request,
-                                   const Interruption& interruption,
-                                   Mapping mapping = Mapping::kAsHolder);
-absl::StatusOr<Buffer> RequestAllocate(Session& session, v1::AllocateRequest request,
-                                       const Interruption& interruption);
-// The daemon's kernels make this one from `sources`. `holder` lies in `request`.
-absl::StatusOr<Buffer> RequestResult(Session& session, const char* method,
-                                     const google::protobuf::MessageLite& request,
-                                     v1::Holder& holder, absl::Span<const Source> sources,
-                                     const Interruption& interruption);
 // Has the daemon copy between those two, which `request` describes.
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption);

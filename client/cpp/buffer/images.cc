@@ -7,7 +7,6 @@
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/runtime/fence.h"
 #include "common/memory/cuda_streams.h"
-#include "common/util/image_list.h"
 #include "kernels/resize.h"
 
 namespace bufsrv {
@@ -22,7 +21,11 @@ absl::StatusOr<std::vector<const Array*>> ListArrays(absl::Span<const Image> ima
     arrays.push_back(&array);
     return array.CheckUsable();
   };
-  RETURN_IF_ERROR(ForEachPlane(images, add));
+  for (size_t index = 0; const auto& [pixels, chroma] : images) {
+    absl::Status status = add(pixels);
+    if (chroma) status.Update(add(*chroma));
+    RETURN_IF_ERROR(AboutImage(index++, status));
+  }
   if (crops.boxes) RETURN_IF_ERROR(Annotate("boxes", add(*crops.boxes)));
   if (crops.sources) RETURN_IF_ERROR(Annotate("sources", add(*crops.sources)));
   RETURN_IF_ERROR(add(out));

@@ -91,6 +91,10 @@ inline std::shared_ptr<const Label> LabelOf(const Buffer& buffer) {
 inline const std::shared_ptr<Owner>& OwnerOf(const Array& array) { return array.*Access::kOwner; }
 inline const BundleTable& TableOf(const Bundle& bundle) { return *(bundle.*Access::kTable); }
 inline Buffer& BytesOf(Bundle& bundle) { return bundle.*Access::kBytes; }
+inline Buffer& MemoryOf(Stored& stored) {
+  auto* const bundle = std::get_if<Bundle>(&stored);
+  return bundle != nullptr ? BytesOf(*bundle) : std::get<Buffer>(stored);
+}
 // Null unless the array is a follower or a view of one, and is open.
 inline Follower* FollowerOf(const Array& array) {
   return OwnerOf(array) != nullptr ? OwnerOf(array)->follower() : nullptr;

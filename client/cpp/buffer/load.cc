@@ -122,11 +122,6 @@ absl::StatusOr<Stored> MakeRoom(Session& session, const Checkpoint& checkpoint,
   return Allocate(session, std::move(table), where, /*zero=*/false, interruption);
 }
 
-Buffer& MemoryOf(Stored& stored) {
-  auto* const bundle = std::get_if<Bundle>(&stored);
-  return bundle != nullptr ? BytesOf(*bundle) : std::get<Buffer>(stored);
-}
-
 absl::Status Fill(Stored& stored, const Checkpoint& checkpoint, const std::string& name,
                   const Interruption& interruption) {
   const auto* const bundle = std::get_if<Bundle>(&stored);
@@ -163,19 +158,6 @@ absl::StatusOr<std::string> FingerprintOf(const Checkpoint& checkpoint,
                       casts && options.dtype ? DTypeName(*options.dtype) : "");
 }
 
-// Gives nothing if the name no longer has that version.
-absl::StatusOr<std::optional<Stored>> GetVersion(Session& session, const std::string& name,
-                                                 uint64_t version,
-                                                 const Interruption& interruption) {
-  v1::GetRequest request;
-  request.set_name(name);
-  absl::StatusOr<Buffer> found = RequestGet(session, std::move(request), interruption);
-  if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
-  if (!found.ok() || found->version() != version) return std::nullopt;
-  ASSIGN_OR_RETURN(Stored stored, Complete(*std::move(found), interruption));
-  return std::optional(std::move(stored));
-}
-
 }  // namespace
 
 absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std::string& name,
@@ -204,7 +186,10 @@ absl::StatusOr<Stored> Load(Session& session, const std::string& path, const std
                           .status());
       loaded = std::move(stored);
     } else if (answer.has_version()) {
-      ASSIGN_OR_RETURN(loaded, GetVersion(session, name, answer.version(), interruption));
+      absl::StatusOr<Stored> found = Get(session, name, {}, interruption);
+      if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
+      // The name may have been replaced or deleted since the answer.
+      if (found.ok() && MemoryOf(*found).version() == answer.version()) loaded = *std::move(found);
     }
     return loaded.has_value();
   };

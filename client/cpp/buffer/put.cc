@@ -18,16 +18,17 @@ absl::StatusOr<Buffer> Request(Session& session, absl::Span<const int64_t> shape
                                absl::FunctionRef<std::string()> what) {
   v1::AllocateRequest request;
   ASSIGN_OR_RETURN(*request.mutable_device(), DeviceToWire(options.device));
-  ASSIGN_OR_RETURN(const double timeout, TimeoutToWire(options.timeout));
-  request.set_timeout_seconds(timeout);
+  RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   request.set_zero(zero);
   RETURN_IF_ERROR(SetTraits(options, request));
   request.set_dtype(DTypeName(dtype));
   request.mutable_shape()->Assign(shape.begin(), shape.end());
-  const std::string device = request.device();
-  absl::StatusOr<Buffer> buffer = RequestAllocate(session, std::move(request), interruption);
+  absl::StatusOr<Buffer> buffer =
+      RequestBuffer(session, "Allocate", request, *request.mutable_holder(),
+                    interruption.ForSlowWork(), Mapping::kAsMaker);
   if (buffer.ok()) return buffer;
-  return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(device)), buffer.status());
+  return Annotate(absl::StrCat(what(), " on ", LocalDeviceName(request.device())), buffer.status());
 }
 
 // Allocates a bundle's bytes. To the daemon it is a plain buffer until SendTable().
@@ -45,7 +46,16 @@ absl::StatusOr<Bundle> RequestBundle(Session& session, absl::StatusOr<BundleTabl
 }
 
 absl::Status SendTable(Session& session, const Bundle& bundle, const Interruption& interruption) {
-  return session.MakeBundle(Hold::Of(bundle.bytes()).buffer_id, TableOf(bundle), interruption);
+  std::vector<v1::MakeBundleRequest> pages(CountPages(TableOf(bundle)));
+  std::vector<const google::protobuf::MessageLite*> requests;
+  for (v1::MakeBundleRequest& page : pages) {
+    page.set_buffer_id(Hold::Of(bundle.bytes()).buffer_id);
+    ToWire(TableOf(bundle), requests.size(), *page.mutable_contents());
+    requests.push_back(&page);
+  }
+  ASSIGN_OR_RETURN(const auto call,
+                   PendingCall::Start(session.shared_connection(), "MakeBundle", requests));
+  return call->Finish(interruption.ForSlowWork()).status();
 }
 
 absl::Status CheckLabel(const PutOptions& options) {

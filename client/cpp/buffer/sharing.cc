@@ -62,8 +62,9 @@ absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::s
   ToWire(metadata, *request.mutable_metadata());
   request.set_origin(fingerprint);
   RETURN_IF_ERROR(Seal(buffer));
-  ASSIGN_OR_RETURN(const v1::PublishResponse response,
-                   AboutHeld(buffer, session->Ask(rpc::kPublish, request, interruption)));
+  ASSIGN_OR_RETURN(
+      const v1::PublishResponse response,
+      AboutHeld(buffer, session->Ask<v1::PublishResponse>("Publish", request, interruption)));
   if (FollowerOf(buffer) == nullptr) SetLabel(buffer, name, response.version(), metadata);
   return response.version();
 }
@@ -81,7 +82,7 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
       request.set_buffer_id(hold.buffer_id);
       request.set_session_id(session->connection().session_id());
       ASSIGN_OR_RETURN(const v1::ShareResponse response,
-                       AboutHeld(buffer, session->Ask(rpc::kShare, request)));
+                       AboutHeld(buffer, session->Ask<v1::ShareResponse>("Share", request)));
       reference.set_ticket(response.ticket());
     }
     reference.set_address(session->address().folder());
@@ -117,20 +118,25 @@ absl::StatusOr<Stored> OpenReference(const std::string& reference) {
   request.mutable_source()->set_id(described.id());
   if (described.has_layout()) *request.mutable_source()->mutable_layout() = described.layout();
   request.set_ticket(parsed.ticket());
-  ASSIGN_OR_RETURN(Buffer buffer, RequestOpen(*session, std::move(request), {}));
+  ASSIGN_OR_RETURN(Buffer buffer,
+                   RequestBuffer(*session, "Open", request, *request.mutable_holder(), {}));
   SetLabel(buffer, described.name(), described.version(), FromWire(described.metadata()));
   return Complete(std::move(buffer), {});
+}
+
+absl::StatusOr<Stored> Get(Session& session, const std::string& name, const GetOptions& options,
+                           const Interruption& interruption) {
+  ASSIGN_OR_RETURN(v1::GetRequest request, MakeGetRequest(name, options));
+  ASSIGN_OR_RETURN(Buffer buffer, RequestGet(session, std::move(request), interruption));
+  return Complete(std::move(buffer), interruption);
 }
 
 absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption) {
   const Hold& hold = Hold::Of(buffer);
   if (!hold.is_bundle) return Stored(std::move(buffer));
   if (hold.table != nullptr) return Stored(MakeBundle(std::move(buffer), hold.table));
-  v1::Source source;
-  source.set_id(hold.buffer_id);
-  ASSIGN_OR_RETURN(const std::vector<v1::Contents> pages,
-                   hold.session->ReadAll(rpc::kGetContents, source, interruption));
-  ASSIGN_OR_RETURN(auto table, TableFromWire(pages));
+  ASSIGN_OR_RETURN(auto table, TableFromWire(ParseAll<v1::Contents>(hold.session->Call(
+                                   "GetContents", ById(hold.buffer_id), interruption))));
   return Stored(MakeBundle(std::move(buffer), std::move(table)));
 }
 

@@ -29,6 +29,9 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
                                   bool with_ticket = true);
 absl::StatusOr<Stored> OpenReference(const std::string& reference);
 
+// Client::GetEither().
+absl::StatusOr<Stored> Get(Session& session, const std::string& name, const GetOptions& options,
+                           const Interruption& interruption);
 // Takes a buffer as the daemon has just given it, and if that is a bundle, fetches its table.
 absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption);
 

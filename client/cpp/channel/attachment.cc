@@ -6,11 +6,10 @@ namespace bufsrv::internal {
 namespace {
 
 absl::StatusOr<Fd> AskForPage(Session& session, uint32_t page, const Interruption& interruption) {
-  const uint64_t id = session.connection().NewRequestId();
-  v1::SessionMessage message;
-  message.mutable_page()->set_request_id(id);
-  message.mutable_page()->set_page(page);
-  ASSIGN_OR_RETURN(Reply reply, session.Exchange(id, message, interruption));
+  v1::MapPageRequest request;
+  request.set_page(page);
+  ASSIGN_OR_RETURN(Reply reply,
+                   Exchange(session.shared_connection(), "MapPage", request, interruption));
   return std::move(reply.descriptor);
 }
 

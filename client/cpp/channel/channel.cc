@@ -13,11 +13,11 @@ std::optional<Bundle> Frame::bundle() const {
 }
 
 void Frame::Close(Stream stream, std::optional<bool> failed) {
-  using Outcome = internal::UnackedFrames::Outcome;
   if (const auto delivery = internal::DeliveryOf(*this); delivery != nullptr && !failed) {
     failed = delivery->exceptions.IsFailing();
   }
-  internal::CloseFrame(*this, stream, failed.value_or(false) ? Outcome::kFailed : Outcome::kDone);
+  internal::CloseFrame(*this, stream,
+                       failed.value_or(false) ? FrameOutcome::kFailed : FrameOutcome::kDone);
 }
 
 Loan::~Loan() {

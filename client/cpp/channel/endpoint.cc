@@ -207,9 +207,4 @@ absl::StatusOr<bool> Endpoint::AwaitUnlessStuck(const Attachment& attachment,
 
 absl::Status Deleted() { return absl::NotFoundError("the channel has been deleted"); }
 
-absl::Status CheckTimeout(absl::Duration timeout) {
-  if (timeout >= absl::ZeroDuration()) return absl::OkStatus();
-  return TimeoutFromWire(absl::ToDoubleSeconds(timeout)).status();
-}
-
 }  // namespace bufsrv::internal

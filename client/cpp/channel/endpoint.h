@@ -115,7 +115,6 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 };
 
 absl::Status Deleted();
-absl::Status CheckTimeout(absl::Duration timeout);
 
 }  // namespace bufsrv::internal
 

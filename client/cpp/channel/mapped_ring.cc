@@ -33,7 +33,7 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
     v1::OpenRequest request;
     request.mutable_source()->set_id(id);
     const absl::StatusOr<Buffer> buffer =
-        RequestOpen(session, std::move(request), interruption, mapping_);
+        RequestBuffer(session, "Open", request, *request.mutable_holder(), interruption, mapping_);
     if (absl::IsNotFound(buffer.status())) {
       if (ring_.header().gone.Load() != 0) break;
       if (ring_.slot(slot).buffer.Load() != id) continue;

@@ -13,13 +13,13 @@ using ring::Readiness;
 absl::StatusOr<std::optional<v1::Endpoint>> AskToAttach(const Attachment& attachment,
                                                         const std::string& name, bool waits,
                                                         const Interruption& interruption) {
-  v1::SessionMessage message;
-  v1::SessionMessage::OpenReader& request = *message.mutable_open_reader();
-  request.set_request_id(attachment.holder().hold_id());
+  v1::OpenReaderRequest request;
+  *request.mutable_holder() = attachment.holder();
   request.set_name(name);
   request.set_wait(waits);
-  const auto reply = attachment.session().Exchange(request.request_id(), message, interruption,
-                                                   /*may_not_come=*/waits);
+  const auto reply =
+      Exchange(attachment.session().shared_connection(), "OpenReader", request, interruption,
+               /*may_not_come=*/waits);
   const bool is_absent = absl::IsDeadlineExceeded(reply.status()) && reply.status() != NoAnswer();
   if (is_absent) return std::nullopt;
   ASSIGN_OR_RETURN(v1::Endpoint endpoint, ParseOne<v1::Endpoint>(reply));
@@ -138,8 +138,8 @@ absl::Status ReaderImpl::FetchWriters(const Attachment& attachment,
   v1::SurveyResponse reply;
   std::map<uint64_t, Input> fresh;
   for (bool complete = false; !complete;) {
-    ASSIGN_OR_RETURN(reply,
-                     attachment.session().Ask(rpc::kSurvey, attachment.holder(), interruption));
+    ASSIGN_OR_RETURN(reply, attachment.session().Ask<v1::SurveyResponse>(
+                                "Survey", attachment.holder(), interruption));
     complete = true;
     for (const v1::Writer& writer : reply.writers()) {
       if (writer.id() <= known) continue;

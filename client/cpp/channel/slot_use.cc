@@ -65,9 +65,8 @@ class Acknowledgement final : public SlotCompletion {
 
  private:
   void Finish(const absl::Status& work) override {
-    using Outcome = UnackedFrames::Outcome;
-    delivery_->unacked->Settle(*delivery_,
-                               work.ok() ? Outcome::kDoneWithViews : Outcome::kUnfinished);
+    delivery_->unacked->Settle(
+        *delivery_, work.ok() ? FrameOutcome::kDoneWithViews : FrameOutcome::kUnfinished);
     if (!work.ok()) LoseEndpoints(*delivery_->attachment, work);
   }
 
@@ -99,7 +98,7 @@ class GateOpening final : public SlotCompletion {
     if (!work.ok()) {
       // Return the frame now, so that a later acknowledgement has no effect.
       if (const auto& delivery = use_.delivery) {
-        delivery->unacked->Settle(*delivery, UnackedFrames::Outcome::kUnfinished);
+        delivery->unacked->Settle(*delivery, FrameOutcome::kUnfinished);
       }
       return LoseEndpoints(*use_.attachment, work);
     }
@@ -203,17 +202,17 @@ std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer) {
   return SlotUseOf(buffer).delivery;
 }
 
-void CloseFrame(Buffer& frame, Stream stream, UnackedFrames::Outcome outcome) {
+void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome) {
   const std::shared_ptr<Delivery> delivery = DeliveryOf(frame);
   if (delivery == nullptr || !delivery->unacked->BeginClosing(*delivery)) {
     return frame.Close(stream);
   }
-  if (outcome != UnackedFrames::Outcome::kUnseen) delivery->unacked->NoteExplicitClosing();
+  if (outcome != FrameOutcome::kUnseen) delivery->unacked->NoteExplicitClosing();
   const std::weak_ptr<Owner> views = OwnerOf(frame);
   // Close the view before settling, so that the gate shows whether the memory is still in use.
   frame.Close(stream);
   const auto owner = std::static_pointer_cast<FrameOwner>(views.lock());
-  if (outcome != UnackedFrames::Outcome::kDone || owner == nullptr || !owner->exposed) {
+  if (outcome != FrameOutcome::kDone || owner == nullptr || !owner->exposed) {
     return delivery->unacked->Settle(*delivery, outcome);
   }
   CompletionQueue::Get().deferred().SubmitOrDefer(std::make_shared<Acknowledgement>(delivery),

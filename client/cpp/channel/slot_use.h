@@ -48,7 +48,7 @@ absl::StatusOr<Buffer> MakeFrameBuffer(SlotUse use, const absl::StatusOr<ring::D
 std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer);
 // Closes the view as Buffer::Close() does, and settles a queue's frame unless that has been done.
 // An acknowledgement follows the GPU work that `stream` names.
-void CloseFrame(Buffer& frame, Stream stream, UnackedFrames::Outcome outcome);
+void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome);
 
 // `buffer` must be usable, and have come from MakeFrameBuffer().
 const SlotUse& SlotUseOf(const Buffer& buffer);

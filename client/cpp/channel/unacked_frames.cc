@@ -40,18 +40,18 @@ UnackedFrames::~UnackedFrames() {
   all.trackers.erase(this);
 }
 
-void UnackedFrames::Apply(Delivery& delivery, Outcome outcome) {
+void UnackedFrames::Apply(Delivery& delivery, FrameOutcome outcome) {
   const ring::Ring& ring = delivery.ring->ring();
-  if (outcome == Outcome::kDone || outcome == Outcome::kDoneWithViews) {
+  if (outcome == FrameOutcome::kDone || outcome == FrameOutcome::kDoneWithViews) {
     delivery.state = Delivery::kAcknowledged;
-    ring::Acknowledge(ring, delivery.seat, delivery.slot, outcome == Outcome::kDoneWithViews);
+    ring::Acknowledge(ring, delivery.seat, delivery.slot, outcome == FrameOutcome::kDoneWithViews);
     // The daemon sets `ended` and then loads the assignments. This does the reverse, so at least
     // one of the two sees the other's store.
     if (ring.header().ended.Load() != 0) delivery.attachment->ReportProgress();
     return;
   }
   delivery.state = Delivery::kReturned;
-  if (outcome == Outcome::kFailed &&
+  if (outcome == FrameOutcome::kFailed &&
       delivery.ring->CountFailure(delivery.slot, delivery.sequence) % kMostFailures == 0) {
     errors_.push_back(absl::FailedPreconditionError(
         absl::StrCat("this reader has failed ", kMostFailures, " times on frame ",
@@ -59,16 +59,16 @@ void UnackedFrames::Apply(Delivery& delivery, Outcome outcome) {
                      ", which stays in the queue; to give up on a frame, acknowledge it")));
     has_error_ = true;
   }
-  delivery.ring->GiveBack(delivery.seat, delivery.slot, outcome != Outcome::kUnseen);
+  delivery.ring->GiveBack(delivery.seat, delivery.slot, outcome != FrameOutcome::kUnseen);
 }
 
-void UnackedFrames::SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge) {
+void UnackedFrames::SettleEach(absl::FunctionRef<std::optional<FrameOutcome>(Delivery&)> judge) {
   absl::InlinedVector<std::shared_ptr<Delivery>, 2> settled;  // These may unmap, after the lock.
   MutexLock lock(&mutex_);
   bool has_dropped = false;
   std::erase_if(unsettled_,
                 [&](const std::shared_ptr<Delivery>& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-                  const std::optional<Outcome> outcome = judge(*each);
+                  const std::optional<FrameOutcome> outcome = judge(*each);
                   if (outcome) {
                     Apply(*each, *outcome);
                     settled.push_back(each);
@@ -88,20 +88,20 @@ void UnackedFrames::MarkEnd() {
   }
 }
 
-UnackedFrames::Outcome UnackedFrames::OutcomePastEnd(const Delivery& delivery) const {
+FrameOutcome UnackedFrames::OutcomePastEnd(const Delivery& delivery) const {
   // A reader that takes frames ahead of its work, as for a thread pool, reaches the end before
   // their jobs have begun. A job that is then cancelled drops its frame.
   const bool is_unfinished = delivery.is_one_of_several && closes_explicitly_;
-  return is_unfinished ? Outcome::kUnfinished : Outcome::kDone;
+  return is_unfinished ? FrameOutcome::kUnfinished : FrameOutcome::kDone;
 }
 
-std::optional<UnackedFrames::Outcome> UnackedFrames::OutcomeByReader(Delivery& delivery) {
+std::optional<FrameOutcome> UnackedFrames::OutcomeByReader(Delivery& delivery) {
   // The daemon returns a lost reader's frames too, but it may be paused.
-  if (reader_ == ReaderState::kLost) return Outcome::kUnfinished;
+  if (reader_ == ReaderState::kLost) return FrameOutcome::kUnfinished;
   delivery.is_past_end |= reader_ == ReaderState::kClosed;
   if (delivery.state != Delivery::kDropped) return std::nullopt;
   if (delivery.is_past_end) return OutcomePastEnd(delivery);
-  return reader_ == ReaderState::kDropped ? std::optional(Outcome::kUnfinished) : std::nullopt;
+  return reader_ == ReaderState::kDropped ? std::optional(FrameOutcome::kUnfinished) : std::nullopt;
 }
 
 void UnackedFrames::Add(const std::shared_ptr<Delivery>& delivery) {
@@ -118,17 +118,18 @@ bool UnackedFrames::BeginClosing(Delivery& delivery) {
   return true;
 }
 
-void UnackedFrames::Settle(const Delivery& delivery, Outcome outcome) {
+void UnackedFrames::Settle(const Delivery& delivery, FrameOutcome outcome) {
   SettleEach(
       [&](Delivery& each) { return &each == &delivery ? std::optional(outcome) : std::nullopt; });
 }
 
 void UnackedFrames::NoteDropped(Delivery& delivery, bool unwinding) {
-  SettleEach([&](Delivery& each) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> std::optional<Outcome> {
-    if (&each != &delivery || each.state != Delivery::kInUse) return std::nullopt;
-    each.state = Delivery::kDropped;
-    return unwinding ? Outcome::kFailed : OutcomeByReader(each);
-  });
+  SettleEach([&](Delivery& each)
+                 ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> std::optional<FrameOutcome> {
+                   if (&each != &delivery || each.state != Delivery::kInUse) return std::nullopt;
+                   each.state = Delivery::kDropped;
+                   return unwinding ? FrameOutcome::kFailed : OutcomeByReader(each);
+                 });
   if (has_dropped_) on_drop_();
 }
 
@@ -140,7 +141,7 @@ void UnackedFrames::UnlessReturned(const Delivery& delivery, absl::FunctionRef<v
 void UnackedFrames::AcknowledgeDropped() {
   if (!has_dropped_) return;
   SettleEach([](Delivery& each) {
-    return each.state == Delivery::kDropped ? std::optional(Outcome::kDone) : std::nullopt;
+    return each.state == Delivery::kDropped ? std::optional(FrameOutcome::kDone) : std::nullopt;
   });
 }
 
@@ -182,9 +183,9 @@ std::shared_ptr<Delivery> UnackedFrames::NewestOf(uint64_t loop) {
 
 void UnackedFrames::FailLoop(uint64_t loop) {
   const std::shared_ptr<Delivery> newest = NewestOf(loop);
-  SettleEach([&](Delivery& each) -> std::optional<Outcome> {
+  SettleEach([&](Delivery& each) -> std::optional<FrameOutcome> {
     if (each.loop != loop || each.state == Delivery::kClosing) return std::nullopt;
-    return &each == newest.get() ? Outcome::kFailed : Outcome::kUnfinished;
+    return &each == newest.get() ? FrameOutcome::kFailed : FrameOutcome::kUnfinished;
   });
 }
 
@@ -211,9 +212,10 @@ ring::Seats UnackedFrames::SeatsWithFramesDroppedHere(const MappedRing& ring) {
 
 void UnackedFrames::SettleAtExit(bool failed, bool all) {
   for (const std::shared_ptr<UnackedFrames>& unacked : ListTrackers()) {
-    unacked->SettleEach([&](Delivery& each) -> std::optional<Outcome> {
+    unacked->SettleEach([&](Delivery& each) -> std::optional<FrameOutcome> {
       if (!(each.is_past_end || all) || each.state == Delivery::kClosing) return std::nullopt;
-      return failed || !each.is_past_end ? Outcome::kUnfinished : unacked->OutcomePastEnd(each);
+      return failed || !each.is_past_end ? FrameOutcome::kUnfinished
+                                         : unacked->OutcomePastEnd(each);
     });
   }
 }

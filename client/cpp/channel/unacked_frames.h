@@ -50,13 +50,6 @@ struct Delivery {
 // the program has one. No method blocks. Thread-safe.
 class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
  public:
-  enum class Outcome : uint8_t {
-    kDone,           // It is acknowledged.
-    kDoneWithViews,  // The same, and its GPU work has ended, but views still use the memory.
-    kFailed,         // It returns, and counts as a failure of this reader.
-    kUnfinished,     // It returns.
-    kUnseen,         // It returns, and keeps its place.
-  };
   enum class ReaderState : uint8_t { kOpen, kClosed, kDropped, kLost };
 
   // `on_drop` is called, with no lock held, when a frame begins to wait for the reader's next
@@ -70,7 +63,7 @@ class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
   void NoteExplicitClosing() { closes_explicitly_.store(true, std::memory_order_relaxed); }
   // Reserves a delivery for Settle(). False if it has been closed or settled before.
   bool BeginClosing(Delivery& delivery);
-  void Settle(const Delivery& delivery, Outcome outcome);
+  void Settle(const Delivery& delivery, FrameOutcome outcome);
   // The frame's last view has gone. `unwinding` is whether an exception has destroyed it.
   void NoteDropped(Delivery& delivery, bool unwinding);
   // Runs `change`, which writes the slot's words, unless the frame has returned. After that the
@@ -103,14 +96,15 @@ class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
 
  private:
   // Settles each delivery for which `judge` gives an outcome. It runs under the lock.
-  void SettleEach(absl::FunctionRef<std::optional<Outcome>(Delivery&)> judge);
-  void Apply(Delivery& delivery, Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SettleEach(absl::FunctionRef<std::optional<FrameOutcome>(Delivery&)> judge);
+  void Apply(Delivery& delivery, FrameOutcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Sets `is_past_end` and `is_one_of_several` in each unsettled delivery.
   void MarkEnd() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What becomes of a delivery past the end that the program has dropped, or has at a good exit.
-  Outcome OutcomePastEnd(const Delivery& delivery) const;
+  FrameOutcome OutcomePastEnd(const Delivery& delivery) const;
   // The outcome that the reader's state gives a delivery which the program has not closed, if any.
-  std::optional<Outcome> OutcomeByReader(Delivery& delivery) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<FrameOutcome> OutcomeByReader(Delivery& delivery)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::function<void()> on_drop_;
   std::atomic<bool> has_dropped_ = false;

@@ -25,7 +25,7 @@ absl::StatusOr<Writer> WriterImpl::Open(std::shared_ptr<Session> session, const 
   request.set_mode(ToWire(options.mode));
   if (options.reset) request.set_reset(*options.reset);
   ASSIGN_OR_RETURN(const v1::Endpoint endpoint,
-                   attachment->session().Ask(rpc::kOpenWriter, request, interruption));
+                   attachment->session().Ask<v1::Endpoint>("OpenWriter", request, interruption));
   RETURN_IF_ERROR(attachment->Attach(endpoint, interruption));
   ASSIGN_OR_RETURN(auto ring, MappedRing::Open(*attachment, endpoint.ring(), interruption));
   if (ring == nullptr) return attachment->page()->deleted.Load() != 0 ? Deleted() : NoDescriptor();
@@ -160,7 +160,7 @@ absl::StatusOr<std::shared_ptr<const Hold>> WriterImpl::HoldUntainted(
     request.set_slot(slot);
     request.set_old_buffer_id(words.buffer.Load());
     if (words.tainted.Load() == 0) break;
-    const auto replaced = attachment.session().Ask(rpc::kReplaceSlot, request, interruption);
+    const auto replaced = attachment.session().Call("ReplaceSlot", request, interruption);
     RETURN_IF_ERROR(Annotate("replacing a failed reader's slot", replaced.status()));
   }
   if (std::shared_ptr<const Hold> hold = ring_->HoldOf(slot)) return hold;

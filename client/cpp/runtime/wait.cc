@@ -11,13 +11,8 @@ absl::Status Interruption::Check() const {
 }
 
 Interruption Interruption::Within(absl::Duration timeout) const {
-  // The clock would overflow on a much longer one.
-  constexpr absl::Duration kNever = absl::Hours(24 * 365 * 50);
   Interruption copy = *this;
-  if (timeout < kNever) {
-    copy.deadline_ = std::chrono::steady_clock::now() +
-                     absl::ToChronoNanoseconds(std::max(timeout, absl::ZeroDuration()));
-  }
+  copy.deadline_ = MonotonicNow() + std::max(timeout, absl::ZeroDuration());
   return copy;
 }
 
@@ -31,11 +26,6 @@ Interruption Interruption::ForUrgentWork() const {
   Interruption copy = *this;
   copy.is_for_urgent_work_ = true;
   return copy;
-}
-
-absl::Duration Interruption::time_left() const {
-  if (!deadline_) return absl::InfiniteDuration();
-  return absl::FromChrono(*deadline_ - std::chrono::steady_clock::now());
 }
 
 void Backoff::operator()(const WaitState& state) const {

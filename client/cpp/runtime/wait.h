@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <optional>
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
+#include "common/util/clock.h"
 #include "common/util/status.h"
 
 namespace bufsrv::internal {
@@ -41,12 +40,12 @@ class Interruption {
   // A copy for a request that holds up a running model, so that its reply is worth more spinning.
   Interruption ForUrgentWork() const;
   // Infinite if there is no deadline, and negative once it has passed.
-  absl::Duration time_left() const;
+  absl::Duration time_left() const { return deadline_ - MonotonicNow(); }
   bool is_for_slow_work() const { return is_for_slow_work_; }
   bool is_for_urgent_work() const { return is_for_urgent_work_; }
 
  private:
-  std::optional<std::chrono::steady_clock::time_point> deadline_;
+  absl::Time deadline_ = absl::InfiniteFuture();
   bool is_for_slow_work_ = false;
   bool is_for_urgent_work_ = false;
   const std::atomic<bool>* closed_ = nullptr;

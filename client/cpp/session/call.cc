@@ -10,28 +10,27 @@
 
 namespace bufsrv::internal {
 
-absl::StatusOr<std::unique_ptr<PendingRequest>> PendingRequest::StartCall(
-    std::shared_ptr<Connection> connection, const char* method, v1::Payload requests,
-    std::function<void()> notify) {
-  ASSIGN_OR_RETURN(Fd memfd, SpillPayload(requests));
-  const uint64_t id = connection->NewRequestId();
+absl::StatusOr<std::unique_ptr<PendingCall>> PendingCall::Start(
+    std::shared_ptr<Connection> connection, const char* method,
+    absl::Span<const google::protobuf::MessageLite* const> requests, std::function<void()> notify) {
   v1::SessionMessage message;
-  message.mutable_call()->set_request_id(id);
+  v1::Payload& payload = *message.mutable_call()->mutable_payload();
+  for (const google::protobuf::MessageLite* request : requests) {
+    if (const size_t bytes = request->ByteSizeLong(); bytes > kMaxMessageBytes) {
+      return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
+    }
+    request->SerializeToString(payload.add_messages());
+  }
+  ASSIGN_OR_RETURN(Fd memfd, SpillPayload(payload));
+  auto call = std::make_unique<PendingCall>(std::move(connection));
+  message.mutable_call()->set_request_id(call->id_);
   message.mutable_call()->set_method(method);
-  *message.mutable_call()->mutable_payload() = std::move(requests);
-  return std::make_unique<PendingRequest>(std::move(connection), id, message, std::move(memfd),
-                                          std::move(notify));
+  call->connection_->replies().Expect(call->id_, std::move(notify));
+  call->connection_->Send(message, std::move(memfd));
+  return call;
 }
 
-PendingRequest::PendingRequest(std::shared_ptr<Connection> connection, uint64_t id,
-                               const v1::SessionMessage& message, Fd descriptor,
-                               std::function<void()> notify)
-    : connection_(std::move(connection)), id_(id) {
-  connection_->replies().Expect(id, std::move(notify));
-  connection_->Send(message, std::move(descriptor));
-}
-
-PendingRequest::~PendingRequest() {
+PendingCall::~PendingCall() {
   if (is_finished_ || connection_->is_inherited()) return;
   if (kept_ != nullptr) {
     connection_->replies().Abandon(id_, std::move(kept_));
@@ -44,7 +43,7 @@ PendingRequest::~PendingRequest() {
   connection_->Send(message);
 }
 
-absl::StatusOr<Reply> PendingRequest::Finish(const Interruption& interruption, bool may_not_come) {
+absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool may_not_come) {
   const Trace trace("wait for the daemon");
   Replies& replies = connection_->replies();
   // The caller reads the socket too: the reply is usually sooner than a sleeping thread wakes, and
@@ -76,31 +75,22 @@ absl::StatusOr<Reply> PendingRequest::Finish(const Interruption& interruption, b
   return *std::move(reply);
 }
 
-absl::StatusOr<Reply> Exchange(std::shared_ptr<Connection> connection, uint64_t id,
-                               const v1::SessionMessage& message, const Interruption& interruption,
-                               bool may_not_come) {
+absl::StatusOr<Reply> Exchange(std::shared_ptr<Connection> connection, const char* method,
+                               const google::protobuf::MessageLite& request,
+                               const Interruption& interruption, bool may_not_come) {
   RETURN_IF_ERROR(connection->CheckWorthAsking(interruption));
-  return PendingRequest(std::move(connection), id, message).Finish(interruption, may_not_come);
+  ASSIGN_OR_RETURN(const auto call, PendingCall::Start(std::move(connection), method, {&request}));
+  return call->Finish(interruption, may_not_come);
 }
 
 absl::StatusOr<Fd> RequestDescriptor(const std::shared_ptr<Connection>& connection, uint64_t holder,
                                      const Interruption& interruption) {
-  v1::SessionMessage message;
-  message.mutable_map()->set_request_id(connection->NewRequestId());
-  message.mutable_map()->set_holder_id(holder);
-  ASSIGN_OR_RETURN(Reply reply,
-                   Exchange(connection, message.map().request_id(), message, interruption));
+  v1::Holder request;
+  request.set_session_id(connection->session_id());
+  request.set_hold_id(holder);
+  ASSIGN_OR_RETURN(Reply reply, Exchange(connection, "Map", request, interruption));
   if (!reply.descriptor.valid()) return NoDescriptor();
   return std::move(reply.descriptor);
-}
-
-absl::StatusOr<v1::Payload> PayloadOf(const google::protobuf::MessageLite& request) {
-  if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
-    return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
-  }
-  v1::Payload payload;
-  payload.add_messages(request.SerializeAsString());
-  return payload;
 }
 
 }  // namespace bufsrv::internal

@@ -1,4 +1,4 @@
-// Requests that the daemon replies to.
+// Calls over the session socket.
 #ifndef BUFSRV_CLIENT_CPP_SESSION_CALL_H_
 #define BUFSRV_CLIENT_CPP_SESSION_CALL_H_
 
@@ -10,22 +10,21 @@
 
 namespace bufsrv::internal {
 
-// A request that has been sent. Destroying it before its reply has come cancels it. Not
-// thread-safe.
-class PendingRequest {
+// A call that has been sent. Destroying it before its reply has come cancels it. Not thread-safe.
+class PendingCall {
  public:
-  // Sends a call of BufferService. Never blocks. `notify` is as for Replies::Expect().
-  static absl::StatusOr<std::unique_ptr<PendingRequest>> StartCall(
-      std::shared_ptr<Connection> connection, const char* method, v1::Payload requests,
+  // Sends a call with one request, or a stream of them. Never blocks. `notify` is as for
+  // Replies::Expect(). InvalidArgument if a request is over the limit on messages.
+  static absl::StatusOr<std::unique_ptr<PendingCall>> Start(
+      std::shared_ptr<Connection> connection, const char* method,
+      absl::Span<const google::protobuf::MessageLite* const> requests,
       std::function<void()> notify = nullptr);
-  // Sends `message`, which has the request id `id`. Never blocks.
-  PendingRequest(std::shared_ptr<Connection> connection, uint64_t id,
-                 const v1::SessionMessage& message, Fd descriptor = Fd(),
-                 std::function<void()> notify = nullptr);
-  PendingRequest(PendingRequest&&) = delete;
-  ~PendingRequest();
+  explicit PendingCall(std::shared_ptr<Connection> connection)
+      : connection_(std::move(connection)) {}
+  PendingCall(PendingCall&&) = delete;
+  ~PendingCall();
 
-  // Keeps `object` until the reply has come, even if the request is cancelled first.
+  // Keeps `object` until the reply has come, even if the call is cancelled first.
   void KeepUntilReply(std::shared_ptr<void> object) { kept_ = std::move(object); }
   // Waits for the reply, as Connection::Await() does, and returns it or the failure that it
   // reports. Unavailable if the daemon goes. With `may_not_come`, it gives DeadlineExceeded right
@@ -34,22 +33,19 @@ class PendingRequest {
 
  private:
   const std::shared_ptr<Connection> connection_;
-  const uint64_t id_;
+  const uint64_t id_ = connection_->NewRequestId();
   std::shared_ptr<void> kept_;
   bool is_finished_ = false;
 };
 
-// Sends `message`, which has the request id `id`, and does as PendingRequest::Finish().
-absl::StatusOr<Reply> Exchange(std::shared_ptr<Connection> connection, uint64_t id,
-                               const v1::SessionMessage& message, const Interruption& interruption,
-                               bool may_not_come = false);
+// Makes a call, and does as PendingCall::Finish(). Unlike Session::Call(), it never needs CUDA.
+absl::StatusOr<Reply> Exchange(std::shared_ptr<Connection> connection, const char* method,
+                               const google::protobuf::MessageLite& request,
+                               const Interruption& interruption, bool may_not_come = false);
 
 // Asks for the descriptor of the allocation in which the request `holder` holds a buffer.
 absl::StatusOr<Fd> RequestDescriptor(const std::shared_ptr<Connection>& connection, uint64_t holder,
                                      const Interruption& interruption);
-
-// InvalidArgument if the request is over the limit on messages.
-absl::StatusOr<v1::Payload> PayloadOf(const google::protobuf::MessageLite& request);
 
 // Both parse a reply: its responses, or its only one.
 template <typename Response>

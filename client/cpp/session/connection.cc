@@ -100,7 +100,7 @@ bool Connection::IsSilent() {
   const Pulse::Reading pulse = pulse_.Take(welcome_.pid(), PeerOf(socket_.fd()).pid);
   if (pulse.needs_ping) {
     v1::SessionMessage ping;
-    ping.mutable_page();  // No request has the id 0, and no page that number.
+    ping.mutable_call()->set_method("MapPage");  // with the id 0, which no other call has
     Send(ping);
   }
   return pulse.is_silent && alive_;
@@ -148,9 +148,8 @@ void Connection::ReadMessages() {
       Wake();
     } else if (message.reply().request_id() == 0) {
       pulse_.NoteAnswer();
-    } else {
-      replies_.Deliver({std::move(*message.mutable_reply()), std::move(descriptor)});
-      if (replies_.has_abandoned()) Wake();
+    } else if (replies_.Deliver({std::move(*message.mutable_reply()), std::move(descriptor)})) {
+      Wake();
     }
   }
 }

@@ -1,5 +1,7 @@
 #include "client/cpp/session/replies.h"
 
+#include <vector>
+
 namespace bufsrv::internal {
 
 void Replies::Expect(uint64_t request, std::function<void()> notify) {
@@ -24,30 +26,25 @@ void Replies::Abandon(uint64_t request, std::shared_ptr<void> kept) {
   abandoned_[request] = std::move(kept);
 }
 
-std::vector<std::shared_ptr<void>> Replies::TakeAbandoned() {
-  std::vector<std::shared_ptr<void>> taken;
+void Replies::DropAbandoned() {
+  std::vector<std::shared_ptr<void>> dropped;  // after the lock
   MutexLock lock(&mutex_);
   for (auto next = abandoned_.begin(); next != abandoned_.end();) {
     const auto current = next++;
     if (!IsOver(current->first)) continue;
     expected_.erase(current->first);
-    taken.push_back(std::move(abandoned_.extract(current).mapped()));
+    dropped.push_back(std::move(abandoned_.extract(current).mapped()));
   }
-  return taken;
 }
 
-bool Replies::has_abandoned() {
-  MutexLock lock(&mutex_);
-  return !abandoned_.empty();
-}
-
-void Replies::Deliver(Reply reply) {
+bool Replies::Deliver(Reply reply) {
   MutexLock lock(&mutex_);
   const auto found = expected_.find(reply.message.request_id());
-  if (found == expected_.end()) return;
+  if (found == expected_.end()) return false;
   found->second.reply = std::move(reply);
   if (found->second.notify) found->second.notify();
   came_.SignalAll();
+  return abandoned_.contains(found->first);
 }
 
 void Replies::Close() {

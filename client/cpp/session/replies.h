@@ -4,7 +4,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "bufsrv/v1/session.pb.h"
@@ -28,18 +27,18 @@ class Replies {
   bool Wait(uint64_t request, absl::Duration timeout);
   // Stops expecting the reply, and returns it if it has come.
   std::optional<Reply> Take(uint64_t request);
-  // Stops expecting the reply. `kept` goes to TakeAbandoned() once the reply has come or none can.
+  // Stops waiting for the reply, and keeps `kept` until it has come or none can.
   void Abandon(uint64_t request, std::shared_ptr<void> kept);
-  std::vector<std::shared_ptr<void>> TakeAbandoned();
+  // Drops what need not be kept any more. That may unmap, so only the session's thread calls it.
+  void DropAbandoned();
 
-  // Gives a reply to its request, and drops one that is not expected.
-  void Deliver(Reply reply);
+  // Gives a reply to its request, and drops one that is not expected. Returns whether
+  // DropAbandoned() now has something to drop.
+  bool Deliver(Reply reply);
   // Says that no more replies can come.
   void Close();
   // Calls every `notify` now, so that its caller finds that the client has been closed.
   void NotifyAll();
-  // Whether TakeAbandoned() may have something, now or later.
-  bool has_abandoned();
 
  private:
   struct Expected {

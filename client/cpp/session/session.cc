@@ -86,39 +86,18 @@ uint64_t Session::NewRequest(v1::Holder& holder) {
   return holder.hold_id();
 }
 
-absl::StatusOr<std::unique_ptr<PendingRequest>> Session::StartCall(
-    const char* method, const google::protobuf::MessageLite& request,
-    std::function<void()> notify) {
-  ASSIGN_OR_RETURN(v1::Payload payload, PayloadOf(request));
-  return PendingRequest::StartCall(connection_, method, std::move(payload), std::move(notify));
-}
-
 absl::StatusOr<Reply> Session::Call(const char* method,
                                     const google::protobuf::MessageLite& request,
                                     const Interruption& interruption,
                                     std::shared_ptr<void> operands) {
   deferred_->Retry();
   SendDueReleases();
+  if (operands == nullptr) return Exchange(connection_, method, request, interruption);
   RETURN_IF_ERROR(connection_->CheckWorthAsking(interruption));
-  ASSIGN_OR_RETURN(const auto call, StartCall(method, request));
-  if (operands == nullptr) return call->Finish(interruption);
+  ASSIGN_OR_RETURN(const auto call, PendingCall::Start(connection_, method, {&request}));
   call->KeepUntilReply(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
       shared_from_this(), std::move(operands)));
   return call->Finish(interruption.ForUrgentWork());
-}
-
-absl::Status Session::MakeBundle(uint64_t buffer, const BundleTable& table,
-                                 const Interruption& interruption) {
-  v1::Payload pages;
-  v1::MakeBundleRequest request;
-  request.set_buffer_id(buffer);
-  for (size_t page = 0; page < CountPages(table); ++page, request.Clear()) {
-    ToWire(table, page, *request.mutable_contents());
-    pages.add_messages(request.SerializeAsString());
-  }
-  ASSIGN_OR_RETURN(const auto call,
-                   PendingRequest::StartCall(connection_, "MakeBundle", std::move(pages)));
-  return call->Finish(interruption.ForSlowWork()).status();
 }
 
 void Session::ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region, Device device,
@@ -134,12 +113,6 @@ bool Session::SendDueReleases() {
 absl::Status Session::AwaitDelayedReleases(const Interruption& interruption) {
   const auto all_sent = [&] { return !SendDueReleases(); };
   return WaitUntil(all_sent, kGpuBackoff, interruption, absl::Seconds(5)).status();
-}
-
-absl::StatusOr<double> TimeoutToWire(absl::Duration timeout) {
-  const double seconds = absl::ToDoubleSeconds(timeout);
-  RETURN_IF_ERROR(TimeoutFromWire(seconds).status());
-  return seconds;
 }
 
 }  // namespace bufsrv::internal

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "client/cpp/session/call.h"
-#include "client/cpp/session/methods.h"
 #include "client/cpp/session/session_thread.h"
 #include "common/wire/messages.h"
 
@@ -34,47 +33,23 @@ class Session : public std::enable_shared_from_this<Session> {
 
   const Address& address() const { return address_; }
   Connection& connection() const { return *connection_; }
+  const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
   MappingCache& mappings() const { return thread_->mappings(); }
 
   // Gives `holder` a new request id, and returns that.
   uint64_t NewRequest(v1::Holder& holder);
 
-  // Sends a call. Never waits for the daemon. `notify` is as for Replies::Expect().
-  absl::StatusOr<std::unique_ptr<PendingRequest>> StartCall(
-      const char* method, const google::protobuf::MessageLite& request,
-      std::function<void()> notify = nullptr);
   // Makes a call, and waits for its reply. `operands` is for a call in which the daemon's kernels
   // use memory. Nothing stops those, so after an interruption it is kept until they have ended.
   absl::StatusOr<Reply> Call(const char* method, const google::protobuf::MessageLite& request,
                              const Interruption& interruption,
                              std::shared_ptr<void> operands = nullptr);
-
-  // The same, for a method with one response, and for one with a stream of them.
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Ask(rpc::Unary<Request, Response> method, const Request& request,
-                               const Interruption& interruption = {},
-                               std::shared_ptr<void> operands = nullptr) {
-    return ParseOne<Response>(Call(method.name, request, interruption, std::move(operands)));
+  // The same, and parses the method's one response.
+  template <typename Response>
+  absl::StatusOr<Response> Ask(const char* method, const google::protobuf::MessageLite& request,
+                               const Interruption& interruption = {}) {
+    return ParseOne<Response>(Call(method, request, interruption));
   }
-  template <typename Request, typename Response>
-  absl::StatusOr<std::vector<Response>> ReadAll(rpc::Streaming<Request, Response> method,
-                                                const Request& request,
-                                                const Interruption& interruption) {
-    return ParseAll<Response>(Call(method.name, request, interruption));
-  }
-
-  // As the functions in call.h.
-  absl::StatusOr<Reply> Exchange(uint64_t id, const v1::SessionMessage& message,
-                                 const Interruption& interruption, bool may_not_come = false) {
-    return internal::Exchange(connection_, id, message, interruption, may_not_come);
-  }
-  absl::StatusOr<Fd> DescriptorFor(uint64_t holder, const Interruption& interruption) {
-    return RequestDescriptor(connection_, holder, interruption);
-  }
-
-  // Gives the buffer with this id its table.
-  absl::Status MakeBundle(uint64_t buffer, const BundleTable& table,
-                          const Interruption& interruption);
 
   // Releases a hold once the work that `stream` names has ended, and keeps its memory mapped until
   // then. Never blocks. During a graph capture, the release is left to this session's next request,
@@ -100,9 +75,6 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<SessionThread> thread_;
   std::unique_ptr<DeferredCompletions> deferred_ = std::make_unique<DeferredCompletions>();
 };
-
-// InvalidArgument if it is negative.
-absl::StatusOr<double> TimeoutToWire(absl::Duration timeout);
 
 }  // namespace bufsrv::internal
 

@@ -61,7 +61,7 @@ void SessionThread::Run() {
     if (connection.alive()) connection.ReadMessages();
     bool unmap_waits = false;
     const auto drop_and_unmap = [&] {
-      connection.replies().TakeAbandoned();
+      connection.replies().DropAbandoned();
       unmap_waits =
           mappings_.UnmapUnwanted(is_closing || !connection.alive(), has_delayed_releases());
     };

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "client/python/src/boundary.h"
-#include "common/util/image_list.h"
 
 namespace bufsrv::python {
 namespace {

@@ -17,7 +17,6 @@ Buffer& MutableMemoryOf(T& stored) {
 // Binds the properties and methods that a Buffer and a Bundle have in common.
 template <typename T, typename... Bases>
 void BindSharing(nb::class_<T, Bases...>& type) {
-  using binding::FrameOutcome;
   using nb::literals::operator""_a;
   type.def_prop_ro("name", &T::name)
       .def_prop_ro("version", &T::version)

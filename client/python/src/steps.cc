@@ -8,6 +8,7 @@
 #include "common/util/fd.h"
 #include "common/util/mutex.h"
 #include "common/util/status.h"
+#include "common/util/text.h"
 
 namespace bufsrv::python {
 namespace {
@@ -115,11 +116,8 @@ void BindSteps(nb::module_& module) {
   module.def("start_send", StartSend);
   module.def("start_get", StartGet);
   module.def("seconds_of", [](nb::handle timeout) {
-    const double seconds = absl::ToDoubleSeconds(ToTimeout(timeout));
-    if (seconds < 0) {
-      Raise(Invalid("the timeout is ", seconds, "; it must be 0 or more seconds"));
-    }
-    return seconds;
+    Unwrap(CheckTimeout(ToTimeout(timeout)));
+    return absl::ToDoubleSeconds(ToTimeout(timeout));
   });
 }
 
