@@ -18,6 +18,8 @@ constexpr size_t kMostAsleep = 8;
 // After a job that came within this of the last one's end, a thread stays awake as long for the
 // next. It covers a switch of the GPU to the caller, and a small kernel there.
 constexpr std::chrono::microseconds kSpin(500);
+// After any message, the polling thread stays awake this long: a put is two calls and a release.
+constexpr std::chrono::microseconds kBriefSpin(50);
 
 }  // namespace
 
@@ -54,7 +56,7 @@ void Workers::Post(std::function<void()> job) {
   MutexLock lock(&mutex_);
   if (is_stopping_) return;
   jobs_.push_back(std::move(job));
-  ++posted_;
+  if (is_spinning_.exchange(false)) return;
   if (asleep_.empty()) return void(StartThread());
   asleep_.back()->Signal();
   asleep_.pop_back();
@@ -63,7 +65,8 @@ void Workers::Post(std::function<void()> job) {
 void Workers::Run() {
   CondVar wake;
   MutexLock lock(&mutex_);
-  while (!jobs_.empty() || !is_stopping_) {
+  for (bool has_just_read = false; !jobs_.empty() || !is_stopping_;) {
+    const bool spins = std::exchange(has_just_read, false);
     if (!jobs_.empty()) {
       std::function<void()> job = std::move(jobs_.front());
       jobs_.pop_front();
@@ -72,14 +75,15 @@ void Workers::Run() {
       std::exchange(job, nullptr)();
       mutex_.Lock();
       last_job_ended_ = Clock::now();
-      if (!came_soon || !jobs_.empty()) continue;
+      if (!came_soon || !jobs_.empty() || is_spinning_.exchange(true)) continue;
       mutex_.Unlock();
       Spin();
       mutex_.Lock();
     } else if (!is_polled_) {
       is_polled_ = true;
       mutex_.Unlock();
-      Poll();
+      Poll(spins);
+      has_just_read = true;
       mutex_.Lock();
       is_polled_ = false;
     } else if (asleep_.size() == kMostAsleep) {
@@ -93,20 +97,17 @@ void Workers::Run() {
   thread_ended_.Signal();
 }
 
-void Workers::Poll() const {
+void Workers::Poll(bool spins) const {
   std::array<pollfd, 2> fds = {{{fd_, POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
-  if (poll(fds.data(), fds.size(), -1) > 0) read_();
+  const auto end = Clock::now() + kBriefSpin;
+  while (poll(fds.data(), fds.size(), spins && Clock::now() < end ? 0 : -1) == 0) sched_yield();
+  read_();
 }
 
 void Workers::Spin() {
-  if (is_spinning_.exchange(true)) return;
-  const uint64_t posted = posted_;
-  for (const auto end = Clock::now() + kSpin; posted_ == posted && Clock::now() < end;) {
-    if (pollfd ready = {fd_, POLLIN, 0}; poll(&ready, 1, 0) > 0) {
-      read_();
-    } else {
-      sched_yield();
-    }
+  for (const auto end = Clock::now() + kSpin; is_spinning_ && Clock::now() < end;) {
+    pollfd ready = {fd_, POLLIN, 0};
+    poll(&ready, 1, 0) > 0 ? read_() : void(sched_yield());
   }
   is_spinning_ = false;
 }

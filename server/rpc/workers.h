@@ -37,21 +37,20 @@ class Workers {
   // Returns 0, or an errno.
   int StartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Run();
-  // Sleeps until the descriptor is ready or the threads must stop, and reads.
-  void Poll() const;
+  // Waits until the descriptor is ready or the threads must stop, and reads. With `spins`, it stays
+  // awake for a moment first.
+  void Poll(bool spins) const;
   // Reads without sleeping, until a job comes or a moment has passed.
   void Spin();
 
   const int fd_;
   const std::function<void()> read_;
   const Fd stop_;
-  std::atomic<uint64_t> posted_ = 0;
-  std::atomic<bool> is_spinning_ = false;
+  std::atomic<bool> is_spinning_ = false;  // A thread in Spin() is free for the next job.
 
   Mutex mutex_;
   CondVar thread_ended_;
-  // Each job has woken or started one thread, so more threads are awake and free than there are
-  // jobs.
+  // Each job has claimed one thread, so more threads are awake and free than there are jobs.
   std::deque<std::function<void()>> jobs_ ABSL_GUARDED_BY(mutex_);
   std::vector<CondVar*> asleep_ ABSL_GUARDED_BY(mutex_);  // The last has the warmest caches.
   int threads_ ABSL_GUARDED_BY(mutex_) = 0;

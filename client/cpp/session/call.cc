@@ -49,14 +49,17 @@ absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool
   // The caller reads the socket too: the reply is usually sooner than a sleeping thread wakes, and
   // the session's thread may be held up in an unmap.
   const auto look = [&] {
-    connection_->ReadMessages();
+    if (!replies.Wait(id_, absl::ZeroDuration())) connection_->ReadMessages();
     return replies.Wait(id_, absl::ZeroDuration());
   };
   // A daemon that has been idle may take some hundred microseconds to wake.
-  const std::chrono::microseconds spin(interruption.is_for_urgent_work() ? 1000 : 100);
+  const absl::Time spin_end =
+      MonotonicNow() + absl::Microseconds(interruption.is_for_urgent_work() ? 1000 : 100);
+  connection_->SetWakesOnMessage(false);
+  while (!look() && MonotonicNow() < spin_end) sched_yield();
+  connection_->SetWakesOnMessage(true);
   const auto pause = [&](const WaitState& state) {
-    state.waited < spin ? void(sched_yield())
-                        : void(replies.Wait(id_, absl::FromChrono(state.longest)));
+    replies.Wait(id_, absl::FromChrono(state.longest));
   };
   RETURN_IF_ERROR(may_not_come
                       ? WaitUntil(look, pause, interruption, interruption.time_left()).status()

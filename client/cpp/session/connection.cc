@@ -1,7 +1,6 @@
 #include "client/cpp/session/connection.h"
 
 #include <poll.h>
-#include <sys/eventfd.h>
 
 #include <array>
 
@@ -27,9 +26,7 @@ absl::Status NoDescriptor() {
 }
 
 Connection::Connection(Fd socket)
-    : socket_(std::move(socket)),
-      daemon_uid_(PeerOf(socket_.fd()).uid),
-      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+    : socket_(std::move(socket)), daemon_uid_(PeerOf(socket_.fd()).uid) {}
 
 Connection::~Connection() {
   shutdown(socket_.fd(), SHUT_RDWR);
@@ -40,7 +37,10 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const Address& addr
                                                              const Interruption& interruption) {
   ASSIGN_OR_RETURN(Fd socket, OpenUninherited([&] { return SessionSocket::Connect(address); }));
   auto connection = std::make_shared<Connection>(std::move(socket));
-  if (!connection->wake_.valid()) return SystemError(errno, "eventfd");
+  if (!connection->wake_.valid() || !connection->epoll_.valid() ||
+      !connection->SetWakesOnMessage(true, EPOLL_CTL_ADD)) {
+    return SystemError(errno, "opening a session");
+  }
   RETURN_IF_ERROR(connection->AwaitWelcome(address, interruption));
   return connection;
 }
@@ -154,14 +154,20 @@ void Connection::ReadMessages() {
   }
 }
 
+bool Connection::SetWakesOnMessage(bool wakes, int operation) const {
+  epoll_event event = {.events = wakes ? uint32_t{EPOLLIN} : 0, .data = {}};
+  return epoll_ctl(epoll_.get(), operation, socket_.fd(), &event) == 0;
+}
+
 absl::flat_hash_map<uint64_t, bool> Connection::TakeUnmapRequests() {
   MutexLock lock(&mutex_);
   return std::exchange(unmap_requests_, {});
 }
 
 bool Connection::Sleep(bool until_writable, absl::Duration limit) const {
-  const auto events = static_cast<int16_t>(POLLIN | (until_writable ? POLLOUT : 0));
-  std::array<pollfd, 2> fds = {{{wake_.get(), POLLIN, 0}, {alive_ ? socket_.fd() : -1, events, 0}}};
+  std::array<pollfd, 3> fds = {{{wake_.get(), POLLIN, 0},
+                                {alive_ ? epoll_.get() : -1, POLLIN, 0},
+                                {alive_ && until_writable ? socket_.fd() : -1, POLLOUT, 0}}};
   const timespec time = absl::ToTimespec(limit);
   ppoll(fds.data(), fds.size(), limit != absl::InfiniteDuration() ? &time : nullptr, nullptr);
   eventfd_t wakes = 0;

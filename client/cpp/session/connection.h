@@ -2,6 +2,8 @@
 #ifndef BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 #define BUFSRV_CLIENT_CPP_SESSION_CONNECTION_H_
 
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -73,6 +75,9 @@ class Connection {
   Replies& replies() { return replies_; }
   // Reads what has come, without waiting. Any thread may.
   void ReadMessages();
+  // Whether messages wake the session's thread. A caller that reads them itself for a moment turns
+  // that off meanwhile, since a wake-up costs as much as a small call. Callers may overlap.
+  bool SetWakesOnMessage(bool wakes, int operation = EPOLL_CTL_MOD) const;
 
   // The rest is for the session's thread.
 
@@ -94,7 +99,8 @@ class Connection {
   const Birth birth_;
   SessionSocket socket_;
   const uid_t daemon_uid_;
-  const Fd wake_;
+  const Fd wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  const Fd epoll_{epoll_create1(EPOLL_CLOEXEC)};  // has the socket
   v1::SessionMessage::Welcome welcome_;
   std::atomic<bool> alive_ = true;
   std::atomic<bool> is_shut_down_ = false;
