@@ -2,7 +2,7 @@
 #define BUFSRV_SERVER_PROCESS_GPUS_H_
 
 #include "absl/status/status.h"
-#include "server/process/startup.h"
+#include "server/process/options.h"
 
 namespace bufsrv::server {
 

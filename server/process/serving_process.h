@@ -4,7 +4,7 @@
 
 #include "common/wire/address.h"
 #include "server/process/keeper.h"
-#include "server/process/startup.h"
+#include "server/process/options.h"
 
 namespace bufsrv::server {
 

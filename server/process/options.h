@@ -1,0 +1,28 @@
+#ifndef BUFSRV_SERVER_PROCESS_OPTIONS_H_
+#define BUFSRV_SERVER_PROCESS_OPTIONS_H_
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/store/store.h"
+
+namespace bufsrv::server {
+
+// The flags of `bufsrv serve`.
+struct DaemonOptions {
+  Store::Options store;
+  absl::Duration idle_exit = absl::InfiniteDuration();
+  std::optional<std::vector<std::string>> devices;  // as --devices lists them
+  std::optional<gid_t> group;
+  std::optional<int> metrics_port;
+  std::string log_level = "info";
+  bool detach = false;
+  bool supervised = false;
+};
+
+}  // namespace bufsrv::server
+
+#endif  // BUFSRV_SERVER_PROCESS_OPTIONS_H_
