@@ -11,21 +11,21 @@
 
 namespace bufsrv {
 
-absl::StatusOr<Fd> SpillPayload(v1::Payload& payload) {
-  constexpr size_t kOtherFieldsBytes = 128;
-  if (payload.ByteSizeLong() + kOtherFieldsBytes <= kMaxPacketBytes) return Fd();
-  const std::string bytes = payload.SerializeAsString();
+absl::StatusOr<Fd> SpillPayload(v1::SessionMessage::Call& call) {
+  constexpr size_t kOtherFieldsBytes = 16;
+  if (call.ByteSizeLong() + kOtherFieldsBytes <= kMaxPacketBytes) return Fd();
+  const std::string bytes = call.SerializeAsString();
   Fd memfd(memfd_create("bufsrv-payload", MFD_CLOEXEC));
   if (!memfd.valid() || write(memfd.get(), bytes.data(), bytes.size()) != std::ssize(bytes)) {
     return SystemError(errno, "writing a long message");
   }
-  payload.Clear();
-  payload.set_is_in_memfd(true);
+  call.clear_messages();
+  call.set_is_in_memfd(true);
   return memfd;
 }
 
-absl::Status RestorePayload(v1::Payload& payload, const Fd& memfd, size_t most_bytes) {
-  if (!payload.is_in_memfd()) return absl::OkStatus();
+absl::Status RestorePayload(v1::SessionMessage::Call& call, const Fd& memfd, size_t most_bytes) {
+  if (!call.is_in_memfd()) return absl::OkStatus();
   if (!memfd.valid()) {
     return absl::ResourceExhaustedError("a long message has found no free file descriptor");
   }
@@ -38,7 +38,7 @@ absl::Status RestorePayload(v1::Payload& payload, const Fd& memfd, size_t most_b
   }
   std::string bytes(facts.st_size, '\0');
   if (pread(memfd.get(), bytes.data(), bytes.size(), 0) != facts.st_size ||
-      !payload.ParseFromString(bytes)) {
+      !call.ParseFromString(bytes)) {
     return Invalid("a long message is malformed");
   }
   return absl::OkStatus();

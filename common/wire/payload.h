@@ -8,12 +8,12 @@
 
 namespace bufsrv {
 
-// Moves a large payload's messages to a memfd, which must be sent with the packet. Returns an
+// Moves a large call's messages to a memfd, which must be sent with the packet. Returns an
 // invalid descriptor, and changes nothing, if they fit.
-absl::StatusOr<Fd> SpillPayload(v1::Payload& payload);
+absl::StatusOr<Fd> SpillPayload(v1::SessionMessage::Call& call);
 // Undoes SpillPayload(). Never waits for the sender. InvalidArgument if `memfd` is not one, or has
 // more than `most_bytes`.
-absl::Status RestorePayload(v1::Payload& payload, const Fd& memfd, size_t most_bytes);
+absl::Status RestorePayload(v1::SessionMessage::Call& call, const Fd& memfd, size_t most_bytes);
 
 }  // namespace bufsrv
 

@@ -9,8 +9,10 @@ namespace bufsrv::server {
 // All the requests come in one packet, and all the responses go in one.
 class SessionPeer::Stream final : public CallStream {
  public:
-  Stream(std::shared_ptr<SessionPeer> peer, uint64_t request, std::shared_ptr<v1::Payload> requests)
-      : peer_(std::move(peer)), request_(request), requests_(std::move(requests)) {}
+  Stream(std::shared_ptr<SessionPeer> peer, std::shared_ptr<v1::SessionMessage::Call> requests)
+      : peer_(std::move(peer)), requests_(std::move(requests)) {
+    reply_.set_request_id(requests_->request_id());
+  }
 
   bool Read(std::string& bytes) override {
     if (read_ == requests_->messages_size()) return false;
@@ -19,32 +21,30 @@ class SessionPeer::Stream final : public CallStream {
   }
 
   bool Write(std::string bytes) override {
-    responses_.add_messages(std::move(bytes));
+    reply_.add_messages(std::move(bytes));
     return true;
   }
 
   void End(const absl::Status& status, Fd descriptor) override {
     peer_->mutex_.Lock();
-    peer_->calls_.erase(request_);
+    const auto ended = peer_->calls_.extract(reply_.request_id());
     peer_->mutex_.Unlock();
     // A reply that is too long for a packet goes without `descriptor`.
-    absl::StatusOr<Fd> memfd = status.ok() ? SpillPayload(responses_) : status;
-    if (memfd.ok() && memfd->valid()) descriptor = std::exchange(*memfd, Fd());
-    v1::SessionMessage message;
-    v1::SessionMessage::Reply& reply = *message.mutable_reply();
-    reply.set_request_id(request_);
-    reply.set_error_code(memfd.status().raw_code());
-    reply.set_error(std::string(memfd.status().message().substr(0, kMaxPacketBytes / 2)));
-    if (memfd.ok()) *reply.mutable_payload() = std::move(responses_);
-    peer_->Send(message, std::move(descriptor));
+    absl::StatusOr<Fd> memfd = status.ok() ? SpillPayload(reply_) : status;
+    if (!memfd.ok()) {
+      reply_.clear_messages();
+      reply_.set_error_code(memfd.status().raw_code());
+      reply_.set_error(std::string(memfd.status().message().substr(0, kMaxPacketBytes / 2)));
+    }
+    peer_->Send(message_, reply_.is_in_memfd() ? *std::move(memfd) : std::move(descriptor));
   }
 
  private:
   const std::shared_ptr<SessionPeer> peer_;
-  const uint64_t request_;
-  const std::shared_ptr<v1::Payload> requests_;
+  const std::shared_ptr<v1::SessionMessage::Call> requests_;
   int read_ = 0;
-  v1::Payload responses_;
+  v1::SessionMessage message_;
+  v1::SessionMessage::Call& reply_ = *message_.mutable_reply();
 };
 
 bool SessionPeer::ControlEpoll(int operation, bool until_writable) const {
@@ -74,10 +74,10 @@ void SessionPeer::Flush() {
   if (!socket_.Flush()) ControlEpoll(EPOLL_CTL_MOD, true);
 }
 
-CallPtr SessionPeer::NewCall(uint64_t request, std::shared_ptr<v1::Payload> requests) {
+CallPtr SessionPeer::NewCall(const std::shared_ptr<v1::SessionMessage::Call>& requests) {
   MutexLock lock(&mutex_);
-  return std::make_shared<Call>(
-      std::make_unique<Stream>(shared_from_this(), request, std::move(requests)), calls_[request]);
+  return std::make_shared<Call>(std::make_shared<Stream>(shared_from_this(), requests),
+                                calls_[requests->request_id()]);
 }
 
 void SessionPeer::Cancel(uint64_t request) {

@@ -31,7 +31,7 @@ class SessionPeer : public std::enable_shared_from_this<SessionPeer> {
 
   // Returns a call whose reply goes to this socket. It reads `requests`, which the caller may fill
   // in until the call starts.
-  CallPtr NewCall(uint64_t request, std::shared_ptr<v1::Payload> requests);
+  CallPtr NewCall(const std::shared_ptr<v1::SessionMessage::Call>& requests);
   // Does nothing if the call has ended.
   void Cancel(uint64_t request);
 

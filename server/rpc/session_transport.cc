@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <random>
+#include <span>
 
 #include "common/util/status.h"
 #include "common/wire/payload.h"
@@ -15,6 +16,8 @@
 
 namespace bufsrv::server {
 namespace {
+
+constexpr int kMostReady = 64;
 
 uint64_t RandomId() {
   std::random_device random;
@@ -47,7 +50,7 @@ SessionTransport::SessionTransport(Store& store, v1::SessionMessage::Welcome wel
                  });
                },
                stop},
-      workers_(epoll_->get(), [this] { HandleMessages(); }) {
+      workers_(epoll_->get(), [this](bool waits) { return HandleReady(waits) > 0; }) {
   welcome_.set_daemon_id(RandomId());
   welcome_.set_pid(getpid());
   store_.allocator().SetNotify([this](uint64_t session, uint64_t allocation, bool urgent) {
@@ -64,26 +67,25 @@ SessionTransport::~SessionTransport() {
   for (const auto& [session, peer] : peers_) peer->Close();
 }
 
-absl::Status SessionTransport::Start() {
-  return epoll_->valid() ? workers_.Start() : SystemError(errno, "epoll");
+int SessionTransport::HandleReady(bool waits) {
+  std::array<epoll_event, kMostReady> events;
+  const int ready = epoll_wait(epoll_->get(), events.data(), events.size(), waits ? -1 : 0);
+  for (const epoll_event& event : std::span(events).first(std::max(ready, 0))) {
+    MutexLock lock(&mutex_);
+    const PeerPtr peer = Find(event.data.u64);
+    if (peer == nullptr) continue;  // Another thread has ended it, or the workers are stopping.
+    if ((event.events & EPOLLOUT) != 0) peer->Flush();
+    if (!HandleMessagesOf(peer)) EndSession(*peer);
+  }
+  return ready;
 }
 
 void SessionTransport::HandleMessages() {
-  MutexLock lock(&mutex_);
-  std::array<epoll_event, 64> events;
-  peers_mutex_.Lock();
-  const size_t count = peers_.size();
-  peers_mutex_.Unlock();
   // epoll takes the ready sockets in turn, so this many rounds reach them all.
-  for (size_t rounds = count / events.size() + 1; rounds > 0; --rounds) {
-    const int ready = epoll_wait(epoll_->get(), events.data(), events.size(), 0);
-    for (int i = 0; i < ready; ++i) {
-      const PeerPtr peer = Find(events[i].data.u64);
-      if ((events[i].events & EPOLLOUT) != 0) peer->Flush();
-      if (!HandleMessagesOf(peer)) EndSession(*peer);
-    }
-    if (ready < static_cast<int>(events.size())) break;
+  int64_t rounds = store_.holds().session_count() / kMostReady + 1;
+  while (rounds-- > 0 && HandleReady(/*waits=*/false) == kMostReady) {
   }
+  const MutexLock wait_for_other_readers(&mutex_);
 }
 
 void SessionTransport::Greet(Fd fd, const absl::Status& allowed) {
@@ -173,9 +175,9 @@ void SessionTransport::Handle(const PeerPtr& peer, v1::SessionMessage& message, 
 }
 
 void SessionTransport::StartCall(const PeerPtr& peer, v1::SessionMessage::Call& message, Fd memfd) {
-  const auto requests = std::make_shared<v1::Payload>(std::move(*message.mutable_payload()));
-  const CallPtr call = peer->NewCall(message.request_id(), requests);
-  const std::string& method = message.method();
+  const auto requests = std::make_shared<v1::SessionMessage::Call>(std::move(message));
+  const CallPtr call = peer->NewCall(requests);
+  const std::string& method = requests->method();
   if (method == "Hold" || method == "Read")
     return call->Finish(Invalid(method, " needs gRPC; use Get, and map the buffer"));
   if (!requests->is_in_memfd()) return StartMethod(service_, method, call);

@@ -12,9 +12,8 @@
 
 namespace bufsrv::server {
 
-// Owns the sessions' sockets, and the workers. It handles the sessions'
-// messages one at a time, and never waits for a client, the keeper or the GPU meanwhile.
-// Thread-safe.
+// Owns the sessions' sockets, and the workers. It handles the sessions' messages one at a time, and
+// never waits for a client, the keeper or the GPU meanwhile. Thread-safe.
 class SessionTransport {
  public:
   // Each session's welcome starts as a copy of `welcome`, which tells of the daemon's options.
@@ -24,7 +23,7 @@ class SessionTransport {
   // Waits for the workers, and cancels the parked calls.
   ~SessionTransport();
 
-  absl::Status Start();
+  absl::Status Start() { return workers_.Start(); }
   // Opens a session on a new socket, or tells its peer why not. It is a Listener::Greet.
   void Greet(Fd fd, const absl::Status& allowed);
   // Handles every message that has been sent so far.
@@ -35,6 +34,9 @@ class SessionTransport {
  private:
   using PeerPtr = std::shared_ptr<SessionPeer>;
 
+  // Handles the messages of some sessions that have any, and returns how many sessions. With
+  // `waits`, it first waits for one.
+  int HandleReady(bool waits) ABSL_LOCKS_EXCLUDED(mutex_);
   // Handles the messages that have come from one session. False if it has ended.
   bool HandleMessagesOf(const PeerPtr& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Handle(const PeerPtr& peer, v1::SessionMessage& message, Fd descriptor)

@@ -1,12 +1,11 @@
 #include "server/rpc/workers.h"
 
-#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 
 #include "common/util/status.h"
@@ -18,16 +17,19 @@ constexpr size_t kMostAsleep = 8;
 // After a job that came within this of the last one's end, a thread stays awake as long for the
 // next. It covers a switch of the GPU to the caller, and a small kernel there.
 constexpr std::chrono::microseconds kSpin(500);
-// After any message, the polling thread stays awake this long: a put is two calls and a release.
+// The same for any message, and the polling thread. It is short, since the caller may need the
+// core.
 constexpr std::chrono::microseconds kBriefSpin(50);
 
 }  // namespace
 
-Workers::Workers(int fd, std::function<void()> read)
-    : fd_(fd), read_(std::move(read)), stop_(eventfd(0, EFD_CLOEXEC)) {}
+Workers::Workers(int epoll, std::function<bool(bool)> read)
+    : epoll_(epoll), read_(std::move(read)), stop_(eventfd(0, EFD_CLOEXEC)) {}
 
 absl::Status Workers::Start() {
-  if (!stop_.valid()) return SystemError(errno, "eventfd");
+  epoll_event event = {.events = EPOLLIN, .data = {}};
+  if (epoll_ctl(epoll_, EPOLL_CTL_ADD, stop_.get(), &event) != 0)
+    return SystemError(errno, "epoll");
   MutexLock lock(&mutex_);
   const int error = StartThread();
   return error == 0 ? absl::OkStatus() : SystemError(error, "starting a thread");
@@ -65,8 +67,8 @@ void Workers::Post(std::function<void()> job) {
 void Workers::Run() {
   CondVar wake;
   MutexLock lock(&mutex_);
-  for (bool has_just_read = false; !jobs_.empty() || !is_stopping_;) {
-    const bool spins = std::exchange(has_just_read, false);
+  for (bool was_brief = false; !jobs_.empty() || !is_stopping_;) {
+    const bool spins = std::exchange(was_brief, false);
     if (!jobs_.empty()) {
       std::function<void()> job = std::move(jobs_.front());
       jobs_.pop_front();
@@ -82,8 +84,7 @@ void Workers::Run() {
     } else if (!is_polled_) {
       is_polled_ = true;
       mutex_.Unlock();
-      Poll(spins);
-      has_just_read = true;
+      was_brief = Poll(spins);
       mutex_.Lock();
       is_polled_ = false;
     } else if (asleep_.size() == kMostAsleep) {
@@ -97,17 +98,15 @@ void Workers::Run() {
   thread_ended_.Signal();
 }
 
-void Workers::Poll(bool spins) const {
-  std::array<pollfd, 2> fds = {{{fd_, POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
+bool Workers::Poll(bool spins) const {
   const auto end = Clock::now() + kBriefSpin;
-  while (poll(fds.data(), fds.size(), spins && Clock::now() < end ? 0 : -1) == 0) sched_yield();
-  read_();
+  while (!read_(!spins || is_spinning_ || Clock::now() >= end)) sched_yield();
+  return Clock::now() < end;
 }
 
 void Workers::Spin() {
   for (const auto end = Clock::now() + kSpin; is_spinning_ && Clock::now() < end;) {
-    pollfd ready = {fd_, POLLIN, 0};
-    poll(&ready, 1, 0) > 0 ? read_() : void(sched_yield());
+    if (!read_(false)) sched_yield();
   }
   is_spinning_ = false;
 }

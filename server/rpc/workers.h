@@ -14,15 +14,16 @@
 
 namespace bufsrv::server {
 
-// One thread at a time polls a descriptor, and reads when it is ready. Each job has a thread to
+// One thread at a time polls an epoll set, and reads when it is ready. Each job has a thread to
 // itself, and so may wait for anything. Threads start as they are needed, and a few stay.
 //
 // Waking a thread takes as long as a small kernel. So the thread that has read a job runs it, and
 // the thread that must first wake takes over the polling. Thread-safe.
 class Workers {
  public:
-  // `read` must not wait. It may be called on two threads at once.
-  Workers(int fd, std::function<void()> read);
+  // `read` handles what is ready in the epoll set, and returns whether there was anything. With
+  // true, it first waits for that. It may be called on two threads at once.
+  Workers(int epoll, std::function<bool(bool waits)> read);
   ~Workers() { Stop(); }
 
   absl::Status Start();
@@ -37,15 +38,15 @@ class Workers {
   // Returns 0, or an errno.
   int StartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Run();
-  // Waits until the descriptor is ready or the threads must stop, and reads. With `spins`, it stays
-  // awake for a moment first.
-  void Poll(bool spins) const;
+  // Waits for something to read, and reads it. With `spins`, it stays awake for a moment first.
+  // Returns whether it took no longer than that moment.
+  bool Poll(bool spins) const;
   // Reads without sleeping, until a job comes or a moment has passed.
   void Spin();
 
-  const int fd_;
-  const std::function<void()> read_;
-  const Fd stop_;
+  const int epoll_;
+  const std::function<bool(bool)> read_;
+  const Fd stop_;                          // in the epoll set, with the key 0
   std::atomic<bool> is_spinning_ = false;  // A thread in Spin() is free for the next job.
 
   Mutex mutex_;

@@ -18,8 +18,8 @@ def packet(**fields):
 
 
 def call(method, request):
-    payload = {"messages": [request.SerializeToString()]}
-    return packet(call={"request_id": 9, "method": method, "payload": payload})
+    messages = [request.SerializeToString()]
+    return packet(call={"request_id": 9, "method": method, "messages": messages})
 
 
 VIEW = {"dtype": "int16", "shape": [3, 2], "strides": [2, -6], "offset": 6}

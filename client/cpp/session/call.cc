@@ -14,17 +14,17 @@ absl::StatusOr<std::unique_ptr<PendingCall>> PendingCall::Start(
     std::shared_ptr<Connection> connection, const char* method,
     absl::Span<const google::protobuf::MessageLite* const> requests, std::function<void()> notify) {
   v1::SessionMessage message;
-  v1::Payload& payload = *message.mutable_call()->mutable_payload();
+  v1::SessionMessage::Call& body = *message.mutable_call();
   for (const google::protobuf::MessageLite* request : requests) {
     if (const size_t bytes = request->ByteSizeLong(); bytes > kMaxMessageBytes) {
       return Invalid("the request has ", bytes, " bytes and the limit is ", kMaxMessageBytes);
     }
-    request->SerializeToString(payload.add_messages());
+    request->SerializeToString(body.add_messages());
   }
-  ASSIGN_OR_RETURN(Fd memfd, SpillPayload(payload));
-  auto call = std::make_unique<PendingCall>(std::move(connection));
-  message.mutable_call()->set_request_id(call->id_);
-  message.mutable_call()->set_method(method);
+  body.set_request_id(connection->NewRequestId());
+  body.set_method(method);
+  ASSIGN_OR_RETURN(Fd memfd, SpillPayload(body));
+  auto call = std::make_unique<PendingCall>(std::move(connection), body.request_id());
   call->connection_->replies().Expect(call->id_, std::move(notify));
   call->connection_->Send(message, std::move(memfd));
   return call;
@@ -49,8 +49,10 @@ absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool
   // The caller reads the socket too: the reply is usually sooner than a sleeping thread wakes, and
   // the session's thread may be held up in an unmap.
   const auto look = [&] {
-    if (!replies.Wait(id_, absl::ZeroDuration())) connection_->ReadMessages();
-    return replies.Wait(id_, absl::ZeroDuration());
+    while (!replies.Wait(id_, absl::ZeroDuration())) {
+      if (!connection_->ReadMessage()) return false;
+    }
+    return true;
   };
   // A daemon that has been idle may take some hundred microseconds to wake.
   const absl::Time spin_end =
@@ -68,12 +70,11 @@ absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool
   std::optional<Reply> reply = replies.Take(id_);
   if (!reply)
     return connection_->alive() ? absl::DeadlineExceededError("no reply came") : DaemonGone();
-  v1::SessionMessage::Reply& message = reply->message;
+  v1::SessionMessage::Call& message = reply->message;
   RETURN_IF_ERROR(
       absl::Status(static_cast<absl::StatusCode>(message.error_code()), message.error()));
-  if (message.payload().is_in_memfd()) {
-    RETURN_IF_ERROR(RestorePayload(*message.mutable_payload(),
-                                   std::exchange(reply->descriptor, Fd()), INT_MAX));
+  if (message.is_in_memfd()) {
+    RETURN_IF_ERROR(RestorePayload(message, std::exchange(reply->descriptor, Fd()), INT_MAX));
   }
   return *std::move(reply);
 }

@@ -19,8 +19,8 @@ class PendingCall {
       std::shared_ptr<Connection> connection, const char* method,
       absl::Span<const google::protobuf::MessageLite* const> requests,
       std::function<void()> notify = nullptr);
-  explicit PendingCall(std::shared_ptr<Connection> connection)
-      : connection_(std::move(connection)) {}
+  PendingCall(std::shared_ptr<Connection> connection, uint64_t id)
+      : connection_(std::move(connection)), id_(id) {}
   PendingCall(PendingCall&&) = delete;
   ~PendingCall();
 
@@ -33,7 +33,7 @@ class PendingCall {
 
  private:
   const std::shared_ptr<Connection> connection_;
-  const uint64_t id_ = connection_->NewRequestId();
+  const uint64_t id_;
   std::shared_ptr<void> kept_;
   bool is_finished_ = false;
 };
@@ -52,7 +52,7 @@ template <typename Response>
 absl::StatusOr<std::vector<Response>> ParseAll(const absl::StatusOr<Reply>& reply) {
   RETURN_IF_ERROR(reply.status());
   std::vector<Response> responses;
-  for (const std::string& bytes : reply->message.payload().messages()) {
+  for (const std::string& bytes : reply->message.messages()) {
     if (!responses.emplace_back().ParseFromString(bytes))
       return Unavailable("the daemon's reply is malformed");
   }
@@ -60,9 +60,11 @@ absl::StatusOr<std::vector<Response>> ParseAll(const absl::StatusOr<Reply>& repl
 }
 template <typename Response>
 absl::StatusOr<Response> ParseOne(const absl::StatusOr<Reply>& reply) {
-  ASSIGN_OR_RETURN(std::vector<Response> responses, ParseAll<Response>(reply));
-  if (responses.size() != 1) return Unavailable("the daemon's reply is malformed");
-  return std::move(responses.front());
+  RETURN_IF_ERROR(reply.status());
+  absl::StatusOr<Response> response(absl::in_place);
+  const auto& messages = reply->message.messages();
+  if (messages.size() == 1 && response->ParseFromString(messages[0])) return response;
+  return Unavailable("the daemon's reply is malformed");
 }
 
 }  // namespace bufsrv::internal

@@ -127,31 +127,27 @@ void Connection::ShutDownIfFlushed() {
   shutdown(socket_.fd(), SHUT_RDWR);
 }
 
-void Connection::NoteDaemonGone() {
-  const bool is_news = alive_.exchange(false);
-  replies_.Close();
-  Wake();
-  if (!is_news || is_shut_down_) return;
-  replies_.NotifyAll();
-  Watch::PokeAll();
-}
-
-void Connection::ReadMessages() {
-  for (v1::SessionMessage message;;) {
-    Fd descriptor;
-    const absl::StatusOr<bool> received = socket_.Receive(message, descriptor);
-    if (!received.ok()) return NoteDaemonGone();
-    if (!*received) return;
-    if (message.has_unmap()) {
-      MutexLock lock(&mutex_);
-      unmap_requests_[message.unmap().allocation_id()] |= message.unmap().urgent();
-      Wake();
-    } else if (message.reply().request_id() == 0) {
-      pulse_.NoteAnswer();
-    } else if (replies_.Deliver({std::move(*message.mutable_reply()), std::move(descriptor)})) {
-      Wake();
-    }
+bool Connection::ReadMessage() {
+  v1::SessionMessage message;
+  Fd descriptor;
+  const absl::StatusOr<bool> received = socket_.Receive(message, descriptor);
+  if (received.ok() && !*received) return false;
+  if (!received.ok()) {
+    const bool is_news = alive_.exchange(false) && !is_shut_down_;
+    replies_.Close();
+    Wake();
+    if (is_news) replies_.NotifyAll();
+    if (is_news) Watch::PokeAll();
+  } else if (message.has_unmap()) {
+    MutexLock lock(&mutex_);
+    unmap_requests_[message.unmap().allocation_id()] |= message.unmap().urgent();
+    Wake();
+  } else if (message.reply().request_id() == 0) {
+    pulse_.NoteAnswer();
+  } else if (replies_.Deliver({std::move(*message.mutable_reply()), std::move(descriptor)})) {
+    Wake();
   }
+  return true;
 }
 
 bool Connection::SetWakesOnMessage(bool wakes, int operation) const {

@@ -73,8 +73,13 @@ class Connection {
 
   uint64_t NewRequestId() { return ++last_request_; }
   Replies& replies() { return replies_; }
-  // Reads what has come, without waiting. Any thread may.
-  void ReadMessages();
+  // Handles the next message, or the end of the session. Returns false if neither has come. Never
+  // waits. Any thread may call it.
+  bool ReadMessage();
+  void ReadMessages() {
+    while (alive_ && ReadMessage()) {
+    }
+  }
   // Whether messages wake the session's thread. A caller that reads them itself for a moment turns
   // that off meanwhile, since a wake-up costs as much as a small call. Callers may overlap.
   bool SetWakesOnMessage(bool wakes, int operation = EPOLL_CTL_MOD) const;
@@ -94,7 +99,6 @@ class Connection {
  private:
   absl::Status AwaitWelcome(const Address& address, const Interruption& interruption);
   bool IsSilent();
-  void NoteDaemonGone();
 
   const Birth birth_;
   SessionSocket socket_;

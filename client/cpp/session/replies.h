@@ -13,7 +13,7 @@
 namespace bufsrv::internal {
 
 struct Reply {
-  v1::SessionMessage::Reply message;
+  v1::SessionMessage::Call message;
   Fd descriptor;
 };
 

@@ -58,7 +58,7 @@ void SessionThread::Run() {
   for (GrowingNap nap;;) {
     const bool is_closing = is_closing_;
     const bool all_released = unsent_releases_ == 0;
-    if (connection.alive()) connection.ReadMessages();
+    connection.ReadMessages();
     bool unmap_waits = false;
     const auto drop_and_unmap = [&] {
       connection.replies().DropAbandoned();

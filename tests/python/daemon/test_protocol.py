@@ -343,7 +343,7 @@ def test_the_session_socket_refuses_malformed_calls(serve, raw_session):
             session.start(*call)
             with pytest.raises(grpc.RpcError, match=answer):
                 session.finish()
-        long_call = field(1, 7) + field(2, b"List") + field(3, field(2, 1))
+        long_call = field(1, 7) + field(2, b"List") + field(4, 1)
         for descriptors, answer in [
             ([], "no free file descriptor"),
             ([session.socket.fileno()], "must come in a memfd"),

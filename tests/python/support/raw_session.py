@@ -61,13 +61,13 @@ class Session:
         """Sends a call with these serialized requests, and returns its request id."""
         number = next(self.numbers)
         head = field(1, number) + field(2, method.encode())
-        payload = b"".join(field(1, each) for each in messages)
-        if len(payload) < 30_000:
-            self.send(CALL, head + field(3, payload))
+        call = head + b"".join(field(3, each) for each in messages)
+        if len(call) < 30_000:
+            self.send(CALL, call)
             return number
-        with open(ctypes.CDLL(None).memfd_create(b"payload", 0), "wb", buffering=0) as file:
-            file.write(payload)
-            self.send(CALL, head + field(3, field(2, 1)), [file.fileno()])
+        with open(ctypes.CDLL(None).memfd_create(b"call", 0), "wb", buffering=0) as file:
+            file.write(call)
+            self.send(CALL, head + field(4, 1), [file.fileno()])
         return number
 
     def finish(self):
@@ -77,14 +77,13 @@ class Session:
             data, descriptors, *_ = socket.recv_fds(self.socket, 32 << 10, 1)
             message = fields_of(data)
         reply = fields_of(message[REPLY][0])
-        if 2 in reply:
-            raise CallError(reply[2][0], reply[3][0].decode(errors="replace"))
-        payload = fields_of(reply.get(4, [b""])[0])
+        if 5 in reply:
+            raise CallError(reply[5][0], reply[6][0].decode(errors="replace"))
         for descriptor in descriptors:
-            if 2 in payload:
-                payload = fields_of(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+            if 4 in reply:
+                reply = fields_of(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
             os.close(descriptor)
-        return payload.get(1, [])
+        return reply.get(3, [])
 
     def call(self, method, stream=(), /, **fields):
         described = bufsrv_pb2.DESCRIPTOR.services_by_name["BufferService"].methods_by_name[method]
