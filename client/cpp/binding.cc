@@ -109,11 +109,22 @@ absl::StatusOr<FinishGet> StartGet(const Client& client, const std::string& name
   const auto start = [&](internal::Session& session,
                          const internal::Interruption& in_time) -> absl::StatusOr<FinishGet> {
     ASSIGN_OR_RETURN(v1::GetRequest request, internal::MakeGetRequest(name, options));
-    ASSIGN_OR_RETURN(const auto finish, internal::StartGet(session, std::move(request), notify));
+    // A pair destroys its second first, and a cancellation must precede the release.
+    using Pending =
+        std::pair<std::shared_ptr<internal::Hold>, std::unique_ptr<internal::PendingCall>>;
+    const auto pending =
+        std::make_shared<Pending>(NewHold(session, *request.mutable_holder()), nullptr);
+    ASSIGN_OR_RETURN(pending->second, internal::PendingCall::Start(session.shared_connection(),
+                                                                   "Get", {&request}, notify));
     // `impl` keeps what `in_time` points to.
-    return [impl, finish, in_time]() -> absl::StatusOr<Stored> {
-      ASSIGN_OR_RETURN(Buffer buffer, Annotate("get", finish(in_time)));
-      return Annotate("get", internal::Complete(std::move(buffer), in_time));
+    return [impl, pending, in_time] {
+      return Doing("get", [&]() -> absl::StatusOr<Stored> {
+        const auto [hold, call] = std::move(*pending);
+        RETURN_IF_ERROR(in_time.Check());
+        ASSIGN_OR_RETURN(Buffer buffer, MapReply(hold, call->Finish(in_time.ForSlowWork()), in_time,
+                                                 internal::Mapping::kAsHolder));
+        return internal::Complete(std::move(buffer), in_time);
+      });
     };
   };
   if (may_connect) return impl->Run("get", options.timeout, start);

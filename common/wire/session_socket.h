@@ -16,6 +16,10 @@
 
 namespace bufsrv {
 
+// The number of all that only the library and the daemon share: the session's messages
+// (session.proto), the calls that need a session, and the channels' pages (common/ring/pages.h). A
+// library uses no daemon that has another number. Raise it with every change to any of those.
+inline constexpr uint32_t kProtocol = 3;
 inline constexpr size_t kMaxPacketBytes = 32 << 10;
 
 // Returns a non-blocking Unix socket that listens at `path`. `type` is SOCK_SEQPACKET or
@@ -57,7 +61,7 @@ class SessionSocket {
 };
 
 struct Greeting {
-  uint32_t protocol;    // the daemon's: see protocol.h
+  uint32_t protocol;    // the daemon's kProtocol
   pid_t peer;           // its keeper, or 0 if that is outside this pid namespace
   std::string refusal;  // why the daemon refused the session; empty if it did not
 };

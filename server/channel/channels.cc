@@ -73,7 +73,7 @@ absl::StatusOr<int> Channels::Admit(const RequestId& id) {
   }
   if (!boards_.contains(id.session)) {
     return absl::ResourceExhaustedError(
-        "the session's board has not come; the daemon may have run out of file descriptors");
+        "the daemon has run out of file descriptors; raise its `ulimit -n`");
   }
   return pid;
 }

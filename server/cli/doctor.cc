@@ -8,7 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
-#include "common/wire/protocol.h"
 #include "common/wire/session_socket.h"
 #include "server/cli/commands.h"
 #include "server/cli/output.h"

@@ -103,27 +103,18 @@ Allocator::DeviceMemory& Allocator::OpenDevice(Device device) {
   return devices_.try_emplace(device.index(), std::move(memory)).first->second;
 }
 
-std::shared_ptr<Block> Allocator::AllocateFromPool(const BlockSpec& spec) {
-  const absl::StatusOr<Need> need = NeedOf(spec);
-  DeviceMemory* const memory = FindDevice(spec.device);
-  if (!need.ok() || need->single_use || memory == nullptr) return nullptr;
-  MutexLock lock(&mutex_);
-  if (!Charge(*memory, spec.traits.maker, need->size).ok()) return nullptr;
-  const auto extent = need->size > 0 ? memory->pool.Take(need->size, need->kind) : Extent();
-  if (extent)
-    return Track(*memory,
-                 new Block{counter_.Next(), spec.device, spec.layout, *extent, spec.traits});
-  Refund(*memory, spec.traits.maker, need->size);
-  return nullptr;
-}
-
 absl::StatusOr<std::shared_ptr<Block>> Allocator::Allocate(const BlockSpec& spec,
-                                                           std::optional<uint64_t> id) {
+                                                           std::optional<uint64_t> id,
+                                                           bool from_pool_only) {
   ASSIGN_OR_RETURN(const Need need, NeedOf(spec));
+  if (from_pool_only && (need.single_use || FindDevice(spec.device) == nullptr)) {
+    return absl::ResourceExhaustedError("");
+  }
   DeviceMemory& memory = OpenDevice(spec.device);
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(Charge(memory, spec.traits.maker, need.size));
-  const absl::StatusOr<Extent> extent = need.size > 0 ? Take(memory, need) : Extent();
+  const absl::StatusOr<Extent> extent =
+      need.size > 0 ? Take(memory, need, from_pool_only) : Extent();
   if (extent.ok()) {
     return Track(memory, new Block{id ? *id : counter_.Next(), spec.device, spec.layout, *extent,
                                    spec.traits});
@@ -279,9 +270,11 @@ void Allocator::FreeIdleMemory(DeviceMemory& memory, int64_t missing) {
   janitor_needed_.Signal();
 }
 
-absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
+absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need,
+                                       bool from_pool_only) {
   const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
   if (pooled) return *pooled;
+  if (from_pool_only) return absl::ResourceExhaustedError("");
   int64_t missing = 0;
   absl::StatusOr<Extent> extent = TakeNewOrEvict(memory, need, missing);
   if (!absl::IsResourceExhausted(extent.status())) return extent;
@@ -303,8 +296,10 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need) {
       shortage,
       absl::StrCat("no room for ", FormatBytes(need.size), ": ", extent.status().message(), ". ",
                    FormatBytes(free), " is free, ", FormatBytes(usage.used_bytes), " is in use, ",
-                   FormatBytes(usage.retired_bytes), " is retired, and the limit is ",
-                   FormatBytes(usage.limit_bytes),
+                   FormatBytes(usage.reserved_bytes - usage.used_bytes - usage.retired_bytes),
+                   " is pooled, ", FormatBytes(usage.retired_bytes), " is retired",
+                   usage.retired_bytes > 0 ? " for dead clients or forked children" : "",
+                   ", and the limit is ", FormatBytes(usage.limit_bytes),
                    stuck ? ". A paused or busy client has yet to unmap some idle memory" : ""));
 }
 

@@ -81,12 +81,11 @@ class Allocator {
   // `on_room` runs under the allocator's lock whenever memory comes free.
   void SetOnRoom(std::function<void()> on_room);
 
-  // Makes a buffer in memory that the pool already has, or returns null. Never calls the driver.
-  std::shared_ptr<Block> AllocateFromPool(const BlockSpec& spec);
   // Makes a buffer, from the pool if it can. NoRoom() if there is no room now. `id` is for a buffer
-  // that comes back from the host.
+  // that comes back from the host. With `from_pool_only`, it fails rather than call the driver.
   absl::StatusOr<std::shared_ptr<Block>> Allocate(const BlockSpec& spec,
-                                                  std::optional<uint64_t> id = {});
+                                                  std::optional<uint64_t> id = {},
+                                                  bool from_pool_only = false);
   // How many bytes the device could give now, once its idle allocations were freed.
   int64_t RoomOn(Device device);
   // An estimate of the memory in the device's buffers that were made after `time`. It leaves out
@@ -167,7 +166,7 @@ class Allocator {
   static void Refund(DeviceMemory& memory, uint64_t maker, int64_t size);
   // Finds a place. Both let go of the lock while they call the driver. If there is no room,
   // `missing` is how many bytes would have to be freed.
-  absl::StatusOr<Extent> Take(DeviceMemory& memory, const Need& need)
+  absl::StatusOr<Extent> Take(DeviceMemory& memory, const Need& need, bool from_pool_only)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Extent> TakeNew(DeviceMemory& memory, const Need& need, int64_t& missing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

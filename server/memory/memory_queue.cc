@@ -27,7 +27,7 @@ MemoryQueue::~MemoryQueue() {
 std::shared_ptr<Block> MemoryQueue::AllocateFromPool(const BlockSpec& spec,
                                                      absl::Duration timeout) {
   if (timeout > absl::ZeroDuration() && !IsEmpty(spec.device)) return nullptr;
-  return allocator_.AllocateFromPool(spec);
+  return allocator_.Allocate(spec, {}, /*from_pool_only=*/true).value_or(nullptr);
 }
 
 void MemoryQueue::Allocate(const BlockSpec& spec, absl::Duration timeout,
@@ -97,6 +97,7 @@ MemoryQueue::Barrier MemoryQueue::BarrierBehind(const Waiter& waiter, Shortage s
 }
 
 void MemoryQueue::RunRound(Queue& queue) {
+  constexpr absl::Duration kLongestOvertime = absl::Milliseconds(700);
   mutex_.Lock();
   const auto waiters = queue.waiters;
   mutex_.Unlock();
@@ -112,8 +113,10 @@ void MemoryQueue::RunRound(Queue& queue) {
     const absl::Time now = MonotonicNow();
     waiter->freeing_since =
         is_freeing ? std::min(waiter->freeing_since, now) : absl::InfiniteFuture();
-    if (shortage != Shortage::kNone &&
-        (!is_due || (is_freeing && now < waiter->freeing_since + unmap_wait_))) {
+    const bool is_overdue = request.timeout > absl::ZeroDuration() &&
+                            now >= waiter->joined + request.timeout + kLongestOvertime;
+    const bool awaits_unmap = is_freeing && now < waiter->freeing_since + unmap_wait_;
+    if (shortage != Shortage::kNone && (!is_due || (awaits_unmap && !is_overdue))) {
       barrier = std::max(barrier, BarrierBehind(*waiter, shortage));
     } else if (Remove(queue, number) != nullptr) {
       request.done(status);

@@ -52,7 +52,8 @@ class MemoryQueue {
   struct Request {
     Device device;
     int64_t bytes;
-    // It is tried at least once. It also waits up to `unmap_wait` for memory that is being freed.
+    // It is tried at least once. It also waits up to `unmap_wait` for memory that is being freed,
+    // but not for a second beyond a timeout above 0.
     absl::Duration timeout;
     // Does the request's work. A failure that has a Shortage must change nothing.
     std::function<absl::Status()> attempt;

@@ -125,14 +125,9 @@ absl::Status Hold(const Context& context, const v1::GetRequest& request) {
 }
 
 absl::Status Share(const Context& context, const v1::ShareRequest& request) {
-  const auto done = [call = context.call](const absl::StatusOr<uint64_t>& ticket) {
-    v1::ShareResponse response;
-    response.set_ticket(ticket.value_or(0));
-    if (ticket.ok()) call->Write(response);
-    call->Finish(ticket.status());
-  };
-  context.store.Share(request.buffer_id(), request.session_id(), context.call->cancellation(),
-                      done);
+  context.store.Share(request, context.call->cancellation(), [context](const auto& response) {
+    context.call->Finish(context.Reply(response));
+  });
   return absl::OkStatus();
 }
 
@@ -177,9 +172,7 @@ absl::Status GetContents(const Context& context, const v1::Source& request) {
 }
 
 absl::Status Claim(const Context& context, const v1::ClaimRequest& request) {
-  return context.Reply(ReadRequestId(request.holder()),
-                       context.store.Claim(ReadRequestId(request.holder()), request.name(),
-                                           request.origin(), ReadTraits(request)));
+  return context.Reply(ReadRequestId(request.holder()), context.store.Claim(request));
 }
 
 absl::Status Delete(const Context& context, const v1::DeleteRequest& request) {

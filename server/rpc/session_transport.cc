@@ -11,7 +11,6 @@
 
 #include "common/util/status.h"
 #include "common/wire/payload.h"
-#include "common/wire/protocol.h"
 #include "common/wire/trust.h"
 
 namespace bufsrv::server {

@@ -82,17 +82,19 @@ absl::StatusOr<View> Store::Resolve(const v1::Source& source) {
   return Await<absl::StatusOr<View>>([&](auto done) { Resolve(source, {}, done); });
 }
 
-void Store::Share(uint64_t id, uint64_t session, const Cancellation& cancellation,
-                  Done<uint64_t> done) {
+void Store::Share(const v1::ShareRequest& request, const Cancellation& cancellation,
+                  Done<v1::ShareResponse> done) {
   // A caller with no session counts as one that has ended.
-  if (session == 0) session = counter_.Next();
-  const auto issue = [this, session](View view) -> absl::StatusOr<uint64_t> {
+  const uint64_t session = request.session_id() != 0 ? request.session_id() : counter_.Next();
+  const auto issue = [this, session](View view) -> absl::StatusOr<v1::ShareResponse> {
     const int pid = holds_.PidOf(session).value_or(0);
     ASSIGN_OR_RETURN(const uint64_t ticket, tickets_.Issue(std::move(view.block), session, pid));
     if (!holds_.CheckSession(session).ok()) tickets_.EndSession(session);
-    return ticket;
+    v1::ShareResponse response;
+    response.set_ticket(ticket);
+    return response;
   };
-  Resolve(ById(id), cancellation, Then<View>(std::move(done), issue));
+  Resolve(ById(request.buffer_id()), cancellation, Then<View>(std::move(done), issue));
 }
 
 void Store::Open(const RequestId& request, const v1::Source& source, uint64_t ticket,

@@ -149,7 +149,8 @@ absl::StatusOr<View> Store::Locate(const v1::Source& source) {
   } else {
     return absl::NotFoundError(
         "the buffer is gone: nothing holds it, and any reference to it has been opened before, or"
-        " has expired since its sender ended (see --ticket-ttl)");
+        " has expired (see --ticket-ttl). A forked child does not hold what it has inherited; copy "
+        "that with put");
   }
   if (source.has_layout()) {
     ASSIGN_OR_RETURN(view->layout, FromWire(source.layout()));
@@ -174,16 +175,16 @@ absl::StatusOr<EntryPtr> Store::Publish(const v1::Source& source, const std::str
       unless_durable);
 }
 
-absl::StatusOr<v1::ClaimResponse> Store::Claim(const RequestId& request, const std::string& name,
-                                               const std::string& fingerprint, Traits traits) {
+absl::StatusOr<v1::ClaimResponse> Store::Claim(const v1::ClaimRequest& request) {
   // The claim first: whoever had it has published by the time that it is free.
-  ASSIGN_OR_RETURN(const bool granted, holds_.Claim(request, name));
-  const absl::StatusOr<EntryPtr> found = catalog_.Find(name);
+  ASSIGN_OR_RETURN(const bool granted,
+                   holds_.Claim(ReadRequestId(request.holder()), request.name()));
+  const absl::StatusOr<EntryPtr> found = catalog_.Find(request.name());
   if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
   const EntryPtr entry = found.value_or(nullptr);
   v1::ClaimResponse answer;
-  if (entry != nullptr && entry->fingerprint == fingerprint &&
-      HasAll(entry->view.block->traits, traits)) {
+  if (entry != nullptr && entry->fingerprint == request.origin() &&
+      HasAll(entry->view.block->traits, ReadTraits(request))) {
     answer.set_version(entry->version);
   } else if (granted) {
     answer.set_granted(true);

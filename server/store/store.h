@@ -93,8 +93,9 @@ class Store {
 
   // As Locate(), but the block has the memory.
   absl::StatusOr<View> Resolve(const v1::Source& source);
-  // Gives a ticket for the buffer, which `session` sends. With the session 0, its time starts now.
-  void Share(uint64_t id, uint64_t session, const Cancellation& cancellation, Done<uint64_t> done);
+  // Gives a ticket for the buffer. If no session sends it, its time starts now.
+  void Share(const v1::ShareRequest& request, const Cancellation& cancellation,
+             Done<v1::ShareResponse> done);
   // Holds an array, and uses the ticket up if it is still there.
   void Open(const RequestId& request, const v1::Source& source, uint64_t ticket,
             const Cancellation& cancellation, Done<View> done);
@@ -111,8 +112,7 @@ class Store {
                                    Metadata metadata, std::string fingerprint = {},
                                    bool unless_durable = false);
   // Lets callers that would load the same name take turns. The claim lasts until Release().
-  absl::StatusOr<v1::ClaimResponse> Claim(const RequestId& request, const std::string& name,
-                                          const std::string& fingerprint, Traits traits);
+  absl::StatusOr<v1::ClaimResponse> Claim(const v1::ClaimRequest& request);
   // Removes a name, or a channel.
   absl::Status Delete(const std::string& name);
   // As Evictions::Evict().

@@ -194,7 +194,7 @@ TEST_F(ChannelsTest, ABoardThatCouldShrinkIsRefused) {
   Fd unsealed(memfd_create("board", MFD_CLOEXEC));
   ASSERT_EQ(ftruncate(unsealed.get(), sizeof(ring::Board)), 0);
   channels_.SetBoard(session, std::move(unsealed));
-  EXPECT_THAT(OpenWriter({session, 1}), Fails(StatusCode::kResourceExhausted, "board"));
+  EXPECT_THAT(OpenWriter({session, 1}), Fails(StatusCode::kResourceExhausted, "descriptors"));
 }
 
 TEST_F(ChannelsTest, AStalledReaderBoundsTheWritersThatAreRemembered) {

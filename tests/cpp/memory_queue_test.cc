@@ -70,6 +70,18 @@ TEST_F(MemoryQueueTest, ARequestWithNoTimeoutPassesThoseThatWait) {
   EXPECT_FALSE(IsReady(large));
 }
 
+TEST(PausedClientTest, ATimeoutHoldsThoughMemoryIsNeverUnmapped) {
+  OpenStore store({.memory = {.limit = server::Quota(4 * server::kAllocationUnit),
+                              .unmap_wait = absl::InfiniteDuration()}});
+  const auto units = [](int count) -> server::BlockSpec {
+    return {Device::Cpu(),
+            Must(Layout::Contiguous(DType::kUint8, {count * server::kAllocationUnit}))};
+  };
+  store.allocator().NoteMapped(*Must(store.MakeBuffer(units(2))).block, /*session=*/1);
+  EXPECT_THAT(store.MakeBuffer(units(3), absl::Milliseconds(10)),
+              Fails(absl::StatusCode::kResourceExhausted, "4.0 MiB is pooled"));
+}
+
 TEST_F(MemoryQueueTest, ARequestThatCanNeverFitFailsWithoutWaiting) {
   EXPECT_THAT(Ask(5, absl::InfiniteDuration()).get(),
               Fails(absl::StatusCode::kResourceExhausted, "no room"));

@@ -63,8 +63,19 @@ class OpenStore : public server::Store {
     return StartAllocate(request, buffer).get();
   }
   auto GetNow(const Wanted& wanted) { return StartGet(wanted).get(); }
-  auto ShareNow(uint64_t id) {
-    return Later<uint64_t>([&](auto done) { Share(id, 0, {}, done); }).get();
+  absl::StatusOr<uint64_t> ShareNow(uint64_t id) {
+    v1::ShareRequest request;
+    request.set_buffer_id(id);
+    ASSIGN_OR_RETURN(const auto response,
+                     Later<v1::ShareResponse>([&](auto done) { Share(request, {}, done); }).get());
+    return response.ticket();
+  }
+  auto ClaimNow(const server::RequestId& id, const std::string& name) {
+    v1::ClaimRequest request;
+    request.mutable_holder()->set_session_id(id.session);
+    request.mutable_holder()->set_hold_id(id.number);
+    request.set_name(name);
+    return Claim(request);
   }
   auto OpenNow(const server::RequestId& request, const v1::Source& source, uint64_t ticket) {
     return Later<server::View>([&](auto done) { Open(request, source, ticket, {}, done); }).get();

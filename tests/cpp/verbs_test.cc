@@ -176,13 +176,13 @@ TEST_F(VerbsTest, AGetWithNoSessionHasOneOnlyOnceItIsGranted) {
 
 TEST_F(VerbsTest, OneReleaseEndsAHoldAClaimOrAnEndpoint) {
   Allocate();
-  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted());
-  EXPECT_FALSE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted());
+  EXPECT_TRUE(Must(store_.ClaimNow(NewRequest(), "x")).granted());
+  EXPECT_FALSE(Must(store_.ClaimNow(NewRequest(), "x")).granted());
   EXPECT_OK(OpenWriter("channel"));
   for (uint64_t number = 1; number <= last_request_; ++number) store_.Release({session_, number});
   EXPECT_TRUE(store_.allocator().empty());
   EXPECT_TRUE(store_.channels().List("").empty());
-  EXPECT_TRUE(Must(store_.Claim(NewRequest(), "x", "origin", {})).granted());
+  EXPECT_TRUE(Must(store_.ClaimNow(NewRequest(), "x")).granted());
 }
 
 TEST(TotalsTest, TheyAgreeWithACountOfTheHolds) {
@@ -286,7 +286,7 @@ TEST(ThreadsTest, EveryVerbAtOnceLeavesTheJournalAndTheMemoryRight) {
                   [](const auto&) {});
         cancellation.Cancel();
       }
-        return store.Claim(request, name, "", {}).IgnoreError();
+        return store.ClaimNow(request, name).IgnoreError();
       default:
         EXPECT_LE(store.List("", "", 10).entries_size() + store.GetStats(1).largest_names_size(),
                   5);

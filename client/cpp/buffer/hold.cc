@@ -23,11 +23,7 @@ struct Operands {
   std::shared_ptr<Owner> written;
 };
 
-// Gives `holder` a new request id. The result releases that id, even if the call fails or is
-// interrupted: the daemon may have granted it.
-std::shared_ptr<Hold> NewHold(Session& session, v1::Holder& holder) {
-  return std::make_shared<Hold>(session.shared_from_this(), session.NewRequest(holder));
-}
+}  // namespace
 
 absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusOr<Reply> reply,
                                 const Interruption& interruption, Mapping mapping) {
@@ -63,8 +59,6 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
       hold->DataFor(*hold), std::move(layout), hold->device, hold,
       {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
 }
-
-}  // namespace
 
 Hold::~Hold() {
   if (birth.is_inherited()) {
@@ -111,24 +105,6 @@ absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name, const Get
   request.set_newer_than(options.newer_than);
   request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   return request;
-}
-
-absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
-                                   std::function<void()> notify) {
-  struct Pending {
-    std::shared_ptr<Hold> hold;
-    std::unique_ptr<PendingCall> call;  // destroyed first: a cancellation must precede the release
-  };
-  const auto started =
-      std::make_shared<Pending>(Pending{NewHold(session, *request.mutable_holder()), nullptr});
-  ASSIGN_OR_RETURN(started->call, PendingCall::Start(session.shared_connection(), "Get", {&request},
-                                                     std::move(notify)));
-  return [started](const Interruption& interruption) -> absl::StatusOr<Buffer> {
-    const Pending get = std::move(*started);
-    RETURN_IF_ERROR(interruption.Check());
-    return MapReply(get.hold, get.call->Finish(interruption.ForSlowWork()), interruption,
-                    Mapping::kAsHolder);
-  };
 }
 
 absl::StatusOr<Buffer> RequestBuffer(Session& session, const char* method,

@@ -69,11 +69,14 @@ absl::Status Seal(const Buffer& buffer);
 absl::StatusOr<v1::GetRequest> MakeGetRequest(const std::string& name,
                                               const GetOptions& options = {});
 
-// Starts a get that takes no thread here. `notify` is as for Replies::Expect(). Call the result
-// once, to wait for the reply and map the buffer. Dropping it first cancels the get.
-using FinishGet = std::function<absl::StatusOr<Buffer>(const Interruption&)>;
-absl::StatusOr<FinishGet> StartGet(Session& session, v1::GetRequest request,
-                                   std::function<void()> notify);
+// Gives `holder` a new request id. The result releases that id, even if the call fails or is
+// interrupted: the daemon may have granted it.
+inline std::shared_ptr<Hold> NewHold(Session& session, v1::Holder& holder) {
+  return std::make_shared<Hold>(session.shared_from_this(), session.NewRequest(holder));
+}
+// Maps the buffer that the hold's request has been given.
+absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusOr<Reply> reply,
+                                const Interruption& interruption, Mapping mapping);
 
 // Gives `holder`, which lies in `request`, a new id, makes the call, and maps the buffer that
 // comes. A bundle comes as its bytes: see Complete(). `sources` are what the daemon's kernels will

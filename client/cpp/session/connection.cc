@@ -8,7 +8,6 @@
 #include "client/cpp/runtime/watch.h"
 #include "client/cpp/session/mismatch.h"
 #include "common/util/status.h"
-#include "common/wire/protocol.h"
 #include "common/wire/trust.h"
 
 namespace bufsrv::internal {

@@ -11,7 +11,6 @@
 #include "common/files/json.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
-#include "common/wire/protocol.h"
 #include "common/wire/session_socket.h"
 
 namespace bufsrv::internal {

@@ -242,7 +242,7 @@ def test_what_a_child_has_counts_against_the_limit_until_it_lets_go(serve, forki
     parent = forking(server.address, code)
     child = parent.receive()
     assert (client.stats().used_bytes, client.stats().retired_bytes) == (0, 20 * MIB)
-    with pytest.raises(bufsrv.OutOfMemory, match=r"20\.0 MiB is retired"):
+    with pytest.raises(bufsrv.OutOfMemory, match=r"20\.0 MiB is retired for .* forked children"):
         client.zeros(20 * MIB, "uint8", "cpu")
     parent.send()
     assert parent.receive() == 1
