@@ -14,7 +14,7 @@ target_link_libraries(bufsrv_handlers PUBLIC bufsrv_store spdlog::spdlog)
 
 # The program's own sources. Tests link them to a simulated GPU too.
 add_library(bufsrv_program OBJECT
-  process/durable.cc process/gpus.cc process/keeper.cc process/keeper_socket.cc
+  process/durable.cc process/keeper.cc process/keeper_socket.cc process/options.cc
   process/runtime_folder.cc process/serving_process.cc process/startup.cc
   rpc/grpc_client.cc rpc/grpc_transport.cc rpc/listener.cc rpc/metrics.cc
   cli/admin.cc cli/doctor.cc cli/listing.cc cli/main.cc cli/output.cc cli/put_get.cc

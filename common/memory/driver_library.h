@@ -42,7 +42,7 @@ namespace bufsrv::gpu {
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode)
 
 struct Driver {
-#define BUFSRV_DECLARE(member, function) decltype(&(function)) member;
+#define BUFSRV_DECLARE(member, function) decltype(&(function)) member;  // NOLINT: it is a name
   BUFSRV_DRIVER_CALLS(BUFSRV_DECLARE)
 #undef BUFSRV_DECLARE
   decltype(&cuCtxRecordEvent) ctx_record_event;  // null before driver 555

@@ -27,7 +27,7 @@ using Seats = uint64_t;
 constexpr Seats Only(int seat) { return Seats{1} << seat; }
 
 template <typename Visit>
-void ForEachSeat(Seats seats, Visit visit) {
+void ForEachSeat(Seats seats, const Visit& visit) {
   for (; seats != 0; seats &= seats - 1) visit(std::countr_zero(seats));
 }
 

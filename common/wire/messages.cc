@@ -104,8 +104,9 @@ absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(
     const absl::StatusOr<std::vector<v1::Contents>>& pages) {
   RETURN_IF_ERROR(pages.status());
   std::vector<BundleTable::Entry> entries;
-  if (!pages->empty())
+  if (!pages->empty()) {
     entries.reserve(pages->size() * std::min<size_t>(pages->front().ranks_size(), kPageEntries));
+  }
   for (const v1::Contents& page : *pages) RETURN_IF_ERROR(AppendPage(page, entries));
   ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
   table.set_untrusted(!pages->empty() && pages->front().untrusted());

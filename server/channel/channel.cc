@@ -271,16 +271,18 @@ v1::Channel Channel::Describe() const {
     const v1::Writer& described = *out.add_writers() = DescribeWriter(id, writer);
     out.set_frames(out.frames() + described.sent());
     out.set_depth(out.depth() + ring::Backlog(RingOf(writer)));
-    for (const auto& block : writer.slots)
+    for (const auto& block : writer.slots) {
       out.set_bytes(out.bytes() + (block ? block->extent.size : 0));
+    }
   }
   ring::ForEachSeat(seating_.seated(), [&, rings = Rings()](int seat) {
     v1::Channel::Reader& reader = *out.add_readers();
     reader.set_pid(pids_[seat]);
     reader.set_closed((seating_.attached() & Only(seat)) == 0);
     for (const ring::Ring& ring : rings) {
-      if (!reader.closed() && mode_ != Mode::kQueue)
+      if (!reader.closed() && mode_ != Mode::kQueue) {
         reader.set_lag(reader.lag() + ring::Backlog(ring, seat));
+      }
       reader.set_held(reader.held() + ring::SlotsInUse(ring, seat));
     }
     out.set_depth(std::max(out.depth(), reader.lag()));
@@ -323,9 +325,10 @@ v1::Writer Channel::DescribeWriter(uint64_t id, const WriterRecord& writer) cons
   v1::Writer out;
   out.set_id(id);
   out.set_pid(writer.author.process.pid());
-  if (writer.end)
+  if (writer.end) {
     out.set_state(writer.end == EndReason::kLost ? v1::Writer::STATE_LOST
                                                  : v1::Writer::STATE_CLOSED);
+  }
   out.set_epoch(writer.epoch);
   out.set_slot_bytes(writer.slot_bytes);
   if (!writer.has_ring()) return out;

@@ -74,8 +74,9 @@ absl::StatusOr<Allocator::Need> Allocator::NeedOf(const BlockSpec& spec) const {
                traits.is_single_use()};
   if (!device.is_gpu()) return need;
   need.kind = traits.kind.value_or(need.single_use ? MemoryKind::kVmm : options_.gpu_memory);
-  if (need.kind == MemoryKind::kVmm || (need.kind == MemoryKind::kIpc && !need.single_use))
+  if (need.kind == MemoryKind::kVmm || (need.kind == MemoryKind::kIpc && !need.single_use)) {
     return need;
+  }
   return Invalid(need.single_use ? "a read-only or durable buffer on a GPU needs VMM memory"
                                  : "a buffer on a GPU needs IPC or VMM memory");
 }
@@ -314,7 +315,8 @@ void Allocator::Return(const Block& block, absl::Time made) {
   --memory.usage.buffers;
   if (block.extent.allocation == nullptr) return;
   memory.usage.used_bytes -= block.extent.size;
-  if ((memory.bytes_by_age[made] -= BytesFreedBy(block)) == 0) memory.bytes_by_age.erase(made);
+  memory.bytes_by_age[made] -= BytesFreedBy(block);
+  if (memory.bytes_by_age[made] == 0) memory.bytes_by_age.erase(made);
   Refund(memory, block.traits.maker, block.extent.size);
   const auto kept = kept_.find(block.id);
   if (kept == kept_.end()) return ReturnToPool(memory, block.extent, block.retire);

@@ -32,8 +32,9 @@ std::shared_ptr<Block> MemoryQueue::AllocateFromPool(const BlockSpec& spec,
 
 void MemoryQueue::Allocate(const BlockSpec& spec, absl::Duration timeout,
                            const Cancellation& cancellation, Done<std::shared_ptr<Block>> done) {
-  if (std::shared_ptr<Block> pooled = AllocateFromPool(spec, timeout))
+  if (std::shared_ptr<Block> pooled = AllocateFromPool(spec, timeout)) {
     return done(std::move(pooled));
+  }
   if (IsEmpty(spec.device)) {
     absl::StatusOr<std::shared_ptr<Block>> block = allocator_.Allocate(spec);
     if (ShortageOf(block.status()) == Shortage::kNone) return done(std::move(block));
@@ -83,8 +84,9 @@ MemoryQueue::Barrier MemoryQueue::BarrierBehind(const Waiter& waiter, Shortage s
   if (shortage == Shortage::kClientLimit) return Barrier::kNone;
   const absl::Time now = MonotonicNow();
   // Memory that is being freed for this request must not go to a later one.
-  if (shortage == Shortage::kBeingFreed && now < waiter.freeing_since + kPromptUnmap)
+  if (shortage == Shortage::kBeingFreed && now < waiter.freeing_since + kPromptUnmap) {
     return Barrier::kAll;
+  }
   const auto waited = static_cast<uint64_t>(absl::ToInt64Seconds(now - waiter.joined));
   const absl::Duration start = absl::Seconds(waited < 4 ? 0 : std::bit_floor(waited));
   const absl::Duration length = std::max(absl::Seconds(2), start / 4);

@@ -99,7 +99,7 @@ absl::StatusOr<EntryPtr> Catalog::Publish(Entry entry, bool unless_durable) {
     return Invalid("the origin has ", entry.fingerprint.size(), " bytes, over 1 MiB");
   }
   // A large bundle takes a while to destroy, so both of these outlive the lock.
-  const auto fresh = std::make_shared<Entry>(std::move(entry));
+  auto fresh = std::make_shared<Entry>(std::move(entry));
   EntryPtr old;
   ASSIGN_OR_RETURN(const bool is_published, Replace(fresh, unless_durable, old));
   if (!is_published) return nullptr;
@@ -111,8 +111,9 @@ absl::StatusOr<bool> Catalog::Replace(const std::shared_ptr<Entry>& entry, bool 
                                       EntryPtr& old) {
   const std::string& name = entry->name;
   MutexLock lock(&mutex_);
-  if (unless_durable && (recording_.contains(name) || NeedsJournal(name, entry.get())))
+  if (unless_durable && (recording_.contains(name) || NeedsJournal(name, entry.get()))) {
     return false;
+  }
   AwaitTurn(name);
   if (channels_.contains(name)) return IsChannel(name);
   RETURN_IF_ERROR(CheckRoomFor(name));
@@ -242,9 +243,10 @@ Catalog::WatchId Catalog::Watch(const std::string& name, uint64_t newer_than,
   const auto found = entries_.find(name);
   const EntryPtr entry =
       found != entries_.end() && found->second->version > newer_than ? found->second : nullptr;
-  if (entry == nullptr)
+  if (entry == nullptr) {
     watchers_.emplace(
         id, Watcher{newer_than, std::exchange(ready, nullptr), timer_.After(timeout, expire)});
+  }
   mutex_.Unlock();
   if (ready) ready(entry);
   return id;

@@ -28,8 +28,9 @@ void ForkedChildren::Add(uint64_t session, Fd list) {
   for (size_t index = 1; index < words.size(); ++index) {
     const std::shared_ptr<Block> block =
         words[index] != 0 ? holds_.BlockOf({session, words[index]}) : nullptr;
-    if (block != nullptr && !block->device.is_gpu())
+    if (block != nullptr && !block->device.is_gpu()) {
       child.memory[index] = allocator_.KeepMemory(*block);
+    }
   }
   mutex_.Lock();
   children_.push_back(std::move(child));
@@ -39,10 +40,9 @@ void ForkedChildren::Add(uint64_t session, Fd list) {
 }
 
 bool ForkedChildren::Collect() {
-  bool has_changed = false;
   MutexLock lock(&mutex_);
   // Linux refuses this seal for as long as any process has the list mapped.
-  has_changed |= children_.remove_if([](const Child& child) {
+  bool has_changed = children_.remove_if([](const Child& child) {
     return fcntl(child.list.get(), F_ADD_SEALS, F_SEAL_WRITE) == 0;
   }) > 0;
   for (Child& child : children_) {

@@ -60,7 +60,7 @@ class Keeper {
   bool Await(int fd, absl::Duration limit);
   // Makes the daemon an orphan (see OrphanFolder) if clients can no longer reach its sockets.
   void MoveIfFolderIsLost();
-  absl::Status MoveTo(const Address& address);
+  absl::Status MoveTo(const Address& moved);
   bool is_orphan() const { return folder_.address().folder() != home_.folder(); }
 
   const Options options_;

@@ -23,6 +23,10 @@ struct DaemonOptions {
   bool supervised = false;
 };
 
+// Checks the flags that name GPUs, and sets `options.store.gpus`. Call it in the serving process,
+// since the keeper must not start the driver; and before any thread starts.
+absl::Status ChooseGpus(DaemonOptions& options);
+
 }  // namespace bufsrv::server
 
 #endif  // BUFSRV_SERVER_PROCESS_OPTIONS_H_

@@ -8,7 +8,6 @@
 #include "common/util/clock.h"
 #include "common/util/status.h"
 #include "server/process/durable.h"
-#include "server/process/gpus.h"
 #include "server/rpc/grpc_transport.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/metrics.h"

@@ -31,8 +31,9 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
   bool Read(std::string& bytes) override {
     if (std::exchange(has_read_, true)) ReadNext();
     grpc::Slice slice;
-    if (has_request_ && request_.DumpToSingleSlice(&slice).ok())
+    if (has_request_ && request_.DumpToSingleSlice(&slice).ok()) {
       bytes.assign(slice.begin(), slice.end());
+    }
     return has_request_;
   }
 

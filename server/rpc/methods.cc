@@ -374,8 +374,9 @@ const absl::flat_hash_map<std::string, Method>& Table() {
 void StartMethod(const Service& service, const std::string& method, const CallPtr& call) {
   using handlers::Method;
   const auto found = handlers::Table().find(method);
-  if (found == handlers::Table().end())
+  if (found == handlers::Table().end()) {
     return call->Finish(absl::UnimplementedError("there is no method " + Quote(method)));
+  }
   if (!found->second.is_counted) call->LeaveUncounted();
   const auto run = [&entry = found->second,
                     context = handlers::Context{service, service.store, call}] {

@@ -177,8 +177,9 @@ void SessionTransport::StartCall(const PeerPtr& peer, v1::SessionMessage::Call& 
   const auto requests = std::make_shared<v1::SessionMessage::Call>(std::move(message));
   const CallPtr call = peer->NewCall(requests);
   const std::string& method = requests->method();
-  if (method == "Hold" || method == "Read")
+  if (method == "Hold" || method == "Read") {
     return call->Finish(Invalid(method, " needs gRPC; use Get, and map the buffer"));
+  }
   if (!requests->is_in_memfd()) return StartMethod(service_, method, call);
   // Reading and parsing a long call here would hold up every session.
   workers_.Post([this, method, call, requests, file = std::make_shared<Fd>(std::move(memfd))] {

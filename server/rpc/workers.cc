@@ -28,8 +28,9 @@ Workers::Workers(int epoll, std::function<bool(bool)> read)
 
 absl::Status Workers::Start() {
   epoll_event event = {.events = EPOLLIN, .data = {}};
-  if (epoll_ctl(epoll_, EPOLL_CTL_ADD, stop_.get(), &event) != 0)
+  if (epoll_ctl(epoll_, EPOLL_CTL_ADD, stop_.get(), &event) != 0) {
     return SystemError(errno, "epoll");
+  }
   MutexLock lock(&mutex_);
   const int error = StartThread();
   return error == 0 ? absl::OkStatus() : SystemError(error, "starting a thread");

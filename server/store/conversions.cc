@@ -133,7 +133,7 @@ absl::StatusOr<v1::Buffer> Store::Resize(const v1::ResizeRequest& request) {
     absl::Status status = resolve(image.pixels(), planes, pixels);
     if (image.has_chroma()) status.Update(resolve(image.chroma(), planes, chroma));
     RETURN_IF_ERROR(AboutImage(input.images.size(), status));
-    input.images.push_back({*pixels, chroma});
+    if (pixels) input.images.push_back({*pixels, chroma});
   }
   if (request.has_boxes()) {
     RETURN_IF_ERROR(Annotate("boxes", resolve(request.boxes(), crops, input.boxes)));

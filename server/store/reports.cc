@@ -103,24 +103,27 @@ v1::StatsResponse Store::GetStats(size_t largest) {
   stats.set_version(BUFSRV_VERSION);
   stats.set_uptime_seconds(absl::ToDoubleSeconds(MonotonicNow() - started_));
   if (largest == 0) return stats;
-  for (const EntryPtr& entry : catalog_.Largest(largest, std::nullopt))
+  for (const EntryPtr& entry : catalog_.Largest(largest, std::nullopt)) {
     *stats.add_largest_names() = DescribeName(*entry, {});
+  }
   AddProcesses(holds_.ByProcess(), largest, *stats.mutable_largest_processes());
   AddProcesses(tickets_.BySender(), largest, *stats.mutable_largest_senders());
   return stats;
 }
 
 absl::Status Store::ExplainFailure(Device device, const absl::Status& status) {
-  if (!absl::IsResourceExhausted(status) && !absl::IsDeadlineExceeded(status))
+  if (!absl::IsResourceExhausted(status) && !absl::IsDeadlineExceeded(status)) {
     return CheckContexts(status);
+  }
   std::vector<std::pair<int64_t, std::string>> names;
   for (const EntryPtr& entry : catalog_.Largest(kShown, device)) {
     if (entry->view.block->is_evicted()) continue;
     names.emplace_back(entry->view.layout.nbytes(), Quote(entry->name));
   }
   for (const v1::Channel& channel : channels_.List("")) {
-    if (channel.device() == NameOf(device))
+    if (channel.device() == NameOf(device)) {
       names.emplace_back(channel.bytes(), Quote(channel.name()));
+    }
   }
   const std::string senders = LargestOn(device, tickets_.BySender());
   return {status.code(),

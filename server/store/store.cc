@@ -66,8 +66,9 @@ size_t Store::EndSession(uint64_t session) {
 }
 
 absl::Status Store::CheckServed(Device device) const {
-  if (!device.is_gpu() || !options_.gpus || options_.gpus->contains(device.index()))
+  if (!device.is_gpu() || !options_.gpus || options_.gpus->contains(device.index())) {
     return absl::OkStatus();
+  }
   return Unavailable("the daemon does not serve the GPU that it calls ", device.ToString(),
                      " (see --devices); use another device");
 }
@@ -90,8 +91,9 @@ void Store::Allocate(const RequestId& request, NewBuffer buffer, const Cancellat
   buffer.spec.traits.maker = request.session;
   const auto grant =
       [=, this](const absl::StatusOr<std::shared_ptr<Block>>& made) -> absl::StatusOr<View> {
-    if (!made.ok())
+    if (!made.ok()) {
       return ExplainFailure(buffer.spec.device, AfterWaiting(buffer.timeout, made.status()));
+    }
     if (const Block& block = **made; buffer.zero && block.data() != nullptr) {
       RETURN_IF_ERROR(CheckContexts(kernels::Zero(block.data(), block.extent.size, block.device)));
     }

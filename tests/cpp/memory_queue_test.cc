@@ -23,7 +23,7 @@ class MemoryQueueTest : public testing::Test {
   // The result alone keeps the buffer.
   Pending Ask(int units, absl::Duration timeout = kLong,
               const server::Cancellation& cancellation = {}) {
-    return Later<server::View>([&](auto done) {
+    return Later<server::View>([&](const auto& done) {
       store_.queue().Allocate(Units(units), timeout, cancellation, [done](const auto& block) {
         if (!block.ok()) return done(block.status());
         done(server::View{*block, (*block)->layout});
@@ -91,6 +91,7 @@ TEST_F(MemoryQueueTest, ACancelledRequestLeavesTheQueue) {
   const server::View held = Must(Ask(1).get());
   const server::Cancellation cancellation;
   const Pending large = Ask(4, kLong, cancellation);
+  EXPECT_FALSE(IsReady(large));
   EXPECT_FALSE(store_.queue().IsEmpty(Device::Cpu()));
   cancellation.Cancel();
   EXPECT_TRUE(store_.queue().IsEmpty(Device::Cpu()));

@@ -54,10 +54,11 @@ class OpenStore : public server::Store {
   explicit OpenStore(Options options) : Store(std::move(options)) {}
 
   auto StartAllocate(const server::RequestId& request, const server::NewBuffer& buffer) {
-    return Later<server::View>([&](auto done) { Store::Allocate(request, buffer, {}, done); });
+    return Later<server::View>(
+        [&](const auto& done) { Store::Allocate(request, buffer, {}, done); });
   }
   auto StartGet(const Wanted& wanted) {
-    return Later<server::Granted>([&](auto done) { Store::Get(wanted.ToWire(), {}, done); });
+    return Later<server::Granted>([&](const auto& done) { Store::Get(wanted.ToWire(), {}, done); });
   }
   auto AllocateNow(const server::RequestId& request, const server::NewBuffer& buffer) {
     return StartAllocate(request, buffer).get();
@@ -66,8 +67,9 @@ class OpenStore : public server::Store {
   absl::StatusOr<uint64_t> ShareNow(uint64_t id) {
     v1::ShareRequest request;
     request.set_buffer_id(id);
-    ASSIGN_OR_RETURN(const auto response,
-                     Later<v1::ShareResponse>([&](auto done) { Share(request, {}, done); }).get());
+    ASSIGN_OR_RETURN(const auto response, Later<v1::ShareResponse>([&](const auto& done) {
+                                            Share(request, {}, done);
+                                          }).get());
     return response.ticket();
   }
   auto ClaimNow(const server::RequestId& id, const std::string& name) {
@@ -78,7 +80,8 @@ class OpenStore : public server::Store {
     return Claim(request);
   }
   auto OpenNow(const server::RequestId& request, const v1::Source& source, uint64_t ticket) {
-    return Later<server::View>([&](auto done) { Open(request, source, ticket, {}, done); }).get();
+    return Later<server::View>([&](const auto& done) { Open(request, source, ticket, {}, done); })
+        .get();
   }
 };
 

@@ -60,7 +60,7 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
       {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
 }
 
-Hold::~Hold() {
+Hold::~Hold() {  // NOLINT(bugprone-exception-escape): shared_from_this() has an owner
   if (birth.is_inherited()) {
     if (device.is_gpu()) Abandon(std::pair(std::move(region), std::move(readonly_region)));
     DropInherited();

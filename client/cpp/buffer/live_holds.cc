@@ -40,8 +40,9 @@ Fd MakeList(ForkList& list) {
       mmap(nullptr, list.bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, memfd.get(), 0);
   if (words == MAP_FAILED) return {};
   list.words = static_cast<std::atomic<uint64_t>*>(words);
-  for (size_t index = 0; index < list.holds.size(); ++index)
+  for (size_t index = 0; index < list.holds.size(); ++index) {
     list.words[index + 1] = list.holds[index]->request;
+  }
   return memfd;
 }
 
@@ -112,8 +113,9 @@ void AddLiveHold(HeldMemory& hold) {
   pthread_once(&once, [] { pthread_atfork(ReportFork, UnmapListsInParent, AdoptListsInChild); });
   auto& live = OnePerProcess<LiveHolds>();
   MutexLock lock(&live.mutex);
-  if (!std::exchange(live.has_exit_task, true))
+  if (!std::exchange(live.has_exit_task, true)) {
     AddExitTask({NoteWhetherCudaStarted, ReportUntouched});
+  }
   live.holds.insert(&hold);
 }
 

@@ -153,9 +153,8 @@ absl::Status ReaderImpl::FetchWriters(const Attachment& attachment,
         complete = false;
         continue;
       }
-      input.ring_reader.emplace(ring->ring(), seat_, writer.epoch())
-          .boards()
-          .Add(writer.ring().board(), std::move(board));
+      input.ring_reader = std::make_unique<ring::Reader>(ring->ring(), seat_, writer.epoch());
+      input.ring_reader->boards().Add(writer.ring().board(), std::move(board));
       input.ring = std::move(ring);
     }
   }

@@ -61,7 +61,7 @@ class ReaderImpl final : public Endpoint {
   struct Input {
     v1::Writer writer;                      // as the daemon last described it
     std::shared_ptr<MappedRing> ring = {};  // both are unset once it is gone
-    std::optional<ring::Reader> ring_reader = {};
+    std::unique_ptr<ring::Reader> ring_reader = {};
     ring::Offer offer = {};  // from the last look
     bool loss_reported = false;
     // The reader has got past this writer's end. In a queue the entry stays, since frames may

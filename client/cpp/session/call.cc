@@ -68,8 +68,9 @@ absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool
                       : connection_->Await(look, pause, interruption));
   is_finished_ = true;
   std::optional<Reply> reply = replies.Take(id_);
-  if (!reply)
+  if (!reply) {
     return connection_->alive() ? absl::DeadlineExceededError("no reply came") : DaemonGone();
+  }
   v1::SessionMessage::Call& message = reply->message;
   RETURN_IF_ERROR(
       absl::Status(static_cast<absl::StatusCode>(message.error_code()), message.error()));

@@ -53,8 +53,9 @@ absl::StatusOr<std::vector<Response>> ParseAll(const absl::StatusOr<Reply>& repl
   RETURN_IF_ERROR(reply.status());
   std::vector<Response> responses;
   for (const std::string& bytes : reply->message.messages()) {
-    if (!responses.emplace_back().ParseFromString(bytes))
+    if (!responses.emplace_back().ParseFromString(bytes)) {
       return Unavailable("the daemon's reply is malformed");
+    }
   }
   return responses;
 }

@@ -6,20 +6,13 @@
 #include "common/util/process_id.h"
 
 namespace bufsrv::internal {
-namespace {
-
-// False too if the pid is of another namespace, where the parent will not match.
-bool IsStopped(pid_t pid, pid_t parent) {
-  const std::optional<ProcessStat> stat = ReadProcessStat(pid);
-  return parent != 0 && stat && stat->state == 'T' && stat->parent == parent;
-}
-
-}  // namespace
 
 Pulse::Reading Pulse::Take(pid_t server, pid_t keeper) {
   // Well above what a loaded machine takes to run the thread that answers.
   constexpr std::chrono::milliseconds kLongestSilence(400);
-  const bool is_stopped = IsStopped(server, keeper);
+  // If the pid is of another namespace, the parent will not match.
+  const std::optional<ProcessStat> stat = ReadProcessStat(server);
+  const bool is_stopped = keeper != 0 && stat && stat->state == 'T' && stat->parent == keeper;
   const auto now = std::chrono::steady_clock::now();
   MutexLock lock(&mutex_);
   const bool needs_ping = !awaits_answer_.exchange(true);

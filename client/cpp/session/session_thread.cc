@@ -68,8 +68,9 @@ void SessionThread::Run() {
     // What is left must not be destroyed while CUDA goes down.
     while (!UnlessExiting(drop_and_unmap)) pause();
     const bool flushed = connection.TryFlush();
-    if (is_closing && all_released && !unmap_waits && flushed)
+    if (is_closing && all_released && !unmap_waits && flushed) {
       return connection.ShutDownIfFlushed();
+    }
     // Nothing reports that the GPU is idle, so while an unmap waits for that, the thread polls.
     const absl::Duration longest = unmap_waits ? nap.Next() : absl::InfiniteDuration();
     if (const bool woken = connection.Sleep(!flushed, longest); woken) nap = {};

@@ -6,6 +6,7 @@
 
 namespace bufsrv::python {
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): Python owns the argument.
 inline const Buffer& MemoryOf(const Buffer& buffer) { return buffer; }
 inline const Buffer& MemoryOf(const Bundle& bundle) { return bundle.bytes(); }
 // Closing or labelling the result does the same to `stored`.

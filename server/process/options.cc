@@ -1,4 +1,4 @@
-#include "server/process/gpus.h"
+#include "server/process/options.h"
 
 #include <algorithm>
 #include <cstdlib>
