@@ -99,7 +99,6 @@ MemoryQueue::Barrier MemoryQueue::BarrierBehind(const Waiter& waiter, Shortage s
 }
 
 void MemoryQueue::RunRound(Queue& queue) {
-  constexpr absl::Duration kLongestOvertime = absl::Milliseconds(700);
   mutex_.Lock();
   const auto waiters = queue.waiters;
   mutex_.Unlock();
@@ -115,10 +114,8 @@ void MemoryQueue::RunRound(Queue& queue) {
     const absl::Time now = MonotonicNow();
     waiter->freeing_since =
         is_freeing ? std::min(waiter->freeing_since, now) : absl::InfiniteFuture();
-    const bool is_overdue = request.timeout > absl::ZeroDuration() &&
-                            now >= waiter->joined + request.timeout + kLongestOvertime;
     const bool awaits_unmap = is_freeing && now < waiter->freeing_since + unmap_wait_;
-    if (shortage != Shortage::kNone && (!is_due || (awaits_unmap && !is_overdue))) {
+    if (shortage != Shortage::kNone && (!is_due || awaits_unmap)) {
       barrier = std::max(barrier, BarrierBehind(*waiter, shortage));
     } else if (Remove(queue, number) != nullptr) {
       request.done(status);

@@ -52,8 +52,7 @@ class MemoryQueue {
   struct Request {
     Device device;
     int64_t bytes;
-    // It is tried at least once. It also waits up to `unmap_wait` for memory that is being freed,
-    // but not for a second beyond a timeout above 0.
+    // It is tried at least once. It also waits up to `unmap_wait` for memory that is being freed.
     absl::Duration timeout;
     // Does the request's work. A failure that has a Shortage must change nothing.
     std::function<absl::Status()> attempt;

@@ -70,9 +70,9 @@ TEST_F(MemoryQueueTest, ARequestWithNoTimeoutPassesThoseThatWait) {
   EXPECT_FALSE(IsReady(large));
 }
 
-TEST(PausedClientTest, ATimeoutHoldsThoughMemoryIsNeverUnmapped) {
+TEST(PausedClientTest, TheFailureCountsTheMemoryThatItStillMaps) {
   OpenStore store({.memory = {.limit = server::Quota(4 * server::kAllocationUnit),
-                              .unmap_wait = absl::InfiniteDuration()}});
+                              .unmap_wait = absl::Milliseconds(20)}});
   const auto units = [](int count) -> server::BlockSpec {
     return {Device::Cpu(),
             Must(Layout::Contiguous(DType::kUint8, {count * server::kAllocationUnit}))};
