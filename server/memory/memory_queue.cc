@@ -39,10 +39,15 @@ void MemoryQueue::Allocate(const BlockSpec& spec, absl::Duration timeout,
     absl::StatusOr<std::shared_ptr<Block>> block = allocator_.Allocate(spec);
     if (ShortageOf(block.status()) == Shortage::kNone) return done(std::move(block));
   }
-  const auto result = std::make_shared<absl::StatusOr<std::shared_ptr<Block>>>();
-  Enqueue({spec.device, Pool::AllocationSizeFor(spec.layout.nbytes()), timeout,
-           [this, spec, result] { return (*result = allocator_.Allocate(spec)).status(); },
-           [result, done = std::move(done)](const absl::Status&) { done(std::move(*result)); }},
+  const auto block = std::make_shared<std::shared_ptr<Block>>();
+  const auto attempt = [this, spec, block]() -> absl::Status {
+    ASSIGN_OR_RETURN(*block, allocator_.Allocate(spec));
+    return absl::OkStatus();
+  };
+  const auto finish = [block, done = std::move(done)](absl::Status status) {
+    status.ok() ? done(std::move(*block)) : done(std::move(status));
+  };
+  Enqueue({spec.device, Pool::AllocationSizeFor(spec.layout.nbytes()), timeout, attempt, finish},
           cancellation);
 }
 
@@ -108,7 +113,7 @@ void MemoryQueue::RunRound(Queue& queue) {
     const bool is_due = MonotonicNow() >= waiter->joined + request.timeout;
     if (barrier == Barrier::kAll) return;
     if (barrier == Barrier::kUntilDeadline && !is_due) continue;
-    const absl::Status status = request.attempt();
+    absl::Status status = request.attempt();
     const Shortage shortage = ShortageOf(status);
     const bool is_freeing = shortage == Shortage::kBeingFreed;
     const absl::Time now = MonotonicNow();
@@ -118,7 +123,7 @@ void MemoryQueue::RunRound(Queue& queue) {
     if (shortage != Shortage::kNone && (!is_due || awaits_unmap)) {
       barrier = std::max(barrier, BarrierBehind(*waiter, shortage));
     } else if (Remove(queue, number) != nullptr) {
-      request.done(status);
+      request.done(std::move(status));
     }
   }
 }
