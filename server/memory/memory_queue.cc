@@ -98,9 +98,11 @@ MemoryQueue::Barrier MemoryQueue::BarrierBehind(const Waiter& waiter, Shortage s
   if (now >= waiter.joined + start + length) return Barrier::kNone;
   const Device device = waiter.request.device;
   const absl::Time recently = waiter.joined + start - length;
-  const int64_t room = allocator_.RoomOn(device) + allocator_.BytesMadeSince(device, recently) +
-                       evictable_bytes_(device, recently);
-  return room >= waiter.request.bytes ? Barrier::kUntilDeadline : Barrier::kNone;
+  const int64_t recent =
+      allocator_.BytesMadeSince(device, recently) + evictable_bytes_(device, recently);
+  // The room is read last, or a buffer that went in between would count as neither.
+  const bool may_fit = recent + allocator_.RoomOn(device) >= waiter.request.bytes;
+  return may_fit ? Barrier::kUntilDeadline : Barrier::kNone;
 }
 
 void MemoryQueue::RunRound(Queue& queue) {
