@@ -82,7 +82,9 @@ def test_a_later_daemon_removes_the_temporary_folder_of_a_killed_one(temporary, 
 def test_an_interrupted_get_leaves_no_file(client, tmp_path, has_name, how):
     client.put(np.zeros(256 * MIB, "uint8"), "x", device="cpu")
     # Without /proc, as on a file system without O_TMPFILE, the unfinished file has a name.
-    wrapper = with_mounts("mount -t tmpfs none /proc") if has_name else []
+    # A wheel's program finds its libraries through /proc/self/exe.
+    hide = f"mount -t tmpfs none /proc && mkdir /proc/self && ln -s '{PROGRAM}' /proc/self/exe"
+    wrapper = with_mounts(hide) if has_name else []
     words = [PROGRAM, "get", "x", tmp_path / "x.npy", "--address", client.address]
     with subprocess.Popen(["env", "--default-signal", *wrapper, *words]) as get:
 
