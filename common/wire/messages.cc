@@ -100,19 +100,6 @@ absl::Status AppendPage(const v1::Contents& page, std::vector<BundleTable::Entry
   return keys.empty() && dtypes.empty() && sizes.empty() ? absl::OkStatus() : uneven();
 }
 
-absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(
-    const absl::StatusOr<std::vector<v1::Contents>>& pages) {
-  RETURN_IF_ERROR(pages.status());
-  std::vector<BundleTable::Entry> entries;
-  if (!pages->empty()) {
-    entries.reserve(pages->size() * std::min<size_t>(pages->front().ranks_size(), kPageEntries));
-  }
-  for (const v1::Contents& page : *pages) RETURN_IF_ERROR(AppendPage(page, entries));
-  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
-  table.set_untrusted(!pages->empty() && pages->front().untrusted());
-  return std::make_shared<const BundleTable>(std::move(table));
-}
-
 void ToWire(const Conversion& conversion, v1::Conversion& out) {
   out.mutable_scale()->Assign(conversion.scale.begin(), conversion.scale.end());
   out.mutable_offset()->Assign(conversion.offset.begin(), conversion.offset.end());

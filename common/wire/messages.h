@@ -42,8 +42,18 @@ size_t CountPages(const BundleTable& table);
 void ToWire(const BundleTable& table, size_t page, v1::Contents& out);
 absl::Status AppendPage(const v1::Contents& page, std::vector<BundleTable::Entry>& entries);
 // Builds and checks a bundle's table from all of its pages, in order.
-absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(
-    const absl::StatusOr<std::vector<v1::Contents>>& pages);
+template <typename Pages>
+absl::StatusOr<std::shared_ptr<const BundleTable>> TableFromWire(const Pages& pages) {
+  size_t count = 0;
+  for (const v1::Contents& page : pages) count += page.ranks_size();
+  RETURN_IF_ERROR(CheckArrayCount(count));
+  std::vector<BundleTable::Entry> entries;
+  entries.reserve(count);
+  for (const v1::Contents& page : pages) RETURN_IF_ERROR(AppendPage(page, entries));
+  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Of(std::move(entries)));
+  table.set_untrusted(!pages.empty() && pages.begin()->untrusted());
+  return std::make_shared<const BundleTable>(std::move(table));
+}
 
 void ToWire(const Conversion& conversion, v1::Conversion& out);
 absl::StatusOr<Conversion> FromWire(const v1::Conversion& conversion);

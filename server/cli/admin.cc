@@ -13,7 +13,8 @@ absl::StatusOr<std::string> AddTable(const AdminClient& daemon, const std::strin
                                      Json& json) {
   v1::Source source;
   source.set_name(name);
-  ASSIGN_OR_RETURN(const auto contents, TableFromWire(daemon.ReadAll(&Stub::GetContents, source)));
+  ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::GetContents, source));
+  ASSIGN_OR_RETURN(const auto contents, TableFromWire(pages));
   Table table = {{"DTYPE", "SHAPE", "OFFSET", "KEY"}};
   Json& rows = json["contents"] = Json::array();
   for (const auto& [key, layout] : contents->entries()) {

@@ -17,8 +17,8 @@ namespace {
 absl::StatusOr<std::vector<BundleTable::Entry>> ArraysOf(const AdminClient& daemon,
                                                          const v1::Buffer& held) {
   if (held.has_arrays()) {
-    ASSIGN_OR_RETURN(const auto table,
-                     TableFromWire(daemon.ReadAll(&Stub::GetContents, ById(held.id()))));
+    ASSIGN_OR_RETURN(const auto pages, daemon.ReadAll(&Stub::GetContents, ById(held.id())));
+    ASSIGN_OR_RETURN(const auto table, TableFromWire(pages));
     return table->entries();
   }
   ASSIGN_OR_RETURN(Layout layout, FromWire(held.layout()));

@@ -28,8 +28,7 @@ absl::StatusOr<std::shared_ptr<Block>> AdoptBlock(Kept& kept, Device device, Sto
   if (const auto known = store.Locate(ById(record.buffer().id())); known.ok()) return known->block;
   std::shared_ptr<const BundleTable> table;
   if (record.buffer().has_arrays()) {
-    ASSIGN_OR_RETURN(
-        table, TableFromWire(std::vector(record.contents().begin(), record.contents().end())));
+    ASSIGN_OR_RETURN(table, TableFromWire(record.contents()));
   }
   ASSIGN_OR_RETURN(const Layout whole, FromWire(record.whole()));
   ASSIGN_OR_RETURN(auto allocation, AdoptAllocation(kept, device));

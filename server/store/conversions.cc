@@ -23,7 +23,7 @@ void PinIfCrossingAgain(const View& src, const View& dst) {
 
 // Fails early for a result that nobody could keep.
 template <typename Request>
-absl::Status CheckKeepers(const Request& request, Holds& holds) {
+absl::Status CheckTarget(const Request& request, Holds& holds) {
   if (request.has_name()) RETURN_IF_ERROR(CheckName(request.name()));
   if (request.has_holder()) return holds.CheckSession(request.holder().session_id());
   return request.has_name() ? absl::OkStatus() : Invalid("the result needs a holder or a name");
@@ -80,7 +80,7 @@ absl::StatusOr<v1::Buffer> Store::Convert(const v1::ConvertRequest& request, boo
     return Invalid("there are ", request.sources_size(),
                    " sources; there must be at least 1, and at most ", most);
   }
-  RETURN_IF_ERROR(CheckKeepers(request, holds_));
+  RETURN_IF_ERROR(CheckTarget(request, holds_));
   ASSIGN_OR_RETURN(const Conversion how, FromWire(request.conversion()));
   std::deque<View> views;  // Operands refer to these.
   std::vector<kernels::Operand> operands;
@@ -114,7 +114,7 @@ absl::StatusOr<v1::Buffer> Store::Convert(const v1::ConvertRequest& request, boo
 
 absl::StatusOr<v1::Buffer> Store::Resize(const v1::ResizeRequest& request) {
   RETURN_IF_ERROR(CheckImageCount(request.images_size()));
-  RETURN_IF_ERROR(CheckKeepers(request, holds_));
+  RETURN_IF_ERROR(CheckTarget(request, holds_));
   if (request.dtype().empty()) return Invalid("the result needs a dtype");
   ASSIGN_OR_RETURN(const DType dtype, ParseDType(request.dtype()));
   ASSIGN_OR_RETURN(const Resizing how, FromWire(request.resizing()));

@@ -70,15 +70,11 @@ TEST_F(MemoryQueueTest, ARequestWithNoTimeoutPassesThoseThatWait) {
   EXPECT_FALSE(IsReady(large));
 }
 
-TEST(PausedClientTest, TheFailureCountsTheMemoryThatItStillMaps) {
+TEST_F(MemoryQueueTest, AFailureCountsTheMemoryThatAPausedClientStillMaps) {
   OpenStore store({.memory = {.limit = server::Quota(4 * server::kAllocationUnit),
                               .unmap_wait = absl::Milliseconds(20)}});
-  const auto units = [](int count) -> server::BlockSpec {
-    return {Device::Cpu(),
-            Must(Layout::Contiguous(DType::kUint8, {count * server::kAllocationUnit}))};
-  };
-  store.allocator().NoteMapped(*Must(store.MakeBuffer(units(2))).block, /*session=*/1);
-  EXPECT_THAT(store.MakeBuffer(units(3), absl::Milliseconds(10)),
+  store.allocator().NoteMapped(*Must(store.MakeBuffer(Units(2))).block, /*session=*/1);
+  EXPECT_THAT(store.MakeBuffer(Units(3), absl::Milliseconds(10)),
               Fails(absl::StatusCode::kResourceExhausted, "4.0 MiB is pooled"));
 }
 

@@ -29,7 +29,7 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
                                 const Interruption& interruption, Mapping mapping) {
   Session& session = *hold->session;
   const uint64_t request = hold->request;
-  ASSIGN_OR_RETURN(v1::Buffer described, ParseOne<v1::Buffer>(reply));
+  ASSIGN_OR_RETURN(const v1::Buffer described, ParseOne<v1::Buffer>(reply));
   ASSIGN_OR_RETURN(hold->device, DeviceFromWire(described.device()));
   ASSIGN_OR_RETURN(Layout layout, FromWire(described.layout()));
   hold->descriptor = std::move(reply->descriptor);
@@ -42,8 +42,7 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
   hold->offset = static_cast<int64_t>(described.allocation_offset());
   hold->allocation_size = static_cast<int64_t>(described.allocation().size());
   if (described.has_contents()) {
-    ASSIGN_OR_RETURN(hold->table,
-                     TableFromWire(std::vector{std::move(*described.mutable_contents())}));
+    ASSIGN_OR_RETURN(hold->table, TableFromWire(absl::MakeConstSpan(&described.contents(), 1)));
   }
   if (described.has_allocation() && mapping != Mapping::kNone) {
     ASSIGN_OR_RETURN(hold->region, session.mappings().Map(described.allocation(), hold->device,

@@ -135,8 +135,9 @@ absl::StatusOr<Stored> Complete(Buffer buffer, const Interruption& interruption)
   const Hold& hold = Hold::Of(buffer);
   if (!hold.is_bundle) return Stored(std::move(buffer));
   if (hold.table != nullptr) return Stored(MakeBundle(std::move(buffer), hold.table));
-  ASSIGN_OR_RETURN(auto table, TableFromWire(ParseAll<v1::Contents>(hold.session->Call(
-                                   "GetContents", ById(hold.buffer_id), interruption))));
+  const auto reply = hold.session->Call("GetContents", ById(hold.buffer_id), interruption);
+  ASSIGN_OR_RETURN(const auto pages, ParseAll<v1::Contents>(reply));
+  ASSIGN_OR_RETURN(auto table, TableFromWire(pages));
   return Stored(MakeBundle(std::move(buffer), std::move(table)));
 }
 
