@@ -1,6 +1,7 @@
 """bufsrv.torch.DataLoader gives what PyTorch's own gives."""
 
 import collections
+import contextlib
 import copy
 import gc
 import inspect
@@ -274,6 +275,35 @@ def test_nothing_is_left_when_the_training_is_stopped(serve, spawn, device, endi
     assert child.process.wait(30) == -ending
     eventually(lambda: not any(is_running(worker.pid) for worker in workers))
     eventually(lambda: (client.stats().clients, client.stats().used_bytes) == (1, 0))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "range(99), worker_init_fn=time.sleep",  # The second worker is still starting.
+        "['x' * (1 << 20)] * 99",  # The workers' pipe is full.
+        "range(99), multiprocessing_context='forkserver'",  # The training is not their parent.
+    ],
+)
+def test_workers_end_with_a_killed_training(serve, spawn, arguments):
+    server, client = serve()
+    code = f"""
+        import bufsrv.torch
+        for batch in bufsrv.torch.DataLoader({arguments}, num_workers=2, client=client):
+            send(None)
+            time.sleep(600)
+    """
+    child = spawn(server.address, code)
+    child.receive()
+    descendants = psutil.Process(child.pid).children(recursive=True)
+    assert len(descendants) >= 2
+    child.kill()
+    try:
+        eventually(lambda: not any(is_running(each.pid) for each in descendants))
+    finally:
+        for each in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
 def test_a_batch_that_is_lost_with_its_daemon_raises_in_its_turn(serve, device):

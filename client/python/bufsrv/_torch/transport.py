@@ -11,6 +11,7 @@ import multiprocessing
 import multiprocessing.queues
 import os
 import queue
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -85,6 +86,7 @@ class Context(BaseContext):
 
 
 def _run_worker(address: str, loop: Callable[..., None], *arguments: Any, **more: Any) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     slots = _worker_slots[os.getpid()] = WorkerSlots(address)
     if collate.default_collate_fn_map[torch.Tensor] is _STOCK_STACK:
         collate.default_collate_fn_map[torch.Tensor] = _stack
@@ -92,6 +94,13 @@ def _run_worker(address: str, loop: Callable[..., None], *arguments: Any, **more
         loop(*arguments, **more)
     finally:
         slots.close()
+
+
+def _exit_with_parent() -> None:
+    """PyTorch's own check misses a worker that is starting, has a full pipe or a fork server."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _stack(batch: Any, **options: Any) -> torch.Tensor:
