@@ -1,19 +1,22 @@
 """What each small call costs, back to back and after the daemon has gone to sleep.
 
-    python bench/round_trips.py [FOLDER]
+    python bench/round_trips.py [FOLDER ...]
 
-FOLDER has another version of bufsrv, as `pip install --target` leaves it. The two versions then
-take turns, each in new processes and with its own daemon.
+Each FOLDER has another version of bufsrv, as `pip install --target` leaves it. The versions take
+turns at each call, in processes of their own and with new daemons for each round.
 """
 
+import json
+import operator
 import os
 import pickle
+import random
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from subprocess import PIPE, Popen
 
 import torch
 
@@ -21,18 +24,17 @@ import bufsrv
 from common import hardware, micros, table, verdict
 
 PAUSES = (0.0, 0.001)
-ROUNDS = 5
+ROUNDS = 12
 HALVED = ("`connect`", "pickling a Buffer")
 
-Times = dict[tuple[str, float], float]
+Call = Callable[[], object]
+Times = dict[tuple[str, float], list[float]]
 
 
-def median_of(
-    call: Callable[[], object], pause: float, prepare: Callable[[], object] = lambda: None
-) -> float:
+def median_of(call: Call, prepare: Call, pause: float) -> float:
     """Only `call` is timed, and not the dropping of its result."""
     times = []
-    for _ in range(330):
+    for _ in range(180):
         prepare()
         end = time.perf_counter() + pause  # Only the daemon goes to sleep.
         while (start := time.perf_counter()) < end:
@@ -43,67 +45,90 @@ def median_of(
     return statistics.median(times[30:])
 
 
-def measure(client: bufsrv.Client, pause: float) -> dict[str, float]:
+def cases(client: bufsrv.Client) -> Iterator[tuple[str, Call, Call]]:
+    """Each has a name, a call, and what prepares for that."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     source = torch.ones(1024, device=device)
     buffer, other = client.put(source, "x"), client.put(source)
     bundle = {"a": source, "b": source + 1}
     reference = pickle.dumps(buffer)
-    timed = partial(median_of, pause=pause)
-    times = {
-        "`connect`": timed(lambda: bufsrv.connect(client.address)),
-        "`get`": timed(lambda: client.get("x")),
-        "`put`": timed(lambda: client.put(source, "y")),
-        "`put` of a dict": timed(lambda: client.put(bundle, "z")),
-        "`zeros`": timed(lambda: client.zeros(1024, "float32", device)),
-        "`client.copy`": timed(lambda: client.copy(buffer, other)),
-        "pickling a Buffer": timed(lambda: pickle.dumps(buffer)),
-        "opening that pickle": timed(lambda: pickle.loads(reference)),
-        "`delete`": timed(lambda: client.delete("w"), prepare=lambda: other.publish("w")),
+    calls: dict[str, Call] = {
+        "`connect`": lambda: bufsrv.connect(client.address),
+        "`get`": lambda: client.get("x"),
+        "`put`": lambda: client.put(source, "y"),
+        "`put` of a dict": lambda: client.put(bundle, "z"),
+        "`zeros`": lambda: client.zeros(1024, "float32", device),
+        "`client.copy`": lambda: client.copy(buffer, other),
+        "pickling a Buffer": lambda: pickle.dumps(buffer),
+        "opening that pickle": lambda: pickle.loads(reference),
     }
+    yield from ((name, call, lambda: None) for name, call in calls.items())
+    yield "`delete`", lambda: client.delete("w"), lambda: other.publish("w")
     with client.writer("c", 4096, device=device) as writer, client.reader("c") as reader:
-        times["`recv`"] = timed(reader.recv, prepare=lambda: writer.send(source))
+        yield "`recv`", reader.recv, lambda: writer.send(source)
         writer.send(source)
-        times["`send`"] = timed(lambda: writer.send(source), prepare=reader.recv)
-    return times
+        yield "`send`", lambda: writer.send(source), reader.recv
 
 
-def measure_here() -> None:
-    with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
-        found = {(name, pause): t for pause in PAUSES for name, t in measure(client, pause).items()}
-    sys.stdout.buffer.write(pickle.dumps(found))
+def measure_in_turns() -> None:
+    """Prints a line and waits for one, before each measurement and again with its result."""
+    for _ in range(ROUNDS):
+        with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
+            for name, call, prepare in cases(client):
+                for pause in PAUSES:
+                    input("\n")
+                    input(json.dumps([name, pause, median_of(call, prepare, pause)]) + "\n")
 
 
-def measure_with(folder: str | None) -> Times:
-    path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-    words = [sys.executable, __file__, "--here"]
-    output = subprocess.check_output(words, env=os.environ | {"PYTHONPATH": path}, timeout=300)
-    times: Times = pickle.loads(output)
-    return times
+class Version:
+    """A process that runs measure_in_turns() with the bufsrv in `folder`."""
+
+    def __init__(self, folder: str | None) -> None:
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        words, env = [sys.executable, __file__, "--turns"], os.environ | {"PYTHONPATH": path}
+        self.process = Popen(words, bufsize=0, env=env, stdin=PIPE, stdout=PIPE)
+        assert self.process.stdin and self.process.stdout
+        self.read, self.write = self.process.stdout.readline, self.process.stdin.write
+        self.times: Times = defaultdict(list)  # a median for each round
+
+
+def measure(folders: list[str | None]) -> list[Times]:
+    """While one version measures, the others are idle."""
+    versions = [Version(folder) for folder in folders]
+    while all(version.read() for version in versions):
+        for version in random.sample(versions, len(versions)):
+            version.write(b"\n")
+            name, pause, median = json.loads(version.read())
+            version.times[name, pause].append(median)
+        for version in versions:
+            version.write(b"\n")
+    if any(version.process.wait(60) for version in versions):
+        sys.exit("a measuring process has failed")
+    return [version.times for version in versions]
 
 
 def main() -> None:
     print(hardware(), "\n")
-    folders = [None, *sys.argv[1:2]]
-    rounds = [[measure_with(folder) for folder in folders] for _ in range(ROUNDS)]
-    medians = [
-        {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        for runs in zip(*rounds, strict=True)
-    ]
-    names = list(dict.fromkeys(name for name, _ in medians[0]))
+    found = measure([None, *sys.argv[1:]])
+    names = list(dict.fromkeys(name for name, _ in found[0]))
     header = ["4 KiB"]
     for when in ("back to back", "after 1 ms idle"):
-        header += [when, "the other version"][: len(folders)]
+        header += [when, *sys.argv[1:]]
     rows = [
-        [name, *(micros(times[name, pause]) for pause in PAUSES for times in medians)]
+        [name, *(micros(statistics.median(each[name, pause])) for pause in PAUSES for each in found)]
         for name in names
     ]
     print(table(header, rows))
-    for name in names if len(medians) > 1 else []:
-        worst = max(medians[0][name, pause] / medians[1][name, pause] for pause in PAUSES)
+    for name, pause in found[0] if len(found) > 1 else []:
+        ratios = map(operator.truediv, found[0][name, pause], found[-1][name, pause])
+        low, ratio, high = statistics.quantiles(ratios)
         target = 0.5 if name in HALVED else 1
-        verdict(f"{name} takes at most {target}x the other's time ({worst:.2f}x)", worst <= target)
+        verdict(
+            f"{name}{' after idle' * (pause > 0)} takes at most {target}x the last version's time"
+            f" ({ratio:.2f}x; quartiles {low:.2f} and {high:.2f})",
+            ratio <= target,
+        )
 
 
 if __name__ == "__main__":
-    measure_here() if sys.argv[1:] == ["--here"] else main()
+    measure_in_turns() if sys.argv[1:] == ["--turns"] else main()

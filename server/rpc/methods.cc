@@ -39,11 +39,11 @@ template <typename Held>
 absl::StatusOr<v1::Buffer> DescribeHeld(const Held& held, const View& view,
                                         uint64_t known_table = 0) {
   constexpr size_t kMostArrays = 1000;  // More would hold up the other sessions.
-  v1::Buffer buffer;
-  Describe(held, buffer);
-  if (view.is_bundle && buffer.arrays() <= kMostArrays &&
-      (known_table == 0 || known_table != buffer.table_hash())) {
-    ToWire(*view.block->table(), 0, *buffer.mutable_contents());
+  absl::StatusOr<v1::Buffer> buffer(absl::in_place);
+  Describe(held, *buffer);
+  if (view.is_bundle && buffer->arrays() <= kMostArrays &&
+      (known_table == 0 || known_table != buffer->table_hash())) {
+    ToWire(*view.block->table(), 0, *buffer->mutable_contents());
   }
   return buffer;
 }
@@ -96,17 +96,17 @@ absl::Status Open(const Context& context, const v1::OpenRequest& request) {
   return absl::OkStatus();
 }
 
-absl::Status Get(const Context& context, v1::GetRequest message) {
+absl::Status Get(const Context& context, v1::GetRequest&& message) {
   const RequestId id = ReadRequestId(*message.mutable_holder());  // Only Hold may have none.
   const auto request = std::make_shared<const v1::GetRequest>(std::move(message));
-  const auto done = [context, request, id](const absl::StatusOr<Granted>& granted) {
+  auto done = [context, request, id](const absl::StatusOr<Granted>& granted) {
     if (!granted.ok()) return context.call->Finish(granted.status());
     const Entry& entry = *granted->entry;
     context.call->Finish(
         context.Reply(id, DescribeHeld(entry, entry.view, request->known_table())),
         request->unmaps_at_release() ? context.store.holds().DescriptorOf(id) : Fd());
   };
-  context.store.Get(request, context.call->cancellation(), done);
+  context.store.Get(request, context.call->cancellation(), std::move(done));
   return absl::OkStatus();
 }
 

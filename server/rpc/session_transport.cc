@@ -142,6 +142,7 @@ void SessionTransport::Handle(const PeerPtr& peer, v1::SessionMessage& message, 
   Channels& channels = store_.channels();
   switch (message.kind_case()) {
     case Kind::kCall:
+      workers_.ExpectCall(message.call().cpu());
       return StartCall(peer, *message.mutable_call(), std::move(descriptor));
     case Kind::kCancel:
       return peer->Cancel(message.cancel());

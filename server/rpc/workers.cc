@@ -17,9 +17,8 @@ constexpr size_t kMostAsleep = 8;
 // After a job that came within this of the last one's end, a thread stays awake as long for the
 // next. It covers a switch of the GPU to the caller, and a small kernel there.
 constexpr std::chrono::microseconds kSpin(500);
-// The same for any message, and the polling thread. It is short, since the caller may need the
-// core.
-constexpr std::chrono::microseconds kBriefSpin(50);
+// How long the polling thread stays awake after a call. It covers the copy of a small `put`.
+constexpr std::chrono::microseconds kBriefSpin(150);
 
 }  // namespace
 
@@ -55,7 +54,12 @@ int Workers::StartThread() {
   return pthread_detach(thread);
 }
 
+void Workers::ExpectCall(int callers_cpu) {
+  awake_until_ = callers_cpu != sched_getcpu() ? Clock::now() + kBriefSpin : Clock::time_point();
+}
+
 void Workers::Post(std::function<void()> job) {
+  awake_until_ = Clock::time_point();
   MutexLock lock(&mutex_);
   if (is_stopping_) return;
   jobs_.push_back(std::move(job));
@@ -68,8 +72,7 @@ void Workers::Post(std::function<void()> job) {
 void Workers::Run() {
   CondVar wake;
   MutexLock lock(&mutex_);
-  for (bool was_brief = false; !jobs_.empty() || !is_stopping_;) {
-    const bool spins = std::exchange(was_brief, false);
+  while (!jobs_.empty() || !is_stopping_) {
     if (!jobs_.empty()) {
       std::function<void()> job = std::move(jobs_.front());
       jobs_.pop_front();
@@ -85,7 +88,8 @@ void Workers::Run() {
     } else if (!is_polled_) {
       is_polled_ = true;
       mutex_.Unlock();
-      was_brief = Poll(spins);
+      // It does not yield: a thread that has yielded is not woken by a message.
+      read_(is_spinning_ || Clock::now() >= awake_until_.load());
       mutex_.Lock();
       is_polled_ = false;
     } else if (asleep_.size() == kMostAsleep) {
@@ -97,12 +101,6 @@ void Workers::Run() {
   }
   --threads_;
   thread_ended_.Signal();
-}
-
-bool Workers::Poll(bool spins) const {
-  const auto end = Clock::now() + kBriefSpin;
-  while (!read_(!spins || is_spinning_ || Clock::now() >= end)) sched_yield();
-  return Clock::now() < end;
 }
 
 void Workers::Spin() {

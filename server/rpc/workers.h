@@ -31,6 +31,9 @@ class Workers {
   void Stop();
   // Has `job` run. Never waits. If no thread can start, the job runs when another has ended.
   void Post(std::function<void()> job);
+  // Keeps the polling thread awake for a moment, or until the next job, since one call often
+  // follows another. It does not if this thread is on `callers_cpu`, which the caller needs.
+  void ExpectCall(int callers_cpu);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -38,9 +41,6 @@ class Workers {
   // Returns 0, or an errno.
   int StartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Run();
-  // Waits for something to read, and reads it. With `spins`, it stays awake for a moment first.
-  // Returns whether it took no longer than that moment.
-  bool Poll(bool spins) const;
   // Reads without sleeping, until a job comes or a moment has passed.
   void Spin();
 
@@ -48,6 +48,7 @@ class Workers {
   const std::function<bool(bool)> read_;
   const Fd stop_;                          // in the epoll set, with the key 0
   std::atomic<bool> is_spinning_ = false;  // A thread in Spin() is free for the next job.
+  std::atomic<Clock::time_point> awake_until_ = {};
 
   Mutex mutex_;
   CondVar thread_ended_;

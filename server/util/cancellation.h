@@ -4,8 +4,8 @@
 #include <functional>
 #include <memory>
 #include <utility>
-#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "common/util/mutex.h"
 
 namespace bufsrv::server {
@@ -40,7 +40,7 @@ class Cancellation {
   struct State {
     Mutex mutex;
     bool is_cancelled ABSL_GUARDED_BY(mutex) = false;
-    std::vector<std::function<void()>> callbacks ABSL_GUARDED_BY(mutex);
+    absl::InlinedVector<std::function<void()>, 1> callbacks ABSL_GUARDED_BY(mutex);
   };
 
   std::shared_ptr<State> state_ = std::make_shared<State>();

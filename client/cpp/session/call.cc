@@ -23,6 +23,7 @@ absl::StatusOr<std::unique_ptr<PendingCall>> PendingCall::Start(
   }
   body.set_request_id(connection->NewRequestId());
   body.set_method(method);
+  body.set_cpu(sched_getcpu());
   ASSIGN_OR_RETURN(Fd memfd, SpillPayload(body));
   auto call = std::make_unique<PendingCall>(std::move(connection), body.request_id());
   call->connection_->replies().Expect(call->id_, std::move(notify));
@@ -56,7 +57,7 @@ absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool
   };
   // A daemon that has been idle may take some hundred microseconds to wake.
   const absl::Time spin_end =
-      MonotonicNow() + absl::Microseconds(interruption.is_for_urgent_work() ? 1000 : 100);
+      MonotonicNow() + absl::Microseconds(interruption.is_for_urgent_work() ? 1000 : 250);
   connection_->SetWakesOnMessage(false);
   while (!look() && MonotonicNow() < spin_end) sched_yield();
   connection_->SetWakesOnMessage(true);

@@ -121,7 +121,9 @@ def _open_reference(reference: bytes) -> Bundle:
 
 
 def wrap(handle: _core.Buffer | _core.Bundle) -> Buffer | Bundle:
-    return Buffer._of(handle) if isinstance(handle, _core.Buffer) else Bundle._of(handle)
+    stored: Any = object.__new__(Buffer if isinstance(handle, _core.Buffer) else Bundle)
+    stored._handle = handle
+    return stored
 
 
 def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | None]:
