@@ -135,7 +135,7 @@ absl::StatusOr<Version> Follower::Fetch(v1::GetRequest request, absl::Duration t
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, LiveSession(in_time));
   // Only its table is kept, so that a sleep meanwhile releases the version.
   const Table known = shown()->table;
-  return RequestVersion(*session, std::move(request), known, in_time.ForUrgentWork());
+  return RequestVersion(*session, std::move(request), known, in_time);
 }
 
 absl::Status Follower::CheckFits(const Version& next) const {

@@ -22,12 +22,6 @@ Interruption Interruption::ForSlowWork() const {
   return copy;
 }
 
-Interruption Interruption::ForUrgentWork() const {
-  Interruption copy = *this;
-  copy.is_for_urgent_work_ = true;
-  return copy;
-}
-
 void Backoff::operator()(const WaitState& state) const {
   if (state.waited < spin) return;
   absl::SleepFor(absl::FromChrono(std::min(NapAfter(state.waited), state.longest)));

@@ -55,9 +55,9 @@ absl::StatusOr<Reply> PendingCall::Finish(const Interruption& interruption, bool
     }
     return true;
   };
-  // A daemon that has been idle may take some hundred microseconds to wake.
-  const absl::Time spin_end =
-      MonotonicNow() + absl::Microseconds(interruption.is_for_urgent_work() ? 1000 : 250);
+  // A daemon that has been idle may take some hundred microseconds to wake. A call that keeps
+  // operands runs a kernel too.
+  const absl::Time spin_end = MonotonicNow() + absl::Microseconds(kept_ != nullptr ? 1000 : 300);
   connection_->SetWakesOnMessage(false);
   while (!look() && MonotonicNow() < spin_end) sched_yield();
   connection_->SetWakesOnMessage(true);

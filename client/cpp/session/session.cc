@@ -97,7 +97,7 @@ absl::StatusOr<Reply> Session::Call(const char* method,
   ASSIGN_OR_RETURN(const auto call, PendingCall::Start(connection_, method, {&request}));
   call->KeepUntilReply(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
       shared_from_this(), std::move(operands)));
-  return call->Finish(interruption.ForUrgentWork());
+  return call->Finish(interruption);
 }
 
 void Session::ReleaseAfterWork(uint64_t request, std::shared_ptr<Region> region, Device device,

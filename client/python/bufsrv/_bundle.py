@@ -121,8 +121,8 @@ def _open_reference(reference: bytes) -> Bundle:
 
 
 def wrap(handle: _core.Buffer | _core.Bundle) -> Buffer | Bundle:
-    stored: Any = object.__new__(Buffer if isinstance(handle, _core.Buffer) else Bundle)
-    stored._handle = handle
+    stored = object.__new__(Buffer if isinstance(handle, _core.Buffer) else Bundle)
+    stored._handle = handle  # type: ignore[assignment]
     return stored
 
 

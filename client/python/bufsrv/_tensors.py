@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from bufsrv import _core, _streams
@@ -28,20 +27,21 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, tensor_type())
 
 
-_can_exchange: Callable[[Any], bool] = functools.cache(_core.can_exchange)
+@functools.lru_cache
+def _is_exchanged(kind: type) -> bool:
+    return kind is sys.modules["torch"].Tensor and _core.can_exchange(kind)
 
 
 def exchanged_type() -> type | None:
     """torch.Tensor, if PyTorch is imported and the extension can read its tensors directly."""
     kind = tensor_type()
-    return kind if isinstance(kind, type) and _can_exchange(kind) else None
+    return kind if isinstance(kind, type) and _is_exchanged(kind) else None
 
 
 def tensor_operand(tensor: Any, stream: int | None, may_copy: bool) -> Any:
     """The tensor itself if the extension can read that, which is quickest; else its capsule."""
-    kind = type(tensor)
-    is_plain = kind is sys.modules["torch"].Tensor and not (tensor.is_conj() or tensor.is_neg())
-    return tensor if is_plain and _can_exchange(kind) else tensor_capsule(tensor, stream, may_copy)
+    is_plain = _is_exchanged(type(tensor)) and not (tensor.is_conj() or tensor.is_neg())
+    return tensor if is_plain else tensor_capsule(tensor, stream, may_copy)
 
 
 def tensor_capsule(tensor: Any, stream: int | None, may_copy: bool) -> Any:
