@@ -87,7 +87,8 @@ class Version:
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         words, env = [sys.executable, __file__, "--turns"], os.environ | {"PYTHONPATH": path}
         self.process = Popen(words, bufsize=0, env=env, stdin=PIPE, stdout=PIPE)
-        assert self.process.stdin and self.process.stdout
+        assert self.process.stdin
+        assert self.process.stdout
         self.read, self.write = self.process.stdout.readline, self.process.stdin.write
         self.times: Times = defaultdict(list)  # a median for each round
 
@@ -115,7 +116,10 @@ def main() -> None:
     for when in ("back to back", "after 1 ms idle"):
         header += [when, *sys.argv[1:]]
     rows = [
-        [name, *(micros(statistics.median(each[name, pause])) for pause in PAUSES for each in found)]
+        [
+            name,
+            *(micros(statistics.median(each[name, pause])) for pause in PAUSES for each in found),
+        ]
         for name in names
     ]
     print(table(header, rows))

@@ -239,7 +239,8 @@ const char* DTypeName(DType dtype) { return internal::InfoOf(dtype).name; }
 
 absl::StatusOr<DType> ParseDType(const std::string& name) {
   for (int i = 0; i < kDTypeCount; ++i) {
-    if (name == internal::kDTypes[i].name) return static_cast<DType>(i);
+    const char* const known = internal::kDTypes[i].name;
+    if (name[0] == known[0] && name == known) return static_cast<DType>(i);
   }
   const auto append_name = [](std::string* out, const auto& info) { out->append(info.name); };
   return Invalid("the dtype ", Quote(name), " is not supported; use one of ",

@@ -304,6 +304,7 @@ def test_workers_end_with_a_killed_training(serve, spawn, arguments):
         for each in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
+    eventually(lambda: (client.stats().clients, client.stats().used_bytes) == (1, 0))
 
 
 def test_a_batch_that_is_lost_with_its_daemon_raises_in_its_turn(serve, device):
