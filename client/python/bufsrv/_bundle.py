@@ -121,9 +121,9 @@ def _open_reference(reference: bytes) -> Bundle:
 
 
 def wrap(handle: _core.Buffer | _core.Bundle) -> Buffer | Bundle:
-    stored = object.__new__(Buffer if isinstance(handle, _core.Buffer) else Bundle)
-    stored._handle = handle  # type: ignore[assignment]
-    return stored
+    stored: Any = object.__new__(Buffer if isinstance(handle, _core.Buffer) else Bundle)
+    stored._handle = handle
+    return stored  # type: ignore[no-any-return]
 
 
 def shape_and_dtype(operation: str, shape: Any, dtype: Any) -> tuple[Any, str | None]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from bufsrv import _core, _streams
@@ -27,9 +28,9 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, tensor_type())
 
 
-@functools.lru_cache
-def _is_exchanged(kind: type) -> bool:
-    return kind is sys.modules["torch"].Tensor and _core.can_exchange(kind)
+_is_exchanged: Callable[[Any], bool] = functools.lru_cache(
+    lambda kind: kind is tensor_type() and _core.can_exchange(kind)
+)
 
 
 def exchanged_type() -> type | None:
