@@ -5,7 +5,6 @@
 #include <sys/epoll.h>
 
 #include <array>
-#include <cerrno>
 #include <random>
 #include <span>
 

@@ -130,8 +130,7 @@ void Store::Get(const GetRequest& request, const Cancellation& cancellation, Don
 
 void Store::Grant(const GetRequest& request, EntryPtr entry, absl::Duration timeout,
                   const Cancellation& cancellation, Done<Granted> done) {
-  const Block& block = *entry->view.block;
-  auto hold = [this, request, device = block.device](
+  auto hold = [this, request, device = entry->view.block->device](
                   absl::StatusOr<EntryPtr> resident) -> absl::StatusOr<Granted> {
     if (absl::IsNotFound(resident.status())) return resident.status();
     if (!resident.ok()) {
@@ -146,9 +145,10 @@ void Store::Grant(const GetRequest& request, EntryPtr entry, absl::Duration time
     RETURN_IF_ERROR(holds_.Grant(id, (*resident)->view.block, !request->unmaps_at_release()));
     return Granted{*std::move(resident), id.session};
   };
-  if (block.residence == nullptr) return done(hold(std::move(entry)));
   MakeResident(std::move(entry), timeout, cancellation,
-               [hold, done = std::move(done)](auto resident) { done(hold(std::move(resident))); });
+               [hold = std::move(hold), done = std::move(done)](auto resident) {
+                 done(hold(std::move(resident)));
+               });
 }
 
 }  // namespace bufsrv::server

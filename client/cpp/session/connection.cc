@@ -135,8 +135,9 @@ bool Connection::ReadMessage() {
     const bool is_news = alive_.exchange(false) && !is_shut_down_;
     replies_.Close();
     Wake();
-    if (is_news) replies_.NotifyAll();
-    if (is_news) Watch::PokeAll();
+    if (!is_news) return true;
+    replies_.NotifyAll();
+    Watch::PokeAll();
   } else if (message.has_unmap()) {
     MutexLock lock(&mutex_);
     unmap_requests_[message.unmap().allocation_id()] |= message.unmap().urgent();

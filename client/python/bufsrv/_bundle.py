@@ -122,7 +122,7 @@ def _open_reference(reference: bytes) -> Bundle:
 
 def wrap(handle: _core.Buffer | _core.Bundle) -> Buffer | Bundle:
     stored: Any = object.__new__(Buffer if isinstance(handle, _core.Buffer) else Bundle)
-    stored._handle = handle
+    stored._handle = handle  # as in _of(), whose call would add a tenth to a recv
     return stored  # type: ignore[no-any-return]
 
 
