@@ -125,7 +125,8 @@ void MemoryQueue::RunRound(Queue& queue) {
     if (shortage != Shortage::kNone && (!is_due || awaits_unmap)) {
       barrier = std::max(barrier, BarrierBehind(*waiter, shortage));
     } else if (Remove(queue, number) != nullptr) {
-      request.done(std::move(status));
+      waiter->request.attempt = nullptr;
+      std::exchange(waiter->request.done, nullptr)(std::move(status));
     }
   }
 }

@@ -4,9 +4,9 @@
 
 #include <atomic>
 #include <functional>
+#include <latch>
 #include <map>
 #include <memory>
-#include <optional>
 #include <thread>
 
 #include "common/util/mutex.h"
@@ -20,20 +20,16 @@ namespace bufsrv::server {
 template <typename T>
 using Done = std::function<void(absl::StatusOr<T>)>;
 
-// Calls `start` with a callback, and waits for the result that the callback is given.
+// Calls `start` with a callback, and returns the result that the callback is given. It waits until
+// the callback has been dropped, so that no other thread still shares what the result refers to.
 template <typename Result, typename Start>
 Result Await(Start start) {
-  Mutex mutex;
-  CondVar came;
-  std::optional<Result> result;
-  start([&](Result value) {
-    MutexLock lock(&mutex);
-    result = std::move(value);
-    came.Signal();
-  });
-  MutexLock lock(&mutex);
-  while (!result) came.Wait(&mutex);
-  return *std::move(result);
+  Result result = absl::CancelledError();
+  std::latch dropped(1);
+  std::shared_ptr<Result> share(&result, [&](Result*) { dropped.count_down(); });
+  start([share = std::move(share)](Result value) { *share = std::move(value); });
+  dropped.wait();
+  return result;
 }
 
 // Each device has a queue, and a thread that tries its requests in the order that they came. A
@@ -56,7 +52,7 @@ class MemoryQueue {
     absl::Duration timeout;
     // Does the request's work. A failure that has a Shortage must change nothing.
     std::function<absl::Status()> attempt;
-    // Takes the last attempt's status, unless the request has been cancelled.
+    // Takes the last attempt's status, unless the request has been cancelled. It is dropped last.
     std::function<void(absl::Status)> done;
   };
   // Returns the bytes that eviction could free on the device, once the holds that were granted
@@ -78,7 +74,7 @@ class MemoryQueue {
   absl::StatusOr<std::shared_ptr<Block>> AllocateAndWait(const BlockSpec& spec,
                                                          absl::Duration timeout = {}) {
     return Await<absl::StatusOr<std::shared_ptr<Block>>>(
-        [&](auto done) { Allocate(spec, timeout, {}, done); });
+        [&](const auto& done) { Allocate(spec, timeout, {}, done); });
   }
   // Adds a request to the end of its device's queue. Never waits.
   void Enqueue(Request request, const Cancellation& cancellation);

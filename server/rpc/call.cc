@@ -7,15 +7,14 @@
 
 namespace bufsrv::server {
 
-Call::Outcomes& Call::outcomes() {
-  static constinit Outcomes counts = {};
-  return counts;
-}
-
 Call::~Call() {
-  if (stream_ == nullptr) return;
-  Finish(cancellation_.is_cancelled() ? absl::CancelledError("the caller has given up")
-                                      : Unavailable("the daemon is stopping"));
+  if (!status_) {
+    status_ = cancellation_.is_cancelled() ? absl::CancelledError("the caller has given up")
+                                           : Unavailable("the daemon is stopping");
+  }
+  if (is_counted_) ++outcomes[status_->raw_code()];
+  if (!status_->ok()) spdlog::debug("refused a request: {}", Printable(status_->message()));
+  stream_->End(*status_, std::move(descriptor_));
 }
 
 absl::StatusOr<bool> Call::Read(google::protobuf::MessageLite& request) {
@@ -25,12 +24,6 @@ absl::StatusOr<bool> Call::Read(google::protobuf::MessageLite& request) {
   }
   if (cancellation_.is_cancelled()) return absl::CancelledError("the caller has given up");
   return false;
-}
-
-void Call::Finish(const absl::Status& status, Fd descriptor) {
-  if (is_counted_) ++outcomes()[status.raw_code()];
-  if (!status.ok()) spdlog::debug("refused a request: {}", Printable(status.message()));
-  std::exchange(stream_, nullptr)->End(status, std::move(descriptor));
 }
 
 }  // namespace bufsrv::server

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -27,13 +28,13 @@ class CallStream {
 };
 
 // One call of BufferService, whichever transport it came by. A handler that must wait for a name or
-// for memory *parks* the call: it leaves a share of it with the store, and returns. Dropping the
-// last share ends a call that has not been finished. One thread at a time may use it.
+// for memory *parks* the call: it leaves a share of it with the store, and returns. The call ends
+// when its last share is dropped, so by then its handler has let go of every buffer, and the
+// caller's next release frees the memory. One thread at a time may use it.
 class Call {
  public:
   // How many counted calls have ended with each status code, in this process.
-  using Outcomes = std::array<std::atomic<uint64_t>, 17>;
-  static Outcomes& outcomes();
+  static inline std::array<std::atomic<uint64_t>, 17> outcomes = {};
 
   Call(std::shared_ptr<CallStream> stream, Cancellation cancellation)
       : stream_(std::move(stream)), cancellation_(std::move(cancellation)) {}
@@ -49,11 +50,15 @@ class Call {
   bool Write(const google::protobuf::MessageLite& response) {
     return stream_->Write(response.SerializeAsString());
   }
-  void Finish(const absl::Status& status, Fd descriptor = Fd());
+  // Sets what the call will end with. Without this, it ends as cancelled or unavailable.
+  void Finish(absl::Status status) { status_ = std::move(status); }
+  void Attach(Fd descriptor) { descriptor_ = std::move(descriptor); }  // to the reply
 
  private:
-  std::shared_ptr<CallStream> stream_;  // null once the call has been finished
+  const std::shared_ptr<CallStream> stream_;
   const Cancellation cancellation_;
+  std::optional<absl::Status> status_;
+  Fd descriptor_;
   bool is_counted_ = true;
 };
 using CallPtr = std::shared_ptr<Call>;

@@ -102,9 +102,9 @@ absl::Status Get(const Context& context, v1::GetRequest&& message) {
   auto done = [context, request, id](const absl::StatusOr<Granted>& granted) {
     if (!granted.ok()) return context.call->Finish(granted.status());
     const Entry& entry = *granted->entry;
+    if (request->unmaps_at_release()) context.call->Attach(context.store.holds().DescriptorOf(id));
     context.call->Finish(
-        context.Reply(id, DescribeHeld(entry, entry.view, request->known_table())),
-        request->unmaps_at_release() ? context.store.holds().DescriptorOf(id) : Fd());
+        context.Reply(id, DescribeHeld(entry, entry.view, request->known_table())));
   };
   context.store.Get(request, context.call->cancellation(), std::move(done));
   return absl::OkStatus();
@@ -293,12 +293,12 @@ absl::Status Stop(const Context& context, const v1::StopRequest& /*request*/) {
 // The three methods that only the session socket has: see session.proto.
 
 absl::Status Map(const Context& context, const v1::Holder& request) {
-  context.call->Finish({}, context.store.holds().DescriptorOf(ReadRequestId(request)));
+  context.call->Attach(context.store.holds().DescriptorOf(ReadRequestId(request)));
   return absl::OkStatus();
 }
 
 absl::Status MapPage(const Context& context, const v1::MapPageRequest& request) {
-  context.call->Finish({}, context.store.channels().DescriptorOf(request.page()));
+  context.call->Attach(context.store.channels().DescriptorOf(request.page()));
   return absl::OkStatus();
 }
 
@@ -337,13 +337,13 @@ struct Method {
 const absl::flat_hash_map<std::string, Method>& Table() {
   static const auto* const table = new absl::flat_hash_map<std::string, Method>{
       {"Claim", {Method::kAtOnce, Claim}},
+      {"Map", {Method::kAtOnce, Map, /*is_counted=*/false}},
+      {"MapPage", {Method::kAtOnce, MapPage, /*is_counted=*/false}},
       {"Stop", {Method::kAtOnce, Stop}},
       {"Survey", {Method::kAtOnce, Survey}},
       {"Allocate", {Method::kMayPark, Allocate}},
       {"Get", {Method::kMayPark, Get, /*is_counted=*/false}},
       {"Hold", {Method::kMayPark, Hold, /*is_counted=*/false}},
-      {"Map", {Method::kMayPark, Map, /*is_counted=*/false}},
-      {"MapPage", {Method::kMayPark, MapPage, /*is_counted=*/false}},
       {"Open", {Method::kMayPark, Open}},
       {"OpenReader", {Method::kMayPark, OpenReader, /*is_counted=*/false}},
       {"Publish", {Method::kMayPark, Publish}},

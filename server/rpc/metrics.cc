@@ -61,8 +61,8 @@ std::string Scrape(Store& store) {
     add("channel_depth", "Frames that some reader has yet to take", channel.depth(), of);
     add("channel_bytes", "In its slots", channel.bytes(), of);
   }
-  for (size_t code = 0; code < Call::outcomes().size(); ++code) {
-    if (const uint64_t count = Call::outcomes()[code]; count > 0 || code == 0) {
+  for (size_t code = 0; code < Call::outcomes.size(); ++code) {
+    if (const uint64_t count = Call::outcomes[code]; count > 0 || code == 0) {
       add("requests_total", "Requests other than get, by outcome", count,
           {{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
     }

@@ -139,7 +139,7 @@ absl::Status Evictions::Evict(const Entry& entry) {
     return allocator_.IsFreed(allocation) ? absl::OkStatus() : NoRoom(Shortage::kBeingFreed, "");
   };
   // The eviction stands even if a paused client has yet to unmap the memory.
-  Await<absl::Status>([&](auto done) {
+  Await<absl::Status>([&](const auto& done) {
     queue_.Enqueue({block.device, /*bytes=*/0, absl::ZeroDuration(), check_freed, done}, {});
   }).IgnoreError();
   return absl::OkStatus();

@@ -79,7 +79,7 @@ void Store::Resolve(const v1::Source& source, const Cancellation& cancellation, 
 }
 
 absl::StatusOr<View> Store::Resolve(const v1::Source& source) {
-  return Await<absl::StatusOr<View>>([&](auto done) { Resolve(source, {}, done); });
+  return Await<absl::StatusOr<View>>([&](const auto& done) { Resolve(source, {}, done); });
 }
 
 void Store::Share(const v1::ShareRequest& request, const Cancellation& cancellation,

@@ -53,7 +53,7 @@ bufsrv_test(runtime_test
   LIBRARIES bufsrv_ring simulated_gpu)
 
 # Beside the programs, so that scripts/pack takes them along.
-foreach(plugin driver_525 fault_injector nvtx_recorder)
+foreach(plugin driver_525 fault_injector nvtx_recorder slow_sender)
   add_library(${plugin} MODULE ${plugin}.cc)
   target_include_directories(${plugin} SYSTEM PRIVATE
     "${BUFSRV_NVTX_FOLDER}" ${CUDAToolkit_INCLUDE_DIRS})

@@ -9,6 +9,7 @@ from helpers import ROOT
 
 ACROSS = ["gpus/test_two_gpus.py"]
 BUFFERS = ["buffers/test_buffers.py", "buffers/test_conversions.py", "buffers/test_views.py"]
+DAEMON = ["daemon/test_stalls.py"]
 CHANNELS = ["channels/test_channels.py"]
 WEIGHTS = ["weights/test_bundles.py", "weights/test_load.py", "live/test_evict.py"]
 # The simulated GPUs are small and slow, and their memory counts as the process's.
@@ -19,7 +20,7 @@ TOO_LARGE = "2_to_the_32 or host_memory_does_not_grow"
 @pytest.mark.parametrize(
     ("host", "files", "at_least"),
     [
-        ("peers", ACROSS + BUFFERS + CHANNELS + WEIGHTS, 140),
+        ("peers", ACROSS + BUFFERS + DAEMON + CHANNELS + WEIGHTS, 140),
         ("old", ACROSS + CHANNELS, 60),  # with no peer access
     ],
 )
