@@ -41,17 +41,18 @@ void Workers::Stop() {
   for (CondVar* sleeper : std::exchange(asleep_, {})) sleeper->Signal();
   eventfd_write(stop_.get(), 1);
   while (threads_ > 0) thread_ended_.Wait(&mutex_);
+  if (const auto last = std::exchange(last_ended_, {})) pthread_join(*last, nullptr);
 }
 
 int Workers::StartThread() {
   const auto run = [](void* self) -> void* {
-    static_cast<Workers*>(self)->Run();
+    if (const auto before = static_cast<Workers*>(self)->Run()) pthread_join(*before, nullptr);
     return nullptr;
   };
   pthread_t thread = {};
   if (const int error = pthread_create(&thread, nullptr, run, this); error != 0) return error;
   ++threads_;
-  return pthread_detach(thread);
+  return 0;
 }
 
 void Workers::ExpectCall(int callers_cpu) {
@@ -69,7 +70,7 @@ void Workers::Post(std::function<void()> job) {
   asleep_.pop_back();
 }
 
-void Workers::Run() {
+std::optional<pthread_t> Workers::Run() {
   CondVar wake;
   MutexLock lock(&mutex_);
   while (!jobs_.empty() || !is_stopping_) {
@@ -101,6 +102,7 @@ void Workers::Run() {
   }
   --threads_;
   thread_ended_.Signal();
+  return std::exchange(last_ended_, pthread_self());
 }
 
 void Workers::Spin() {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -40,7 +41,7 @@ class Workers {
 
   // Returns 0, or an errno.
   int StartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Run();
+  std::optional<pthread_t> Run();  // Returns the thread that ended before, to be joined.
   // Reads without sleeping, until a job comes or a moment has passed.
   void Spin();
 
@@ -56,6 +57,7 @@ class Workers {
   std::deque<std::function<void()>> jobs_ ABSL_GUARDED_BY(mutex_);
   std::vector<CondVar*> asleep_ ABSL_GUARDED_BY(mutex_);  // The last has the warmest caches.
   int threads_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<pthread_t> last_ended_ ABSL_GUARDED_BY(mutex_);
   bool is_polled_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_stopping_ ABSL_GUARDED_BY(mutex_) = false;
   Clock::time_point last_job_ended_ ABSL_GUARDED_BY(mutex_);
