@@ -246,7 +246,10 @@ def test_a_batch_that_does_not_collate_or_pickle(client, device):
         list(DataLoader([1], collate_fn=lambda batch: (each for each in batch), **options))
 
 
-def test_a_worker_that_is_killed_or_slow(serve, device):
+def test_a_worker_that_is_killed_or_slow(serve, device, monkeypatch):
+    # PyTorch may report the death again in the iterator's __del__. The hook that pytest installs
+    # would keep that error, and with it the iterator.
+    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)
     _, client = serve()
     options = {"num_workers": 2, "client": client, "device": device}
     with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid.* (killed|exited)"):
