@@ -89,10 +89,11 @@ def test_an_interrupted_get_leaves_no_file(client, tmp_path, has_name, how):
     with subprocess.Popen(["env", "--default-signal", *wrapper, *words]) as get:
 
         def is_writing():
-            return any(
-                os.path.realpath(each).startswith(str(tmp_path))
-                for each in Path(f"/proc/{get.pid}/fd").iterdir()
-            )
+            try:
+                paths = [os.readlink(each) for each in Path(f"/proc/{get.pid}/fd").iterdir()]
+            except FileNotFoundError:  # It has closed one meanwhile.
+                return False
+            return any(path.startswith(str(tmp_path)) for path in paths)
 
         eventually(is_writing)
         pause(get.pid)
