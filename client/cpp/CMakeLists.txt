@@ -6,9 +6,9 @@ add_library(bufsrv_client STATIC
   session/mismatch.cc session/pulse.cc session/replies.cc session/session.cc
   session/session_thread.cc
   buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/claim.cc buffer/counted_view.cc
-  buffer/follower.cc buffer/hold.cc buffer/images.cc buffer/likeness.cc buffer/live_holds.cc
-  buffer/load.cc buffer/pickle_trust.cc buffer/pinning.cc buffer/private_memory.cc
-  buffer/progress.cc buffer/put.cc buffer/sharing.cc
+  buffer/fill.cc buffer/follower.cc buffer/hold.cc buffer/images.cc buffer/likeness.cc
+  buffer/live_holds.cc buffer/load.cc buffer/pickle_trust.cc buffer/pinning.cc
+  buffer/private_memory.cc buffer/progress.cc buffer/put.cc buffer/sharing.cc
   channel/attachment.cc channel/channel.cc channel/endpoint.cc channel/mapped_ring.cc
   channel/open_endpoints.cc channel/own_board.cc channel/queue_reader.cc channel/reader.cc
   channel/readiness.cc channel/sending.cc channel/slot_use.cc channel/unacked_frames.cc

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "client/cpp/buffer/claim.h"
 #include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/hold.h"
 #include "client/cpp/buffer/put.h"
@@ -152,28 +153,42 @@ absl::StatusOr<Stored> Duplicate(const Stored& stored) {
 Snapshot SnapshotOf(const Buffer& buffer) {
   const auto label = internal::LabelOf(buffer);
   const internal::Follower* const follower = internal::FollowerOf(buffer);
-  return {
-      {label, &label->metadata}, follower != nullptr, follower != nullptr && follower->is_asleep()};
+  return {{label, &label->metadata}, follower != nullptr && follower->is_asleep()};
 }
 
 absl::StatusOr<std::string> ReadFinished(const Array& array) {
   RETURN_IF_ERROR(array.CheckUsable());
-  ASSIGN_OR_RETURN(const Layout layout, Layout::Contiguous(array.dtype(), array.shape()));
-  std::string bytes(layout.nbytes(), '\0');
-  RETURN_IF_ERROR(kernels::Copy(internal::AsOperand(array),
-                                {reinterpret_cast<std::byte*>(bytes.data()), layout, Device::Cpu()},
-                                {}));
-  return bytes;
+  return internal::ReadBytes(internal::AsOperand(array));
 }
 
-absl::StatusOr<Bundle> Carve(const Bundle& bundle, absl::Span<const Field> fields) {
-  ASSIGN_OR_RETURN(BundleTable table, BundleTable::Pack(fields));
-  if (table.bytes() > bundle.bytes().nbytes()) {
-    return Invalid("the arrays need ", table.bytes(), " bytes and the bundle has ",
-                   bundle.bytes().nbytes());
-  }
-  return internal::MakeBundle(bundle.bytes(),
-                              std::make_shared<const BundleTable>(std::move(table)));
+std::shared_ptr<void>* AttachmentOf(const Array& array) {
+  internal::Follower* const follower = internal::FollowerOf(array);
+  return follower != nullptr ? &follower->attachment : nullptr;
+}
+
+absl::StatusOr<bool> Refresh(const Buffer& buffer, absl::Duration timeout,
+                             const VersionCheck& check) {
+  internal::Follower* const follower = internal::FollowerOf(buffer);
+  if (follower == nullptr) return Buffer(buffer).Refresh(timeout);  // which says why it cannot
+  return Annotate("refresh", follower->Refresh(timeout, check));
+}
+
+absl::Status Wake(const Buffer& buffer, absl::Duration timeout, const VersionCheck& check) {
+  internal::Follower* const follower = internal::FollowerOf(buffer);
+  if (follower == nullptr) return Buffer(buffer).Wake(timeout);
+  return Annotate("wake", follower->Wake(timeout, check));
+}
+
+absl::StatusOr<ClaimAnswer> Claim(const Client& client, const std::string& name, int64_t note) {
+  const auto impl = client.*Access::kClientImpl;
+  return impl->Run("claim", [&](internal::Session& session) -> absl::StatusOr<ClaimAnswer> {
+    auto claim = std::make_shared<internal::Claim>(session);
+    v1::ClaimRequest request;
+    request.set_name(name);
+    request.set_note(note);
+    ASSIGN_OR_RETURN(const v1::ClaimResponse answer, claim->Ask(request, impl->interruption()));
+    return ClaimAnswer{answer.granted() ? std::move(claim) : nullptr, answer.note()};
+  });
 }
 
 absl::StatusOr<std::string> Refer(const Buffer& buffer) {

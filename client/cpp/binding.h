@@ -93,16 +93,30 @@ absl::StatusOr<Stored> Duplicate(const Stored& stored);
 // while another thread calls those.
 struct Snapshot {
   std::shared_ptr<const Metadata> metadata;
-  bool is_follower;
   bool is_asleep;
 };
 Snapshot SnapshotOf(const Buffer& buffer);
+// Where a binding may keep something for as long as the array's follower lives. Null unless the
+// array is a follower or a view of one, and is open. The binding guards it.
+std::shared_ptr<void>* AttachmentOf(const Array& array);
+// Buffer::Refresh() and Wake(), which move only if `check` accepts the new version. `read` gives
+// the bytes of one of its entries.
+using ReadEntry = absl::FunctionRef<absl::StatusOr<std::string>(const std::string& key)>;
+using VersionCheck = std::function<absl::Status(ReadEntry read)>;
+absl::StatusOr<bool> Refresh(const Buffer& buffer, absl::Duration timeout,
+                             const VersionCheck& check);
+absl::Status Wake(const Buffer& buffer, absl::Duration timeout, const VersionCheck& check);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
 absl::StatusOr<std::string> ReadFinished(const Array& array);
-// The same memory as a bundle of `fields`, laid out one after another from its start.
-absl::StatusOr<Bundle> Carve(const Bundle& bundle, absl::Span<const Field> fields);
 // Like Buffer::Share(), but the reference opens only while something else keeps the buffer.
 absl::StatusOr<std::string> Refer(const Buffer& buffer);
+
+// Asks once for a name's claim, which lasts until it is dropped or the process ends.
+struct ClaimAnswer {
+  std::shared_ptr<void> claim;  // null if another has it
+  int64_t note;                 // of whoever has it
+};
+absl::StatusOr<ClaimAnswer> Claim(const Client& client, const std::string& name, int64_t note);
 
 // Copying a buffer to another daemon.
 

@@ -120,10 +120,13 @@ absl::Status Holds::Grant(const RequestId& request, const std::shared_ptr<Block>
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Holds::Claim(const RequestId& request, const std::string& name) {
+absl::StatusOr<bool> Holds::Claim(const RequestId& request, const std::string& name,
+                                  int64_t& note) {
   MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(Session* const session, FindUnused(request));
-  if (!claimed_.insert(name).second) return false;
+  const auto [claim, is_new] = claimed_.try_emplace(name, note);
+  note = claim->second;
+  if (!is_new) return false;
   session->claims.emplace(request.number, name);
   return true;
 }

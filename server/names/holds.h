@@ -52,8 +52,9 @@ class Holds {
   // after the release.
   absl::Status Grant(const RequestId& request, const std::shared_ptr<Block>& block,
                      bool stays_mapped = true);
-  // Gives the request a claim on the name. False while another request has one.
-  absl::StatusOr<bool> Claim(const RequestId& request, const std::string& name);
+  // Gives the request a claim on the name. False while another request has one, and then
+  // `note` becomes that request's.
+  absl::StatusOr<bool> Claim(const RequestId& request, const std::string& name, int64_t& note);
 
   // Ends the request's hold or claim, if it has one.
   void Release(const RequestId& request);
@@ -98,7 +99,7 @@ class Holds {
   const int64_t max_sessions_;
   Mutex mutex_;
   absl::flat_hash_map<uint64_t, Session> sessions_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<std::string> claimed_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, int64_t> claimed_ ABSL_GUARDED_BY(mutex_);  // with the notes
   uint64_t newest_session_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // The totals: holds by block and pid, holdings by pid and device index, and sessions by device.

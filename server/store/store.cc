@@ -179,12 +179,14 @@ absl::StatusOr<EntryPtr> Store::Publish(const v1::Source& source, const std::str
 
 absl::StatusOr<v1::ClaimResponse> Store::Claim(const v1::ClaimRequest& request) {
   // The claim first: whoever had it has published by the time that it is free.
+  int64_t note = request.note();
   ASSIGN_OR_RETURN(const bool granted,
-                   holds_.Claim(ReadRequestId(request.holder()), request.name()));
+                   holds_.Claim(ReadRequestId(request.holder()), request.name(), note));
   const absl::StatusOr<EntryPtr> found = catalog_.Find(request.name());
   if (!absl::IsNotFound(found.status())) RETURN_IF_ERROR(found.status());
   const EntryPtr entry = found.value_or(nullptr);
   v1::ClaimResponse answer;
+  answer.set_note(note);
   if (entry != nullptr && entry->fingerprint == request.origin() &&
       HasAll(entry->view.block->traits, ReadTraits(request))) {
     answer.set_version(entry->version);

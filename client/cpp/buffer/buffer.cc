@@ -51,7 +51,8 @@ absl::StatusOr<uint64_t> Buffer::Publish(const std::string& name, const Metadata
 }
 
 absl::StatusOr<std::string> Buffer::Share(Stream stream) const {
-  return internal::Share(*this, internal::Part::kView, stream);
+  ASSIGN_OR_RETURN(const Buffer settled, internal::Follower::Settle(*this));
+  return internal::Share(settled, internal::Part::kView, stream);
 }
 
 absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {

@@ -23,7 +23,8 @@ absl::StatusOr<uint64_t> Bundle::Publish(const std::string& name, const Metadata
 }
 
 absl::StatusOr<std::string> Bundle::Share(Stream stream) const {
-  return internal::Share(bytes_, internal::Part::kBundle, stream);
+  ASSIGN_OR_RETURN(const Buffer settled, internal::Follower::Settle(bytes_));
+  return internal::Share(settled, internal::Part::kBundle, stream);
 }
 
 size_t Bundle::size() const { return table_->entries().size(); }

@@ -1,7 +1,10 @@
 #include "client/cpp/buffer/follower.h"
 
+#include <fcntl.h>
+
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/buffer/likeness.h"
+#include "client/cpp/buffer/private_memory.h"
 #include "client/cpp/buffer/sharing.h"
 #include "client/cpp/runtime/exit.h"
 #include "common/util/trace.h"
@@ -32,6 +35,25 @@ absl::StatusOr<Version> RequestVersion(Session& session, v1::GetRequest request,
 
 absl::Status Asleep() { return Invalid("the follower is asleep; wake it first"); }
 
+// Runs `check` on a version that no window shows yet. It is mapped only if the check reads it.
+absl::Status Inspect(const Version& version, const Fd& descriptor, const Follower::Check& check) {
+  const Device device = version.buffer.device();
+  std::unique_ptr<Region> region;
+  return check([&](const std::string& key) -> absl::StatusOr<std::string> {
+    const BundleTable* const table = version.table.entries.get();
+    const Layout* const layout = table != nullptr ? table->Find(key) : nullptr;
+    if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
+    if (region == nullptr) {
+      Fd copy(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0));
+      if (!copy.valid()) return SystemError(errno, "reading the new version");
+      ASSIGN_OR_RETURN(
+          region, MapByDescriptor(device, std::move(copy), Hold::Of(version.buffer).allocation_size,
+                                  /*readonly=*/true));
+    }
+    return ReadBytes({region->data(), *layout, device});
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<Stored> Follower::Open(Session& session, Flag client_closed, const std::string& name,
@@ -47,7 +69,7 @@ absl::StatusOr<Stored> Follower::Open(Session& session, Flag client_closed, cons
   std::byte* const base = window->data();
   const auto follower =
       std::make_shared<Follower>(first, std::move(client_closed), std::move(window), bytes);
-  RETURN_IF_ERROR(follower->MoveTo(first, /*wakes=*/true, interruption).status());
+  RETURN_IF_ERROR(follower->MoveTo(first, /*wakes=*/true, nullptr, interruption).status());
   Buffer buffer = MakeBuffer(base, first.buffer.layout(), device, follower, *follower->label());
   if (first.table.entries == nullptr) return Stored(std::move(buffer));
   return Stored(MakeBundle(std::move(buffer), first.table.entries));
@@ -85,6 +107,15 @@ absl::Status Follower::CheckUsable() const {
 const Hold* Follower::hold() const {
   const std::shared_ptr<const Version> version = shown();
   return OwnerOf(version->buffer) != nullptr ? &Hold::Of(version->buffer) : nullptr;
+}
+
+absl::StatusOr<Buffer> Follower::Settle(const Buffer& buffer) {
+  const Follower* const follower = FollowerOf(buffer);
+  if (follower == nullptr) return buffer;
+  RETURN_IF_ERROR(follower->CheckUsable());
+  const std::shared_ptr<const Version> version = follower->shown();
+  if (OwnerOf(version->buffer) == nullptr) return Asleep();
+  return WithLayout(version->buffer, buffer.layout());
 }
 
 std::shared_ptr<const Version> Follower::shown() const {
@@ -155,17 +186,21 @@ absl::Status Follower::CheckFits(const Version& next) const {
   return Invalid("it has grown by over ", FormatBytes(kSpareBytes));
 }
 
-absl::StatusOr<bool> Follower::MoveTo(Version next, bool wakes, const Interruption& interruption) {
-  if (const absl::Status fits = CheckFits(next); !fits.ok()) {
+absl::StatusOr<bool> Follower::MoveTo(Version next, bool wakes, const Check& check,
+                                      const Interruption& interruption) {
+  const auto refuse = [&](const absl::Status& why) {
+    if (!absl::IsInvalidArgument(why)) return why;
     return Invalid("version ", next.buffer.version(), " of ", Quote(next.buffer.name()),
-                   " cannot take the place of this one: ", fits.message(), "; follow it anew");
-  }
+                   " cannot take the place of this one: ", why.message(), "; follow it anew");
+  };
+  RETURN_IF_ERROR(refuse(CheckFits(next)));
   Hold& hold = Hold::OfReply(next.buffer);
   Fd descriptor = std::move(hold.descriptor);  // which would keep the memory in a forked child
   if (!descriptor.valid() && hold.allocation_size > 0) {
     ASSIGN_OR_RETURN(descriptor, RequestDescriptor(hold.session->shared_connection(), hold.request,
                                                    interruption));
   }
+  if (check != nullptr) RETURN_IF_ERROR(refuse(Inspect(next, descriptor, check)));
   bool has_moved = false;
   RETURN_IF_ERROR(InTurn([&] {
     if (is_asleep_ ? !wakes : next.buffer.version() <= label()->version) return absl::OkStatus();
@@ -180,7 +215,7 @@ absl::StatusOr<bool> Follower::MoveTo(Version next, bool wakes, const Interrupti
   return has_moved;
 }
 
-absl::StatusOr<bool> Follower::Refresh(absl::Duration timeout) {
+absl::StatusOr<bool> Follower::Refresh(absl::Duration timeout, const Check& check) {
   RETURN_IF_ERROR(CheckUsable());
   v1::GetRequest request;
   request.set_newer_than(label()->version);
@@ -192,7 +227,7 @@ absl::StatusOr<bool> Follower::Refresh(absl::Duration timeout) {
   }
   if (absl::IsDeadlineExceeded(next.status()) || absl::IsNotFound(next.status())) return false;
   RETURN_IF_ERROR(next.status());
-  return MoveTo(*std::move(next), /*wakes=*/false, InterruptionFor(timeout));
+  return MoveTo(*std::move(next), /*wakes=*/false, check, InterruptionFor(timeout));
 }
 
 absl::Status Follower::Sleep() {
@@ -208,17 +243,17 @@ absl::Status Follower::Sleep() {
   });
 }
 
-absl::Status Follower::Wake(absl::Duration timeout) {
+absl::Status Follower::Wake(absl::Duration timeout, const Check& check) {
   RETURN_IF_ERROR(CheckTimeout(timeout));
   if (!is_asleep_) {
-    absl::Status status = Refresh(absl::ZeroDuration()).status();
+    absl::Status status = Refresh(absl::ZeroDuration(), check).status();
     if (!absl::IsResourceExhausted(status)) return status;
     RETURN_IF_ERROR(Sleep());  // The newest version may need this one's room.
   }
   v1::GetRequest request;
   request.set_must_exist(true);
   ASSIGN_OR_RETURN(Version next, Fetch(std::move(request), timeout));
-  return MoveTo(std::move(next), /*wakes=*/true, InterruptionFor(timeout)).status();
+  return MoveTo(std::move(next), /*wakes=*/true, check, InterruptionFor(timeout)).status();
 }
 
 }  // namespace bufsrv::internal

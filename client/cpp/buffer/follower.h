@@ -3,6 +3,7 @@
 #define BUFSRV_CLIENT_CPP_BUFFER_FOLLOWER_H_
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -26,6 +27,10 @@ class Follower final : public Owner {
     Buffer buffer;
     Table table;
   };
+  // Decides whether the follower may move to a version that fits it. `read` gives the bytes of one
+  // of that version's entries.
+  using Read = absl::FunctionRef<absl::StatusOr<std::string>(const std::string& key)>;
+  using Check = std::function<absl::Status(Read read)>;
   using Flag = std::shared_ptr<const std::atomic<bool>>;
 
   static absl::StatusOr<Stored> Open(Session& session, Flag client_closed, const std::string& name,
@@ -34,10 +39,14 @@ class Follower final : public Owner {
   Follower(Version first, Flag client_closed, std::unique_ptr<Window> window, int64_t window_bytes);
   ~Follower() override;
 
-  // As the methods of Buffer.
-  absl::StatusOr<bool> Refresh(absl::Duration timeout);
+  // As the methods of Buffer. A failure of `check` is the call's, and changes nothing.
+  absl::StatusOr<bool> Refresh(absl::Duration timeout, const Check& check = nullptr);
   absl::Status Sleep();
-  absl::Status Wake(absl::Duration timeout);
+  absl::Status Wake(absl::Duration timeout, const Check& check = nullptr);
+
+  // For a follower or a view of one: the same view of the version that it shows now, which has no
+  // address, and which no later change affects. Any other buffer is returned as it is.
+  static absl::StatusOr<Buffer> Settle(const Buffer& buffer);
 
   // Of the version that it shows, or last showed.
   std::shared_ptr<const Label> label() const { return LabelOf(shown()->buffer); }
@@ -48,6 +57,9 @@ class Follower final : public Owner {
   // Valid until the next change.
   const Hold* hold() const override;
   Follower* follower() override { return this; }
+
+  // What a binding to another language keeps for as long as the follower. The binding guards it.
+  std::shared_ptr<void> attachment;
 
  private:
   // Both are for one process, since a fork could leave them taken.
@@ -69,7 +81,8 @@ class Follower final : public Owner {
   absl::Status InTurn(absl::FunctionRef<absl::Status()> change);
   // Shows `next`, unless another thread has got as far. Returns whether it did. A follower that is
   // asleep stays so, unless it `wakes`.
-  absl::StatusOr<bool> MoveTo(Version next, bool wakes, const Interruption& interruption);
+  absl::StatusOr<bool> MoveTo(Version next, bool wakes, const Check& check,
+                              const Interruption& interruption);
   absl::Status CheckFits(const Version& next) const;
 
   const Flag client_closed_;

@@ -59,4 +59,13 @@ absl::StatusOr<Array> AllocatePrivate(absl::Span<const int64_t> shape, DType dty
   return Array::Wrap(memory.get(), std::move(layout), device, memory);
 }
 
+absl::StatusOr<std::string> ReadBytes(const kernels::Operand& array) {
+  ASSIGN_OR_RETURN(const Layout layout,
+                   Layout::Contiguous(array.layout.dtype(), array.layout.shape()));
+  std::string bytes(layout.nbytes(), '\0');
+  RETURN_IF_ERROR(kernels::Copy(
+      array, {reinterpret_cast<std::byte*>(bytes.data()), layout, Device::Cpu()}, {}));
+  return bytes;
+}
+
 }  // namespace bufsrv::internal

@@ -1,7 +1,10 @@
 #ifndef BUFSRV_CLIENT_CPP_BUFFER_PRIVATE_MEMORY_H_
 #define BUFSRV_CLIENT_CPP_BUFFER_PRIVATE_MEMORY_H_
 
+#include <string>
+
 #include "bufsrv/array.h"
+#include "kernels/copy.h"
 
 namespace bufsrv::internal {
 
@@ -9,6 +12,9 @@ namespace bufsrv::internal {
 // On a GPU it is freed after the work that is queued when its last view goes, and that stalls no
 // kernel.
 absl::StatusOr<Array> AllocatePrivate(absl::Span<const int64_t> shape, DType dtype, Device device);
+
+// Returns the array's bytes in C order. It waits for no GPU work.
+absl::StatusOr<std::string> ReadBytes(const kernels::Operand& array);
 
 }  // namespace bufsrv::internal
 

@@ -1,8 +1,10 @@
 #include "client/cpp/buffer/put.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
+#include "client/cpp/buffer/fill.h"
 #include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/sharing.h"
@@ -78,13 +80,17 @@ absl::Status PublishOrLabel(Buffer& buffer, Part part, const PutOptions& options
 }
 
 // For each array, the first whose copy has the same bytes. A copy is in C order, with the dtype of
-// the array's field.
+// the array's field. A packed object has none, since its pickle says which arrays share memory.
 std::vector<size_t> FindTies(const KeyedArrays& arrays, absl::Span<const Field> fields) {
   using Identity = std::tuple<int, const std::byte*, DType, DType, Dims, Dims>;
   absl::flat_hash_map<Identity, size_t> firsts;
   firsts.reserve(arrays.size());
   std::vector<size_t> ties;
   ties.reserve(arrays.size());
+  if (std::ranges::any_of(arrays, [](const auto& entry) { return entry.first == kPickleKey; })) {
+    while (ties.size() < arrays.size()) ties.push_back(ties.size());
+    return ties;
+  }
   for (const auto& [key, array] : arrays) {
     const auto [base, layout, device] = AsOperand(array);
     const bool flat = layout.IsContiguous();
@@ -168,8 +174,7 @@ absl::StatusOr<Bundle> Put(Session& session, const KeyedArrays& arrays, const Pu
         {AsOperand(arrays[index].second), {AsOperand(bytes).base, target, bytes.device()}});
   }
   RETURN_IF_ERROR(written.Wait(interruption));
-  RETURN_IF_ERROR(
-      kernels::CopyEach(pairs, [&] { return SendTable(session, bundle, interruption); }));
+  RETURN_IF_ERROR(FillEntries(pairs, [&] { return SendTable(session, bundle, interruption); }));
   RETURN_IF_ERROR(PublishOrLabel(bytes, Part::kBundle, options, interruption));
   return bundle;
 }

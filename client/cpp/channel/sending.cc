@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/cpp/buffer/fill.h"
 #include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/channel/writer.h"
@@ -111,7 +112,7 @@ absl::Status Sending::CopyIntoLoan() {
     }
   }
   if (pairs.size() == 1) return kernels::Copy(pairs[0].src, pairs[0].dst, {});
-  return kernels::CopyEach(pairs, [] { return absl::OkStatus(); });
+  return FillEntries(pairs, [] { return absl::OkStatus(); });
 }
 
 absl::Status Sending::Publish() {

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bufsrv import _core
+from bufsrv import _core, _following
 from bufsrv._array import Array
 from bufsrv._errors import Error
 from bufsrv._shared import Shared, Unopened
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Buffer(Shared, Array):
     __slots__ = ("_place",)
 
     _handle: _core.Buffer
+
+    def torch(self) -> Tensor:
+        """A torch.Tensor over the same memory."""
+        return _following.to_torch(self._handle)
 
     def ipc_handle(self) -> IpcHandle:
         return IpcHandle(*self._handle.ipc_handle())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from bufsrv import _core, _dtypes, _exports, _packing, _strays
+from bufsrv import _core, _dtypes, _exports, _following, _packing, _unpacking
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
 from bufsrv._imports import import_plain_numpy, import_values
+from bufsrv._pickler import entry_dtype
 from bufsrv._shared import Shared, Unopened
 from bufsrv._tensors import tensor_operand, tensor_type
 
@@ -71,12 +73,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return self._handle.readonly
 
     def torch(self) -> dict[str, Tensor]:
-        import torch
-
-        tensors = self._handle.export(torch.from_dlpack, as_capsules=True)
-        for tensor in tensors.values() if self._handle.is_follower else ():
-            _strays.track(tensor)
-        return tensors
+        return self._handle.export(_following.to_torch)
 
     def cupy(self) -> dict[str, CupyArray]:
         return self._handle.export(_exports.to_cupy)
@@ -85,8 +82,8 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return self._handle.export(_exports.to_jax)
 
     def numpy(self) -> dict[str, NDArray[Any]]:
-        """Views on the cpu, and copies from a GPU."""
-        return self._handle.export(_exports.to_numpy)
+        """Views on the cpu, and read-only copies from a GPU."""
+        return self._handle.export(lambda entry: Buffer._of(entry).numpy())
 
     def unpack(self, *, trusted: bool = False) -> Any:
         """The object that was given to bufsrv.pack(), with arrays over this bundle's memory.
@@ -95,8 +92,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
         loaded from a file, or its daemon serves a group or is another user's. So does a copy
         of such a bundle.
         """
-        export = _packing.export_tracked if self._handle.is_follower else _packing.export
-        return _packing.unpack(self._handle, trusted, export)
+        return _unpacking.unpack(self._handle, trusted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_reference, (self._handle.share(),)
@@ -157,12 +153,15 @@ def import_source(source: Any, stream: int | None) -> Any:
     elif not isinstance(source, Mapping):
         return import_values(source, stream)
     imported: list[Any] = []
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     for key, array in source.items():
         try:
-            if isinstance(array, tensor):
+            if type(array) is ndarray and (dtype := entry_dtype(array.dtype)):
+                imported += key, (array, dtype)
+            elif isinstance(array, tensor):
                 imported += key, tensor_operand(array, stream, True)
             elif not isinstance(array, Mapping):
-                imported += key, import_plain_numpy(array) or import_values(array, stream)
+                imported += key, import_values(array, stream)
             else:
                 raise InvalidArgument(
                     "it is a dict, and a bundle is flat; join the keys with '.', or use bufsrv.pack"

@@ -533,7 +533,7 @@ def _put_source(array: Any, stream: int | None, dtype: str | None, traits: Trait
     """Returns `array` as the extension's put takes it."""
     _, readonly, _ = traits
     if isinstance(array, Packed) and (readonly or dtype is not None):
-        array = keyed_by_path(array)
+        array = keyed_by_path(array, will_cast=dtype is not None)
     return import_source(array, stream)
 
 

@@ -47,6 +47,10 @@ def _share_on_gpu(handle: _core.Array, framework: str, *also: str) -> _core.Arra
 def to_torch(handle: _core.Array) -> Any:
     import torch
 
+    if (dtype := handle.dtype).startswith("float8"):  # The DLPack of older versions has none.
+        if not hasattr(torch, dtype):
+            raise NotExportable(f"this PyTorch has no {dtype}; update it, or view() the bits")
+        return to_torch(handle.view("uint8")).view(getattr(torch, dtype))
     # A capsule, because asking an object for one takes PyTorch many times longer. Unversioned,
     # because every version takes it, and PyTorch has no read-only tensors anyway.
     return torch.from_dlpack(_core.to_capsule(handle, False))
@@ -119,6 +123,11 @@ class _ForJax:
 def to_jax(handle: _core.Array) -> Any:
     import jax
 
+    if handle.is_follower:
+        raise NotExportable(
+            "JAX assumes that an array never changes, and a follower's does; use get() for each"
+            " version, or pack NumPy arrays"
+        )
     _core.check_exportable(handle, negative_strides=False)
     dtype = _dtypes.to_numpy(handle.dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:

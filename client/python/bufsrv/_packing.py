@@ -1,36 +1,92 @@
 """Any object as a bundle: its arrays, and a pickle of the rest.
 
-The entry PICKLE has three things in one pickle: each array's shape and dtype, the object's own
-pickle, and perhaps the arrays' keys. Without those, array i has the key str(i). A frame has few
-keys, so there the arrays lie in the same places, but within the one entry JOINED.
+The entry PICKLE has a Header. A frame has few keys, so there the other entries lie in the same
+places, but within the one entry JOINED.
 """
 
 from __future__ import annotations
 
+import io
+import math
 import pickle
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from bufsrv import _core, _dtypes, _exports, _paths, _pickling, _strays
+from bufsrv import _core, _paths, _pickler, _views
 from bufsrv._array import Array
-from bufsrv._buffer import Buffer
-from bufsrv._errors import InvalidArgument, PermissionDenied
+from bufsrv._errors import InvalidArgument
 
 PICKLE: str = _core.pickle_key
 JOINED = "bufsrv.arrays"
-_EXPORTS: dict[str, Callable[[Any], Any]] = {
-    "torch": _exports.to_torch,
-    "numpy": _exports.to_numpy,
-    "cupy": _exports.to_cupy,
-    "jax": _exports.to_jax,
-    "bufsrv": Buffer._of,
-}
+
+
+class Header(NamedTuple):
+    """It is stored as a pickle of built-in types. Version 0.1.0 stored the first three fields."""
+
+    fields: list[tuple[tuple[int, ...], str]]  # each entry's shape and dtype, before any cast
+    body: bytes  # the object's own pickle
+    keys: list[str] | None  # Without them, entry i has the key str(i).
+    views: Sequence[_views.View] = ()
+
+    @classmethod
+    def parse(cls, data: bytes) -> Header:
+        """It runs no code, whoever has made `data`."""
+        try:
+            return cls(*_PlainUnpickler(io.BytesIO(data)).load())
+        except (pickle.UnpicklingError, EOFError, TypeError, ValueError) as error:
+            raise InvalidArgument(f"the entry {PICKLE!r} is not from bufsrv.pack()") from error
+
+    def list_keys(self) -> list[str]:
+        return self.keys or list(map(str, range(len(self.fields))))
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str, /) -> NoReturn:
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+class Entries:
+    """Finds the entries of a packed object in its bundle, by their indices."""
+
+    def __init__(self, bundle: _core.Bundle, header: Header) -> None:
+        self.bundle, self.header = bundle, header
+        self._joined = bundle.get(JOINED) if bundle.contains(JOINED) else None
+        self._keys = header.list_keys() if self._joined is None else []
+        self._offsets: list[tuple[int, str]] = []
+        offset, mask, sizes = 0, _core.alignment - 1, _core.item_sizes
+        for shape, dtype in () if self._joined is None else header.fields:
+            self._offsets.append((offset, dtype))
+            offset += math.prod(shape) * sizes[dtype] + mask & ~mask
+
+    def key(self, index: int) -> str:
+        """Of the bundle's entry that has this one."""
+        return self._keys[index] if self._joined is None else JOINED
+
+    def get(self, index: int) -> _core.Buffer:
+        if self._joined is None:
+            return self.bundle.get(self._keys[index])
+        shape, dtype = self.header.fields[index]
+        begin = self._offsets[index][0]
+        end = begin + math.prod(shape) * _core.item_sizes[dtype]
+        return self._joined.index((slice(begin, end),)).view(dtype).reshape(shape)
+
+    def locate(self) -> tuple[_core.Buffer, list[tuple[int, str]]]:
+        """Returns bytes that have all the entries, and each entry's offset there and dtype."""
+        if self._joined is None:
+            return self.bundle.memory, self.bundle.list_offsets(self._keys)
+        return self._joined, self._offsets
 
 
 class Packed:
     """An object that is ready for `put` or `send`. It refers to the object's arrays."""
 
-    __slots__ = ("_entries", "_nbytes")
+    __slots__ = ("_arrays", "_axes", "_body", "_entries", "_nbytes", "_tensors")
+
+    # What the Pickler gave.
+    _arrays: list[Any]
+    _axes: dict[int, list[int]]
+    _body: bytes
+    _tensors: list[Any]
 
     _entries: dict[str, Any]
     _nbytes: int
@@ -50,11 +106,14 @@ class Packed:
         raise InvalidArgument("a Packed cannot be pickled; put it, and send the Bundle")
 
 
-class _Packer(_pickling.ArrayPickler):
+class _Packer(_pickler.Pickler):
     def reducer_override(self, obj: Any) -> Any:
+        name = _pickler.reducer_for(type(obj))
+        if name is not None:
+            return getattr(self, name)(obj)
         if isinstance(obj, Array):  # Its own pickle would be a reference, not its data.
             return self.take("bufsrv", Array._of(obj._handle.alias()))
-        return super().reducer_override(obj)
+        return NotImplemented
 
 
 def pack(obj: object) -> Packed:
@@ -63,62 +122,59 @@ def pack(obj: object) -> Packed:
     Those calls copy the arrays of PyTorch, NumPy, CuPy and JAX, at any depth, as they are by then.
     """
     packer = _Packer()
-    try:
-        body = packer.dumps(obj)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
-    fields = [(tuple(array.shape), _dtypes.name_of(array.dtype)) for array in packer.arrays]
-    data = pickle.dumps((fields, body, None), 5)
     packed = object.__new__(Packed)
-    packed._entries = {str(index): array for index, array in enumerate(packer.arrays)}
-    packed._entries[PICKLE] = memoryview(data)
-    packed._nbytes = len(data) + sum(a.nbytes + -a.nbytes % _core.alignment for a in packer.arrays)
+    try:
+        packed._body = packer.dumps(obj)
+        division = _views.divide(packer.tensors, len(packer.arrays))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
+    packed._arrays, packed._axes, packed._tensors = packer.arrays, packer.axes, packer.tensors
+    arrays = packer.arrays + division.entries
+    packed._entries = _list_entries(arrays, packed._body, None, division.views)
+    mask = _core.alignment - 1
+    packed._nbytes = len(packed._entries[PICKLE]) + sum([a.nbytes + mask & ~mask for a in arrays])
     return packed
 
 
-def keyed_by_path(packed: Packed) -> dict[str, Any]:
-    """The bundle's entries, with each array's place in the object as its key.
-
-    A follower matches two versions' arrays by key. Numbers would match arrays that only happen to
-    be pickled in the same turn. And a cast knows quantized weights by their keys.
-    """
-    *arrays, data = packed._entries.values()
-    fields, body, _ = pickle.loads(data)
-    keys = _paths.find_paths(body, len(arrays), taken={PICKLE, JOINED})
-    entries = dict(zip(keys, arrays, strict=True))
-    entries[PICKLE] = memoryview(pickle.dumps((fields, body, keys), 5))
+def _list_entries(
+    arrays: list[Any], body: bytes, keys: list[str] | None, views: list[_views.View]
+) -> dict[str, Any]:
+    name_of = _pickler.entry_dtype
+    fields: list[Any] = [(tuple(array.shape), name_of(array.dtype)) for array in arrays]
+    header = Header(fields, body, keys, views)
+    entries = dict(zip(header.list_keys(), arrays, strict=True))
+    entries[PICKLE] = memoryview(pickle.dumps(tuple(header), 5))
     return entries
 
 
-def export(array: _core.Buffer, kind: _pickling.Kind) -> Any:
-    return _EXPORTS[kind](array)
+def keyed_by_path(packed: Packed, *, will_cast: bool) -> dict[str, Any]:
+    """The bundle's entries, with each one's first place in the object as its key.
+
+    A follower matches two versions' entries by key. Numbers would match arrays that only happen to
+    be pickled in the same turn, and so would an entry for tensors that only happen to be
+    neighbours. And a cast knows quantized weights by their keys.
+    """
+    first = len(packed._arrays)
+    division = _views.divide(packed._tensors, first, joins_neighbours=False)
+    arrays = packed._arrays + division.entries
+    axes = packed._axes | division.axes
+    names: dict[int, str] = {}
+    for leaf in _paths.Outline(packed._body).leaves if arrays else ():
+        view = division.views[leaf.index] if leaf.is_view else leaf.index
+        index = view if isinstance(view, int) else view[0]
+        if will_cast and not isinstance(view, int) and _is_float(view[1]):
+            raise InvalidArgument(
+                f"put: {str(leaf.place)!r} cannot be cast, since it shares its memory with a tensor"
+                " of another dtype; pack a clone() of it"
+            )
+        if index >= 0 and index not in names:
+            # To a follower, the same numbers in another order are another array.
+            order = f" (with its axes permuted by {axes[index]})" if index in axes else ""
+            names[index] = f"{leaf.place}{order}"
+    keys = dict(zip(names, _paths.make_keys(names.values(), (PICKLE, JOINED)), strict=True))
+    ordered = [keys[index] for index in range(len(arrays))]
+    return _list_entries(arrays, packed._body, ordered, division.views)
 
 
-def export_tracked(array: _core.Buffer, kind: _pickling.Kind) -> Any:
-    exported = export(array, kind)
-    if kind == "torch":
-        _strays.track(exported)
-    return exported
-
-
-def unpack(
-    bundle: _core.Bundle,
-    trusted: bool,
-    make_array: Callable[[_core.Buffer, _pickling.Kind], Any] = export,
-) -> Any:
-    is_untrusted = bundle.is_untrusted  # which raises if it is closed
-    if not bundle.contains(PICKLE):
-        raise InvalidArgument("unpack: the bundle was not made from bufsrv.pack(); use its torch()")
-    if is_untrusted and not trusted:
-        raise PermissionDenied(
-            "unpack: it runs pickle, and so whatever code the bundle's maker chose. It is from"
-            " a file, or from a daemon that other users can write to, or is a copy of such a one;"
-            " if you trust whoever can have made it, pass trusted=True"
-        )
-    fields, body, keys = pickle.loads(bundle.read(PICKLE))
-    if bundle.is_follower:
-        _strays.warn_of_pickled(body)
-    key_of = keys.__getitem__ if keys else str
-    if bundle.contains(JOINED):
-        bundle = bundle.carve([(str(index), *field) for index, field in enumerate(fields)])
-    return _pickling.loads(body, lambda index, kind: make_array(bundle.get(key_of(index)), kind))
+def _is_float(dtype: str | None) -> bool:
+    return dtype is not None and "float" in dtype

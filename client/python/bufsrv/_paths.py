@@ -1,112 +1,121 @@
-"""Names each array of a packed object by its place there, such as "encoder.layers.0.weight".
+"""Finds each array's place in a packed object, such as "encoder.layers.0.weight".
 
-It reads the object's pickle with a stand-in for every class and function, and so runs no code.
+It reads the object's pickle, and runs none of its code. _core.outline() gives the objects that lead
+to arrays as numbered nodes, each with its edges (role, label, node):
+
+    item      the label is the index in a list or a tuple
+    value     the label is a dict's key as text, in which a string has quotes
+    argument  the label is the position among a constructor's arguments and the object's state
+    member    of a set, or a dict's key
+    keyed     a dict's value whose key leads to arrays too, as an optimizer's does; the label is
+              the key's node
 """
 
 from __future__ import annotations
 
-import io
-import pickle
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from bufsrv import _pickling
+from bufsrv import _core
 
 # A module's state dict leaves these out of its keys too.
-_UNSPOKEN = frozenset({"_modules", "_parameters", "_buffers"})
+_UNSPOKEN = frozenset({"'_modules'", "'_parameters'", "'_buffers'"})
 _LONGEST = 960  # of the 1,024 bytes that a key may have
 
 
-class _Anything:
-    """Stands for any object, and keeps what the pickle gives it."""
+class Place(NamedTuple):
+    """Where something is in the object. It does not depend on the order of any dict or set."""
 
-    unnamed: list[Any]
-    items: dict[Any, Any]
+    path: str  # as in a state dict, after a dot
+    exact: str  # It tells apart what `path` does not, such as the keys 1 and "1".
+    is_certain: bool = True  # False if another version may have something else there
 
-    def __new__(cls, /, *arguments: Any, **keywords: Any) -> _Anything:
-        made = super().__new__(cls)
-        made.unnamed = list(arguments)
-        made.items = keywords
-        return made
-
-    def __call__(self, *arguments: Any) -> _Anything:
-        return _Anything(self, *arguments)
-
-    def __setstate__(self, state: Any) -> None:
-        # A pair is an object's __dict__ and its slots.
-        self.unnamed += state if type(state) is tuple else [state]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.items[key] = value
-
-    def extend(self, values: Iterable[Any]) -> None:
-        self.items.update(enumerate(values, len(self.items)))
+    def __str__(self) -> str:
+        return self.path[1:] or "array"
 
 
-class _ArrayAt:
-    order = ""  # how its axes are stored, unless that is in C order
+class Leaf(NamedTuple):
+    """An array in the pickle: a call of _pickling.array_at(), or of fixed_array()."""
 
-    def __init__(self, index: int, kind: str) -> None:
-        self.index = index
+    place: Place
+    index: int  # or -1 for a fixed array
+    details: tuple[str, ...]  # the other arguments, or all of a fixed array, as text
 
-
-def _reordered(array: _ArrayAt, order: list[int] | None = None) -> _ArrayAt:
-    # A part of the key, since the same numbers in another order are another array to a follower.
-    array.order = f" (with its axes {'reversed' if order is None else f'permuted by {order}'})"
-    return array
-
-
-_OURS = {
-    _pickling.array_at.__name__: _ArrayAt,
-    _pickling.permute_tensor.__name__: _reordered,
-    _pickling.transpose_array.__name__: _reordered,
-}
+    @property
+    def is_view(self) -> bool:
+        return self.details[0] == "'view'"
 
 
-class _Outliner(pickle.Unpickler):
-    def find_class(self, module: str, name: str, /) -> Any:
-        return _OURS.get(name, _Anything) if module == _pickling.__name__ else _Anything
+class Outline:
+    """Gives each node the first of its places in sorted order."""
+
+    def __init__(self, body: bytes) -> None:
+        root, self._edges, arrays = _core.outline(body)
+        self.places: dict[int, Place] = {}  # by node
+        self.ties: list[tuple[Place, Place]] = []  # each other place of a node, and its first
+        self._later: deque[tuple[Place, str, int, int]] = deque()
+        if root in self._edges:
+            self._visit(Place("", ""), root)
+        while self._later:
+            self._visit_unordered(*self._later.popleft())
+        for node in arrays:  # Some may have been made only to be dropped.
+            self.places.setdefault(node, Place("", "", False))
+        self.leaves = [
+            Leaf(place, int(arrays[node][0]), arrays[node][1:])
+            for node, place in self.places.items()
+            if node in arrays
+        ]
+
+    def _visit(self, start: Place, root: int) -> None:
+        waiting = [(start, root)]
+        while waiting:
+            place, node = waiting.pop()
+            if node in self.places:
+                self.ties.append((place, self.places[node]))
+                continue
+            self.places[node] = place
+            steps = []
+            edges = self._edges[node]
+            uses = Counter(edge[:2] for edge in edges) if len(edges) > 1 else None
+            for role, label, target in edges:
+                is_alone = uses is None or uses[role, label] == 1
+                if role in ("member", "keyed") or not is_alone:
+                    parent = place._replace(is_certain=place.is_certain and is_alone)
+                    self._later.append((parent, role, label, target))
+                else:
+                    steps.append((_step(place, role, label), label, target))
+            steps.sort(key=lambda step: (step[0], str(step[1])), reverse=True)
+            waiting += ((step[0], step[2]) for step in steps)
+
+    def _visit_unordered(self, parent: Place, role: str, label: int, node: int) -> None:
+        """Visits what has no label of its own, once all that has one is placed."""
+        if role == "keyed":
+            key = self.places[label]
+            path, exact = parent.path + key.path, f"{parent.exact}[{key.exact}]"
+            self._visit(Place(path, exact, parent.is_certain and key.is_certain), node)
+        elif node not in self.places:
+            self._visit(parent._replace(exact=parent.exact + "{}"), node)
 
 
-def find_paths(body: bytes, count: int, taken: set[str]) -> list[str]:
-    """Returns a different key for each of the `count` arrays of an ArrayPickler's pickle.
-
-    An array that is in several places gets the first in sorted order, so that the order in which a
-    dict was filled makes no difference. No key is in `taken`.
-    """
-    keys: dict[int, str] = {}
-    uses = dict.fromkeys(taken, 1)
-    seen: set[int] = set()
-    outline = _Outliner(io.BytesIO(body)).load()
-    waiting = [("", outline)]
-    while waiting:
-        path, node = waiting.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        if type(node) is not _ArrayAt:
-            waiting += reversed([(path + step, part) for step, part in _parts(node)])
-            continue
-        # Escaping doubles each backslash, so no path ends like a repeated one.
-        key = ((path[1:] or "array") + node.order).encode("unicode_escape").decode()[-_LONGEST:]
-        uses[key] = uses.get(key, 0) + 1
-        keys[node.index] = key if uses[key] == 1 else f"{key}\\#{uses[key]}\\"
-    return [keys.get(index, f"\\#{index}\\") for index in range(count)]
+def _step(place: Place, role: str, label: int | str) -> Place:
+    path, exact, is_certain = place
+    if role == "argument":
+        return Place(path, f"{exact}({label})" if label else exact, is_certain)
+    if label in _UNSPOKEN:
+        return place
+    text = str(label)
+    spoken = text[1:-1] if text.startswith("'") else text
+    return Place(f"{path}.{spoken}", f"{exact}[{text}]", is_certain)
 
 
-def _parts(node: Any) -> Iterator[tuple[str, Any]]:
-    """What the node contains, each with the step that leads there."""
-    if type(node) is _Anything:
-        yield from (("", part) for part in (*node.unnamed, node.items))
-    elif type(node) is dict:
-        steps = [(_step(key), value) for key, value in node.items()]
-        yield from sorted(steps, key=lambda step: step[0])
-        yield from (("", key) for key in node)
-    elif type(node) in (list, tuple):
-        yield from ((f".{index}", part) for index, part in enumerate(node))
-    elif type(node) in (set, frozenset):
-        yield from (("", part) for part in node)
-
-
-def _step(key: object) -> str:
-    return f".{key}" if type(key) in (str, int) and key not in _UNSPOKEN else ""
+def make_keys(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+    """Turns names into different valid keys, none of which is in `taken`."""
+    keys = []
+    uses = Counter(taken)
+    for name in names:
+        # Escaping doubles each backslash, so no name ends like a repeated one.
+        key = name.encode("unicode_escape").decode()[-_LONGEST:]
+        uses[key] += 1
+        keys.append(key if uses[key] == 1 else f"{key}\\#{uses[key]}\\")
+    return keys

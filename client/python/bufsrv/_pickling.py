@@ -1,6 +1,7 @@
-"""Pickles an object without its arrays, which travel beside the pickle.
+"""Loads the pickle of an object whose arrays travel beside it. _pickler.py writes it.
 
-Pickles name the functions of this module, so they must keep their names and their arguments.
+Such pickles name the public functions of this module, and `bufsrv get` stores them in files. So the
+functions must keep their names and their arguments.
 """
 
 from __future__ import annotations
@@ -8,102 +9,135 @@ from __future__ import annotations
 import io
 import pickle
 import sys
-from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
 
-from bufsrv import _core, _dtypes
+from bufsrv import _views
 from bufsrv._errors import InvalidArgument
 
 Kind = Literal["torch", "numpy", "cupy", "jax", "bufsrv"]
-
-# A subclass of Tensor that overrides any of these is more than its memory and its __dict__.
-_PICKLING_METHODS = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
-
-
-class ArrayPickler(pickle.Pickler):
-    """Takes the arrays out of one object. Each is a plain one that nothing else can resize."""
-
-    def __init__(self) -> None:
-        self._file = io.BytesIO()
-        super().__init__(self._file, 5)
-        self.arrays: list[Any] = []
-
-    def dumps(self, obj: object) -> bytes:
-        self.dump(obj)
-        return self._file.getvalue()
-
-    def takes(self, kind: Kind, array: Any) -> bool:
-        """Whether to take the array out. Otherwise it pickles as it always does."""
-        return bool(array.ndim <= _core.max_rank and _is_supported(array.dtype))
-
-    def take(self, kind: Kind, array: Any) -> tuple[Any, ...]:
-        self.arrays.append(array)
-        return array_at, (len(self.arrays) - 1, kind)
-
-    def reducer_override(self, obj: Any) -> Any:
-        modules = sys.modules
-        if isinstance(obj, getattr(modules.get("torch"), "Tensor", ())):
-            return self._reduce_tensor(obj)
-        for kind in ("numpy", "cupy"):
-            if type(obj) is getattr(modules.get(kind), "ndarray", None) and self.takes(kind, obj):
-                if obj.flags.f_contiguous and not obj.flags.c_contiguous:
-                    return transpose_array, (obj.T,)
-                return self.take(kind, obj.view())
-        is_jax = isinstance(obj, getattr(modules.get("jax"), "Array", ()))
-        if is_jax and self.takes("jax", obj) and len(obj.devices()) == 1:
-            return self.take("jax", obj)
-        return NotImplemented
-
-    def _reduce_tensor(self, tensor: Any) -> Any:
-        torch = sys.modules["torch"]
-        kind = type(tensor)
-        # A Parameter pickles as its `data`, which then comes here.
-        if kind is not torch.Tensor and any(
-            getattr(kind, name, None) is not getattr(torch.Tensor, name, None)
-            for name in _PICKLING_METHODS
-        ):
-            return NotImplemented
-        is_strided = tensor.layout is torch.strided and not (
-            tensor.is_nested or tensor.is_quantized
-        )
-        if not (is_strided and (tensor.is_cpu or tensor.is_cuda) and self.takes("torch", tensor)):
-            return NotImplemented
-        if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
-            arguments = tensor.as_subclass(torch.Tensor).detach(), kind, tensor.requires_grad
-            return dress_tensor, arguments, tensor.__dict__ or None, None, None, set_attributes
-        if not tensor.is_contiguous():
-            # A tensor such as a channels-last one keeps its strides.
-            order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-            if (dense := tensor.permute(order)).is_contiguous():
-                return permute_tensor, (dense, sorted(range(tensor.ndim), key=order.__getitem__))
-        return self.take("torch", tensor.detach())
+# Gives the entry with an index, as an array of that kind in C order.
+Fetch = Callable[[int, Kind], Any]
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    fetch: Callable[[int, Kind], Any]
+def array_at(index: int, kind: Kind | Literal["view"], *details: Any) -> NoReturn:
+    """Stands for the entry with that index; or for the tensor with that index among the views."""
+    raise InvalidArgument("this pickle's arrays lie in its bundle; call the bundle's unpack()")
+
+
+def target_device() -> NoReturn:
+    """Stands for the device where the tensors arrive."""
+    raise InvalidArgument("this pickle's arrays lie in its bundle; call the bundle's unpack()")
+
+
+class _Unpickler(pickle.Unpickler):
+    replacements: dict[str, Callable[..., Any]]
 
     def find_class(self, module: str, name: str, /) -> Any:
-        if (module, name) == (__name__, array_at.__name__):
-            return self.fetch
+        if module == __name__ and name in self.replacements:
+            return self.replacements[name]
+        if (module, name) == ("torch._utils", "_rebuild_sparse_tensor"):
+            return _rebuild_sparse_tensor
         return super().find_class(module, name)
 
 
-def loads(data: bytes, fetch: Callable[[int, Kind], Any]) -> Any:
-    """Undoes ArrayPickler.dumps(). `fetch` gives the array with an index, once for each."""
-    unpickler = _ArrayUnpickler(io.BytesIO(data))
-    unpickler.fetch = fetch
-    return unpickler.load()
+def loads(
+    body: bytes,
+    views: Sequence[_views.View],
+    fetch: Fetch,
+    device: str,
+    made: list[Any] | None = None,
+) -> Any:
+    """Undoes Pickler.dumps(). It fetches each entry once, and adds each object to any `made`."""
+    bases: dict[int, Any] = {}
+
+    def load_array(index: int, kind: Any, *details: Any) -> Any:
+        if kind != "view":
+            return _restore_ndarray(fetch(index, kind), *details) if details else fetch(index, kind)
+        view = views[index]
+        if isinstance(view, int):
+            return fetch(view, "torch")
+        if view[0] not in bases:
+            bases[view[0]] = fetch(view[0], "torch")
+        return _views.make_tensor(bases[view[0]], view)
+
+    unpickler = _Unpickler(io.BytesIO(body))
+    unpickler.replacements = {
+        array_at.__name__: load_array,
+        target_device.__name__: lambda: sys.modules["torch"].device(device),
+    }
+    loaded = unpickler.load()
+    if made is not None:
+        made += unpickler.memo.copy().values()
+    return loaded
 
 
-def _is_supported(dtype: Any) -> bool:
-    try:
-        return _core.is_dtype(_dtypes.name_of(dtype))
-    except InvalidArgument:
-        return False
+def _restore_ndarray(
+    array: Any, axes: Sequence[int] | None, dtype: Any = None, subclass: Any = None
+) -> Any:
+    """With a `dtype`, the last axis has each element's bytes."""
+    if dtype is not None:
+        array = type(array)(array.shape[:-1], dtype, array)
+    if subclass is not None:  # As in NumPy's own pickles, __array_finalize__() gets None.
+        array = type(array).__new__(subclass, array.shape, array.dtype, array)
+        axes_of = sys.modules["numpy"].ndarray.transpose
+        return array if axes is None else axes_of(array, axes)
+    return array if axes is None else array.transpose(axes)
 
 
-def array_at(index: int, kind: Kind) -> NoReturn:
-    raise InvalidArgument("this pickle's arrays lie in its bundle; call the bundle's unpack()")
+def _rebuild_sparse_tensor(*arguments: Any) -> Any:
+    """PyTorch's function keeps its result in a list, which only torch.load() empties."""
+    from torch import _utils
+
+    tensor = _utils._rebuild_sparse_tensor(*arguments)
+    kept = _utils._sparse_tensors_to_validate
+    kept[:] = [each for each in kept if each is not tensor]
+    return tensor
+
+
+def fixed_array(rebuild: Callable[..., Any], *arguments: Any) -> Any:
+    """Marks an array whose values depend on the pickle, so that a follower cannot update it."""
+    return rebuild(*arguments)
+
+
+class OverMemory(NamedTuple):
+    """Stands for the arguments (storage, offset, shape, strides, *rest) of PyTorch's rebuilders."""
+
+    rest: tuple[Any, ...]
+
+
+def rebuild_tensor(plain: Any, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Calls a function of PyTorch's pickles, with the memory of `plain` for each OverMemory."""
+    return rebuild(*_fill(arguments, plain))
+
+
+def _fill(value: Any, plain: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_fill(each, plain) for each in value)
+    if type(value) is not OverMemory:
+        return value
+    dtype = plain.dtype  # which a put may have cast
+    rest = (dtype if type(each) is type(dtype) else each for each in value.rest)
+    storage = storage_of(plain, dtype)
+    return storage, plain.storage_offset(), tuple(plain.shape), plain.stride(), *rest
+
+
+def storage_of(tensor: Any, dtype: Any) -> Any:
+    """The tensor's storage as a TypedStorage, which is all that torch.load() gives."""
+    storage = tensor.untyped_storage()
+    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def tensor_of_bytes(data: bytes) -> Any:
+    """A new tensor of uint8 on the host."""
+    import torch
+
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
+
+
+# Only the files that version 0.1.0 has stored name the functions below.
 
 
 def transpose_array(array: Any) -> Any:

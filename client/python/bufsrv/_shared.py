@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
-from bufsrv import _failures, _strays
+from bufsrv import _failures, _following
 from bufsrv._errors import Error, InvalidArgument
 from bufsrv._streams import handle_of
 
@@ -65,13 +65,11 @@ class Shared:
 
         It waits up to `timeout` for a newer version, and returns whether it has moved to one.
         Like sleep(), it waits for the process's queued GPU work, and no other thread may use the
-        arrays meanwhile. If their keys, shapes, dtypes or ties differ, it raises InvalidArgument,
-        and changes nothing.
+        arrays meanwhile. What unpack() gave and has left those addresses, as after Module.to(), is
+        updated by a copy. If that cannot be done, or the arrays' keys, shapes, dtypes or ties
+        differ, it raises InvalidArgument, and changes nothing.
         """
-        has_moved: bool = self._handle.refresh(timeout)
-        if has_moved:
-            _strays.warn_of_moved()
-        return has_moved
+        return _following.move(self._handle, self._handle.refresh, timeout)
 
     def sleep(self) -> None:
         """Releases a follower's memory, and keeps its addresses. Do not touch them until wake()."""
@@ -82,8 +80,7 @@ class Shared:
 
         If that is evicted, it waits up to `timeout` for room. After a failure it is still asleep.
         """
-        self._handle.wake(timeout)
-        _strays.warn_of_moved()
+        _following.move(self._handle, self._handle.wake, timeout)
 
     def close(self, stream: Any = None, *, failed: bool | None = None) -> None:
         """Drops this object's share of the memory. Other views stay valid.

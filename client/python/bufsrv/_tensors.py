@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from bufsrv import _core, _streams
+from bufsrv import _core, _dtypes, _streams
 from bufsrv._errors import InvalidArgument
 
 # For the tensors that only stand for others.
@@ -65,6 +65,10 @@ def tensor_capsule(tensor: Any, stream: int | None, may_copy: bool) -> Any:
 
 
 def _capsule(torch: Any, tensor: Any) -> Any:
+    if tensor.element_size() == 1 and str(tensor.dtype).startswith("torch.float8"):
+        # The DLPack of older versions has none.
+        bits = _core.from_capsule(_capsule(torch, tensor.detach().view(torch.uint8)), None, False)
+        return _core.to_capsule(bits.view(_dtypes.name_of(tensor.dtype)), False)
     try:
         # Unlike __dlpack__, this takes a tensor that requires grad, and touches no stream.
         capsule = torch.to_dlpack(tensor)

@@ -61,19 +61,8 @@ Array Wrap(nb::handle pointer, nb::handle dtype, nb::handle shape, nb::handle st
   return WrapMemory(data, std::move(layout), device, KeepAlive(std::move(owner)), readonly);
 }
 
-// Views a NumPy array or a memoryview, whose memory stays in place for as long as the object lives.
-// It does not ask for the format, since NumPy has none for ml_dtypes. `strides`, unless None,
-// replace those of the protocol, in which NumPy changes the stride of an axis of size 1.
-Array WrapBuffer(nb::object exporter, nb::handle dtype, nb::handle strides, bool readonly) {
-  const DType type = ToDType(dtype);
-  Py_buffer view;
-  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
-  const absl::Cleanup release = [&] { PyBuffer_Release(&view); };
-  const Dims sizes(view.shape, view.shape + view.ndim);
-  const Dims steps = strides.is_none() ? Dims(view.strides, view.strides + view.ndim)
-                                       : ToDims(strides, "a stride");
-  return WrapMemory(view.buf, Unwrap(Layout::Strided(type, sizes, steps)), Device::Cpu(),
-                    KeepAlive(std::move(exporter)), readonly || view.readonly != 0);
+Array WrapBuffer(nb::handle exporter, nb::handle dtype, nb::handle strides, bool readonly) {
+  return ReadExporter(exporter, dtype, strides, readonly, nullptr);
 }
 
 // A copy in C order, in memory of this process's own.
@@ -126,6 +115,20 @@ Array WrapMemory(void* data, Layout layout, Device device, std::shared_ptr<void>
                          : Array::Wrap(data, std::move(layout), device, std::move(owner)));
 }
 
+Array ReadExporter(nb::handle exporter, nb::handle dtype, nb::handle strides, bool readonly,
+                   const std::shared_ptr<void>& owner) {
+  const DType type = ToDType(dtype);
+  Py_buffer view;
+  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const absl::Cleanup release = [&] { PyBuffer_Release(&view); };
+  const Dims sizes(view.shape, view.shape + view.ndim);
+  const Dims steps = strides.is_none() ? Dims(view.strides, view.strides + view.ndim)
+                                       : ToDims(strides, "a stride");
+  return WrapMemory(view.buf, Unwrap(Layout::Strided(type, sizes, steps)), Device::Cpu(),
+                    owner != nullptr ? owner : KeepAlive(nb::borrow(exporter)),
+                    readonly || view.readonly != 0);
+}
+
 void BindArrays(nb::module_& module) {
   using nb::literals::operator""_a;
   nb::class_<Array> array(module, "Array");
@@ -140,6 +143,9 @@ void BindArrays(nb::module_& module) {
       .def_prop_ro("readonly", &Array::readonly)
       .def_prop_ro("contiguous", [](const Array& self) { return self.layout().IsContiguous(); })
       .def_prop_ro("usable", [](const Array& self) { return self.CheckUsable().ok(); })
+      .def_prop_ro("is_follower",
+                   [](const Array& self) { return binding::AttachmentOf(self) != nullptr; })
+      .def("attachment", Attachment)
       .def_prop_ro("ptr",
                    [](const Array& self) {
                      Unwrap(self.CheckUsable());
@@ -152,6 +158,13 @@ void BindArrays(nb::module_& module) {
             return self;
           },
           "The same view, which closing this one does not close.")
+      .def(
+          "read",
+          [](Array self) {
+            return ToBytes(
+                Blocking([kept = std::move(self)] { return binding::ReadFinished(kept); }));
+          },
+          "Its bytes in C order. It waits for no GPU work.")
       .def("clone",
            [](Array self, nb::handle device) {
              return Blocking(

@@ -132,6 +132,7 @@ void BindBundles(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
+void BindOutline(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindCluster(nb::module_& module);
 
@@ -141,9 +142,16 @@ nb::object ToCapsule(const Array& array, bool versioned = false, bool is_copied 
 Array WrapMemory(void* data, Layout layout, Device device, std::shared_ptr<void> owner,
                  bool readonly);
 
-// Returns the Array behind a _core.Array, a DLPack capsule, or a plain torch.Tensor if
-// _core.can_exchange() is true for that type. Making a Python object is much of a small copy's
-// time.
+// Views a NumPy array or a memoryview, whose memory stays in place for as long as the object lives.
+// It does not ask for the format, since NumPy has none for ml_dtypes. `strides`, unless None,
+// replace those of the protocol, in which NumPy changes the stride of an axis of size 1. `owner`
+// keeps the object alive; if that is null, the array does.
+Array ReadExporter(nb::handle exporter, nb::handle dtype, nb::handle strides, bool readonly,
+                   const std::shared_ptr<void>& owner);
+
+// Returns the Array behind a _core.Array, a DLPack capsule, a pair (exporter, dtype), or a plain
+// torch.Tensor if _core.can_exchange() is true for that type. Making a Python object is much of a
+// small copy's time.
 Array ToArray(nb::handle array);
 // As ToArray(), but it returns a failure. `owner` keeps a tensor alive, which is quicker for many
 // tensors; if that is null, the array keeps the tensor's storage.

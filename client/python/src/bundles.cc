@@ -8,8 +8,7 @@ namespace {
 
 // Entries that are the same array share one result, so that a framework sees one tensor.
 nb::typed<nb::dict, nb::str, nb::any> Export(
-    const Bundle& bundle, const nb::typed<nb::callable, nb::any(nb::any)>& convert,
-    bool as_capsules) {
+    const Bundle& bundle, const nb::typed<nb::callable, nb::any(nb::any)>& convert) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
   const Bundle kept = bundle;  // `convert` may let another thread close it
   Unwrap(kept.bytes().CheckUsable());
@@ -27,7 +26,7 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
     auto& [known, result] = by_offset[entry.layout().offset()];
     nb::object made = nb::borrow(result);
     if (known == nullptr || Unwrap(kept.Get(*known)).layout() != entry.layout()) {
-      made = convert(as_capsules ? ToCapsule(entry) : nb::cast(std::move(entry)));
+      made = convert(nb::cast(std::move(entry)));
       known = &key;
       result = made;
     }
@@ -36,10 +35,20 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
   return results;
 }
 
+// Returns each of those entries' offset and dtype.
+auto ListOffsets(const Bundle& bundle, const std::vector<std::string>& keys) {
+  std::vector<std::tuple<int64_t, const char*>> described;
+  described.reserve(keys.size());
+  for (const std::string& key : keys) {
+    const Buffer entry = Unwrap(bundle.Get(key));
+    described.emplace_back(entry.layout().offset(), DTypeName(entry.dtype()));
+  }
+  return described;
+}
+
 }  // namespace
 
 void BindBundles(nb::module_& module) {
-  using nb::literals::operator""_a;
   module.attr("pickle_key") = kPickleKey;
   nb::class_<Bundle> bundle(module, "Bundle");
   BindSharing(bundle);
@@ -47,8 +56,9 @@ void BindBundles(nb::module_& module) {
       .def_prop_ro("device", [](const Bundle& self) { return self.device().ToString(); })
       .def_prop_ro("nbytes", [](const Bundle& self) { return self.bytes().nbytes(); })
       .def_prop_ro("readonly", &Bundle::readonly)
-      .def_prop_ro("is_follower",
-                   [](const Bundle& self) { return binding::SnapshotOf(self.bytes()).is_follower; })
+      .def_prop_ro("memory", [](const Bundle& self) { return self.bytes(); })
+      .def("attachment",
+           [](const Bundle& self, nb::handle make) { return Attachment(self.bytes(), make); })
       .def("keys",
            [](const Bundle& self) {
              nb::typed<nb::list, nb::str> keys = nb::list();
@@ -62,16 +72,8 @@ void BindBundles(nb::module_& module) {
                      Unwrap(self.bytes().CheckUsable());
                      return binding::IsUntrusted(self.bytes());
                    })
-      .def("read",
-           [](const Bundle& self, const std::string& key) {
-             return ToBytes(Blocking(
-                 [array = Unwrap(self.Get(key))] { return binding::ReadFinished(array); }));
-           })
-      .def("carve",
-           [](const Bundle& self, nb::handle fields) {
-             return Unwrap(binding::Carve(self, ToFields(fields)));
-           })
-      .def("export", Export, "convert"_a, "as_capsules"_a = false);
+      .def("list_offsets", ListOffsets)
+      .def("export", Export);
 }
 
 }  // namespace bufsrv::python

@@ -1,4 +1,4 @@
-// Writer and Reader.
+// Writer and Reader, and the claim that keeps a channel's name for one server.
 
 #include "bufsrv/channel.h"
 #include "client/cpp/binding.h"
@@ -91,6 +91,19 @@ void Recv(const Reader& reader, nb::typed<nb::list, nb::any> taken, nb::handle t
                               frame->sequence(), frame->deliveries()));
 }
 
+// Python releases it before it drops the object.
+struct OpenClaim {
+  std::shared_ptr<void> claim;
+};
+
+// Returns the claim, or None if another has it; and the note of whoever has it.
+std::tuple<std::optional<OpenClaim>, int64_t> Claim(const Client& client, nb::handle name,
+                                                    int64_t note) {
+  auto answer = Blocking([&, text = ToName(name)] { return binding::Claim(client, text, note); });
+  if (answer.claim == nullptr) return {std::nullopt, answer.note};
+  return {OpenClaim{std::move(answer.claim)}, answer.note};
+}
+
 template <typename Endpoint>
 void Close(const Endpoint& endpoint, bool failed) {
   Blocking([&] { return endpoint.Close(failed); });
@@ -134,6 +147,11 @@ void BindChannels(nb::module_& module) {
       .def(nb::init<const Reader&>(), nb::keep_alive<1, 2>())
       .def_ro("id", &LoopGuard::id);
 
+  nb::class_<OpenClaim>(module, "Claim").def("release", [](OpenClaim& self) {
+    self.claim.reset();
+  });
+
+  module.def("claim", Claim);
   module.def("settle_frames_at_exit", binding::SettleFramesAtExit, "failed"_a, "all"_a);
   module.def("wait_any", [](const std::vector<const Reader*>& readers, nb::handle timeout) {
     return Blocking([&, limit = ToTimeout(timeout)] { return WaitAny(readers, limit); });

@@ -60,7 +60,6 @@ std::optional<std::string> DeviceAt(const std::string& place) {
 
 void BindCluster(nb::module_& module) {
   module.def("table_of", TableOf)
-      .def("bytes_of", [](const Bundle& bundle) { return bundle.bytes(); })
       .def("empty_bundle", EmptyBundle)
       .def("map_for_transfer", MapForTransfer)
       .def("seal", [](const Buffer& buffer) { Blocking([&] { return binding::Seal(buffer); }); })

@@ -1,5 +1,7 @@
 // bufsrv._core: the private extension behind the typed package.
 
+#include <sys/mman.h>
+
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/binding.h"
 #include "client/python/src/boundary.h"
@@ -13,7 +15,19 @@ NB_MODULE(_core, module) {
   module.attr("version") = BUFSRV_VERSION;
   module.attr("max_rank") = bufsrv::kMaxRank;
   module.attr("alignment") = bufsrv::kBufferAlignment;
-  module.def("is_dtype", [](const std::string& name) { return bufsrv::ParseDType(name).ok(); });
+  // Python builds for an old glibc, such as conda's, have no os.memfd_create().
+  module.def("memfd_create", [](const char* name) {
+    const int descriptor = memfd_create(name, MFD_CLOEXEC);
+    if (descriptor >= 0) return descriptor;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  });
+  const nb::dict item_sizes;
+  for (int index = 0; index < bufsrv::kDTypeCount; ++index) {
+    const auto dtype = static_cast<bufsrv::DType>(index);
+    item_sizes[DTypeName(dtype)] = ItemSize(dtype);
+  }
+  module.attr("item_sizes") = item_sizes;
   BindHooks();
   BindBufferProtocol(module);
   BindArrays(module);
@@ -22,6 +36,7 @@ NB_MODULE(_core, module) {
   BindChannels(module);
   BindClients(module);
   BindImages(module);
+  BindOutline(module);
   BindSteps(module);
   BindCluster(module);
 }

@@ -15,6 +15,14 @@ Buffer& MutableMemoryOf(T& stored) {
   return const_cast<Buffer&>(MemoryOf(stored));
 }
 
+// Returns the object that the array's follower keeps, which `make` gives the first time. None
+// unless the array is a follower or a view of one, and is open.
+nb::any Attachment(const Array& array, nb::handle make);
+// Both move only if `check(read)` returns, where `read(key)` gives the bytes of an entry of the new
+// version. An InvalidArgument that it raises is given the version's name and number.
+bool Refresh(Buffer follower, nb::handle timeout, nb::handle check);
+void Wake(Buffer follower, nb::handle timeout, nb::handle check);
+
 // Binds the properties and methods that a Buffer and a Bundle have in common.
 template <typename T, typename... Bases>
 void BindSharing(nb::class_<T, Bases...>& type) {
@@ -27,15 +35,11 @@ void BindSharing(nb::class_<T, Bases...>& type) {
       .def_prop_ro("usable", [](const T& self) { return MemoryOf(self).CheckUsable().ok(); })
       .def_prop_ro("is_asleep",
                    [](const T& self) { return binding::SnapshotOf(MemoryOf(self)).is_asleep; })
-      .def("refresh",
-           [](T self, nb::handle timeout) {
-             return Blocking([&, limit = ToTimeout(timeout)] { return self.Refresh(limit); });
-           })
+      .def("refresh", [](const T& self, nb::handle timeout,
+                         nb::handle check) { return Refresh(MemoryOf(self), timeout, check); })
       .def("sleep", [](T self) { Blocking([&] { return self.Sleep(); }); })
-      .def("wake",
-           [](T self, nb::handle timeout) {
-             Blocking([&, limit = ToTimeout(timeout)] { return self.Wake(limit); });
-           })
+      .def("wake", [](const T& self, nb::handle timeout,
+                      nb::handle check) { Wake(MemoryOf(self), timeout, check); })
       .def_static("open",
                   [](const nb::bytes& reference) {
                     const std::string bytes(reference.c_str(), reference.size());

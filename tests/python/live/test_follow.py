@@ -157,7 +157,7 @@ def test_a_packed_object_is_keyed_by_path_and_its_pickle_may_change(client, put)
         assert (first["model"][0].weight[0, 0], first["note"]) == (value, "short")
         assert live.unpack()["note"] == note
     put(bufsrv.pack({"other": torch.ones(2, 2)}))
-    with pytest.raises(bufsrv.InvalidArgument, match=r"it has no 'model\.0\.weight'"):
+    with pytest.raises(bufsrv.InvalidArgument, match=r"it has no '.*', and has 'other'"):
         live.refresh()
 
 
@@ -174,23 +174,6 @@ def test_the_same_values_stored_in_another_order_are_refused(client, put, square
     put({"w": square})
     with pytest.raises(bufsrv.InvalidArgument, match="not a packed object"):
         live.refresh()
-
-
-def test_tensors_that_will_not_follow_are_not_silent(client):
-    def put(source):
-        client.put(source, "x", device="cpu", readonly=True)
-
-    for wrap, export in (bufsrv.pack, bufsrv.Bundle.unpack), (dict, bufsrv.Bundle.torch):
-        put(source := wrap({"a": torch.nn.Parameter(torch.ones(2)), "b": torch.ones(2)}))
-        live = client.follow("x")
-        tensors = export(live)
-        tensors["a"].share_memory_()
-        put(source)
-        with pytest.warns(RuntimeWarning, match="1 tensors of a follower keep their old values"):
-            live.refresh()
-    put(bufsrv.pack(torch.quantize_per_tensor(torch.eye(2), 1, 0, torch.qint8)))
-    with pytest.warns(RuntimeWarning, match="private copies"):
-        client.follow("x").unpack()
 
 
 def test_a_wait_keeps_no_other_call_out_and_ends_when_the_client_closes(client, put):

@@ -79,7 +79,7 @@ class Copy:
 
 def _bytes_or_array(stored: Buffer | Bundle) -> Buffer:
     """Returns a buffer itself, or a bundle's bytes, in which tied entries stay tied."""
-    return Buffer._of(_core.bytes_of(stored._handle)) if isinstance(stored, Bundle) else stored
+    return Buffer._of(stored._handle.memory) if isinstance(stored, Bundle) else stored
 
 
 def payload_of(stored: Buffer | Bundle) -> Payload:

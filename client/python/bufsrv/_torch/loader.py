@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import types
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 import torch
 from torch.utils.data import dataloader as stock
 
-from bufsrv import _pickling
+from bufsrv import _pickler, _pickling, _views
 from bufsrv._client import Client
 from bufsrv._errors import InvalidArgument
 from bufsrv._torch.transport import Context, Route
@@ -126,23 +127,27 @@ class _UploadingIterator(stock._MultiProcessingDataLoaderIter):  # type: ignore[
         return batch
 
 
-class _TensorFinder(_pickling.ArrayPickler):
-    """For a batch that stays in its process, and so need not pickle."""
+class _TensorFinder(_pickler.Pickler):
+    """Takes the tensors that are not on `gpu` out of a batch, which need not pickle."""
 
-    def takes(self, kind: _pickling.Kind, array: Any) -> bool:
-        return kind == "torch"
+    def __init__(self, gpu: torch.device) -> None:
+        super().__init__()
+        self._gpu = gpu
 
-    def reducer_override(self, obj: Any) -> Any:
-        reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented or obj is _pickling.array_at:
-            return reduced
-        if not isinstance(obj, (type, types.FunctionType)) and not hasattr(
-            obj, "__array_interface__"
-        ):
-            try:
+    def takes_tensor(self, tensor: Any) -> bool:
+        return super().takes_tensor(tensor) and tensor.device != self._gpu
+
+    def reducer_override(self, obj: Any) -> _pickler.Reduction:
+        reducer = _pickler.reducer_for(type(obj))
+        if reducer in ("reduce_tensor", "reduce_storage", "reduce_packed_sequence"):
+            if (reduction := super().reducer_override(obj)) is not NotImplemented:
+                return reduction
+        elif isinstance(obj, (type, types.FunctionType)):
+            if obj.__module__ in (_pickling.__name__, "torch._utils"):
+                return NotImplemented  # _pickling.loads() knows some of these by name.
+        elif reducer is None and not hasattr(obj, "__array_interface__"):
+            with contextlib.suppress(TypeError, pickle.PicklingError, InvalidArgument):
                 return obj.__reduce_ex__(5)
-            except (TypeError, pickle.PicklingError, InvalidArgument):
-                pass
         return self.take("bufsrv", obj)  # as it is
 
 
@@ -154,9 +159,13 @@ class _MovingIterator(stock._SingleProcessDataLoaderIter):  # type: ignore[misc]
         super().__init__(loader)
 
     def _next_data(self) -> Any:
-        finder = _TensorFinder()
-        data = finder.dumps(super()._next_data())
-        found = finder.arrays
-        return _pickling.loads(
-            data, lambda at, kind: found[at].to(self._gpu) if kind == "torch" else found[at]
-        )
+        assert self._gpu is not None
+        return _move(super()._next_data(), self._gpu)
+
+
+def _move(batch: Any, gpu: torch.device) -> Any:
+    finder = _TensorFinder(gpu)
+    body = finder.dumps(batch)
+    tensors, views, _ = _views.divide(finder.tensors, len(finder.arrays))
+    entries = finder.arrays + [t.to(gpu, memory_format=torch.contiguous_format) for t in tensors]
+    return _pickling.loads(body, views, lambda index, _: entries[index], str(gpu))

@@ -1,110 +1,152 @@
-"""A batch on its way from a worker: a pickle, and where each of its arrays is."""
+"""A batch on its way from a worker: a pickle, and where each of its entries is."""
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
+import math
+import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
 
-from bufsrv import _pickling
-from bufsrv._torch.slots import SMALLEST, OpenedSlots, WorkerSlots
+from bufsrv import _pickler, _pickling, _views
+from bufsrv._torch import overflow
+from bufsrv._torch.slots import SMALLEST, OpenedSlots, WorkerSlots, tensor_in
 from bufsrv._torch.uploads import Upload, Uploader
 
 
 class _Place(NamedTuple):
-    is_numpy: bool
-    dtype: torch.dtype
+    """Where an entry's elements are, in C order. At most one of the last four fields is set."""
+
+    dtype: Any  # PyTorch's, or NumPy's for an array
     shape: tuple[int, ...]
-    data: bytearray | None = None  # the array in C order, unless it is in a slot
+    offset: int = 0  # in bytes, in the slot or the file
     slot: bytes = b""  # a reference
-    strides: tuple[int, ...] = ()
-    offset: int = 0
+    file: int | None = None  # an index among the batch's overflow files
+    shared: bytes = b""  # the pickle of a tensor in PyTorch's shared memory
+    data: bytearray | None = None
 
 
-class _BatchPickler(_pickling.ArrayPickler, ForkingPickler):  # type: ignore[misc]
+class _BatchPickler(_pickler.Pickler, ForkingPickler):  # type: ignore[misc]
     """Leaves what it does not take to multiprocessing, as PyTorch does."""
 
-    def takes(self, kind: _pickling.Kind, array: Any) -> bool:
-        if kind == "torch":
-            return bool(array.is_cpu)
-        is_large = kind == "numpy" and array.nbytes >= SMALLEST
-        return is_large and array.dtype.kind in "biufc" and super().takes(kind, array)
+    numpy_protocol = 4  # With 5, a read-only array would stay so.
+
+    def takes_tensor(self, tensor: Any) -> bool:
+        return bool(tensor.device.type == "cpu")
+
+    def reduce_numpy(self, array: Any) -> _pickler.Reduction:
+        return array.__reduce__() if array.nbytes < SMALLEST else super().reduce_numpy(array)
+
+    def reduce_numpy_subclass(self, array: Any) -> _pickler.Reduction:
+        if array.nbytes < SMALLEST:
+            return array.__reduce_ex__(self.numpy_protocol)
+        return super().reduce_numpy_subclass(array)
+
+    def reduce_jax(self, array: Any) -> _pickler.Reduction:
+        return NotImplemented
+
+    reduce_cupy = reduce_jax
 
 
-def _place(array: Any, slots: WorkerSlots) -> _Place:
-    is_numpy = not isinstance(array, torch.Tensor)
-    if is_numpy:
-        # PyTorch takes neither negative strides nor read-only memory.
-        is_plain = array.flags.c_contiguous and array.flags.writeable
-        array = torch.from_numpy(array if is_plain else array.copy())
-    tensor = array.resolve_conj().resolve_neg()
-    shape = tuple(tensor.shape)
-    slot = slots.send(tensor)
-    if slot is None:
-        copy = slots.empty(shape, tensor.dtype)
-        if copy is None:
-            tensor = tensor.contiguous()
-            data = bytearray(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
-            return _Place(is_numpy, tensor.dtype, shape, data)
-        tensor = copy.copy_(tensor)
-        slot = slots.send(tensor)
-    assert slot is not None
-    return _Place(
-        is_numpy, tensor.dtype, shape, None, slot, tensor.stride(), tensor.storage_offset()
-    )
+def _place(entry: Any, slots: WorkerSlots) -> _Place:
+    dtype, shape, nbytes = entry.dtype, tuple(entry.shape), entry.nbytes
+    is_tensor = isinstance(entry, torch.Tensor)
+    if not nbytes:
+        return _Place(dtype, shape)
+    if is_tensor and entry.is_contiguous():
+        if found := slots.send(entry):
+            return _Place(dtype, shape, *found)
+        if entry.is_shared():
+            # It fails for a mapped file, and without descriptors.
+            with contextlib.suppress(OSError, RuntimeError):
+                return _Place(dtype, shape, shared=bytes(ForkingPickler.dumps(entry)))
+    memory, data = slots.empty((nbytes,), torch.uint8), None
+    if memory is None:
+        memory = torch.frombuffer(data := bytearray(nbytes), dtype=torch.uint8)
+    if is_tensor:
+        memory.view(dtype).view(shape).copy_(entry)
+    else:
+        sys.modules["numpy"].ndarray(shape, dtype, memory.numpy())[...] = entry
+    found = slots.send(memory) if data is None else None
+    return _Place(dtype, shape, *found) if found else _Place(dtype, shape, data=data)
 
 
 class Parcel:
     """A worker makes it. The training process calls open(), perhaps upload(), and deliver()."""
 
-    _arrays: list[Any] | None = None
+    _entries: list[Any] | None = None
+    _failure: Exception | None = None
     _upload: Upload | None = None
 
     def __init__(self, batch: object, slots: WorkerSlots) -> None:
         pickler = _BatchPickler()
         self._pickle = pickler.dumps(batch)
-        self._places = [_place(array, slots) for array in pickler.arrays]
+        division = _views.divide(pickler.tensors, len(pickler.arrays))
+        self._views = division.views
+        self._places = [_place(entry, slots) for entry in pickler.arrays + division.entries]
+        self._files = slots.overflow.send()
         self._dropped = slots.end_batch()
 
     @property
     def is_large(self) -> bool:
-        return any(place.slot for place in self._places)
+        return any(place.data is None for place in self._places)
 
     @property
     def is_uploading(self) -> bool:
         return self._upload is not None
 
-    def open(self, slots: OpenedSlots, will_upload: bool) -> None:
-        """Takes views of its slots. If that fails, it may be called again."""
-        if self._arrays is not None:
-            return
-        for place in self._places:
-            if place.slot:
-                slots.open(place.slot)
-        self._arrays = [_array_at(place, slots, will_upload) for place in self._places]
-        slots.forget(self._dropped)
+    def open(self, slots: OpenedSlots, will_upload: bool) -> Exception | None:
+        """Takes views of its memory, the first time. Returns the failure, if that has failed."""
+        if self._entries is None and self._failure is None:
+            try:
+                for place in self._places:
+                    if place.slot:
+                        slots.open(place.slot)
+                files = [overflow.receive(*file) for file in self._files]
+                with torch.inference_mode(False):
+                    self._entries = [
+                        _open(each, slots, files, will_upload) for each in self._places
+                    ]
+            except Exception as error:
+                self._failure = error.with_traceback(None)
+            slots.forget(self._dropped)
+        return self._failure
 
     def upload(self, uploader: Uploader) -> Upload:
-        assert self._arrays is not None
+        assert self._entries is not None
         if self._upload is None:
-            self._upload, self._arrays = uploader.start(self._arrays), []
+            self._upload, self._entries = uploader.start(self._entries), []
         return self._upload
 
     def deliver(self, uploader: Uploader | None) -> Any:
-        arrays = uploader.finish(self.upload(uploader)) if uploader else self._arrays
-        assert arrays is not None
-        return _pickling.loads(self._pickle, lambda index, _: arrays[index])
+        # The call that makes a batch need not be the one that returns it, so it ignores the mode.
+        with torch.inference_mode(False):
+            entries = uploader.finish(self.upload(uploader)) if uploader else self._entries
+            assert entries is not None
+            device = str(uploader.device) if uploader else "cpu"
+            return _pickling.loads(self._pickle, self._views, lambda at, _: entries[at], device)
 
 
-def _array_at(place: _Place, slots: OpenedSlots, will_upload: bool) -> Any:
+def _open(place: _Place, slots: OpenedSlots, files: list[Any], will_upload: bool) -> Any:
+    dtype, shape = place.dtype, place.shape
+    is_tensor = isinstance(dtype, torch.dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if place.shared:
+        return ForkingPickler.loads(place.shared)
+    if not nbytes:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     if place.slot:
-        memory = slots.view(place.slot, for_program=place.is_numpy or not will_upload)
-        tensor = memory.view(place.dtype).as_strided(place.shape, place.strides, place.offset)
-    elif place.data:
-        tensor = torch.frombuffer(place.data, dtype=place.dtype).view(place.shape)
+        view = slots.view(place.slot, for_program=not (is_tensor and will_upload))
+        memory = tensor_in(view, place.offset, nbytes)
+    elif place.file is not None:
+        memory = tensor_in(files[place.file], place.offset, nbytes)
     else:
-        tensor = torch.empty(place.shape, dtype=place.dtype, device="cpu")
-    # Detached, so that to autograd and to pickle it is no view of a tensor of bytes.
-    return tensor.numpy() if place.is_numpy else tensor.detach()
+        memory = torch.frombuffer(place.data, dtype=torch.uint8)
+    if is_tensor:
+        # Detached, so that to autograd it is no view of a tensor of bytes.
+        return memory.view(dtype).view(shape).detach()
+    import numpy
+
+    return numpy.ndarray(shape, dtype, memory.numpy())

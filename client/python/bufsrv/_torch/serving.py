@@ -6,8 +6,8 @@ A loader that is served as NAME has these names in the daemon:
                    A training reads it unless it has broken out of an epoch.
     NAME/trainers  a channel with no frames, which each SharedLoader reads for as long as it lives.
                    So its readers count the trainings, and its end tells them of the server's.
-    NAME/length    a buffer with the number of batches, or -1
-    NAME/server    never made. The server has its claim, which keeps a second server out.
+    NAME/server    never made. The server has its claim, which keeps a second server out, and
+                   whose note is the number of batches, or -1.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from bufsrv import _core
 from bufsrv._channel import Writer
 from bufsrv._client import Client, connect
 from bufsrv._errors import EndOfStream, Error, InvalidArgument, NotFound, Timeout, Unavailable
@@ -27,11 +28,12 @@ from bufsrv._packing import pack
 from bufsrv._torch.loader import DataLoader, parse_device
 
 MARK, BEGIN, END = "mark", "begin", "end"  # a frame's metadata, unless it is a batch
-TRAINERS, LENGTH, _SERVER = "{}/trainers", "{}/length", "{}/server"
+TRAINERS, _SERVER = "{}/trainers", "{}/server"
 
 _SLOTS = 4
 _MOST_READERS = 64
 _LOOK_SECONDS = 0.02  # how often a wait looks for trainings that have left
+_CLAIM_SECONDS = 0.2  # A server that was killed a moment ago may have the claim still.
 _GRACE_SECONDS = 1.0  # how long a new epoch waits for one that has just broken out of the last
 
 
@@ -47,7 +49,8 @@ def serve_loader(
     """Gives every batch of `loader` to each SharedLoader(name). It starts once `readers` have come.
 
     It returns after `epochs`, or sooner if every training has left; with None it serves for ever.
-    The batches arrive on `device`: by default that of a bufsrv DataLoader, else the host.
+    The batches arrive on `device`: by default that of a bufsrv DataLoader, else the host. Before
+    each epoch it calls the set_epoch() of the loader, or else of its samplers and its dataset.
     """
     if type(readers) is not int or not 1 <= readers <= _MOST_READERS:
         raise InvalidArgument(f"readers must be 1 to {_MOST_READERS}, not {readers!r}")
@@ -63,19 +66,44 @@ def serve_loader(
     place = "cpu" if device is None else str(parse_device(device))
     client = client or connect()
 
-    def run(stack: contextlib.ExitStack) -> None:
-        client.put(_length_of(loader), LENGTH.format(name), device="cpu")
-        stack.callback(_delete, client, LENGTH.format(name))
+    with contextlib.ExitStack() as stack:
+        stack.callback(_claim(client, name, _length_of(loader)).release)
         # The batches' channel comes first, so that whoever has found the other finds it too.
-        batches = _Batches(client, name, place)
-        with batches:
+        with _Batches(client, name, place) as batches:
             trainers = stack.enter_context(
                 client.writer(TRAINERS.format(name), 0, slots=1, device="cpu", reset=True)
             )
             trainers.wait_readers(readers)
             _serve(loader, epochs, batches, trainers)
 
-    _run_as_only_server(client, name, run)
+
+def _claim(client: Client, name: str, length: int) -> _core.Claim:
+    deadline = time.monotonic() + _CLAIM_SECONDS
+    while (claim := _core.claim(client._handle, _SERVER.format(name), length)[0]) is None:
+        if time.monotonic() > deadline:
+            raise InvalidArgument(f"serve_loader: another loader is being served as {name!r}")
+        time.sleep(_LOOK_SECONDS)
+    return claim
+
+
+def ask_length(client: Client, name: str) -> int:
+    """The served loader's length. -1 if it has none, or its server has ended."""
+    claim, length = _core.claim(client._handle, _SERVER.format(name), -1)
+    if claim is not None:
+        claim.release()
+    return length
+
+
+def _find_epoch_setters(loader: Any) -> list[tuple[Any, int]]:
+    """The parts of a loader that have a set_epoch(), each with the epoch that it is at."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = [loader]
+    if not hasattr(loader, "set_epoch"):  # One that has it passes it on, as Accelerate's does.
+        parts = [getattr(loader, "dataset", None), batch_sampler]
+        parts += (getattr(each, "sampler", None) for each in (loader, batch_sampler))
+    setters = {id(part): part for part in parts if hasattr(part, "set_epoch")}.values()
+    epochs = (getattr(part, "epoch", 0) for part in setters)
+    return [(p, max(e, 0) if type(e) is int else 0) for p, e in zip(setters, epochs, strict=True)]
 
 
 def _serve(loader: Iterable[Any], epochs: int | None, batches: _Batches, trainers: Writer) -> None:
@@ -84,12 +112,15 @@ def _serve(loader: Iterable[Any], epochs: int | None, batches: _Batches, trainer
 
     _wait_until(lambda: count_absent() <= 0)
     absent = 0
-    for _ in itertools.count() if epochs is None else range(epochs):
+    setters = _find_epoch_setters(loader)
+    for epoch in itertools.count() if epochs is None else range(epochs):
         _wait_until(lambda before=absent: count_absent() <= before, _GRACE_SECONDS)  # type: ignore[misc]
         _wait_until(lambda: batches.count_readers() or (epochs and not _count_readers(trainers)))
         if epochs and not _count_readers(trainers):
             return
         absent = max(count_absent(), 0)
+        for part, first in setters:
+            part.set_epoch(first + epoch)
         # all() gives up the epoch once nobody reads it.
         if batches.send_mark(BEGIN) and all(batches.send(pack(batch)) for batch in loader):
             # Otherwise one that breaks out now would lose the start of the next epoch too.
@@ -111,8 +142,8 @@ class _Batches:
             self._name, self._slot_bytes, slots=_SLOTS, device=self._device, reset=reset
         )
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> _Batches:
+        return self
 
     def __exit__(self, *raised: Any) -> None:
         is_unread = False
@@ -171,34 +202,6 @@ def _length_of(loader: object) -> int:
         if isinstance(loader, Sized):
             return len(loader)
     return -1
-
-
-class _Served(Exception):
-    """Leaves get_or_put() without making the name."""
-
-
-def _run_as_only_server(
-    client: Client, name: str, run: Callable[[contextlib.ExitStack], None]
-) -> None:
-    """Calls `run` inside get_or_put(), whose claim keeps other callers out meanwhile."""
-    has_run = False
-
-    def make() -> None:
-        nonlocal has_run
-        has_run = True
-        with contextlib.ExitStack() as stack:
-            run(stack)
-        raise _Served
-
-    try:
-        # It waits a little, since a server that was killed a moment ago may have the claim still.
-        client.get_or_put(_SERVER.format(name), make, timeout=0.2, device="cpu")
-    except _Served:
-        return
-    except Timeout:
-        if has_run:
-            raise
-    raise InvalidArgument(f"serve_loader: another loader is being served as {name!r}")
 
 
 def _delete(client: Client, name: str) -> None:

@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from bufsrv import _core, _packing
+from bufsrv import _core, _unpacking
 from bufsrv._array import Array
 from bufsrv._channel import Reader, wait
-from bufsrv._client import Client, connect
+from bufsrv._client import Client
 from bufsrv._errors import (
     EndOfStream,
     Error,
@@ -22,7 +22,8 @@ from bufsrv._errors import (
     WriterLost,
 )
 from bufsrv._pickling import Kind
-from bufsrv._torch.serving import BEGIN, END, LENGTH, MARK, TRAINERS
+from bufsrv._torch.clients import shared_client
+from bufsrv._torch.serving import BEGIN, END, MARK, TRAINERS, ask_length
 
 
 class SharedLoader:
@@ -36,16 +37,13 @@ class SharedLoader:
     def __init__(self, name: str, *, client: Client | None = None, trusted: bool = False) -> None:
         self._name = name
         self._pid = os.getpid()
-        self._client = client or connect()
+        self._client = client or shared_client()
         self._trusted = trusted
         self._batches: Reader | None = None
         self._epoch: weakref.ref[_Epoch] | None = None
         self._end: Error | None = None  # why no more epochs will come
         self._presence = self._client.reader(TRAINERS.format(name))
-        try:
-            self._length = int(memoryview(self._client.get(LENGTH.format(name)))[()])
-        except NotFound:  # The server has just ended, which the first epoch will say.
-            self._length = -1
+        self._length = ask_length(self._client, name)
 
     def __len__(self) -> int:
         if self._length < 0:
@@ -131,7 +129,7 @@ class _Epoch:
                     mark = frame.metadata.get(MARK)
                     if mark is None and self._has_begun:
                         self._count += 1
-                        return _packing.unpack(frame._handle, self._loader._trusted, _copy)
+                        return _unpacking.unpack(frame._handle, self._loader._trusted, _copy)
                 if mark == BEGIN and self._count:
                     raise WriterLost(f"the loader {self._loader._name!r} has given its epoch up")
                 self._is_over = mark == END and self._has_begun
@@ -157,6 +155,6 @@ class _Epoch:
 def _copy(array: _core.Buffer, kind: Kind) -> Any:
     """The array in memory of this process's own."""
     if kind == "torch":
-        return _packing.export(array, kind).clone()
+        return _unpacking.export(array, kind).clone()
     copy: Any = array.clone("cpu" if kind == "numpy" else array.device)
-    return Array._of(copy) if kind == "bufsrv" else _packing.export(copy, kind)
+    return Array._of(copy) if kind == "bufsrv" else _unpacking.export(copy, kind)

@@ -17,22 +17,33 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import collate
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 
-from bufsrv._client import Client, connect
+from bufsrv._client import Client
 from bufsrv._errors import Error, NotFound, Unavailable
+from bufsrv._torch.clients import shared_client
+from bufsrv._torch.messages import MessageReader
 from bufsrv._torch.parcels import Parcel
 from bufsrv._torch.slots import OpenedSlots, WorkerSlots
 from bufsrv._torch.uploads import Uploader
 
 _STOCK_STACK = collate.collate_tensor_fn
-# In a worker, under its pid: a process that it forks is none.
-_worker_slots: dict[int, WorkerSlots] = {}
+
+
+class _Worker(NamedTuple):
+    slots: WorkerSlots
+    is_stateful: bool  # torchdata's sends (index, (batch, worker, state)), and not (index, batch).
+
+
+# Each worker's Process keeps the connection, so that a daemon that was started for it stays.
+_clients = weakref.WeakKeyDictionary[Any, Client]()
+_workers: dict[int, _Worker] = {}  # in a worker, under its pid: a process that it forks is none
 
 
 @dataclass
@@ -44,9 +55,8 @@ class Route:
     device: torch.device | None  # a GPU
     pins: bool
 
-    def connect(self) -> str:
-        self.client = self.client or connect(self.address)
-        return self.client.address
+    def connect(self) -> Client:
+        return self.client or shared_client(self.address)
 
     def find_gpu(self) -> torch.device | None:
         """The one that "cuda" means now."""
@@ -81,13 +91,17 @@ class Context(BaseContext):
         return BatchQueue(maxsize, self.get_context(), self.route)
 
     def Process(self, *, target: Callable[..., None], args: tuple[Any, ...], **more: Any) -> Any:
-        args = (self.route.connect(), target, *args)
-        return self.get_context().Process(target=_run_worker, args=args, **more)
+        client = self.route.connect()
+        args = (client.address, target, *args)
+        process = self.get_context().Process(target=_run_worker, args=args, **more)
+        _clients[process] = client
+        return process
 
 
 def _run_worker(address: str, loop: Callable[..., None], *arguments: Any, **more: Any) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    slots = _worker_slots[os.getpid()] = WorkerSlots(address)
+    slots = WorkerSlots(address)
+    _workers[os.getpid()] = _Worker(slots, loop.__module__.startswith("torchdata."))
     if collate.default_collate_fn_map[torch.Tensor] is _STOCK_STACK:
         collate.default_collate_fn_map[torch.Tensor] = _stack
     try:
@@ -106,62 +120,87 @@ def _exit_with_parent() -> None:
 def _stack(batch: Any, **options: Any) -> torch.Tensor:
     """What default_collate does with tensors, but into a slot and not into /dev/shm."""
     first = batch[0]
-    slots = _worker_slots.get(os.getpid())
-    if slots is None or first.is_nested or first.is_quantized or first.layout is not torch.strided:
+    worker = _workers.get(os.getpid())
+    if worker is None or first.is_nested or first.is_quantized or first.layout is not torch.strided:
         return _STOCK_STACK(batch, **options)
     shape = (len(batch), *first.shape)
-    out = slots.empty(shape, first.dtype) if type(first) is torch.Tensor and first.is_cpu else None
+    is_plain = type(first) is torch.Tensor and first.is_cpu
+    out = worker.slots.empty(shape, first.dtype) if is_plain else None
     return torch.stack(batch, out=first.new_empty(shape) if out is None else out)
 
 
+class _Delivery(NamedTuple):
+    """What a worker sends in place of a batch's message."""
+
+    index_in_epoch: int
+    parcel: Parcel
+    beside: tuple[Any, ...] | None  # what a stateful worker sends after the batch
+
+
+def _message(index: int, batch: Any, beside: tuple[Any, ...] | None) -> tuple[int, Any]:
+    return index, batch if beside is None else (batch, *beside)
+
+
 class BatchQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
-    """A queue in which each batch that a worker puts travels as a Parcel."""
+    """A queue with one reader, in which each batch that a worker puts travels as a Parcel."""
+
+    _reader: Any
+    _sem: Any
 
     def __init__(self, maxsize: int, context: BaseContext, route: Route) -> None:
         super().__init__(maxsize, ctx=context)
         self.inbox = Inbox(route)
+        self._messages = MessageReader()
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         self.inbox = Inbox(Route(None, None, None, False))  # A worker gets no Parcel.
+        self._messages = MessageReader()
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        slots = _worker_slots.get(os.getpid())
-        if slots is not None and _is_batch(obj):
-            try:
-                obj = obj[0], Parcel(obj[1], slots)
-            except Exception:
-                obj = obj[0], ExceptionWrapper(where="while a DataLoader worker sent a batch")
+        worker = _workers.get(os.getpid())
+        if worker is not None and type(obj) is tuple and len(obj) == 2 and type(obj[0]) is int:
+            obj = _wrap_batch(*obj, worker)
         super().put(obj, block, timeout)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         early = self.inbox.early
-        message = early.popleft() if early else super().get(block, timeout)
-        return (message[0], self.inbox.receive(*message)) if _has_parcel(message) else message
+        message = early.popleft() if early else self._read(timeout if block else 0)
+        if type(message) is not _Delivery:
+            return message
+        index, parcel, beside = message
+        return _message(index, self.inbox.receive(index, parcel), beside)
+
+    def _read(self, timeout: float | None) -> Any:
+        data = self._messages.read(self._reader.fileno(), timeout)
+        if data is None:
+            raise queue.Empty
+        self._sem.release()
+        return ForkingPickler.loads(data)
 
     def upload_next(self) -> None:
         """Starts on the upload of the next batch, if that has come."""
         with contextlib.suppress(queue.Empty):
             while True:
-                self.inbox.note_early(super().get(block=False))
+                self.inbox.note_early(self._read(0))
         self.inbox.upload_next()
 
 
-def _is_batch(message: Any) -> bool:
-    is_result = type(message) is tuple and len(message) == 2 and type(message[0]) is int
-    return is_result and not isinstance(
-        message[1], (ExceptionWrapper, _IterableDatasetStopIteration)
-    )
+def _wrap_batch(index: int, result: Any, worker: _Worker) -> tuple[Any, ...]:
+    batch, beside = (result[0], result[1:]) if worker.is_stateful else (result, None)
+    if isinstance(batch, (ExceptionWrapper, _IterableDatasetStopIteration)):
+        return index, result
+    try:
+        return _Delivery(index, Parcel(batch, worker.slots), beside)
+    except Exception:
+        failure = ExceptionWrapper(where="while a DataLoader worker sent a batch")
+        return _message(index, failure, beside)
 
 
-def _has_parcel(message: Any) -> bool:
-    return type(message) is tuple and type(message[-1]) is Parcel
-
-
-def _lost_batch(cause: Error) -> ExceptionWrapper:
+def _lost_batch(cause: Exception) -> ExceptionWrapper:
     """PyTorch raises it in the batch's turn, as it does a worker's error, and can go on after."""
-    kind = Unavailable if isinstance(cause, NotFound) else type(cause)
-    error = kind(f"a batch is lost, since its daemon or its worker has failed: {cause}")
+    kind = type(cause) if isinstance(cause, Error) and type(cause) is not NotFound else Unavailable
+    error = kind(f"a batch is lost, since its memory could not be opened: {cause!r}")
     return ExceptionWrapper((kind, error, None), "while a DataLoader received a batch")
 
 
@@ -181,10 +220,8 @@ class Inbox:
         self._waiting = weakref.WeakValueDictionary[int, Parcel]()  # by their place in the epoch
 
     def receive(self, index: int, parcel: Parcel) -> Any:
-        try:
-            parcel.open(self._slots, will_upload=self.uploader is not None)
-        except Error as error:
-            return _lost_batch(error)
+        if failure := parcel.open(self._slots, will_upload=self.uploader is not None):
+            return _lost_batch(failure)
         if not self.defers:
             return parcel.deliver(self.uploader)
         self._waiting[index] = parcel
@@ -192,14 +229,14 @@ class Inbox:
 
     def note_early(self, message: Any) -> None:
         self.early.append(message)
-        if _has_parcel(message):
-            self._waiting[message[0]] = message[1]
+        if type(message) is _Delivery:
+            self._waiting[message.index_in_epoch] = message.parcel
 
     def upload_next(self) -> None:
         waiting = dict(self._waiting)
         if self.uploader and waiting and sum(each.is_uploading for each in waiting.values()) < 2:
             parcel = waiting[min(waiting)]
             # What fails now fails again in the batch's own turn, which is the place to say so.
-            with contextlib.suppress(Error, torch.cuda.OutOfMemoryError):
-                parcel.open(self._slots, will_upload=True)
-                parcel.upload(self.uploader)
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                if not parcel.open(self._slots, will_upload=True):
+                    parcel.upload(self.uploader)

@@ -33,17 +33,18 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._pid = os.getpid()
         self._copies: deque[_Copy] = deque()  # that may still be running
-        self._device = device
+        self.device = device
         self._stream = torch.cuda.Stream(device)
 
     def start(self, arrays: list[Any]) -> Upload:
         """Queues a copy of each tensor. They follow the queued steps, and no later one."""
         self.drop_sources(most_running=_MOST_AHEAD - 1)
-        moved = [
-            torch.empty_like(each, device=self._device) if torch.is_tensor(each) else each
-            for each in arrays
-        ]
-        upload = Upload(moved, torch.cuda.current_stream(self._device))
+        with torch.inference_mode(False):  # The batch may be returned in another mode.
+            moved = [
+                torch.empty_like(each, device=self.device) if torch.is_tensor(each) else each
+                for each in arrays
+            ]
+        upload = Upload(moved, torch.cuda.current_stream(self.device))
         self._stream.wait_stream(upload.owner)  # which may still be using that memory
         self._copies.append(_Copy(upload, arrays, torch.cuda.Event()))
         with torch.cuda.stream(self._stream):
@@ -57,7 +58,7 @@ class Uploader:
 
     def finish(self, upload: Upload) -> list[Any]:
         """Makes the current stream follow the copies, and returns the arrays."""
-        current = torch.cuda.current_stream(self._device)
+        current = torch.cuda.current_stream(self.device)
         for copy in self._copies:
             if copy.upload is upload:
                 current.wait_event(copy.done)

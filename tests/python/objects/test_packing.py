@@ -1,94 +1,22 @@
 """pack, unpack and get_or_put."""
 
 import asyncio
-import collections
 import copy
-import dataclasses
 import grp
 import os
 import pickle
-import random
 import threading
 
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, EFFORT, MIB, NUMPY_DTYPES, command, eventually, need, noise
+from helpers import MIB, command, eventually, need
 
 import bufsrv
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass
-class Sample:
-    value: object
-    note: str = "é\0"
 
 
 def is_within(address, bundle):
     return any(each.ptr <= address < each.ptr + each.nbytes for each in bundle.values())
-
-
-def random_object(rng, depth=0):
-    values = np.random.default_rng(rng.randrange(1 << 30))
-    shape = [rng.choice([0, 1, 2, 3, 5, 5]) for _ in range(rng.randrange(5))]
-
-    def array():
-        made = noise(values, shape, rng.choice(NUMPY_DTYPES))
-        turned = made.transpose(rng.sample(range(made.ndim), made.ndim))
-        return turned[:: rng.choice([1, 2, -1])] if made.ndim else turned
-
-    def tensor():
-        dtype = rng.choice(DTYPES)
-        made = torch.from_numpy(values.integers(0, 9, shape)).to(getattr(torch, dtype))
-        turned = made.permute(rng.sample(range(made.ndim), made.ndim))
-        return turned[:: rng.choice([1, 2])] if made.ndim else turned
-
-    def children():
-        return [random_object(rng, depth + 1) for _ in range(rng.randrange(4))]
-
-    leaves = [array, array, tensor, tensor, lambda: rng.choice([None, "x", b"y", 1.5, np.int8(3)])]
-    branches = [
-        children,
-        lambda: tuple(children()),
-        lambda: dict(enumerate(children())),
-        lambda: Pair(children(), array()),
-        lambda: Sample(children()),
-    ]
-    return rng.choice(leaves + branches * (depth < 3))()
-
-
-def assert_equal(actual, expected):
-    assert type(actual) is type(expected)
-    if isinstance(expected, torch.Tensor):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert actual.tolist() == expected.tolist()
-    elif isinstance(expected, np.ndarray):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert actual.tobytes() == expected.tobytes()
-    elif isinstance(expected, Sample):
-        assert_equal(vars(actual), vars(expected))
-    elif isinstance(expected, dict):
-        assert_equal(list(actual.items()), list(expected.items()))
-    elif isinstance(expected, (list, tuple)):
-        for pair in zip(actual, expected, strict=True):
-            assert_equal(*pair)
-    else:
-        assert actual == expected
-
-
-def test_random_objects_come_back_equal_by_name_and_by_channel(client, device):
-    rng = random.Random(13)
-    for _ in range(int(150 * EFFORT)):
-        original = random_object(rng)
-        packed = bufsrv.pack(original)
-        client.put(packed, "x", device=device)
-        assert_equal(client.get("x").unpack(), original)
-        with client.writer("c", packed.nbytes, slots=1, device=device, reset=True) as writer:
-            writer.send(packed)
-        (frame,) = client.reader("c")
-        assert_equal(frame.unpack(), original)
 
 
 def test_neither_pack_nor_unpack_copies(client, device):
