@@ -1,8 +1,11 @@
 #include "server/rpc/methods.h"
 
+#include <cerrno>
+
 #include "bufsrv/v1/session.pb.h"
 #include "common/core/chunks.h"
 #include "common/util/status.h"
+#include "server/rpc/listener.h"
 
 namespace bufsrv::server {
 namespace handlers {
@@ -10,6 +13,14 @@ namespace {
 
 // A handler's call, and the service.
 struct Context {
+  // Attaches the descriptor that `duplicate` gives to the reply. That is closed once it is sent, so
+  // it may come from the reserve: a daemon that has run out still shares the memory that it has.
+  void Attach(absl::FunctionRef<Fd()> duplicate) const {
+    errno = 0;
+    Fd descriptor = duplicate();
+    if (!descriptor.valid() && errno == EMFILE) UsingReserve([&] { descriptor = duplicate(); });
+    call->Attach(std::move(descriptor));
+  }
   // Sends a unary call's response, unless that is a failure. Returns its status.
   template <typename Response>
   absl::Status Reply(const absl::StatusOr<Response>& response) const {
@@ -102,7 +113,9 @@ absl::Status Get(const Context& context, v1::GetRequest&& message) {
   auto done = [context, request, id](const absl::StatusOr<Granted>& granted) {
     if (!granted.ok()) return context.call->Finish(granted.status());
     const Entry& entry = *granted->entry;
-    if (request->unmaps_at_release()) context.call->Attach(context.store.holds().DescriptorOf(id));
+    if (request->unmaps_at_release()) {
+      context.Attach([&] { return context.store.holds().DescriptorOf(id); });
+    }
     context.call->Finish(
         context.Reply(id, DescribeHeld(entry, entry.view, request->known_table())));
   };
@@ -293,12 +306,12 @@ absl::Status Stop(const Context& context, const v1::StopRequest& /*request*/) {
 // The three methods that only the session socket has: see session.proto.
 
 absl::Status Map(const Context& context, const v1::Holder& request) {
-  context.call->Attach(context.store.holds().DescriptorOf(ReadRequestId(request)));
+  context.Attach([&] { return context.store.holds().DescriptorOf(ReadRequestId(request)); });
   return absl::OkStatus();
 }
 
 absl::Status MapPage(const Context& context, const v1::MapPageRequest& request) {
-  context.call->Attach(context.store.channels().DescriptorOf(request.page()));
+  context.Attach([&] { return context.store.channels().DescriptorOf(request.page()); });
   return absl::OkStatus();
 }
 

@@ -54,9 +54,12 @@ class Bundle(Shared, Mapping[str, Buffer]):
     def __len__(self) -> int:
         return self._handle.size
 
-    # Compare by identity, as Buffers do. Mapping.__eq__ would compare the values, and each lookup
-    # makes a new Buffer object.
-    __eq__ = object.__eq__
+    def __eq__(self, other: object) -> bool:
+        """Bundles compare by identity. A comparison with a dict, which asks about values, raises."""
+        if isinstance(other, Mapping) and not isinstance(other, Bundle):
+            raise TypeError("a Bundle does not compare its values; compare those of its numpy()")
+        return self is other
+
     __hash__ = object.__hash__
 
     @property

@@ -113,10 +113,14 @@ class PickleGraph::Reader {
   bool ReadAll() {
     const absl::string_view pickle = graph_.pickle_;
     for (size_t at = 0; at < pickle.size();) {
-      const Format format = kFormats[static_cast<uint8_t>(pickle[at])];
+      const char opcode = pickle[at];
+      const Format format = kFormats[static_cast<uint8_t>(opcode)];
       if (format.is_atom) {  // If it is cut short, the loop ends.
-        stack_.push_back(~static_cast<Value>(at));
-        at = format.is_length ? Decode(pickle, at).end : at + 1 + format.width;
+        // In a run of one kind of number, no step has to wait for the last one's format.
+        do {
+          stack_.push_back(~static_cast<Value>(at));
+          at = format.is_length ? Decode(pickle, at).end : at + 1 + format.width;
+        } while (at < pickle.size() && pickle[at] == opcode);
         continue;
       }
       const Instruction next = Decode(pickle, at);

@@ -172,6 +172,7 @@ def test_a_killed_server_is_reported_and_can_be_replaced(client, run):
     process.kill()
     with pytest.raises(bufsrv.WriterLost):
         list(batches)
+    eventually(lambda: (client.list(), channels(client)) == ([], []))
     training = run(lambda: all_epochs(SharedLoader("data", client=client)))
     time.sleep(0.1)
     run(serve_loader, Epochs(), "data", readers=1, epochs=1, client=client)
@@ -190,7 +191,7 @@ def test_an_idle_server_that_is_killed_leaves_no_batch(serve):
         time.sleep(0.2)  # The server now waits for a slot, in the next epoch.
     time.sleep(0.5)
     process.kill()
-    eventually(lambda: client.stats().used_bytes < 1024)
+    eventually(lambda: (client.list(), channels(client), client.stats().used_bytes) == ([], [], 0))
 
 
 def test_a_forked_child_cannot_take_its_parents_epoch(client, run):
@@ -235,12 +236,14 @@ def test_a_generator_has_no_length_and_one_epoch(client, run):
 def test_a_groups_daemon_needs_trust(serve):
     _, client = serve(group=grp.getgrgid(os.getgid()).gr_name)
     options = {"readers": 2, "epochs": 1, "client": client}
-    threading.Thread(target=serve_loader, args=([1, 2], "data"), kwargs=options).start()
+    server = threading.Thread(target=serve_loader, args=([1, 2], "data"), kwargs=options)
+    server.start()
     wary, trusting = (SharedLoader("data", client=client, trusted=t) for t in (False, True))
     batches = iter(trusting)
     with pytest.raises(bufsrv.PermissionDenied, match="trusted=True"):
         list(wary)
     assert list(batches) == [1, 2]
+    server.join()
 
 
 @pytest.mark.parametrize(
@@ -255,3 +258,19 @@ def test_a_groups_daemon_needs_trust(serve):
 def test_bad_arguments_are_named(client, source, options, message):
     with pytest.raises(bufsrv.InvalidArgument, match=message):
         serve_loader(source, "data", client=client, **{"readers": 1} | options)
+
+
+@pytest.mark.parametrize("is_batch_sampler", [False, True])
+def test_the_server_sets_each_epoch_from_the_samplers_own_on(client, run, is_batch_sampler):
+    def make(epoch):
+        sampler = torch.utils.data.DistributedSampler(range(16), num_replicas=1, rank=0)
+        sampler.set_epoch(epoch)
+        if not is_batch_sampler:
+            return torch.utils.data.DataLoader(range(16), 16, sampler=sampler)
+        batches = torch.utils.data.BatchSampler(sampler, 16, False)
+        return torch.utils.data.DataLoader(range(16), batch_sampler=batches)
+
+    run(serve_loader, make(5), "data", readers=1, epochs=3, client=client)
+    with SharedLoader("data", client=client) as loader:
+        for epoch in 5, 6, 7:
+            assert [each.tolist() for each in loader] == [each.tolist() for each in make(epoch)]

@@ -222,3 +222,10 @@ def test_a_pickle_from_a_file_needs_trust(client, tmp_path, readonly):
     assert not (tmp_path / "ran").exists()
     bundles[-1].unpack(trusted=True)
     assert (tmp_path / "ran").exists()
+
+
+def test_a_bundle_does_not_compare_with_a_dict(client):
+    bundle = client.put({"done": False})
+    with pytest.raises(TypeError, match="numpy"):
+        assert bundle != {"done": False}
+    assert [bundle].index(bundle) == 0

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from bufsrv import _core
+from bufsrv._torch import descriptors
 
 _FILE_BYTES = 1 << 30  # Only the pages that are written take memory.
 
@@ -73,8 +74,9 @@ def _make_file(nbytes: int) -> _File:
 
 
 def receive(ticket: Any, nbytes: int) -> _core.Array:
-    descriptor = ticket.detach()
-    try:
-        return _map(descriptor, nbytes)
-    finally:
-        os.close(descriptor)
+    with descriptors.using_spares():
+        descriptor = ticket.detach()
+        try:
+            return _map(descriptor, nbytes)
+        finally:
+            os.close(descriptor)

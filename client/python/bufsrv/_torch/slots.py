@@ -16,6 +16,7 @@ from bufsrv import _core, _exports
 from bufsrv._buffer import Buffer
 from bufsrv._client import Client, connect
 from bufsrv._errors import Error
+from bufsrv._torch import descriptors
 from bufsrv._torch.overflow import Overflow
 
 # A smaller array crosses the workers' pipe in less time than a slot's upkeep takes.
@@ -174,7 +175,8 @@ class OpenedSlots:
 
     def open(self, reference: bytes) -> None:
         if reference not in self._slots:
-            buffer = Buffer._of(_core.Buffer.open(reference))
+            with descriptors.using_spares():
+                buffer = Buffer._of(_core.Buffer.open(reference))
             if self._pin_for is not None:
                 buffer._handle.pin(self._pin_for)
             self._slots[reference] = _Slot(buffer)

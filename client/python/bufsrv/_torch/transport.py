@@ -27,6 +27,7 @@ from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 
 from bufsrv._client import Client
 from bufsrv._errors import Error, NotFound, Unavailable
+from bufsrv._torch import descriptors
 from bufsrv._torch.clients import shared_client
 from bufsrv._torch.messages import MessageReader
 from bufsrv._torch.parcels import Parcel
@@ -92,6 +93,7 @@ class Context(BaseContext):
 
     def Process(self, *, target: Callable[..., None], args: tuple[Any, ...], **more: Any) -> Any:
         client = self.route.connect()
+        descriptors.reserve()
         args = (client.address, target, *args)
         process = self.get_context().Process(target=_run_worker, args=args, **more)
         _clients[process] = client
