@@ -1,6 +1,6 @@
 add_library(bufsrv_kernels STATIC
   copy.cc cpu/run.cc cpu/batch.cc ingest.cc plan/loop.cc cpu/parallel.cc plan/problem.cc gpu/transfer.cc
-  gpu/lane.cc gpu/plan.cc gpu/run.cc gpu/tile_plan.cc
+  cpu/to_integers.cc gpu/lane.cc gpu/plan.cc gpu/run.cc gpu/tile_plan.cc
   gpu/small_kernels.cu gpu/row_kernel.cu gpu/tile_kernel.cu
   gpu/scatter/kernel.cu gpu/scatter/plan.cc gpu/scatter/roles.cc
   resize.cc cpu/nearest.cc cpu/resample.cc cpu/resize.cc plan/resize_job.cc

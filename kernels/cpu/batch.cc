@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/to_integers.h"
+
 namespace bufsrv::kernels {
 namespace {
 
@@ -60,7 +62,7 @@ void Scale(const Loop& loop, const Batch& batch, Real* values) {
   }
 }
 
-template <int kFrom, int kTo>
+template <int kFrom, int kTo, bool kHasAvx2 = false>
 void Convert(const Loop& loop, const Batch& batch) {
   using In = Word<kFrom>;
   using Out = Word<kTo>;
@@ -94,9 +96,13 @@ void Convert(const Loop& loop, const Batch& batch) {
     }
   }
   Out converted[kMaxBatch];
-  CastBatch<kFrom, kTo, kMaxBatch>(cast, in,
-                                   direct_out ? reinterpret_cast<Out*>(batch.dst) : converted,
-                                   count, [&](auto* values) { Scale(loop, batch, values); });
+  Out* const out = direct_out ? reinterpret_cast<Out*>(batch.dst) : converted;
+  int done = 0;  // stays 0 if there is a scale
+  if constexpr (kHasAvx2) done = FloatsToIntegers(cast, in, out, count);
+  if (done < count) {
+    CastBatch<kFrom, kTo, kMaxBatch>(cast, in + done, out + done, count - done,
+                                     [&](auto* values) { Scale(loop, batch, values); });
+  }
   if (!direct_out) Scatter(converted, count, batch.dst, dim.dst);
   if (cast.to_pair) {
     for (int i = 0; i < count; ++i) std::memset(batch.dst + i * dim.dst + kTo, 0, kTo);
@@ -107,7 +113,7 @@ void Convert(const Loop& loop, const Batch& batch) {
 template <int kFrom, int kTo>
 [[gnu::target("avx2,fma"), gnu::flatten]] void ConvertWithAvx2(const Loop& loop,
                                                                const Batch& batch) {
-  Convert<kFrom, kTo>(loop, batch);
+  Convert<kFrom, kTo, /*kHasAvx2=*/true>(loop, batch);
 }
 #endif
 

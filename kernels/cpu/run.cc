@@ -93,7 +93,8 @@ class Walk {
     constexpr int64_t kMostBytes = 1024;
     alignas(kCacheLine) std::byte converted[kMostBytes];
     const Dim& x = along_.dim;
-    const int64_t most = std::min<int64_t>(kMaxBatch, kMostBytes / x.dst);
+    constexpr int64_t kMostSourceBytes = 2048;  // A longer burst of prefetches stalls the core.
+    const auto most = std::min<int64_t>({kMaxBatch, kMostBytes / x.dst, kMostSourceBytes / x.src});
     const auto into_line = static_cast<int64_t>(reinterpret_cast<uintptr_t>(dst) % kCacheLine);
     for (int64_t i = 0, end = most - into_line / x.dst; i < x.size;
          i = std::exchange(end, end + most)) {
