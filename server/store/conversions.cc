@@ -99,6 +99,14 @@ absl::StatusOr<v1::Buffer> Store::Convert(const v1::ConvertRequest& request, boo
     operands.push_back(AsOperand(views.back()));
   }
   const View& first = views.front();
+  if (const DType dtype = first.layout.dtype(); request.dtype().empty() &&
+                                                (IsInteger(dtype) || dtype == DType::kBool) &&
+                                                (!how.scale.empty() || !how.offset.empty())) {
+    return Invalid("the source is ", DTypeName(dtype),
+                   ", which may not hold the values that a scale or an offset gives; name the"
+                   " result's dtype, such as 'float32', or '",
+                   DTypeName(dtype), "' to keep it");
+  }
   Dims shape = first.layout.shape();
   if (stacks) shape.insert(shape.begin(), std::ssize(views));
   ASSIGN_OR_RETURN(const Layout layout, request.dtype().empty()

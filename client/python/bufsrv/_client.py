@@ -357,7 +357,10 @@ class Client:
         readonly: bool = False,
         evictable: bool = False,
     ) -> Buffer:
-        """The daemon converts `src * scale + offset` into a new buffer in C order."""
+        """The daemon converts `src * scale + offset` into a new buffer in C order.
+
+        `dtype` is the source's by default, but a scale or an offset on integers or bools needs one.
+        """
         how = pack_conversion(scale, offset, axis, rounding)
         traits = _traits(durable, readonly, evictable)
         dtype, stream = _optional_dtype(dtype), handle_of(stream)

@@ -33,7 +33,7 @@ def test_more_callers_than_idle_workers_each_get_their_own_answer(client, device
     def work(number):
         source = client.put([number] * 50_000, device=device)
         for turn in range(50):
-            assert client.convert(source, offset=turn)[-1].numpy() == number + turn
+            assert client.convert(source, "int64", offset=turn)[-1].numpy() == number + turn
             with pytest.raises(bufsrv.NotFound, match=f"'absent {number}'"):
                 client.copy(f"absent {number}", source)
 

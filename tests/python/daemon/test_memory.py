@@ -145,7 +145,8 @@ def test_text_is_limited_too_and_comes_back(serve, kind):
 def test_vmm_memory_serves_all_but_an_ipc_handle(serve, spawn, device):
     server, client = serve(gpu_memory="vmm", pool_ttl="10ms")
     buf = client.put([1, 2], "x", device=device)
-    assert spawn(server.address, "send(client.convert('x', scale=2).numpy())").result()[1] == 4
+    code = "send(client.convert('x', 'int64', scale=2).numpy())"
+    assert spawn(server.address, code).result()[1] == 4
     with pytest.raises(bufsrv.InvalidArgument, match="cpu" if device == "cpu" else "--gpu-memory"):
         buf.ipc_handle()
     buf.close(), client.delete("x")

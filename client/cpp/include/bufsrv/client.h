@@ -248,7 +248,8 @@ class BUFSRV_EXPORT Client {
   // when the result is finished. NotFound if a Source is a missing name. InvalidArgument if it is a
   // whole bundle, or if the shapes, the dtypes or `how` do not allow the conversion.
   //
-  // Returns `source` converted into a new buffer in C order.
+  // Returns `source` converted into a new buffer in C order. Here and in Stack(), a scale or an
+  // offset on integers or bools needs `options.dtype`.
   absl::StatusOr<Buffer> Convert(const Source& source, const ConvertOptions& options = {}) const;
   // Converts 1 to 65,536 sources of one shape into a new buffer, along a new first axis.
   absl::StatusOr<Buffer> Stack(absl::Span<const Source> sources,
