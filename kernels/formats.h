@@ -167,13 +167,16 @@ struct E4M3 : SmallFloat<uint8_t, 3, 7, 0x7E, 0x7F> {
 #endif
 };
 
-struct E5M2 : SmallFloat<uint8_t, 2, 15, 0x7B, 0x7C> {
+struct E5M2 : SmallFloat<uint8_t, 2, 15, 0x7C, 0x7C> {
 #ifdef __CUDA_ARCH__
   static __device__ float Widen(uint8_t bits) { return Half::Widen(bits << 8); }
 #endif
 #if __CUDA_ARCH__ >= 890
   static __device__ uint8_t Narrow(float value) {
-    return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2);
+    // The instruction saturates, and infinity is the next code after the largest finite one.
+    constexpr float kLeastOverflow = 61440;  // halfway from 57,344 to 2^16
+    return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2) +
+           (std::fabs(value) >= kLeastOverflow ? 1 : 0);
   }
 #endif
 };

@@ -98,7 +98,9 @@ TEST(ReferenceTest, GivesKnownBits) {
   EXPECT_EQ(bits(65520, DType::kFloat16), 0x7C00);
   EXPECT_EQ(bits(0x1p-24, DType::kFloat16), 1);
   EXPECT_EQ(bits(-INFINITY, DType::kFloat8E4M3Fn), 0xFE);
-  EXPECT_EQ(bits(INFINITY, DType::kFloat8E5M2), 0x7B);
+  EXPECT_EQ(bits(61439, DType::kFloat8E5M2), 0x7B);
+  EXPECT_EQ(bits(61440, DType::kFloat8E5M2), 0x7C);
+  EXPECT_EQ(bits(-INFINITY, DType::kFloat8E5M2), 0xFC);
   EXPECT_EQ(bits(-300.9, DType::kInt8), 0x80);
   EXPECT_EQ(bits(1e30, DType::kUint64), UINT64_MAX);
 }

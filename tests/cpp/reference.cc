@@ -48,7 +48,7 @@ std::optional<FloatFormat> FloatFormatOf(DType dtype) {
     case DType::kFloat8E4M3Fn:
       return FloatFormat{4, 3, true, false};
     case DType::kFloat8E5M2:
-      return FloatFormat{5, 2, true};
+      return FloatFormat{5, 2};
     case DType::kFloat16:
       return FloatFormat{5, 10};
     case DType::kBFloat16:

@@ -20,7 +20,7 @@ def round_once(values, name):
     exact = values.astype(np.longdouble)
     step = np.maximum(np.frexp(exact)[1] - 1, int(info.minexp)) - int(info.nmant)
     rounded = np.ldexp(np.rint(np.ldexp(exact, -step)), step)
-    if name.startswith("float8"):
+    if name == "float8_e4m3fn":  # which has no infinity
         rounded = np.clip(rounded, -float(info.max), float(info.max))
     return rounded.astype(np.float64).astype(numpy_dtype(name))
 
@@ -76,6 +76,53 @@ def test_float32_narrows_as_ml_dtypes_does(client, device, target):
     )
 
 
+def test_float32_overflows_to_e5m2_as_ml_dtypes_and_pytorch_do(client, device):
+    edges = np.float32([57344, 61440, 65536, np.finfo("float32").max, np.inf])
+    values = np.concatenate([edges, np.nextafter(edges, np.float32(0))])
+    values = np.concatenate([values, -values, noise(np.random.default_rng(5), (9999,), "float32")])
+    result = client.convert(client.put(values, device=device), "float8_e5m2", device=device).numpy()
+    with np.errstate(all="ignore"):
+        assert_same_values(result, values.astype(ml_dtypes.float8_e5m2))
+    assert_same_values(result, bufsrv.view(torch.tensor(values).to(torch.float8_e5m2)).numpy())
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+@pytest.mark.parametrize("rounding", ["trunc", "nearest"])
+def test_floats_of_every_size_go_to_integers_in_any_place_of_a_row(source, rounding):
+    rng = np.random.default_rng(6)
+    powers = np.ldexp(1.0, np.arange(-2, 67))
+    edges = np.add.outer(powers, [-1.5, -1, -0.5, 0, 0.5, 1]).astype(source).ravel()
+    edges = np.concatenate([edges, np.nextafter(edges, 0), np.nextafter(edges, np.inf)])
+    spread = rng.choice(powers, 5000) * rng.uniform(-2, 2, 5000)
+    values = [edges, -edges, spread, [0, -0.0, np.inf, -np.inf, np.nan, -np.nan] * 9]
+    values = rng.permutation(np.concatenate(values).astype(source))
+    for target in (name for name in DTYPES if "int" in name):
+        expected = expected_cast(values, target, rounding)
+        for key in (slice(None), slice(3, 10), slice(1, 522), slice(None, None, 3)):
+            out = np.ones(len(values), target)
+            bufsrv.copy(values[key], out[key], rounding=rounding)
+            assert_same_bits(out[key], expected[key])
+            out[key] = 1
+            assert (out == 1).all()
+
+
+@pytest.mark.parametrize("source", [name for name in DTYPES if "int" in name or name == "bool"])
+@pytest.mark.parametrize(
+    "how", [{"scale": 1 / 255}, {"offset": -128}, {"scale": [2, 3], "axis": -1}]
+)
+def test_a_scale_or_an_offset_on_whole_numbers_needs_a_dtype(client, device, source, how):
+    values = np.array([0, 1], source)
+    buf = client.put(values, "x", device=device)
+    for call, given in ((client.convert, buf), (client.stack, [buf, "x"])):
+        with pytest.raises(bufsrv.InvalidArgument, match=f"is {source}.*name the result's dtype"):
+            call(given, name="out", **how)
+        assert not client.list("out")
+        result = call(given, "float64", **how).numpy()
+        assert (result == values * np.float64(how.get("scale", 1)) + how.get("offset", 0)).all()
+        assert call(given).dtype == call(given, source, **how).dtype == source
+    assert client.convert(client.convert(buf, "float16"), **how).dtype == "float16"
+
+
 def random_view(rng, buf, array):
     key = tuple(slice(rng.integers(2), None, rng.choice([1, 1, 1, -1, 2])) for _ in array.shape)
     axes = rng.permutation(array.ndim)
@@ -122,7 +169,7 @@ def test_an_image_is_normalized_per_channel(client, device):
         ([300, -1], "int32", "uint8", {"scale": 1}, [255, 0]),
         ([2**24 + 1], "int32", "int32", {"offset": 2}, [2**24 + 3]),
         ([np.inf, -1e9], "float32", "float8_e4m3fn", {}, [448, -448]),
-        ([np.inf], "float32", "float8_e5m2", {}, [57344]),
+        ([np.inf, -61440, 61439], "float32", "float8_e5m2", {}, [np.inf, -np.inf, 57344]),
         ([1e9], "float32", "float16", {}, [np.inf]),
         ([1 + 2**-8 + 2**-40], "float64", "bfloat16", {}, [1 + 2**-7]),
         ([2**60 + 2**36 + 1], "int64", "float32", {}, [2**60 + 2**37]),
