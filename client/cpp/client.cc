@@ -175,7 +175,7 @@ absl::StatusOr<Stored> Client::GetOrPut(const std::string& name, const Maker& ma
                                         PutOptions options, absl::Duration timeout) const {
   auto found =
       impl_->Run("get_or_put", timeout, [&](Session& session, const Interruption& in_time) {
-        return internal::GetOrClaim(session, name, options.readonly, timeout, in_time);
+        return internal::GetOrClaim(session, name, options, timeout, in_time);
       });
   RETURN_IF_ERROR(found.status());
   if (auto* const stored = std::get_if<Stored>(&*found)) return std::move(*stored);

@@ -201,6 +201,25 @@ TEST_P(ClientTest, GetOrPutRefusesBadOptionsBeforeMakeAndNeverWaitsForItself) {
               Fails(StatusCode::kInvalidArgument, "needs that name itself"));
 }
 
+TEST_P(ClientTest, GetOrPutRefusesANameThatLacksWhatIsAskedFor) {
+  using Made = absl::StatusOr<std::variant<Array, KeyedArrays>>;
+  const auto unused = []() -> Made { return absl::DataLossError("make has run"); };
+  ASSERT_OK(Must(client_.Zeros({3}, DType::kInt32, {.device = device_})).Publish("x"));
+  EXPECT_OK(client_.GetOrPut("x", unused, {.dtype = DType::kInt32, .device = device_}));
+  EXPECT_THAT(client_.GetOrPut("x", unused, {.dtype = DType::kInt8}),
+              Fails(StatusCode::kInvalidArgument, "is int32, not int8"));
+  EXPECT_THAT(client_.GetOrPut("x", unused, {.device = Device::Cuda(63)}),
+              Fails(StatusCode::kInvalidArgument, "not cuda:63"));
+  EXPECT_THAT(client_.GetOrPut("x", unused, {.durable = true}),
+              Fails(StatusCode::kInvalidArgument, "is not durable"));
+}
+
+TEST_P(ClientTest, AScaleOnIntegersNeedsADType) {
+  const Buffer bytes = Must(client_.Zeros({3}, DType::kUint8, {.device = device_}));
+  EXPECT_THAT(client_.Convert(bytes, {.how = {.scale = {1.0 / 255}}}),
+              Fails(StatusCode::kInvalidArgument, "name the result's dtype"));
+}
+
 TEST_P(ClientTest, AForkedChildUsesItsParentsClientOnTheHost) {
   const Buffer inherited = Must(client_.Zeros({3}, DType::kInt32, {.device = Device::Cpu()}));
   const pid_t child = fork();

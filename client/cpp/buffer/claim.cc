@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "client/cpp/buffer/sharing.h"
+#include "common/core/cast_rules.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -16,6 +17,43 @@ struct GrantedClaims {
   std::map<const Claim*, std::tuple<std::thread::id, uint64_t, std::string>> all
       ABSL_GUARDED_BY(mutex);
 };
+
+// Describes the first array that a put with this dtype would have cast. Empty if there is none.
+std::string FindOtherDType(Stored& stored, DType dtype) {
+  const auto contrast = [&](DType has) {
+    return absl::StrCat(" is ", DTypeName(has), ", not ", DTypeName(dtype));
+  };
+  const auto* const bundle = std::get_if<Bundle>(&stored);
+  if (bundle == nullptr) {
+    const DType has = MemoryOf(stored).dtype();
+    return has == dtype ? "" : "it" + contrast(has);
+  }
+  const auto& entries = TableOf(*bundle).entries();
+  std::vector<Field> fields;
+  fields.reserve(entries.size());
+  for (const auto& [key, layout] : entries) fields.push_back({key, layout.shape(), layout.dtype()});
+  if (const absl::Status cast = CastUnquantized(absl::MakeSpan(fields), dtype); !cast.ok()) {
+    return absl::StrCat("has no such dtype: ", cast.message());
+  }
+  for (size_t index = 0; index < fields.size(); ++index) {
+    const DType has = entries[index].layout.dtype();
+    if (has != fields[index].dtype) return "its " + Quote(fields[index].key) + contrast(has);
+  }
+  return "";
+}
+
+// Describes the first option that `stored` does not meet, as in "is writable". Empty if it meets
+// them all.
+std::string FindUnmetOption(Stored& stored, const PutOptions& wanted) {
+  const Buffer& memory = MemoryOf(stored);
+  if (wanted.readonly && !memory.readonly()) return "is writable";
+  if (wanted.durable && !memory.durable()) return "is not durable";
+  if (wanted.evictable && !Hold::Of(memory).is_evictable) return "is not evictable";
+  if (wanted.device && *wanted.device != memory.device()) {
+    return absl::StrCat("is on ", memory.device().ToString(), ", not ", wanted.device->ToString());
+  }
+  return wanted.dtype ? FindOtherDType(stored, *wanted.dtype) : "";
+}
 
 }  // namespace
 
@@ -44,16 +82,17 @@ absl::StatusOr<v1::ClaimResponse> Claim::Ask(v1::ClaimRequest& request,
   return answer;
 }
 
-absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name, bool readonly,
-                                         absl::Duration timeout, const Interruption& interruption) {
+absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name,
+                                         const PutOptions& wanted, absl::Duration timeout,
+                                         const Interruption& interruption) {
   RETURN_IF_ERROR(CheckTimeout(timeout));
   StoredOrClaim result = nullptr;
   const auto get = [&]() -> absl::StatusOr<bool> {
     absl::StatusOr<Stored> found = Get(session, name, {}, interruption);
     if (absl::IsNotFound(found.status())) return false;
     RETURN_IF_ERROR(found.status());
-    if (readonly && !MemoryOf(*found).readonly()) {
-      return Invalid(Quote(name), " exists, and is writable; delete it first");
+    if (const std::string unmet = FindUnmetOption(*found, wanted); !unmet.empty()) {
+      return Invalid(Quote(name), " exists, and ", unmet, "; delete it first, or use another name");
     }
     result = *std::move(found);
     return true;

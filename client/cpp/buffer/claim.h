@@ -6,6 +6,7 @@
 #include <string>
 #include <variant>
 
+#include "bufsrv/client.h"
 #include "client/cpp/buffer/hold.h"
 
 namespace bufsrv::internal {
@@ -33,11 +34,12 @@ class Claim {
 };
 
 // Returns the name's newest version; or if it has none, the claim. While another has that, it waits
-// up to `timeout`, and then gives DeadlineExceeded. With `readonly`, a writable version is
-// InvalidArgument.
+// up to `timeout`, and then gives DeadlineExceeded. InvalidArgument if the version lacks a dtype, a
+// device or a trait that `wanted` asks for.
 using StoredOrClaim = std::variant<Stored, std::shared_ptr<Claim>>;
-absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name, bool readonly,
-                                         absl::Duration timeout, const Interruption& interruption);
+absl::StatusOr<StoredOrClaim> GetOrClaim(Session& session, const std::string& name,
+                                         const PutOptions& wanted, absl::Duration timeout,
+                                         const Interruption& interruption);
 
 }  // namespace bufsrv::internal
 

@@ -36,6 +36,7 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
   hold->buffer_id = described.id();
   hold->nbytes = layout.nbytes();
   hold->is_bundle = described.has_arrays();
+  hold->is_evictable = described.evictable();
   hold->table_hash = described.table_hash();
   hold->is_protected = described.readonly();
   hold->is_sealed = described.readonly() && mapping != Mapping::kAsMaker;

@@ -35,6 +35,7 @@ struct Hold final : HeldMemory {
   int64_t offset = 0;  // of the buffer, in the region
   int64_t allocation_size = 0;
   bool is_bundle = false;
+  bool is_evictable = false;
   bool is_protected = false;                 // It is read-only, or will be once it is sealed.
   std::shared_ptr<const BundleTable> table;  // a bundle's, if it came with the reply
   uint64_t table_hash = 0;

@@ -308,7 +308,8 @@ class Client:
         """Returns the newest version of `name`, or else put(make(), name, **put_options).
 
         Of callers that race, in any processes, one runs `make`; if that one fails or dies, the next
-        does. The others wait up to `timeout`, and then raise Timeout.
+        does. The others wait up to `timeout`, and then raise Timeout. If the name exists, and lacks
+        a dtype, a device or a trait that is asked for, it raises InvalidArgument.
         """
         if not callable(make):
             raise InvalidArgument(f"get_or_put takes a function, not a {type(make).__name__}")

@@ -29,6 +29,36 @@ def test_it_puts_with_the_options_and_then_gets(client, device):
     assert (second.device, second.dtype, second.metadata) == (device, "float16", {"a": "b"})
 
 
+SOURCES = {
+    "array": lambda: np.ones(2),
+    "dict": lambda: {"w": np.ones(2), "ids": np.arange(2), "w.weight_scale": np.ones(1)},
+    "packed": lambda: bufsrv.pack({"w": np.ones(2), "ids": np.arange(2)}),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_it_refuses_a_name_that_lacks_what_is_asked_for(client, device, source):
+    plain = {"dtype": "float16", "device": device}
+    every = plain | {"durable": True, "readonly": True, "evictable": True}
+    for options in (plain, every):
+        made = client.get_or_put(str(options), SOURCES[source], **options)
+        assert client.get_or_put(str(options), pytest.fail, **options).version == made.version
+    assert client.get_or_put(str(every), pytest.fail, **plain).version == made.version
+
+    version = client.get_or_put("x", SOURCES[source], readonly=True, **plain).version
+    unmet = {
+        "is float16, not float32": {"dtype": "float32"},
+        "is not durable": {"durable": True},
+        "is not evictable": {"readonly": True, "evictable": True},
+    }
+    if device != "cpu":
+        unmet[f"is on {device}, not cpu"] = {"device": "cpu"}
+    for message, options in unmet.items():
+        with pytest.raises(bufsrv.InvalidArgument, match=f"'x' exists, .*{message}; delete it"):
+            client.get_or_put("x", pytest.fail, **options)
+    assert client.get("x").version == version
+
+
 def test_one_of_many_callers_runs_make(client):
     calls = []
 

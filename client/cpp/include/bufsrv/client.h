@@ -229,8 +229,9 @@ class BUFSRV_EXPORT Client {
   // Returns the name's newest version. If it has none, it puts what `make` gives under that name,
   // with `options`. Of callers that race, in any processes, one runs `make`; if that one fails or
   // dies, the next does. The others wait up to `timeout`, and then give DeadlineExceeded.
-  // InvalidArgument if `options.readonly` is set, and the name has a writable version; and from a
-  // GetOrPut() or a Load() of the same name inside `make`. Bad `options` fail before `make` runs.
+  // InvalidArgument if the name exists, and lacks a dtype, a device or a trait that `options` ask
+  // for; and from a GetOrPut() or a Load() of the same name inside `make`. Bad `options` fail
+  // before `make` runs.
   using Maker = std::function<absl::StatusOr<std::variant<Array, KeyedArrays>>()>;
   absl::StatusOr<Stored> GetOrPut(const std::string& name, const Maker& make,
                                   PutOptions options = {},
