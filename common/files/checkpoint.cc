@@ -23,17 +23,10 @@ absl::Status AddShard(const std::string& path, Checkpoint& checkpoint) {
   checkpoint.shards.push_back({std::move(file), std::move(header.arrays)});
 
   header.metadata.merge(checkpoint.metadata);
-  checkpoint.metadata.clear();
-  std::multimap<size_t, const Metadata::value_type*> by_size;
-  for (const auto& pair : header.metadata) {
-    by_size.emplace(pair.first.size() + pair.second.size(), &pair);
-  }
-  size_t total = 0;
-  for (const auto& [size, pair] : by_size) {
-    total += size;
-    if (total <= kMaxMetadataBytes) checkpoint.metadata.insert(*pair);
-  }
-  return absl::OkStatus();
+  checkpoint.metadata = std::move(header.metadata);
+  size_t bytes = 0;
+  for (const auto& [key, value] : checkpoint.metadata) bytes += key.size() + value.size();
+  return CheckFileMetadataBytes(bytes);
 }
 
 absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const std::string& path,

@@ -22,7 +22,7 @@ struct Checkpoint {
 
   std::vector<Shard> shards;
   bool is_bundle = true;   // otherwise there is one array
-  Metadata metadata = {};  // the files' shortest pairs, up to kMaxMetadataBytes in all
+  Metadata metadata = {};  // of all the files; for a key that several have, the last one's
   std::string stamp = {};  // equal for two Checkpoints of the same unchanged files
 };
 

@@ -56,25 +56,29 @@ absl::Status ReadField(JsonPath path, const JsonValue& value, Draft& draft) {
   return absl::OkStatus();
 }
 
-absl::Status ReadMetadata(JsonPath path, const JsonValue& value, Metadata& metadata) {
+// `bytes` counts the keys and values so far.
+absl::Status ReadMetadata(JsonPath path, const JsonValue& value, Metadata& metadata,
+                          size_t& bytes) {
   if (path.size() == 1 && (Is(value, JsonKind::kObject) || Is(value, JsonKind::kOther))) {
     return absl::OkStatus();
   }
   const auto* text = std::get_if<std::string>(&value);
   if (path.size() != 2 || text == nullptr) return Invalid("it does not map text to text");
-  // Each pair has at least a byte, so further pairs would be dropped later anyway.
-  if (metadata.size() < kMaxMetadataBytes) metadata[path[1]] = *text;
+  bytes += path[1].size() + text->size();
+  RETURN_IF_ERROR(CheckFileMetadataBytes(bytes));
+  metadata[path[1]] = *text;
   return absl::OkStatus();
 }
 
 absl::Status ReadEntries(const std::string& text, std::vector<Draft>& drafts, Metadata& metadata) {
+  size_t metadata_bytes = 0;
   return WalkJson(text, [&](JsonPath path, const JsonValue& value) {
     if (path.empty()) {
       return Is(value, JsonKind::kObject) ? absl::OkStatus() : Invalid("it is not a JSON object");
     }
     absl::Status status;
     if (path[0] == kMetadataKey) {
-      status = ReadMetadata(path, value, metadata);
+      status = ReadMetadata(path, value, metadata, metadata_bytes);
     } else if (path.size() > 1) {
       status = ReadField(path.subspan(1), value, drafts.back());
     } else {
@@ -158,6 +162,13 @@ absl::Status CheckTiling(absl::Span<const StoredArray> arrays, int64_t start, in
 }
 
 }  // namespace
+
+absl::Status CheckFileMetadataBytes(size_t bytes) {
+  if (bytes <= kMaxMetadataBytes) return absl::OkStatus();
+  return Invalid("the metadata has over ", kMaxMetadataBytes,
+                 " bytes; save the file with less, or read it with the safetensors library and put"
+                 " its arrays");
+}
 
 absl::StatusOr<Header> ReadSafetensorsHeader(int64_t file_bytes, ReadAt read) {
   if (file_bytes < kLengthBytes) return Truncated(kLengthBytes, file_bytes);

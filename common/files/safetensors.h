@@ -19,6 +19,9 @@ absl::StatusOr<std::string> WriteSafetensorsHeader(Header& header);
 // Reads a sharded checkpoint's index: for each key, its shard's path from the index's folder.
 absl::StatusOr<std::map<std::string, std::string>> ReadShardIndex(const std::string& text);
 
+// InvalidArgument if metadata whose keys and values have that many bytes is too long to load.
+absl::Status CheckFileMetadataBytes(size_t bytes);
+
 }  // namespace bufsrv::files
 
 #endif  // BUFSRV_COMMON_FILES_SAFETENSORS_H_

@@ -13,7 +13,8 @@
 namespace bufsrv {
 
 inline constexpr size_t kMaxNameBytes = 1024;
-inline constexpr size_t kMaxMetadataBytes = size_t{64} << 10;
+// Enough for a checkpoint's, which may have a thumbnail or a list of its training data.
+inline constexpr size_t kMaxMetadataBytes = size_t{4} << 20;
 
 using Metadata = std::map<std::string, std::string>;
 

@@ -71,7 +71,7 @@ def test_waits_time_out(client):
         (lambda c: c.get("x", newer_than="1"), "newer_than"),
         (lambda c: c.put([1], metadata={"k": 1}), "a metadata value must be a str"),
         (lambda c: c.put([1], metadata=["k"]), "a dict"),
-        (lambda c: c.put([1], "x", metadata={"k": "v" * 65536}), "65537 bytes"),
+        (lambda c: c.put([1], "x", metadata={"k": "v" * (4 << 20)}), "4194305 bytes"),
         (lambda c: c.put([1], stream="default"), "must be a CUDA stream"),
         (lambda c: c.put([1], stream=-1), "must be a CUDA stream"),
         (lambda c: c.put([[1], [2, 3]]), "ragged"),

@@ -168,7 +168,7 @@ def test_other_malformed_requests_are_refused(client, raw):
         ("Convert", {"name": "y", "sources": [source], "conversion": {"rounding": 9}}),
         ("Convert", {"name": "y", "sources": [source], "conversion": {"axis": -(2**31)}}),
         ("Publish", {"name": "a\nb", "source": source}),
-        ("Publish", {"name": "y", "source": source, "metadata": {"k": "v" * 65536}}),
+        ("Publish", {"name": "y", "source": source, "metadata": {"k": "v" * (4 << 20)}}),
         ("Hold", {"name": "x", "timeout_seconds": float("nan")}),
         ("Get", {"name": "x", "timeout_seconds": -1}),
         ("Hold", {"name": "x", "holder": {"session_id": 1}}),

@@ -51,7 +51,7 @@ class BUFSRV_EXPORT Buffer : public Array {
   // Waits for the work that `stream` names, then atomically makes this view the newest version of
   // `name`. Returns that version, and updates name(), version() and metadata(). The name keeps the
   // memory after this process exits, and holders of an older version keep theirs. InvalidArgument
-  // for a bad name, for metadata over 64 KiB, or for a Frame.
+  // for a bad name, for metadata over 4 MiB, or for a Frame.
   //
   // A read-only buffer from Empty() or Zeros() loses its write access here, with all its views.
   absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
