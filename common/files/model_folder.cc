@@ -36,6 +36,11 @@ bool IsLibraryStem(absl::string_view stem) {
   return stem == "model" || stem == "diffusion_pytorch_model" || stem == "adapter_model";
 }
 
+// Whether PEFT or diffusers gives an adapter's file that name.
+bool IsAdapter(absl::string_view name) {
+  return absl::StartsWith(name, "adapter_model") || absl::StartsWith(name, "pytorch_lora_weights");
+}
+
 // The Hugging Face cache keeps a model's files in snapshots/REVISION, and names that in refs/main.
 fs::path Snapshot(const fs::path& folder) {
   std::error_code ignored;
@@ -165,6 +170,28 @@ absl::Status RefuseEmpty(const FileNames& names) {
       pickle == names.end() ? "" : ", and PyTorch's " + Quote(*pickle) + " is never loaded");
 }
 
+// Returns a file of a second model in the folder, which a load of `chosen` would leave out. That is
+// one with a stem that the libraries write, or beside an adapter any but an optimizer's state.
+std::optional<std::string> FindSecondModel(const FileNames& names, const ModelFile& chosen) {
+  for (const std::string& name : names) {
+    const std::optional<ModelFile> file = ParseFileName(name);
+    if (!file) {
+      // A pickle counts only as the base model of an adapter, or the adapter of a base model. Any
+      // other is the same model in another format.
+      const bool is_other_half =
+          IsAdapter(chosen.name) ? absl::StrContains(name, "pytorch_model") : IsAdapter(name);
+      if (is_other_half && name.ends_with(".bin")) return name;
+      continue;
+    }
+    // An index may give its shards any names.
+    const bool may_be_its_shard =
+        chosen.kind == ModelFile::Kind::kIndex && file->kind == ModelFile::Kind::kShard;
+    if (file->stem == chosen.stem || file->stem == "optimizer" || may_be_its_shard) continue;
+    if (IsLibraryStem(file->stem) || IsAdapter(name) || IsAdapter(chosen.name)) return name;
+  }
+  return std::nullopt;
+}
+
 absl::Status RefuseSeveral(const std::vector<ModelFile>& candidates) {
   FileNames names;
   for (const ModelFile& file : candidates) names.insert(file.name);
@@ -180,14 +207,20 @@ absl::StatusOr<std::string> FindModel(const std::string& folder) {
   const fs::path snapshot = Snapshot(folder);
   ASSIGN_OR_RETURN(const FileNames names, ListFolder(snapshot));
   const std::vector<ModelFile> candidates = FindCandidates(names);
-  if (candidates.size() == 1) {
+  const bool is_pipeline =
+      names.contains("model_index.json") || names.contains("modular_model_index.json");
+  if (candidates.size() == 1 && !(is_pipeline && IsAdapter(candidates.front().name))) {
     const ModelFile& file = candidates.front();
-    if (file.kind != ModelFile::Kind::kShard) return snapshot / file.name;
-    return Invalid("the folder has the shard ", Quote(file.name), " and no index");
+    if (file.kind == ModelFile::Kind::kShard) {
+      return Invalid("the folder has the shard ", Quote(file.name), " and no index");
+    }
+    if (const std::optional<std::string> second = FindSecondModel(names, file)) {
+      return Invalid("the folder has both ", Quote(file.name), " and ", Quote(*second),
+                     ", and a load reads one model and merges nothing; give the path of one");
+    }
+    return snapshot / file.name;
   }
-  if (names.contains("model_index.json") || names.contains("modular_model_index.json")) {
-    return RefusePipeline(snapshot, names);
-  }
+  if (is_pipeline) return RefusePipeline(snapshot, names);
   return candidates.empty() ? RefuseEmpty(names) : RefuseSeveral(candidates);
 }
 

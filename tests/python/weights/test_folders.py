@@ -71,10 +71,34 @@ def test_a_variant_does_not_stand_in_for_shards_that_lost_their_index(load, tmp_
         load(tmp_path)
 
 
-def test_a_model_wins_over_its_adapter(load, tmp_path):
-    save(tmp_path, "adapter_model")
-    keys = save(tmp_path, "model", sharded=True)
+@pytest.mark.parametrize("model", ["model", "diffusion_pytorch_model", "consolidated"])
+@pytest.mark.parametrize("adapter", ["adapter_model", "pytorch_lora_weights"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_model_beside_an_adapter_is_refused(load, tmp_path, model, adapter, sharded):
+    adapter_keys, keys = save(tmp_path, adapter), save(tmp_path, model, sharded=sharded)
+    with pytest.raises(bufsrv.InvalidArgument, match="give the path of one") as refusal:
+        load(tmp_path)
+    assert all(f"'{stem}" in str(refusal.value) for stem in (model, adapter))
+    assert load(tmp_path / f"{model}.safetensors{'.index.json' * sharded}") == keys
+    assert load(tmp_path / f"{adapter}.safetensors") == adapter_keys
+
+
+@pytest.mark.parametrize(
+    ("stem", "same", "other"),
+    [
+        ("model", "pytorch_model.bin", "adapter_model.bin"),
+        ("model", "training_args.bin", "diffusion_pytorch_model.safetensors"),
+        ("adapter_model", "adapter_model.bin", "pytorch_model-00001-of-00002.bin"),
+        ("pytorch_lora_weights", "optimizer.bin", "model_index.json"),
+    ],
+)
+def test_a_second_model_counts_in_any_format(load, tmp_path, stem, same, other):
+    keys = save(tmp_path, stem)
+    (tmp_path / same).touch()
     assert load(tmp_path) == keys
+    (tmp_path / other).touch()
+    with pytest.raises(bufsrv.InvalidArgument, match=r"has both|pipeline"):
+        load(tmp_path)
 
 
 def test_a_dot_in_another_name_makes_no_variant(load, tmp_path):
