@@ -124,8 +124,30 @@ absl::StatusOr<Batch> ReadNv12(const ImageOperand& image) {
   return batch;
 }
 
+// Whether the NV12 images, taken two at a time, also fit as the planes of half as many.
+bool MayBePlanes(const ResizeInput& input) {
+  if (input.images.size() % 2 != 0) return false;
+  for (size_t index = 0; index < input.images.size(); index += 2) {
+    const ImageOperand& luma = input.images[index];
+    const ImageOperand& chroma = input.images[index + 1];
+    const int64_t samples = chroma.pixels.layout.elements();
+    if (luma.chroma || chroma.chroma || samples == 0 ||
+        samples != luma.pixels.layout.elements() / 2 ||
+        !ReadNv12({luma.pixels, chroma.pixels}).ok()) {
+      return false;
+    }
+  }
+  return true;
+}
+
 absl::Status ReadImages(const ResizeInput& input, PixelFormat format, ResizeJob& job) {
   if (input.images.empty()) return Invalid("there are no images");
+  if (format == PixelFormat::kNv12 && MayBePlanes(input)) {
+    return Invalid("images 0 and 1 have the shapes ", ShapeOf(input.images[0].pixels), " and ",
+                   ShapeOf(input.images[1].pixels),
+                   ", as the planes of one image do. Pass planes as a pair: [(y, uv)]. If they are"
+                   " whole frames, make one a batch: [a, b[None]]");
+  }
   Scene& scene = job.scene;
   const Operand& first = input.images.front().pixels;
   scene.is_nv12 = format == PixelFormat::kNv12;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -21,6 +22,9 @@ from bufsrv._tensors import exchanged_type, is_tensor, tensor_operand
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# The modes of a PIL image whose numbers are gray levels, or red, green and blue.
+_PLAIN_MODES = ("L", "I;16", "I;16L", "I;16N", "F", "RGB", "RGBA", "RGBX")
 
 
 class ResizeOptions(TypedDict, total=False):
@@ -64,6 +68,7 @@ def resize(images: Any, out: Any, **how: Unpack[ResizeOptions]) -> None:
                 f"it is a {type(array).__name__}, not an array; decode a file, or get a name, first"
             )
         if id(array) not in imported:
+            _check_mode(array)
             imported[id(array)] = import_array(array, stream, may_copy=True)
         return imported[id(array)]
 
@@ -84,6 +89,16 @@ def resize(images: Any, out: Any, **how: Unpack[ResizeOptions]) -> None:
         import_crops("sources", how.get("sources"), stream),
         stream,
     )
+
+
+def _check_mode(image: object) -> None:
+    """Refuses a PIL image whose numbers would be read as the wrong colours."""
+    pil_image: Any = getattr(sys.modules.get("PIL.Image"), "Image", ())
+    if isinstance(image, pil_image) and image.mode not in _PLAIN_MODES:
+        raise InvalidArgument(
+            f"it is a PIL image in the mode {image.mode!r}, which resize does not read; pass its"
+            " convert('RGB'), or numpy.asarray() of it to resize its numbers as they are"
+        )
 
 
 def _import_out(out: Any, stream: int | None) -> Any:
@@ -156,7 +171,7 @@ def list_images(
 def _is_pair(images: Sequence[Any], shape_of: Callable[[Any], Sequence[int]]) -> bool:
     """Whether it is a luma and its chroma. Odd sizes count, to be refused as such.
 
-    A list that could also be two whole frames is two frames.
+    A list that could also be two whole frames is no pair, and the extension refuses it.
     """
     if len(images) != 2 or any(isinstance(image, (list, tuple)) for image in images):
         return False

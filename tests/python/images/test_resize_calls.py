@@ -40,15 +40,40 @@ def test_a_list_of_planes_that_cannot_be_two_frames_is_one_image(memory, rng, lu
     assert_resized(result, [np.vstack([each.reshape(-1, 16) for each in planes])], format="nv12")
 
 
-@pytest.mark.parametrize("shapes", [[(12, 16), (6, 16)], [(6, 16, 1), (6, 8, 1)]])
+@pytest.mark.parametrize("shapes", [[(6, 16), (12, 16)], [(6, 16, 1), (6, 8, 1)]])
 def test_a_list_of_two_valid_frames_is_two_images(memory, rng, shapes):
     frames = [pixels(rng, shape) for shape in shapes]
     result = memory.resize([memory.put(each) for each in frames], (2, 3, 8, 6), format="nv12")
     assert_resized(result, [each.reshape(each.shape[:2]) for each in frames], format="nv12")
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(12, 16), (6, 16)],
+        [(12, 16, 1), (6, 16, 1)],
+        [(2, 12, 16), (2, 6, 16)],
+        [(12, 16), (6, 16), (24, 8), (12, 8)],
+        [(12, 12), (6, 6, 2)] * 2,
+    ],
+)
+def test_a_list_that_fits_as_frames_and_as_planes_is_refused(memory, rng, shapes):
+    arrays = [memory.put(pixels(rng, shape)) for shape in shapes]
+    with pytest.raises(bufsrv.InvalidArgument, match=r"as the planes of one image.*\[\(y, uv\)\]"):
+        memory.resize(arrays, (len(arrays), 3, 8, 6), format="nv12")
+
+
+def test_both_meanings_of_such_a_list_can_be_said(memory, rng):
+    arrays = [pixels(rng, (12, 16)), pixels(rng, (6, 16))]
+    a, b = (memory.put(each) for each in arrays)
+    assert_resized(memory.resize([a, b[None]], (2, 3, 8, 6), format="nv12"), arrays, format="nv12")
+    for pair in ((a, b), [(a, b)]):
+        result = memory.resize(pair, (1, 3, 8, 6), format="nv12")
+        assert_resized(result, [np.vstack(arrays)], format="nv12")
+
+
 def test_two_frames_may_be_capsules(rng):
-    frames, out = [pixels(rng, (12, 16)), pixels(rng, (6, 16))], np.zeros((2, 3, 8, 6))
+    frames, out = [pixels(rng, (6, 16)), pixels(rng, (12, 16))], np.zeros((2, 3, 8, 6))
     bufsrv.resize([each.__dlpack__() for each in frames], out, format="nv12")
     assert_resized(out, frames, format="nv12")
 
@@ -75,6 +100,22 @@ def test_pil_images(rng):
     pictures, out = [picture, picture.quantize().convert("RGB")], np.zeros((2, 3, 8, 6))
     assert bufsrv.resize(pictures, out) is None
     assert_resized(out, [np.asarray(each) for each in pictures])
+
+
+def test_a_pil_image_of_any_mode_gives_its_colours_or_is_refused(rng):
+    module = need("PIL.Image")
+    for mode in module.MODES:
+        picture = module.new(mode, (5, 4), 200 if mode[0] in "FI" else 0)
+        if mode[0] not in "FI":
+            picture.frombytes(rng.bytes(80))
+        out = np.zeros((1, len(picture.getbands()), 4, 5))
+        if mode in ("L", "I;16", "I;16L", "I;16N", "F", "RGB", "RGBA", "RGBX"):
+            bufsrv.resize(picture, out)
+            expected = 200 if mode[0] in "FI" else np.asarray(picture.convert("RGB"))
+            assert abs(out[0, :3].transpose(1, 2, 0) - expected).max() < 0.5
+        else:
+            with pytest.raises(bufsrv.InvalidArgument, match=rf"mode '{mode}'.*convert\('RGB'\)"):
+                bufsrv.resize([picture], out)
 
 
 def test_ctrl_c_waits_for_a_resize_in_the_caller():

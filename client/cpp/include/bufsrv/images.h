@@ -14,7 +14,9 @@ namespace bufsrv {
 
 // One image, or with one more axis in front, a batch of them. An image is H x W x C, or H x W for
 // one channel, with any strides. It is uint8, uint16, float16 or float32, with 1, 3 or 4 channels.
-// In NV12 it is uint8: 3H/2 x W; or H x W, with a `chroma` of H/2 x W/2 x 2 or H/2 x W.
+// In NV12 it is uint8: 3H/2 x W; or H x W, with a `chroma` of H/2 x W/2 x 2 or H/2 x W. A list
+// of NV12 images that also fits as y, uv, y, uv... is refused: if they are whole frames, make one
+// of them a batch.
 struct Image {
   // NOLINTNEXTLINE(google-explicit-constructor): a list of Arrays is a list of images.
   Image(Array pixels, std::optional<Array> chroma = {})
