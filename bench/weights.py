@@ -125,7 +125,7 @@ def load_seconds(loader: str, address: str, path: str) -> list[float]:
             with module.safe_open(path, framework="pt", device=0) as file:
                 return dict(file.tensors())
         client = bufsrv.connect(address)
-        bundle = client.load(path, "model", readonly=True)
+        bundle = client.load(path, "model")
         client.delete("model")
         return bundle.torch()
 

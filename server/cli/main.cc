@@ -203,10 +203,13 @@ int Main(int argc, char** argv) {
   put.add_option("--device", file.device, "cpu, cuda or cuda:N. Default: a GPU if there is one");
   put.add_flag("--durable", file.load.durable, "Make it outlive a crash of the daemon");
   CLI::Option* const readonly =
-      put.add_flag("--readonly", file.load.readonly, "Let nobody write to it");
+      put.add_flag("--readonly", file.load.readonly, "Let nobody write to it. This is the default");
+  CLI::Option* const writable =
+      put.add_flag("--writable{false}", file.load.readonly, "Let its holders write to it")
+          ->excludes(readonly);
   put.add_flag("--evictable", file.load.evictable,
                "Let it move to host memory while nobody holds it")
-      ->needs(readonly);
+      ->excludes(writable);
 
   try {
     ParseLiterally(app, argc, argv);

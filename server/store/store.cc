@@ -187,7 +187,8 @@ absl::StatusOr<v1::ClaimResponse> Store::Claim(const v1::ClaimRequest& request) 
   const EntryPtr entry = found.value_or(nullptr);
   v1::ClaimResponse answer;
   answer.set_note(note);
-  if (entry != nullptr && entry->fingerprint == request.origin() &&
+  // Only read-only memory is sure to have the files' values still.
+  if (entry != nullptr && request.readonly() && entry->fingerprint == request.origin() &&
       HasAll(entry->view.block->traits, ReadTraits(request))) {
     answer.set_version(entry->version);
   } else if (granted) {

@@ -75,6 +75,7 @@ TEST_P(BundleTest, WhatIsLoadedAsDurableOutlivesACrash) {
   Crash();
   const Bundle again = std::get<Bundle>(Must(client_.Load(path, "w", options)));
   EXPECT_EQ(again.version(), loaded.version());
+  EXPECT_TRUE(again.readonly());
   EXPECT_THAT(Read(again, "a"), ElementsAre(5, 6));
   EXPECT_THAT(Read(loaded, "a"), ElementsAre(5, 6));
   EXPECT_THAT(client_.GetEither("plain"), Fails(StatusCode::kNotFound, "nothing is named"));

@@ -223,13 +223,14 @@ class Client:
         dtype: Any = None,
         device: Any = None,
         durable: bool = False,
-        readonly: bool = False,
+        readonly: bool = True,
         evictable: bool = False,
     ) -> Buffer | Bundle:
         """Reads a .npy file into a Buffer; or .safetensors, an index or a folder into a Bundle.
 
         It publishes the result as `name`. If the name was already loaded from the same files, with
-        the same dtype and device, it returns that version. Callers that race share one load.
+        the same dtype and device, it returns that version. Callers that race share one load. With
+        `readonly=False`, each call reads the files into a new version.
         """
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise InvalidArgument(f"load takes a path, not {path!r}")

@@ -1,6 +1,9 @@
 """Files in and out: load, `bufsrv put` and `bufsrv get`."""
 
+import copy
+import json
 import os
+import pickle
 import pty
 import signal
 import subprocess
@@ -47,10 +50,36 @@ def assert_same_arrays(actual, expected):
 
 def test_it_reads_what_the_safetensors_library_writes(client, device, tmp_path):
     arrays = every_kind()
-    save_file(as_tensors(arrays), tmp_path / "m.safetensors", {"format": "pt", "big": "x" * 70_000})
+    metadata = {"format": "pt", "big": "x" * 70_000}
+    save_file(as_tensors(arrays), tmp_path / "m.safetensors", metadata)
     bundle = client.load(tmp_path / "m.safetensors", "m", device=device)
-    assert (bundle.name, bundle.device, bundle.metadata) == ("m", device, {"format": "pt"})
+    assert (bundle.name, bundle.device, bundle.metadata) == ("m", device, metadata)
     assert_same_arrays(client.get("m"), arrays)
+
+
+def test_long_metadata_is_kept_whole(serve, tmp_path):
+    server, client = serve()
+    metadata = {"big": "x" * 3 * MIB} | {str(number): "" for number in range(70_000)}
+    save_file({"w": torch.ones(1)}, tmp_path / "in.safetensors", metadata)
+    bundle = client.load(tmp_path, "m", device="cpu", durable=True)
+    assert pickle.loads(pickle.dumps(bundle)).metadata == copy.deepcopy(bundle).metadata == metadata
+    bundle.publish("again", bundle.metadata)
+    os.kill(server.pid, signal.SIGKILL)
+    with bufsrv.connect(server.address) as client:
+        assert client.get("m").metadata == client.follow("m").metadata == metadata
+    out = tmp_path / "out.safetensors"
+    assert command("get", "m", out, "--address", server.address).returncode == 0
+    assert safe_open(out, "pt").metadata() == metadata
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_metadata_past_the_limit_is_refused(client, tmp_path, shards):
+    homes = {f"w{number}": f"{number}.safetensors" for number in range(shards)}
+    for key, file in homes.items():
+        save_file({key: torch.ones(1)}, tmp_path / file, {key: "x" * (4 * MIB // shards)})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    with pytest.raises(bufsrv.InvalidArgument, match="metadata has over 4194304 bytes; save"):
+        client.load(tmp_path, "m")
 
 
 def test_a_dtype_casts_the_floats_alone(client, device, tmp_path):
@@ -145,6 +174,30 @@ def test_only_the_same_unchanged_files_are_not_loaded_again(client, device, tmp_
     assert (load(durable=True).durable, load().durable) == (True, True)
     client.put([1.0], "x")
     assert load().numpy() == 7
+
+
+def test_it_gives_the_files_values_whatever_was_done_to_an_earlier_result(client, device, tmp_path):
+    path = tmp_path / "x.npy"
+    np.save(path, [1.0])
+    versions = set()
+    for options in ({}, {"readonly": False}, {"readonly": False}, {}):
+        loaded = client.load(path, "x", device=device, **options)
+        assert (loaded.readonly, loaded.numpy().tolist()) == (not options, [1])
+        versions.add(loaded.version)
+        if options:
+            bufsrv.copy(np.array(5), loaded)
+    assert len(versions) == 4
+    assert client.load(path, "x", device=device).version == max(versions)
+
+
+def test_the_command_loads_read_only_unless_told(client, tmp_path):
+    np.save(tmp_path / "x.npy", [1.0])
+    arguments = "put", "x", tmp_path / "x.npy", "--address", client.address
+    for flags in ([], ["--writable"], ["--readonly"], ["--evictable"]):
+        assert command(*arguments, *flags).returncode == 0
+        assert client.get("x").readonly == (flags != ["--writable"])
+    for flag in ("--readonly", "--evictable"):
+        assert command(*arguments, "--writable", flag).returncode == 2
 
 
 def test_racing_callers_share_one_load(serve, device, spawn, tmp_path):

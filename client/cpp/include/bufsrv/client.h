@@ -88,7 +88,7 @@ struct LoadOptions {
   std::optional<DType> dtype = {};
   std::optional<Device> device = {};
   bool durable = false;
-  bool readonly = false;
+  bool readonly = true;
   bool evictable = false;
 };
 
@@ -196,9 +196,12 @@ class BUFSRV_EXPORT Client {
   // Reads files in this process, publishes the result as `name`, and returns it. A .npy file gives
   // a Buffer; a .safetensors file, a sharded index or a model's folder gives a Bundle.
   //
-  // If `name` was already loaded from the same unchanged files, with the same dtype and device, it
-  // returns that version and reads no data, unless `options` ask for it to be durable, read-only or
-  // evictable and it is not. While another caller is loading `name`, it waits, with no timeout.
+  // The result has the files' values. If `name` was already loaded read-only from the same
+  // unchanged files, with the same dtype and device, it returns that version and reads no data,
+  // unless `options` ask for it to be durable or evictable and it is not. Without
+  // `options.readonly` it always reads. While another caller is loading `name`, it waits, with no
+  // timeout.
+  //
   // InvalidArgument for a missing or malformed file; after a bad file the name keeps what it had.
   absl::StatusOr<Stored> Load(const std::string& path, const std::string& name,
                               const LoadOptions& options = {}) const;
