@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, overload
 
-from bufsrv import _core, _dtypes, _exit
+from bufsrv import _core, _dtypes, _exit, _lists
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer, _Endpoint
 from bufsrv._errors import InvalidArgument
 from bufsrv._images import ResizeOptions, import_crops, list_images, pack_resizing
+from bufsrv._imports import import_values
 from bufsrv._local import Rounding, pack_conversion
 from bufsrv._packing import Packed, keyed_by_path
 from bufsrv._program import PROGRAM
@@ -206,6 +207,7 @@ class Client:
 
         With a `name`, it also publishes the Buffer. A flat dict of arrays or a Packed gives a
         Bundle, in which `dtype` casts the floats that are not quantized weights or their scales.
+        A number, alone or in a list, must fit an integer `dtype` that it is cast to.
         `timeout` is how long to wait for memory.
         """
         handle, dtype = handle_of(stream), _optional_dtype(dtype)
@@ -539,7 +541,25 @@ def _put_source(array: Any, stream: int | None, dtype: str | None, traits: Trait
     _, readonly, _ = traits
     if isinstance(array, Packed) and (readonly or dtype is not None):
         array = keyed_by_path(array, will_cast=dtype is not None)
+    elif dtype is not None and _lists.is_integer(dtype):
+        if _lists.is_literal(array):
+            array = _lists.to_integers(array, dtype)
+        elif isinstance(array, Mapping):
+            _check_floats_fit(array, stream, dtype)
     return import_source(array, stream)
+
+
+def _check_floats_fit(entries: Mapping[str, Any], stream: int | None, dtype: str) -> None:
+    """Refuses the numbers and lists of a dict that a cast to the integer `dtype` would saturate.
+
+    In a dict only floats are cast, so a list of integers may have any values.
+    """
+    for key, entry in entries.items():
+        try:
+            if _lists.is_literal(entry) and "float" in import_values(entry, stream).dtype:
+                _lists.to_integers(entry, dtype)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{key!r}: {error}") from error
 
 
 def _optional_dtype(dtype: Any) -> str | None:

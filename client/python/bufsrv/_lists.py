@@ -2,8 +2,9 @@
 
 import array
 import contextlib
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bufsrv import _core, _dtypes
@@ -12,12 +13,51 @@ from bufsrv._tensors import is_tensor
 
 _LISTS = (list, tuple, range)
 _NUMBERS = (bool, int, float, complex)
+_INTEGER_RANGES = {
+    **{f"int{bits}": range(-(1 << bits - 1), 1 << bits - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": range(1 << bits) for bits in (8, 16, 32, 64)},
+}
 
 Import = Callable[[Any], _core.Array]
 
 
 def is_literal(obj: object) -> bool:
     return isinstance(obj, _LISTS) or type(obj) in _NUMBERS
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype in _INTEGER_RANGES
+
+
+def to_integers(obj: Any, dtype: str, depth: int = 0) -> Any:
+    """Returns a number or a nested list with each real number truncated to an int.
+
+    Raises InvalidArgument for one that does not fit the integer `dtype`. Arrays stay as they are.
+    """
+    numpy = sys.modules.get("numpy")
+    reals = (int, float) if numpy is None else (int, float, numpy.integer, numpy.floating)
+    if isinstance(obj, reals):
+        return _truncate([obj], dtype)[0]
+    if not isinstance(obj, _LISTS) or depth > _core.max_rank:
+        return obj
+    if obj and all(issubclass(kind, reals) for kind in set(map(type, obj))):
+        return _truncate(obj, dtype)
+    return [to_integers(item, dtype, depth + 1) for item in obj]
+
+
+def _truncate(values: Sequence[Any], dtype: str) -> list[int]:
+    fitting = _INTEGER_RANGES[dtype]
+    with contextlib.suppress(OverflowError, ValueError):  # from infinity and NaN
+        whole = list(map(int, values))
+        if min(whole) in fitting and max(whole) in fitting:
+            return whole
+    misfit = next(
+        each for each in values if each != each or abs(each) == math.inf or int(each) not in fitting
+    )
+    raise InvalidArgument(
+        f"{misfit} does not fit {dtype}, which holds {fitting[0]} to {fitting[-1]}; name a wider"
+        " dtype, or put an array to have it cast"
+    )
 
 
 def import_literal(
