@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import numbers
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from bufsrv import _core, _dtypes, _exports
@@ -70,9 +73,31 @@ class Array(_core.BufferProtocol):
             raise TypeError("a 0-dimensional array has no len()")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        """Always true, so that `if buffer:` does not depend on the shape."""
-        return True
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a bufsrv array has no truth value; test its numpy() for the value, or write"
+            " `is not None` to ask whether there is an array"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        """True for the same object. Raises TypeError for a number, a list or another array."""
+        if other is self:
+            return True
+        if _has_values(other) and not _is_numpy(other):  # NumPy compares the values itself.
+            raise TypeError(
+                "a bufsrv array does not compare values; compare its numpy(), or write `is` to ask"
+                " whether it is the same object"
+            )
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        """By identity. Raises TypeError for one element, so that `in {0, 1}` is not just false."""
+        if math.prod(self.shape) == 1:
+            raise TypeError(
+                "a bufsrv array of one element is not hashable; look up its numpy().item() for the"
+                " value, or its id() for the object"
+            )
+        return object.__hash__(self)
 
     def _is_no_number(self) -> NoReturn:
         raise TypeError("a bufsrv array is not a number; convert its numpy()")
@@ -133,8 +158,11 @@ class Array(_core.BufferProtocol):
         return _exports.to_pycuda(self._handle)
 
     def numpy(self) -> NDArray[Any]:
-        """A numpy.ndarray: over the same memory on the cpu, and a copy from a GPU."""
-        return _exports.to_numpy(self._handle)
+        """A numpy.ndarray: over the same memory on the cpu, and a read-only copy from a GPU."""
+        array = _exports.to_numpy(self._handle)
+        if self._handle.gpu >= 0:
+            array.flags.writeable = False  # A write to the copy would be lost.
+        return array
 
     def _lend(self, *, on_gpu: bool) -> dict[str, Any]:
         handle = self._handle
@@ -195,6 +223,19 @@ class Array(_core.BufferProtocol):
         if handle.readonly and not versioned and not _is_protected(handle):
             _refuse("the array is read-only, which a capsule from before version 1.0 cannot say")
         return _core.to_capsule(handle, versioned, is_copied=handle is not self._handle)
+
+
+def _has_values(obj: object) -> bool:
+    """Whether it is a number, a sequence or an array, and not a marker such as None or "stop"."""
+    if isinstance(obj, (numbers.Number, Sequence)):
+        return not isinstance(obj, str)
+    protocols = "__array__", "__array_interface__", "__cuda_array_interface__", "__dlpack__"
+    return any(hasattr(type(obj), protocol) for protocol in protocols)
+
+
+def _is_numpy(obj: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(obj, (numpy.ndarray, numpy.generic))
 
 
 def _is_protected(handle: _core.Array) -> bool:

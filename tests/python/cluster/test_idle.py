@@ -61,7 +61,7 @@ def test_what_is_held_keeps_the_node_and_then_the_autoscaler_sees_it_idle(nodes,
     task(node, lambda: setattr(sys, "client", connect()))
     del ref
     assert stays()
-    task(node, lambda: sys.client.put([1], "x", device="cpu") and delattr(sys, "client"))
+    task(node, lambda: sys.client.put([1], "x", device="cpu").version and delattr(sys, "client"))
     assert stays()
     task(node, lambda: connect().delete("x"))
     eventually(lambda: not (is_running(agent) or is_running(daemon) or has_agent(node)))

@@ -9,6 +9,7 @@ from helpers import ROOT
 
 ACROSS = ["gpus/test_two_gpus.py"]
 BUFFERS = ["buffers/test_buffers.py", "buffers/test_conversions.py", "buffers/test_views.py"]
+VALUES = ["buffers/test_values.py", "programs/test_get_or_put.py"]
 DAEMON = ["daemon/test_stalls.py"]
 CHANNELS = ["channels/test_channels.py"]
 WEIGHTS = ["weights/test_bundles.py", "weights/test_load.py", "live/test_evict.py"]
@@ -20,7 +21,7 @@ TOO_LARGE = "2_to_the_32 or host_memory_does_not_grow"
 @pytest.mark.parametrize(
     ("host", "files", "at_least"),
     [
-        ("peers", ACROSS + BUFFERS + DAEMON + CHANNELS + WEIGHTS, 140),
+        ("peers", ACROSS + BUFFERS + VALUES + DAEMON + CHANNELS + WEIGHTS, 140),
         ("old", ACROSS + CHANNELS, 60),  # with no peer access
     ],
 )
