@@ -55,7 +55,7 @@ def test_no_call_of_ours_writes_to_one(client, device, tmp_path, maker):
 @pytest.mark.parametrize("maker", MAKERS)
 def test_evictable_needs_readonly(client, tmp_path, maker):
     with pytest.raises(bufsrv.InvalidArgument, match="evictable needs readonly"):
-        MAKERS[maker](client, tmp_path, evictable=True)
+        MAKERS[maker](client, tmp_path, readonly=False, evictable=True)
     assert client.list() == []
 
 
@@ -144,7 +144,7 @@ def test_a_small_one_protects_none_of_its_neighbours(client, device):
 
 def test_load_reads_again_only_for_what_the_name_lacks(client, device, tmp_path):
     path = saved(tmp_path)
-    plain = client.load(path, "x", device=device)
+    plain = client.load(path, "x", device=device, readonly=False)
     plain.torch().fill_(7)
     safe = client.load(path, "x", device=device, readonly=True)
     assert (safe.version > plain.version, safe.numpy().any()) == (True, False)
@@ -174,7 +174,7 @@ def test_it_is_still_read_only_after_a_restart(serve, device):
 
 def test_the_command_makes_one(client, tmp_path):
     arguments = "put", "x", saved(tmp_path), "--address", client.address, "--evictable"
-    assert "--readonly" in command(*arguments).stderr
-    assert command(*arguments, "--readonly").returncode == 0
+    assert "--writable" in command(*arguments, "--writable").stderr
+    assert command(*arguments).returncode == 0
     described = report(client, "stat", "x")
     assert [described[key] for key in ("readonly", "evictable", "resident")] == [True] * 3
