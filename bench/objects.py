@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import hardware, micros, millis, table, verdict
 
 import bufsrv
 import bufsrv.torch
+from common import hardware, micros, millis, table, verdict
 
 KIB, MIB = 1 << 10, 1 << 20
 ROUNDS = 5

@@ -55,7 +55,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return self._handle.size
 
     def __eq__(self, other: object) -> bool:
-        """Bundles compare by identity. A comparison with a dict, which asks about values, raises."""
+        """Bundles compare by identity. With a dict, which asks about values, it raises."""
         if isinstance(other, Mapping) and not isinstance(other, Bundle):
             raise TypeError("a Bundle does not compare its values; compare those of its numpy()")
         return self is other

@@ -49,12 +49,16 @@ def move(handle: Any, how: Callable[[Any, Callable[[Read], None]], Any], timeout
     """Runs the handle's refresh or wake. Returns whether the arrays have new values."""
     record = record_of(handle) or Record()
     record.version = record.version or handle.version
-    has_moved = bool(how(timeout, record.check))
-    # An interruption may have kept an earlier call that moved from getting this far.
-    if handle.version == record.version or not handle.usable:
-        return has_moved
-    record.update(handle.version)
-    return True
+    try:
+        has_moved = bool(how(timeout, record.check))
+        if handle.version != record.version and handle.usable:
+            record.update(handle.version)
+            has_moved |= record.was_interrupted
+    except BaseException:
+        record.was_interrupted = handle.version != record.version
+        raise
+    record.was_interrupted = False
+    return has_moved
 
 
 class Record:
@@ -63,6 +67,7 @@ class Record:
     def __init__(self) -> None:
         self.strays = _strays.Strays()
         self.version = 0  # whose values all that was given has; 0 before the first move
+        self.was_interrupted = False  # after a move, which the next call then finishes and reports
         self._facts: Facts = {}
         self._accepted = b""  # the digest of the last header that agreed with the facts
         self._copied: dict[str, bytes] = {}  # digests of the entries that unpickling has copied
@@ -146,11 +151,11 @@ def _list_facts(header: Header) -> Facts:
 
 
 def _describe(leaf: _paths.Leaf, header: Header, keys: list[str]) -> object:
-    if leaf.index < 0:
+    if leaf.number < 0:
         return _digest(leaf.details[0].encode())
     if not leaf.is_view:
-        return keys[leaf.index], leaf.details[1:]
-    view = header.views[leaf.index]
+        return keys[leaf.number], leaf.details[1:]
+    view = header.views[leaf.number]
     if isinstance(view, int):
         shape = header.fields[view][0]
         view = view, None, 0, shape, _views.c_strides(shape), False, False

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from bufsrv import _core, _paths, _pickler, _views
-from bufsrv._array import Array
 from bufsrv._errors import InvalidArgument
 
 PICKLE: str = _core.pickle_key
@@ -106,22 +105,12 @@ class Packed:
         raise InvalidArgument("a Packed cannot be pickled; put it, and send the Bundle")
 
 
-class _Packer(_pickler.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        name = _pickler.reducer_for(type(obj))
-        if name is not None:
-            return getattr(self, name)(obj)
-        if isinstance(obj, Array):  # Its own pickle would be a reference, not its data.
-            return self.take("bufsrv", Array._of(obj._handle.alias()))
-        return NotImplemented
-
-
 def pack(obj: object) -> Packed:
     """Prepares anything that pickles for `put` or `send`, and copies no array.
 
     Those calls copy the arrays of PyTorch, NumPy, CuPy and JAX, at any depth, as they are by then.
     """
-    packer = _Packer()
+    packer = _pickler.Pickler()
     packed = object.__new__(Packed)
     try:
         packed._body = packer.dumps(obj)
@@ -160,7 +149,7 @@ def keyed_by_path(packed: Packed, *, will_cast: bool) -> dict[str, Any]:
     axes = packed._axes | division.axes
     names: dict[int, str] = {}
     for leaf in _paths.Outline(packed._body).leaves if arrays else ():
-        view = division.views[leaf.index] if leaf.is_view else leaf.index
+        view = division.views[leaf.number] if leaf.is_view else leaf.number
         index = view if isinstance(view, int) else view[0]
         if will_cast and not isinstance(view, int) and _is_float(view[1]):
             raise InvalidArgument(

@@ -39,7 +39,7 @@ class Leaf(NamedTuple):
     """An array in the pickle: a call of _pickling.array_at(), or of fixed_array()."""
 
     place: Place
-    index: int  # or -1 for a fixed array
+    number: int  # the index that it is given, or -1 for a fixed array
     details: tuple[str, ...]  # the other arguments, or all of a fixed array, as text
 
     @property

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bufsrv import _core, _dtypes, _pickling, _views
+from bufsrv._array import Array
 from bufsrv._errors import InvalidArgument
 from bufsrv._pickling import array_at
 
@@ -106,12 +107,16 @@ class Pickler(pickle.Pickler):
             return self.take("jax", array)
         return _fixed(array.__reduce_ex__(5))
 
+    def reduce_bufsrv(self, array: Array) -> Reduction:
+        """Its own pickle would be a reference, and not its data."""
+        return self.take("bufsrv", Array._of(array._handle.alias()))
+
     def reduce_tensor(self, tensor: Any) -> Reduction:
         torch = sys.modules["torch"]
         if id(tensor) in self._on_host or (tensor.is_quantized and tensor.is_cpu):
             return _fixed(self._keep_on_host(tensor.__reduce_ex__(5)))
         if not self.takes_tensor(tensor):
-            return NotImplemented
+            return tensor.__reduce_ex__(5) if tensor.is_meta else NotImplemented
         is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
         is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.__dict__)
         if is_dense and is_plain:
@@ -170,11 +175,11 @@ _REDUCERS = (
     ("numpy.random", "BitGenerator", "reduce_generator"),
     ("cupy", "ndarray", "reduce_cupy"),
     ("jax", "Array", "reduce_jax"),
+    ("bufsrv", "Array", "reduce_bufsrv"),
 )
 
 
-@functools.lru_cache(1024)
-def reducer_for(kind: type) -> str | None:
+def _find_reducer(kind: type) -> str | None:
     """The name of the Pickler's method for a type. A framework that is not imported has no type."""
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return "reduce_numpy"
@@ -182,6 +187,9 @@ def reducer_for(kind: type) -> str | None:
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return method
     return None
+
+
+reducer_for: Callable[[Any], str | None] = functools.lru_cache(1024)(_find_reducer)
 
 
 @functools.lru_cache(256)

@@ -75,6 +75,7 @@ def _capsule(torch: Any, tensor: Any) -> Any:
         _core.check_storage(tensor, capsule)
     except (RuntimeError, BufferError) as error:
         why = "it is on 'meta', so it has no memory" if tensor.is_meta else error
+        why = str(why).partition("\n")[0][:200]  # PyTorch may list all of its back ends.
         raise InvalidArgument(f"the tensor is not a plain strided array: {why}") from error
     return capsule
 

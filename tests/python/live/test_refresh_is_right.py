@@ -130,7 +130,7 @@ class Token:
 def test_arrays_that_cannot_be_told_apart_are_not_followed(client, put, obj):
     put({"odd": obj})
     assert len(client.get("x").unpack()["odd"]) == 2
-    with pytest.raises(bufsrv.InvalidArgument, match="in 'odd.* cannot be told apart"):
+    with pytest.raises(bufsrv.InvalidArgument, match=r"in 'odd.* cannot be told apart"):
         client.follow("x").unpack()
 
 

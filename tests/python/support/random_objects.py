@@ -14,10 +14,12 @@ from torch.nn.utils import rnn
 Pair = collections.namedtuple("Pair", "left right")
 
 TORCH_DTYPES = [
-    *(torch.bool, torch.uint8, torch.int16, torch.uint16, torch.int64, torch.float16),
+    *(torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16),
     *(torch.bfloat16, torch.float32, torch.float64, torch.complex64),
     *(torch.float8_e4m3fn, torch.float8_e5m2),
 ]
+if torch.__version__ >= "2.5":  # torch.save() cannot before.
+    TORCH_DTYPES.append(torch.uint16)
 NUMPY_DTYPES = [
     *["?", "u1", "i2", "f2", "f4", "c16", ">i4", "U3", "S2", "M8[ms]", "i2,f4"],
     *(np.ulonglong, np.longlong, np.longdouble, np.dtype("f4", metadata={"unit": "m"})),

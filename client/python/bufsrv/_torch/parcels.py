@@ -47,7 +47,7 @@ class _BatchPickler(_pickler.Pickler, ForkingPickler):  # type: ignore[misc]
     def reduce_jax(self, array: Any) -> _pickler.Reduction:
         return NotImplemented
 
-    reduce_cupy = reduce_jax
+    reduce_cupy = reduce_bufsrv = reduce_jax
 
 
 def _place(entry: Any, slots: WorkerSlots) -> _Place:
