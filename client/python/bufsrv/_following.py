@@ -38,9 +38,9 @@ def record_of(handle: _core.Array | _core.Bundle) -> Record | None:
 
 
 def to_torch(handle: _core.Buffer) -> Any:
-    """As _exports.to_torch(). A follower's tensor follows even after share_memory_()."""
+    """As _exports.to_torch(). A follower watches its tensor, and any module that is given it."""
     tensor = _exports.to_torch(handle)
-    if handle.gpu < 0 and (record := record_of(handle)) is not None:
+    if (record := record_of(handle)) is not None:
         record.strays.add_memory(handle, tensor)
     return tensor
 
@@ -94,7 +94,7 @@ class Record:
         made: list[Any] = []
         loaded = _pickling.loads(header.body, header.views, fetch, bundle.device, made)
         if "torch" in sys.modules:
-            self.strays.add_tensors(made, bundle.memory)
+            self.strays.add_objects(made)
         made.clear()
         for key, memory in memories:
             if memory() is None:

@@ -54,7 +54,7 @@ def import_array(obj: Any, stream: int | None, *, may_copy: bool = False) -> _co
         refusal = refusal or error
     else:
         return _from_buffer(memory)
-    if not refusal and (hasattr(obj, "__array_interface__") or hasattr(obj, "__array__")):
+    if not refusal and (has_array_interface(obj) or hasattr(obj, "__array__")):
         try:
             return _through_numpy(obj)  # such as a PIL image or a pandas Series
         except Error:
@@ -94,11 +94,16 @@ def import_plain_numpy(obj: Any) -> _core.Array | None:
 _numpy_name = functools.lru_cache(_dtypes.name_of)  # NumPy is slow to name a dtype.
 
 
+def has_array_interface(obj: object) -> bool:
+    """It asks the class first, since a PIL image copies its pixels each time that it is asked."""
+    return hasattr(type(obj), "__array_interface__") or hasattr(obj, "__array_interface__")
+
+
 def _through_numpy(obj: Any) -> _core.Array:
     import numpy
 
     # __array__() may give a copy, where a write would be lost.
-    return _from_numpy(numpy.asarray(obj), readonly=not hasattr(obj, "__array_interface__"))
+    return _from_numpy(numpy.asarray(obj), readonly=not has_array_interface(obj))
 
 
 def _from_numpy(array: Any, *, readonly: bool = False) -> _core.Array:

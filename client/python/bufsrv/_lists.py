@@ -25,6 +25,10 @@ def is_literal(obj: object) -> bool:
     return isinstance(obj, _LISTS) or type(obj) in _NUMBERS
 
 
+def is_numpy_scalar(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("numpy"), "generic", ()))
+
+
 def is_integer(dtype: str) -> bool:
     return dtype in _INTEGER_RANGES
 

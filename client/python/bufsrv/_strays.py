@@ -7,13 +7,16 @@ Module.to() and in cuDNN's flatten_parameters(), and replaces a module's buffer 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
-from bufsrv import _core, _exports, _views
+from bufsrv import _core, _dtypes, _exports, _views
 from bufsrv._errors import InvalidArgument
+
+_TABLES = "_parameters", "_buffers"  # of a module
 
 
 def memory_behind(array: Any) -> Any:
@@ -38,10 +41,10 @@ def _bytes_of(memory: Any) -> _core.Array:
 def _storage_of(tensor: Any) -> Any:
     """None unless it is a dense tensor with memory of its own."""
     is_dense = tensor.layout is sys.modules["torch"].strided
-    if is_dense and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta):
-        with contextlib.suppress(RuntimeError):  # from a subclass that wraps other tensors
+    if is_dense and not (tensor.is_nested or tensor.is_quantized):
+        with contextlib.suppress(RuntimeError, ValueError):  # from a wrapper, or a lazy parameter
             storage = tensor.untyped_storage()
-            return storage if storage.data_ptr() else None
+            return storage if storage.device.type != "meta" and storage.data_ptr() else None
     return None
 
 
@@ -50,52 +53,41 @@ def _addresses_of(tensor: Any) -> list[int]:
     torch = sys.modules["torch"]
     if (storage := _storage_of(tensor)) is not None:
         return [storage.data_ptr()]
-    parts = [each for each in vars(tensor).values() if torch.is_tensor(each)]
-    if not parts and (tensor.is_nested or tensor.layout is not torch.strided):
+    parts = []
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        parts = [each for each in vars(tensor).values() if torch.is_tensor(each)]
+    elif tensor.is_nested or "sparse" in str(tensor.layout):
         parts = [tensor._values() if tensor.is_sparse else tensor.values()]
     return [address for part in parts for address in _addresses_of(part)]
 
 
 class _Watched:
-    """A tensor that unpack() gave; or with a `table`, whichever one a module has under `key`."""
+    """A follower's tensor; or with a `table`, whichever one a module has under `key` by now."""
 
-    def __init__(
-        self, tensor: Any, home: range, owner: Any, table: str = "", key: str = ""
-    ) -> None:
+    def __init__(self, tensor: Any, owner: Any, table: str, key: str) -> None:
         self.owner = weakref.ref(owner)
-        self._home, self._table, self._key = home, table, key
-        self._name = f"{type(owner).__name__}.{key}" if table else "a tensor"
+        self._table, self._key = table, key
+        self.name = f"{type(owner).__name__}.{key}" if table else "a tensor"
         self._dtype, self._shape = tensor.dtype, None if tensor.is_nested else tensor.shape
-        storage = _storage_of(tensor)
-        self._storage = None if storage is None else weakref.ref(storage)
-        if storage is not None:
-            self._memory = storage.data_ptr(), storage.nbytes(), storage.is_cuda
+        self._memory: tuple[int, int, bool] | None = None
+        if (storage := _storage_of(tensor)) is not None:
+            self._memory = storage.data_ptr(), storage.nbytes(), tensor.is_cuda
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            self._view = 0, dtype, *place, tensor.is_conj(), tensor.is_neg()
+            self._view = 0, _dtypes.name_of(self._dtype), *place, tensor.is_conj(), tensor.is_neg()
 
-    def find_stray(self) -> Any:
-        """The tensor, if it needs a copy. Raises InvalidArgument if it cannot take one."""
+    def find(self) -> Any:
+        """The tensor, or None if its owner has gone."""
         owner = self.owner()
-        if owner is None:
-            return None
-        tensor = getattr(owner, self._table).get(self._key) if self._table else owner
-        if tensor is None:
-            # Pruning and parametrizations move a parameter to another key.
-            if self._storage is not None and self._storage() is None:
-                raise InvalidArgument(f"{self._name} has been removed, or moved and converted")
-            return None
-        if any(address in self._home for address in _addresses_of(tensor)):
-            return None
-        if why := self._why_not_copy_to(tensor):
-            raise InvalidArgument(
-                f"{self._name} has left the shared memory, and cannot take a copy since {why}"
-            )
+        if owner is None or not self._table:
+            return owner
+        tensor = getattr(owner, self._table).get(self._key)
+        if tensor is None:  # weight_norm() and the like put values made from it in its place.
+            raise InvalidArgument(f"{self.name} has been removed from its module")
         return tensor
 
-    def _why_not_copy_to(self, tensor: Any) -> str:
+    def why_not_copy_to(self, tensor: Any) -> str:
         storage = _storage_of(tensor)
-        if self._storage is None or storage is None:
+        if self._memory is None or storage is None:
             return "it is not a dense tensor with memory of its own"
         if tensor.shape != self._shape:
             return f"its shape is now {tuple(tensor.shape)}"
@@ -107,6 +99,7 @@ class _Watched:
         return ""
 
     def copy_to(self, tensor: Any) -> None:
+        assert self._memory is not None
         source = _views.make_tensor(_exports.to_torch(_bytes_at(*self._memory)), self._view)
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if expanded
         tensor[once].copy_(source[once])
@@ -116,42 +109,86 @@ class Strays:
     """It keeps no array alive, and knows the follower's memory only by its addresses."""
 
     def __init__(self) -> None:
+        self._home = range(0)  # The addresses that span all that the follower has given.
         # By the address of its entry, whether that is on a GPU, and its own id().
         self._memories = weakref.WeakValueDictionary[tuple[int, bool, int], Any]()
-        self._tensors: list[_Watched] = []
+        # Both by the id() of the owner, and the key there.
+        self._tensors: dict[tuple[int, str], _Watched] = {}
+        self._children: dict[tuple[int, str], tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
 
     def add_memory(self, entry: _core.Array, array: Any) -> None:
-        if entry.nbytes:
-            memory = memory_behind(array)
-            self._memories[entry.ptr, entry.gpu >= 0, id(memory)] = memory
+        if not entry.nbytes:
+            return
+        memory, begin = memory_behind(array), entry.ptr
+        self._memories[begin, entry.gpu >= 0, id(memory)] = memory
+        if hasattr(memory, "data_ptr"):
+            home = self._home or range(begin, begin)
+            self._home = range(min(home.start, begin), max(home.stop, begin + memory.nbytes()))
+            _watch_assignments(self)
 
-    def add_tensors(self, objects: Iterable[Any], bundle: _core.Array) -> None:
-        """Watches those tensors among `objects`, and in its modules, that lie in the bundle."""
+    def is_home(self, tensor: Any) -> bool:
+        return any(address in self._home for address in _addresses_of(tensor))
+
+    def add_tensor(self, tensor: Any, owner: Any, table: str = "", key: str = "") -> None:
+        if tensor is not None and self.is_home(tensor):
+            self._tensors[id(owner), key] = _Watched(tensor, owner, table, key)
+
+    def add_objects(self, objects: list[Any]) -> None:
+        """Watches the follower's tensors among `objects`, and its modules."""
         torch = sys.modules["torch"]
-        home = range(bundle.ptr, bundle.ptr + bundle.nbytes)
+        self._forget_dropped()
         found = [each for each in objects if isinstance(each, (torch.Tensor, torch.nn.Module))]
-        places = [
-            (tensor, module, table, key)
-            for module in found
-            if isinstance(module, torch.nn.Module)
-            for table in ("_parameters", "_buffers")
-            for key, tensor in getattr(module, table, {}).items()
-            if tensor is not None
-        ]
-        # A weak reference to a module's tensor would keep PyTorch from swapping it.
-        owned = {id(place[0]) for place in places}
-        loose = (each for each in found if torch.is_tensor(each) and id(each) not in owned)
-        places += ((each, each, "", "") for each in loose)
-        self._tensors = [each for each in self._tensors if each.owner() is not None] + [
-            _Watched(tensor, home, *place)
-            for tensor, *place in places
-            if any(address in home for address in _addresses_of(tensor))
-        ]
+        modules = [each for each in found if not torch.is_tensor(each)]
+        owned = set()  # A weak reference to a module's tensor would keep PyTorch from swapping it.
+        holders = set()  # the modules that have any of the follower's tensors
+        for module, table in itertools.product(modules, _TABLES):
+            for key, tensor in getattr(module, table, {}).items():
+                self.add_tensor(tensor, module, table, key)
+                owned.add(id(tensor))
+                if (id(module), key) in self._tensors:
+                    holders.add(id(module))
+        for tensor in found:
+            if torch.is_tensor(tensor) and id(tensor) not in owned:
+                self.add_tensor(tensor, tensor)
+        for module in modules:
+            for key, child in getattr(module, "_modules", {}).items():
+                if child is not None and any(id(each) in holders for each in child.modules()):
+                    self._children[id(module), key] = weakref.ref(module), weakref.ref(child)
+
+    def _forget_dropped(self) -> None:
+        self._tensors = {at: it for at, it in self._tensors.items() if it.owner() is not None}
+        self._children = {at: it for at, it in self._children.items() if it[0]() is not None}
 
     def check(self) -> None:
-        """Raises InvalidArgument if update() would fail."""
-        for each in self._tensors:
-            each.find_stray()
+        """Raises InvalidArgument unless update() can give everything the new values."""
+        self._forget_dropped()
+        self._find_strays()
+        for (_, key), (parent, child) in self._children.items():
+            now = getattr(parent(), "_modules", {}).get(key)
+            if now is None or now is child() or any(each is child() for each in now.modules()):
+                continue
+            # What has taken its place may have been made from its values, as in quantization.
+            is_tensor = sys.modules["torch"].is_tensor
+            watched = {id(each.find()) for each in self._tensors.values()}
+            state = now.state_dict(keep_vars=True).values()
+            if not all(id(x) in watched or (is_tensor(x) and self.is_home(x)) for x in state):
+                raise InvalidArgument(
+                    f"{type(parent()).__name__}.{key} has been replaced by a module with weights of"
+                    " its own"
+                )
+
+    def _find_strays(self) -> list[tuple[_Watched, Any]]:
+        strays = []
+        for each in list(self._tensors.values()):
+            tensor = each.find()
+            if tensor is None or self.is_home(tensor):
+                continue
+            if why := each.why_not_copy_to(tensor):
+                raise InvalidArgument(
+                    f"{each.name} has left the shared memory, and cannot take a copy since {why}"
+                )
+            strays.append((each, tensor))
+        return strays
 
     def update(self) -> None:
         """Copies the follower's values to each stray, and returns when that is done."""
@@ -159,7 +196,7 @@ class Strays:
             target = _bytes_of(memory)
             if target.ptr != address:
                 _core.copy(_bytes_at(address, target.nbytes, is_on_gpu), target, None, None)
-        strays = [(each, t) for each in self._tensors if (t := each.find_stray()) is not None]
+        strays = self._find_strays()
         if not strays:
             return
         torch = sys.modules["torch"]
@@ -171,3 +208,30 @@ class Strays:
                 each.copy_to(tensor)
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
+
+
+_watching = weakref.WeakValueDictionary[int, Strays]()  # by id()
+
+
+def _watch_assignments(strays: Strays) -> None:
+    """Has `strays` watch any module that is given one of its tensors from now on.
+
+    load_state_dict(assign=True) does that, and on a GPU cuDNN then moves an RNN's weights at once.
+    """
+    _watching[id(strays)] = strays
+    _register_hooks()
+
+
+@functools.cache
+def _register_hooks() -> None:
+    import torch
+
+    def on_assignment(table: str, module: Any, key: str, tensor: Any) -> None:
+        for reference in () if torch.compiler.is_compiling() else _watching.valuerefs():
+            if (strays := reference()) is not None:
+                strays.add_tensor(tensor, module, table, key)
+
+    hooks = torch.nn.modules.module
+    parameters, buffers = (functools.partial(on_assignment, table) for table in _TABLES)
+    hooks.register_module_parameter_registration_hook(parameters)
+    hooks.register_module_buffer_registration_hook(buffers)

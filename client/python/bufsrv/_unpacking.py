@@ -10,7 +10,7 @@ from typing import Any
 from bufsrv import _core, _dtypes, _exports, _following, _pickling
 from bufsrv._buffer import Buffer
 from bufsrv._errors import InvalidArgument, PermissionDenied
-from bufsrv._packing import PICKLE, Entries, Header
+from bufsrv._packing import JOINED, PICKLE, Entries, Header
 
 # NumPy arrays are read from a GPU at least this much at a time, since a transfer is slow to start.
 _READ_AHEAD_BYTES = 128 << 10
@@ -54,7 +54,7 @@ def unpack(
             " a file, or from a daemon that other users can write to, or is a copy of such a one;"
             " if you trust whoever can have made it, pass trusted=True"
         )
-    data = bundle.get(PICKLE).read()
+    data, joined = _read_pickle(bundle)
     header = Header.parse(data)
     entries = Entries(bundle, header)
     if (record := _following.record_of(bundle)) is not None:
@@ -65,16 +65,27 @@ def unpack(
         nonlocal numpy_arrays
         if kind != "numpy" or make_array is not None:
             return (make_array or export)(entries.get(index), kind)
-        numpy_arrays = numpy_arrays or _NumpyArrays(entries)
+        numpy_arrays = numpy_arrays or _NumpyArrays(entries, joined)
         return numpy_arrays.make(index)
 
     return _pickling.loads(header.body, header.views, fetch, bundle.device)
 
 
+def _read_pickle(bundle: _core.Bundle) -> tuple[bytes, bytes]:
+    """The entry PICKLE; and of a small frame on a GPU, JOINED too, from the same transfer."""
+    is_small = bundle.nbytes <= _READ_AHEAD_BYTES and bundle.device != "cpu"
+    if is_small and bundle.keys() == [JOINED, PICKLE] and not bundle.memory.is_follower:
+        whole = bundle.memory.read()
+        (joined_at, _), (pickle_at, _) = bundle.list_offsets([JOINED, PICKLE])
+        return whole[pickle_at:], whole[joined_at:]
+    return bundle.get(PICKLE).read(), b""
+
+
 class _NumpyArrays:
     """Does what _exports.to_numpy() does for each entry, in a fraction of the time."""
 
-    def __init__(self, entries: Entries) -> None:
+    def __init__(self, entries: Entries, start: bytes) -> None:
+        """`start` is as much of the memory as has been read from the GPU."""
         import numpy
 
         self._ndarray = numpy.ndarray
@@ -82,7 +93,7 @@ class _NumpyArrays:
         self._memory, self._offsets = entries.locate()
         self._is_on_gpu = self._memory.gpu >= 0
         # All of the memory, or the part that was last read from the GPU.
-        self._bytes: Any = b"" if self._is_on_gpu else _exports.to_numpy(self._memory)
+        self._bytes: Any = start if self._is_on_gpu else _exports.to_numpy(self._memory)
         self._begin = 0
 
     def make(self, index: int) -> Any:

@@ -115,3 +115,10 @@ def test_in_a_dict_the_numbers_that_are_cast_must_fit(client):
     arrays = client.put({"cast": [255.5], "kept": [300, -1]}, dtype="uint8").numpy()
     assert_same_bits(arrays["cast"], np.uint8([255]))
     assert_same_bits(arrays["kept"], np.int64([300, -1]))
+
+
+@pytest.mark.parametrize("number", [np.int64(300), np.float32(300), np.float64("nan")])
+def test_a_numpy_scalar_must_fit_as_any_number_must(client, number):
+    with pytest.raises(bufsrv.InvalidArgument, match="uint8"):
+        client.put(number, dtype="uint8")
+    assert client.put(type(number)(7), dtype="uint8").numpy().tolist() == 7

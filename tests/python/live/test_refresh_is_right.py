@@ -14,7 +14,7 @@ import pytest
 import torch
 from helpers import EFFORT, eventually, need
 from random_objects import Comparison, Maker, Pair, Sample, Stateful, Wrapper
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations
 
 import bufsrv
 from bufsrv import _core
@@ -254,11 +254,6 @@ def test_a_model_that_has_left_the_shared_memory_is_updated_by_a_copy(follow, pu
     assert_same_state(model, build(3))
 
 
-def pruned_and_cast(model):
-    prune.identity(model[0], "weight")
-    model.half()
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -266,7 +261,8 @@ def pruned_and_cast(model):
         (lambda m: setattr(m[1], "running_var", m[1].running_var.char()), "dtype is now"),
         (lambda m: m.to("meta"), "not a dense tensor with memory"),
         (lambda m: setattr(m[1], "running_var", torch.from_numpy(np.ones(2))), "may be read-only"),
-        (pruned_and_cast, "Conv2d.weight has been removed"),
+        (lambda m: parametrizations.weight_norm(m[0]), "Conv2d.weight has been removed"),
+        (lambda m: m.add_module("0", copy.deepcopy(m[0])), "Sequential.0 has been replaced"),
     ],
 )
 def test_a_model_that_cannot_take_a_copy_is_refused_unchanged(follow, put, change, cause):
@@ -280,6 +276,61 @@ def test_a_model_that_cannot_take_a_copy_is_refused_unchanged(follow, put, chang
     gc.collect()
     assert live.refresh()
     assert_same_state(other, build(1))
+
+
+def test_a_model_that_is_quantized_in_place_is_refused(follow, put):
+    live, model = follow(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    torch.ao.quantization.quantize_dynamic(model, inplace=True)
+    put(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    assert_refused(live, "Sequential.0 has been replaced")
+
+
+def test_modules_may_be_wrapped_converted_or_cut_off(follow, put):
+    live, (model, cut) = follow((build(0), build(0)))
+    model[0], cut[1] = torch.nn.Sequential(model[0], torch.nn.Linear(1, 1)), torch.nn.Identity()
+    torch.nn.SyncBatchNorm.convert_sync_batchnorm(model).half()
+    put((trained := build(1), build(1)))
+    assert live.refresh()
+    assert_same_state(model[0][0], trained[0])
+    assert_same_state(model[1], trained[1])
+    assert_same_state(cut[0], trained[0])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_module_that_was_assigned_the_tensors_follows(client, device, is_packed):
+    def put(lstm):
+        state = bufsrv.pack(lstm.state_dict()) if is_packed else lstm.state_dict()
+        client.put(state, "x", device=device, readonly=True)
+
+    put(torch.nn.LSTM(3, 4))
+    live, model = client.follow("x"), torch.nn.LSTM(3, 4, device="meta")
+    model.load_state_dict(live.unpack() if is_packed else live.torch(), assign=True)
+    steps = torch.rand(5, 1, 3, device=device)
+    for dtype in torch.float32, torch.float64:
+        if dtype is torch.float64:
+            model.double()
+        model(steps.to(dtype))
+        put(trained := torch.nn.LSTM(3, 4))
+        assert live.refresh()
+        expected = trained.to(device, dtype)(steps.to(dtype))[0]
+        torch.testing.assert_close(model(steps.to(dtype))[0], expected)
+
+
+def test_other_modules_are_left_alone(follow):
+    class Counts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(1))
+
+        def forward(self, step):
+            self.count = self.count + step
+            return self.count
+
+    live, _ = follow(build(0))
+    lazy, meta = torch.nn.LazyLinear(2), torch.nn.Linear(2, 2, bias=False, device="meta")
+    assert (lazy(torch.ones(3)).shape, meta.weight.is_meta) == ((2,), True)
+    assert torch.compile(Counts(), backend="eager", fullgraph=True)(torch.ones(1)) == 1
+    assert not live.refresh()
 
 
 def test_a_wrapper_follows_until_it_is_replaced(follow, put):

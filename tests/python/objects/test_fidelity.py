@@ -112,12 +112,20 @@ def test_random_batches_are_as_from_pytorchs_loader(client, device):
         assert all(array.flags.writeable for array in pair[0][1])
 
 
+class TensorComparison(Comparison):
+    def compare_arrays(self, ours, theirs):
+        """Without workers they are not pickled, and so keep even what pickle would change."""
+        assert repr(ours.tolist()) == repr(theirs.tolist())
+
+
 @pytest.mark.gpu
 def test_a_loader_without_workers_moves_the_tensors_and_keeps_their_views():
     loader = DataLoader(Objects(), None, collate_fn=as_is, device="cuda:0")
     for seed, batch in enumerate(loader):
         print("seed", seed)
-        Comparison(batch, Objects()[seed], "cuda:0").assert_writes_show_alike()
+        TensorComparison(
+            batch, saved_and_loaded(Objects()[seed]), "cuda:0"
+        ).assert_writes_show_alike()
 
 
 def test_only_the_part_of_a_storage_that_is_used_travels(carry):

@@ -14,6 +14,7 @@ from torch.utils.data import dataloader as stock
 from bufsrv import _pickler, _pickling, _views
 from bufsrv._client import Client
 from bufsrv._errors import InvalidArgument
+from bufsrv._imports import has_array_interface
 from bufsrv._torch.transport import Context, Route
 
 if TYPE_CHECKING:
@@ -145,7 +146,7 @@ class _TensorFinder(_pickler.Pickler):
         elif isinstance(obj, (type, types.FunctionType)):
             if obj.__module__ in (_pickling.__name__, "torch._utils"):
                 return NotImplemented  # _pickling.loads() knows some of these by name.
-        elif reducer is None and not hasattr(obj, "__array_interface__"):
+        elif reducer is None and not has_array_interface(obj):
             with contextlib.suppress(TypeError, pickle.PicklingError, InvalidArgument):
                 return obj.__reduce_ex__(5)
         return self.take("bufsrv", obj)  # as it is

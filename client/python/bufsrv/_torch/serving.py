@@ -99,7 +99,10 @@ def _find_epoch_setters(loader: Any) -> list[tuple[Any, int]]:
     batch_sampler = getattr(loader, "batch_sampler", None)
     parts = [loader]
     if not hasattr(loader, "set_epoch"):  # One that has it passes it on, as Accelerate's does.
-        parts = [getattr(loader, "dataset", None), batch_sampler]
+        dataset = getattr(loader, "dataset", None)
+        while isinstance(dataset, torch.utils.data.Subset) and not hasattr(dataset, "set_epoch"):
+            dataset = dataset.dataset
+        parts = [dataset, batch_sampler]
         parts += (getattr(each, "sampler", None) for each in (loader, batch_sampler))
     setters = {id(part): part for part in parts if hasattr(part, "set_epoch")}.values()
     epochs = (getattr(part, "epoch", 0) for part in setters)
