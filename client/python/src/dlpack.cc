@@ -208,8 +208,9 @@ nb::object ToCapsule(const Array& array, bool versioned, bool is_copied) {
 
 absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {
   if (PyCapsule_CheckExact(array.ptr())) return FromCapsule(array);
-  if (PyTuple_CheckExact(array.ptr()))
+  if (PyTuple_CheckExact(array.ptr())) {
     return ReadExporter(array[0], array[1], nb::none(), false, owner);
+  }
   if (nb::isinstance<Array>(array)) return nb::cast<const Array&>(array);
   // Only torch.Tensor comes this far.
   static const DLPackExchangeAPI* const exchange = FindExchange(array.type());
