@@ -69,7 +69,10 @@ class Record:
         self.version = 0  # whose values all that was given has; 0 before the first move
         self.was_interrupted = False  # after a move, which the next call then finishes and reports
         self._facts: Facts = {}
-        self._accepted = b""  # the digest of the last header that agreed with the facts
+        # The last header that was unpacked or accepted. As a rule the next version has the same,
+        # so the facts of an unpacked one are listed only when another comes.
+        self._header = b""
+        self._is_listed = True
         self._copied: dict[str, bytes] = {}  # digests of the entries that unpickling has copied
 
     def unpack(
@@ -80,7 +83,8 @@ class Record:
     ) -> Any:
         """`data` is the bytes of their header."""
         bundle, header = entries.bundle, entries.header
-        facts = _list_facts(header)
+        if header.unplaced is not None:
+            raise _unplaced(header.unplaced)
         memories: list[tuple[str, weakref.ref[Any]]] = []
 
         def fetch(index: int, kind: _pickling.Kind) -> Any:
@@ -99,19 +103,23 @@ class Record:
         for key, memory in memories:
             if memory() is None:
                 self._copied[key] = _digest(bundle.get(key).read())
-        self._facts |= facts
-        self._accepted = _digest(data)
+        if data != self._header:
+            self._list_own_facts()
+        self._header, self._is_listed = data, False
         return loaded
+
+    def _list_own_facts(self) -> Facts:
+        if not self._is_listed:
+            self._facts |= _list_facts(Header.parse(self._header))
+            self._is_listed = True
+        return self._facts
 
     def check(self, read: Read) -> None:
         """Raises InvalidArgument unless all that was given can take the new version's values."""
         self.strays.check()
-        if not self._facts:
-            return
-        data = read(PICKLE)
-        if _digest(data) != self._accepted:
-            _compare(self._facts, _list_facts(Header.parse(data)))
-            self._accepted = _digest(data)
+        if self._header and (data := read(PICKLE)) != self._header:
+            _compare(self._list_own_facts(), _list_facts(Header.parse(data)))
+            self._header = data
         for key, digest in self._copied.items():
             if _digest(read(key)) != digest:
                 raise InvalidArgument(
@@ -130,6 +138,13 @@ def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
+def _unplaced(path: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"the arrays in {path!r} cannot be told apart from one version to the next, since they lie"
+        " in a set, or under keys that pickle alike"
+    )
+
+
 def _list_facts(header: Header) -> Facts:
     """What is at each place that leads to an array."""
     outline = _paths.Outline(header.body)
@@ -138,10 +153,7 @@ def _list_facts(header: Header) -> Facts:
     arrays: dict[str, list[object]] = {}  # A fixed array and the first array in it share a place.
     for leaf in outline.leaves:
         if not leaf.place.is_certain:
-            raise InvalidArgument(
-                f"the arrays in {str(leaf.place)!r} cannot be told apart from one version to the"
-                " next, since they lie in a set, or under keys that pickle alike"
-            )
+            raise _unplaced(str(leaf.place))
         arrays.setdefault(leaf.place.exact, []).append(_describe(leaf, header, keys))
     facts |= {exact: _Fact(facts[exact].name, each, True) for exact, each in arrays.items()}
     for place, first in outline.ties:

@@ -26,6 +26,7 @@ class Header(NamedTuple):
     body: bytes  # the object's own pickle
     keys: list[str] | None  # Without them, entry i has the key str(i).
     views: Sequence[_views.View] = ()
+    unplaced: str | None = None  # with `keys`: the first place that is not Place.is_certain
 
     @classmethod
     def parse(cls, data: bytes) -> Header:
@@ -119,18 +120,17 @@ def pack(obj: object) -> Packed:
         raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
     packed._arrays, packed._axes, packed._tensors = packer.arrays, packer.axes, packer.tensors
     arrays = packer.arrays + division.entries
-    packed._entries = _list_entries(arrays, packed._body, None, division.views)
+    packed._entries = _list_entries(arrays, Header([], packed._body, None, division.views))
     mask = _core.alignment - 1
     packed._nbytes = len(packed._entries[PICKLE]) + sum([a.nbytes + mask & ~mask for a in arrays])
     return packed
 
 
-def _list_entries(
-    arrays: list[Any], body: bytes, keys: list[str] | None, views: list[_views.View]
-) -> dict[str, Any]:
+def _list_entries(arrays: list[Any], header: Header) -> dict[str, Any]:
+    """Fills in the header's fields."""
     name_of = _pickler.entry_dtype
     fields: list[Any] = [(tuple(array.shape), name_of(array.dtype)) for array in arrays]
-    header = Header(fields, body, keys, views)
+    header.fields.extend(fields)
     entries = dict(zip(header.list_keys(), arrays, strict=True))
     entries[PICKLE] = memoryview(pickle.dumps(tuple(header), 5))
     return entries
@@ -148,7 +148,8 @@ def keyed_by_path(packed: Packed, *, will_cast: bool) -> dict[str, Any]:
     arrays = packed._arrays + division.entries
     axes = packed._axes | division.axes
     names: dict[int, str] = {}
-    for leaf in _paths.Outline(packed._body).leaves if arrays else ():
+    leaves = _paths.Outline(packed._body).leaves if arrays else []
+    for leaf in leaves:
         view = division.views[leaf.number] if leaf.is_view else leaf.number
         index = view if isinstance(view, int) else view[0]
         if will_cast and not isinstance(view, int) and _is_float(view[1]):
@@ -162,7 +163,8 @@ def keyed_by_path(packed: Packed, *, will_cast: bool) -> dict[str, Any]:
             names[index] = f"{leaf.place}{order}"
     keys = dict(zip(names, _paths.make_keys(names.values(), (PICKLE, JOINED)), strict=True))
     ordered = [keys[index] for index in range(len(arrays))]
-    return _list_entries(arrays, packed._body, ordered, division.views)
+    unplaced = next((str(leaf.place) for leaf in leaves if not leaf.place.is_certain), None)
+    return _list_entries(arrays, Header([], packed._body, ordered, division.views, unplaced))
 
 
 def _is_float(dtype: str | None) -> bool:

@@ -30,12 +30,13 @@ def _bytes_at(address: int, nbytes: int, is_on_gpu: bool) -> _core.Array:
     return _core.wrap(address, "uint8", [nbytes], None, is_on_gpu, False, ())
 
 
-def _bytes_of(memory: Any) -> _core.Array:
-    if hasattr(memory, "data_ptr"):  # PyTorch
-        return _bytes_at(memory.data_ptr(), memory.nbytes(), memory.is_cuda)
+def _extent_of(memory: Any) -> tuple[int, int, bool]:
+    """The arguments of _bytes_at()."""
+    if hasattr(memory, "data_ptr"):  # PyTorch, on the host
+        return memory.data_ptr(), memory.nbytes(), False
     if hasattr(memory, "ctypes"):  # NumPy
-        return _bytes_at(memory.ctypes.data, memory.nbytes, False)
-    return _bytes_at(memory.data.ptr, memory.nbytes, True)
+        return memory.ctypes.data, memory.nbytes, False
+    return memory.data.ptr, memory.nbytes, True
 
 
 def _storage_of(tensor: Any) -> Any:
@@ -64,16 +65,25 @@ def _addresses_of(tensor: Any) -> list[int]:
 class _Watched:
     """A follower's tensor; or with a `table`, whichever one a module has under `key` by now."""
 
-    def __init__(self, tensor: Any, owner: Any, table: str, key: str) -> None:
+    def __init__(self, tensor: Any, storage: Any, owner: Any, table: str, key: str) -> None:
         self.owner = weakref.ref(owner)
         self._table, self._key = table, key
         self.name = f"{type(owner).__name__}.{key}" if table else "a tensor"
         self._dtype, self._shape = tensor.dtype, None if tensor.is_nested else tensor.shape
         self._memory: tuple[int, int, bool] | None = None
-        if (storage := _storage_of(tensor)) is not None:
+        self._address = None
+        if storage is not None:
             self._memory = storage.data_ptr(), storage.nbytes(), tensor.is_cuda
-            place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            self._view = 0, _dtypes.name_of(self._dtype), *place, tensor.is_conj(), tensor.is_neg()
+            self._address = tensor.data_ptr()
+            place = tensor.storage_offset(), self._shape, tensor.stride()
+            self._geometry = *place, tensor.is_conj(), tensor.is_neg()
+
+    def is_unmoved(self, tensor: Any) -> bool:
+        """A quick look, which may say no of a tensor that is still the follower's."""
+        try:
+            return self._address is not None and bool(tensor.data_ptr() == self._address)
+        except (RuntimeError, ValueError):  # It has no memory of its own.
+            return False
 
     def find(self) -> Any:
         """The tensor, or None if its owner has gone."""
@@ -100,7 +110,8 @@ class _Watched:
 
     def copy_to(self, tensor: Any) -> None:
         assert self._memory is not None
-        source = _views.make_tensor(_exports.to_torch(_bytes_at(*self._memory)), self._view)
+        view = 0, _dtypes.name_of(self._dtype), *self._geometry
+        source = _views.make_tensor(_exports.to_torch(_bytes_at(*self._memory)), view)
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if expanded
         tensor[once].copy_(source[once])
 
@@ -120,39 +131,48 @@ class Strays:
         if not entry.nbytes:
             return
         memory, begin = memory_behind(array), entry.ptr
-        self._memories[begin, entry.gpu >= 0, id(memory)] = memory
-        if hasattr(memory, "data_ptr"):
+        is_storage, is_on_gpu = hasattr(memory, "data_ptr"), entry.gpu >= 0
+        if not (is_storage and is_on_gpu):  # which PyTorch never moves
+            self._memories[begin, is_on_gpu, id(memory)] = memory
+        if is_storage:
+            if not self._home:
+                _watch_assignments(self)
             home = self._home or range(begin, begin)
             self._home = range(min(home.start, begin), max(home.stop, begin + memory.nbytes()))
-            _watch_assignments(self)
 
     def is_home(self, tensor: Any) -> bool:
         return any(address in self._home for address in _addresses_of(tensor))
 
     def add_tensor(self, tensor: Any, owner: Any, table: str = "", key: str = "") -> None:
-        if tensor is not None and self.is_home(tensor):
-            self._tensors[id(owner), key] = _Watched(tensor, owner, table, key)
+        if tensor is None:
+            return
+        storage = _storage_of(tensor)
+        if self.is_home(tensor) if storage is None else storage.data_ptr() in self._home:
+            self._tensors[id(owner), key] = _Watched(tensor, storage, owner, table, key)
 
     def add_objects(self, objects: list[Any]) -> None:
-        """Watches the follower's tensors among `objects`, and its modules."""
+        """Watches the follower's tensors among `objects`, and its modules. It empties the list."""
         torch = sys.modules["torch"]
         self._forget_dropped()
-        found = [each for each in objects if isinstance(each, (torch.Tensor, torch.nn.Module))]
-        modules = [each for each in found if not torch.is_tensor(each)]
+        kinds = set(map(type, objects))  # Asking about each object would take much longer.
+
+        def select(base: type) -> list[Any]:
+            wanted = {kind for kind in kinds if issubclass(kind, base)}
+            return [each for each in objects if type(each) in wanted]
+
+        modules = select(torch.nn.Module)
         owned = set()  # A weak reference to a module's tensor would keep PyTorch from swapping it.
-        holders = set()  # the modules that have any of the follower's tensors
         for module, table in itertools.product(modules, _TABLES):
             for key, tensor in getattr(module, table, {}).items():
                 self.add_tensor(tensor, module, table, key)
                 owned.add(id(tensor))
-                if (id(module), key) in self._tensors:
-                    holders.add(id(module))
-        for tensor in found:
-            if torch.is_tensor(tensor) and id(tensor) not in owned:
-                self.add_tensor(tensor, tensor)
+        loose = [weakref.ref(each) for each in select(torch.Tensor) if id(each) not in owned]
+        objects.clear()  # Most of those were only the makings of a parameter.
+        for reference in loose:
+            self.add_tensor(reference(), reference())
         for module in modules:
             for key, child in getattr(module, "_modules", {}).items():
-                if child is not None and any(id(each) in holders for each in child.modules()):
+                if child is not None:
                     self._children[id(module), key] = weakref.ref(module), weakref.ref(child)
 
     def _forget_dropped(self) -> None:
@@ -161,9 +181,8 @@ class Strays:
 
     def check(self) -> None:
         """Raises InvalidArgument unless update() can give everything the new values."""
-        self._forget_dropped()
         self._find_strays()
-        for (_, key), (parent, child) in self._children.items():
+        for (_, key), (parent, child) in list(self._children.items()):
             now = getattr(parent(), "_modules", {}).get(key)
             if now is None or now is child() or any(each is child() for each in now.modules()):
                 continue
@@ -181,7 +200,7 @@ class Strays:
         strays = []
         for each in list(self._tensors.values()):
             tensor = each.find()
-            if tensor is None or self.is_home(tensor):
+            if tensor is None or each.is_unmoved(tensor) or self.is_home(tensor):
                 continue
             if why := each.why_not_copy_to(tensor):
                 raise InvalidArgument(
@@ -193,9 +212,9 @@ class Strays:
     def update(self) -> None:
         """Copies the follower's values to each stray, and returns when that is done."""
         for (address, is_on_gpu, _), memory in list(self._memories.items()):
-            target = _bytes_of(memory)
-            if target.ptr != address:
-                _core.copy(_bytes_at(address, target.nbytes, is_on_gpu), target, None, None)
+            extent = _extent_of(memory)
+            if extent[0] != address:
+                _core.copy(_bytes_at(address, extent[1], is_on_gpu), _bytes_at(*extent), None, None)
         strays = self._find_strays()
         if not strays:
             return

@@ -228,3 +228,14 @@ def test_a_stateful_loader_raises_for_a_lost_batch_and_goes_on(serve, stateful):
         with pytest.raises(bufsrv.Unavailable, match="a batch is lost"):
             next(batches)
     assert [int(batch[0, 0]) for batch in batches] == [2, 3, 4, 5]
+
+
+def test_a_signals_exception_is_not_taken_for_a_lost_batch(client, monkeypatch):
+    """PyTorch's handler raises one, at any moment, when a worker has died."""
+
+    def interrupted(*_):
+        raise RuntimeError("DataLoader worker is killed")
+
+    monkeypatch.setattr("bufsrv._torch.slots.OpenedSlots.open", interrupted)
+    with pytest.raises(RuntimeError, match=r"^DataLoader worker is killed"):
+        next(iter(DataLoader(torch.ones(1, 50_000), num_workers=1, client=client)))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bufsrv import _pickler, _pickling, _views
+from bufsrv._errors import Error
 from bufsrv._torch import overflow
 from bufsrv._torch.slots import SMALLEST, OpenedSlots, WorkerSlots, tensor_in
 from bufsrv._torch.uploads import Upload, Uploader
@@ -109,7 +110,7 @@ class Parcel:
                     self._entries = [
                         _open(each, slots, files, will_upload) for each in self._places
                     ]
-            except Exception as error:
+            except (Error, OSError, EOFError) as error:  # The last two are from a worker's end.
                 self._failure = error.with_traceback(None)
             slots.forget(self._dropped)
         return self._failure
