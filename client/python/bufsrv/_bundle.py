@@ -76,7 +76,10 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return self._handle.readonly
 
     def torch(self) -> dict[str, Tensor]:
-        return self._handle.export(_following.to_torch)
+        import torch
+
+        quick = None if self._handle.memory.is_follower else torch.from_dlpack
+        return self._handle.export(_following.to_torch, quick)
 
     def cupy(self) -> dict[str, CupyArray]:
         return self._handle.export(_exports.to_cupy)

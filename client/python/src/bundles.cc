@@ -6,9 +6,11 @@
 namespace bufsrv::python {
 namespace {
 
-// Entries that are the same array share one result, so that a framework sees one tensor.
+// Entries that are the same array share one result, so that a framework sees one tensor. Unless it
+// is None, `from_capsule` is a quicker way than `convert` for the dtypes that every DLPack has.
 nb::typed<nb::dict, nb::str, nb::any> Export(
-    const Bundle& bundle, const nb::typed<nb::callable, nb::any(nb::any)>& convert) {
+    const Bundle& bundle, const nb::typed<nb::callable, nb::any(nb::any)>& convert,
+    nb::handle from_capsule) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
   const Bundle kept = bundle;  // `convert` may let another thread close it
   Unwrap(kept.bytes().CheckUsable());
@@ -26,7 +28,10 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
     auto& [known, result] = by_offset[entry.layout().offset()];
     nb::object made = nb::borrow(result);
     if (known == nullptr || Unwrap(kept.Get(*known)).layout() != entry.layout()) {
-      made = convert(nb::cast(std::move(entry)));
+      const DType dtype = entry.dtype();
+      const bool is_usual = !IsOpaque(dtype) && (!IsFloat(dtype) || ItemSize(dtype) > 1);
+      made = is_usual && !from_capsule.is_none() ? from_capsule(ToCapsule(entry))
+                                                 : convert(nb::cast(std::move(entry)));
       known = &key;
       result = made;
     }
@@ -49,6 +54,7 @@ auto ListOffsets(const Bundle& bundle, const std::vector<std::string>& keys) {
 }  // namespace
 
 void BindBundles(nb::module_& module) {
+  using nb::literals::operator""_a;
   module.attr("pickle_key") = kPickleKey;
   nb::class_<Bundle> bundle(module, "Bundle");
   BindSharing(bundle);
@@ -73,7 +79,7 @@ void BindBundles(nb::module_& module) {
                      return binding::IsUntrusted(self.bytes());
                    })
       .def("list_offsets", ListOffsets)
-      .def("export", Export);
+      .def("export", Export, "convert"_a, "from_capsule"_a = nb::none());
 }
 
 }  // namespace bufsrv::python
