@@ -10,7 +10,6 @@ from bufsrv import _core, _dtypes, _exports, _following, _packing, _unpacking
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
 from bufsrv._imports import import_plain_numpy, import_values
-from bufsrv._pickler import entry_dtype
 from bufsrv._shared import Shared, Unopened
 from bufsrv._tensors import tensor_operand, tensor_type
 
@@ -162,7 +161,7 @@ def import_source(source: Any, stream: int | None) -> Any:
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     for key, array in source.items():
         try:
-            if type(array) is ndarray and (dtype := entry_dtype(array.dtype)):
+            if type(array) is ndarray and (dtype := _dtypes.entry_dtype(array.dtype)):
                 imported += key, (array, dtype)
             elif isinstance(array, tensor):
                 imported += key, tensor_operand(array, stream, True)

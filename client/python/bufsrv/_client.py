@@ -542,7 +542,7 @@ def _put_source(array: Any, stream: int | None, dtype: str | None, traits: Trait
     if isinstance(array, Packed) and (readonly or dtype is not None):
         array = keyed_by_path(array, will_cast=dtype is not None)
     elif dtype is not None and _lists.is_integer(dtype):
-        if _lists.is_literal(array) or _lists.is_numpy_scalar(array):
+        if _lists.is_numbers(array):
             array = _lists.to_integers(array, dtype)
         elif isinstance(array, Mapping):
             _check_floats_fit(array, stream, dtype)
@@ -556,8 +556,7 @@ def _check_floats_fit(entries: Mapping[str, Any], stream: int | None, dtype: str
     """
     for key, entry in entries.items():
         try:
-            is_numbers = _lists.is_literal(entry) or _lists.is_numpy_scalar(entry)
-            if is_numbers and "float" in import_values(entry, stream).dtype:
+            if _lists.is_numbers(entry) and "float" in import_values(entry, stream).dtype:
                 _lists.to_integers(entry, dtype)
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r}: {error}") from error

@@ -1,6 +1,7 @@
 """Translates between bufsrv's dtype names and everyone else's."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -33,6 +34,16 @@ def name_of(dtype: Any) -> str:
             _check_plain(parsed.str, structured=parsed.names is not None)
             return str(parsed.name)
     raise InvalidArgument(f"{dtype!r} is not a dtype; give a name such as 'float32'")
+
+
+@functools.lru_cache(256)
+def entry_dtype(dtype: Any) -> str | None:
+    """The name of a framework's dtype, or None if a bundle has no such one."""
+    try:
+        name = name_of(dtype)
+    except InvalidArgument:
+        return None
+    return name if name in _core.item_sizes else None
 
 
 def _check_plain(typestr: str, *, structured: bool) -> None:

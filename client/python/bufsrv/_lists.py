@@ -25,8 +25,9 @@ def is_literal(obj: object) -> bool:
     return isinstance(obj, _LISTS) or type(obj) in _NUMBERS
 
 
-def is_numpy_scalar(obj: object) -> bool:
-    return isinstance(obj, getattr(sys.modules.get("numpy"), "generic", ()))
+def is_numbers(obj: object) -> bool:
+    """Whether it is a literal or a NumPy scalar, whose values must fit the dtype of a put."""
+    return is_literal(obj) or isinstance(obj, getattr(sys.modules.get("numpy"), "generic", ()))
 
 
 def is_integer(dtype: str) -> bool:

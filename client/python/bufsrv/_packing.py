@@ -12,7 +12,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from bufsrv import _core, _paths, _pickler, _views
+from bufsrv import _core, _dtypes, _paths, _pickler, _views
 from bufsrv._errors import InvalidArgument
 
 PICKLE: str = _core.pickle_key
@@ -120,17 +120,18 @@ def pack(obj: object) -> Packed:
         raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
     packed._arrays, packed._axes, packed._tensors = packer.arrays, packer.axes, packer.tensors
     arrays = packer.arrays + division.entries
-    packed._entries = _list_entries(arrays, Header([], packed._body, None, division.views))
+    header = Header(_list_fields(arrays), packed._body, None, division.views)
+    packed._entries = _list_entries(arrays, header)
     mask = _core.alignment - 1
     packed._nbytes = len(packed._entries[PICKLE]) + sum([a.nbytes + mask & ~mask for a in arrays])
     return packed
 
 
+def _list_fields(arrays: list[Any]) -> list[Any]:
+    return [(tuple(array.shape), _dtypes.entry_dtype(array.dtype)) for array in arrays]
+
+
 def _list_entries(arrays: list[Any], header: Header) -> dict[str, Any]:
-    """Fills in the header's fields."""
-    name_of = _pickler.entry_dtype
-    fields: list[Any] = [(tuple(array.shape), name_of(array.dtype)) for array in arrays]
-    header.fields.extend(fields)
     entries = dict(zip(header.list_keys(), arrays, strict=True))
     entries[PICKLE] = memoryview(pickle.dumps(tuple(header), 5))
     return entries
@@ -164,7 +165,8 @@ def keyed_by_path(packed: Packed, *, will_cast: bool) -> dict[str, Any]:
     keys = dict(zip(names, _paths.make_keys(names.values(), (PICKLE, JOINED)), strict=True))
     ordered = [keys[index] for index in range(len(arrays))]
     unplaced = next((str(leaf.place) for leaf in leaves if not leaf.place.is_certain), None)
-    return _list_entries(arrays, Header([], packed._body, ordered, division.views, unplaced))
+    header = Header(_list_fields(arrays), packed._body, ordered, division.views, unplaced)
+    return _list_entries(arrays, header)
 
 
 def _is_float(dtype: str | None) -> bool:

@@ -5,7 +5,6 @@ It takes only the memory out. What else makes a tensor or an array is left to it
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import io
 import pickle
@@ -13,9 +12,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from bufsrv import _core, _dtypes, _pickling, _views
+from bufsrv import _core, _pickling, _views
 from bufsrv._array import Array
-from bufsrv._errors import InvalidArgument
+from bufsrv._dtypes import entry_dtype
+from bufsrv._imports import import_array
 from bufsrv._pickling import array_at
 
 Reduction = Any  # what __reduce_ex__() returns, or NotImplemented
@@ -138,8 +138,8 @@ class Pickler(pickle.Pickler):
         dtype = sys.modules["torch"].uint8 if untyped is storage else storage.dtype
         if id(storage) in self._on_host:
             if untyped._cdata not in self._host_bytes:
-                data = memory_of(_views.over_storage(untyped))
-                self._host_bytes[untyped._cdata] = _Call(_pickling.tensor_of_bytes, bytes(data))
+                data = import_array(_views.over_storage(untyped), None).read()
+                self._host_bytes[untyped._cdata] = _Call(_pickling.tensor_of_bytes, data)
             return _pickling.storage_of, (self._host_bytes[untyped._cdata], dtype)
         if not self.takes_tensor(untyped):
             return NotImplemented
@@ -190,21 +190,6 @@ def _find_reducer(kind: type) -> str | None:
 
 
 reducer_for: Callable[[Any], str | None] = functools.lru_cache(1024)(_find_reducer)
-
-
-@functools.lru_cache(256)
-def entry_dtype(dtype: Any) -> str | None:
-    """The name of a framework's dtype, or None if a bundle has no such one."""
-    try:
-        name = _dtypes.name_of(dtype)
-    except InvalidArgument:
-        return None
-    return name if name in _core.item_sizes else None
-
-
-def memory_of(tensor: Any) -> memoryview:
-    """The bytes of a contiguous host tensor, which the caller must keep alive."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 class _Call:

@@ -5,7 +5,6 @@ Tensors that share memory share an entry, which has only the part of their stora
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -97,16 +96,11 @@ def _is_usual(tensor: Any) -> bool:
     shape = tensor.shape
     return (
         tensor.is_contiguous()
-        and _is_supported(tensor.dtype)
+        and _dtypes.entry_dtype(tensor.dtype) is not None
         and len(shape) <= _core.max_rank
         and not (tensor.is_conj() or tensor.is_neg() or 0 in shape)
         and (1 not in shape or tensor.stride() == c_strides(shape))
     )
-
-
-@functools.cache
-def _is_supported(dtype: Any) -> bool:
-    return _dtypes.name_of(dtype) in _core.item_sizes
 
 
 def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -160,7 +154,7 @@ def _are_disjoint(pieces: list[_Piece], span: int) -> bool:
 
 def _storable(tensor: Any) -> Any:
     """The tensor; or if a bundle lacks its dtype, its bits as integers."""
-    if _is_supported(tensor.dtype):
+    if _dtypes.entry_dtype(tensor.dtype):
         return tensor
     return tensor.view(getattr(sys.modules["torch"], _INTEGERS[tensor.element_size()]))
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import EFFORT, eventually, need
-from random_objects import Comparison, Maker, Pair, Sample, Stateful, Wrapper
+from random_objects import Comparison, Maker, Pair, Sample, Stateful, Touches, Wrapper
 from torch.nn.utils import parametrizations
 
 import bufsrv
@@ -432,14 +432,6 @@ def test_a_follower_refuses_jax(client, put):
         with pytest.raises(bufsrv.InvalidArgument, match="JAX assumes"):
             use()
     assert client.get("x").unpack()[0].tolist() == [1] * 4
-
-
-class Touches:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
 
 
 def test_refresh_runs_no_code_of_the_new_version(client, follow, put, device, tmp_path):

@@ -310,19 +310,6 @@ def test_workers_end_with_a_killed_training(serve, spawn, arguments):
     eventually(lambda: (client.stats().clients, client.stats().used_bytes) == (1, 0))
 
 
-def test_a_batch_that_is_lost_with_its_daemon_raises_in_its_turn(serve, device):
-    server, client = serve()
-    dataset = data.TensorDataset(torch.arange(6.0)[:, None].expand(6, 10_000))
-    batches = iter(DataLoader(dataset, num_workers=1, client=client, device=device))
-    eventually(lambda: client.stats().buffers == 2)
-    time.sleep(0.2)
-    server.close()
-    for _ in range(2):
-        with pytest.raises(bufsrv.Unavailable, match="a batch is lost"):
-            next(batches)
-    assert [int(batch[0, 0]) for (batch,) in batches] == [2, 3, 4, 5]
-
-
 def test_batches_still_come_when_the_daemon_is_full(serve, device):
     _, client = serve(memory_limit="4MiB")
     dataset = data.TensorDataset(torch.rand(8, MIB // 2))

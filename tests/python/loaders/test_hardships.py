@@ -217,16 +217,32 @@ def test_an_epoch_resumes_in_its_middle(client, stateful, device, shuffle):
     ] * 4
 
 
-def test_a_stateful_loader_raises_for_a_lost_batch_and_goes_on(serve, stateful):
-    server, client = serve()
-    dataset = torch.arange(6.0)[:, None].expand(6, 10_000)
-    batches = iter(stateful(dataset, client, num_workers=1))
+def assert_two_batches_are_lost_with_the_daemon(server, client, loader):
+    """Returns the later batches."""
+    batches = iter(loader)
     eventually(lambda: client.stats().buffers == 2)
     time.sleep(0.2)
     server.close()
     for _ in range(2):
         with pytest.raises(bufsrv.Unavailable, match="a batch is lost"):
             next(batches)
+    return batches
+
+
+ROWS = torch.arange(6.0)[:, None].expand(6, 10_000)
+
+
+def test_a_batch_that_is_lost_with_its_daemon_raises_in_its_turn(serve, device):
+    server, client = serve()
+    loader = DataLoader(data.TensorDataset(ROWS), num_workers=1, client=client, device=device)
+    batches = assert_two_batches_are_lost_with_the_daemon(server, client, loader)
+    assert [int(batch[0, 0]) for (batch,) in batches] == [2, 3, 4, 5]
+
+
+def test_a_stateful_loader_raises_for_a_lost_batch_and_goes_on(serve, stateful):
+    server, client = serve()
+    loader = stateful(ROWS, client, num_workers=1)
+    batches = assert_two_batches_are_lost_with_the_daemon(server, client, loader)
     assert [int(batch[0, 0]) for batch in batches] == [2, 3, 4, 5]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import MIB, command, eventually, need
+from random_objects import Touches
 
 import bufsrv
 
@@ -159,14 +160,6 @@ def test_misuse_is_named(client):
     bundle.close()
     with pytest.raises(bufsrv.InvalidArgument, match="closed"):
         bundle.unpack()
-
-
-class Touches:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
 
 
 def test_only_unpack_runs_pickle_and_a_groups_daemon_needs_trust(serve, tmp_path):

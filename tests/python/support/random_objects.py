@@ -33,6 +33,16 @@ class Sample:
     note: str = "é\0"
 
 
+class Touches:
+    """Unpickling it makes a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
 class Tagged(torch.Tensor):
     pass
 
