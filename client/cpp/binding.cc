@@ -168,15 +168,13 @@ std::shared_ptr<void>* AttachmentOf(const Array& array) {
 
 absl::StatusOr<bool> Refresh(const Buffer& buffer, absl::Duration timeout,
                              const VersionCheck& check) {
-  internal::Follower* const follower = internal::FollowerOf(buffer);
-  if (follower == nullptr) return Buffer(buffer).Refresh(timeout);  // which says why it cannot
-  return Annotate("refresh", follower->Refresh(timeout, check));
+  return internal::AsFollower("refresh", buffer,
+                              [&](auto& follower) { return follower.Refresh(timeout, check); });
 }
 
 absl::Status Wake(const Buffer& buffer, absl::Duration timeout, const VersionCheck& check) {
-  internal::Follower* const follower = internal::FollowerOf(buffer);
-  if (follower == nullptr) return Buffer(buffer).Wake(timeout);
-  return Annotate("wake", follower->Wake(timeout, check));
+  return internal::AsFollower("wake", buffer,
+                              [&](auto& follower) { return follower.Wake(timeout, check); });
 }
 
 absl::StatusOr<ClaimAnswer> Claim(const Client& client, const std::string& name, int64_t note) {

@@ -5,23 +5,9 @@
 
 namespace bufsrv {
 
+using internal::AsFollower;
 using internal::Hold;
 using internal::WithLayout;
-
-namespace {
-
-// Runs `change` on the buffer's follower, which it keeps alive meanwhile.
-template <typename Change>
-auto AsFollower(const char* operation, const Buffer& buffer, Change change) {
-  const std::shared_ptr<internal::Owner> owner = internal::OwnerOf(buffer);
-  return Doing(operation, [&]() -> decltype(change(*owner->follower())) {
-    if (owner == nullptr) return buffer.CheckUsable();
-    if (owner->follower() == nullptr) return Invalid("it is not a follower; get it with follow");
-    return change(*owner->follower());
-  });
-}
-
-}  // namespace
 
 std::shared_ptr<const Buffer::Label> Buffer::label() const {
   internal::Follower* const follower = internal::FollowerOf(*this);

@@ -95,6 +95,17 @@ class Follower final : public Owner {
   std::atomic<bool> is_asleep_ = true;
 };
 
+// Runs `change` on the buffer's follower, which it keeps alive meanwhile.
+template <typename Change>
+auto AsFollower(const char* operation, const Buffer& buffer, Change change) {
+  const std::shared_ptr<Owner> owner = OwnerOf(buffer);
+  return Doing(operation, [&]() -> decltype(change(*owner->follower())) {
+    if (owner == nullptr) return buffer.CheckUsable();
+    if (owner->follower() == nullptr) return Invalid("it is not a follower; get it with follow");
+    return change(*owner->follower());
+  });
+}
+
 }  // namespace bufsrv::internal
 
 #endif  // BUFSRV_CLIENT_CPP_BUFFER_FOLLOWER_H_
