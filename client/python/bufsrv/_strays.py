@@ -6,17 +6,16 @@ Module.to() and in cuDNN's flatten_parameters(), and replaces a module's buffer 
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import gc
 import itertools
 import sys
 import weakref
 from typing import Any
 
-from bufsrv import _core, _dtypes, _exports, _views
+from bufsrv import _core
 from bufsrv._errors import InvalidArgument
-
-_TABLES = "_parameters", "_buffers"  # of a module
+from bufsrv._watched import TABLES, Watched, bytes_at, storage_of
 
 
 def memory_behind(array: Any) -> Any:
@@ -26,12 +25,8 @@ def memory_behind(array: Any) -> Any:
     return array.base if isinstance(array.base, type(array)) else array
 
 
-def _bytes_at(address: int, nbytes: int, is_on_gpu: bool) -> _core.Array:
-    return _core.wrap(address, "uint8", [nbytes], None, is_on_gpu, False, ())
-
-
 def _extent_of(memory: Any) -> tuple[int, int, bool]:
-    """The arguments of _bytes_at()."""
+    """The arguments of bytes_at()."""
     if hasattr(memory, "data_ptr"):  # PyTorch, on the host
         return memory.data_ptr(), memory.nbytes(), False
     if hasattr(memory, "ctypes"):  # NumPy
@@ -39,20 +34,10 @@ def _extent_of(memory: Any) -> tuple[int, int, bool]:
     return memory.data.ptr, memory.nbytes, True
 
 
-def _storage_of(tensor: Any) -> Any:
-    """None unless it is a dense tensor with memory of its own."""
-    is_dense = tensor.layout is sys.modules["torch"].strided
-    if is_dense and not (tensor.is_nested or tensor.is_quantized):
-        with contextlib.suppress(RuntimeError, ValueError):  # from a wrapper, or a lazy parameter
-            storage = tensor.untyped_storage()
-            return storage if storage.device.type != "meta" and storage.data_ptr() else None
-    return None
-
-
 def _addresses_of(tensor: Any) -> list[int]:
     """Of the tensor's storage, or of the storages of the tensors that it consists of."""
     torch = sys.modules["torch"]
-    if (storage := _storage_of(tensor)) is not None:
+    if (storage := storage_of(tensor)) is not None:
         return [storage.data_ptr()]
     parts = []
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -62,58 +47,17 @@ def _addresses_of(tensor: Any) -> list[int]:
     return [address for part in parts for address in _addresses_of(part)]
 
 
-class _Watched:
-    """A follower's tensor; or with a `table`, whichever one a module has under `key` by now."""
-
-    def __init__(self, tensor: Any, storage: Any, owner: Any, table: str, key: str) -> None:
-        self.owner = weakref.ref(owner)
-        self._table, self._key = table, key
-        self.name = f"{type(owner).__name__}.{key}" if table else "a tensor"
-        self._dtype, self._shape = tensor.dtype, None if tensor.is_nested else tensor.shape
-        self._memory: tuple[int, int, bool] | None = None
-        self._address = None
-        if storage is not None:
-            self._memory = storage.data_ptr(), storage.nbytes(), tensor.is_cuda
-            self._address = tensor.data_ptr()
-            place = tensor.storage_offset(), self._shape, tensor.stride()
-            self._geometry = *place, tensor.is_conj(), tensor.is_neg()
-
-    def is_unmoved(self, tensor: Any) -> bool:
-        """A quick look, which may say no of a tensor that is still the follower's."""
-        try:
-            return self._address is not None and bool(tensor.data_ptr() == self._address)
-        except (RuntimeError, ValueError):  # It has no memory of its own.
-            return False
-
-    def find(self) -> Any:
-        """The tensor, or None if its owner has gone."""
-        owner = self.owner()
-        if owner is None or not self._table:
-            return owner
-        tensor = getattr(owner, self._table).get(self._key)
-        if tensor is None:  # weight_norm() and the like put values made from it in its place.
-            raise InvalidArgument(f"{self.name} has been removed from its module")
-        return tensor
-
-    def why_not_copy_to(self, tensor: Any) -> str:
-        storage = _storage_of(tensor)
-        if self._memory is None or storage is None:
-            return "it is not a dense tensor with memory of its own"
-        if tensor.shape != self._shape:
-            return f"its shape is now {tuple(tensor.shape)}"
-        are_floats = tensor.is_floating_point() and self._dtype.is_floating_point
-        if tensor.dtype != self._dtype and not are_floats:
-            return f"its dtype is now {tensor.dtype}"
-        if not (storage.resizable() or (tensor.is_cpu and storage.is_shared())):
-            return "its memory is not PyTorch's own, and so may be read-only"
-        return ""
-
-    def copy_to(self, tensor: Any) -> None:
-        assert self._memory is not None
-        view = 0, _dtypes.name_of(self._dtype), *self._geometry
-        source = _views.make_tensor(_exports.to_torch(_bytes_at(*self._memory)), view)
-        once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if expanded
-        tensor[once].copy_(source[once])
+def _list_script_buffers(ids: set[int]) -> list[tuple[str, Any]]:
+    """The named buffers of each TorchScript module that has a parameter with one of `ids`."""
+    kind = sys.modules["torch"].jit.RecursiveScriptModule
+    scripts = [x for x in gc.get_referrers(kind) if type(x) is kind and not x._initializing]
+    return [
+        (f"{module.original_name}.{key}", buffer)
+        for script in scripts
+        if not ids.isdisjoint(map(id, script.parameters()))
+        for module in script.modules()
+        for key, buffer in module.named_buffers(recurse=False)
+    ]
 
 
 class Strays:
@@ -123,9 +67,12 @@ class Strays:
         self._home = range(0)  # The addresses that span all that the follower has given.
         # By the address of its entry, whether that is on a GPU, and its own id().
         self._memories = weakref.WeakValueDictionary[tuple[int, bool, int], Any]()
-        # Both by the id() of the owner, and the key there.
-        self._tensors: dict[tuple[int, str], _Watched] = {}
+        self._tensors: dict[object, Watched] = {}  # by place
+        # By the id() of the parent, and the key there.
         self._children: dict[tuple[int, str], tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
+        self._buffer_names: set[str] = set()
+        # What _check_scripts() last accepted: by id(), each stray's address and count of holders.
+        self._held: dict[int, tuple[int, int]] = {}
 
     def add_memory(self, entry: _core.Array, array: Any) -> None:
         if not entry.nbytes:
@@ -143,12 +90,15 @@ class Strays:
     def is_home(self, tensor: Any) -> bool:
         return any(address in self._home for address in _addresses_of(tensor))
 
-    def add_tensor(self, tensor: Any, owner: Any, table: str = "", key: str = "") -> None:
+    def add_tensor(self, tensor: Any, module: Any = None, table: str = "", key: str = "") -> None:
         if tensor is None:
             return
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         if self.is_home(tensor) if storage is None else storage.data_ptr() in self._home:
-            self._tensors[id(owner), key] = _Watched(tensor, storage, owner, table, key)
+            watched = Watched(tensor, storage, module, table, key)
+            self._tensors[watched.place] = watched
+            if table == "_buffers":
+                self._buffer_names.add(watched.name)
 
     def add_objects(self, objects: list[Any]) -> None:
         """Watches the follower's tensors among `objects`, and its modules. It empties the list."""
@@ -162,14 +112,14 @@ class Strays:
 
         modules = select(torch.nn.Module)
         owned = set()  # A weak reference to a module's tensor would keep PyTorch from swapping it.
-        for module, table in itertools.product(modules, _TABLES):
+        for module, table in itertools.product(modules, TABLES):
             for key, tensor in getattr(module, table, {}).items():
                 self.add_tensor(tensor, module, table, key)
                 owned.add(id(tensor))
         loose = [weakref.ref(each) for each in select(torch.Tensor) if id(each) not in owned]
         objects.clear()  # Most of those were only the makings of a parameter.
         for reference in loose:
-            self.add_tensor(reference(), reference())
+            self.add_tensor(reference())
         for module in modules:
             for key, child in getattr(module, "_modules", {}).items():
                 if child is not None:
@@ -181,7 +131,29 @@ class Strays:
 
     def check(self) -> None:
         """Raises InvalidArgument unless update() can give everything the new values."""
-        self._find_strays()
+        self._check_scripts([tensor for _, tensor in self._find_strays()])
+        self._check_children()
+
+    def _check_scripts(self, strays: list[Any]) -> None:
+        """Refuses a TorchScript module that was converted after it was made from a follower's.
+
+        It shares the parameters, but has put copies in place of the buffers, and no hook tells of
+        it. A search takes milliseconds, so there is one only when C++ has a new hold on a stray.
+        """
+        held = {id(x): (x.data_ptr(), x._use_count()) for x in strays if x._use_count() > 1}
+        if held and held != self._held and self._buffer_names:
+            followed = set(map(id, strays))
+            for name, buffer in _list_script_buffers(followed):
+                if name in self._buffer_names and not (
+                    id(buffer) in followed or self.is_home(buffer)
+                ):
+                    raise InvalidArgument(
+                        f"a TorchScript module has its own copy of {name} (convert a model before"
+                        " it is scripted or traced)"
+                    )
+        self._held = held
+
+    def _check_children(self) -> None:
         for (_, key), (parent, child) in list(self._children.items()):
             now = getattr(parent(), "_modules", {}).get(key)
             if now is None or now is child() or any(each is child() for each in now.modules()):
@@ -196,7 +168,7 @@ class Strays:
                     " its own"
                 )
 
-    def _find_strays(self) -> list[tuple[_Watched, Any]]:
+    def _find_strays(self) -> list[tuple[Watched, Any]]:
         strays = []
         for each in list(self._tensors.values()):
             tensor = each.find()
@@ -214,7 +186,7 @@ class Strays:
         for (address, is_on_gpu, _), memory in list(self._memories.items()):
             extent = _extent_of(memory)
             if extent[0] != address:
-                _core.copy(_bytes_at(address, extent[1], is_on_gpu), _bytes_at(*extent), None, None)
+                _core.copy(bytes_at(address, extent[1], is_on_gpu), bytes_at(*extent), None, None)
         strays = self._find_strays()
         if not strays:
             return
@@ -251,6 +223,6 @@ def _register_hooks() -> None:
                 strays.add_tensor(tensor, module, table, key)
 
     hooks = torch.nn.modules.module
-    parameters, buffers = (functools.partial(on_assignment, table) for table in _TABLES)
+    parameters, buffers = (functools.partial(on_assignment, table) for table in TABLES)
     hooks.register_module_parameter_registration_hook(parameters)
     hooks.register_module_buffer_registration_hook(buffers)
