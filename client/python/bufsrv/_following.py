@@ -7,6 +7,7 @@ left those addresses.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import sys
 import weakref
@@ -50,7 +51,7 @@ def move(handle: Any, how: Callable[[Any, Callable[[Read], None]], Any], timeout
     record = record_of(handle) or Record()
     record.version = record.version or handle.version
     try:
-        has_moved = bool(how(timeout, record.check))
+        has_moved = bool(how(timeout, functools.partial(record.check, handle)))
         if handle.version != record.version and handle.usable:
             record.update(handle.version)
             has_moved |= record.was_interrupted
@@ -59,6 +60,12 @@ def move(handle: Any, how: Callable[[Any, Callable[[Read], None]], Any], timeout
         raise
     record.was_interrupted = False
     return has_moved
+
+
+def sleep(handle: Any) -> None:
+    if (record := record_of(handle)) is not None and record.is_current(handle):
+        record.strays.note_edits()
+    handle.sleep()
 
 
 class Record:
@@ -114,9 +121,13 @@ class Record:
             self._is_listed = True
         return self._facts
 
-    def check(self, read: Read) -> None:
+    def is_current(self, handle: Any) -> bool:
+        """Whether the follower is awake, and all that was given has been updated from it."""
+        return bool(handle.usable) and self.version in (0, handle.version)
+
+    def check(self, handle: Any, read: Read) -> None:
         """Raises InvalidArgument unless all that was given can take the new version's values."""
-        self.strays.check()
+        self.strays.check(self.is_current(handle))
         if self._header and (data := read(PICKLE)) != self._header:
             _compare(self._list_own_facts(), _list_facts(Header.parse(data)))
             self._header = data

@@ -66,14 +66,14 @@ class Shared:
         It waits up to `timeout` for a newer version, and returns whether it has moved to one.
         Like sleep(), it waits for the process's queued GPU work, and no other thread may use the
         arrays meanwhile. What unpack() gave and has left those addresses, as after Module.to(), is
-        updated by a copy. If that cannot be done, or the arrays' keys, shapes, dtypes or ties
-        differ, it raises InvalidArgument, and changes nothing.
+        updated by a copy. If that cannot be done or would undo an edit, or the arrays' keys,
+        shapes, dtypes or ties differ, it raises InvalidArgument, and changes nothing.
         """
         return _following.move(self._handle, self._handle.refresh, timeout)
 
     def sleep(self) -> None:
         """Releases a follower's memory, and keeps its addresses. Do not touch them until wake()."""
-        self._handle.sleep()
+        _following.sleep(self._handle)
 
     def wake(self, timeout: float | None = None) -> None:
         """Puts the name's newest version behind a follower's addresses.

@@ -6,16 +6,20 @@ Module.to() and in cuDNN's flatten_parameters(), and replaces a module's buffer 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from bufsrv import _core
 from bufsrv._errors import InvalidArgument
 from bufsrv._watched import TABLES, Watched, bytes_at, storage_of
+
+Stray = tuple[Watched, Any]  # and its tensor
 
 
 def memory_behind(array: Any) -> Any:
@@ -58,6 +62,28 @@ def _list_script_buffers(ids: set[int]) -> list[tuple[str, Any]]:
         for module in script.modules()
         for key, buffer in module.named_buffers(recurse=False)
     ]
+
+
+@contextlib.contextmanager
+def _using(strays: list[Stray]) -> Iterator[None]:
+    """Within it they may be read and written. Their GPUs' work ends before it, and with it."""
+    if not strays:
+        yield
+        return
+    torch = sys.modules["torch"]
+    gpus = {tensor.device for _, tensor in strays if tensor.is_cuda}
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    with torch.inference_mode():  # which may write to any tensor
+        yield
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+
+
+def _note_edits(strays: list[Stray]) -> None:
+    with _using(strays):
+        for each, tensor in strays:
+            each.is_edited = not each.is_copied_in(tensor)
 
 
 class Strays:
@@ -126,12 +152,37 @@ class Strays:
                     self._children[id(module), key] = weakref.ref(module), weakref.ref(child)
 
     def _forget_dropped(self) -> None:
-        self._tensors = {at: it for at, it in self._tensors.items() if it.owner() is not None}
+        self._tensors = {at: it for at, it in self._tensors.items() if not it.is_gone()}
         self._children = {at: it for at, it in self._children.items() if it[0]() is not None}
 
-    def check(self) -> None:
-        """Raises InvalidArgument unless update() can give everything the new values."""
-        self._check_scripts([tensor for _, tensor in self._find_strays()])
+    def check(self, is_current: bool) -> None:
+        """Raises InvalidArgument unless update() can give everything the new values.
+
+        `is_current` says that the follower is awake, and has the values of the last update().
+        """
+        with contextlib.suppress(InvalidArgument):
+            return self._check(is_current)
+        gc.collect()  # The cause may be a model that the program has dropped.
+        return self._check(is_current)
+
+    def note_edits(self) -> None:
+        """Does for a later check() what needs a current follower."""
+        strays = []
+        for each in list(self._tensors.values()):
+            with contextlib.suppress(InvalidArgument):  # which check() raises in its turn
+                strays += self._find_strays([each])
+        _note_edits(strays)
+
+    def _check(self, is_current: bool) -> None:
+        strays = self._find_strays()
+        if is_current:
+            _note_edits(strays)
+        for each, _ in strays:
+            if each.is_edited:
+                raise InvalidArgument(
+                    f"{each.name} has been given other values, which the new ones would overwrite"
+                )
+        self._check_scripts([tensor for _, tensor in strays])
         self._check_children()
 
     def _check_scripts(self, strays: list[Any]) -> None:
@@ -168,9 +219,10 @@ class Strays:
                     " its own"
                 )
 
-    def _find_strays(self) -> list[tuple[Watched, Any]]:
+    def _find_strays(self, among: list[Watched] | None = None) -> list[Stray]:
+        """Raises InvalidArgument unless each can take a copy."""
         strays = []
-        for each in list(self._tensors.values()):
+        for each in among or list(self._tensors.values()):
             tensor = each.find()
             if tensor is None or each.is_unmoved(tensor) or self.is_home(tensor):
                 continue
@@ -188,17 +240,9 @@ class Strays:
             if extent[0] != address:
                 _core.copy(bytes_at(address, extent[1], is_on_gpu), bytes_at(*extent), None, None)
         strays = self._find_strays()
-        if not strays:
-            return
-        torch = sys.modules["torch"]
-        gpus = {tensor.device for _, tensor in strays if tensor.is_cuda}
-        for gpu in gpus:  # Any stream may still be reading the old values.
-            torch.cuda.synchronize(gpu)
-        with torch.inference_mode():  # which may write to any tensor
+        with _using(strays):
             for each, tensor in strays:
                 each.copy_to(tensor)
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
 
 
 _watching = weakref.WeakValueDictionary[int, Strays]()  # by id()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import itertools
+import os
 import sys
 import weakref
 from typing import Any
@@ -29,6 +31,30 @@ def storage_of(tensor: Any) -> Any:
     return None
 
 
+def _is_writable(address: int) -> bool:
+    """Has the kernel write a byte of host memory over itself, which gives an error and no fault."""
+    byte = (ctypes.c_char * 1).from_address(address)
+    reader, writer = os.pipe()
+    try:
+        os.write(writer, byte)
+        return os.readv(reader, [byte]) == 1
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    """NaN equals NaN."""
+    torch = sys.modules["torch"]
+    if left.element_size() == 1:  # PyTorch does not compare every kind of fp8.
+        if torch.equal(left.view(torch.uint8), right.view(torch.uint8)):
+            return True
+        left, right = left.float(), right.float()
+    return bool(torch.equal(left, right) or ((left == right) | left.isnan() & right.isnan()).all())
+
+
 class Slots:
     """A module's tables. When the module goes, this passes each slot's watch to its last tensor.
 
@@ -36,9 +62,11 @@ class Slots:
     """
 
     _numbers = itertools.count()
+    _is_finalizing = staticmethod(sys.is_finalizing)  # By then this module's globals may be gone.
 
     def __init__(self, module: Any) -> None:
         self.number = next(self._numbers)  # Its id() could be reused while its watches last.
+        self.module = weakref.ref(module)
         self.tables = {table: getattr(module, table) for table in TABLES}
         self.watches: dict[str, Watched] = {}  # by key
 
@@ -55,12 +83,15 @@ class Slots:
         return collections.OrderedDict, ()
 
     def __del__(self) -> None:
-        for each in self.watches.values():
+        for each in () if self._is_finalizing() else self.watches.values():
             each.leave(self)
 
 
 class Watched:
-    """A follower's tensor; or with a `module`, whichever one that has under `key` by now."""
+    """A follower's tensor; or with a `module`, whichever one that has under `key` by now.
+
+    When the module has gone it is the last of those, and then that one's storage.
+    """
 
     def __init__(self, tensor: Any, storage: Any, module: Any, table: str, key: str) -> None:
         owner = tensor
@@ -70,9 +101,9 @@ class Watched:
             owner = Slots.of(module)
             owner.watches[key] = self
             self.place, self.name = (owner.number, key), f"{type(module).__name__}.{key}"
-        self.owner = weakref.ref(owner)
+        self._owner = weakref.ref(owner)
         self._table, self._key = table, key
-        self._was_left_unmoved = False  # when its module went
+        self._remains: tuple[weakref.ref[Any], Any, tuple[int, ...], int] | None = None
         self._dtype, self._shape = tensor.dtype, None if tensor.is_nested else tensor.shape
         self._memory: tuple[int, int, bool] | None = None
         self._address = None
@@ -81,6 +112,10 @@ class Watched:
             self._address = tensor.data_ptr()
             place = tensor.storage_offset(), self._shape, tensor.stride()
             self._geometry = *place, tensor.is_conj(), tensor.is_neg()
+        self.is_edited = False  # as last seen while the follower's values could be read
+
+    def is_gone(self) -> bool:
+        return self._owner() is None and (self._remains is None or self._remains[0]() is None)
 
     def is_unmoved(self, tensor: Any) -> bool:
         """A quick look, which may say no of a tensor that is still the follower's."""
@@ -90,23 +125,43 @@ class Watched:
             return False
 
     def find(self) -> Any:
-        """The tensor, or None if its owner has gone."""
-        owner = self.owner()
-        if owner is None:
-            return None
-        if not isinstance(owner, Slots):
-            owner._fix_weakref()  # Only C++ may have kept it, as a TorchScript module does.
-            # In PyTorch 2.4 the collector then empties it, until Python is next given it.
-            return None if self._was_left_unmoved and not owner._use_count() else owner
-        tensor = owner.tables[self._table].get(self._key)
-        if tensor is None:  # weight_norm() and the like put values made from it in its place.
+        """The tensor, or None if it has gone, or its slot has been given another follower's."""
+        owner = self._owner()
+        if isinstance(owner, Slots):
+            return self._find_in(owner) if owner.watches[self._key] is self else None
+        # In PyTorch 2.4 the collector empties a tensor that only C++ keeps, until its next use.
+        # Unless it was unmoved, it is then refused.
+        if owner is not None and (owner._use_count() or self._remains):
+            owner._fix_weakref()
+            return owner
+        if self._remains is not None and (storage := self._remains[0]()) is not None:
+            _, dtype, strides, offset = self._remains
+            whole = sys.modules["torch"].empty(0, dtype=dtype, device=storage.device).set_(storage)
+            with contextlib.suppress(RuntimeError):  # It had another shape.
+                return whole.as_strided(self._shape, strides, offset)
+        return None
+
+    def _find_in(self, slots: Slots) -> Any:
+        tensor = slots.tables[self._table].get(self._key)
+        if tensor is not None:
+            return tensor
+        # torch.export makes it a plain attribute. weight_norm() puts values made from it there.
+        tensor = getattr(slots.module(), "__dict__", {}).get(self._key)
+        if not (sys.modules["torch"].is_tensor(tensor) and self.is_unmoved(tensor)):
             raise InvalidArgument(f"{self.name} has been removed from its module")
         return tensor
 
     def leave(self, slots: Slots) -> None:
         if (tensor := slots.tables[self._table].get(self._key)) is not None:
-            self.owner = type(self.owner)(tensor)  # At exit, `weakref` may be gone.
-            self._was_left_unmoved = self.is_unmoved(tensor)
+            self._owner = weakref.ref(tensor)
+            self._note_remains(tensor)
+
+    def _note_remains(self, tensor: Any) -> None:
+        """Notes a stray's storage, which may outlive it, as in a state dict."""
+        self._remains = None
+        if not self.is_unmoved(tensor) and (storage := storage_of(tensor)) is not None:
+            place = tensor.stride(), tensor.storage_offset()
+            self._remains = weakref.ref(storage), tensor.dtype, *place
 
     def why_not_copy_to(self, tensor: Any) -> str:
         storage = storage_of(tensor)
@@ -117,13 +172,25 @@ class Watched:
         are_floats = tensor.is_floating_point() and self._dtype.is_floating_point
         if tensor.dtype != self._dtype and not are_floats:
             return f"its dtype is now {tensor.dtype}"
-        if not (storage.resizable() or (tensor.is_cpu and storage.is_shared())):
-            return "its memory is not PyTorch's own, and so may be read-only"
+        if not (storage.resizable() or (tensor.is_cpu and _is_writable(storage.data_ptr()))):
+            return "its memory is not PyTorch's own, and may be read-only"
         return ""
 
-    def copy_to(self, tensor: Any) -> None:
+    def _source(self) -> Any:
         assert self._memory is not None
         view = 0, _dtypes.name_of(self._dtype), *self._geometry
-        source = _views.make_tensor(_exports.to_torch(bytes_at(*self._memory)), view)
+        return _views.make_tensor(_exports.to_torch(bytes_at(*self._memory)), view)
+
+    def is_copied_in(self, tensor: Any) -> bool:
+        """Whether `tensor` has the follower's values, after at most two casts."""
+        torch, source = sys.modules["torch"], self._source()
+        between = [torch.float16, torch.bfloat16, torch.float32] * source.is_floating_point()
+        return any(
+            _are_equal(source.to(tensor.device, dtype).to(tensor.dtype), tensor)
+            for dtype in (tensor.dtype, *between)
+        )
+
+    def copy_to(self, tensor: Any) -> None:
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if expanded
-        tensor[once].copy_(source[once])
+        tensor[once].copy_(self._source()[once])
+        self._note_remains(tensor)

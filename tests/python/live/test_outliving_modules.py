@@ -136,6 +136,17 @@ def test_converted_tensors_follow_without_their_module(client, put, is_in_cycle)
     assert_same_answer(others[0], build(1))
 
 
+def test_the_state_dict_of_a_converted_model_follows(client, put):
+    put(build(0))
+    live, model = client.follow("x"), build(9)
+    model.load_state_dict(live.unpack().double().state_dict(), assign=True)
+    for seed in 1, 2:
+        gc.collect()
+        put(build(seed))
+        assert live.refresh()
+        assert_same_answer(model, build(seed))
+
+
 def test_a_shallow_copy_follows_without_its_original(client, put):
     put(build(0)[1])
     live = client.follow("x")

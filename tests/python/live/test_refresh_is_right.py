@@ -7,7 +7,9 @@ import gc
 import multiprocessing
 import pickle
 import random
+import tempfile
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -235,6 +237,8 @@ CHANGES = {
     "share_memory": lambda model: model.share_memory(),
     "inference_mode": in_inference_mode,
     "swap": by_swapping,
+    "two_casts": lambda model: model.half()[1].float(),
+    "numpy": lambda model: model.to("cpu", torch.float64)[0].bias.detach().numpy(),
 }
 
 
@@ -254,13 +258,23 @@ def test_a_model_that_has_left_the_shared_memory_is_updated_by_a_copy(follow, pu
     assert_same_state(model, build(3))
 
 
+def read_only(tensor):
+    with tempfile.TemporaryFile() as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tensor.cpu().numpy().tofile(file)
+        return torch.from_numpy(np.memmap(file, "float32", "r"))
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda m: setattr(m[0].bias, "data", m[0].bias.new_ones(3)), r"bias .* shape is now \(3"),
         (lambda m: setattr(m[1], "running_var", m[1].running_var.char()), "dtype is now"),
         (lambda m: m.to("meta"), "not a dense tensor with memory"),
-        (lambda m: setattr(m[1], "running_var", torch.from_numpy(np.ones(2))), "may be read-only"),
+        (lambda m: setattr(m[1], "running_var", read_only(m[1].running_var)), "may be read-only"),
+        (lambda m: m.half()[0].weight.data.mul_(2), "Conv2d.weight has been given other values"),
+        (lambda m: setattr(m[1], "running_var", m[1].running_var.flip(0)), "other values"),
+        (lambda m: m.load_state_dict(build(5).state_dict(), assign=True), "other values"),
         (lambda m: parametrizations.weight_norm(m[0]), "Conv2d.weight has been removed"),
         (lambda m: m.add_module("0", copy.deepcopy(m[0])), "Sequential.0 has been replaced"),
     ],
@@ -272,10 +286,78 @@ def test_a_model_that_cannot_take_a_copy_is_refused_unchanged(follow, put, chang
     put((build(1), build(1).double()))
     assert_refused(live, cause)
     assert_same_state(other, build(0))
+    model.cycle = [model]
     del model
-    gc.collect()
     assert live.refresh()
     assert_same_state(other, build(1))
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_a_merged_adapter_is_not_overwritten(follow, put, device, sleeps):
+    peft = need("peft")
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    trained = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), config)
+    live, model = follow(trained)
+    merged = model.double().merge_and_unload()
+    put(trained)
+    if sleeps:
+        live.sleep()
+    with pytest.raises(bufsrv.InvalidArgument, match="weight has been given other values"):
+        live.wake()
+    ones = torch.ones(4, device=device)
+    torch.testing.assert_close(merged(ones.double()).float(), trained.to(device)(ones))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_no_value_is_taken_for_an_edit(follow, put, dtype, place):
+    def version(seed):
+        module, generator = torch.nn.Module(), torch.Generator().manual_seed(seed)
+        bits = torch.randint(-(2**31), 2**31, [100_001], dtype=torch.int32, generator=generator)
+        module.register_buffer("any", bits.view(torch.float32))
+        module.register_buffer("flags", bits > 0)
+        return module
+
+    live, module = follow(version(0))
+    module.to(place, getattr(torch, dtype))
+    for seed in 1, 2:
+        put(version(seed))
+        assert live.refresh()
+    ours, theirs = module.any.cpu().double(), version(2).any.to(module.any.dtype).double()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_module_follows_the_last_follower_that_it_was_assigned(client, device, dtype):
+    def put(name, seed):
+        client.put(build(seed).state_dict(), name, device=device, readonly=True)
+
+    put("a", 0), put("b", 1)
+    first, second, model = client.follow("a"), client.follow("b"), build(9)
+    for live in first, second:
+        model.load_state_dict(live.torch(), assign=True)
+        model.to(dtype)
+    put("a", 2), put("b", 3)
+    assert first.refresh()
+    assert_same_state(model, build(1))
+    assert second.refresh()
+    assert_same_state(model, build(3))
+
+
+class Centers(torch.nn.Module):
+    def __init__(self, mean):
+        super().__init__()
+        self.mean = X * mean
+
+    def forward(self, batch):
+        return batch - self.mean
+
+
+def test_an_exported_module_follows(follow, put, device):
+    live, model = follow(Centers(1))
+    exported = torch.export.export(model, (X.to(device),)).module()
+    put(Centers(3))
+    assert (live.refresh(), exported(X.to(device)).tolist()) == (True, [-2, -2])
 
 
 def test_a_model_that_is_quantized_in_place_is_refused(follow, put):
