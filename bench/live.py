@@ -68,6 +68,16 @@ def replica(address: str, trainer: Any) -> None:
     trainer.send(median_seconds(live.refresh, 200))
 
 
+def converted_seconds(client: bufsrv.Client, live: Any, trained: Any) -> float:
+    model, times = live.unpack().half(), []
+    for _ in range(7):
+        trained.lm_head.weight.data.neg_()
+        client.put(bufsrv.pack(trained), "llm", readonly=True)
+        times.append(seconds(live.refresh))
+        assert torch.equal(model.lm_head.weight, trained.lm_head.weight.half())
+    return statistics.median(times)
+
+
 def refresh(client: bufsrv.Client, trained: Any) -> None:
     client.put(bufsrv.pack(trained), "llm", readonly=True)
     ours, theirs = PROCESSES.Pipe()
@@ -103,6 +113,7 @@ def refresh(client: bufsrv.Client, trained: Any) -> None:
     rows = [
         ["`refresh`", millis(taken)],
         ["copying into the model's tensors", millis(peer)],
+        ["`refresh` after `half()`", millis(converted_seconds(client, live, trained))],
         ["`refresh` with nothing newer", millis(poll)],
         ["the trainer's `pack` and `put`", millis(statistics.median(puts))],
         ["GPU memory for one more replica", f"{per_replica >> 20} MiB"],
