@@ -12,6 +12,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <exception>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -71,6 +72,36 @@ std::shared_ptr<void> KeepAlive(nb::object object);
 
 // Runs `body` with the GIL, from any thread. Does nothing once the interpreter is going.
 void WithGil(absl::FunctionRef<void()> body);
+
+// A call of the library that calls back into Python. It carries the callback's exception across.
+class CallWithCallback {
+ public:
+  // As Blocking(), but the callback's exception takes the place of the result.
+  template <typename Body>
+  auto Run(const Body& body) {
+    decltype(body()) result;
+    Blocking([&] {
+      result = body();
+      return absl::OkStatus();
+    });
+    if (raised_) std::rethrow_exception(raised_);
+    return Unwrap(std::move(result));
+  }
+
+  // As WithGil(), from within Run().
+  void CallBack(absl::FunctionRef<void()> body) {
+    WithGil([&] {
+      try {
+        body();
+      } catch (const std::exception&) {
+        raised_ = std::current_exception();
+      }
+    });
+  }
+
+ private:
+  std::exception_ptr raised_;
+};
 
 // An object as a message names it: "the int 1".
 std::string Show(nb::handle object);

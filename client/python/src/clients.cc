@@ -52,26 +52,18 @@ Stored GetOrPut(const Client& client, nb::handle name, nb::handle make, nb::hand
                 const Traits& traits) {
   const PutOptions options = ToPutOptions(dtype, device, metadata, stream, traits);
   nb::object source;  // owns the arrays' memory
-  std::exception_ptr raised;
+  CallWithCallback call;
   const auto call_make = [&] {
     absl::StatusOr<ArrayOrArrays> made = absl::CancelledError("make() has not returned");
-    WithGil([&] {
-      try {
-        source = make();
-        made = ToArrayOrArrays(source);
-      } catch (const std::exception&) {
-        raised = std::current_exception();
-      }
+    call.CallBack([&] {
+      source = make();
+      made = ToArrayOrArrays(source);
     });
     return made;
   };
-  absl::StatusOr<Stored> stored;
-  Blocking([&, text = ToName(name), limit = ToTimeout(timeout)] {
-    stored = client.GetOrPut(text, call_make, options, limit);
-    return absl::OkStatus();
+  return call.Run([&, text = ToName(name), limit = ToTimeout(timeout)] {
+    return client.GetOrPut(text, call_make, options, limit);
   });
-  if (raised) std::rethrow_exception(raised);
-  return Unwrap(std::move(stored));
 }
 
 Stored Load(const Client& client, const nb::bytes& path, nb::handle name, nb::handle dtype,

@@ -7,32 +7,23 @@ namespace {
 // Runs `move(check)` without the GIL, where `check` calls `python_check` with it.
 template <typename Move>
 auto MoveChecked(nb::handle python_check, const Move& move) {
-  std::exception_ptr raised;
+  CallWithCallback call;
   const binding::VersionCheck check = [&](binding::ReadEntry read) {
     absl::Status status = absl::CancelledError("the check has not returned");
-    WithGil([&] {
+    call.CallBack([&] {
       try {
         python_check(nb::cpp_function([read](const std::string& key) {
           return ToBytes(Blocking([&] { return read(key); }));
         }));
         status = absl::OkStatus();
       } catch (const nb::python_error& error) {
-        if (error.matches(ErrorType("InvalidArgument"))) {
-          status = Invalid(nb::str(error.value()).c_str());
-        } else {
-          raised = std::current_exception();
-        }
+        if (!error.matches(ErrorType("InvalidArgument"))) throw;
+        status = Invalid(nb::str(error.value()).c_str());
       }
     });
     return status;
   };
-  decltype(move(check)) result;
-  Blocking([&] {
-    result = move(check);
-    return absl::OkStatus();
-  });
-  if (raised) std::rethrow_exception(raised);
-  return Unwrap(std::move(result));
+  return call.Run([&] { return move(check); });
 }
 
 }  // namespace
