@@ -82,15 +82,15 @@ absl::Status PublishOrLabel(Buffer& buffer, Part part, const PutOptions& options
 // For each array, the first whose copy has the same bytes. A copy is in C order, with the dtype of
 // the array's field. A packed object has none, since its pickle says which arrays share memory.
 std::vector<size_t> FindTies(const KeyedArrays& arrays, absl::Span<const Field> fields) {
-  using Identity = std::tuple<int, const std::byte*, DType, DType, Dims, Dims>;
-  absl::flat_hash_map<Identity, size_t> firsts;
-  firsts.reserve(arrays.size());
   std::vector<size_t> ties;
   ties.reserve(arrays.size());
   if (std::ranges::any_of(arrays, [](const auto& entry) { return entry.first == kPickleKey; })) {
     while (ties.size() < arrays.size()) ties.push_back(ties.size());
     return ties;
   }
+  using Identity = std::tuple<int, const std::byte*, DType, DType, Dims, Dims>;
+  absl::flat_hash_map<Identity, size_t> firsts;
+  firsts.reserve(arrays.size());
   for (const auto& [key, array] : arrays) {
     const auto [base, layout, device] = AsOperand(array);
     const bool flat = layout.IsContiguous();

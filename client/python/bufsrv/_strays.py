@@ -170,7 +170,8 @@ class Strays:
         strays = []
         for each in list(self._tensors.values()):
             with contextlib.suppress(InvalidArgument):  # which check() raises in its turn
-                strays += self._find_strays([each])
+                if stray := self._find_stray(each):
+                    strays.append(stray)
         _note_edits(strays)
 
     def _check(self, is_current: bool) -> None:
@@ -205,33 +206,37 @@ class Strays:
         self._held = held
 
     def _check_children(self) -> None:
+        """Refuses a replacement that may have been made from the old values, as in quantization."""
+        replacements = []
         for (_, key), (parent, child) in list(self._children.items()):
             now = getattr(parent(), "_modules", {}).get(key)
-            if now is None or now is child() or any(each is child() for each in now.modules()):
-                continue
-            # What has taken its place may have been made from its values, as in quantization.
-            is_tensor = sys.modules["torch"].is_tensor
-            watched = {id(each.find()) for each in self._tensors.values()}
-            state = now.state_dict(keep_vars=True).values()
+            if not (now is None or now is child() or any(x is child() for x in now.modules())):
+                replacements.append((f"{type(parent()).__name__}.{key}", now))
+        if not replacements:
+            return
+        is_tensor = sys.modules["torch"].is_tensor
+        found = [each.find() for each in self._tensors.values()]  # kept, so that no id is reused
+        watched = set(map(id, found))
+        for name, module in replacements:
+            state = module.state_dict(keep_vars=True).values()
             if not all(id(x) in watched or (is_tensor(x) and self.is_home(x)) for x in state):
                 raise InvalidArgument(
-                    f"{type(parent()).__name__}.{key} has been replaced by a module with weights of"
-                    " its own"
+                    f"{name} has been replaced by a module with weights of its own"
                 )
 
-    def _find_strays(self, among: list[Watched] | None = None) -> list[Stray]:
-        """Raises InvalidArgument unless each can take a copy."""
-        strays = []
-        for each in among or list(self._tensors.values()):
-            tensor = each.find()
-            if tensor is None or each.is_unmoved(tensor) or self.is_home(tensor):
-                continue
-            if why := each.why_not_copy_to(tensor):
-                raise InvalidArgument(
-                    f"{each.name} has left the shared memory, and cannot take a copy since {why}"
-                )
-            strays.append((each, tensor))
-        return strays
+    def _find_strays(self) -> list[Stray]:
+        return list(filter(None, map(self._find_stray, list(self._tensors.values()))))
+
+    def _find_stray(self, each: Watched) -> Stray | None:
+        """None unless it is a stray. Raises InvalidArgument for one that cannot take a copy."""
+        tensor = each.find()
+        if tensor is None or each.is_unmoved(tensor) or self.is_home(tensor):
+            return None
+        if why := each.why_not_copy_to(tensor):
+            raise InvalidArgument(
+                f"{each.name} has left the shared memory, and cannot take a copy since {why}"
+            )
+        return each, tensor
 
     def update(self) -> None:
         """Copies the follower's values to each stray, and returns when that is done."""

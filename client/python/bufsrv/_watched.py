@@ -136,9 +136,8 @@ class Watched:
             return owner
         if self._remains is not None and (storage := self._remains[0]()) is not None:
             _, dtype, strides, offset = self._remains
-            whole = sys.modules["torch"].empty(0, dtype=dtype, device=storage.device).set_(storage)
             with contextlib.suppress(RuntimeError):  # It had another shape.
-                return whole.as_strided(self._shape, strides, offset)
+                return _views.over_storage(storage, dtype).as_strided(self._shape, strides, offset)
         return None
 
     def _find_in(self, slots: Slots) -> Any:
