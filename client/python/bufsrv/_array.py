@@ -158,10 +158,18 @@ class Array(_core.BufferProtocol):
         return _exports.to_pycuda(self._handle)
 
     def numpy(self) -> NDArray[Any]:
-        """A numpy.ndarray: over the same memory on the cpu, and a read-only copy from a GPU."""
+        """A numpy.ndarray: over the same memory on the cpu, and a read-only copy from a GPU.
+
+        A follower's has each new version's values, on either.
+        """
         array = _exports.to_numpy(self._handle)
         if self._handle.gpu >= 0:
             array.flags.writeable = False  # A write to the copy would be lost.
+            if self._handle.is_follower:
+                from bufsrv._following import record_of  # which imports this module
+
+                if (record := record_of(self._handle)) is not None:
+                    record.strays.add_memory(self._handle, array)
         return array
 
     def _lend(self, *, on_gpu: bool) -> dict[str, Any]:

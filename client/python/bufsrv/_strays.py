@@ -17,9 +17,10 @@ from typing import Any
 
 from bufsrv import _core
 from bufsrv._errors import InvalidArgument
-from bufsrv._watched import TABLES, Watched, bytes_at, storage_of
+from bufsrv._watched import TABLES, Watched, storage_of
 
 Stray = tuple[Watched, Any]  # and its tensor
+Layout = tuple[str, tuple[int, ...], tuple[int, ...]]  # a dtype, a shape and strides
 
 
 def memory_behind(array: Any) -> Any:
@@ -29,13 +30,13 @@ def memory_behind(array: Any) -> Any:
     return array.base if isinstance(array.base, type(array)) else array
 
 
-def _extent_of(memory: Any) -> tuple[int, int, bool]:
-    """The arguments of bytes_at()."""
+def _locate(memory: Any) -> tuple[int, bool]:
+    """Its address, and whether that is on a GPU."""
     if hasattr(memory, "data_ptr"):  # PyTorch, on the host
-        return memory.data_ptr(), memory.nbytes(), False
+        return memory.data_ptr(), False
     if hasattr(memory, "ctypes"):  # NumPy
-        return memory.ctypes.data, memory.nbytes, False
-    return memory.data.ptr, memory.nbytes, True
+        return memory.ctypes.data, False
+    return memory.data.ptr, True
 
 
 def _addresses_of(tensor: Any) -> list[int]:
@@ -91,8 +92,8 @@ class Strays:
 
     def __init__(self) -> None:
         self._home = range(0)  # The addresses that span all that the follower has given.
-        # By the address of its entry, whether that is on a GPU, and its own id().
-        self._memories = weakref.WeakValueDictionary[tuple[int, bool, int], Any]()
+        # By the address of its source, whether that is on a GPU, its layout, and its own id().
+        self._memories = weakref.WeakValueDictionary[tuple[int, bool, Layout, int], Any]()
         self._tensors: dict[object, Watched] = {}  # by place
         # By the id() of the parent, and the key there.
         self._children: dict[tuple[int, str], tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
@@ -106,7 +107,11 @@ class Strays:
         memory, begin = memory_behind(array), entry.ptr
         is_storage, is_on_gpu = hasattr(memory, "data_ptr"), entry.gpu >= 0
         if not (is_storage and is_on_gpu):  # which PyTorch never moves
-            self._memories[begin, is_on_gpu, id(memory)] = memory
+            if is_storage:
+                layout: Layout = "uint8", (memory.nbytes(),), (1,)
+            else:
+                layout = entry.dtype, entry.shape, entry.strides
+            self._memories[begin, is_on_gpu, layout, id(memory)] = memory
         if is_storage:
             if not self._home:
                 _watch_assignments(self)
@@ -240,10 +245,12 @@ class Strays:
 
     def update(self) -> None:
         """Copies the follower's values to each stray, and returns when that is done."""
-        for (address, is_on_gpu, _), memory in list(self._memories.items()):
-            extent = _extent_of(memory)
-            if extent[0] != address:
-                _core.copy(bytes_at(address, extent[1], is_on_gpu), bytes_at(*extent), None, None)
+        for (home, is_home_on_gpu, layout, _), memory in list(self._memories.items()):
+            address, is_on_gpu = _locate(memory)
+            if address != home:  # A copy is in C order.
+                source = _core.wrap(home, *layout, is_home_on_gpu, False, ())
+                target = _core.wrap(address, *layout[:2], None, is_on_gpu, False, ())
+                _core.copy(source, target, None, None)
         strays = self._find_strays()
         with _using(strays):
             for each, tensor in strays:

@@ -17,10 +17,6 @@ from bufsrv._errors import InvalidArgument
 TABLES = "_parameters", "_buffers"  # of a module
 
 
-def bytes_at(address: int, nbytes: int, is_on_gpu: bool) -> _core.Array:
-    return _core.wrap(address, "uint8", [nbytes], None, is_on_gpu, False, ())
-
-
 def storage_of(tensor: Any) -> Any:
     """None unless it is a dense tensor with memory of its own."""
     is_dense = tensor.layout is sys.modules["torch"].strided
@@ -177,8 +173,10 @@ class Watched:
 
     def _source(self) -> Any:
         assert self._memory is not None
+        address, nbytes, is_on_gpu = self._memory
+        memory = _core.wrap(address, "uint8", [nbytes], None, is_on_gpu, False, ())
         view = 0, _dtypes.name_of(self._dtype), *self._geometry
-        return _views.make_tensor(_exports.to_torch(bytes_at(*self._memory)), view)
+        return _views.make_tensor(_exports.to_torch(memory), view)
 
     def is_copied_in(self, tensor: Any) -> bool:
         """Whether `tensor` has the follower's values, after at most two casts."""

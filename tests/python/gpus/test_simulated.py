@@ -12,7 +12,12 @@ BUFFERS = ["buffers/test_buffers.py", "buffers/test_conversions.py", "buffers/te
 VALUES = ["buffers/test_values.py", "programs/test_get_or_put.py"]
 DAEMON = ["daemon/test_stalls.py"]
 CHANNELS = ["channels/test_channels.py"]
-WEIGHTS = ["weights/test_bundles.py", "weights/test_load.py", "live/test_evict.py"]
+WEIGHTS = [
+    "weights/test_bundles.py",
+    "weights/test_load.py",
+    "live/test_evict.py",
+    "live/test_numpy_follows.py",
+]
 # The simulated GPUs are small and slow, and their memory counts as the process's.
 TOO_LARGE = "2_to_the_32 or host_memory_does_not_grow"
 
