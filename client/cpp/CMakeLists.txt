@@ -5,8 +5,9 @@ add_library(bufsrv_client STATIC
   session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
   session/mismatch.cc session/pulse.cc session/replies.cc session/session.cc
   session/session_thread.cc
-  buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/claim.cc buffer/counted_view.cc
-  buffer/fill.cc buffer/follower.cc buffer/hold.cc buffer/images.cc buffer/likeness.cc
+  buffer/address_index.cc buffer/array.cc buffer/buffer.cc buffer/bundle.cc buffer/claim.cc
+  buffer/counted_view.cc buffer/fill.cc buffer/follower.cc buffer/found_memory.cc buffer/gather.cc
+  buffer/hold.cc buffer/images.cc buffer/likeness.cc
   buffer/live_holds.cc buffer/load.cc buffer/pickle_trust.cc buffer/pinning.cc
   buffer/private_memory.cc buffer/progress.cc buffer/put.cc buffer/sharing.cc
   channel/attachment.cc channel/channel.cc channel/endpoint.cc channel/mapped_ring.cc

@@ -28,12 +28,9 @@ internal::Endpoint& ImplOf(AnyEndpoint endpoint) {
 // Puts `source`, which lies in `memory`, into the same daemon and onto the same device.
 template <typename Source>
 absl::StatusOr<Stored> PutBeside(const Buffer& memory, const Source& source) {
-  using internal::Session;
   return Doing("deepcopy", [&]() -> absl::StatusOr<Stored> {
     RETURN_IF_ERROR(memory.CheckUsable());
-    const Session& own = *internal::Hold::Of(memory).session;
-    ASSIGN_OR_RETURN(const auto session,
-                     Session::Shared(own.address(), own.connection().daemon_id()));
+    ASSIGN_OR_RETURN(const auto session, internal::SessionBeside(memory));
     return Put(*session, source, {.device = memory.device(), .metadata = memory.metadata()},
                internal::Interruption());
   });
@@ -189,8 +186,27 @@ absl::StatusOr<ClaimAnswer> Claim(const Client& client, const std::string& name,
   });
 }
 
-absl::StatusOr<std::string> Refer(const Buffer& buffer) {
-  return internal::Share(buffer, internal::Part::kView, {}, /*with_ticket=*/false);
+absl::StatusOr<Gathered> Gather(const Client& client, absl::Span<const Wanted> arrays,
+                                const AllocateOptions& options) {
+  const auto gather = [&](internal::Session& session, const internal::Interruption& in_time) {
+    return internal::Gather(session, arrays, options, in_time);
+  };
+  return (client.*Access::kClientImpl)->Run("share", options.timeout, gather);
+}
+
+absl::StatusOr<Gathered> Gather(const FoundMemory& beside, absl::Span<const Wanted> arrays,
+                                const AllocateOptions& options) {
+  return Doing("copying a frame's tensor", [&]() -> absl::StatusOr<Gathered> {
+    ASSIGN_OR_RETURN(const auto session, beside.FindSession());
+    return internal::Gather(*session, arrays, options, internal::Interruption());
+  });
+}
+
+absl::StatusOr<Buffer> ViewWithin(const Buffer& bytes, Layout layout) {
+  if (const auto [begin, end] = layout.extent(); begin < 0 || end > bytes.nbytes()) {
+    return Invalid("the view covers bytes ", begin, " to ", end, " of ", bytes.nbytes());
+  }
+  return internal::WithLayout(bytes, std::move(layout));
 }
 
 absl::StatusOr<Bundle> EmptyBundle(const Client& client, absl::Span<const PlacedField> fields,

@@ -11,6 +11,8 @@
 
 #include "bufsrv/client.h"
 #include "client/cpp/buffer/counted_view.h"
+#include "client/cpp/buffer/found_memory.h"
+#include "client/cpp/buffer/gather.h"
 #include "client/cpp/buffer/pickle_trust.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
@@ -23,10 +25,13 @@ namespace bufsrv::binding {
 
 // The library's own headers describe these.
 using internal::AllocatePrivate;
+using internal::FoundMemory;
+using internal::Gathered;
 using internal::IsUntrusted;
 using internal::MakeCountedView;
 using internal::Pin;
 using internal::Sending;
+using internal::Wanted;
 
 // Lets the library ask the language what it cannot see itself. Call it while no other thread uses
 // the library.
@@ -108,8 +113,14 @@ absl::StatusOr<bool> Refresh(const Buffer& buffer, absl::Duration timeout,
 absl::Status Wake(const Buffer& buffer, absl::Duration timeout, const VersionCheck& check);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
 absl::StatusOr<std::string> ReadFinished(const Array& array);
-// Like Buffer::Share(), but the reference opens only while something else keeps the buffer.
-absl::StatusOr<std::string> Refer(const Buffer& buffer);
+// As internal::Gather(), into the client's daemon, or into the one that has some memory.
+absl::StatusOr<Gathered> Gather(const Client& client, absl::Span<const Wanted> arrays,
+                                const AllocateOptions& options);
+absl::StatusOr<Gathered> Gather(const FoundMemory& beside, absl::Span<const Wanted> arrays,
+                                const AllocateOptions& options);
+// A view of a buffer's bytes, which must be from its first. InvalidArgument unless they have it
+// all.
+absl::StatusOr<Buffer> ViewWithin(const Buffer& bytes, Layout layout);
 
 // Asks once for a name's claim, which lasts until it is dropped or the process ends.
 struct ClaimAnswer {

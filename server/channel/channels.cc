@@ -24,6 +24,7 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& w
                    Layout::Contiguous(DType::kUint8, {slot_bytes + ring::kMaxPadding}));
   Traits traits = {.maker = writer.session};
   // Readers map a frame that others may get without write access, which IPC memory does not allow.
+  traits.is_slot = true;
   if (mode != Mode::kQueue) traits.kind = MemoryKind::kVmm;
   mutex_.Lock();
   const absl::Duration timeout =

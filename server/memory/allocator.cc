@@ -15,8 +15,7 @@ constexpr absl::string_view kShortagePayload = "bufsrv/shortage";
 // The memory that comes free with the block, if its slab's other buffers go too.
 int64_t BytesFreedBy(const Block& block) {
   if (block.traits.evictable || block.extent.allocation == nullptr) return 0;
-  const bool is_in_slab = block.extent.size <= kMaxSlabTenant && !block.traits.is_single_use();
-  return is_in_slab ? block.extent.size : block.extent.allocation->size;
+  return block.extent.allocation->is_slab ? block.extent.size : block.extent.allocation->size;
 }
 
 }  // namespace
@@ -70,8 +69,9 @@ void Allocator::SetOnRoom(std::function<void()> on_room) {
 absl::StatusOr<Allocator::Need> Allocator::NeedOf(const BlockSpec& spec) const {
   const auto& [device, layout, traits] = spec;
   if (traits.evictable && !traits.readonly) return Invalid("an evictable buffer must be read-only");
-  Need need = {device, RoundUpToAlignment(layout.nbytes()), MemoryKind::kHost,
-               traits.is_single_use()};
+  Need need = {{RoundUpToAlignment(layout.nbytes()), MemoryKind::kHost, traits.is_single_use(),
+                traits.is_slot},
+               device};
   if (!device.is_gpu()) return need;
   need.kind = traits.kind.value_or(need.single_use ? MemoryKind::kVmm : options_.gpu_memory);
   if (need.kind == MemoryKind::kVmm || (need.kind == MemoryKind::kIpc && !need.single_use)) {
@@ -152,12 +152,13 @@ std::shared_ptr<void> Allocator::KeepMemory(const Block& block) {
   MutexLock lock(&mutex_);
   ++kept_[block.id].shares;
   return {&devices_.at(block.device.index()), [this, id = block.id](DeviceMemory* memory) {
+            std::unique_ptr<Block> gone;  // destroyed after the lock
             MutexLock lock(&mutex_);
             if (--kept_[id].shares > 0) return;
-            const Kept kept = kept_.extract(id).mapped();
-            if (kept.extent.allocation == nullptr) return;
-            memory->usage.retired_bytes -= kept.extent.size;
-            ReturnToPool(*memory, kept.extent, kept.retire);
+            gone = std::move(kept_.extract(id).mapped().gone);
+            if (gone == nullptr || gone->extent.allocation == nullptr) return;
+            memory->usage.retired_bytes -= gone->extent.size;
+            ReturnToPool(*memory, gone->extent, gone->retire);
           }};
 }
 
@@ -174,7 +175,8 @@ std::shared_ptr<Block> Allocator::Adopt(uint64_t id, Device device, const Layout
   if (allocation != nullptr) {
     memory.usage.reserved_bytes += allocation->size;
     unfreed_.insert(allocation->id);
-    extent = memory.pool.Add(std::move(allocation), RoundUpToAlignment(layout.nbytes()));
+    extent = memory.pool.Add(std::move(allocation), RoundUpToAlignment(layout.nbytes()),
+                             /*is_slab=*/false);
   }
   return Track(memory, new Block{id, device, layout, extent, traits});
 }
@@ -185,10 +187,8 @@ std::shared_ptr<Block> Allocator::Track(DeviceMemory& memory, Block* block) {
   const absl::Time made =
       absl::UnixEpoch() + absl::Trunc(MonotonicNow() - absl::UnixEpoch(), absl::Milliseconds(250));
   if (const int64_t bytes = BytesFreedBy(*block); bytes > 0) memory.bytes_by_age[made] += bytes;
-  std::shared_ptr<Block> shared(block, [this, made](const Block* gone) {
-    Return(*gone, made);
-    delete gone;
-  });
+  std::shared_ptr<Block> shared(
+      block, [this, made](Block* gone) { Return(std::unique_ptr<Block>(gone), made); });
   blocks_[block->id] = shared;
   return shared;
 }
@@ -217,25 +217,27 @@ void Allocator::Refund(DeviceMemory& memory, uint64_t maker, int64_t size) {
 
 absl::StatusOr<Extent> Allocator::TakeNew(DeviceMemory& memory, const Need& need,
                                           int64_t& missing) {
-  const int64_t bytes = Pool::AllocationSizeFor(need.size);
-  missing = memory.usage.reserved_bytes + bytes - memory.usage.limit_bytes;
+  const int64_t least = Pool::AllocationSizeFor(need.size);
+  const int64_t room = memory.usage.limit_bytes - memory.usage.reserved_bytes;
+  missing = least - room;
   if (missing > 0) {
     return absl::ResourceExhaustedError("that would pass the limit (see --memory-limit)");
   }
-  memory.usage.reserved_bytes += bytes;
+  const int64_t slab_size = memory.pool.SlabSizeFor(need);
+  const int64_t wanted = std::max(least, std::min(slab_size, room - room % kAllocationUnit));
+  memory.usage.reserved_bytes += wanted;
   MemorySource& source = *memory.sources.at(need.kind);
   mutex_.Unlock();
+  const int64_t bytes = wanted > least && wanted > source.FreeBytes() / 2 ? least : wanted;
   absl::StatusOr<std::unique_ptr<Region>> region = source.Allocate(bytes);
   if (!region.ok()) missing = std::max<int64_t>(bytes - source.FreeBytes(), 1);
   mutex_.Lock();
-  if (!region.ok()) {
-    memory.usage.reserved_bytes -= bytes;
-    return region.status();
-  }
+  memory.usage.reserved_bytes -= region.ok() ? wanted - bytes : wanted;
+  RETURN_IF_ERROR(region.status());
   auto allocation = std::make_unique<Allocation>(
       Allocation{counter_.Next(), bytes, *std::move(region), need.kind, need.single_use});
   unfreed_.insert(allocation->id);
-  const Extent extent = memory.pool.Add(std::move(allocation), need.size);
+  const Extent extent = memory.pool.Add(std::move(allocation), need.size, slab_size > 0);
   Schedule(memory);
   return extent;
 }
@@ -253,8 +255,7 @@ absl::StatusOr<Extent> Allocator::TakeNewOrEvict(DeviceMemory& memory, const Nee
     const bool has_changed = make_room_(need.device, wanted);
     mutex_.Lock();
     if (!has_changed && memory.frees == frees) return extent;
-    const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
-    if (pooled) return *pooled;
+    if (const auto pooled = memory.pool.Take(need)) return *pooled;
   }
 }
 
@@ -273,15 +274,12 @@ void Allocator::FreeIdleMemory(DeviceMemory& memory, int64_t missing) {
 
 absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need,
                                        bool from_pool_only) {
-  const auto pooled = need.single_use ? std::nullopt : memory.pool.Take(need.size, need.kind);
-  if (pooled) return *pooled;
+  if (const auto pooled = memory.pool.Take(need)) return *pooled;
   if (from_pool_only) return absl::ResourceExhaustedError("");
   int64_t missing = 0;
   absl::StatusOr<Extent> extent = TakeNewOrEvict(memory, need, missing);
   if (!absl::IsResourceExhausted(extent.status())) return extent;
-  const auto spared =
-      need.single_use ? std::nullopt : memory.pool.TakeAsLastResort(need.size, need.kind);
-  if (spared) return *spared;
+  if (const auto spared = memory.pool.TakeAsLastResort(need)) return *spared;
 
   Shortage shortage = memory.freeable_bytes() >= missing ? Shortage::kBeingFreed : Shortage::kInUse;
   if (Pool::AllocationSizeFor(need.size) > memory.usage.limit_bytes) shortage = Shortage::kNone;
@@ -304,25 +302,27 @@ absl::StatusOr<Extent> Allocator::Take(DeviceMemory& memory, const Need& need,
                    stuck ? ". A paused or busy client has yet to unmap some idle memory" : ""));
 }
 
-void Allocator::Return(const Block& block, absl::Time made) {
+void Allocator::Return(std::unique_ptr<Block> block, absl::Time made) {
   MutexLock lock(&mutex_);
   // A buffer that has come back from the host may have the id by now.
-  if (const auto found = blocks_.find(block.id);
+  if (const auto found = blocks_.find(block->id);
       found != blocks_.end() && found->second.expired()) {
     blocks_.erase(found);
   }
-  DeviceMemory& memory = devices_.at(block.device.index());
+  block_returned_.SignalAll();
+  DeviceMemory& memory = devices_.at(block->device.index());
+  const Extent extent = block->extent;
   --memory.usage.buffers;
-  if (block.extent.allocation == nullptr) return;
-  memory.usage.used_bytes -= block.extent.size;
-  memory.bytes_by_age[made] -= BytesFreedBy(block);
+  memory.usage.used_bytes -= extent.size;
+  memory.bytes_by_age[made] -= BytesFreedBy(*block);
   if (memory.bytes_by_age[made] == 0) memory.bytes_by_age.erase(made);
-  Refund(memory, block.traits.maker, block.extent.size);
-  const auto kept = kept_.find(block.id);
-  if (kept == kept_.end()) return ReturnToPool(memory, block.extent, block.retire);
-  kept->second.extent = block.extent;
-  kept->second.retire = block.retire;
-  memory.usage.retired_bytes += block.extent.size;
+  Refund(memory, block->traits.maker, extent.size);
+  if (const auto kept = kept_.find(block->id); kept != kept_.end()) {
+    memory.usage.retired_bytes += extent.size;
+    kept->second.gone = std::move(block);
+  } else if (extent.allocation != nullptr) {
+    ReturnToPool(memory, extent, block->retire);
+  }
 }
 
 void Allocator::ReturnToPool(DeviceMemory& memory, const Extent& extent, bool retire) {
@@ -335,8 +335,18 @@ void Allocator::ReturnToPool(DeviceMemory& memory, const Extent& extent, bool re
 
 std::shared_ptr<Block> Allocator::Find(uint64_t id) {
   MutexLock lock(&mutex_);
-  const auto found = blocks_.find(id);
-  return found != blocks_.end() ? found->second.lock() : nullptr;
+  for (auto found = blocks_.find(id); found != blocks_.end(); found = blocks_.find(id)) {
+    if (std::shared_ptr<Block> block = found->second.lock()) return block;
+    if (!kept_.contains(id)) return nullptr;
+    block_returned_.Wait(&mutex_);  // Its last share has just gone.
+  }
+  const auto kept = kept_.find(id);
+  if (kept == kept_.end()) return nullptr;
+  Block* const block = kept->second.gone.release();
+  DeviceMemory& memory = devices_.at(block->device.index());
+  memory.usage.retired_bytes -= block->extent.size;
+  block->traits.maker = 0;
+  return Track(memory, block);
 }
 
 Usage Allocator::UsageOf(Device device) {

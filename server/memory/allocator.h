@@ -98,7 +98,7 @@ class Allocator {
   // Takes over a durable buffer from before a restart. `allocation` is null if it has no bytes.
   std::shared_ptr<Block> Adopt(uint64_t id, Device device, const Layout& layout,
                                std::unique_ptr<Allocation> allocation, Traits traits);
-  // Null if the block is gone.
+  // Null if the block is gone. One whose memory KeepMemory() still keeps comes back.
   std::shared_ptr<Block> Find(uint64_t id);
 
   Usage UsageOf(Device device);
@@ -142,18 +142,13 @@ class Allocator {
     absl::Time urgently_requested_at = absl::InfiniteFuture();
     absl::flat_hash_set<uint64_t> kept_by = {};
   };
-  // The shares that KeepMemory() has given for one block, and the block's place once it has gone.
+  // The shares that KeepMemory() has given for one block, and the block once it has gone.
   struct Kept {
     int64_t shares = 0;
-    Extent extent = {};
-    bool retire = false;
+    std::unique_ptr<Block> gone;
   };
-  // What a buffer needs of the pool.
-  struct Need {
+  struct Need : Tenant {
     Device device;
-    int64_t size;
-    MemoryKind kind;
-    bool single_use;
   };
 
   absl::StatusOr<Need> NeedOf(const BlockSpec& spec) const;
@@ -181,7 +176,7 @@ class Allocator {
   // Takes ownership of a new block. Its last share calls Return().
   std::shared_ptr<Block> Track(DeviceMemory& memory, Block* block)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Return(const Block& block, absl::Time made) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Return(std::unique_ptr<Block> block, absl::Time made) ABSL_LOCKS_EXCLUDED(mutex_);
   void ReturnToPool(DeviceMemory& memory, const Extent& extent, bool retire)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -201,6 +196,7 @@ class Allocator {
   Mutex mutex_;
   std::function<void()> on_room_ ABSL_GUARDED_BY(mutex_) = [] {};
   CondVar janitor_needed_;
+  CondVar block_returned_;
   std::map<int, DeviceMemory> devices_ ABSL_GUARDED_BY(mutex_);  // by index; never shrinks
   absl::flat_hash_map<uint64_t, Leaving> leaving_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, std::weak_ptr<Block>> blocks_ ABSL_GUARDED_BY(mutex_);

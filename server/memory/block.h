@@ -30,7 +30,8 @@ struct Traits {
   bool durable = false;
   bool readonly = false;
   bool evictable = false;
-  uint64_t maker = 0;  // the session whose limit it counts against, if any
+  bool is_slot = false;  // of a channel
+  uint64_t maker = 0;    // the session whose limit it counts against, if any
   // On a GPU. By default the allocator's own kind, or for single use VMM.
   std::optional<MemoryKind> kind = {};
 };
@@ -114,7 +115,7 @@ struct Block {
   const Device device;
   const Layout layout;  // as it was made: C order
   const Extent extent;  // with no allocation if there are no bytes
-  const Traits traits;
+  Traits traits;        // It changes only while nothing shares the block.
   const std::unique_ptr<Residence> residence = nullptr;
   // A read-only buffer has been published, so not even its maker may write to it.
   std::atomic<bool> is_sealed = false;

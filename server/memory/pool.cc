@@ -4,9 +4,29 @@
 #include <utility>
 
 namespace bufsrv::server {
+namespace {
+
+// Slabs have one unit until this many allocations are in use. Then a new one has a sixteenth of
+// their bytes, so that the default 1,024 descriptors last for about 200 GiB.
+constexpr size_t kManyAllocations = 128;
+constexpr int64_t kLargestSlab = 256 << 20;
+
+bool MayFillGap(const Tenant& tenant) {
+  return !tenant.single_use && (tenant.size <= kMaxSlabTenant || !tenant.is_slot);
+}
+
+}  // namespace
 
 int64_t Pool::AllocationSizeFor(int64_t size) {
   return (size + kAllocationUnit - 1) / kAllocationUnit * kAllocationUnit;
+}
+
+int64_t Pool::SlabSizeFor(const Tenant& tenant) const {
+  if (!MayFillGap(tenant)) return 0;
+  const bool are_many = allocations_.size() - idle_.size() >= kManyAllocations;
+  const int64_t bytes =
+      are_many ? std::min(AllocationSizeFor(occupied_bytes_ / 16), kLargestSlab) : kAllocationUnit;
+  return tenant.size <= std::max(kMaxSlabTenant, bytes / 8) ? bytes : 0;
 }
 
 int64_t Pool::LargestFit(int64_t size) const {
@@ -15,10 +35,12 @@ int64_t Pool::LargestFit(int64_t size) const {
   return needed + std::max(needed / 8, std::min(needed, cheap_bytes_));
 }
 
-std::optional<Extent> Pool::Take(int64_t size, MemoryKind kind) {
-  auto& [gaps, reusable, draining] = VacanciesIn(kind);
-  if (const auto gap = gaps.lower_bound({size, 0, 0});
-      size <= kMaxSlabTenant && gap != gaps.end()) {
+std::optional<Extent> Pool::Take(const Tenant& tenant) {
+  if (tenant.single_use) return std::nullopt;
+  const int64_t size = tenant.size;
+  const int64_t slab_size = SlabSizeFor(tenant);
+  auto& [gaps, reusable, draining] = VacanciesIn(tenant.kind);
+  if (const auto gap = gaps.lower_bound({size, 0, 0}); MayFillGap(tenant) && gap != gaps.end()) {
     const auto [gap_size, id, offset] = *gap;
     Allocation& slab = *allocations_.at(id);
     RemoveGap(slab, offset);
@@ -27,21 +49,24 @@ std::optional<Extent> Pool::Take(int64_t size, MemoryKind kind) {
     return Extent{&slab, offset, size};
   }
   const auto fit = reusable.lower_bound({size, 0});
-  if (fit == reusable.end() || fit->first > LargestFit(size)) return std::nullopt;
+  if (fit == reusable.end() || fit->first > std::max(LargestFit(size), slab_size)) {
+    return std::nullopt;
+  }
   Allocation& allocation = *allocations_.at(fit->second);
   reusable.erase(fit);
   idle_.erase({allocation.idle_since, allocation.id});
   idle_bytes_ -= allocation.size;
-  return MoveIn(allocation, size);
+  return MoveIn(allocation, size, slab_size > 0);
 }
 
-std::optional<Extent> Pool::TakeAsLastResort(int64_t size, MemoryKind kind) {
-  if (size > kMaxSlabTenant) return std::nullopt;
-  SetDraining(kind, nullptr);
-  return Take(size, kind);
+std::optional<Extent> Pool::TakeAsLastResort(const Tenant& tenant) {
+  const Allocation* const slab = VacanciesIn(tenant.kind).draining;
+  if (slab == nullptr || !MayFillGap(tenant) || tenant.size >= slab->size) return std::nullopt;
+  SetDraining(tenant.kind, nullptr);
+  return Take(tenant);
 }
 
-Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
+Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size, bool is_slab) {
   // Idle allocations that are a little smaller than the new one expire early, since it can take
   // their buffers. Otherwise buffers of varying size would leave one behind at each new largest
   // size.
@@ -54,14 +79,14 @@ Extent Pool::Add(std::unique_ptr<Allocation> allocation, int64_t size) {
   }
   Allocation& added = *allocation;
   allocations_.emplace(added.id, std::move(allocation));
-  return MoveIn(added, size);
+  return MoveIn(added, size, is_slab);
 }
 
-Extent Pool::MoveIn(Allocation& allocation, int64_t size) {
+Extent Pool::MoveIn(Allocation& allocation, int64_t size, bool is_slab) {
   allocation.tenants = 1;
-  if (size <= kMaxSlabTenant && !allocation.single_use) {
-    AddGap(allocation, size, allocation.size - size);
-  }
+  allocation.is_slab = is_slab;
+  occupied_bytes_ += allocation.size;
+  if (is_slab) AddGap(allocation, size, allocation.size - size);
   return {&allocation, 0, size};
 }
 
@@ -75,6 +100,7 @@ void Pool::Return(const Extent& extent, bool retire, absl::Time now) {
     if (retire && vacancies.draining == nullptr) SetDraining(allocation.kind, &allocation);
     return;
   }
+  occupied_bytes_ -= allocation.size;
   while (!allocation.gaps.empty()) RemoveGap(allocation, allocation.gaps.begin()->first);
   if (vacancies.draining == &allocation) vacancies.draining = nullptr;
   if (allocation.retired_bytes > 0) allocation.retired_bytes = allocation.size;

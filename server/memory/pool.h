@@ -22,7 +22,7 @@ namespace bufsrv::server {
 
 // The driver shares whole 2 MiB pages, so a smaller allocation would expose its neighbours.
 inline constexpr int64_t kAllocationUnit = 2 << 20;
-// Buffers up to this size share slabs of one unit. A larger one has an allocation to itself.
+// Buffers up to this size always share slabs. See Pool::SlabSizeFor() for larger ones.
 inline constexpr int64_t kMaxSlabTenant = kAllocationUnit / 2;
 
 // One driver allocation or memfd. The buffers that lie in it are its tenants.
@@ -37,6 +37,7 @@ struct Allocation {
 
   // The rest is guarded by whatever guards the pool.
   int64_t tenants = 0;
+  bool is_slab = false;                         // Its first tenant has left the rest to others.
   int64_t retired_bytes = 0;                    // all of it, once it has some and no tenant
   absl::btree_map<int64_t, int64_t> gaps = {};  // of a slab in use: offset to size
   absl::Time idle_since = {};
@@ -44,6 +45,14 @@ struct Allocation {
 
   // Whether it may take a new tenant after its last has left.
   bool is_reusable() const { return retired_bytes == 0 && !single_use; }
+};
+
+// What a buffer needs of the pool.
+struct Tenant {
+  int64_t size;
+  MemoryKind kind;
+  bool single_use = false;
+  bool is_slot = false;  // of a channel
 };
 
 // A buffer's place in an allocation.
@@ -66,13 +75,19 @@ class Pool {
 
   // How large a new allocation must be for a buffer of this size.
   static int64_t AllocationSizeFor(int64_t size);
+  // How large a new slab for the tenant should be, or 0 if that gets an allocation to itself.
+  //
+  // Each allocation may cost the daemon a descriptor, and its last unit is partly wasted. So once
+  // there are many, slabs grow with the pool, and take any buffer of up to an eighth of their size.
+  // Slots stay out of those, since a client pins only an allocation that one array mostly fills.
+  int64_t SlabSizeFor(const Tenant& tenant) const;
 
-  // Finds a place in memory of that kind which the pool has already.
-  std::optional<Extent> Take(int64_t size, MemoryKind kind);
+  // Finds a place in memory which the pool has already.
+  std::optional<Extent> Take(const Tenant& tenant);
   // The same in the slab that drains.
-  std::optional<Extent> TakeAsLastResort(int64_t size, MemoryKind kind);
+  std::optional<Extent> TakeAsLastResort(const Tenant& tenant);
   // Adds a new allocation, with a first tenant.
-  Extent Add(std::unique_ptr<Allocation> allocation, int64_t size);
+  Extent Add(std::unique_ptr<Allocation> allocation, int64_t size, bool is_slab);
   // Gives a place back. One that is retired is never given out again.
   void Return(const Extent& extent, bool retire, absl::Time now);
 
@@ -98,7 +113,7 @@ class Pool {
 
   Vacancies& VacanciesIn(MemoryKind kind) { return vacancies_[static_cast<size_t>(kind)]; }
   int64_t LargestFit(int64_t size) const;
-  Extent MoveIn(Allocation& allocation, int64_t size);
+  Extent MoveIn(Allocation& allocation, int64_t size, bool is_slab);
   void Vacate(const Extent& extent);
   void SetDraining(MemoryKind kind, Allocation* slab);
   void AddGap(Allocation& allocation, int64_t offset, int64_t size);
@@ -110,6 +125,7 @@ class Pool {
   std::array<Vacancies, 3> vacancies_;                     // by kind
   absl::btree_set<std::pair<absl::Time, uint64_t>> idle_;  // since, allocation
   int64_t idle_bytes_ = 0;
+  int64_t occupied_bytes_ = 0;  // the size of all the allocations that have a tenant
 };
 
 }  // namespace bufsrv::server

@@ -12,7 +12,8 @@ int64_t Tickets::size() {
   return std::ssize(session_of_);
 }
 
-absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block, uint64_t session, int pid) {
+absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block, uint64_t opens,
+                                        uint64_t session, int pid) {
   MutexLock lock(&mutex_);
   if (std::ssize(session_of_) >= most_) {
     return Invalid(most_,
@@ -22,7 +23,7 @@ absl::StatusOr<uint64_t> Tickets::Issue(std::shared_ptr<Block> block, uint64_t s
   auto sender = senders_.find(session);
   if (sender == senders_.end()) sender = senders_.emplace(session, Sender{ProcessId(pid)}).first;
   const uint64_t ticket = counter_.Next();
-  sender->second.blocks[ticket] = std::move(block);
+  sender->second.tickets[ticket] = {std::move(block), opens};
   session_of_.emplace(ticket, session);
   return ticket;
 }
@@ -31,9 +32,10 @@ void Tickets::Redeem(uint64_t ticket, const Block& block) {
   MutexLock lock(&mutex_);
   const auto session = session_of_.find(ticket);
   if (session == session_of_.end()) return;
-  auto& blocks = senders_.at(session->second).blocks;
-  if (blocks.at(ticket).get() != &block) return;
-  blocks.erase(ticket);
+  auto& tickets = senders_.at(session->second).tickets;
+  Ticket& found = tickets.at(ticket);
+  if (found.block.get() != &block || --found.opens_left > 0) return;
+  tickets.erase(ticket);
   session_of_.erase(session);
 }
 
@@ -41,7 +43,7 @@ void Tickets::EndSession(uint64_t session) {
   MutexLock lock(&mutex_);
   const auto sender = senders_.find(session);
   if (sender == senders_.end()) return;
-  if (sender->second.blocks.empty()) {
+  if (sender->second.tickets.empty()) {
     senders_.erase(sender);
   } else if (sender->second.process.IsRunning()) {
     timer_.After(absl::Milliseconds(250), [this, session] { EndSession(session); });
@@ -54,8 +56,8 @@ std::vector<int> Tickets::PidsSending(const Block& block) {
   std::set<int> pids;
   MutexLock lock(&mutex_);
   for (const auto& [session, sender] : senders_) {
-    for (const auto& [ticket, kept] : sender.blocks) {
-      if (kept->id == block.id) pids.insert(sender.process.pid());
+    for (const auto& [number, ticket] : sender.tickets) {
+      if (ticket.block->id == block.id) pids.insert(sender.process.pid());
     }
   }
   return {pids.begin(), pids.end()};
@@ -66,7 +68,8 @@ std::vector<Holding> Tickets::BySender() {
   MutexLock lock(&mutex_);
   for (const auto& [session, sender] : senders_) {
     const int pid = sender.process.pid();
-    for (const auto& [ticket, block] : sender.blocks) {
+    for (const auto& [number, ticket] : sender.tickets) {
+      const Block* const block = ticket.block.get();
       Holding& total = totals.try_emplace({pid, block->device.index()}, Holding{pid, block->device})
                            .first->second;
       ++total.buffers;
@@ -84,7 +87,7 @@ void Tickets::Expire(uint64_t session) {
   MutexLock lock(&mutex_);
   const auto sender = senders_.extract(session);
   if (sender.empty()) return;
-  for (const auto& [ticket, block] : sender.mapped().blocks) session_of_.erase(ticket);
+  for (const auto& [number, ticket] : sender.mapped().tickets) session_of_.erase(number);
 }
 
 }  // namespace bufsrv::server

@@ -14,7 +14,7 @@
 namespace bufsrv::server {
 
 // Keeps a buffer while a reference to it travels from one process to another. A ticket lasts until
-// it is redeemed, or for `ttl` after its sender's process has ended. Thread-safe.
+// it is used up, or for `ttl` after its sender's process has ended. Thread-safe.
 class Tickets {
  public:
   Tickets(absl::Duration ttl, int64_t most, Counter& counter, Timer& timer)
@@ -24,8 +24,10 @@ class Tickets {
   int64_t size();
   // Returns a ticket for the block, sent by the session of the process `pid`. EndSession() must
   // follow some time. InvalidArgument at the limit on tickets.
-  absl::StatusOr<uint64_t> Issue(std::shared_ptr<Block> block, uint64_t session, int pid);
-  // Uses the ticket up. Does nothing if the ticket is used up, has expired, or is another block's.
+  absl::StatusOr<uint64_t> Issue(std::shared_ptr<Block> block, uint64_t opens, uint64_t session,
+                                 int pid);
+  // Counts one of the ticket's `opens`. Does nothing if the ticket is used up, has expired, or is
+  // another block's.
   void Redeem(uint64_t ticket, const Block& block);
   // Makes the session's tickets expire `ttl` after its process has ended.
   void EndSession(uint64_t session);
@@ -36,9 +38,13 @@ class Tickets {
   std::vector<Holding> BySender();
 
  private:
+  struct Ticket {
+    std::shared_ptr<Block> block;
+    uint64_t opens_left;
+  };
   struct Sender {
     ProcessId process;
-    absl::flat_hash_map<uint64_t, std::shared_ptr<Block>> blocks = {};  // by ticket
+    absl::flat_hash_map<uint64_t, Ticket> tickets = {};
   };
 
   void Expire(uint64_t session);

@@ -86,9 +86,11 @@ void Store::Share(const v1::ShareRequest& request, const Cancellation& cancellat
                   Done<v1::ShareResponse> done) {
   // A caller with no session counts as one that has ended.
   const uint64_t session = request.session_id() != 0 ? request.session_id() : counter_.Next();
-  const auto issue = [this, session](View view) -> absl::StatusOr<v1::ShareResponse> {
+  const uint64_t opens = std::max<uint64_t>(request.opens(), 1);
+  const auto issue = [this, session, opens](View view) -> absl::StatusOr<v1::ShareResponse> {
     const int pid = holds_.PidOf(session).value_or(0);
-    ASSIGN_OR_RETURN(const uint64_t ticket, tickets_.Issue(std::move(view.block), session, pid));
+    ASSIGN_OR_RETURN(const uint64_t ticket,
+                     tickets_.Issue(std::move(view.block), opens, session, pid));
     if (!holds_.CheckSession(session).ok()) tickets_.EndSession(session);
     v1::ShareResponse response;
     response.set_ticket(ticket);

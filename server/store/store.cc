@@ -151,8 +151,7 @@ absl::StatusOr<View> Store::Locate(const v1::Source& source) {
   } else {
     return absl::NotFoundError(
         "the buffer is gone: nothing holds it, and any reference to it has been opened before, or"
-        " has expired (see --ticket-ttl). A forked child does not hold what it has inherited; copy "
-        "that with put");
+        " has expired (see --ticket-ttl)");
   }
   if (source.has_layout()) {
     ASSIGN_OR_RETURN(view->layout, FromWire(source.layout()));

@@ -186,7 +186,7 @@ class World {
   void Share() {
     if (holds_.empty()) return;
     const uint64_t id = Pick(holds_).second;
-    tickets_[Must(store_.tickets().Issue(store_.allocator().Find(id), 0, 0))] = id;
+    tickets_[Must(store_.tickets().Issue(store_.allocator().Find(id), 1, 0, 0))] = id;
   }
 
   void Redeem() {

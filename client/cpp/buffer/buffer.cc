@@ -36,9 +36,9 @@ absl::StatusOr<uint64_t> Buffer::Publish(const std::string& name, const Metadata
   return internal::Publish(*this, internal::Part::kView, name, metadata, stream);
 }
 
-absl::StatusOr<std::string> Buffer::Share(Stream stream) const {
+absl::StatusOr<std::string> Buffer::Share(Stream stream, int64_t opens) const {
   ASSIGN_OR_RETURN(const Buffer settled, internal::Follower::Settle(*this));
-  return internal::Share(settled, internal::Part::kView, stream);
+  return internal::Share(settled, internal::Part::kView, stream, opens);
 }
 
 absl::StatusOr<IpcHandle> Buffer::GetIpcHandle() const {

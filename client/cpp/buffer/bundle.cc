@@ -22,9 +22,9 @@ absl::StatusOr<uint64_t> Bundle::Publish(const std::string& name, const Metadata
   return internal::Publish(bytes_, internal::Part::kBundle, name, metadata, stream);
 }
 
-absl::StatusOr<std::string> Bundle::Share(Stream stream) const {
+absl::StatusOr<std::string> Bundle::Share(Stream stream, int64_t opens) const {
   ASSIGN_OR_RETURN(const Buffer settled, internal::Follower::Settle(bytes_));
-  return internal::Share(settled, internal::Part::kBundle, stream);
+  return internal::Share(settled, internal::Part::kBundle, stream, opens);
 }
 
 size_t Bundle::size() const { return table_->entries().size(); }

@@ -37,6 +37,7 @@ absl::StatusOr<Array> MakeCountedView(const Buffer& buffer, bool for_program) {
   if (hold.device.is_gpu() || hold.nbytes <= kViewCountsBytes) {
     return Invalid("a counted view needs a host buffer of more than ", kViewCountsBytes, " bytes");
   }
+  hold.has_counted_views = true;
   hold.is_slot = true;
   OwnerOf(buffer)->used_by_library = true;
   std::byte* const data = hold.DataFor(hold) + kViewCountsBytes;

@@ -20,11 +20,12 @@ size_t CountGatherable(absl::Span<const Pair> pairs) {
   int64_t next = begin;
   size_t count = 0;
   for (const auto& [src, dst] : pairs) {
-    if (src.device.is_gpu() || dst.layout.nbytes() > kSmallBytes || dst.layout.offset() != next ||
-        next - begin > kMostGatheredBytes) {
+    const int64_t gap = dst.layout.offset() - next;
+    if (src.device.is_gpu() || dst.layout.nbytes() > kSmallBytes || gap < 0 ||
+        gap >= kBufferAlignment || next - begin > kMostGatheredBytes) {
       break;
     }
-    next += RoundUpToAlignment(dst.layout.nbytes());
+    next += gap + dst.layout.nbytes();
     ++count;
   }
   return count;

@@ -69,6 +69,7 @@ absl::StatusOr<Stored> Follower::Open(Session& session, Flag client_closed, cons
   std::byte* const base = window->data();
   const auto follower =
       std::make_shared<Follower>(first, std::move(client_closed), std::move(window), bytes);
+  follower->range_.emplace(follower, base, bytes);
   RETURN_IF_ERROR(follower->MoveTo(first, /*wakes=*/true, nullptr, interruption).status());
   Buffer buffer = MakeBuffer(base, first.buffer.layout(), device, follower, *follower->label());
   if (first.table.entries == nullptr) return Stored(std::move(buffer));
@@ -87,6 +88,7 @@ Follower::Follower(Version first, Flag client_closed, std::unique_ptr<Window> wi
 }
 
 Follower::~Follower() {
+  range_.reset();
   locks_.Destroy();
   if (device_.is_gpu() && birth.is_inherited()) {
     Abandon(std::move(window_));
@@ -109,13 +111,18 @@ const Hold* Follower::hold() const {
   return OwnerOf(version->buffer) != nullptr ? &Hold::Of(version->buffer) : nullptr;
 }
 
+absl::StatusOr<Buffer> Follower::ShownVersion() const {
+  RETURN_IF_ERROR(CheckUsable());
+  const std::shared_ptr<const Version> version = shown();
+  if (OwnerOf(version->buffer) == nullptr) return Asleep();
+  return version->buffer;
+}
+
 absl::StatusOr<Buffer> Follower::Settle(const Buffer& buffer) {
   const Follower* const follower = FollowerOf(buffer);
   if (follower == nullptr) return buffer;
-  RETURN_IF_ERROR(follower->CheckUsable());
-  const std::shared_ptr<const Version> version = follower->shown();
-  if (OwnerOf(version->buffer) == nullptr) return Asleep();
-  return WithLayout(version->buffer, buffer.layout());
+  ASSIGN_OR_RETURN(const Buffer version, follower->ShownVersion());
+  return WithLayout(version, buffer.layout());
 }
 
 std::shared_ptr<const Version> Follower::shown() const {

@@ -44,8 +44,9 @@ class Follower final : public Owner {
   absl::Status Sleep();
   absl::Status Wake(absl::Duration timeout, const Check& check = nullptr);
 
-  // For a follower or a view of one: the same view of the version that it shows now, which has no
-  // address, and which no later change affects. Any other buffer is returned as it is.
+  // The version that it shows now, which has no address, and which no later change affects.
+  absl::StatusOr<Buffer> ShownVersion() const;
+  // For a follower or a view of one: the same view of that. Any other buffer is returned as it is.
   static absl::StatusOr<Buffer> Settle(const Buffer& buffer);
 
   // Of the version that it shows, or last showed.
@@ -89,6 +90,7 @@ class Follower final : public Owner {
   const Device device_;
   const int64_t window_bytes_;
   std::shared_ptr<Window> window_;
+  std::optional<IndexedRange> range_;
   std::shared_ptr<Session> session_;
   mutable PerProcess<Locks> locks_;
   std::shared_ptr<const Version> shown_;

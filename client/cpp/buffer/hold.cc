@@ -35,6 +35,8 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
   hold->descriptor = std::move(reply->descriptor);
   hold->buffer_id = described.id();
   hold->nbytes = layout.nbytes();
+  hold->end = layout.extent().end;
+  hold->is_durable = described.durable();
   hold->is_bundle = described.has_arrays();
   hold->is_evictable = described.evictable();
   hold->table_hash = described.table_hash();
@@ -55,12 +57,20 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
                                                          request, interruption));
   }
   AddLiveHold(*hold);
+  if (hold->region != nullptr)
+    hold->range.emplace(hold, hold->region->data() + hold->offset, hold->end);
+  if (hold->readonly_region != nullptr) {
+    hold->readonly_range.emplace(hold, hold->readonly_region->data() + hold->offset, hold->end);
+  }
   return MakeBuffer(
       hold->DataFor(*hold), std::move(layout), hold->device, hold,
       {described.name(), described.version(), FromWire(described.metadata()), described.durable()});
 }
 
 Hold::~Hold() {  // NOLINT(bugprone-exception-escape): shared_from_this() has an owner
+  // Before the release, after which other buffers may have these addresses.
+  range.reset();
+  readonly_range.reset();
   if (birth.is_inherited()) {
     if (device.is_gpu()) Abandon(std::pair(std::move(region), std::move(readonly_region)));
     DropInherited();
@@ -137,6 +147,11 @@ absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const
                          const Source& dst, const Interruption& interruption) {
   auto operands = std::make_shared<Operands>(absl::MakeConstSpan(&src, 1), &dst);
   return session.Call("Copy", request, interruption, std::move(operands)).status();
+}
+
+absl::StatusOr<std::shared_ptr<Session>> SessionBeside(const Buffer& buffer) {
+  const Session& own = *Hold::Of(buffer).session;
+  return Session::Shared(own.address(), own.connection().daemon_id());
 }
 
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out) {

@@ -32,9 +32,11 @@ struct Hold final : HeldMemory {
   // From the daemon's reply.
   uint64_t buffer_id = 0;
   int64_t nbytes = 0;  // of the array that it described
+  int64_t end = 0;     // of that array's last element, in the buffer
   int64_t offset = 0;  // of the buffer, in the region
   int64_t allocation_size = 0;
   bool is_bundle = false;
+  bool is_durable = false;
   bool is_evictable = false;
   bool is_protected = false;                 // It is read-only, or will be once it is sealed.
   std::shared_ptr<const BundleTable> table;  // a bundle's, if it came with the reply
@@ -93,6 +95,9 @@ absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
 // Has the daemon copy between those two, which `request` describes.
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption);
+
+// A session with the daemon of a usable buffer, in a forked child too.
+absl::StatusOr<std::shared_ptr<Session>> SessionBeside(const Buffer& buffer);
 
 // Refers to the buffer's view in a request of `session`, which need not be the buffer's own.
 absl::Status DescribeSource(const Buffer& buffer, const Session& session, v1::Source& out);

@@ -57,9 +57,11 @@ void ReportFork() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   message.set_forked(true);
   for (auto& [connection, list] : live.fork_lists) connection->Send(message, MakeList(list));
   MappingCache::BeforeFork();
+  IndexedRange::BeforeFork();
 }
 
 void UnmapListsInParent() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  IndexedRange::AfterFork();
   MappingCache::AfterFork(/*in_child=*/false);
   for (const auto& [connection, list] : std::exchange(forking->fork_lists, {})) {
     if (list.words != nullptr) munmap(list.words, list.bytes());
@@ -68,6 +70,7 @@ void UnmapListsInParent() ABSL_NO_THREAD_SAFETY_ANALYSIS {
 }
 
 void AdoptListsInChild() {
+  IndexedRange::AfterFork();
   MappingCache::AfterFork(/*in_child=*/true);
   for (const auto& [connection, list] : forking->fork_lists) {
     for (size_t index = 0; index < list.holds.size(); ++index) {
@@ -98,6 +101,8 @@ void ReportUntouched() {
 }  // namespace
 
 void HeldMemory::DropInherited() {
+  range.reset();
+  readonly_range.reset();
   region.reset();
   readonly_region.reset();
   const std::optional<ListEntry> entry = std::exchange(inherited, std::nullopt);

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "client/cpp/buffer/address_index.h"
 #include "client/cpp/buffer/internals.h"
 #include "client/cpp/session/session.h"
 
@@ -25,11 +26,15 @@ struct HeldMemory : Owner {
   Device device = Device::Cpu();
   std::shared_ptr<Region> region;           // null if the buffer has no bytes
   std::shared_ptr<Region> readonly_region;  // only with Mapping::kBothWays
+  // The buffer's addresses in each of those.
+  std::optional<IndexedRange> range;
+  std::optional<IndexedRange> readonly_range;
 
   // The program sees the memory only through frames or the like, of which there are `slot_uses`. A
   // forked child inherits a slot only if it is in use.
   mutable std::atomic<bool> is_slot = false;
   mutable std::atomic<int> slot_uses = 0;
+  mutable std::atomic<bool> has_counted_views = false;  // It is a slot, but no channel's.
 
   // In a forked child: the hold's place in the list that the daemon watches (`forked` in
   // session.proto).

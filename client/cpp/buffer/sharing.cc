@@ -20,9 +20,7 @@ absl::Status AwaitWrites(const Buffer& buffer, Stream stream) {
 // after a restart, for a durable buffer, one with the daemon's new run.
 absl::StatusOr<std::shared_ptr<Session>> SessionFor(const Buffer& buffer) {
   const Hold& hold = Hold::Of(buffer);
-  if (hold.birth.is_inherited()) {
-    return Session::Shared(hold.session->address(), hold.session->connection().daemon_id());
-  }
+  if (hold.birth.is_inherited()) return SessionBeside(buffer);
   if (!buffer.durable() || hold.session->connection().IsAliveNow()) return hold.session;
   return Session::Shared(hold.session->address());
 }
@@ -32,8 +30,7 @@ template <typename Response>
 absl::StatusOr<Response> AboutHeld(const Buffer& buffer, absl::StatusOr<Response> response) {
   if (!absl::IsNotFound(response.status())) return response;
   if (Hold::Of(buffer).birth.is_inherited()) {
-    return absl::NotFoundError(
-        "the buffer was inherited, and the parent has dropped it since; copy it with put");
+    return absl::NotFoundError("the daemon no longer has this inherited buffer; copy it with put");
   }
   return Unavailable("the daemon has restarted, and a durable buffer outlives that only by a name");
 }
@@ -69,16 +66,17 @@ absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::s
   return response.version();
 }
 
-absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream,
-                                  bool with_ticket) {
+absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream, int64_t opens) {
   return Doing("making a reference", [&]() -> absl::StatusOr<std::string> {
     RETURN_IF_ERROR(CheckShareable(buffer));
+    if (opens < 0) return Invalid("it cannot be opened ", opens, " times");
     RETURN_IF_ERROR(AwaitWrites(buffer, stream));
     const Hold& hold = Hold::Of(buffer);
     ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, SessionFor(buffer));
     v1::Reference reference;
-    if (with_ticket) {
+    if (opens > 0) {
       v1::ShareRequest request;
+      request.set_opens(opens);
       request.set_buffer_id(hold.buffer_id);
       request.set_session_id(session->connection().session_id());
       ASSIGN_OR_RETURN(const v1::ShareResponse response,

@@ -23,10 +23,9 @@ absl::StatusOr<uint64_t> PublishFinished(Buffer& buffer, Part part, const std::s
                                          const Metadata& metadata, const Interruption& interruption,
                                          const std::string& fingerprint = {});
 
-// Buffer::Share() and Buffer::Open(), for either kind. A reference without a ticket opens only
-// while something else keeps the buffer.
-absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream,
-                                  bool with_ticket = true);
+// Buffer::Share() and Buffer::Open(), for either kind. With 0 `opens`, the reference has no
+// ticket, and opens only while something else keeps the buffer.
+absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream, int64_t opens);
 absl::StatusOr<Stored> OpenReference(const std::string& reference);
 
 // Client::GetEither().

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "client/cpp/runtime/exit.h"
+#include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_streams.h"
 #include "common/util/status.h"
 

@@ -219,6 +219,7 @@ class Array(_core.BufferProtocol):
     ) -> Any:
         """Returns a DLPack capsule. The data is finished, so `stream` has nothing to wait for."""
         handle = self._handle
+        _exports.expect_tensors()
         if stream not in (None, -1) and (handle.gpu < 0 or type(stream) is not int or stream < 0):
             _refuse(f"{stream!r} is not a stream for an array on {self.device}")
         kind, index = self.__dlpack_device__() if dl_device is None else dl_device

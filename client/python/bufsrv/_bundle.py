@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bufsrv import _core, _dtypes, _exports, _following, _packing, _unpacking
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
-from bufsrv._imports import import_plain_numpy, import_values
+from bufsrv._imports import import_entry, import_plain_numpy, import_values
 from bufsrv._shared import Shared, Unopened
 from bufsrv._tensors import tensor_operand, tensor_type
 
@@ -75,9 +74,7 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return self._handle.readonly
 
     def torch(self) -> dict[str, Tensor]:
-        import torch
-
-        quick = None if self._handle.memory.is_follower else torch.from_dlpack
+        quick = None if self._handle.memory.is_follower else _exports.import_torch().from_dlpack
         return self._handle.export(_following.to_torch, quick)
 
     def cupy(self) -> dict[str, CupyArray]:
@@ -100,7 +97,10 @@ class Bundle(Shared, Mapping[str, Buffer]):
         return _unpacking.unpack(self._handle, trusted)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open_reference, (self._handle.share(),)
+        return self._reduce(1)
+
+    def _reduce(self, opens: int) -> tuple[Any, ...]:
+        return _open_reference, (self._handle.share(opens=opens),)
 
     def __repr__(self) -> str:
         keys = self._handle.keys()
@@ -158,19 +158,9 @@ def import_source(source: Any, stream: int | None) -> Any:
     elif not isinstance(source, Mapping):
         return import_values(source, stream)
     imported: list[Any] = []
-    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     for key, array in source.items():
         try:
-            if type(array) is ndarray and (dtype := _dtypes.entry_dtype(array.dtype)):
-                imported += key, (array, dtype)
-            elif isinstance(array, tensor):
-                imported += key, tensor_operand(array, stream, True)
-            elif not isinstance(array, Mapping):
-                imported += key, import_values(array, stream)
-            else:
-                raise InvalidArgument(
-                    "it is a dict, and a bundle is flat; join the keys with '.', or use bufsrv.pack"
-                )
+            imported += key, import_entry(array, stream)
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r}: {error}") from error
     return imported

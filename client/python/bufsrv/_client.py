@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, TypeVar, overload
 
-from bufsrv import _core, _dtypes, _exit, _lists
+from bufsrv import _core, _dtypes, _exit, _exports, _lists, _twins
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer, _Endpoint
@@ -19,6 +20,7 @@ from bufsrv._local import Rounding, pack_conversion
 from bufsrv._packing import Packed, keyed_by_path
 from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
+from bufsrv._twins import Traits
 from bufsrv._waiting import Wait
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 Stored = Any
 Shape = SupportsIndex | Sequence[SupportsIndex]
 Fields = Mapping[str, Any]  # key to (shape, dtype)
-Traits = tuple[bool, bool, bool]  # durable, readonly, evictable
+_T = TypeVar("_T")
 
 
 class TraitOptions(TypedDict, total=False):
@@ -110,6 +112,7 @@ class Client:
             raise InvalidArgument(f"connect: the address must be a path, not {address!r}")
         self._handle = _core.Client.connect(os.fsencode(address or ""), os.fsencode(PROGRAM))
         self._key = object()  # by which its endpoints are known
+        _exports.expect_tensors()
 
     @property
     def address(self) -> str:
@@ -216,6 +219,36 @@ class Client:
         return wrap(
             self._handle.put(source, name, dtype, device, metadata, handle, timeout, traits)
         )
+
+    def share(
+        self,
+        obj: _T,
+        *,
+        device: Any = None,
+        timeout: float | None = 0,
+        durable: bool = False,
+        readonly: bool = False,
+        evictable: bool = False,
+    ) -> _T:
+        """Returns a twin of anything that pack() takes, with its arrays in the daemon's memory.
+
+        multiprocessing sends the twin's PyTorch tensors by reference. Without a `device`, each
+        array stays on its own. One that is already there, in this daemon, is not copied.
+        `timeout` is how long to wait for memory.
+        """
+        traits = _traits(durable, readonly, evictable)
+        twin: _T = _twins.share(self._handle, obj, device, timeout, traits)
+        return twin
+
+    def dumps(self, obj: object, *, opens: int = 1, device: Any = None) -> bytes:
+        """Returns bytes of which pickle.loads() makes what share() would, anywhere on this host.
+
+        They keep the memory until they have been loaded `opens` times, or until --ticket-ttl after
+        this process has ended.
+        """
+        if not isinstance(opens, SupportsIndex) or not 1 <= operator.index(opens) < 1 << 63:
+            raise InvalidArgument(f"dumps: opens must be a whole number from 1 up, not {opens!r}")
+        return _twins.dumps(self._handle, obj, device, operator.index(opens))
 
     def load(
         self,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from bufsrv import _core, _dtypes
@@ -44,9 +46,21 @@ def _share_on_gpu(handle: _core.Array, framework: str, *also: str) -> _core.Arra
     return handle.alias()
 
 
-def to_torch(handle: _core.Array) -> Any:
-    import torch
+@functools.cache
+def import_torch() -> Any:
+    """Returns PyTorch. From then on, multiprocessing sends tensors over buffers by reference."""
+    importlib.import_module("bufsrv._reductions")
+    return sys.modules["torch"]
 
+
+def expect_tensors() -> None:
+    """Does the same for a program that has imported PyTorch, and may make such tensors itself."""
+    if "torch" in sys.modules:
+        import_torch()
+
+
+def to_torch(handle: _core.Array) -> Any:
+    torch = import_torch()
     if (dtype := handle.dtype).startswith("float8"):  # The DLPack of older versions has none.
         if not hasattr(torch, dtype):
             raise NotExportable(f"this PyTorch has no {dtype}; update it, or view() the bits")

@@ -113,11 +113,7 @@ def pack(obj: object) -> Packed:
     """
     packer = _pickler.Pickler()
     packed = object.__new__(Packed)
-    try:
-        packed._body = packer.dumps(obj)
-        division = _views.divide(packer.tensors, len(packer.arrays))
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise InvalidArgument(f"pack: the object does not pickle: {error}") from error
+    packed._body, division = packer.take_apart(obj, "pack")
     packed._arrays, packed._axes, packed._tensors = packer.arrays, packer.axes, packer.tensors
     arrays = packer.arrays + division.entries
     header = Header(_list_fields(arrays), packed._body, None, division.views)

@@ -1,4 +1,4 @@
-"""Pickles an object without its arrays, for pack() and for the loader. _pickling.py loads it.
+"""Pickles an object without its arrays, for pack(), share() and the loader. _pickling.py loads it.
 
 It takes only the memory out. What else makes a tensor or an array is left to its own pickling.
 """
@@ -15,6 +15,7 @@ from typing import Any
 from bufsrv import _core, _pickling, _views
 from bufsrv._array import Array
 from bufsrv._dtypes import entry_dtype
+from bufsrv._errors import InvalidArgument
 from bufsrv._imports import import_array
 from bufsrv._pickling import array_at
 
@@ -36,11 +37,18 @@ class Pickler(pickle.Pickler):
         self.tensors: list[Any] = []  # for _views.divide(), which gives the other entries
         # The tensors and storages that stay on the host, by id(), and the bytes of their storages.
         self._on_host: dict[int, Any] = {}
-        self._host_bytes: dict[int, _Call] = {}
+        self._host_bytes: dict[int, Any] = {}
 
     def dumps(self, obj: object) -> bytes:
         self.dump(obj)
         return self._file.getvalue()
+
+    def take_apart(self, obj: object, operation: str) -> tuple[bytes, _views.Division]:
+        """Returns the pickle, and the entries that follow `arrays`."""
+        try:
+            return self.dumps(obj), _views.divide(self.tensors, len(self.arrays))
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise InvalidArgument(f"{operation}: the object does not pickle: {error}") from error
 
     def reducer_override(self, obj: Any) -> Reduction:
         name = reducer_for(type(obj))
@@ -53,6 +61,19 @@ class Pickler(pickle.Pickler):
     def takes_tensor(self, tensor: Any) -> bool:
         """Whether to take the memory of a tensor or a storage out."""
         return tensor.device.type in ("cpu", "cuda")
+
+    def alias(self, tensor: Any) -> Any:
+        """A tensor over the same memory, which the program cannot change to any other."""
+        return tensor.detach()
+
+    def wrapper_device(self, own: Any) -> Any:
+        """What pickles as the device of a tensor that wraps others, and is on `own`."""
+        return Call(_pickling.target_device)
+
+    def host_tensor(self, storage: Any) -> Any:
+        """What pickles as a host tensor with the bytes of an UntypedStorage."""
+        data = import_array(_views.over_storage(storage), None).read()
+        return Call(_pickling.tensor_of_bytes, data)
 
     def reduce_numpy(self, array: Any) -> Reduction:
         dtype = array.dtype
@@ -111,6 +132,9 @@ class Pickler(pickle.Pickler):
         """Its own pickle would be a reference, and not its data."""
         return self.take("bufsrv", Array._of(array._handle.alias()))
 
+    def reduce_bundle(self, bundle: Any) -> Reduction:
+        return NotImplemented
+
     def reduce_tensor(self, tensor: Any) -> Reduction:
         torch = sys.modules["torch"]
         if id(tensor) in self._on_host or (tensor.is_quantized and tensor.is_cpu):
@@ -120,15 +144,15 @@ class Pickler(pickle.Pickler):
         is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
         is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.__dict__)
         if is_dense and is_plain:
-            self.tensors.append(tensor.detach())
+            self.tensors.append(self.alias(tensor))
             return array_at, (len(self.tensors) - 1, "view")
         reduction = tensor.__reduce_ex__(5)
         if isinstance(reduction, str):
             return reduction
         if is_dense or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return _over_plain_tensor(reduction)
+            return _over_plain_tensor(reduction, self.wrapper_device)
         if tensor.is_nested:  # Its sizes, strides and offsets are tensors for the host.
-            for arguments in _tuples_in(reduction):
+            for arguments in tuples_in(reduction):
                 if len(arguments) == 4 and all(map(torch.is_tensor, arguments)):
                     self._keep_on_host(arguments[1:])
         return _fixed(reduction)
@@ -138,8 +162,7 @@ class Pickler(pickle.Pickler):
         dtype = sys.modules["torch"].uint8 if untyped is storage else storage.dtype
         if id(storage) in self._on_host:
             if untyped._cdata not in self._host_bytes:
-                data = import_array(_views.over_storage(untyped), None).read()
-                self._host_bytes[untyped._cdata] = _Call(_pickling.tensor_of_bytes, data)
+                self._host_bytes[untyped._cdata] = self.host_tensor(untyped)
             return _pickling.storage_of, (self._host_bytes[untyped._cdata], dtype)
         if not self.takes_tensor(untyped):
             return NotImplemented
@@ -158,7 +181,7 @@ class Pickler(pickle.Pickler):
     def _keep_on_host(self, reduction: Reduction) -> Reduction:
         """Has the reduction's tensors and storages pickled with their bytes."""
         torch = sys.modules["torch"]
-        for values in _tuples_in(reduction):
+        for values in tuples_in(reduction):
             kept = (each for each in values if torch.is_tensor(each) or _is_storage(each))
             self._on_host.update((id(each), each) for each in kept)
         return reduction
@@ -176,6 +199,7 @@ _REDUCERS = (
     ("cupy", "ndarray", "reduce_cupy"),
     ("jax", "Array", "reduce_jax"),
     ("bufsrv", "Array", "reduce_bufsrv"),
+    ("bufsrv", "Bundle", "reduce_bundle"),
 )
 
 
@@ -192,7 +216,7 @@ def _find_reducer(kind: type) -> str | None:
 reducer_for: Callable[[Any], str | None] = functools.lru_cache(1024)(_find_reducer)
 
 
-class _Call:
+class Call:
     """Pickles as a call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -220,14 +244,14 @@ def _is_storage(value: object) -> bool:
     return isinstance(value, (torch.UntypedStorage, torch.TypedStorage))
 
 
-def _tuples_in(value: Any) -> list[tuple[Any, ...]]:
+def tuples_in(value: Any) -> list[tuple[Any, ...]]:
     """The value, if it is a tuple, and the tuples that are nested in it."""
     if type(value) is not tuple:
         return []
-    return [value, *(inner for each in value for inner in _tuples_in(each))]
+    return [value, *(inner for each in value for inner in tuples_in(each))]
 
 
-def _over_plain_tensor(reduction: Reduction) -> Reduction:
+def _over_plain_tensor(reduction: Reduction, wrapper_device: Callable[[Any], Any]) -> Reduction:
     """Rewrites a tensor's reduction so that its memory travels as a plain tensor's does.
 
     A reduction that names its storage in no known way takes all of that storage along.
@@ -247,7 +271,7 @@ def _over_plain_tensor(reduction: Reduction) -> Reduction:
             return _pickling.OverMemory(tuple(rest))
         if [type(each) for each in value[5:7]] == [torch.layout, torch.device]:
             # A subclass that wraps other tensors must be on their device.
-            return *value[:6], _Call(_pickling.target_device), *value[7:]
+            return *value[:6], wrapper_device(value[6]), *value[7:]
         return tuple(map(rewrite, value))
 
     rebuild, arguments, *more = reduction

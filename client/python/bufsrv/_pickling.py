@@ -37,7 +37,7 @@ class _Unpickler(pickle.Unpickler):
         if module == __name__ and name in self.replacements:
             return self.replacements[name]
         if (module, name) == ("torch._utils", "_rebuild_sparse_tensor"):
-            return _rebuild_sparse_tensor
+            return rebuild_sparse_tensor
         return super().find_class(module, name)
 
 
@@ -45,10 +45,13 @@ def loads(
     body: bytes,
     views: Sequence[_views.View],
     fetch: Fetch,
-    device: str,
+    device: str = "cpu",
     made: list[Any] | None = None,
 ) -> Any:
-    """Undoes Pickler.dumps(). It fetches each entry once, and adds each object to any `made`."""
+    """Undoes Pickler.dumps(). It fetches each entry once, and adds each object to any `made`.
+
+    `device` is what target_device() gives.
+    """
     bases: dict[int, Any] = {}
 
     def load_array(index: int, kind: Any, *details: Any) -> Any:
@@ -85,7 +88,7 @@ def _restore_ndarray(
     return array if axes is None else array.transpose(axes)
 
 
-def _rebuild_sparse_tensor(*arguments: Any) -> Any:
+def rebuild_sparse_tensor(*arguments: Any) -> Any:
     """PyTorch's function keeps its result in a list, which only torch.load() empties."""
     from torch import _utils
 

@@ -79,7 +79,7 @@ def divide(tensors: Sequence[Any], first: int, *, joins_neighbours: bool = True)
         storage = tensor.untyped_storage()._cdata if tensor.numel() else ~index
         by_storage.setdefault(storage, []).append(index)
     for indices in by_storage.values():
-        if len(indices) == 1 and _is_usual(tensors[indices[0]]):
+        if len(indices) == 1 and is_usual(tensors[indices[0]]):
             division.views[indices[0]] = first + len(division.entries)
             division.entries.append(tensors[indices[0]])
             continue
@@ -91,7 +91,7 @@ def divide(tensors: Sequence[Any], first: int, *, joins_neighbours: bool = True)
     return division
 
 
-def _is_usual(tensor: Any) -> bool:
+def is_usual(tensor: Any) -> bool:
     """Whether a copy in C order has the same strides. An axis of size 1 may have any stride."""
     shape = tensor.shape
     return (
@@ -203,8 +203,12 @@ def over_storage(storage: Any, dtype: Any = None) -> Any:
 
 
 def make_tensor(entry: Any, view: tuple[Any, ...]) -> Any:
-    """A view of a contiguous entry. To autograd it is a tensor of its own."""
+    """A view of an entry. To autograd it is a tensor of its own."""
     _, name, offset, shape, strides, is_conj, is_neg = view
+    if not entry.is_contiguous():  # It was not copied, and so has kept its gaps.
+        axes = zip(entry.shape, c_strides(entry.shape), entry.stride(), strict=True)
+        actual = {dense: stride for size, dense, stride in axes if size > 1}
+        strides = [actual.get(stride, stride) for stride in strides]
     begin = entry.storage_offset() * entry.element_size()
     if name is not None:
         entry = over_storage(entry.untyped_storage(), getattr(sys.modules["torch"], name))

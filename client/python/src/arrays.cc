@@ -84,10 +84,6 @@ void BindBuffer(nb::module_& module) {
   BindViews(buffer);
   BindSharing(buffer);
   buffer
-      .def("refer",
-           [](const Buffer& self) {
-             return ToBytes(Blocking([kept = self] { return binding::Refer(kept); }));
-           })
       .def("counted_view",
            [](const Buffer& self, bool for_program) {
              return Unwrap(binding::MakeCountedView(self, for_program));

@@ -165,6 +165,7 @@ void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
 void BindOutline(nb::module_& module);
 void BindSteps(nb::module_& module);
+void BindTwins(nb::module_& module);
 void BindCluster(nb::module_& module);
 
 // Returns a DLPack capsule of the array. Every framework takes an unversioned one (before 1.0).

@@ -38,5 +38,6 @@ NB_MODULE(_core, module) {
   BindImages(module);
   BindOutline(module);
   BindSteps(module);
+  BindTwins(module);
   BindCluster(module);
 }

@@ -57,11 +57,11 @@ void BindSharing(nb::class_<T, Bases...>& type) {
            })
       .def(
           "share",
-          [](T self, Stream stream) {
-            return ToBytes(
-                Blocking([stream, kept = std::move(self)] { return kept.Share(stream); }));
+          [](T self, Stream stream, int64_t opens) {
+            return ToBytes(Blocking(
+                [stream, opens, kept = std::move(self)] { return kept.Share(stream, opens); }));
           },
-          "stream"_a = nb::none())
+          "stream"_a = nb::none(), "opens"_a = 1)
       .def("duplicate",
            [](T self) {
              return Blocking([kept = Stored(std::move(self))] { return binding::Duplicate(kept); });

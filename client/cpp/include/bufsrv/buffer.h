@@ -58,10 +58,10 @@ class BUFSRV_EXPORT Buffer : public Array {
                                    Stream stream = {});
 
   // Waits for the work that `stream` names, and returns a small reference to this view, for Open()
-  // in any process on this host. The reference keeps the memory until it is first opened, or until
-  // the daemon's --ticket-ttl after this process has ended. After that it opens only while
-  // something else keeps the buffer. InvalidArgument for a Frame.
-  absl::StatusOr<std::string> Share(Stream stream = {}) const;
+  // in any process on this host. The reference keeps the memory until it has been opened `opens`
+  // times, or until the daemon's --ticket-ttl after this process has ended. After that it opens
+  // only while something else keeps the buffer. InvalidArgument for a Frame.
+  absl::StatusOr<std::string> Share(Stream stream = {}, int64_t opens = 1) const;
 
   // Returns the CUDA IPC handle of the allocation that this view lies in, and the view's offset
   // there. InvalidArgument if the buffer is in host or VMM memory (as a durable or read-only buffer

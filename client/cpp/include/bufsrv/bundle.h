@@ -51,7 +51,7 @@ class BUFSRV_EXPORT Bundle {
   // stay valid after Close().
   absl::StatusOr<uint64_t> Publish(const std::string& name, const Metadata& metadata = {},
                                    Stream stream = {});
-  absl::StatusOr<std::string> Share(Stream stream = {}) const;
+  absl::StatusOr<std::string> Share(Stream stream = {}, int64_t opens = 1) const;
   absl::StatusOr<bool> Refresh(absl::Duration timeout = {}) { return bytes_.Refresh(timeout); }
   absl::Status Sleep() { return bytes_.Sleep(); }
   absl::Status Wake(absl::Duration timeout = absl::InfiniteDuration()) {

@@ -25,7 +25,7 @@ class _Place(NamedTuple):
     offset: int = 0  # in bytes, in the slot or the file
     slot: bytes = b""  # a reference
     file: int | None = None  # an index among the batch's overflow files
-    shared: bytes = b""  # the pickle of a tensor in PyTorch's shared memory
+    shared: bytes = b""  # the pickle of a tensor in shared memory
     data: bytearray | None = None
 
 
@@ -60,8 +60,8 @@ def _place(entry: Any, slots: WorkerSlots) -> _Place:
         if found := slots.send(entry):
             return _Place(dtype, shape, *found)
         if entry.is_shared():
-            # It fails for a mapped file, and without descriptors.
-            with contextlib.suppress(OSError, RuntimeError):
+            # It fails for a mapped file, without descriptors, and without the tensor's daemon.
+            with contextlib.suppress(OSError, RuntimeError, Error):
                 return _Place(dtype, shape, shared=bytes(ForkingPickler.dumps(entry)))
     memory, data = slots.empty((nbytes,), torch.uint8), None
     if memory is None:

@@ -54,7 +54,7 @@ class _OwnSlot(_Slot):
         self.counts[_ENDED] = self.counts[_IS_SPOILED] = self.counts[_ARRIVED] = 0
         self.size = size
         self.address = self.buffer.ptr + _COUNTS_BYTES
-        self.reference = self.buffer._handle.refer()
+        self.reference = self.buffer._handle.share(opens=0)
         self.views = self.sent = self.last_batch = 0
         self.last_time = 0.0
 
