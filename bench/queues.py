@@ -172,6 +172,7 @@ def replay_buffers(device: str) -> None:
 
 def main() -> None:
     print(hardware(), "\n")
+    torch.multiprocessing.set_start_method("forkserver")  # or cuda.core warns
     devices = ["cuda:0"] * HAS_GPU + ["cpu"]
     with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
         for device in devices:

@@ -118,6 +118,16 @@ TEST_P(ClientTest, AReferenceOpensOnceItsBufferIsGone) {
   EXPECT_THAT(Buffer::Open(reference), Fails(StatusCode::kNotFound, "gone"));
 }
 
+TEST_P(ClientTest, AReferenceKeepsItsBufferForAsManyOpensAsAreAsked) {
+  const std::string reference = Must(Put({5}).Share({}, /*opens=*/3));
+  for (int opens = 0; opens < 3; ++opens) {
+    EXPECT_EQ(Total().buffers, 1);
+    EXPECT_THAT(Read(Must(Buffer::Open(reference))), ElementsAre(5));
+  }
+  EXPECT_TRUE(Eventually([&] { return Total().buffers == 0; }));
+  EXPECT_THAT(Put({5}).Share({}, -1), Fails(StatusCode::kInvalidArgument, "-1 times"));
+}
+
 TEST_P(ClientTest, EachFailureHasItsCode) {
   EXPECT_THAT(client_.Get("x"), Fails(StatusCode::kNotFound, "'x'"));
   EXPECT_THAT(client_.Get("\xFF"), Fails(StatusCode::kInvalidArgument, "not UTF-8"));

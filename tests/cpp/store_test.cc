@@ -84,6 +84,66 @@ TEST(AllocatorTest, SmallBuffersFillASlabAndTheirGapsMerge) {
   EXPECT_EQ(UsageOf(store).reserved_bytes, 2 * kMib);
 }
 
+TEST(AllocatorTest, ManyBuffersOfAnySizeTakeFewAllocationsAndLittleMoreThanTheirSize) {
+  for (const int64_t most : {20'000, 700'000, 1'100'000, 2'200'000, 9'000'000}) {
+    OpenStore store({.memory = {.limit = server::Quota((64 << 10) * kMib)}});
+    std::mt19937 random(most);
+    const auto make = [&] {
+      return Must(Allocate(store, most - static_cast<int64_t>(random() % (most / 20))));
+    };
+    std::vector<View> views;
+    std::generate_n(std::back_inserter(views), most < 100'000 ? 100'000 : 3000, make);
+    for (int step = 0; step < 10'000; ++step) views[random() % views.size()] = make();
+
+    std::map<std::pair<uint64_t, int64_t>, int64_t> ends;  // by allocation and offset
+    std::set<uint64_t> allocations;
+    for (const View& view : views) {
+      const auto& [allocation, offset, size] = view.block->extent;
+      ASSERT_LE(offset + size, allocation->size);
+      ends[{allocation->id, offset}] = offset + size;
+      allocations.insert(allocation->id);
+    }
+    ASSERT_EQ(ends.size(), views.size());
+    for (auto next = std::next(ends.begin()); next != ends.end(); ++next) {
+      const auto& [place, end] = *std::prev(next);
+      ASSERT_TRUE(place.first != next->first.first || end <= next->first.second);
+    }
+    EXPECT_LT(allocations.size(), 300) << most;
+    EXPECT_LT(UsageOf(store).reserved_bytes, UsageOf(store).used_bytes * 5 / 4) << most;
+  }
+}
+
+TEST(AllocatorTest, LargeSlabsStopAtTheLimit) {
+  OpenStore store({.memory = {.limit = server::Quota(1000 * kMib)}});
+  std::vector<View> views;
+  for (absl::StatusOr<View> view; (view = Allocate(store, kMib)).ok();) views.push_back(*view);
+  EXPECT_EQ(views.size(), 1000);
+}
+
+TEST(AllocatorTest, ABlockWhoseMemoryIsKeptComesBack) {
+  OpenStore store({});
+  std::shared_ptr<server::Block> block = Must(Allocate(store, 1024)).block;
+  const uint64_t id = block->id;
+  const std::byte* const data = block->data();
+  std::shared_ptr<void> kept = store.allocator().KeepMemory(*block);
+  const auto find_and_drop = [&] {
+    for (int step = 0; step < 10'000; ++step) ASSERT_NE(store.allocator().Find(id), nullptr);
+  };
+  block = nullptr;
+  auto other = std::async(std::launch::async, find_and_drop);
+  find_and_drop();
+  other.get();
+  EXPECT_EQ(UsageOf(store).retired_bytes, 1024);
+
+  block = store.allocator().Find(id);
+  kept = nullptr;
+  EXPECT_EQ(block->data(), data);
+  EXPECT_EQ(UsageOf(store).retired_bytes, 0);
+  EXPECT_EQ(UsageOf(store).used_bytes, 1024);
+  block = nullptr;
+  EXPECT_EQ(store.allocator().Find(id), nullptr);
+}
+
 TEST(AllocatorTest, MemoryIsFreedOnlyWhenEveryMapperHasAnsweredOrDied) {
   OpenStore store({.memory = {.limit = server::Quota(4 * kMib),
                               .pool_ttl = absl::Milliseconds(1),

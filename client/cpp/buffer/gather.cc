@@ -74,10 +74,9 @@ class Gatherer {
   // Gives the array its present place, unless it must be copied. Returns whether it did.
   absl::StatusOr<bool> LeaveInPlace(size_t index) {
     const auto [base, layout, device] = AsOperand(arrays_[index].array);
-    if (device != arrays_[index].device) return false;
     const auto [begin, end] = layout.extent();
     const std::optional<FoundMemory> memory = FoundMemory::At(base + begin, end - begin);
-    if (!memory) return false;
+    if (!memory || device != arrays_[index].device) return false;
     const auto [known, is_new] = adopted_.try_emplace(memory->identity(), *memory, std::nullopt);
     std::optional<size_t>& buffer = known->second.second;
     if (is_new) {

@@ -23,31 +23,30 @@ from bufsrv._pickler import Call, Reduction
 _earlier = dict(ForkingPickler(io.BytesIO()).dispatch_table)
 
 
-def _find(storage: Any) -> tuple[_core.Memory, int] | None:
-    """The memory that has an UntypedStorage, and its offset there."""
-    try:
-        return _core.find_memory(storage.data_ptr(), storage.nbytes())
-    except RuntimeError:  # Some back ends' storages have no address.
-        return None
-
-
 def _reduce_storage(storage: Any) -> Reduction:
     """A subclass of Tensor, whose own pickling is used, comes this way too."""
-    if (found := _find(storage)) is None:
+    if (spot := _locate(storage)) is None:
         return _earlier[torch.UntypedStorage](storage)
-    if found[0].is_slot:
-        return _reduce_storage(_twins.share(found[0], storage).untyped())
-    return load_storage, (*found, storage.nbytes())
+    if spot[0].is_slot:
+        return _reduce_storage(_twins.share(spot[0], storage).untyped())
+    return load_storage, spot
+
+
+def _locate(storage: Any) -> tuple[_core.Memory, int, int] | None:
+    """The memory that has an UntypedStorage, its offset there, and its size."""
+    return _core.locate_storage(storage) if storage.device.type in ("cpu", "cuda") else None
 
 
 def _reduce_tensor(tensor: Any) -> Reduction:
+    if not (tensor.is_cuda or tensor.is_cpu):
+        return _earlier[type(tensor)](tensor)
+    if whole := _core.locate_whole(tensor):
+        return load_whole, whole
     kind, requires_grad = type(tensor), tensor.requires_grad
     if requires_grad and not tensor.is_leaf:
         return _earlier[kind](tensor)  # which refuses it
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        reduction = _reduce_parts(tensor.detach())
-    else:
-        reduction = _reduce_dense(tensor)
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    reduction = (_reduce_dense if is_dense else _reduce_parts)(tensor.detach())
     if reduction is None:
         return _earlier[kind](tensor)
     if kind is torch.Tensor and not requires_grad:
@@ -57,17 +56,13 @@ def _reduce_tensor(tensor: Any) -> Reduction:
 
 
 def _reduce_dense(tensor: Any) -> Reduction | None:
-    storage = tensor.untyped_storage()
-    if (found := _find(storage)) is None:
+    if (spot := _core.locate_storage(tensor.untyped_storage())) is None:
         return None
-    if found[0].is_slot:
-        return _reduce_dense(_twins.share(found[0], tensor.detach()))
-    nbytes, shape = storage.nbytes(), tuple(tensor.shape)
-    if tensor.nbytes == nbytes and _views.is_usual(tensor):
-        return load_whole, (*found, _dtypes.entry_dtype(tensor.dtype), shape)
-    bits = tensor.is_conj(), tensor.is_neg()
-    view = 0, _dtypes.name_of(tensor.dtype), tensor.storage_offset(), shape, tensor.stride(), *bits
-    return load_view, (*found, nbytes, view)
+    if spot[0].is_slot:
+        return _reduce_tensor(_twins.share(spot[0], tensor))
+    place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    view = 0, _dtypes.name_of(tensor.dtype), *place, tensor.is_conj(), tensor.is_neg()
+    return load_view, (*spot, view)
 
 
 def _reduce_parts(tensor: Any) -> Reduction | None:
@@ -76,7 +71,7 @@ def _reduce_parts(tensor: Any) -> Reduction | None:
     parts = [each for values in _pickler.tuples_in(arguments) for each in values]
     storages = [each.untyped_storage() for each in parts if torch.is_tensor(each)]
     storages += [each._untyped_storage for each in parts if isinstance(each, torch.TypedStorage)]
-    if not any(map(_find, storages)):
+    if not any(map(_locate, storages)):
         return None
     is_sparse = tensor.layout is not torch.strided
     return _pickling.rebuild_sparse_tensor if is_sparse else rebuild, arguments
@@ -111,11 +106,6 @@ class Received:
         is_same = (storage.data_ptr(), storage.nbytes()) == (self.bytes.ptr + offset, nbytes)
         return storage if is_same else None
 
-    def make_tensor(self, offset: int, dtype: str, shape: tuple[int, ...]) -> Any:
-        tensor = _twins.to_shared_tensor(_core.view_at(self.bytes, offset, dtype, shape))
-        self.tensors[offset] = tensor
-        return tensor
-
     def __reduce__(self) -> Reduction:
         """For one that did not open."""
         return Received, (self._reference,)
@@ -129,7 +119,8 @@ def load_storage(memory: Received, offset: int, nbytes: int) -> Any:
         memory.fail()
     storage = memory.find_storage(offset, nbytes)
     if storage is None:
-        return memory.make_tensor(offset, "uint8", (nbytes,)).untyped_storage()
+        memory.tensors[offset] = _core.tensor_at(memory.bytes, offset, "uint8", (nbytes,))
+        return memory.tensors[offset].untyped_storage()
     return storage
 
 
@@ -138,7 +129,8 @@ def load_whole(memory: Received, offset: int, dtype: str, shape: tuple[int, ...]
     if memory.error is not None:
         return _UnopenedTensor.of(memory, load_whole, (memory, offset, dtype, shape))
     if offset not in memory.tensors:
-        return memory.make_tensor(offset, dtype, shape)
+        tensor = memory.tensors[offset] = _core.tensor_at(memory.bytes, offset, dtype, shape)
+        return tensor
     nbytes = torch.Size(shape).numel() * _core.item_sizes[dtype]
     view = 0, dtype, 0, shape, _views.c_strides(shape), False, False
     return load_view(memory, offset, nbytes, view)

@@ -7,12 +7,12 @@ in one plain buffer for each device, or wherever they were in the daemon's memor
 from __future__ import annotations
 
 import pickle
-import weakref
 from typing import Any, NamedTuple
 
 from bufsrv import _core, _exports, _pickler, _pickling, _unpacking, _views
 from bufsrv._bundle import Bundle
 from bufsrv._imports import import_entry
+from bufsrv._tensors import exchanged_type
 
 Daemon = _core.Client | _core.Memory  # A Memory stands for the daemon that has it.
 Traits = tuple[bool, bool, bool]  # durable, readonly, evictable
@@ -26,13 +26,12 @@ _JAX_ALIGNMENT = 64  # on the host
 class _TwinPickler(_pickler.Pickler):
     """Also takes out the tensors that must stay on the host, so that those too can be sent."""
 
+    is_read_later = False
+
     def __init__(self, device: Any, opens: int) -> None:
         super().__init__()
         self.host_storages: set[int] = set()
         self._device, self._opens = device, opens
-
-    def alias(self, tensor: Any) -> Any:
-        return tensor  # It is read before the program can change it.
 
     def wrapper_device(self, own: Any) -> Any:
         if own.type not in ("cpu", "cuda"):
@@ -61,12 +60,21 @@ class _Gathered(NamedTuple):
 
 
 def _gather(
-    daemon: Daemon, obj: object, device: Any, timeout: float | None, traits: Traits, opens: int
+    operation: str,
+    daemon: Daemon,
+    obj: object,
+    device: Any,
+    timeout: float | None,
+    traits: Traits,
+    opens: int,
 ) -> _Gathered:
     pickler = _TwinPickler(device, opens)
-    body, division = pickler.take_apart(obj, "share")
-    # An empty tensor gets an element's room, so that its address tells which GPU it is on.
-    entries = pickler.arrays + [x if x.numel() else x.new_empty(1) for x in division.entries]
+    body, division = pickler.take_apart(obj, operation)
+    for view in division.views:
+        if not isinstance(view, int) and 0 in view[3]:
+            # An empty tensor gets an element's room, so that its address tells where it is.
+            at = view[0] - len(pickler.arrays)
+            division.entries[at] = division.entries[at].new_empty(1)
     kinds = [_pickler.reducer_for(type(array)) for array in pickler.arrays]
     # NumPy has no GPU memory, and CuPy no other.
     fixed = ["reduce_numpy", *["reduce_cupy"] * (str(device) == "cpu")]
@@ -76,7 +84,11 @@ def _gather(
             if entry.untyped_storage()._cdata in pickler.host_storages:
                 staying.append(index)
     alignment = _JAX_ALIGNMENT if "reduce_jax" in kinds else 1
-    sources = [import_entry(entry, None) for entry in entries]
+    sources = [import_entry(array, None) for array in pickler.arrays]
+    # These have no lazy bits.
+    sources += (
+        division.entries if exchanged_type() else [import_entry(x, None) for x in division.entries]
+    )
     gathered = _core.gather(daemon, sources, staying, alignment, device, timeout, traits)
     return _Gathered(body, division.views, *gathered)
 
@@ -88,12 +100,14 @@ def share(
     timeout: float | None = 0,
     traits: Traits = _NO_TRAITS,
 ) -> Any:
-    body, views, _, entries, _ = _gather(daemon, obj, device, timeout, traits, 1)
+    body, views, _, entries, _ = _gather("share", daemon, obj, device, timeout, traits, 1)
     return _rebuild(body, views, entries)
 
 
 def dumps(daemon: Daemon, obj: object, device: Any, opens: int) -> bytes:
-    body, views, buffers, entries, indices = _gather(daemon, obj, device, 0, _NO_TRAITS, opens)
+    body, views, buffers, entries, indices = _gather(
+        "dumps", daemon, obj, device, 0, _NO_TRAITS, opens
+    )
     places = [
         (index, _core.offset_of(entry), entry.dtype, entry.shape, entry.strides)
         for index, entry in zip(indices, entries, strict=True)
@@ -119,22 +133,8 @@ def device_at(place: str) -> Any:
 def _rebuild(body: bytes, views: list[_views.View], entries: list[_core.Buffer]) -> Any:
     def fetch(index: int, kind: _pickling.Kind) -> Any:
         entry = entries[index]
-        return to_shared_tensor(entry) if kind == "torch" else _unpacking.export(entry, kind)
+        return _core.to_shared_tensor(entry) if kind == "torch" else _unpacking.export(entry, kind)
 
+    if views:
+        _exports.import_torch()
     return _pickling.loads(body, views, fetch)
-
-
-def to_shared_tensor(entry: _core.Buffer) -> Any:
-    """A tensor that is_shared(), and that share_memory_() leaves where it is.
-
-    PyTorch takes that for granted on a GPU. On the host it asks the storage object.
-    """
-    tensor = _exports.to_torch(entry)
-    if entry.gpu < 0:
-        storage = tensor.untyped_storage()
-        storage.is_shared, storage.share_memory_ = _yes, weakref.ref(storage)
-    return tensor
-
-
-def _yes() -> bool:
-    return True

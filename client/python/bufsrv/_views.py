@@ -68,18 +68,21 @@ class _Piece:
         return index, dtype, offset, self.shape, strides, *self.bits
 
 
-def divide(tensors: Sequence[Any], first: int, *, joins_neighbours: bool = True) -> Division:
+def divide(tensors: list[Any], first: int, *, joins_neighbours: bool = True) -> Division:
     """Returns the entries, whose indices start at `first`, and a view for each tensor.
 
     With `joins_neighbours`, tensors that lie side by side in a storage stay in one.
     """
-    division = Division([], [0] * len(tensors), {})
+    division = Division(list(tensors), list(range(first, first + len(tensors))), {})
+    if _core.are_whole_and_apart(tensors):  # the usual case, in which each is an entry
+        return division
+    division.entries.clear()
     by_storage: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
         storage = tensor.untyped_storage()._cdata if tensor.numel() else ~index
         by_storage.setdefault(storage, []).append(index)
     for indices in by_storage.values():
-        if len(indices) == 1 and is_usual(tensors[indices[0]]):
+        if len(indices) == 1 and _is_usual(tensors[indices[0]]):
             division.views[indices[0]] = first + len(division.entries)
             division.entries.append(tensors[indices[0]])
             continue
@@ -91,7 +94,7 @@ def divide(tensors: Sequence[Any], first: int, *, joins_neighbours: bool = True)
     return division
 
 
-def is_usual(tensor: Any) -> bool:
+def _is_usual(tensor: Any) -> bool:
     """Whether a copy in C order has the same strides. An axis of size 1 may have any stride."""
     shape = tensor.shape
     return (

@@ -165,11 +165,19 @@ void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
 void BindOutline(nb::module_& module);
 void BindSteps(nb::module_& module);
+void BindTensors(nb::module_& module);
 void BindTwins(nb::module_& module);
 void BindCluster(nb::module_& module);
 
 // Returns a DLPack capsule of the array. Every framework takes an unversioned one (before 1.0).
 nb::object ToCapsule(const Array& array, bool versioned = false, bool is_copied = false);
+// Whether every supported PyTorch takes a capsule of that type.
+inline bool IsInEveryDlpack(DType dtype) {
+  return !IsOpaque(dtype) && (!IsFloat(dtype) || ItemSize(dtype) > 1);
+}
+// The layout of a torch.Tensor from its first element. Nothing unless _core.can_exchange() is true
+// for that type, and an Array can have such a layout.
+std::optional<Layout> PeekLayout(nb::handle tensor);
 // Array::Wrap(), for memory that is read-only or not.
 Array WrapMemory(void* data, Layout layout, Device device, std::shared_ptr<void> owner,
                  bool readonly);

@@ -28,10 +28,9 @@ nb::typed<nb::dict, nb::str, nb::any> Export(
     auto& [known, result] = by_offset[entry.layout().offset()];
     nb::object made = nb::borrow(result);
     if (known == nullptr || Unwrap(kept.Get(*known)).layout() != entry.layout()) {
-      const DType dtype = entry.dtype();
-      const bool is_usual = !IsOpaque(dtype) && (!IsFloat(dtype) || ItemSize(dtype) > 1);
-      made = is_usual && !from_capsule.is_none() ? from_capsule(ToCapsule(entry))
-                                                 : convert(nb::cast(std::move(entry)));
+      made = IsInEveryDlpack(entry.dtype()) && !from_capsule.is_none()
+                 ? from_capsule(ToCapsule(entry))
+                 : convert(nb::cast(std::move(entry)));
       known = &key;
       result = made;
     }

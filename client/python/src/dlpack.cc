@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "client/python/src/boundary.h"
+#include "client/python/src/tensors.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -59,24 +59,18 @@ absl::StatusOr<Device> ReadDevice(DLDevice device) {
                  static_cast<int>(device.device_type), ")");
 }
 
-nb::object CallMethod(nb::handle object, PyObject* name) {
-  PyObject* const result = PyObject_CallMethodObjArgs(object.ptr(), name, nullptr);
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
 // Returns a PyTorch tensor's storage, unless that lacks the memory. A tensor keeps its shape when
 // its storage is freed or shrunk, as FSDP does.
 absl::StatusOr<nb::object> CheckedStorage(nb::handle tensor, const DLTensor& described,
                                           const Layout& layout) {
-  static PyObject* const kStorage = PyUnicode_InternFromString("untyped_storage");
-  static PyObject* const kBytes = PyUnicode_InternFromString("nbytes");
-  static PyObject* const kOffset = PyUnicode_InternFromString("storage_offset");
-  nb::object storage = CallMethod(tensor, kStorage);
+  static const Method storage_of("untyped_storage");
+  static const Method bytes_of("nbytes");
+  static const Method offset_of("storage_offset");
+  nb::object storage = storage_of(tensor);
   if (layout.elements() == 0) return storage;
-  const int64_t offset = nb::cast<int64_t>(CallMethod(tensor, kOffset)) * ItemSize(layout.dtype());
+  const int64_t offset = nb::cast<int64_t>(offset_of(tensor)) * ItemSize(layout.dtype());
   const int64_t needed = offset + layout.extent().end;
-  if (const auto stored = nb::cast<int64_t>(CallMethod(storage, kBytes)); needed > stored) {
+  if (const auto stored = nb::cast<int64_t>(bytes_of(storage)); needed > stored) {
     return Invalid("the tensor has no memory of its own: it needs ", needed,
                    " bytes, and its storage has been resized to ", stored,
                    ". With FSDP, pass the tensors of state_dict(), or gather the parameters first");
@@ -98,6 +92,12 @@ const DLPackExchangeAPI* FindExchange(nb::handle type) {
   const bool usable = api->header.version.major == DLPACK_MAJOR_VERSION &&
                       api->dltensor_from_py_object_no_sync != nullptr;
   return usable ? api : nullptr;
+}
+
+// Null if PyTorch has none. `tensor` is a torch.Tensor.
+const DLPackExchangeAPI* TorchExchange(nb::handle tensor) {
+  static const DLPackExchangeAPI* const exchange = FindExchange(tensor.type());
+  return exchange;
 }
 
 template <typename Managed>
@@ -206,6 +206,18 @@ nb::object ToCapsule(const Array& array, bool versioned, bool is_copied) {
                    : Export<DLManagedTensor>(array, is_copied);
 }
 
+std::optional<Layout> PeekLayout(nb::handle tensor) {
+  const DLPackExchangeAPI* const exchange = TorchExchange(tensor);
+  DLTensor described;
+  if (exchange == nullptr ||
+      exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  absl::StatusOr<Layout> layout = ReadLayout(described);
+  return layout.ok() ? std::optional(*std::move(layout)) : std::nullopt;
+}
+
 absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {
   if (PyCapsule_CheckExact(array.ptr())) return FromCapsule(array);
   if (PyTuple_CheckExact(array.ptr())) {
@@ -213,9 +225,8 @@ absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>&
   }
   if (nb::isinstance<Array>(array)) return nb::cast<const Array&>(array);
   // Only torch.Tensor comes this far.
-  static const DLPackExchangeAPI* const exchange = FindExchange(array.type());
   DLTensor tensor;
-  if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+  if (TorchExchange(array)->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
     const nb::python_error error;
     const std::string why = nb::str(error.value()).c_str();  // A backtrace follows its first line.
     return Invalid("the tensor is not a plain strided array: ", why.substr(0, why.find('\n')));

@@ -1,6 +1,9 @@
 // What `share` and a tensor's reducer need: gathering arrays, and the memory behind an address.
+#include <array>
+
 #include "absl/container/flat_hash_map.h"
 #include "client/python/src/sharing.h"
+#include "client/python/src/tensors.h"
 
 namespace bufsrv::python {
 namespace {
@@ -35,13 +38,44 @@ class Memory {
   const FoundMemory found_;
 };
 
-std::optional<std::tuple<nb::typed<nb::object, Memory>, int64_t>> FindMemory(uintptr_t address,
-                                                                             int64_t bytes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const void* const data = reinterpret_cast<const void*>(address);
-  const std::optional<FoundMemory> found = FoundMemory::At(data, bytes);
+// Where an UntypedStorage lies.
+struct Spot {
+  nb::typed<nb::object, Memory> memory;
+  int64_t offset;
+  int64_t nbytes;
+};
+
+std::optional<Spot> Locate(nb::handle storage) {
+  static const Method address_of("data_ptr");
+  static const Method bytes_of("nbytes");
+  const void* const data = PyLong_AsVoidPtr(address_of(storage).ptr());
+  const auto nbytes = nb::cast<int64_t>(bytes_of(storage));
+  const std::optional<FoundMemory> found = FoundMemory::At(data, nbytes);
   if (!found) return std::nullopt;
-  return {{Memory::Of(*found), found->OffsetOf(data)}};
+  return Spot{Memory::Of(*found), found->OffsetOf(data), nbytes};
+}
+
+// (memory, offset, nbytes) for a storage in a buffer or a slot.
+auto LocateStorage(nb::handle storage) {
+  const std::optional<Spot> spot = Locate(storage);
+  return spot ? std::optional(std::tuple(spot->memory, spot->offset, spot->nbytes)) : std::nullopt;
+}
+
+// (memory, offset, dtype, shape) for a plain, whole tensor in a buffer.
+nb::any LocateWhole(nb::handle tensor) {
+  static const Method storage_of("untyped_storage");
+  const std::optional<Spot> spot =
+      IsPlainTensor(tensor) ? Locate(storage_of(tensor)) : std::nullopt;
+  const bool is_in_buffer = spot && !nb::inst_ptr<Memory>(spot->memory)->found().is_slot();
+  const std::optional<Layout> layout =
+      is_in_buffer ? LayoutIfWhole(tensor, spot->nbytes) : std::nullopt;
+  if (!layout) return nb::borrow<nb::any>(nb::none());
+  // A pickle has each object once.
+  static std::array<PyObject*, kDTypeCount> names = {};
+  PyObject*& name = names[static_cast<int>(layout->dtype())];
+  if (name == nullptr) name = PyUnicode_InternFromString(DTypeName(layout->dtype()));
+  return nb::borrow<nb::any>(
+      nb::make_tuple(spot->memory, spot->offset, nb::handle(name), ToTuple(layout->shape())));
 }
 
 // `daemon` is a Client, or some Memory of the daemon's. `arrays` has what ToArray() takes. Those
@@ -82,7 +116,6 @@ Buffer ViewAt(const Buffer& bytes, int64_t offset, nb::handle dtype, nb::handle 
 }  // namespace
 
 void BindTwins(nb::module_& module) {
-  using nb::literals::operator""_a;
   nb::class_<Memory>(module, "Memory")
       .def_prop_ro("is_slot", [](const Memory& self) { return self.found().is_slot(); })
       .def("share", [](const Memory& self) {
@@ -91,10 +124,14 @@ void BindTwins(nb::module_& module) {
           return bytes.Share();
         }));
       });
-  module.def("find_memory", FindMemory);
+  module.def("locate_storage", LocateStorage);
+  module.def("locate_whole", LocateWhole);
   module.def("gather", Gather);
-  module.def("view_at", ViewAt, "bytes"_a, "offset"_a, "dtype"_a, "shape"_a,
-             "strides"_a = nb::none());
+  module.def("view_at", ViewAt);
+  module.def("tensor_at",
+             [](const Buffer& bytes, int64_t offset, nb::handle dtype, nb::handle shape) {
+               return ToSharedTensor(ViewAt(bytes, offset, dtype, shape, nb::none()));
+             });
   module.def("offset_of", [](const Buffer& view) { return view.layout().offset(); });
 }
 

@@ -40,6 +40,22 @@ def work():
 
 
 @both_ways
+def test_a_twin_keeps_each_arrays_gpu_unless_one_is_named(client, spawn, here, there):
+    near, far = (client.put(VALUES, device=device) for device in (here, there))
+    obj = [near, far, bufsrv.view(far).__deepcopy__(None), VALUES]
+    assert [each.device for each in client.share(obj)[:3]] == [here, there, there]
+    twin = client.share(obj, device=here)
+    assert [each.device for each in twin[:3]] == [here] * 3
+    assert twin[0].ptr == near.ptr
+    for each in twin[:3]:
+        assert_same_bits(each.numpy(), VALUES)
+    code = "send([(x.device, x.numpy().sum()) for x in pickle.loads(receive())])"
+    child = spawn("", code, env={"CUDA_VISIBLE_DEVICES": "1,0"})
+    child.send(client.dumps(obj[:3]))
+    assert child.result() == [(device, VALUES.sum()) for device in (there, here, here)]
+
+
+@both_ways
 def test_a_buffer_is_copied_by_this_process_and_by_the_daemon(client, here, there):
     source = client.put(VALUES, "x", device=here)
     assert client.put(source).device == client.convert("x").device == here

@@ -78,6 +78,11 @@ def test_a_trainer_updates_live_replicas():
     assert run_python(ROOT / "examples/live_replicas.py").count("has reached step 40") == 2
 
 
+def test_actors_learn_from_a_replay_buffer():
+    output = run_python(ROOT / "examples/actor_learner.py")
+    assert float(re.fullmatch(r"learned from 300 rollouts; .* earn (.*) of 1\n", output)[1]) > 0.8
+
+
 def test_three_models_share_room_for_one():
     output = run_python(ROOT / "examples/three_models.py")
     assert output.count("has answered 10 times") == 3

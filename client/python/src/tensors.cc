@@ -1,0 +1,82 @@
+#include "client/python/src/tensors.h"
+
+#include "absl/container/flat_hash_map.h"
+
+namespace bufsrv::python {
+namespace {
+
+// Whether each of these dense tensors is whole, and has a storage to itself.
+bool AreWholeAndApart(const nb::typed<nb::list, nb::any>& tensors) {
+  static const Method storage_of("untyped_storage");
+  static const Method bytes_of("nbytes");
+  absl::flat_hash_map<PyObject*, nb::object> storages;  // kept, so that each stays one object
+  storages.reserve(tensors.size());
+  return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
+    const nb::object storage = storage_of(tensor);
+    return storages.emplace(storage.ptr(), storage).second &&
+           LayoutIfWhole(tensor, nb::cast<int64_t>(bytes_of(storage))).has_value();
+  });
+}
+
+// Takes the attribute once, and keeps it for ever. Unlike a static's initializer, which takes a
+// lock, it may let go of the GIL.
+nb::handle Imported(PyObject*& known, const char* module, const char* name) {
+  if (known == nullptr) known = nb::object(nb::module_::import_(module).attr(name)).release().ptr();
+  return known;
+}
+
+}  // namespace
+
+nb::object Method::operator()(nb::handle object) const {
+  PyObject* const result = PyObject_CallMethodObjArgs(object.ptr(), name_, nullptr);
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+bool IsPlainTensor(nb::handle object) {
+  static PyObject* tensor = nullptr;
+  static PyObject* strided = nullptr;
+  static PyObject* const kLayout = PyUnicode_InternFromString("layout");
+  static PyObject* const kRequiresGrad = PyUnicode_InternFromString("requires_grad");
+  return object.type().is(Imported(tensor, "torch", "Tensor")) &&
+         nb::getattr(object, kRequiresGrad).is(Py_False) &&
+         nb::getattr(object, kLayout).is(Imported(strided, "torch", "strided"));
+}
+
+std::optional<Layout> LayoutIfWhole(nb::handle tensor, int64_t nbytes) {
+  static const Method is_conj("is_conj");
+  static const Method is_neg("is_neg");
+  std::optional<Layout> layout = nbytes > 0 ? PeekLayout(tensor) : std::nullopt;
+  if (!layout || layout->nbytes() != nbytes) return std::nullopt;
+  // Even an axis of size 1 must have the usual stride.
+  const bool is_dense = *layout == *Layout::Contiguous(layout->dtype(), layout->shape());
+  const bool is_lazy =
+      is_neg(tensor).is(Py_True) || (IsComplex(layout->dtype()) && is_conj(tensor).is(Py_True));
+  return is_dense && !is_lazy ? std::move(layout) : std::nullopt;
+}
+
+nb::any ToSharedTensor(const Buffer& buffer) {
+  static PyObject* from_dlpack = nullptr;
+  static PyObject* to_torch = nullptr;
+  nb::object tensor = IsInEveryDlpack(buffer.dtype())
+                          ? Imported(from_dlpack, "torch", "from_dlpack")(ToCapsule(buffer))
+                          : Imported(to_torch, "bufsrv._exports", "to_torch")(buffer);
+  if (!buffer.device().is_gpu()) {
+    // PyTorch takes both for granted on a GPU. On the host it calls the storage object.
+    static const Method storage_of("untyped_storage");
+    static PyObject* const kIsShared = PyUnicode_InternFromString("is_shared");
+    static PyObject* const kShare = PyUnicode_InternFromString("share_memory_");
+    static PyObject* const kSaysYes = PyObject_GetAttrString(Py_True, "__bool__");
+    const nb::object storage = storage_of(tensor);
+    nb::setattr(storage, kIsShared, kSaysYes);
+    nb::setattr(storage, kShare, nb::weakref(storage));  // Calling it returns the storage.
+  }
+  return nb::steal<nb::any>(tensor.release());
+}
+
+void BindTensors(nb::module_& module) {
+  module.def("are_whole_and_apart", AreWholeAndApart);
+  module.def("to_shared_tensor", ToSharedTensor);
+}
+
+}  // namespace bufsrv::python
