@@ -100,6 +100,10 @@ def share(
     timeout: float | None = 0,
     traits: Traits = _NO_TRAITS,
 ) -> Any:
+    if exchanged_type() and (batch := _core.split_batch(obj)):
+        _exports.import_torch()
+        _, entries, _ = _core.gather(daemon, batch[1], [], 1, device, timeout, traits)
+        return _core.join_batch(batch[0], entries)
     body, views, _, entries, _ = _gather("share", daemon, obj, device, timeout, traits, 1)
     return _rebuild(body, views, entries)
 

@@ -165,6 +165,7 @@ void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
 void BindOutline(nb::module_& module);
 void BindSteps(nb::module_& module);
+void BindBatches(nb::module_& module);
 void BindTensors(nb::module_& module);
 void BindTwins(nb::module_& module);
 void BindCluster(nb::module_& module);

@@ -5,19 +5,6 @@
 namespace bufsrv::python {
 namespace {
 
-// Whether each of these dense tensors is whole, and has a storage to itself.
-bool AreWholeAndApart(const nb::typed<nb::list, nb::any>& tensors) {
-  static const Method storage_of("untyped_storage");
-  static const Method bytes_of("nbytes");
-  absl::flat_hash_map<PyObject*, nb::object> storages;  // kept, so that each stays one object
-  storages.reserve(tensors.size());
-  return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
-    const nb::object storage = storage_of(tensor);
-    return storages.emplace(storage.ptr(), storage).second &&
-           LayoutIfWhole(tensor, nb::cast<int64_t>(bytes_of(storage))).has_value();
-  });
-}
-
 // Takes the attribute once, and keeps it for ever. Unlike a static's initializer, which takes a
 // lock, it may let go of the GIL.
 nb::handle Imported(PyObject*& known, const char* module, const char* name) {
@@ -55,11 +42,23 @@ std::optional<Layout> LayoutIfWhole(nb::handle tensor, int64_t nbytes) {
   return is_dense && !is_lazy ? std::move(layout) : std::nullopt;
 }
 
+bool AreWholeAndApart(const TensorList& tensors) {
+  static const Method storage_of("untyped_storage");
+  static const Method bytes_of("nbytes");
+  absl::flat_hash_map<PyObject*, nb::object> storages;  // kept, so that each stays one object
+  storages.reserve(tensors.size());
+  return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
+    const nb::object storage = storage_of(tensor);
+    return storages.emplace(storage.ptr(), storage).second &&
+           LayoutIfWhole(tensor, nb::cast<int64_t>(bytes_of(storage))).has_value();
+  });
+}
+
 nb::any ToSharedTensor(const Buffer& buffer) {
   static PyObject* from_dlpack = nullptr;
   static PyObject* to_torch = nullptr;
   nb::object tensor = IsInEveryDlpack(buffer.dtype())
-                          ? Imported(from_dlpack, "torch", "from_dlpack")(ToCapsule(buffer))
+                          ? Imported(from_dlpack, "torch._C", "_from_dlpack")(ToCapsule(buffer))
                           : Imported(to_torch, "bufsrv._exports", "to_torch")(buffer);
   if (!buffer.device().is_gpu()) {
     // PyTorch takes both for granted on a GPU. On the host it calls the storage object.

@@ -27,6 +27,10 @@ bool IsPlainTensor(nb::handle object);
 // all the `nbytes` of its storage. Nothing for any other, or if PyTorch has no quick way to tell.
 std::optional<Layout> LayoutIfWhole(nb::handle tensor, int64_t nbytes);
 
+// Whether each of these strided tensors is whole, and has a storage to itself.
+using TensorList = nb::typed<nb::list, nb::any>;
+bool AreWholeAndApart(const TensorList& tensors);
+
 // A tensor that is_shared(), and that share_memory_() leaves where it is.
 nb::any ToSharedTensor(const Buffer& buffer);
 

@@ -113,6 +113,7 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
                 "live",
                 "files",
                 "objects",
+                "tensors",
                 "loaders",
             )
         ),

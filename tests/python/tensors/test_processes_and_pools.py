@@ -66,10 +66,9 @@ def test_a_process_that_does_not_see_the_gpu_passes_a_tensor_on(client, spawn):
     assert [each.tolist() for each in pickle.loads(message).values()] == [[1] * 3, [3] * 3]
 
 
-def test_with_no_dev_shm_and_no_view_of_the_senders_process(client, device):
-    """A process in a pid namespace of its own cannot trace one outside, or take its descriptors."""
-    apart = with_mounts("mount -t tmpfs -o ro none /dev/shm")
-    apart[1:1] = ["--pid", "--fork", "--kill-child"]
+def test_with_no_shared_dev_shm_and_no_ptrace(client, device):
+    """A process in a user namespace of its own may not trace one outside."""
+    apart = with_mounts("mount -t tmpfs none /dev/shm && ! readlink /proc/$PPID/fd/0")
     code = """if True:
         import pickle, sys
         from multiprocessing.reduction import ForkingPickler

@@ -43,6 +43,32 @@ def test_random_objects_are_as_after_torch_save(twin_of, device):
         Comparison(twin, expected, device).assert_writes_show_alike()
 
 
+def test_batches_of_built_in_containers_are_as_after_torch_save(client, device):
+    """Most of these take the short cut that pickles nothing."""
+
+    def make(maker, depth):
+        rng = maker.rng
+        children = (make(maker, depth + 1) for _ in range(rng.randrange(4)))
+        kinds = [maker.base] * 8 + [lambda: rng.choice([None, True, 2, 0.5, "a", b"b"])] * 4
+        kinds += [lambda: rng.choice([(), *maker.made]), maker.special_tensor]
+        containers = [list, tuple, lambda each: dict(enumerate(each))] * (3 - depth) * 3
+        choice = rng.choice(kinds + containers)
+        maker.made.append(choice(children) if choice in containers else choice())
+        return maker.made[-1]
+
+    for seed in range(int(500 * EFFORT)):
+        print("seed", seed)
+        batch = make(Maker(random.Random(seed), device), 0)
+        Comparison(client.share(batch), saved_and_loaded(batch), device).assert_writes_show_alike()
+    circle, deep = [torch.ones(1)], torch.ones(1)
+    circle.append(circle)
+    for _ in range(100):
+        deep = [deep]
+    circle, deep = client.share(circle), client.share(deep)
+    assert circle[1] is circle
+    assert repr(deep) == "[" * 100 + "tensor([1.])" + "]" * 100
+
+
 def test_the_original_is_left_alone(twin_of, device):
     original = {"a": torch.zeros(3, device=device), "b": np.zeros(3)}
     address = original["a"].data_ptr()
