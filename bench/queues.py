@@ -22,7 +22,7 @@ HAS_CUDA_CORE = HAS_GPU and importlib.util.find_spec("cuda.core") is not None
 
 
 class Case(NamedTuple):
-    count: int
+    tensors: int
     nbytes: int
     gpu_target: float  # times as quick as PyTorch
 
@@ -40,10 +40,10 @@ _in_flight: list[Any] = []  # cuda.core's sender must keep a buffer until the an
 
 
 def make(case: Case, device: str) -> Any:
-    tensors = {f"k{i}": torch.ones(case.nbytes // 4, device=device) for i in range(case.count)}
+    tensors = {f"k{i}": torch.ones(case.nbytes // 4, device=device) for i in range(case.tensors)}
     if device != "cpu":
         torch.cuda.synchronize()
-    return tensors if case.count > 1 else tensors["k0"]
+    return tensors if case.tensors > 1 else tensors["k0"]
 
 
 def leaves(batch: Any) -> list[Any]:
@@ -92,13 +92,13 @@ def receiver() -> Iterator[tuple[Any, Any]]:
 def time_trips(queues: Any, prepare: Callable[[Any], Any], case: Case, device: str) -> list[float]:
     inbox, answers = queues
     times = []
-    for _ in range(4 if case.count * case.nbytes > 100 * MIB else 40):
+    for _ in range(4 if case.tensors * case.nbytes > 100 * MIB else 40):
         batch = make(case, device)
         start = time.perf_counter()
         inbox.put(prepare(batch))
         count = answers.get()
         times.append(time.perf_counter() - start)
-        assert count == case.count
+        assert count == case.tensors
         del batch
         _in_flight.clear()
     return times[1:]

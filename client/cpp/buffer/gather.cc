@@ -83,7 +83,10 @@ class Gatherer {
       ASSIGN_OR_RETURN(buffer, Adopt(*memory));
     }
     if (!buffer) return false;
-    places_[index] = {*buffer, Layout::Strided(layout.dtype(), layout.shape(), layout.strides(),
+    // Some frameworks report any stride for an axis of size 1.
+    ASSIGN_OR_RETURN(const Layout dense, Layout::Contiguous(layout.dtype(), layout.shape()));
+    const Dims& strides = (layout.IsContiguous() ? dense : layout).strides();
+    places_[index] = {*buffer, Layout::Strided(layout.dtype(), layout.shape(), strides,
                                                memory->OffsetOf(base + layout.offset()))};
     return true;
   }

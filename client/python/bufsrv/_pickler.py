@@ -28,7 +28,6 @@ class Pickler(pickle.Pickler):
     """Takes the arrays out of one object, and copies none. Nothing else can resize those."""
 
     numpy_protocol = 5  # for the arrays that NumPy pickles itself
-    takes_gpus = True  # whether to take the memory of tensors on a GPU out, as on the host
     is_read_later = True  # By then the program may have given a tensor other memory.
 
     def __init__(self) -> None:
@@ -59,6 +58,10 @@ class Pickler(pickle.Pickler):
     def take(self, kind: _pickling.Kind, array: Any, *details: Any) -> Reduction:
         self.arrays.append(array)
         return array_at, (len(self.arrays) - 1, kind, *details)
+
+    def takes_tensor(self, tensor: Any) -> bool:
+        """Whether to take the memory of a tensor or a storage out."""
+        return bool(tensor.is_cuda or tensor.device.type == "cpu")
 
     def wrapper_device(self, own: Any) -> Any:
         """What pickles as the device of a tensor that wraps others, and is on `own`."""
@@ -133,7 +136,7 @@ class Pickler(pickle.Pickler):
         torch = sys.modules["torch"]
         if id(tensor) in self._on_host or (tensor.is_quantized and tensor.is_cpu):
             return _fixed(self._keep_on_host(tensor.__reduce_ex__(5)))
-        if not ((self.takes_gpus and tensor.is_cuda) or tensor.is_cpu):
+        if not self.takes_tensor(tensor):
             return tensor.__reduce_ex__(5) if tensor.is_meta else NotImplemented
         is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
         is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.__dict__)
@@ -158,7 +161,7 @@ class Pickler(pickle.Pickler):
             if untyped._cdata not in self._host_bytes:
                 self._host_bytes[untyped._cdata] = self.host_tensor(untyped)
             return _pickling.storage_of, (self._host_bytes[untyped._cdata], dtype)
-        if not ((self.takes_gpus and untyped.is_cuda) or untyped.device.type == "cpu"):
+        if not self.takes_tensor(untyped):
             return NotImplemented
         return _pickling.storage_of, (_views.over_storage(untyped), dtype)
 

@@ -150,7 +150,7 @@ def load_leaf(tensor: Any, kind: type, requires_grad: bool) -> Any:
     return tensor.requires_grad_(requires_grad)
 
 
-class _UnopenedTensor(torch.Tensor):
+class _UnopenedTensor(torch.Tensor):  # type: ignore[misc]
     """A tensor whose reference did not open. It raises at first use, and can be passed on."""
 
     memory: Received
@@ -158,7 +158,7 @@ class _UnopenedTensor(torch.Tensor):
 
     @classmethod
     def of(cls, memory: Received, *reduction: Any) -> _UnopenedTensor:
-        tensor = torch.empty(0, device="meta").as_subclass(cls)
+        tensor: _UnopenedTensor = torch.empty(0, device="meta").as_subclass(cls)
         tensor.memory, tensor.reduction = memory, reduction
         return tensor
 

@@ -125,7 +125,7 @@ def load(
 ) -> Any:
     """The result of dumps() names this function."""
     buffers = [_core.Buffer.open(reference) for reference in references]
-    entries = [_core.view_at(buffers[index], *place) for index, *place in places]
+    entries = [_core.view_at(buffers[place[0]], *place[1:]) for place in places]
     return _rebuild(body, views, entries)
 
 

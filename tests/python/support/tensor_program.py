@@ -66,7 +66,7 @@ def main(address, device, method):
     with context.Pool(1) as pool, ProcessPoolExecutor(1, context) as executor:
         executor.submit(int).result(120)
 
-        # The sender has gone before its tensors are read, and so has the process that passes them on.
+        # The sender has gone before its tensors are read, and so has their relay.
         join(start(produce, address, device, queue))
         join(start(relay, queue, theirs, 20))
         assert [ours.recv()["values"].sum().item() for _ in range(20)] == list(range(0, 2000, 100))

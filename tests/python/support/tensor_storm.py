@@ -1,4 +1,4 @@
-"""Kills senders and receivers of twins at seeded moments: tensor_storm.py ADDRESS DEVICE KILLS SEED.
+"""Kills senders and receivers at seeded moments: tensor_storm.py ADDRESS DEVICE KILLS SEED.
 
 Each victim is forked from this process, which uses no CUDA, and has a new pipe. So a message
 that is in a pipe when its reader dies is abandoned. It prints how many messages were checked.

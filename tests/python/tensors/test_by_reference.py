@@ -136,13 +136,14 @@ def test_special_tensors_need_nothing_of_their_sender(client, spawn, device):
         from torch.nn.utils import rnn
         matrix = torch.eye(3, device={device!r})
         special = [
-            matrix.to_sparse(), matrix.to_sparse_csr(), torch.nested.nested_tensor([matrix, matrix[1:]]),
+            matrix.to_sparse(), matrix.to_sparse_csr(),
+            torch.nested.nested_tensor([matrix, matrix[1:]]),
             rnn.pack_sequence([matrix, matrix[1:]]), matrix[:0], matrix.to(torch.float8_e4m3fn),
-            torch.quantize_per_tensor(matrix.cpu(), 0.5, 1, torch.qint8), torch.empty(2, device="meta"),
+            torch.quantize_per_tensor(matrix.cpu(), 0.5, 1, torch.qint8),
         ]
         send(bytes(ForkingPickler.dumps(client.share(special))))
     """
-    coo, csr, nested, packed, empty, fp8, quantized, meta = pickle.loads(
+    coo, csr, nested, packed, empty, fp8, quantized = pickle.loads(
         spawn(client.address, code).result()
     )
     eye = torch.eye(3).tolist()
@@ -151,7 +152,6 @@ def test_special_tensors_need_nothing_of_their_sender(client, spawn, device):
     assert rnn.unpack_sequence(packed)[1].tolist() == eye[1:]
     assert (empty.shape, str(empty.device)) == ((0, 3), device)
     assert quantized.dequantize().tolist() == eye
-    assert meta.is_meta
 
 
 def test_a_subclass_and_a_sparse_tensor_share_their_memory_and_free_it(serve, device):

@@ -38,8 +38,8 @@ def test_random_objects_are_as_after_torch_save(twin_of, device):
         original = Maker(random.Random(seed), source).object()
         expected = saved_and_loaded(original)
         twin = twin_of(original, **how)
-        if seed % 3 == 0:
-            twin = twin_of(twin)  # Now its arrays are the daemon's already.
+        if seed % 3 == 0:  # Now its arrays are the daemon's already.
+            twin, expected = twin_of(twin), saved_and_loaded(expected)
         Comparison(twin, expected, device).assert_writes_show_alike()
 
 
@@ -271,7 +271,8 @@ def test_dumps_keeps_the_memory_for_that_many_loads(serve, spawn, device):
 def test_numpy_twins_need_no_pytorch(client, spawn):
     code = """
         import numpy
-        twin = pickle.loads(client.dumps(client.share({"a": numpy.arange(3), "none": numpy.ones(0)})))
+        twin = client.share({"a": numpy.arange(3), "none": numpy.ones(0)})
+        twin = pickle.loads(client.dumps(twin))
         send((twin["a"].tolist(), twin["none"].shape, "torch" in sys.modules))
     """
     assert spawn(client.address, code).result() == ([0, 1, 2], (0,), False)

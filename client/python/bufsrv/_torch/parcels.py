@@ -33,7 +33,9 @@ class _BatchPickler(_pickler.Pickler, ForkingPickler):  # type: ignore[misc]
     """Leaves what it does not take to multiprocessing, as PyTorch does."""
 
     numpy_protocol = 4  # With 5, a read-only array would stay so.
-    takes_gpus = False
+
+    def takes_tensor(self, tensor: Any) -> bool:
+        return bool(tensor.device.type == "cpu")
 
     def reduce_numpy(self, array: Any) -> _pickler.Reduction:
         return array.__reduce__() if array.nbytes < SMALLEST else super().reduce_numpy(array)
