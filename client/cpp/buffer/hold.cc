@@ -57,8 +57,9 @@ absl::StatusOr<Buffer> MapReply(const std::shared_ptr<Hold>& hold, absl::StatusO
                                                          request, interruption));
   }
   AddLiveHold(*hold);
-  if (hold->region != nullptr)
+  if (hold->region != nullptr) {
     hold->range.emplace(hold, hold->region->data() + hold->offset, hold->end);
+  }
   if (hold->readonly_region != nullptr) {
     hold->readonly_range.emplace(hold, hold->readonly_region->data() + hold->offset, hold->end);
   }

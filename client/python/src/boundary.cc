@@ -206,8 +206,9 @@ IntTuple ToTuple(absl::Span<const int64_t> dims) {
   auto tuple = nb::steal<IntTuple>(PyTuple_New(std::ssize(dims)));
   if (!tuple.is_valid()) throw nb::python_error();
   Py_ssize_t index = 0;
-  for (const int64_t size : dims)
+  for (const int64_t size : dims) {
     PyTuple_SetItem(tuple.ptr(), index++, nb::cast(size).release().ptr());
+  }
   return tuple;
 }
 

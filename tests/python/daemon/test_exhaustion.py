@@ -213,7 +213,7 @@ def test_a_client_is_refused_while_it_can_still_start_threads(serve, spawn):
         held = []
         try:
             while True:
-                held.append(client.empty(2 << 20, "uint8", "cpu"))
+                held.append(client.empty(1, "uint8", "cpu", readonly=True))  # a mapping each
         except bufsrv.OutOfMemory as error:
             send((len(held), str(error)))
         meeting = threading.Barrier(51)
@@ -237,7 +237,7 @@ def test_a_daemon_refuses_before_it_runs_out_of_mappings(serve_under, tmp_path):
     address, _ = serve_under(*with_mounts(mount), flags=["--memory-limit=8G", "--pool-ttl=10ms"])
     client, held = bufsrv.connect(address), []
     with pytest.raises(bufsrv.OutOfMemory, match=r"vm.max_map_count \(3000\)"):
-        held.extend(client.empty(2 * MIB, "uint8", "cpu") for _ in range(1000))
+        held.extend(client.empty(1, "uint8", "cpu", readonly=True) for _ in range(1000))
     held.clear()
     eventually(lambda: client.stats().reserved_bytes == 0)
     assert client.empty(4 * MIB, "uint8", "cpu").nbytes == 4 * MIB
