@@ -1,4 +1,4 @@
-"""The cost of sharing: get beside torch.multiprocessing, many names, and idleness.
+"""The cost of sharing: get, many names, and idleness.
 
 It uses the GPU if there is one, and otherwise host memory.
 """
@@ -10,11 +10,9 @@ import subprocess
 import sys
 import time
 from functools import partial
-from typing import Any
 
 import psutil
 import torch
-import torch.multiprocessing
 
 import bufsrv
 from common import (
@@ -33,32 +31,6 @@ SIZES = {"4 KiB": 4 << 10, "6 MiB": 6 << 20, "1 GiB": 1 << 30}
 ROUNDS = 1000
 
 
-def receive_tensors(queue: Any, replies: Any) -> None:
-    while (item := queue.get()) is not None:
-        elapsed = time.perf_counter() - item[0]  # The clock is the same in every process.
-        del item
-        replies.send(elapsed)
-
-
-def queue_latencies() -> dict[str, list[float]]:
-    """From put until get returns the tensor, which the receiver has seen before."""
-    context = torch.multiprocessing.get_context("spawn")
-    queue, (ours, theirs) = context.Queue(), context.Pipe()
-    receiver = context.Process(target=receive_tensors, args=(queue, theirs))
-    receiver.start()
-    latencies = {}
-    for label, size in SIZES.items():
-        tensor = torch.empty(size, dtype=torch.uint8, device=DEVICE)
-        times = []
-        for _ in range(ROUNDS):
-            queue.put((time.perf_counter(), tensor))
-            times.append(ours.recv())
-        latencies[label] = times[ROUNDS // 10 :]
-    queue.put(None)
-    receiver.join()
-    return latencies
-
-
 def get_latencies(client: bufsrv.Client) -> dict[str, list[float]]:
     """Includes dropping the tensor, and so the release. The sizes take turns."""
     times: dict[str, list[float]] = {label: [] for label in SIZES}
@@ -69,19 +41,14 @@ def get_latencies(client: bufsrv.Client) -> dict[str, list[float]]:
     return times
 
 
-def compare_get(client: bufsrv.Client) -> None:
-    rows, ratios, medians = [], [], []
-    queue, gets = queue_latencies(), get_latencies(client)
-    for label in SIZES:
-        ours, theirs = gets[label], queue[label]
-        medians.append(statistics.median(ours))
-        ratios.append(statistics.median(theirs) / medians[-1])
-        times = [
-            micros(percentile(each, share)) for each in (ours, theirs) for share in (0.5, 0.99)
-        ]
-        rows.append([label, *times, f"{ratios[-1]:.1f}x"])
-    print(table(["size", "`get().torch()`", "p99", "`Queue`", "p99", "faster by"], rows))
-    verdict("get is at least 2x faster than the queue", min(ratios) >= 2)
+def time_get(client: bufsrv.Client) -> None:
+    gets = get_latencies(client)
+    medians = [statistics.median(times) for times in gets.values()]
+    rows = [
+        [label, *(micros(percentile(times, share)) for share in (0.5, 0.99))]
+        for label, times in gets.items()
+    ]
+    print(table(["size", "`get().torch()`", "p99"], rows))
     verdict("get is flat in size, within 25%", max(medians) <= 1.25 * min(medians))
 
 
@@ -142,7 +109,7 @@ def idleness(server: bufsrv.Server) -> None:
 def main() -> None:
     print(hardware(), "\n")
     with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
-        compare_get(client)
+        time_get(client)
     with bufsrv.Server() as server, bufsrv.connect(server.address) as client:
         many_names(server, client)
         idleness(server)

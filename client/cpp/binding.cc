@@ -186,17 +186,17 @@ absl::StatusOr<ClaimAnswer> Claim(const Client& client, const std::string& name,
   });
 }
 
-absl::StatusOr<Gathered> Gather(const Client& client, absl::Span<const Wanted> arrays,
-                                const AllocateOptions& options) {
+absl::StatusOr<Gathered> Gather(const char* operation, const Client& client,
+                                absl::Span<const Wanted> arrays, const AllocateOptions& options) {
   const auto gather = [&](internal::Session& session, const internal::Interruption& in_time) {
     return internal::Gather(session, arrays, options, in_time);
   };
-  return (client.*Access::kClientImpl)->Run("share", options.timeout, gather);
+  return (client.*Access::kClientImpl)->Run(operation, options.timeout, gather);
 }
 
-absl::StatusOr<Gathered> Gather(const FoundMemory& beside, absl::Span<const Wanted> arrays,
-                                const AllocateOptions& options) {
-  return Doing("copying a frame's tensor", [&]() -> absl::StatusOr<Gathered> {
+absl::StatusOr<Gathered> Gather(const char* operation, const FoundMemory& beside,
+                                absl::Span<const Wanted> arrays, const AllocateOptions& options) {
+  return Doing(operation, [&]() -> absl::StatusOr<Gathered> {
     ASSIGN_OR_RETURN(const auto session, beside.FindSession());
     return internal::Gather(*session, arrays, options, internal::Interruption());
   });

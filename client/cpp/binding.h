@@ -113,11 +113,12 @@ absl::StatusOr<bool> Refresh(const Buffer& buffer, absl::Duration timeout,
 absl::Status Wake(const Buffer& buffer, absl::Duration timeout, const VersionCheck& check);
 // A copy of an array in C order whose data is finished. It does not wait for other GPU work.
 absl::StatusOr<std::string> ReadFinished(const Array& array);
-// As internal::Gather(), into the client's daemon, or into the one that has some memory.
-absl::StatusOr<Gathered> Gather(const Client& client, absl::Span<const Wanted> arrays,
-                                const AllocateOptions& options);
-absl::StatusOr<Gathered> Gather(const FoundMemory& beside, absl::Span<const Wanted> arrays,
-                                const AllocateOptions& options);
+// As internal::Gather(), into the client's daemon, or into the one that has some memory. A failure
+// names the `operation`.
+absl::StatusOr<Gathered> Gather(const char* operation, const Client& client,
+                                absl::Span<const Wanted> arrays, const AllocateOptions& options);
+absl::StatusOr<Gathered> Gather(const char* operation, const FoundMemory& beside,
+                                absl::Span<const Wanted> arrays, const AllocateOptions& options);
 // A view of a buffer's bytes, which must be from its first. InvalidArgument unless they have it
 // all.
 absl::StatusOr<Buffer> ViewWithin(const Buffer& bytes, Layout layout);

@@ -30,6 +30,11 @@ def target_device() -> NoReturn:
     raise InvalidArgument("this pickle's arrays lie in its bundle; call the bundle's unpack()")
 
 
+def original_or(index: int, tensor: Any) -> Any:
+    """Stands for the original with that index, if `tensor` has turned out to be over its memory."""
+    return tensor
+
+
 class _Unpickler(pickle.Unpickler):
     replacements: dict[str, Callable[..., Any]]
 
@@ -47,10 +52,11 @@ def loads(
     fetch: Fetch,
     device: str = "cpu",
     made: list[Any] | None = None,
+    originals: Sequence[Any] = (),
 ) -> Any:
     """Undoes Pickler.dumps(). It fetches each entry once, and adds each object to any `made`.
 
-    `device` is what target_device() gives.
+    `device` is for target_device(), and `originals` are for original_or().
     """
     bases: dict[int, Any] = {}
 
@@ -69,6 +75,10 @@ def loads(
         array_at.__name__: load_array,
         target_device.__name__: lambda: sys.modules["torch"].device(device),
     }
+    if originals:
+        unpickler.replacements[original_or.__name__] = lambda index, tensor: (
+            originals[index] if originals[index].data_ptr() == tensor.data_ptr() else tensor
+        )
     loaded = unpickler.load()
     if made is not None:
         made += unpickler.memo.copy().values()

@@ -7,12 +7,15 @@ in one plain buffer for each device, or wherever they were in the daemon's memor
 from __future__ import annotations
 
 import pickle
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bufsrv import _core, _exports, _pickler, _pickling, _unpacking, _views
 from bufsrv._bundle import Bundle
 from bufsrv._imports import import_entry
 from bufsrv._tensors import exchanged_type
+from bufsrv._watched import storage_of
 
 Daemon = _core.Client | _core.Memory  # A Memory stands for the daemon that has it.
 Traits = tuple[bool, bool, bool]  # durable, readonly, evictable
@@ -31,6 +34,7 @@ class _TwinPickler(_pickler.Pickler):
     def __init__(self, device: Any, opens: int) -> None:
         super().__init__()
         self.host_storages: set[int] = set()
+        self.originals: list[Any] = []
         self._device, self._opens = device, opens
 
     def wrapper_device(self, own: Any) -> Any:
@@ -47,6 +51,19 @@ class _TwinPickler(_pickler.Pickler):
             array = array.copy()  # Such an array is rebuilt over a buffer, which has no gaps.
         return super().take(kind, array, *details)
 
+    def reduce_tensor(self, tensor: Any) -> _pickler.Reduction:
+        """One that requires grad, and is not copied, stays the same object.
+
+        Gradients belong to the object. So an optimizer's twin still trains its model.
+        """
+        reduction = super().reduce_tensor(tensor)
+        is_call = tensor.requires_grad and isinstance(reduction, tuple) and len(reduction) == 2
+        if not (is_call and storage_of(tensor) is not None and tensor.numel()):
+            return reduction
+        self.originals.append(tensor)
+        call = _pickler.Call(reduction[0], *reduction[1])
+        return _pickling.original_or, (len(self.originals) - 1, call)
+
     def reduce_bundle(self, bundle: Bundle) -> _pickler.Reduction:
         return bundle._reduce(self._opens)
 
@@ -54,6 +71,7 @@ class _TwinPickler(_pickler.Pickler):
 class _Gathered(NamedTuple):
     body: bytes  # the object's own pickle
     views: list[_views.View]
+    originals: list[Any]
     buffers: list[_core.Buffer]
     entries: list[_core.Buffer]
     indices: list[int]  # of each entry's buffer
@@ -89,8 +107,8 @@ def _gather(
     sources += (
         division.entries if exchanged_type() else [import_entry(x, None) for x in division.entries]
     )
-    gathered = _core.gather(daemon, sources, staying, alignment, device, timeout, traits)
-    return _Gathered(body, division.views, *gathered)
+    gathered = _core.gather(operation, daemon, sources, staying, alignment, device, timeout, traits)
+    return _Gathered(body, division.views, pickler.originals, *gathered)
 
 
 def share(
@@ -100,16 +118,20 @@ def share(
     timeout: float | None = 0,
     traits: Traits = _NO_TRAITS,
 ) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # or a model's twin could never be trained
+            return share(daemon, obj, device, timeout, traits)
     if exchanged_type() and (batch := _core.split_batch(obj)):
         _exports.import_torch()
-        _, entries, _ = _core.gather(daemon, batch[1], [], 1, device, timeout, traits)
+        _, entries, _ = _core.gather("share", daemon, batch[1], [], 1, device, timeout, traits)
         return _core.join_batch(batch[0], entries)
-    body, views, _, entries, _ = _gather("share", daemon, obj, device, timeout, traits, 1)
-    return _rebuild(body, views, entries)
+    found = _gather("share", daemon, obj, device, timeout, traits, 1)
+    return _rebuild(found.body, found.views, found.entries, found.originals)
 
 
 def dumps(daemon: Daemon, obj: object, device: Any, opens: int) -> bytes:
-    body, views, buffers, entries, indices = _gather(
+    body, views, _, buffers, entries, indices = _gather(
         "dumps", daemon, obj, device, 0, _NO_TRAITS, opens
     )
     places = [
@@ -134,11 +156,16 @@ def device_at(place: str) -> Any:
     return _exports.import_torch().device(_core.device_at(place))
 
 
-def _rebuild(body: bytes, views: list[_views.View], entries: list[_core.Buffer]) -> Any:
+def _rebuild(
+    body: bytes,
+    views: list[_views.View],
+    entries: list[_core.Buffer],
+    originals: Sequence[Any] = (),
+) -> Any:
     def fetch(index: int, kind: _pickling.Kind) -> Any:
         entry = entries[index]
         return _core.to_shared_tensor(entry) if kind == "torch" else _unpacking.export(entry, kind)
 
     if views:
         _exports.import_torch()
-    return _pickling.loads(body, views, fetch)
+    return _pickling.loads(body, views, fetch, originals=originals)

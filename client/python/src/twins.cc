@@ -80,7 +80,7 @@ nb::any LocateWhole(nb::handle tensor) {
 
 // `daemon` is a Client, or some Memory of the daemon's. `arrays` has what ToArray() takes. Those
 // with an index in `staying` keep their device, as all do if `device` is None.
-auto Gather(nb::handle daemon, const nb::typed<nb::list, nb::any>& arrays,
+auto Gather(const char* operation, nb::handle daemon, const nb::typed<nb::list, nb::any>& arrays,
             const std::vector<size_t>& staying, int64_t least_alignment, nb::handle device,
             nb::handle timeout, const Traits& traits) {
   const std::optional<Device> target = UnlessNone(device, ToDevice);
@@ -89,13 +89,13 @@ auto Gather(nb::handle daemon, const nb::typed<nb::list, nb::any>& arrays,
   std::vector<binding::Wanted> wanted;
   wanted.reserve(arrays.size());
   for (const nb::handle each : arrays) {
-    Array array = Unwrap(Annotate("share", ReadOperand(each, owner)));
+    Array array = Unwrap(Annotate(operation, ReadOperand(each, owner)));
     const Device place = target.value_or(array.device());
     wanted.push_back({std::move(array), place, least_alignment});
   }
   for (const size_t index : staying) wanted.at(index).device = wanted.at(index).array.device();
   const auto gather = [&](const auto& where) {
-    return Blocking([&] { return binding::Gather(where, wanted, options); });
+    return Blocking([&] { return binding::Gather(operation, where, wanted, options); });
   };
   binding::Gathered gathered = nb::isinstance<Client>(daemon)
                                    ? gather(nb::cast<const Client&>(daemon))

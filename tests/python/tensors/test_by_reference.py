@@ -197,6 +197,22 @@ def test_a_frames_tensor_is_sent_as_a_copy_of_its_own_elements(serve, device):
     assert (row.min(), whole.min(), tagged.min()) == (1, 2, 1)
 
 
+def test_a_frames_tensor_arrives_though_the_daemon_is_full(serve, device):
+    client, queue = serve(memory_limit="4MiB")[1], multiprocessing.Queue()
+    with (
+        client.writer("c", 3 * MIB, slots=1, device=device) as writer,
+        client.reader("c") as reader,
+    ):
+        for step in range(3):
+            writer.send(np.full((3, MIB // 2), step, "u2"), timeout=20)
+            with reader.recv() as frame:
+                queue.put([frame.torch(), frame.torch().as_subclass(Tagged)])
+            del frame
+            for tensor in queue.get(timeout=20):
+                assert (str(tensor.device), tensor.shape) == (device, (3, MIB // 2))
+                assert (tensor.cpu().numpy() == step).all()
+
+
 def test_a_loans_tensor_stays_in_its_slot(client):
     with client.writer("c", 64, device="cpu") as writer, writer.loan(3, "int64") as loan:
         tensor = loan.torch().fill_(1)
@@ -230,7 +246,7 @@ def test_a_followers_model_is_sent_as_the_version_that_it_has(client, device):
     assert model.weight.data_ptr() == address
     live.sleep()
     with pytest.raises(bufsrv.InvalidArgument, match="sending a tensor: the follower is asleep"):
-        sent(model)
+        sent(model).weight.sum()
 
 
 @pytest.mark.gpu
@@ -260,6 +276,9 @@ def test_a_tensor_that_did_not_arrive_raises_at_each_use(serve):
         for use in [*uses, pickle.dumps, lambda t: twin.copy_(t), lambda t: 1 + t]:
             with pytest.raises(bufsrv.Unavailable, match="did not arrive"):
                 use(tensor)
-    with pytest.raises(bufsrv.Unavailable):
-        sent(twin)
+    queue = multiprocessing.Queue()
+    queue.put(twin)  # A failure in the queue's thread would lose the message.
+    for tensor in (late := queue.get(timeout=20)), sent(late):
+        with pytest.raises(bufsrv.Unavailable, match="did not arrive"):
+            tensor.sum()
     assert twin.tolist() == [1, 1, 1]

@@ -1,5 +1,6 @@
 """Memory comes back after kills and abandoned messages, and many twins take little of it."""
 
+import math
 import os
 import pickle
 import subprocess
@@ -25,8 +26,8 @@ def test_senders_and_receivers_are_killed_at_random(serve, device):
     """On a GPU each victim takes a second to start, so $BUFSRV_TENSOR_KILLS may ask for more."""
     server, client = serve(ticket_ttl=2, pool_ttl=0.1)
     kills = int(os.environ.get("BUFSRV_TENSOR_KILLS", (1000 if device == "cpu" else 24) * EFFORT))
-    count = 4
-    words = [sys.executable, STORM, server.address, device, str(max(kills // count, 2))]
+    count = max(4, len(os.sched_getaffinity(0)) // 2)
+    words = [sys.executable, STORM, server.address, device, str(2 * math.ceil(kills / count / 2))]
     storms = [
         subprocess.Popen([*words, str(seed)], stdout=subprocess.PIPE) for seed in range(count)
     ]

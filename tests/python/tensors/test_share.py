@@ -179,6 +179,28 @@ def test_a_twin_counts_as_shared_and_share_memory_leaves_it(client, device):
     assert model.weight.clone().is_shared() == (device != "cpu")
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_an_optimizers_twin_trains_its_models_twin(client, device, together):
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(2, device=device)).sum().backward()
+        optimizer.step()
+
+    models = [torch.nn.Linear(2, 2, device=device)]
+    models.append(copy.deepcopy(models[0]) if together else client.share(models[0]))
+    pairs = [(model, torch.optim.Adam(model.parameters())) for model in models]
+    for pair in pairs:
+        train(*pair)
+    model, optimizer = pairs[1]
+    with torch.inference_mode():
+        twins = client.share(pairs[1]) if together else (model, client.share(optimizer))
+    train(*pickle.loads(ForkingPickler.dumps(twins)))
+    train(*twins)
+    for _ in range(2):
+        train(*pairs[0])
+    assert torch.equal(twins[0].weight, models[0].weight)
+
+
 def test_small_arrays_take_little_more_than_their_size(serve, device):
     client = serve()[1]
     twin = client.share([torch.ones(12, device=device) for _ in range(100)])
@@ -210,6 +232,8 @@ def test_share_waits_for_memory_or_says_that_there_is_none(serve):
     kept = [client.share(large)]
     with pytest.raises(bufsrv.OutOfMemory, match=r"share: .*no room"):
         client.share(large)
+    with pytest.raises(bufsrv.OutOfMemory, match=r"^dumps: .*no room"):
+        client.dumps(large)
     with pytest.raises(bufsrv.Timeout):
         client.share(large, timeout=0.05)
     threading.Timer(0.1, kept.clear).start()

@@ -60,8 +60,8 @@ def _place(entry: Any, slots: WorkerSlots) -> _Place:
         if found := slots.send(entry):
             return _Place(dtype, shape, *found)
         if entry.is_shared():
-            # It fails for a mapped file, without descriptors, and without the tensor's daemon.
-            with contextlib.suppress(OSError, RuntimeError, Error):
+            # It fails for a mapped file, and without descriptors.
+            with contextlib.suppress(OSError, RuntimeError):
                 return _Place(dtype, shape, shared=bytes(ForkingPickler.dumps(entry)))
     memory, data = slots.empty((nbytes,), torch.uint8), None
     if memory is None:
