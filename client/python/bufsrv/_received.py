@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch.nn import Parameter
 
-from bufsrv import _core, _exports, _twins, _views
+from bufsrv import _core, _exports, _pickling, _twins, _views
 from bufsrv._errors import Error, InvalidArgument
 from bufsrv._pickler import Reduction
 
@@ -73,8 +72,8 @@ def load_view(memory: Received, offset: int, nbytes: int, view: tuple[Any, ...])
     return _views.make_tensor(_views.over_storage(load_storage(memory, offset, nbytes)), view)
 
 
-def load_values(values: bytes, place: str) -> Any:
-    return torch.load(io.BytesIO(values), weights_only=True).to(_twins.device_at(place))
+def load_values(data: bytes, dtype: Any, shape: tuple[int, ...], place: str) -> Any:
+    return _pickling.tensor_of_bytes(data).view(dtype).view(shape).to(_twins.device_at(place))
 
 
 def load_leaf(tensor: Any, kind: type, requires_grad: bool) -> Any:

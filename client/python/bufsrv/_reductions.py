@@ -19,6 +19,7 @@ from torch.nn import Parameter
 
 from bufsrv import _core, _dtypes, _pickler, _pickling, _received, _twins, _views
 from bufsrv._errors import Error
+from bufsrv._imports import import_array
 from bufsrv._pickler import Call, Reduction
 
 _earlier = dict(ForkingPickler(io.BytesIO()).dispatch_table)
@@ -67,12 +68,17 @@ def _reduce_dense(tensor: Any) -> Reduction | None:
 
 
 def _reduce_copy(tensor: Any, slot: _core.Memory) -> Reduction:
-    """If the daemon has no room for the copy, that goes in the message, which would else be lost."""
+    """If the daemon has no room for the copy, the message carries the values."""
     try:
         return _reduce_tensor(_twins.share(slot, tensor))
     except Error:
-        torch.save(tensor.to("cpu", copy=True), file := io.BytesIO())
-        return _received.load_values, (file.getvalue(), _core.place_of(tensor.device))
+        data = import_array(tensor, None, may_copy=True).clone("cpu").read()
+        return _received.load_values, (
+            data,
+            tensor.dtype,
+            tuple(tensor.shape),
+            _core.place_of(tensor.device),
+        )
 
 
 def _reduce_parts(tensor: Any) -> Reduction | None:

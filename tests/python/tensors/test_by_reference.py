@@ -206,7 +206,7 @@ def test_a_frames_tensor_arrives_though_the_daemon_is_full(serve, device):
         for step in range(3):
             writer.send(np.full((3, MIB // 2), step, "u2"), timeout=20)
             with reader.recv() as frame:
-                queue.put([frame.torch(), frame.torch().as_subclass(Tagged)])
+                queue.put([frame.torch(), frame.torch().view(torch.int16).as_subclass(Tagged)])
             del frame
             for tensor in queue.get(timeout=20):
                 assert (str(tensor.device), tensor.shape) == (device, (3, MIB // 2))
