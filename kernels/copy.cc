@@ -87,23 +87,25 @@ absl::Status StartCopies(absl::Span<const Pair> pairs, Lane* lane) {
   // Once this much is planned, the GPU starts on it while the rest is planned.
   constexpr int64_t kHeadStartBytes = int64_t{1} << 30;
   int64_t planned = 0;
-  std::vector<Problem> within_gpu;
-  within_gpu.reserve(lane != nullptr ? pairs.size() : 0);
+  std::vector<Problem> within;  // one device
+  within.reserve(pairs.size());
   for (const auto& [src, dst] : pairs) {
     ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
-    if (lane == nullptr || src.device != dst.device || problem.elements() == 0) {
+    if (src.device != dst.device || problem.elements() == 0) {
       RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
       continue;
     }
     const bool has_started = planned >= kHeadStartBytes;
     planned += problem.elements() * problem.widest();
-    within_gpu.push_back(std::move(problem));
-    if (!has_started && planned >= kHeadStartBytes) {
-      RETURN_IF_ERROR(EnqueueEach(lane->queue(), within_gpu));
-      within_gpu.clear();
+    within.push_back(std::move(problem));
+    if (lane != nullptr && !has_started && planned >= kHeadStartBytes) {
+      RETURN_IF_ERROR(EnqueueEach(lane->queue(), within));
+      within.clear();
     }
   }
-  return lane != nullptr ? EnqueueEach(lane->queue(), within_gpu) : absl::OkStatus();
+  if (lane != nullptr) return EnqueueEach(lane->queue(), within);
+  RunEachOnCpu(within);
+  return absl::OkStatus();
 }
 
 }  // namespace

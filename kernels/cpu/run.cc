@@ -157,6 +157,9 @@ class Walk {
   bool streams_ = false;
 };
 
+// How much a thread takes at a time.
+constexpr int64_t kTaskBytes = 4 << 20;
+
 }  // namespace
 
 void RunOnThisThread(const Problem& problem) {
@@ -165,8 +168,7 @@ void RunOnThisThread(const Problem& problem) {
 }
 
 void RunOnCpu(Problem problem) {
-  constexpr int64_t kPieceBytes = 4 << 20;
-  const int64_t piece_elements = kPieceBytes / problem.widest();
+  const int64_t piece_elements = kTaskBytes / problem.widest();
   // A result of this size is evicted from the caches before anyone reads it.
   constexpr int64_t kLargeBytes = 8 << 20;
   const bool is_large = problem.elements() * ItemSize(problem.to) >= kLargeBytes;
@@ -178,6 +180,34 @@ void RunOnCpu(Problem problem) {
       const Loop loop = MakeLoop(pieces[*task]);
       // memcpy() is the fastest way to copy a single row.
       Walk(loop, is_large && (loop.cast.via != Cast::Via::kBits || loop.dims.size() > 1)).Run();
+    }
+    return absl::OkStatus();
+  };
+  tasks.Run(worker).IgnoreError();
+}
+
+void RunEachOnCpu(absl::Span<const Problem> problems) {
+  // From this size, a problem has enough tasks for several threads by itself.
+  constexpr int64_t kLargeBytes = 4 * kTaskBytes;
+  std::vector<std::vector<const Problem*>> groups;
+  int64_t grouped = kTaskBytes;
+  for (const Problem& problem : problems) {
+    const int64_t bytes = problem.elements() * problem.widest();
+    if (bytes >= kLargeBytes) {
+      RunOnCpu(problem);
+      continue;
+    }
+    if (grouped >= kTaskBytes) {
+      groups.emplace_back();
+      grouped = 0;
+    }
+    groups.back().push_back(&problem);
+    grouped += bytes;
+  }
+  Tasks tasks(std::ssize(groups));
+  const auto worker = [&] {
+    while (const auto task = tasks.Take()) {
+      for (const Problem* const problem : groups[*task]) RunOnCpu(*problem);
     }
     return absl::OkStatus();
   };

@@ -4,6 +4,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "kernels/plan/problem.h"
 #include "kernels/plan/resize_job.h"
 
@@ -13,6 +14,8 @@ namespace bufsrv::kernels {
 // each element is converted in place.
 void RunOnThisThread(const Problem& problem);
 void RunOnCpu(Problem problem);  // with several threads, if it is large
+// The same for problems that are independent of each other. Small ones share the threads too.
+void RunEachOnCpu(absl::Span<const Problem> problems);
 
 // Runs a problem of a few megabytes with RunWithHelpers(). The destination must be dense, in the
 // order of `dims`. The calling thread calls `send(begin, end)` for each finished range of bytes, in

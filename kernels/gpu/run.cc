@@ -148,6 +148,7 @@ absl::Status EnqueueStack(const Queue& queue, const Problem& problem,
 }
 
 absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems) {
+  if (problems.size() == 1) return Enqueue(queue, problems.front());  // which needs no table
   std::vector<BatchRun> runs;
   for (const Problem& problem : problems) {
     const int64_t bytes = problem.elements() * problem.widest();

@@ -122,10 +122,10 @@ def share(
     if torch is not None and torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # or a model's twin could never be trained
             return share(daemon, obj, device, timeout, traits)
-    if exchanged_type() and (batch := _core.split_batch(obj)):
+    if torch is not None and isinstance(daemon, _core.Client):
         _exports.import_torch()
-        _, entries, _ = _core.gather("share", daemon, batch[1], [], 1, device, timeout, traits)
-        return _core.join_batch(batch[0], entries)
+        if (twin := _core.share_batch(daemon, obj, device, timeout, traits)) is not None:
+            return twin
     found = _gather("share", daemon, obj, device, timeout, traits, 1)
     return _rebuild(found.body, found.views, found.entries, found.originals)
 

@@ -3,6 +3,7 @@
 // Such a batch is a tree of dicts, lists and tuples. Its keys are immutable built-in values, and so
 // are its leaves, unless they are whole tensors with no attributes and storages of their own.
 #include "absl/container/flat_hash_set.h"
+#include "client/cpp/binding.h"
 #include "client/python/src/tensors.h"
 
 namespace bufsrv::python {
@@ -52,34 +53,39 @@ class TreeCopier {
   absl::flat_hash_set<PyObject*> seen_;
 };
 
-// Returns a copy of the batch's containers, and its tensors; or nothing if it is no such batch.
-std::optional<std::tuple<nb::any, TensorList>> SplitBatch(nb::handle batch) {
+// Returns the twin; or None, having done nothing, if `batch` is no such batch.
+nb::any ShareBatch(const Client& client, nb::handle batch, nb::handle device, nb::handle timeout,
+                   const Traits& traits) {
   static PyObject* const kAttributes = PyUnicode_InternFromString("__dict__");
-  TensorList tensors = nb::list();
+  nb::list tensors;
   const auto take = [&](nb::handle leaf) {
     if (!IsPlainTensor(leaf) || nb::len(nb::getattr(leaf, kAttributes)) > 0) return nb::object();
     tensors.append(leaf);
     return nb::borrow(leaf);
   };
+  // Another thread may change the batch itself during the call.
   const nb::object copy = TreeCopier(take).Copy(batch);
-  if (!copy.is_valid() || !AreWholeAndApart(tensors)) return std::nullopt;
-  return {{nb::borrow<nb::any>(copy), tensors}};
-}
+  nb::list storages;
+  auto sources = copy.is_valid() ? PeekIfWholeAndApart(tensors, storages) : std::nullopt;
+  if (!sources) return nb::borrow<nb::any>(nb::none());
 
-// Puts tensors over `entries` in the places of those that SplitBatch() has listed.
-nb::any JoinBatch(nb::handle copy, const nb::typed<nb::list, Buffer>& entries) {
-  size_t next = 0;
-  const auto give = [&](nb::handle /*leaf*/) -> nb::object {
-    return ToSharedTensor(nb::cast<const Buffer&>(entries[next++]));
-  };
+  const std::optional<Device> target = UnlessNone(device, ToDevice);
+  const auto options = With<AllocateOptions>(traits, {std::nullopt, ToTimeout(timeout)});
+  std::vector<binding::Wanted> wanted;
+  wanted.reserve(sources->size());
+  for (auto& [first, layout, own] : *sources) {
+    wanted.push_back({WrapMemory(first, std::move(layout), own, nullptr, /*readonly=*/false),
+                      target.value_or(own)});
+  }
+  const binding::Gathered gathered =
+      Blocking([&] { return binding::Gather("share", client, wanted, options); });
+  auto next = gathered.views.begin();
+  const auto give = [&](nb::handle /*leaf*/) -> nb::object { return ToSharedTensor(*next++); };
   return nb::borrow<nb::any>(TreeCopier(give).Copy(copy));
 }
 
 }  // namespace
 
-void BindBatches(nb::module_& module) {
-  module.def("split_batch", SplitBatch);
-  module.def("join_batch", JoinBatch);
-}
+void BindBatches(nb::module_& module) { module.def("share_batch", ShareBatch); }
 
 }  // namespace bufsrv::python

@@ -206,7 +206,7 @@ nb::object ToCapsule(const Array& array, bool versioned, bool is_copied) {
                    : Export<DLManagedTensor>(array, is_copied);
 }
 
-std::optional<Layout> PeekLayout(nb::handle tensor) {
+std::optional<Peeked> PeekTensor(nb::handle tensor) {
   const DLPackExchangeAPI* const exchange = TorchExchange(tensor);
   DLTensor described;
   if (exchange == nullptr ||
@@ -215,7 +215,10 @@ std::optional<Layout> PeekLayout(nb::handle tensor) {
     return std::nullopt;
   }
   absl::StatusOr<Layout> layout = ReadLayout(described);
-  return layout.ok() ? std::optional(*std::move(layout)) : std::nullopt;
+  const absl::StatusOr<Device> device = ReadDevice(described.device);
+  if (!layout.ok() || !device.ok()) return std::nullopt;
+  return Peeked{static_cast<std::byte*>(described.data) + described.byte_offset, *std::move(layout),
+                *device};
 }
 
 absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {

@@ -1,6 +1,6 @@
 #include "client/python/src/tensors.h"
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 
 namespace bufsrv::python {
 namespace {
@@ -30,28 +30,35 @@ bool IsPlainTensor(nb::handle object) {
          nb::getattr(object, kLayout).is(Imported(strided, "torch", "strided"));
 }
 
-std::optional<Layout> LayoutIfWhole(nb::handle tensor, int64_t nbytes) {
+std::optional<Peeked> PeekIfWhole(nb::handle tensor, int64_t nbytes) {
   static const Method is_conj("is_conj");
   static const Method is_neg("is_neg");
-  std::optional<Layout> layout = nbytes > 0 ? PeekLayout(tensor) : std::nullopt;
-  if (!layout || layout->nbytes() != nbytes) return std::nullopt;
+  std::optional<Peeked> peeked = nbytes > 0 ? PeekTensor(tensor) : std::nullopt;
+  if (!peeked || peeked->layout.nbytes() != nbytes) return std::nullopt;
+  const Layout& layout = peeked->layout;
   // Even an axis of size 1 must have the usual stride.
-  const bool is_dense = *layout == *Layout::Contiguous(layout->dtype(), layout->shape());
+  const bool is_dense = layout == *Layout::Contiguous(layout.dtype(), layout.shape());
   const bool is_lazy =
-      is_neg(tensor).is(Py_True) || (IsComplex(layout->dtype()) && is_conj(tensor).is(Py_True));
-  return is_dense && !is_lazy ? std::move(layout) : std::nullopt;
+      is_neg(tensor).is(Py_True) || (IsComplex(layout.dtype()) && is_conj(tensor).is(Py_True));
+  return is_dense && !is_lazy ? std::move(peeked) : std::nullopt;
 }
 
-bool AreWholeAndApart(const TensorList& tensors) {
+std::optional<std::vector<Peeked>> PeekIfWholeAndApart(const nb::list& tensors,
+                                                       nb::list& storages) {
   static const Method storage_of("untyped_storage");
   static const Method bytes_of("nbytes");
-  absl::flat_hash_map<PyObject*, nb::object> storages;  // kept, so that each stays one object
-  storages.reserve(tensors.size());
-  return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
+  absl::flat_hash_set<PyObject*> seen(tensors.size());
+  std::vector<Peeked> all;
+  all.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
     const nb::object storage = storage_of(tensor);
-    return storages.emplace(storage.ptr(), storage).second &&
-           LayoutIfWhole(tensor, nb::cast<int64_t>(bytes_of(storage))).has_value();
-  });
+    storages.append(storage);
+    if (!seen.insert(storage.ptr()).second) return std::nullopt;
+    std::optional<Peeked> peeked = PeekIfWhole(tensor, nb::cast<int64_t>(bytes_of(storage)));
+    if (!peeked) return std::nullopt;
+    all.push_back(*std::move(peeked));
+  }
+  return all;
 }
 
 nb::any ToSharedTensor(const Buffer& buffer) {
@@ -74,7 +81,10 @@ nb::any ToSharedTensor(const Buffer& buffer) {
 }
 
 void BindTensors(nb::module_& module) {
-  module.def("are_whole_and_apart", AreWholeAndApart);
+  module.def("are_whole_and_apart", [](const nb::typed<nb::list, nb::any>& tensors) {
+    nb::list storages;
+    return PeekIfWholeAndApart(tensors, storages).has_value();
+  });
   module.def("to_shared_tensor", ToSharedTensor);
 }
 

@@ -23,13 +23,13 @@ class Method {
 // have been imported.
 bool IsPlainTensor(nb::handle object);
 
-// The layout of a torch.Tensor that is *whole*: it is in C order, has no lazy bit, and has
-// all the `nbytes` of its storage. Nothing for any other, or if PyTorch has no quick way to tell.
-std::optional<Layout> LayoutIfWhole(nb::handle tensor, int64_t nbytes);
+// Describes a strided torch.Tensor that is *whole*: it is in C order, has no lazy bit, and has all
+// the `nbytes` of its storage. Nothing for any other, or if PyTorch has no quick way to tell.
+std::optional<Peeked> PeekIfWhole(nb::handle tensor, int64_t nbytes);
 
-// Whether each of these strided tensors is whole, and has a storage to itself.
-using TensorList = nb::typed<nb::list, nb::any>;
-bool AreWholeAndApart(const TensorList& tensors);
+// Describes each of these strided tensors, if all are whole and each has a storage to itself.
+// `storages` gets those.
+std::optional<std::vector<Peeked>> PeekIfWholeAndApart(const nb::list& tensors, nb::list& storages);
 
 // A tensor that is_shared(), and that share_memory_() leaves where it is.
 nb::any ToSharedTensor(const Buffer& buffer);

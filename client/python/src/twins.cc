@@ -67,15 +67,16 @@ nb::any LocateWhole(nb::handle tensor) {
   const std::optional<Spot> spot =
       IsPlainTensor(tensor) ? Locate(storage_of(tensor)) : std::nullopt;
   const bool is_in_buffer = spot && !nb::inst_ptr<Memory>(spot->memory)->found().is_slot();
-  const std::optional<Layout> layout =
-      is_in_buffer ? LayoutIfWhole(tensor, spot->nbytes) : std::nullopt;
-  if (!layout) return nb::borrow<nb::any>(nb::none());
+  const std::optional<Peeked> whole =
+      is_in_buffer ? PeekIfWhole(tensor, spot->nbytes) : std::nullopt;
+  if (!whole) return nb::borrow<nb::any>(nb::none());
+  const Layout& layout = whole->layout;
   // A pickle has each object once.
   static std::array<PyObject*, kDTypeCount> names = {};
-  PyObject*& name = names[static_cast<int>(layout->dtype())];
-  if (name == nullptr) name = PyUnicode_InternFromString(DTypeName(layout->dtype()));
+  PyObject*& name = names[static_cast<int>(layout.dtype())];
+  if (name == nullptr) name = PyUnicode_InternFromString(DTypeName(layout.dtype()));
   return nb::borrow<nb::any>(
-      nb::make_tuple(spot->memory, spot->offset, nb::handle(name), ToTuple(layout->shape())));
+      nb::make_tuple(spot->memory, spot->offset, nb::handle(name), ToTuple(layout.shape())));
 }
 
 // `daemon` is a Client, or some Memory of the daemon's. `arrays` has what ToArray() takes. Those

@@ -69,6 +69,14 @@ def test_batches_of_built_in_containers_are_as_after_torch_save(client, device):
     assert repr(deep) == "[" * 100 + "tensor([1.])" + "]" * 100
 
 
+def test_many_tensors_of_mixed_sizes(twin_of, device):
+    """On the host, threads share the small ones out."""
+    rng = random.Random(0)
+    sizes = [*rng.choices([1, 1000, 100_000, 700_000], k=60), 5_000_000]
+    batch = [torch.rand(size, device=device) for size in rng.sample(sizes, len(sizes))]
+    assert all(map(torch.equal, twin_of(batch), batch))
+
+
 def test_the_original_is_left_alone(twin_of, device):
     original = {"a": torch.zeros(3, device=device), "b": np.zeros(3)}
     address = original["a"].data_ptr()
