@@ -4,6 +4,7 @@ Each time is from the sender's fresh tensors until the receiver has had them, an
 """
 
 import importlib.util
+import pickle
 import resource
 import statistics
 import time
@@ -73,7 +74,11 @@ def echo(inbox: Any, answers: Any) -> None:
     if HAS_CUDA_CORE:
         importlib.import_module("cuda.core").Device().set_current()
     while (batch := inbox.get()) is not None:
-        count = len(leaves(batch.tensors() if isinstance(batch, InIpcBuffer) else batch))
+        if isinstance(batch, bytes):
+            batch = pickle.loads(batch)
+        elif isinstance(batch, InIpcBuffer):
+            batch = batch.tensors()
+        count = len(leaves(batch))
         del batch
         answers.put(count)
 
@@ -105,7 +110,11 @@ def time_trips(queues: Any, prepare: Callable[[Any], Any], case: Case, device: s
 
 
 def compare(client: bufsrv.Client, device: str) -> None:
-    ways: dict[str, Callable[[Any], Any]] = {"`share`": client.share, "PyTorch": lambda x: x}
+    ways: dict[str, Callable[[Any], Any]] = {
+        "`share`": client.share,
+        "`dumps`": client.dumps,
+        "PyTorch": lambda x: x,
+    }
     if device != "cpu" and HAS_CUDA_CORE:
         core = importlib.import_module("cuda.core")
         gpu = core.Device()
@@ -121,7 +130,7 @@ def compare(client: bufsrv.Client, device: str) -> None:
             for way in [*ways] * 5:  # in turns
                 times[way] += time_trips(queues, ways[way], case, device)
             medians = [statistics.median(each) for each in times.values()]
-            ratio = medians[1] / medians[0]
+            ratio = medians[2] / medians[0]
             rows.append([label, *map(micros, medians), f"{ratio:.1f}x"])
             if target := HOST_TARGET if device == "cpu" else case.gpu_target:
                 met[f"{label} on {device} is {target}x as quick as PyTorch"] = ratio >= target

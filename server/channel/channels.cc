@@ -22,9 +22,8 @@ absl::StatusOr<std::shared_ptr<Block>> Channels::AllocateSlot(const RequestId& w
                                                               Device device, int64_t slot_bytes) {
   ASSIGN_OR_RETURN(const Layout layout,
                    Layout::Contiguous(DType::kUint8, {slot_bytes + ring::kMaxPadding}));
-  Traits traits = {.maker = writer.session};
+  Traits traits = {.is_slot = true, .maker = writer.session};
   // Readers map a frame that others may get without write access, which IPC memory does not allow.
-  traits.is_slot = true;
   if (mode != Mode::kQueue) traits.kind = MemoryKind::kVmm;
   mutex_.Lock();
   const absl::Duration timeout =

@@ -224,7 +224,8 @@ absl::StatusOr<Extent> Allocator::TakeNew(DeviceMemory& memory, const Need& need
     return absl::ResourceExhaustedError("that would pass the limit (see --memory-limit)");
   }
   const int64_t slab_size = memory.pool.SlabSizeFor(need);
-  const int64_t wanted = std::max(least, std::min(slab_size, room - room % kAllocationUnit));
+  // A large slab leaves at least half of the room, under the limit and on the device, to others.
+  const int64_t wanted = slab_size > room / 2 ? least : std::max(least, slab_size);
   memory.usage.reserved_bytes += wanted;
   MemorySource& source = *memory.sources.at(need.kind);
   mutex_.Unlock();

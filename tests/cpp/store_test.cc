@@ -113,10 +113,14 @@ TEST(AllocatorTest, ManyBuffersOfAnySizeTakeFewAllocationsAndLittleMoreThanTheir
   }
 }
 
-TEST(AllocatorTest, LargeSlabsStopAtTheLimit) {
+TEST(AllocatorTest, LargeSlabsLeaveRoomForOthersNearTheLimit) {
   OpenStore store({.memory = {.limit = server::Quota(1000 * kMib)}});
   std::vector<View> views;
-  for (absl::StatusOr<View> view; (view = Allocate(store, kMib)).ok();) views.push_back(*view);
+  for (absl::StatusOr<View> view; (view = Allocate(store, kMib)).ok();) {
+    views.push_back(*view);
+    const Usage usage = UsageOf(store);
+    ASSERT_LE(usage.reserved_bytes - usage.used_bytes, (1000 * kMib - usage.used_bytes + kMib) / 2);
+  }
   EXPECT_EQ(views.size(), 1000);
 }
 

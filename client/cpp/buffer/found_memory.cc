@@ -7,9 +7,11 @@ namespace bufsrv::internal {
 std::optional<FoundMemory> FoundMemory::At(const void* address, int64_t bytes) {
   std::optional<IndexedRange::Found> found =
       bytes > 0 ? IndexedRange::Find(address, bytes) : std::nullopt;
-  if (!found || (found->owner->follower() == nullptr && found->owner->hold()->has_counted_views)) {
-    return std::nullopt;
-  }
+  if (!found) return std::nullopt;
+  Owner& owner = *found->owner;
+  if (owner.follower() == nullptr && owner.hold()->has_counted_views) return std::nullopt;
+  // A forked child may have anything at the addresses of its parent's GPU memory.
+  if (absl::IsUnavailable(owner.CheckUsable())) return std::nullopt;
   return FoundMemory(*std::move(found));
 }
 

@@ -15,7 +15,8 @@ class Session;
 // keep a slot from being reused.
 class FoundMemory {
  public:
-  // The one that has all these bytes. A buffer that has counted views is never found.
+  // The one that has all these bytes. It never finds a buffer that has counted views, nor a parent
+  // process's GPU memory.
   static std::optional<FoundMemory> At(const void* address, int64_t bytes);
 
   // The same for all parts of one buffer.

@@ -76,8 +76,8 @@ absl::StatusOr<std::string> Share(const Buffer& buffer, Part part, Stream stream
     v1::Reference reference;
     if (opens > 0) {
       v1::ShareRequest request;
-      request.set_opens(opens);
       request.set_buffer_id(hold.buffer_id);
+      request.set_opens(opens);
       request.set_session_id(session->connection().session_id());
       ASSIGN_OR_RETURN(const v1::ShareResponse response,
                        AboutHeld(buffer, session->Ask<v1::ShareResponse>("Share", request)));

@@ -60,7 +60,7 @@ class BUFSRV_EXPORT Buffer : public Array {
   // Waits for the work that `stream` names, and returns a small reference to this view, for Open()
   // in any process on this host. The reference keeps the memory until it has been opened `opens`
   // times, or until the daemon's --ticket-ttl after this process has ended. After that it opens
-  // only while something else keeps the buffer. InvalidArgument for a Frame.
+  // only while something else keeps the buffer. InvalidArgument for a Frame, or `opens` below 0.
   absl::StatusOr<std::string> Share(Stream stream = {}, int64_t opens = 1) const;
 
   // Returns the CUDA IPC handle of the allocation that this view lies in, and the view's offset
