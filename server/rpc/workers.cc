@@ -14,10 +14,11 @@ namespace bufsrv::server {
 namespace {
 
 constexpr size_t kMostAsleep = 8;
-// After a job that came within this of the last one's end, a thread stays awake as long for the
-// next. It covers a switch of the GPU to the caller, and a small kernel there.
+// After a job or a call that came within this of the last one, a thread stays awake as long for the
+// next. It covers a switch of the GPU and a small kernel, or a reference's way through a queue.
 constexpr std::chrono::microseconds kSpin(500);
-// How long the polling thread stays awake after a call. It covers the copy of a small `put`.
+// How long the polling thread stays awake after any other call. It covers the copy of a small
+// `put`.
 constexpr std::chrono::microseconds kBriefSpin(150);
 
 }  // namespace
@@ -56,7 +57,9 @@ int Workers::StartThread() {
 }
 
 void Workers::ExpectCall(int callers_cpu) {
-  awake_until_ = callers_cpu != sched_getcpu() ? Clock::now() + kBriefSpin : Clock::time_point();
+  const Clock::time_point now = Clock::now();
+  const auto spin = now - last_call_.exchange(now) < kSpin ? kSpin : kBriefSpin;
+  awake_until_ = callers_cpu != sched_getcpu() ? now + spin : Clock::time_point();
 }
 
 void Workers::Post(std::function<void()> job) {

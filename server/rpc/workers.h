@@ -50,6 +50,7 @@ class Workers {
   const Fd stop_;                          // in the epoll set, with the key 0
   std::atomic<bool> is_spinning_ = false;  // A thread in Spin() is free for the next job.
   std::atomic<Clock::time_point> awake_until_ = {};
+  std::atomic<Clock::time_point> last_call_ = {};
 
   Mutex mutex_;
   CondVar thread_ended_;
