@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bufsrv import _core, _dtypes, _exports, _following, _packing, _unpacking
 from bufsrv._buffer import Buffer
 from bufsrv._errors import Error, InvalidArgument, NotFound
-from bufsrv._imports import import_entry, import_plain_numpy, import_values
+from bufsrv._imports import import_plain_numpy, import_values
 from bufsrv._shared import Shared, Unopened
 from bufsrv._tensors import tensor_operand, tensor_type
 
@@ -158,9 +159,19 @@ def import_source(source: Any, stream: int | None) -> Any:
     elif not isinstance(source, Mapping):
         return import_values(source, stream)
     imported: list[Any] = []
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     for key, array in source.items():
         try:
-            imported += key, import_entry(array, stream)
+            if type(array) is ndarray and (dtype := _dtypes.entry_dtype(array.dtype)):
+                imported += key, (array, dtype)
+            elif isinstance(array, tensor):
+                imported += key, tensor_operand(array, stream, True)
+            elif not isinstance(array, Mapping):
+                imported += key, import_values(array, stream)
+            else:
+                raise InvalidArgument(
+                    "it is a dict, and a bundle is flat; join the keys with '.', or use bufsrv.pack"
+                )
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r}: {error}") from error
     return imported

@@ -8,7 +8,7 @@ from typing import Any
 from bufsrv import _core, _dtypes, _lists, _streams
 from bufsrv._array import Array
 from bufsrv._errors import Error, InvalidArgument
-from bufsrv._tensors import is_tensor, tensor_capsule, tensor_operand, tensor_type
+from bufsrv._tensors import is_tensor, tensor_capsule, tensor_operand
 
 _DL_CUDA_DEVICES = (2, 13)  # device and managed memory
 _NO_MASKS = "arrays with a mask are not supported; fill it, or share the mask on its own"
@@ -82,21 +82,6 @@ def import_values(obj: Any, stream: int | None) -> _core.Array:
             obj, lambda leaf: import_array(leaf, stream, may_copy=True), stream
         )
     return import_array(obj, stream, may_copy=True)
-
-
-def import_entry(obj: Any, stream: int | None) -> Any:
-    """Like import_values(), for one of the many arrays of one call of the extension."""
-    kind = type(obj)
-    if issubclass(kind, tensor_type()):
-        return tensor_operand(obj, stream, True)
-    is_numpy = kind is getattr(sys.modules.get("numpy"), "ndarray", None)
-    if is_numpy and (dtype := _dtypes.entry_dtype(obj.dtype)):
-        return obj, dtype
-    if isinstance(obj, Mapping):
-        raise InvalidArgument(
-            "it is a dict, and a bundle is flat; join the keys with '.', or use bufsrv.pack"
-        )
-    return import_values(obj, stream)
 
 
 def import_plain_numpy(obj: Any) -> _core.Array | None:

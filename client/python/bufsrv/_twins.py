@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bufsrv import _core, _exports, _pickler, _pickling, _unpacking, _views
-from bufsrv._bundle import Bundle
-from bufsrv._imports import import_entry
+from bufsrv._bundle import Bundle, import_source
 from bufsrv._tensors import exchanged_type
 from bufsrv._watched import storage_of
 
@@ -102,11 +101,9 @@ def _gather(
             if entry.untyped_storage()._cdata in pickler.host_storages:
                 staying.append(index)
     alignment = _JAX_ALIGNMENT if "reduce_jax" in kinds else 1
-    sources = [import_entry(array, None) for array in pickler.arrays]
-    # These have no lazy bits.
-    sources += (
-        division.entries if exchanged_type() else [import_entry(x, None) for x in division.entries]
-    )
+    sources = pickler.arrays + division.entries
+    if pickler.arrays or not exchanged_type():  # Otherwise the extension reads them as they are.
+        sources = import_source(dict(enumerate(sources)), None)[1::2]
     gathered = _core.gather(operation, daemon, sources, staying, alignment, device, timeout, traits)
     return _Gathered(body, division.views, pickler.originals, *gathered)
 
