@@ -73,10 +73,9 @@ def divide(tensors: list[Any], first: int, *, joins_neighbours: bool = True) -> 
 
     With `joins_neighbours`, tensors that lie side by side in a storage stay in one.
     """
-    division = Division(list(tensors), list(range(first, first + len(tensors))), {})
     if _core.are_whole_and_apart(tensors):  # the usual case, in which each is an entry
-        return division
-    division.entries.clear()
+        return Division(list(tensors), list(range(first, first + len(tensors))), {})
+    division = Division([], [0] * len(tensors), {})
     by_storage: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
         storage = tensor.untyped_storage()._cdata if tensor.numel() else ~index

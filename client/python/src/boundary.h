@@ -176,14 +176,14 @@ nb::object ToCapsule(const Array& array, bool versioned = false, bool is_copied 
 inline bool IsInEveryDlpack(DType dtype) {
   return !IsOpaque(dtype) && (!IsFloat(dtype) || ItemSize(dtype) > 1);
 }
-// What a torch.Tensor says of its memory, unchecked. Nothing unless _core.can_exchange() is true
+// What a torch.Tensor says of its memory, unchecked. It fails unless _core.can_exchange() is true
 // for that type, and an Array can have such a layout and device.
 struct Peeked {
   void* first;
   Layout layout;
   Device device;
 };
-std::optional<Peeked> PeekTensor(nb::handle tensor);
+absl::StatusOr<Peeked> PeekTensor(nb::handle tensor);
 // Array::Wrap(), for memory that is read-only or not.
 Array WrapMemory(void* data, Layout layout, Device device, std::shared_ptr<void> owner,
                  bool readonly);

@@ -59,24 +59,25 @@ absl::StatusOr<Device> ReadDevice(DLDevice device) {
                  static_cast<int>(device.device_type), ")");
 }
 
+void* FirstElementOf(const DLTensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
 // Returns a PyTorch tensor's storage, unless that lacks the memory. A tensor keeps its shape when
 // its storage is freed or shrunk, as FSDP does.
-absl::StatusOr<nb::object> CheckedStorage(nb::handle tensor, const DLTensor& described,
+absl::StatusOr<nb::object> CheckedStorage(nb::handle tensor, const void* first,
                                           const Layout& layout) {
-  static const Method storage_of("untyped_storage");
-  static const Method bytes_of("nbytes");
   static const Method offset_of("storage_offset");
-  nb::object storage = storage_of(tensor);
+  nb::object storage = StorageOf(tensor);
   if (layout.elements() == 0) return storage;
   const int64_t offset = nb::cast<int64_t>(offset_of(tensor)) * ItemSize(layout.dtype());
   const int64_t needed = offset + layout.extent().end;
-  if (const auto stored = nb::cast<int64_t>(bytes_of(storage)); needed > stored) {
+  if (const auto stored = SizeOfStorage(storage); needed > stored) {
     return Invalid("the tensor has no memory of its own: it needs ", needed,
                    " bytes, and its storage has been resized to ", stored,
                    ". With FSDP, pass the tensors of state_dict(), or gather the parameters first");
   }
-  const uintptr_t first = reinterpret_cast<uintptr_t>(described.data) + described.byte_offset;
-  if (std::cmp_equal(first, offset)) {
+  if (std::cmp_equal(reinterpret_cast<uintptr_t>(first), offset)) {
     return Invalid("the tensor has no memory of its own; pass its clone()");
   }
   return storage;
@@ -92,12 +93,6 @@ const DLPackExchangeAPI* FindExchange(nb::handle type) {
   const bool usable = api->header.version.major == DLPACK_MAJOR_VERSION &&
                       api->dltensor_from_py_object_no_sync != nullptr;
   return usable ? api : nullptr;
-}
-
-// Null if PyTorch has none. `tensor` is a torch.Tensor.
-const DLPackExchangeAPI* TorchExchange(nb::handle tensor) {
-  static const DLPackExchangeAPI* const exchange = FindExchange(tensor.type());
-  return exchange;
 }
 
 template <typename Managed>
@@ -117,8 +112,8 @@ Array Import(nb::handle capsule, nb::handle source, bool readonly) {
       });
   const DLTensor& tensor = managed->dl_tensor;
   Layout layout = Unwrap(ReadLayout(tensor));
-  return WrapMemory(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, std::move(layout),
-                    Unwrap(ReadDevice(tensor.device)), std::move(owner), readonly);
+  return WrapMemory(FirstElementOf(tensor), std::move(layout), Unwrap(ReadDevice(tensor.device)),
+                    std::move(owner), readonly);
 }
 
 // Holds nothing of Python's directly, so it can be deleted anywhere.
@@ -206,19 +201,18 @@ nb::object ToCapsule(const Array& array, bool versioned, bool is_copied) {
                    : Export<DLManagedTensor>(array, is_copied);
 }
 
-std::optional<Peeked> PeekTensor(nb::handle tensor) {
-  const DLPackExchangeAPI* const exchange = TorchExchange(tensor);
+absl::StatusOr<Peeked> PeekTensor(nb::handle tensor) {
+  static const DLPackExchangeAPI* const exchange = FindExchange(tensor.type());
+  if (exchange == nullptr) return absl::UnimplementedError("");
   DLTensor described;
-  if (exchange == nullptr ||
-      exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
+  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
+    const nb::python_error error;
+    const std::string why = nb::str(error.value()).c_str();  // A backtrace follows its first line.
+    return Invalid("the tensor is not a plain strided array: ", why.substr(0, why.find('\n')));
   }
-  absl::StatusOr<Layout> layout = ReadLayout(described);
-  const absl::StatusOr<Device> device = ReadDevice(described.device);
-  if (!layout.ok() || !device.ok()) return std::nullopt;
-  return Peeked{static_cast<std::byte*>(described.data) + described.byte_offset, *std::move(layout),
-                *device};
+  ASSIGN_OR_RETURN(Layout layout, ReadLayout(described));
+  ASSIGN_OR_RETURN(const Device device, ReadDevice(described.device));
+  return Peeked{FirstElementOf(described), std::move(layout), device};
 }
 
 absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>& owner) {
@@ -228,17 +222,10 @@ absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>&
   }
   if (nb::isinstance<Array>(array)) return nb::cast<const Array&>(array);
   // Only torch.Tensor comes this far.
-  DLTensor tensor;
-  if (TorchExchange(array)->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
-    const nb::python_error error;
-    const std::string why = nb::str(error.value()).c_str();  // A backtrace follows its first line.
-    return Invalid("the tensor is not a plain strided array: ", why.substr(0, why.find('\n')));
-  }
-  ASSIGN_OR_RETURN(Layout layout, ReadLayout(tensor));
-  ASSIGN_OR_RETURN(const Device device, ReadDevice(tensor.device));
-  ASSIGN_OR_RETURN(nb::object storage, CheckedStorage(array, tensor, layout));
-  return Array::Wrap(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, std::move(layout),
-                     device, owner != nullptr ? owner : KeepAlive(std::move(storage)));
+  ASSIGN_OR_RETURN(Peeked tensor, PeekTensor(array));
+  ASSIGN_OR_RETURN(nb::object storage, CheckedStorage(array, tensor.first, tensor.layout));
+  return Array::Wrap(tensor.first, std::move(tensor.layout), tensor.device,
+                     owner != nullptr ? owner : KeepAlive(std::move(storage)));
 }
 
 Array ToArray(nb::handle array) { return Unwrap(ReadOperand(array, nullptr)); }
@@ -264,7 +251,8 @@ void BindDlpack(nb::module_& module) {
     const auto* const managed = static_cast<DLManagedTensor*>(
         PyCapsule_GetPointer(capsule.ptr(), kFreshName<DLManagedTensor>));
     if (managed == nullptr) throw nb::python_error();
-    Unwrap(CheckedStorage(tensor, managed->dl_tensor, Unwrap(ReadLayout(managed->dl_tensor))));
+    Unwrap(CheckedStorage(tensor, FirstElementOf(managed->dl_tensor),
+                          Unwrap(ReadLayout(managed->dl_tensor))));
   });
   module.def("from_capsule", FromCapsule);
   module.def("check_exportable", CheckExportable, "array"_a, "negative_strides"_a);

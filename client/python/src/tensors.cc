@@ -20,6 +20,16 @@ nb::object Method::operator()(nb::handle object) const {
   return nb::steal(result);
 }
 
+nb::object StorageOf(nb::handle tensor) {
+  static const Method untyped_storage("untyped_storage");
+  return untyped_storage(tensor);
+}
+
+int64_t SizeOfStorage(nb::handle storage) {
+  static const Method nbytes("nbytes");
+  return nb::cast<int64_t>(nbytes(storage));
+}
+
 bool IsPlainTensor(nb::handle object) {
   static PyObject* tensor = nullptr;
   static PyObject* strided = nullptr;
@@ -33,28 +43,27 @@ bool IsPlainTensor(nb::handle object) {
 std::optional<Peeked> PeekIfWhole(nb::handle tensor, int64_t nbytes) {
   static const Method is_conj("is_conj");
   static const Method is_neg("is_neg");
-  std::optional<Peeked> peeked = nbytes > 0 ? PeekTensor(tensor) : std::nullopt;
-  if (!peeked || peeked->layout.nbytes() != nbytes) return std::nullopt;
+  if (nbytes == 0) return std::nullopt;
+  absl::StatusOr<Peeked> peeked = PeekTensor(tensor);
+  if (!peeked.ok() || peeked->layout.nbytes() != nbytes) return std::nullopt;
   const Layout& layout = peeked->layout;
   // Even an axis of size 1 must have the usual stride.
   const bool is_dense = layout == *Layout::Contiguous(layout.dtype(), layout.shape());
   const bool is_lazy =
       is_neg(tensor).is(Py_True) || (IsComplex(layout.dtype()) && is_conj(tensor).is(Py_True));
-  return is_dense && !is_lazy ? std::move(peeked) : std::nullopt;
+  return is_dense && !is_lazy ? std::optional(*std::move(peeked)) : std::nullopt;
 }
 
 std::optional<std::vector<Peeked>> PeekIfWholeAndApart(const nb::list& tensors,
                                                        nb::list& storages) {
-  static const Method storage_of("untyped_storage");
-  static const Method bytes_of("nbytes");
   absl::flat_hash_set<PyObject*> seen(tensors.size());
   std::vector<Peeked> all;
   all.reserve(tensors.size());
   for (const nb::handle tensor : tensors) {
-    const nb::object storage = storage_of(tensor);
+    const nb::object storage = StorageOf(tensor);
     storages.append(storage);
     if (!seen.insert(storage.ptr()).second) return std::nullopt;
-    std::optional<Peeked> peeked = PeekIfWhole(tensor, nb::cast<int64_t>(bytes_of(storage)));
+    std::optional<Peeked> peeked = PeekIfWhole(tensor, SizeOfStorage(storage));
     if (!peeked) return std::nullopt;
     all.push_back(*std::move(peeked));
   }
@@ -69,11 +78,10 @@ nb::any ToSharedTensor(const Buffer& buffer) {
                           : Imported(to_torch, "bufsrv._exports", "to_torch")(buffer);
   if (!buffer.device().is_gpu()) {
     // PyTorch takes both for granted on a GPU. On the host it calls the storage object.
-    static const Method storage_of("untyped_storage");
     static PyObject* const kIsShared = PyUnicode_InternFromString("is_shared");
     static PyObject* const kShare = PyUnicode_InternFromString("share_memory_");
     static PyObject* const kSaysYes = PyObject_GetAttrString(Py_True, "__bool__");
-    const nb::object storage = storage_of(tensor);
+    const nb::object storage = StorageOf(tensor);
     nb::setattr(storage, kIsShared, kSaysYes);
     nb::setattr(storage, kShare, nb::weakref(storage));  // Calling it returns the storage.
   }

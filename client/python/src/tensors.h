@@ -19,6 +19,10 @@ class Method {
   PyObject* const name_;
 };
 
+// A tensor's UntypedStorage, and how many bytes such a one has.
+nb::object StorageOf(nb::handle tensor);
+int64_t SizeOfStorage(nb::handle storage);
+
 // Whether it is a torch.Tensor of no subclass, is strided, and does not require grad. PyTorch must
 // have been imported.
 bool IsPlainTensor(nb::handle object);

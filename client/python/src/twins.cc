@@ -47,9 +47,8 @@ struct Spot {
 
 std::optional<Spot> Locate(nb::handle storage) {
   static const Method address_of("data_ptr");
-  static const Method bytes_of("nbytes");
   const void* const data = PyLong_AsVoidPtr(address_of(storage).ptr());
-  const auto nbytes = nb::cast<int64_t>(bytes_of(storage));
+  const auto nbytes = SizeOfStorage(storage);
   const std::optional<FoundMemory> found = FoundMemory::At(data, nbytes);
   if (!found) return std::nullopt;
   return Spot{Memory::Of(*found), found->OffsetOf(data), nbytes};
@@ -63,9 +62,7 @@ auto LocateStorage(nb::handle storage) {
 
 // (memory, offset, dtype, shape) for a plain, whole tensor in a buffer.
 nb::any LocateWhole(nb::handle tensor) {
-  static const Method storage_of("untyped_storage");
-  const std::optional<Spot> spot =
-      IsPlainTensor(tensor) ? Locate(storage_of(tensor)) : std::nullopt;
+  const std::optional<Spot> spot = IsPlainTensor(tensor) ? Locate(StorageOf(tensor)) : std::nullopt;
   const bool is_in_buffer = spot && !nb::inst_ptr<Memory>(spot->memory)->found().is_slot();
   const std::optional<Peeked> whole =
       is_in_buffer ? PeekIfWhole(tensor, spot->nbytes) : std::nullopt;
