@@ -89,11 +89,14 @@ def test_an_interrupted_get_leaves_no_file(client, tmp_path, has_name, how):
     with subprocess.Popen(["env", "--default-signal", *wrapper, *words]) as get:
 
         def is_writing():
+            # An open file is not enough: `get` tries an unnamed one before it makes a named one.
             try:
-                paths = [os.readlink(each) for each in Path(f"/proc/{get.pid}/fd").iterdir()]
+                return any(
+                    each.readlink().parent == tmp_path and each.stat().st_size > 0
+                    for each in Path(f"/proc/{get.pid}/fd").iterdir()
+                )
             except FileNotFoundError:  # It has closed one meanwhile.
                 return False
-            return any(path.startswith(str(tmp_path)) for path in paths)
 
         eventually(is_writing)
         pause(get.pid)
