@@ -187,33 +187,31 @@ void RunOnCpu(Problem problem) {
 }
 
 void RunEachOnCpu(absl::Span<const Problem> problems) {
-  // From this size, a problem repays starting threads of its own.
+  // From this size, a problem has enough tasks for several threads by itself.
   constexpr int64_t kLargeBytes = 4 * kTaskBytes;
-  // A core takes about as long for this much as a helper takes to wake.
-  constexpr int64_t kGroupBytes = 512 << 10;
-  std::vector<std::vector<Problem>> groups;
-  int64_t grouped = kGroupBytes;
-  for (Problem problem : problems) {
-    if (problem.elements() * problem.widest() >= kLargeBytes) {
-      RunOnCpu(std::move(problem));
+  std::vector<std::vector<const Problem*>> groups;
+  int64_t grouped = kTaskBytes;
+  for (const Problem& problem : problems) {
+    const int64_t bytes = problem.elements() * problem.widest();
+    if (bytes >= kLargeBytes) {
+      RunOnCpu(problem);
       continue;
     }
-    problem.SortForCutting();
-    const int64_t item_size = problem.widest();
-    const Pieces pieces(std::move(problem), kGroupBytes / item_size);
-    for (int64_t index = 0; index < pieces.size(); ++index) {
-      if (grouped >= kGroupBytes) {
-        groups.emplace_back();
-        grouped = 0;
-      }
-      grouped += groups.back().emplace_back(pieces[index]).elements() * item_size;
+    if (grouped >= kTaskBytes) {
+      groups.emplace_back();
+      grouped = 0;
     }
+    groups.back().push_back(&problem);
+    grouped += bytes;
   }
   Tasks tasks(std::ssize(groups));
-  const auto work = [&] {
-    while (const auto task = tasks.Take()) std::ranges::for_each(groups[*task], RunOnThisThread);
+  const auto worker = [&] {
+    while (const auto task = tasks.Take()) {
+      for (const Problem* const problem : groups[*task]) RunOnCpu(*problem);
+    }
+    return absl::OkStatus();
   };
-  groups.size() > 2 ? RunWithHelpers(work, work) : work();
+  tasks.Run(worker).IgnoreError();
 }
 
 absl::Status FillAndSend(const Problem& problem,

@@ -14,7 +14,7 @@ namespace bufsrv::kernels {
 // each element is converted in place.
 void RunOnThisThread(const Problem& problem);
 void RunOnCpu(Problem problem);  // with several threads, if it is large
-// The same for problems that are independent of each other. Small ones run with RunWithHelpers().
+// The same for problems that are independent of each other. Small ones share the threads too.
 void RunEachOnCpu(absl::Span<const Problem> problems);
 
 // Runs a problem of a few megabytes with RunWithHelpers(). The destination must be dense, in the
