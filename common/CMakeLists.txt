@@ -12,9 +12,9 @@ target_link_libraries(bufsrv_base PUBLIC
   absl::flat_hash_map absl::int128 absl::statusor absl::str_format absl::synchronization absl::time
   CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
 
-# A channel's shared memory, and the steps that each party takes in it.
+# The shared memory of channels and served names, and the steps that each party takes in it.
 add_library(bufsrv_ring STATIC
-  ring/reader.cc ring/description.cc ring/writer.cc ring/upkeep.cc ring/word.cc)
+  ring/reader.cc ring/description.cc ring/service.cc ring/writer.cc ring/upkeep.cc ring/word.cc)
 target_link_libraries(bufsrv_ring PUBLIC bufsrv_base)
 
 # What the daemon and its clients say to each other.

@@ -108,6 +108,62 @@ absl::Status StartCopies(absl::Span<const Pair> pairs, Lane* lane) {
   return absl::OkStatus();
 }
 
+// The address by which the current GPU reaches these host bytes, or null unless they are pinned.
+std::byte* FindOnGpu(const std::byte* host, int64_t bytes) {
+  void* found = nullptr;
+  if (!gpu::IsPinned(host) || !gpu::IsPinned(host + bytes - 1)) return nullptr;
+  gpu::Check(cudaHostGetDevicePointer(&found, const_cast<std::byte*>(host), 0), "").IgnoreError();
+  return static_cast<std::byte*>(found);
+}
+
+// Queues a plain copy between the host and the queue's GPU, or adds it to those that a `launch`
+// will make. Returns false, having done neither, unless the host's side is pinned and dense.
+absl::StatusOr<bool> TryQueueCrossing(const Queue& queue, Problem problem, bool is_upload,
+                                      std::vector<Problem>& launch) {
+  // Starting a DMA takes as long as moving this much. But unlike a kernel, it leaves the
+  // multiprocessors to the program.
+  constexpr int64_t kLeastBytesForDma = 128 << 10;
+  const int64_t bytes = problem.elements() * problem.widest();
+  if (!problem.IsDense(is_upload ? &Dim::src : &Dim::dst)) return false;
+  std::byte* const mapped = FindOnGpu(is_upload ? problem.src : problem.dst, bytes);
+  if (mapped == nullptr) return false;
+  if (bytes < kLeastBytesForDma) {
+    is_upload ? problem.src = mapped : problem.dst = mapped;
+    launch.push_back(std::move(problem));
+    return true;
+  }
+  if (!problem.IsDense(is_upload ? &Dim::dst : &Dim::src)) return false;
+  RETURN_IF_ERROR(
+      gpu::Check(cudaMemcpyAsync(problem.dst, problem.src, bytes, cudaMemcpyDefault, queue.stream),
+                 "copying between devices"));
+  return true;
+}
+
+// Does CopyMany()'s copies, and only queues those that the lane can make. `lane` is null if all the
+// arrays are on the host.
+absl::Status StartMany(absl::Span<const Pair> pairs, const Lane* lane) {
+  const Device own = lane != nullptr ? Device::Cuda(lane->queue().gpu) : Device::Cpu();
+  std::vector<Problem> on_host;
+  std::vector<Problem> launch;
+  for (const auto& [src, dst] : pairs) {
+    ASSIGN_OR_RETURN(Problem problem, MakeProblem(src, dst, {}));
+    if (problem.elements() == 0) continue;
+    const bool is_upload = !src.device.is_gpu();
+    if (src.device == dst.device && (is_upload || src.device == own)) {
+      (is_upload ? on_host : launch).push_back(std::move(problem));
+      continue;
+    }
+    bool is_queued = false;
+    if (is_upload ? dst.device == own : src.device == own && !dst.device.is_gpu()) {
+      ASSIGN_OR_RETURN(is_queued, TryQueueCrossing(lane->queue(), problem, is_upload, launch));
+    }
+    if (!is_queued) RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
+  }
+  if (!launch.empty()) RETURN_IF_ERROR(EnqueueEach(lane->queue(), launch));
+  RunEachOnCpu(on_host);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 bool Overlap(const Operand& a, const Operand& b) {
@@ -167,6 +223,16 @@ absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Stat
   };
   if (pairs.empty() || !pairs.front().dst.device.is_gpu()) return copy_all(nullptr);
   return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) { return copy_all(&lane); });
+}
+
+absl::Status CopyMany(absl::Span<const Pair> pairs) {
+  const Trace trace("copy a batch");
+  for (const auto& [src, dst] : pairs) {
+    if (const Device gpu = dst.device.is_gpu() ? dst.device : src.device; gpu.is_gpu()) {
+      return Lane::Run(gpu.index(), [&](Lane& lane) { return StartMany(pairs, &lane); });
+    }
+  }
+  return StartMany(pairs, nullptr);
 }
 
 absl::Status Zero(std::byte* data, int64_t bytes, Device device) {

@@ -50,6 +50,11 @@ struct Pair {
 // thread runs `meanwhile` while the GPU works.
 absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile);
 
+// Copies each source to its destination, which has the same shape and dtype, between any devices.
+// The destinations overlap no other array. All that cross between one GPU and pinned memory, or
+// stay on that GPU, share one wait, and the small ones share one launch.
+absl::Status CopyMany(absl::Span<const Pair> pairs);
+
 // Fills `bytes` bytes with zeros, and returns when that is done.
 absl::Status Zero(std::byte* data, int64_t bytes, Device device);
 

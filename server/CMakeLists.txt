@@ -1,6 +1,6 @@
 # The rules. Tests drive these without a socket.
 add_library(bufsrv_store STATIC
-  channel/channel.cc channel/channels.cc channel/pages.cc
+  channel/channel.cc channel/channels.cc channel/pages.cc channel/services.cc
   memory/allocator.cc memory/counter.cc memory/memory_queue.cc memory/pool.cc memory/quota.cc
   names/catalog.cc names/forked_children.cc names/holds.cc names/tickets.cc
   store/conversions.cc store/evictions.cc store/gets.cc store/messages.cc

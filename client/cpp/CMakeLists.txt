@@ -1,7 +1,7 @@
-# Each folder builds on those before it: runtime, session, buffer, channel.
+# Each folder builds on those before it: runtime, session, buffer, channel, call.
 add_library(bufsrv_client STATIC
-  runtime/completion_queue.cc runtime/context_sync.cc runtime/exit.cc runtime/fence.cc
-  runtime/process.cc runtime/wait.cc runtime/watch.cc
+  runtime/bell_pause.cc runtime/completion_queue.cc runtime/context_sync.cc runtime/exit.cc
+  runtime/fence.cc runtime/process.cc runtime/wait.cc runtime/watch.cc
   session/autostart.cc session/call.cc session/connection.cc session/mapping_cache.cc
   session/mismatch.cc session/pulse.cc session/replies.cc session/session.cc
   session/session_thread.cc
@@ -14,7 +14,8 @@ add_library(bufsrv_client STATIC
   channel/open_endpoints.cc channel/own_board.cc channel/queue_reader.cc channel/reader.cc
   channel/readiness.cc channel/sending.cc channel/slot_use.cc channel/unacked_frames.cc
   channel/writer.cc
-  binding.cc client.cc client_impl.cc)
+  call/caller.cc call/inbox.cc call/membership.cc call/message.cc call/replica.cc call/stub_slots.cc
+  binding.cc calls.cc client.cc client_impl.cc)
 add_library(bufsrv::client ALIAS bufsrv_client)
 target_include_directories(bufsrv_client PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "client/cpp/binding_calls.h"
 #include "client/cpp/buffer/claim.h"
 #include "client/cpp/buffer/follower.h"
 #include "client/cpp/buffer/hold.h"
@@ -39,6 +40,16 @@ absl::StatusOr<Stored> PutBeside(const Buffer& memory, const Source& source) {
 }  // namespace
 
 void SetHooks(const internal::Hooks& hooks) { internal::hooks() = hooks; }
+
+Target TargetOf(const Client& client, std::string name, bool trusted) {
+  using internal::Pickles;
+  return (client.*Access::kClientImpl)
+      ->TargetAt(std::move(name), trusted ? Pickles::kTrusted : Pickles::kIfDaemonIsPrivate);
+}
+
+absl::StatusOr<Client> MakeUnconnected(const ConnectOptions& options) {
+  return Access::ClientImpl::Make(options);
+}
 
 void CancelOpen(AnyEndpoint endpoint) { ImplOf(endpoint).End(EndReason::kOpenCancelled); }
 

@@ -84,10 +84,9 @@ absl::StatusOr<Buffer> MakeResult(Session& session, const char* method,
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
-  ASSIGN_OR_RETURN(Address address, Annotate("connect", Address::Resolve(options.address)));
-  auto impl = std::make_shared<Impl>(std::move(address), options.program);
-  RETURN_IF_ERROR(impl->Run("connect", [](Session&) { return absl::OkStatus(); }));
-  return Client(std::move(impl));
+  ASSIGN_OR_RETURN(Client client, Impl::Make(options));
+  RETURN_IF_ERROR(client.impl_->Run("connect", [](Session&) { return absl::OkStatus(); }));
+  return client;
 }
 
 const std::string& Client::address() const { return impl_->address().folder(); }

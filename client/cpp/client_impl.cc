@@ -10,11 +10,22 @@ namespace bufsrv {
 
 using internal::Session;
 
+absl::StatusOr<Client> Client::Impl::Make(const ConnectOptions& options) {
+  ASSIGN_OR_RETURN(Address address, Annotate("connect", Address::Resolve(options.address)));
+  return Client(std::make_shared<Impl>(std::move(address), options.program));
+}
+
+internal::Target Client::Impl::TargetAt(std::string name, internal::Pickles pickles) {
+  return {std::move(name), pickles, std::bind_front(&Impl::LiveSession, shared_from_this()),
+          closed_};
+}
+
 void Client::Impl::Close() {
   *closed_ = true;
   if (const std::shared_ptr<Session> session = Replace(nullptr)) {
     session->RetryDeferred();
     session->connection().replies().NotifyAll();
+    internal::Watch::PokeAll();
     internal::OpenEndpoints::Get().Close(*session).IgnoreError();
   }
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "bufsrv/client.h"
+#include "client/cpp/call/membership.h"
 #include "client/cpp/session/session.h"
 #include "common/util/fork.h"
 #include "common/util/mutex.h"
@@ -14,11 +15,14 @@ namespace bufsrv {
 
 // What copies of a Client share: its current session. That is replaced if the daemon has died, and
 // a forked child makes its own. Thread-safe.
-class __attribute__((visibility("hidden"))) Client::Impl {
+class __attribute__((visibility("hidden"))) Client::Impl
+    : public std::enable_shared_from_this<Impl> {
  public:
   using Interruption = internal::Interruption;
   using Session = internal::Session;
 
+  // It does not connect yet.
+  static absl::StatusOr<Client> Make(const ConnectOptions& options);
   Impl(Address address, std::string program)
       : address_(std::move(address)), program_(std::move(program)) {}
   Impl(Impl&&) = delete;
@@ -43,6 +47,9 @@ class __attribute__((visibility("hidden"))) Client::Impl {
       return body(*session, in_time);
     });
   }
+
+  // A served name, as this client reaches it. The result keeps the client.
+  internal::Target TargetAt(std::string name, internal::Pickles pickles);
 
   // Null if a call would have to connect first.
   std::shared_ptr<Session> CurrentIfAlive();

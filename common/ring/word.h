@@ -37,9 +37,17 @@ class Word {
     return value_.compare_exchange_strong(expected, value);
   }
   // Returns the new value.
-  uint64_t Increment() {
+  uint64_t Increment(uint64_t by = 1) {
     Step();
-    return ++value_;
+    return value_ += by;
+  }
+  void SetBits(uint64_t bits) {
+    Step();
+    value_ |= bits;
+  }
+  void ClearBits(uint64_t bits) {
+    Step();
+    value_ &= ~bits;
   }
 
  private:

@@ -14,24 +14,6 @@
 namespace bufsrv::kernels {
 namespace {
 
-// A pool of our own, because the default one's settings are the program's.
-absl::StatusOr<cudaMemPool_t> ScratchPool(int gpu) {
-  static std::array<std::atomic<cudaMemPool_t>, gpu::kMaxGpus> pools;
-  cudaMemPool_t known = pools[gpu];
-  if (known != nullptr) return known;
-  cudaMemPoolProps properties = {};
-  properties.allocType = cudaMemAllocationTypePinned;
-  properties.location = {cudaMemLocationTypeDevice, gpu};
-  cudaMemPool_t fresh = nullptr;
-  RETURN_IF_ERROR(gpu::Check(cudaMemPoolCreate(&fresh, &properties), "cudaMemPoolCreate"));
-  uint64_t kept_bytes = 32 << 20;
-  cudaMemPoolSetAttribute(fresh, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
-  // Of threads that race here, the first keeps its pool.
-  if (pools[gpu].compare_exchange_strong(known, fresh)) return fresh;
-  cudaMemPoolDestroy(fresh);
-  return known;
-}
-
 absl::Status StartOn(const Queue& queue, const auto& params, const Launch& launch) {
   return gpu::Check(Start(params, launch, queue.stream), "starting a kernel");
 }
@@ -101,13 +83,30 @@ absl::StatusOr<gpu::Scope> EnterContextOf(const Queue& queue) {
   return scope;
 }
 
-absl::StatusOr<Scratch> AllocateScratch(const Queue& queue, int64_t bytes) {
-  ASSIGN_OR_RETURN(cudaMemPool_t pool, ScratchPool(queue.gpu));
+absl::StatusOr<Scratch> MemoryPool::Allocate(const Queue& queue, int64_t bytes) {
+  cudaMemPool_t pool = pools_[queue.gpu];
+  if (pool == nullptr) {
+    cudaMemPoolProps properties = {};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location = {cudaMemLocationTypeDevice, queue.gpu};
+    cudaMemPool_t fresh = nullptr;
+    RETURN_IF_ERROR(gpu::Check(cudaMemPoolCreate(&fresh, &properties), "cudaMemPoolCreate"));
+    uint64_t kept_bytes = kept_bytes_;
+    cudaMemPoolSetAttribute(fresh, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
+    // Of threads that race here, the first keeps its pool.
+    if (!pools_[queue.gpu].compare_exchange_strong(pool, fresh)) cudaMemPoolDestroy(fresh);
+    pool = pools_[queue.gpu];
+  }
   void* data = nullptr;
   if (const cudaError_t result = cudaMallocFromPoolAsync(&data, bytes, pool, queue.stream)) {
-    return gpu::Check(result, absl::StrCat("taking ", bytes, " bytes of scratch memory"));
+    return gpu::Check(result, absl::StrCat("taking ", bytes, " bytes of ", purpose_));
   }
   return Scratch(static_cast<std::byte*>(data), {queue.stream});
+}
+
+absl::StatusOr<Scratch> AllocateScratch(const Queue& queue, int64_t bytes) {
+  static constinit MemoryPool pool("scratch memory", 32 << 20);
+  return pool.Allocate(queue, bytes);
 }
 
 // NOLINTBEGIN(misc-no-recursion): a step through scratch memory is aligned on that side.

@@ -4,9 +4,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
+#include <atomic>
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "common/memory/cuda_driver.h"
 #include "common/memory/cuda_streams.h"
 #include "kernels/gpu/plan.h"
 #include "kernels/plan/resize_job.h"
@@ -30,6 +33,22 @@ struct FreeOnStream {
 // Device memory for work on one stream. It is given back once the work queued so far has ended.
 using Scratch = std::unique_ptr<std::byte, FreeOnStream>;
 absl::StatusOr<Scratch> AllocateScratch(const Queue& queue, int64_t bytes);
+
+// A CUDA memory pool on each GPU, since the default one's settings are the program's. It keeps up
+// to `kept_bytes` for reuse, and is never destroyed. Thread-safe.
+class MemoryPool {
+ public:
+  // `purpose` is for messages.
+  constexpr MemoryPool(const char* purpose, uint64_t kept_bytes)
+      : purpose_(purpose), kept_bytes_(kept_bytes) {}
+
+  absl::StatusOr<Scratch> Allocate(const Queue& queue, int64_t bytes);
+
+ private:
+  const char* const purpose_;
+  const uint64_t kept_bytes_;
+  std::array<std::atomic<cudaMemPool_t>, gpu::kMaxGpus> pools_ = {};
+};
 
 // Queues the conversion, and does not wait for it. The source and the destination must not overlap,
 // unless each element is converted in place.

@@ -182,8 +182,8 @@ int Main(int argc, char** argv) {
   evict.add_option("name", evicted, "A buffer or a bundle that nobody holds")->required();
   absl::Duration interval = absl::Seconds(1);
   int64_t count = 0;
-  CLI::App& top =
-      add_command("top", "Show memory by device, name and process, and each channel's rate");
+  CLI::App& top = add_command(
+      "top", "Show memory by device, name and process, and the rates of channels and calls");
   AddDuration(top, "--interval", interval, "The time between two views");
   top.add_option("-n,--count", count, "Stop after this many. Default: never on a terminal, else 1")
       ->check(CLI::PositiveNumber);

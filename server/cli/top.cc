@@ -17,6 +17,7 @@ struct Sample {
   absl::Time time;
   v1::StatsResponse stats;
   std::vector<v1::Channel> channels;
+  std::vector<v1::Service> services;
 };
 
 // Each sample opens a new connection, so that the view goes on after a restart.
@@ -27,8 +28,39 @@ absl::StatusOr<Sample> TakeSample(const Address& address, int rows) {
   request.set_largest(rows);
   ASSIGN_OR_RETURN(sample.stats, daemon.Ask(&Stub::Stats, request));
   ASSIGN_OR_RETURN(sample.channels, daemon.ReadAll(&Stub::ListChannels, v1::ListRequest()));
+  ASSIGN_OR_RETURN(sample.services, daemon.ReadAll(&Stub::ListServices, v1::ListRequest()));
   sample.time = MonotonicNow();
   return sample;
+}
+
+// Returns the served names as JSON, and adds a row for each to `table`.
+Json DescribeServices(const Sample& before, const Sample& now, Table& table) {
+  std::map<std::string, v1::Service> earlier;
+  for (const v1::Service& service : before.services) earlier[service.name()] = service;
+  Json json = Json::array();
+  for (const v1::Service& service : now.services) {
+    v1::Service& base = earlier[service.name()];
+    // Lower counts than before are those of a new service of the same name.
+    if (base.calls() > service.calls() || base.batches() > service.batches()) base.Clear();
+    const double rate = static_cast<double>(service.calls() - base.calls()) /
+                        absl::ToDoubleSeconds(now.time - before.time);
+    const uint64_t batches = service.batches() - base.batches();
+    const double size = static_cast<double>(service.batched_calls() - base.batched_calls()) /
+                        static_cast<double>(std::max<uint64_t>(batches, 1));
+    json.push_back({{"name", service.name()},
+                    {"replicas", std::vector(service.replicas().begin(), service.replicas().end())},
+                    {"stubs", service.stubs()},
+                    {"calls", service.calls()},
+                    {"calls_per_second", rate},
+                    {"batch_size", batches > 0 ? Json(size) : Json()},
+                    {"waiting", service.waiting()},
+                    {"failures", service.failures()}});
+    table.push_back(
+        {absl::StrCat(service.replicas_size()), absl::StrCat(service.stubs()),
+         absl::StrFormat("%.1f", rate), batches > 0 ? absl::StrFormat("%.1f", size) : "-",
+         absl::StrCat(service.waiting()), absl::StrCat(service.failures()), service.name()});
+  }
+  return json;
 }
 
 absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool as_json) {
@@ -63,14 +95,19 @@ absl::StatusOr<std::string> Render(const Sample& before, const Sample& now, bool
                           channel.name()});
   }
 
+  Table by_service = {{"REPLICAS", "STUBS", "CALLS/S", "BATCH", "WAITING", "FAILURES", "SERVICE"}};
+  const Json services = DescribeServices(before, now, by_service);
+
   if (as_json) {
     Json json = DaemonAsJson(now.stats);
-    json.update(
-        {{"largest_names", names.json}, {"processes", processes}, {"channels", channels.json}});
+    json.update({{"largest_names", names.json},
+                 {"processes", processes},
+                 {"channels", channels.json},
+                 {"services", services}});
     return Format(json, /*on_one_line=*/true);
   }
   std::string text = DaemonAsText(now.stats);
-  for (const Table* table : {&by_name, &by_process, &by_channel}) {
+  for (const Table* table : {&by_name, &by_process, &by_channel, &by_service}) {
     if (table->size() > 1) absl::StrAppend(&text, "\n", Format(*table));
   }
   return text;
@@ -97,7 +134,8 @@ absl::Status RunTop(const Address& address, absl::Duration interval, int64_t cou
     const int height = live && ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row > 0
                            ? window.ws_row
                            : 80;
-    const int rows = std::max((height - 10 - before.stats.devices_size()) / 3, 1);
+    const int others = before.stats.devices_size() + static_cast<int>(before.services.size());
+    const int rows = std::max((height - 10 - others) / 3, 1);
     absl::StatusOr<Sample> now = TakeSample(address, rows);
     if (absl::IsUnavailable(now.status())) now = TakeSample(address, rows);  // It may have crashed.
     RETURN_IF_ERROR(now.status());

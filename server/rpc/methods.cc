@@ -298,12 +298,19 @@ absl::Status ListChannels(const Context& context, const v1::ListRequest& request
   return absl::OkStatus();
 }
 
+absl::Status ListServices(const Context& context, const v1::ListRequest& request) {
+  for (const v1::Service& service : context.store.services().List(request.prefix())) {
+    if (!context.call->Write(service)) break;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Stop(const Context& context, const v1::StopRequest& /*request*/) {
   context.service.stop();
   return context.Reply(absl::OkStatus());
 }
 
-// The three methods that only the session socket has: see session.proto.
+// The methods that only the session socket has: see session.proto.
 
 absl::Status Map(const Context& context, const v1::Holder& request) {
   context.Attach([&] { return context.store.holds().DescriptorOf(ReadRequestId(request)); });
@@ -319,6 +326,14 @@ absl::Status OpenReader(const Context& context, const v1::OpenReaderRequest& req
   context.store.channels().OpenReader(
       ReadRequestId(request.holder()), request.name(), request.wait(),
       [context](const auto& endpoint) { context.call->Finish(context.Reply(endpoint)); });
+  return absl::OkStatus();
+}
+
+absl::Status Join(const Context& context, const v1::JoinRequest& request) {
+  Services& services = context.store.services();
+  const RequestId id = ReadRequestId(request.holder());
+  RETURN_IF_ERROR(context.Reply(id, services.Join(id, request.name(), request.is_replica())));
+  context.Attach([&] { return services.DescriptorOf(id); });
   return absl::OkStatus();
 }
 
@@ -350,6 +365,7 @@ struct Method {
 const absl::flat_hash_map<std::string, Method>& Table() {
   static const auto* const table = new absl::flat_hash_map<std::string, Method>{
       {"Claim", {Method::kAtOnce, Claim}},
+      {"Join", {Method::kAtOnce, Join}},
       {"Map", {Method::kAtOnce, Map, /*is_counted=*/false}},
       {"MapPage", {Method::kAtOnce, MapPage, /*is_counted=*/false}},
       {"Stop", {Method::kAtOnce, Stop}},
@@ -368,6 +384,7 @@ const absl::flat_hash_map<std::string, Method>& Table() {
       {"GetContents", {Method::kOnWorker, GetContents}},
       {"List", {Method::kOnWorker, List}},
       {"ListChannels", {Method::kOnWorker, ListChannels}},
+      {"ListServices", {Method::kOnWorker, ListServices}},
       {"MakeBundle", {Method::kOnWorker, MakeBundle}},
       {"OpenWriter", {Method::kOnWorker, OpenWriter}},
       {"Read", {Method::kOnWorker, Read}},

@@ -61,6 +61,17 @@ std::string Scrape(Store& store) {
     add("channel_depth", "Frames that some reader has yet to take", channel.depth(), of);
     add("channel_bytes", "In its slots", channel.bytes(), of);
   }
+  for (const v1::Service& service : store.services().List("")) {
+    const Labels of = {{"service", service.name()}};
+    add("service_replicas", "That serve the name", service.replicas_size(), of);
+    add("service_stubs", "That have called the name", service.stubs(), of);
+    add("service_waiting_calls", "Calls that no replica has taken", service.waiting(), of);
+    add("service_calls_total", "Calls that were given a reply or an error", service.calls(), of);
+    add("service_failures_total", "Calls that were given an error", service.failures(), of);
+    add("service_batches_total", "Runs of the function", service.batches(), of);
+    add("service_batched_calls_total", "The sum of the batches' sizes", service.batched_calls(),
+        of);
+  }
   for (size_t code = 0; code < Call::outcomes.size(); ++code) {
     if (const uint64_t count = Call::outcomes[code]; count > 0 || code == 0) {
       add("requests_total", "Requests other than get, by outcome", count,

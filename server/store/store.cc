@@ -53,13 +53,17 @@ absl::Status AfterWaiting(absl::Duration timeout, const absl::Status& failure) {
 void Store::Release(const RequestId& request) {
   holds_.Release(request);
   channels_.Release(request);
+  services_.Release(request);
   queue_.Retry();
 }
 
 size_t Store::EndSession(uint64_t session) {
   // The holds first, so that a dead reader's slots are retired before anyone reuses them.
-  const size_t held = holds_.EndSession(session, channels_.SlotsUntouchedBy(session));
+  absl::flat_hash_set<uint64_t> untouched = channels_.SlotsUntouchedBy(session);
+  services_.AddUntouchedBy(session, untouched);
+  const size_t held = holds_.EndSession(session, untouched);
   channels_.EndSession(session);
+  services_.EndSession(session);
   tickets_.EndSession(session);
   queue_.Retry();
   return held;

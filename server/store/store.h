@@ -11,6 +11,7 @@
 #include "common/util/clock.h"
 #include "kernels/copy.h"
 #include "server/channel/channels.h"
+#include "server/channel/services.h"
 #include "server/memory/memory_queue.h"
 #include "server/names/catalog.h"
 #include "server/names/forked_children.h"
@@ -60,6 +61,7 @@ class Store {
   Catalog& catalog() { return catalog_; }
   Holds& holds() { return holds_; }
   Channels& channels() { return channels_; }
+  Services& services() { return services_; }
   Evictions& evictions() { return evictions_; }
   ForkedChildren& children() { return children_; }
   MemoryQueue& queue() { return queue_; }
@@ -67,7 +69,7 @@ class Store {
 
   // Sessions. Neither verb waits.
 
-  // Ends whatever the request made: a hold, a claim or an endpoint.
+  // Ends whatever the request made: a hold, a claim, an endpoint, a stub or a replica.
   void Release(const RequestId& request);
   // Treats the client as dead: what it could still write to is retired, and its open endpoints are
   // lost. Returns how many holds it had.
@@ -184,6 +186,7 @@ class Store {
   Holds holds_;
   Tickets tickets_;
   Channels channels_;
+  Services services_{holds_};
   Evictions evictions_;
   ForkedChildren children_;
   // These two come last, since their threads use the rest.

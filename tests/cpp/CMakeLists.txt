@@ -25,11 +25,11 @@ bufsrv_test(kernels_test
 bufsrv_test(cost_fit_test SOURCES cost_fit_test.cc LIBRARIES bufsrv_cost_fit)
 bufsrv_test(store_test
   SOURCES cgroup_test.cc channel_store_test.cc eviction_test.cc fd_test.cc memory_kinds_test.cc
-          memory_queue_test.cc model_test.cc store_test.cc text_test.cc verbs_test.cc
+          memory_queue_test.cc model_test.cc service_test.cc store_test.cc text_test.cc verbs_test.cc
   LIBRARIES bufsrv_store)
 bufsrv_test(files_test SOURCES files_test.cc ../fuzz/header_checks.cc LIBRARIES bufsrv_files)
 bufsrv_test(client_test
-  SOURCES bundle_test.cc channel_test.cc client_test.cc daemon.cc follower_test.cc
+  SOURCES bundle_test.cc calls_test.cc channel_test.cc client_test.cc daemon.cc follower_test.cc
   LIBRARIES bufsrv::client)
 add_dependencies(client_test bufsrv)
 

@@ -9,7 +9,7 @@ from helpers import ROOT
 pytestmark = pytest.mark.skipif(not (ROOT / "server").exists(), reason="needs the source")
 
 COMMON = ["common/", "kernels/"]
-CLIENT = [f"client/cpp/{layer}/" for layer in ("runtime", "session", "buffer", "channel")]
+CLIENT = [f"client/cpp/{layer}/" for layer in ("runtime", "session", "buffer", "channel", "call")]
 SERVER_LAYERS = ("util", "memory", "names", "channel", "store", "rpc", "process", "cli")
 SERVER = [f"server/{layer}/" for layer in SERVER_LAYERS]
 # What the files under each folder may include, beside the installed headers.

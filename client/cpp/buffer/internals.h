@@ -47,6 +47,7 @@ struct Owner {
 // The friend of the public classes. The rest of the library uses the functions below.
 struct Access {
   using Label = Buffer::Label;
+  using ClientImpl = Client::Impl;
 
   static constexpr auto kBase = &Array::base_;
   static constexpr auto kLayout = &Array::layout_;

@@ -31,9 +31,13 @@ absl::StatusOr<std::shared_ptr<void>> OnHost(int64_t bytes) {
 // Not cudaMalloc, since cudaFree waits for running kernels and meanwhile blocks launches.
 absl::StatusOr<std::shared_ptr<void>> OnGpu(int64_t bytes, Device device) {
   using kernels::Lane;
+  // Enough for a replica's batches, each of which would otherwise wait for the driver to map it.
+  static constinit kernels::MemoryPool pool("memory for a private copy", 256 << 20);
   void* data = nullptr;
   RETURN_IF_ERROR(Lane::Run(device.index(), [&](Lane& lane) {
-    return gpu::Check(cudaMallocAsync(&data, bytes, lane.queue().stream), "making a private copy");
+    ASSIGN_OR_RETURN(kernels::Scratch taken, pool.Allocate(lane.queue(), bytes));
+    data = taken.release();
+    return absl::OkStatus();
   }));
   GuardExit();
   std::shared_ptr<void> memory(data, [device](void* gone) {

@@ -1,77 +1,16 @@
 #include "client/cpp/channel/endpoint.h"
 
-#include <sched.h>
-
-#include <algorithm>
 #include <chrono>
 
 #include "client/cpp/channel/own_board.h"
+#include "client/cpp/runtime/bell_pause.h"
 #include "client/cpp/runtime/completion_queue.h"
 #include "common/util/clock.h"
 #include "common/util/trace.h"
 
 namespace bufsrv::internal {
-namespace {
 
-using Clock = std::chrono::steady_clock;
-using std::chrono::nanoseconds;
 using namespace std::chrono_literals;
-
-// A sleeper wakes in about 10 us, so a wait spins first: briefly, or for longer if the last wait
-// was that short. After the brief spin it yields, in case the peer needs this core.
-constexpr nanoseconds kBriefSpin = 10us;
-constexpr nanoseconds kLongSpin = 200us;
-// A peer that uses the GPU takes longer over its turn, and a sleeper in a virtual machine can take
-// longer to wake than that peer's kernel takes to end. So after a wait that soon found GPU work
-// pending, the next one spins for this long.
-constexpr nanoseconds kSpinForGpuPeer = 500us;
-
-void Relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
-}
-
-// The pause between two looks at a ring. It spins, and then sleeps on the bell. A GPU rings no
-// bell, so while something is pending it polls, as Fence::Wait() does.
-class BellPause {
- public:
-  BellPause(ring::Bell& bell, nanoseconds spin) : bell_(bell), spin_(spin) {}
-
-  // How long the next wait should spin, once this one is over.
-  nanoseconds NextSpin() const {
-    if (was_pending_ && pending_since_ < kSpinForGpuPeer) return kSpinForGpuPeer;
-    return waited_ < kLongSpin ? kLongSpin : kBriefSpin;
-  }
-
-  void Pause(const WaitState& state, bool pending) {
-    waited_ = state.waited;
-    if (!std::exchange(was_pending_, pending)) pending_since_ = state.waited;
-    const nanoseconds pending_for = state.waited - pending_since_;
-    if (state.waited < kBriefSpin) {
-      Relax();
-    } else if (pending ? pending_for < kGpuBackoff.spin : state.waited < spin_) {
-      sched_yield();
-    } else if (heard_ == 0) {
-      heard_ = bell_.Listen();  // One more look must come before the sleep.
-    } else {
-      const nanoseconds nap = pending ? kGpuBackoff.NapAfter(pending_for) : state.longest;
-      const Clock::time_point start = Clock::now();
-      bell_.Sleep(std::exchange(heard_, 0), std::min(nap, state.longest));
-      waited_ += Clock::now() - start;
-    }
-  }
-
- private:
-  ring::Bell& bell_;
-  const nanoseconds spin_;
-  nanoseconds waited_ = {};  // until the end of the last pause
-  nanoseconds pending_since_ = {};
-  bool was_pending_ = false;
-  uint32_t heard_ = 0;  // what Listen() has returned, which is never 0
-};
-
-}  // namespace
 
 Endpoint::Endpoint(const char* role, std::string name,
                    const std::shared_ptr<Attachment>& attachment, std::shared_ptr<ring::Bell> bell)
@@ -79,7 +18,7 @@ Endpoint::Endpoint(const char* role, std::string name,
       name_(std::move(name)),
       session_(&attachment->session()),
       page_(attachment->page()),
-      next_spin_(kLongSpin),
+      next_spin_(BellPause::kLongSpin),
       guard_(std::make_shared<DetachGuard>(attachment)),
       bell_(std::move(bell)) {
   OwnBoard::Get().Prepare(attachment->device());

@@ -16,6 +16,7 @@ from bufsrv._errors import (
     NotFound,
     OutOfMemory,
     PermissionDenied,
+    RemoteError,
     Timeout,
     Unavailable,
     WriterLost,
@@ -24,6 +25,7 @@ from bufsrv._images import resize
 from bufsrv._local import copy, view
 from bufsrv._packing import Packed, pack
 from bufsrv._server import Server
+from bufsrv._stub import Stub
 
 if TYPE_CHECKING:
     from bufsrv import torch as torch
@@ -45,8 +47,10 @@ __all__ = [
     "Packed",
     "PermissionDenied",
     "Reader",
+    "RemoteError",
     "Server",
     "Stats",
+    "Stub",
     "Timeout",
     "Unavailable",
     "Usage",

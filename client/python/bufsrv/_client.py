@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, TypeVar, overload
 
-from bufsrv import _core, _dtypes, _exit, _exports, _lists, _twins
+from bufsrv import _core, _dtypes, _exit, _exports, _lists, _replica, _twins
 from bufsrv._buffer import Buffer
 from bufsrv._bundle import Bundle, import_source, shape_and_dtype, wrap
 from bufsrv._channel import Mode, Reader, Writer, _Endpoint
@@ -20,6 +20,7 @@ from bufsrv._local import Rounding, pack_conversion
 from bufsrv._packing import Packed, keyed_by_path
 from bufsrv._program import PROGRAM
 from bufsrv._streams import handle_of
+from bufsrv._stub import Stub
 from bufsrv._twins import Traits
 from bufsrv._waiting import Wait
 
@@ -538,6 +539,35 @@ class Client:
         except BaseException:
             reader._cancel_open()
             raise
+
+    def serve(
+        self,
+        name: str,
+        function: Callable[[Any], Any],
+        *,
+        max_batch: int | None = None,
+        max_wait: float = 0,
+        stack: bool = True,
+        framework: _replica.Framework = "torch",
+        device: Any = None,
+        trusted: bool = False,
+    ) -> None:
+        """Answers the calls to `name` with `function`, until Ctrl-C or until this client is closed.
+
+        The function gets arrays of `framework`, on `device` or else where their caller had them.
+        Without `max_batch` it gets one request, and returns its reply. With it, it gets the calls
+        that are waiting, and those that come within `max_wait` seconds. With `stack`, calls of equal
+        structure are stacked along a new first axis, and the result's first axis is split.
+        Otherwise it gets a list and returns one, in which an exception fails that call alone.
+
+        Any number of processes may serve a name. `trusted` is as for Bundle.unpack().
+        """
+        how = max_batch, max_wait, bool(stack), framework, device, bool(trusted)
+        _replica.serve(self._handle, name, function, *how)
+
+    def stub(self, name: str, *, trusted: bool = False) -> Stub:
+        """Returns a Stub that calls `name`, which need not be served yet."""
+        return Stub._of(self._handle, name, bool(trusted))
 
     def close(self, failed: bool | None = None) -> None:
         """Closes its writers and readers, and ends other threads' waits. Buffers stay valid.

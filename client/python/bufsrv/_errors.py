@@ -39,6 +39,10 @@ class WriterLost(Error, ConnectionError):
     """A channel's writer has died or failed, or was never closed."""
 
 
+class RemoteError(Error):
+    """A served function has raised, or the call has killed its replicas. It has the traceback."""
+
+
 class BadIndex(InvalidArgument, IndexError):
     """Python expects an IndexError from a subscript."""
 

@@ -26,6 +26,8 @@ const char* ErrorClassFor(absl::StatusCode code) {
       return "EndOfStream";
     case absl::StatusCode::kAborted:
       return "WriterLost";
+    case absl::StatusCode::kUnknown:
+      return "RemoteError";
     default:
       return "Error";
   }
@@ -49,12 +51,6 @@ auto RunOrPark(Body body) {
   Raise(Invalid(what, " must be ", wanted, ", not ", Show(got)));
 }
 
-double ToNumber(nb::handle number, const char* what) {
-  const double value = PyFloat_AsDouble(number.ptr());
-  if (value == -1 && PyErr_Occurred() != nullptr) Refuse(what, "a number", number);
-  return value;
-}
-
 }  // namespace
 
 nb::handle ErrorType(const char* name) {
@@ -67,7 +63,10 @@ void Raise(const absl::Status& status, const char* error_class) {
   if (PyErr_Occurred() == nullptr) {
     const nb::handle type =
         ErrorType(error_class != nullptr ? error_class : ErrorClassFor(status.code()));
-    PyErr_SetString(type.ptr(), Printable(status.message()).c_str());
+    // A remote failure's lines are printable already.
+    const std::string text =
+        absl::IsUnknown(status) ? std::string(status.message()) : Printable(status.message());
+    PyErr_SetString(type.ptr(), text.c_str());
   }
   throw nb::python_error();
 }
@@ -117,6 +116,12 @@ int64_t ToInteger(nb::handle number, const char* what) {
     const bool is_too_large = PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
     Refuse(what, is_too_large ? "an integer of at most 64 bits" : "an integer", number);
   }
+  return value;
+}
+
+double ToNumber(nb::handle number, const char* what) {
+  const double value = PyFloat_AsDouble(number.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) Refuse(what, "a number", number);
   return value;
 }
 

@@ -109,6 +109,7 @@ std::string Show(nb::handle object);
 // These raise InvalidArgument, naming `what`, for an object of the wrong kind.
 std::string ToText(nb::handle text, const char* what);
 int64_t ToInteger(nb::handle number, const char* what);
+double ToNumber(nb::handle number, const char* what);
 Dims ToDims(nb::handle sizes, const char* what);                      // one integer, or several
 std::vector<double> ToNumbers(nb::handle numbers, const char* what);  // None, one, or several
 std::string ToName(nb::handle name);
@@ -160,6 +161,7 @@ void BindBufferProtocol(nb::module_& module);
 void BindArrays(nb::module_& module);
 void BindDlpack(nb::module_& module);
 void BindBundles(nb::module_& module);
+void BindCalls(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
@@ -207,8 +209,7 @@ absl::StatusOr<Array> ReadOperand(nb::handle array, const std::shared_ptr<void>&
 KeyedArrays ToKeyedArrays(nb::handle arrays);
 
 // Converts the source of a put or a send: a list as ToKeyedArrays() does, and else as ToArray().
-using ArrayOrArrays = std::variant<Array, KeyedArrays>;
-inline ArrayOrArrays ToArrayOrArrays(nb::handle source) {
+inline Arrays ToArrayOrArrays(nb::handle source) {
   if (nb::isinstance<nb::list>(source)) return ToKeyedArrays(source);
   return ToArray(source);
 }

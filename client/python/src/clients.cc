@@ -54,7 +54,7 @@ Stored GetOrPut(const Client& client, nb::handle name, nb::handle make, nb::hand
   nb::object source;  // owns the arrays' memory
   CallWithCallback call;
   const auto call_make = [&] {
-    absl::StatusOr<ArrayOrArrays> made = absl::CancelledError("make() has not returned");
+    absl::StatusOr<Arrays> made = absl::CancelledError("make() has not returned");
     call.CallBack([&] {
       source = make();
       made = ToArrayOrArrays(source);

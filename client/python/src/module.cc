@@ -38,6 +38,7 @@ NB_MODULE(_core, module) {
   BindImages(module);
   BindOutline(module);
   BindSteps(module);
+  BindCalls(module);
   BindBatches(module);
   BindTensors(module);
   BindTwins(module);

@@ -12,6 +12,7 @@ BUFFERS = ["buffers/test_buffers.py", "buffers/test_conversions.py", "buffers/te
 VALUES = ["buffers/test_values.py", "programs/test_get_or_put.py"]
 DAEMON = ["daemon/test_stalls.py"]
 CHANNELS = ["channels/test_channels.py"]
+CALLS = ["calls/test_call_values.py", "calls/test_call_deaths.py"]
 WEIGHTS = [
     "weights/test_bundles.py",
     "weights/test_load.py",
@@ -26,7 +27,7 @@ TOO_LARGE = "2_to_the_32 or host_memory_does_not_grow"
 @pytest.mark.parametrize(
     ("host", "files", "at_least"),
     [
-        ("peers", ACROSS + BUFFERS + VALUES + DAEMON + CHANNELS + WEIGHTS, 140),
+        ("peers", ACROSS + BUFFERS + VALUES + DAEMON + CHANNELS + CALLS + WEIGHTS, 140),
         ("old", ACROSS + CHANNELS, 60),  # with no peer access
     ],
 )

@@ -83,6 +83,13 @@ def test_actors_learn_from_a_replay_buffer():
     assert float(re.fullmatch(r"learned from 300 rollouts; .* earn (.*) of 1\n", output)[1]) > 0.8
 
 
+def test_actors_call_a_policy_that_is_refreshed_while_it_serves():
+    output = run_python(ROOT / "examples/vector_rl.py")
+    update, reward = re.fullmatch(r".* update (\d+), a step earns (.*) of 1\n", output).groups()
+    assert int(update) > 150
+    assert float(reward) > 0.6
+
+
 def test_three_models_share_room_for_one():
     output = run_python(ROOT / "examples/three_models.py")
     assert output.count("has answered 10 times") == 3
@@ -109,6 +116,7 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
                 "api",
                 "images",
                 "channels",
+                "calls",
                 "weights",
                 "live",
                 "files",

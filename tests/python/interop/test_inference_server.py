@@ -1,7 +1,9 @@
-"""examples/inference_server.py answers every request, whichever of its processes falls behind."""
+"""examples/inference_server.py answers every request, whichever of its processes fails."""
 
 import asyncio
 import contextlib
+import os
+import random
 import signal
 import subprocess
 import sys
@@ -9,92 +11,72 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import torch
 from helpers import ROOT, eventually, is_running, need, paused
 
-
-class Service:
-    def __init__(self, process):
-        self.url = process.stdout.readline().strip()
-        self.model = psutil.Process(process.pid)
-        self.family = self.model.children(recursive=True)
-        self.workers = [each for each in self.family if each.cmdline() == self.model.cmdline()]
-
-    async def post(self, features, seconds=60, patience=90):
-        aiohttp = need("aiohttp")
-        async with aiohttp.request(
-            "POST",
-            self.url,
-            params={"seconds": seconds},
-            json=features,
-            timeout=aiohttp.ClientTimeout(patience),
-        ) as response:
-            return await response.json() if response.ok else response.status
-
-    async def check_answers(self):
-        inputs = np.random.default_rng(0).normal(size=(300, 4))
-        answers = await asyncio.gather(*map(self.post, inputs.tolist()))
-        assert [status for status in answers if isinstance(status, int)] == []
-        expected = np.exp(inputs) / np.exp(inputs).sum(1, keepdims=True)
-        np.testing.assert_allclose([each["scores"] for each in answers], expected, rtol=1e-4)
-        assert max(int(each["batch"]) for each in answers) > 1
+WORDS = "a cat sat on the warm mat while two dogs barked at nothing in particular".split()  # noqa: SIM905
 
 
-@pytest.fixture
-def service():
-    need("aiohttp")
-    command = [sys.executable, ROOT / "examples/inference_server.py"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            service = Service(process)
-            assert len(service.workers) == 3
-            yield service
-        finally:
-            process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
-    eventually(lambda: not any(is_running(each.pid) for each in service.family))
+@pytest.fixture(scope="module")
+def folder():
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "model.safetensors", "tokenizer*.json"]
+    try:
+        return snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=files)
+    except Exception as error:  # Each version of the hub's client has its own for no network.
+        pytest.skip(f"cannot download the model: {error!r:.200}")
 
 
-def test_answers_deadlines_and_cancelled_requests(service):
-    async def main():
-        await service.check_answers()
-        assert await service.post([1, 2]) == 400
-        with paused(service.model.pid):  # There are more requests than slots.
-            late = [service.post([0] * 4, seconds=0.2) for _ in range(250)]
-            assert set(await asyncio.gather(*late)) == {504}
-            gone = [service.post([0] * 4, patience=0.2) for _ in range(50)]
-            raised = await asyncio.gather(*gone, return_exceptions=True)
-            assert {type(each) for each in raised} == {asyncio.TimeoutError}
-        await service.check_answers()
+@pytest.fixture(scope="module")
+def expected(folder):
+    """Texts of many lengths, and the vector that each has by itself."""
+    from transformers import AutoModel, AutoTokenizer
 
-    asyncio.run(main())
+    rng = random.Random(0)
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder)
+    texts = [" ".join(rng.choices(WORDS, k=rng.randrange(1, 40))) for _ in range(60)]
+    with torch.no_grad():
+        means = [model(**tokenizer(x, return_tensors="pt"))[0][0].mean(0) for x in texts]
+    return {text: (mean / mean.norm()).numpy() for text, mean in zip(texts, means, strict=True)}
 
 
-def test_web_workers_that_fall_behind_lose_no_reply(service):
-    async def main():
-        await service.check_answers()
+async def post(url, text, seconds=120):
+    async with need("aiohttp").request(
+        "POST", url, params={"seconds": seconds}, data=text
+    ) as reply:
+        return await reply.json() if reply.ok else reply.status
+
+
+async def check_answers(url, expected):
+    vectors = await asyncio.gather(*(post(url, text) for text in expected))
+    np.testing.assert_allclose(vectors, list(expected.values()), atol=2e-3)
+
+
+def test_answers_errors_deadlines_and_a_killed_replica(folder, expected):
+    async def use(url, replicas):
+        await check_answers(url, expected)
+        too_long = asyncio.ensure_future(post(url, "word " * 600))
+        await check_answers(url, expected)
+        assert (await too_long, await post(url, "x", "soon")) == (422, 422)
         with contextlib.ExitStack() as stopped:
-            with paused(service.model.pid):
-                answers = asyncio.ensure_future(service.check_answers())
-                await asyncio.sleep(1)
-                for worker in service.workers:
-                    stopped.enter_context(paused(worker.pid))
-            await asyncio.sleep(1)  # The model has more replies than slots.
+            for replica in replicas:
+                stopped.enter_context(paused(replica.pid))
+            assert set(await asyncio.gather(*(post(url, "x", 0.2) for _ in range(600)))) == {504}
+        answers = asyncio.ensure_future(check_answers(url, expected))
+        await asyncio.sleep(0.05)
+        replicas[0].kill()
         await answers
 
-    asyncio.run(main())
-
-
-def test_dead_web_workers_do_not_hold_up_the_other(service):
-    async def main():
-        await service.check_answers()
-        survivor, *doomed = service.workers
-        with paused(service.model.pid), paused(survivor.pid):
-            lost = [asyncio.ensure_future(service.post([0] * 4)) for _ in range(120)]
-            await asyncio.sleep(1)
-            for worker in doomed:
-                worker.kill()
-            eventually(lambda: not any(is_running(each.pid) for each in doomed))
-        await asyncio.wait_for(service.check_answers(), 45)  # before the deadline of those lost
-        await asyncio.gather(*lost, return_exceptions=True)
-
-    asyncio.run(main())
+    command = [sys.executable, ROOT / "examples/inference_server.py", folder]
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, **options) as process:
+        try:
+            url, main = process.stdout.readline().strip(), psutil.Process(process.pid)
+            family = main.children(recursive=True)
+            roles = [each for each in main.children() if each.cmdline() == main.cmdline()]
+            assert len(roles) == 4
+            asyncio.run(use(url, sorted(roles, key=lambda each: each.pid)[::2]))
+        finally:
+            os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    eventually(lambda: not any(is_running(each.pid) for each in family))

@@ -21,6 +21,7 @@
 
 #include "absl/time/time.h"
 #include "bufsrv/buffer.h"
+#include "bufsrv/calls.h"
 #include "bufsrv/channel.h"
 #include "bufsrv/export.h"
 #include "bufsrv/resizing.h"
@@ -235,7 +236,7 @@ class BUFSRV_EXPORT Client {
   // InvalidArgument if the name exists, and lacks a dtype, a device or a trait that `options` ask
   // for; and from a GetOrPut() or a Load() of the same name inside `make`. Bad `options` fail
   // before `make` runs.
-  using Maker = std::function<absl::StatusOr<std::variant<Array, KeyedArrays>>()>;
+  using Maker = std::function<absl::StatusOr<Arrays>()>;
   absl::StatusOr<Stored> GetOrPut(const std::string& name, const Maker& make,
                                   PutOptions options = {},
                                   absl::Duration timeout = absl::InfiniteDuration()) const;
@@ -277,6 +278,21 @@ class BUFSRV_EXPORT Client {
   // the channel has 64 readers.
   absl::StatusOr<Reader> OpenReader(const std::string& name,
                                     const ReaderOptions& options = {}) const;
+
+  // Serves calls to `name` on this thread, until the client is closed. Then it answers the batch in
+  // hand, and returns OK. Any number of processes may serve a name, and start before or after their
+  // callers. It goes on after a restart of the daemon. Served names are apart from those of buffers
+  // and channels.
+  //
+  // Unavailable if a CUDA context faults. That, or an exception from `function`, counts as this
+  // replica's death: its calls go to another. Python objects are refused.
+  absl::Status Serve(const std::string& name, const ServedFunction& function,
+                     const ServeOptions& options = {}) const;
+  // The same for a function that takes its batches as lists.
+  absl::Status ServeLists(const std::string& name, const ServedListFunction& function,
+                          const ServeOptions& options = {}) const;
+  // Returns a stub that calls `name`, which need not be served yet. It keeps this client.
+  absl::StatusOr<Stub> MakeStub(const std::string& name) const;
 
   // Closes this Client and its copies, and calls Close() on their writers and readers. Later calls,
   // and those that other threads are waiting in, fail with InvalidArgument. Buffers and frames stay

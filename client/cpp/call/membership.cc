@@ -1,0 +1,74 @@
+#include "client/cpp/call/membership.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/time/clock.h"
+#include "client/cpp/buffer/put.h"
+#include "client/cpp/session/mismatch.h"
+
+namespace bufsrv::internal {
+namespace {
+
+// Keeps a forked child from inheriting the buffer.
+absl::StatusOr<Buffer> AsSlot(absl::StatusOr<Buffer> buffer) {
+  if (buffer.ok()) Hold::Of(*buffer).is_slot = true;
+  return buffer;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Membership>> Membership::Join(const Target& target, bool is_replica,
+                                                             const Interruption& interruption) {
+  const absl::StatusOr<std::shared_ptr<Session>> session = target.connect(interruption);
+  absl::Status status = session.status();
+  if (session.ok()) {
+    auto membership = std::make_unique<Membership>(*session);
+    status = membership->Attach(target.name, is_replica, interruption);
+    if (status.ok()) return membership;
+  }
+  if (!absl::IsUnavailable(status) || IsMismatch(status)) return status;
+  absl::SleepFor(std::min(interruption.time_left(), absl::Milliseconds(20)));
+  RETURN_IF_ERROR(interruption.Check());
+  return absl::DeadlineExceededError(status.message());
+}
+
+absl::Status Membership::Attach(const std::string& name, bool is_replica,
+                                const Interruption& interruption) {
+  v1::JoinRequest request;
+  *request.mutable_holder() = holder_;
+  request.set_name(name);
+  request.set_is_replica(is_replica);
+  const absl::StatusOr<Reply> reply =
+      Exchange(session_->shared_connection(), "Join", request, interruption);
+  ASSIGN_OR_RETURN(const auto response, ParseOne<v1::JoinResponse>(reply));
+  if (!reply->descriptor.valid()) return NoDescriptor();
+  ASSIGN_OR_RETURN(region_, MapHostMemory(reply->descriptor, sizeof(ring::ServicePage)));
+  index_ = response.index();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Buffer> Membership::Allocate(const Manifest& manifest, ring::Side side,
+                                            const Interruption& interruption) const {
+  // Up to an eighth more, so that messages of varying size seldom need a new buffer.
+  const int64_t bytes = manifest.bytes(side);
+  const int64_t step = std::clamp<int64_t>(
+      static_cast<int64_t>(std::bit_floor<uint64_t>(bytes)) / 8, kLeastCallBytes, 1 << 20);
+  constexpr absl::Duration kWait = absl::Milliseconds(200);
+  const AllocateOptions options = {
+      manifest.device(side), std::clamp(interruption.time_left(), absl::Milliseconds(1), kWait)};
+  absl::StatusOr<Buffer> buffer =
+      internal::Allocate(*session_, {(bytes + step - 1) / step * step}, DType::kUint8, options,
+                         /*zero=*/false, interruption);
+  if (absl::IsDeadlineExceeded(buffer.status()))
+    page().short_until.Store(MonotonicNow() + 2 * kWait);
+  return AsSlot(std::move(buffer));
+}
+
+absl::StatusOr<Buffer> Membership::Open(uint64_t id, const Interruption& interruption) const {
+  v1::OpenRequest request;
+  request.mutable_source()->set_id(id);
+  return AsSlot(RequestBuffer(*session_, "Open", request, *request.mutable_holder(), interruption));
+}
+
+}  // namespace bufsrv::internal

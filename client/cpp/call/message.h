@@ -1,0 +1,101 @@
+// A request or a reply, and how it lies in a call's buffers.
+#ifndef BUFSRV_CLIENT_CPP_CALL_MESSAGE_H_
+#define BUFSRV_CLIENT_CPP_CALL_MESSAGE_H_
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cpp/buffer/hold.h"
+#include "common/ring/service.h"
+
+namespace bufsrv::internal {
+
+struct Message {
+  // As Manifest.Kind in session.proto.
+  enum Kind : uint8_t { kArray, kDict, kObject, kError };
+
+  static Message Error(std::string text) { return {kError, {}, std::move(text)}; }
+  static Message Error(const absl::Status& status) { return Error(std::string(status.message())); }
+
+  Kind kind;
+  KeyedArrays arrays;
+  std::string text = {};  // a pickle, or an error's
+};
+
+// Whether a process loads the pickles that it is sent.
+enum class Pickles : uint8_t { kRefused, kIfDaemonIsPrivate, kTrusted };
+// Fails for a message that has a pickle, unless the process loads it.
+absl::Status CheckKind(Message::Kind kind, Pickles pickles, const Connection& connection);
+
+// One call's buffers, by ring::Side. The GPU's is missing until a message needs it.
+using CallBuffers = std::array<std::optional<Buffer>, 2>;
+
+// Where a message's parts lie. The host buffer starts with the *head*: the sizes of a v1::Manifest
+// and of the text, and then those two. The arrays follow there, or lie in the GPU buffer, each in C
+// order.
+class Manifest {
+ public:
+  struct Entry {
+    std::string key;
+    Layout layout;  // at offset 0
+    ring::Side side;
+    int64_t offset = 0;
+  };
+
+  // Each array stays on its kind of device. Those on GPUs go to the first one's.
+  static absl::StatusOr<Manifest> OfRequest(const Message& request);
+  // The large arrays that are on `destination` stay there, and the rest go through the host.
+  static absl::StatusOr<Manifest> OfReply(const Message& reply, Device destination);
+  // Parses the head of a host buffer. It is safe on any bytes.
+  static absl::StatusOr<Manifest> Read(const Buffer& host);
+
+  Message::Kind kind() const { return kind_; }
+  // The same for two messages just if they differ in nothing but their arrays' values.
+  const std::string& head() const { return head_; }
+  // See ring::CallState.
+  uint32_t signature() const;
+  // How much of that side's buffer it takes, and where that must be.
+  int64_t bytes(ring::Side side) const { return bytes_[side]; }
+  Device device(ring::Side side) const { return side == ring::kGpuSide ? gpu_ : Device::Cpu(); }
+  int64_t bytes() const { return bytes_[ring::kHostSide] + bytes_[ring::kGpuSide]; }
+  bool Fits(const CallBuffers& buffers, ring::Side side) const;
+  // Where the reply to this request is wanted: on the device of its first array.
+  Device reply_device() const {
+    return entries_.empty() ? Device::Cpu() : device(entries_[0].side);
+  }
+
+  // Writes the head, and adds the copies that write the arrays. `message` is the one that this was
+  // made of, and must fit. The pairs refer to all three.
+  void Write(const Message& message, const CallBuffers& buffers,
+             std::vector<kernels::Pair>& pairs) const;
+
+  // A message in its buffers.
+  struct Source {
+    const Manifest* manifest;
+    const CallBuffers* buffers;
+  };
+  // Copies messages into new private memory, on `device` or each array on its own. If it `stacks`,
+  // they must have the same head, and the result is one message with a new first axis.
+  static absl::StatusOr<std::vector<Message>> Gather(absl::Span<const Source> sources, bool stacks,
+                                                     std::optional<Device> device);
+
+ private:
+  static absl::StatusOr<Manifest> Of(const Message& message, Device gpu,
+                                     absl::FunctionRef<bool(const Array&)> is_for_gpu);
+  // Sets the entries and the sizes, once `head_` is there.
+  absl::Status Place(const v1::Manifest& described);
+  kernels::Operand OperandOf(const Entry& entry, const CallBuffers& buffers) const;
+
+  Message::Kind kind_ = Message::kError;
+  std::string head_;
+  size_t text_bytes_ = 0;  // at its end
+  std::vector<Entry> entries_;
+  Device gpu_ = Device::Cpu();
+  std::array<int64_t, 2> bytes_ = {};
+};
+
+}  // namespace bufsrv::internal
+
+#endif  // BUFSRV_CLIENT_CPP_CALL_MESSAGE_H_

@@ -1,0 +1,61 @@
+#include "bufsrv/calls.h"
+
+#include "client/cpp/call/caller.h"
+#include "client/cpp/call/replica.h"
+#include "client/cpp/client_impl.h"
+
+namespace bufsrv {
+namespace {
+
+using internal::Message;
+
+Message ToMessage(absl::StatusOr<Arrays> arrays) {
+  if (!arrays.ok()) return Message::Error(arrays.status().ToString());
+  if (auto* const array = std::get_if<Array>(&*arrays)) {
+    return {Message::kArray, {{"", std::move(*array)}}};
+  }
+  return {Message::kDict, std::get<KeyedArrays>(*std::move(arrays))};
+}
+
+Arrays ToArrays(const Message& message) {
+  return message.kind == Message::kArray ? Arrays(message.arrays.front().second) : message.arrays;
+}
+
+}  // namespace
+
+absl::Status Client::Serve(const std::string& name, const ServedFunction& function,
+                           const ServeOptions& options) const {
+  const auto handle = [&](const std::vector<Message>& requests, size_t /*calls*/) {
+    return ToMessage(function(ToArrays(requests.front())));
+  };
+  return Annotate("serve", internal::Serve(impl_->TargetAt(name, internal::Pickles::kRefused),
+                                           options, /*stacks=*/true, handle));
+}
+
+absl::Status Client::ServeLists(const std::string& name, const ServedListFunction& function,
+                                const ServeOptions& options) const {
+  const auto handle = [&](const std::vector<Message>& requests, size_t /*calls*/) {
+    std::vector<Arrays> arguments;
+    std::ranges::transform(requests, std::back_inserter(arguments), ToArrays);
+    std::vector<Message> replies;
+    std::ranges::transform(function(arguments), std::back_inserter(replies), ToMessage);
+    return replies;
+  };
+  return Annotate("serve", internal::Serve(impl_->TargetAt(name, internal::Pickles::kRefused),
+                                           options, /*stacks=*/false, handle));
+}
+
+absl::StatusOr<Stub> Client::MakeStub(const std::string& name) const {
+  ASSIGN_OR_RETURN(auto caller,
+                   internal::Caller::Make(impl_->TargetAt(name, internal::Pickles::kRefused)));
+  return internal::Access::Make<Stub>(std::move(caller));
+}
+
+absl::StatusOr<Arrays> Stub::Call(const Arrays& request, absl::Duration timeout) const {
+  ASSIGN_OR_RETURN(const auto call,
+                   internal::OutgoingCall::Start(caller_, ToMessage(request), timeout));
+  ASSIGN_OR_RETURN(const Message reply, call->Finish());
+  return ToArrays(reply);
+}
+
+}  // namespace bufsrv
