@@ -26,7 +26,7 @@ from common import PROCESSES, hardware, in_new_process, millis, percentile, tabl
 
 EXAMPLE = Path(__file__).parent.parent / "examples/inference_server.py"
 WORDS = "the quick brown fox jumps over a lazy dog while nine tired judges watch".split()  # noqa: SIM905
-SECONDS = 4.0
+SECONDS = 3.0
 
 
 class Embedder:
@@ -109,22 +109,12 @@ def measure(name: str, url: str) -> Iterator[list[str]]:
             assert time.monotonic() < deadline, "the server has not started"
             time.sleep(0.2)
     with PROCESSES.Pool(4) as pool:
-        for processes, each, seconds in (
-            (4, 32, 3),
-            (1, 1, SECONDS),
-            (4, 4, SECONDS),
-            (4, 32, SECONDS),
-        ):
-            parts = pool.starmap(load, [(url, each, seconds, seed) for seed in range(processes)])
+        pool.starmap(load, [(url, 32, SECONDS, seed) for seed in range(4)])  # to warm up
+        for processes, each in (1, 1), (4, 4), (4, 32):
+            parts = pool.starmap(load, [(url, each, SECONDS, seed) for seed in range(processes)])
             times = [one for part in parts for one in part]
-            if seconds == SECONDS:  # The first only warms up.
-                figures = statistics.median(times), percentile(times, 0.99)
-                yield [
-                    name,
-                    f"{processes * each}",
-                    f"{len(times) / seconds:,.0f}",
-                    *map(millis, figures),
-                ]
+            figures = map(millis, (statistics.median(times), percentile(times, 0.99)))
+            yield [name, f"{processes * each}", f"{len(times) / SECONDS:,.0f}", *figures]
 
 
 if sys.argv[1:2] == ["--litserve"]:  # LitServe's workers import this file again.
