@@ -340,22 +340,31 @@ def frame() -> None:
     def request() -> torch.Tensor:
         return torch.from_numpy(noise(1080, 1920, 3)).to(DEVICE)
 
-    def until_used(way: Way) -> Way:
+    def between_kernels(way: Way, *, waits: bool = False) -> Way:
+        """A kernel writes each frame, and another reads its reply. A queue needs finished data."""
+
         def connect(index: int) -> Function:
             call = way.connect(index)
-            return lambda data: (call(data), torch.cuda.synchronize())
+
+            def step(image: torch.Tensor) -> None:
+                image += 1
+                if waits:
+                    torch.cuda.synchronize()
+                torch.as_tensor(call(image), device=DEVICE).neg_()
+
+            return step
 
         return Way(way.serve, connect)
 
     rows = []
     for callers in 1, 4:
         ways = {
-            "bufsrv": by_bufsrv(load, max_batch=callers, device=DEVICE),
-            "queues by hand": by_queues(load, callers),
-            "bufsrv, with a frame as the reply": by_bufsrv(lambda: lambda x: 255 - x),
+            "bufsrv": between_kernels(by_bufsrv(load, max_batch=callers, device=DEVICE)),
+            "queues by hand": between_kernels(by_queues(load, callers), waits=True),
+            "bufsrv, with a frame as the reply": between_kernels(by_bufsrv(lambda: torch.neg)),
         }
         for key, way in ways.items():
-            rows.append([key, callers, *measure(until_used(way), callers, request).cells()])
+            rows.append([key, callers, *measure(way, callers, request).cells()])
     print(table(["1080p frame on the GPU", "callers", "calls a second", "median", "99%"], rows))
 
 

@@ -108,27 +108,20 @@ absl::Status StartCopies(absl::Span<const Pair> pairs, Lane* lane) {
   return absl::OkStatus();
 }
 
-// The address by which the current GPU reaches these host bytes, or null unless they are pinned.
-std::byte* FindOnGpu(const std::byte* host, int64_t bytes) {
-  void* found = nullptr;
-  if (!gpu::IsPinned(host) || !gpu::IsPinned(host + bytes - 1)) return nullptr;
-  gpu::Check(cudaHostGetDevicePointer(&found, const_cast<std::byte*>(host), 0), "").IgnoreError();
-  return static_cast<std::byte*>(found);
-}
-
 // Queues a plain copy between the host and the queue's GPU, or adds it to those that a `launch`
 // will make. Returns false, having done neither, unless the host's side is pinned and dense.
 absl::StatusOr<bool> TryQueueCrossing(const Queue& queue, Problem problem, bool is_upload,
-                                      std::vector<Problem>& launch) {
-  // Starting a DMA takes as long as moving this much. But unlike a kernel, it leaves the
-  // multiprocessors to the program.
-  constexpr int64_t kLeastBytesForDma = 128 << 10;
+                                      int64_t least_bytes_for_dma, std::vector<Problem>& launch) {
+  void* mapped = nullptr;
+  void* const host = is_upload ? const_cast<std::byte*>(problem.src) : problem.dst;
+  if (!problem.IsDense(is_upload ? &Dim::src : &Dim::dst) ||
+      !gpu::Check(cudaHostGetDevicePointer(&mapped, host, 0), "").ok()) {
+    return false;
+  }
   const int64_t bytes = problem.elements() * problem.widest();
-  if (!problem.IsDense(is_upload ? &Dim::src : &Dim::dst)) return false;
-  std::byte* const mapped = FindOnGpu(is_upload ? problem.src : problem.dst, bytes);
-  if (mapped == nullptr) return false;
-  if (bytes < kLeastBytesForDma) {
-    is_upload ? problem.src = mapped : problem.dst = mapped;
+  if (bytes < least_bytes_for_dma) {
+    auto* const on_gpu = static_cast<std::byte*>(mapped);
+    is_upload ? problem.src = on_gpu : problem.dst = on_gpu;
     launch.push_back(std::move(problem));
     return true;
   }
@@ -141,7 +134,10 @@ absl::StatusOr<bool> TryQueueCrossing(const Queue& queue, Problem problem, bool 
 
 // Does CopyMany()'s copies, and only queues those that the lane can make. `lane` is null if all the
 // arrays are on the host.
-absl::Status StartMany(absl::Span<const Pair> pairs, const Lane* lane) {
+absl::Status StartMany(absl::Span<const Pair> pairs, const Lane* lane, bool is_gpu_busy) {
+  // On an H200 a DMA takes 4 us to start, in which a kernel moves 200 KiB over the bus. But a DMA
+  // leaves the multiprocessors to the program.
+  const int64_t least_bytes_for_dma = is_gpu_busy ? 64 << 10 : 1 << 20;
   const Device own = lane != nullptr ? Device::Cuda(lane->queue().gpu) : Device::Cpu();
   std::vector<Problem> on_host;
   std::vector<Problem> launch;
@@ -155,7 +151,8 @@ absl::Status StartMany(absl::Span<const Pair> pairs, const Lane* lane) {
     }
     bool is_queued = false;
     if (is_upload ? dst.device == own : src.device == own && !dst.device.is_gpu()) {
-      ASSIGN_OR_RETURN(is_queued, TryQueueCrossing(lane->queue(), problem, is_upload, launch));
+      ASSIGN_OR_RETURN(is_queued, TryQueueCrossing(lane->queue(), problem, is_upload,
+                                                   least_bytes_for_dma, launch));
     }
     if (!is_queued) RETURN_IF_ERROR(Run(problem, src.device, dst.device, /*staged=*/false));
   }
@@ -225,14 +222,15 @@ absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Stat
   return Lane::Run(pairs.front().dst.device.index(), [&](Lane& lane) { return copy_all(&lane); });
 }
 
-absl::Status CopyMany(absl::Span<const Pair> pairs) {
+absl::Status CopyMany(absl::Span<const Pair> pairs, bool is_gpu_busy) {
   const Trace trace("copy a batch");
   for (const auto& [src, dst] : pairs) {
     if (const Device gpu = dst.device.is_gpu() ? dst.device : src.device; gpu.is_gpu()) {
-      return Lane::Run(gpu.index(), [&](Lane& lane) { return StartMany(pairs, &lane); });
+      return Lane::Run(gpu.index(),
+                       [&](Lane& lane) { return StartMany(pairs, &lane, is_gpu_busy); });
     }
   }
-  return StartMany(pairs, nullptr);
+  return StartMany(pairs, nullptr, is_gpu_busy);
 }
 
 absl::Status Zero(std::byte* data, int64_t bytes, Device device) {

@@ -51,9 +51,10 @@ struct Pair {
 absl::Status CopyEach(absl::Span<const Pair> pairs, absl::FunctionRef<absl::Status()> meanwhile);
 
 // Copies each source to its destination, which has the same shape and dtype, between any devices.
-// The destinations overlap no other array. All that cross between one GPU and pinned memory, or
-// stay on that GPU, share one wait, and the small ones share one launch.
-absl::Status CopyMany(absl::Span<const Pair> pairs);
+// The destinations overlap no other array, and a host array is pinned wholly or not at all. All
+// that cross between one GPU and pinned memory, or stay on that GPU, share one wait. The small ones
+// share one launch, but fewer do if the program keeps the GPU busy meanwhile.
+absl::Status CopyMany(absl::Span<const Pair> pairs, bool is_gpu_busy = false);
 
 // Fills `bytes` bytes with zeros, and returns when that is done.
 absl::Status Zero(std::byte* data, int64_t bytes, Device device);

@@ -53,7 +53,7 @@ absl::StatusOr<Stub> Client::MakeStub(const std::string& name) const {
 
 absl::StatusOr<Arrays> Stub::Call(const Arrays& request, absl::Duration timeout) const {
   ASSIGN_OR_RETURN(const auto call,
-                   internal::OutgoingCall::Start(caller_, ToMessage(request), timeout));
+                   internal::OutgoingCall::Start(caller_, ToMessage(request), {timeout}));
   ASSIGN_OR_RETURN(const Message reply, call->Finish());
   return ToArrays(reply);
 }

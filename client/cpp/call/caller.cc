@@ -1,5 +1,6 @@
 #include "client/cpp/call/caller.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/str_join.h"
@@ -56,29 +57,29 @@ absl::Status Caller::Join(const Interruption& interruption) {
 
 absl::StatusOr<std::unique_ptr<OutgoingCall>> OutgoingCall::Start(std::shared_ptr<Caller> caller,
                                                                   Message request,
-                                                                  absl::Duration timeout,
-                                                                  std::function<void()> notify) {
+                                                                  Options options) {
   return Doing("call", [&]() -> absl::StatusOr<std::unique_ptr<OutgoingCall>> {
-    RETURN_IF_ERROR(CheckTimeout(timeout));
+    RETURN_IF_ERROR(CheckTimeout(options.timeout));
     ASSIGN_OR_RETURN(Manifest manifest, Manifest::OfRequest(request));
     ASSIGN_OR_RETURN(Fence written, Fence::Mark(Device::Cpu(), {}));
     RETURN_IF_ERROR(written.failure());
-    auto call = std::make_unique<OutgoingCall>(std::move(caller), std::move(request),
-                                               std::move(manifest), std::move(written), timeout);
-    call->turn_.notify = std::move(notify);
-    return call;
+    return std::make_unique<OutgoingCall>(std::move(caller), std::move(request),
+                                          std::move(manifest), std::move(written),
+                                          std::move(options));
   });
 }
 
 OutgoingCall::OutgoingCall(std::shared_ptr<Caller> caller, Message request, Manifest manifest,
-                           Fence written, absl::Duration timeout)
+                           Fence written, Options options)
     : caller_(std::move(caller)),
       request_(std::move(request)),
       manifest_(std::move(manifest)),
       written_(std::move(written)),
-      timeout_(timeout),
-      interruption_(caller_->target_.interruption().Within(timeout)) {
+      timeout_(options.timeout),
+      uploads_small_reply_(options.uploads_small_reply),
+      interruption_(caller_->target_.interruption().Within(timeout_)) {
   turn_.bytes = manifest_.bytes();
+  turn_.notify = std::move(options.notify);
 }
 
 OutgoingCall::~OutgoingCall() { birth_.is_inherited() ? Abandon(std::move(slots_)) : Leave(); }
@@ -183,11 +184,37 @@ absl::Status OutgoingCall::StepOrRecover() {
   return absl::OkStatus();
 }
 
+absl::Status OutgoingCall::AwaitFence(const Fence& fence) const {
+  ASSIGN_OR_RETURN(const bool has_ended, WaitUntil([&] { return fence.HasEnded(); }, kGpuBackoff,
+                                                   interruption_, interruption_.time_left()));
+  return has_ended ? absl::OkStatus()
+                   : absl::DeadlineExceededError("this process's GPU work has not ended");
+}
+
+absl::Status OutgoingCall::CopyRequest(absl::Span<const kernels::Pair> pairs) {
+  const Device gpu = manifest_.device(ring::kGpuSide);
+  const auto is_there = [gpu](const kernels::Pair& pair) { return pair.src.device == gpu; };
+  if (manifest_.bytes(ring::kGpuSide) == 0 || !written_.is_on_streams() ||
+      !std::ranges::all_of(pairs, is_there)) {
+    RETURN_IF_ERROR(AwaitFence(written_));
+    return kernels::CopyMany(pairs);
+  }
+  // During each wait the GPU goes to another process, and takes 145 us to come back. So the copies
+  // are queued behind the work.
+  const absl::Status status = [&] {
+    RETURN_IF_ERROR(written_.Precede(gpu, /*stream=*/0));
+    for (const auto& [src, dst] : pairs) RETURN_IF_ERROR(kernels::CopyOnStream(src, dst, {}, 0));
+    ASSIGN_OR_RETURN(const Fence copied, Fence::Mark(gpu, {}));
+    return AwaitFence(copied);
+  }();
+  if (!status.ok()) {  // They may still run, so the buffer is released after them.
+    OwnerOf(slot().buffers[ring::kGpuSide].value())->exposed = true;
+    slots_->DropBuffers(slot());
+  }
+  return status;
+}
+
 absl::Status OutgoingCall::Fill() {
-  ASSIGN_OR_RETURN(const bool is_written,
-                   WaitUntil([this] { return written_.HasEnded(); }, kGpuBackoff, interruption_,
-                             interruption_.time_left()));
-  if (!is_written) return absl::DeadlineExceededError("this process's GPU work has not ended");
   CallBuffers& buffers = slot().buffers;
   for (const ring::Side side : {ring::kHostSide, ring::kGpuSide}) {
     if (manifest_.Fits(buffers, side)) continue;
@@ -198,7 +225,7 @@ absl::Status OutgoingCall::Fill() {
   }
   std::vector<kernels::Pair> pairs;
   manifest_.Write(request_, buffers, pairs);
-  RETURN_IF_ERROR(kernels::CopyMany(pairs));
+  RETURN_IF_ERROR(CopyRequest(pairs));
   stage_ = kFilled;
   return absl::OkStatus();
 }
@@ -219,9 +246,10 @@ absl::Status OutgoingCall::Read() {
   ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Read(buffers[ring::kHostSide].value()));
   RETURN_IF_ERROR(Annotate(
       "the reply", CheckKind(manifest.kind(), caller_->target_.pickles, membership.connection())));
+  const bool stays = uploads_small_reply_ && manifest.bytes() < Manifest::kLeastBytesOnGpu;
+  const Device device = stays ? Device::Cpu() : manifest_.reply_device();
   ASSIGN_OR_RETURN(std::vector<Message> replies,
-                   Manifest::Gather({{&manifest, &buffers}},
-                                    /*stacks=*/false, manifest_.reply_device()));
+                   Manifest::Gather({{&manifest, &buffers}}, /*stacks=*/false, device));
   // CUDA does not promise that a dead daemon's memory keeps its values.
   const bool has_used_gpu = manifest_.bytes(ring::kGpuSide) + manifest.bytes(ring::kGpuSide) > 0;
   if (has_used_gpu && !membership.connection().IsAliveNow()) return DaemonGone();
@@ -233,6 +261,8 @@ absl::Status OutgoingCall::Read() {
 
 absl::Status OutgoingCall::Await() {
   const bool is_in_line = stage_ == kInLine;
+  const ring::Word& arrivals = slots_->membership().page().arrivals;
+  const uint64_t earlier = arrivals.Load();
   BellPause sleeper(is_in_line ? turn_.admitted : slot().shared->settled,
                     caller_->next_spin_.load(std::memory_order_relaxed));
   const auto is_ready = [&] {
@@ -240,10 +270,13 @@ absl::Status OutgoingCall::Await() {
            (is_in_line ? turn_.slot != nullptr : slot().shared->Load().is_settled());
   };
   const auto pause = [&](const WaitState& state) { sleeper.Pause(state); };
-  absl::Status status =
-      WaitUntil(is_ready, pause, interruption_, interruption_.time_left()).status();
-  caller_->next_spin_.store(sleeper.NextSpin(), std::memory_order_relaxed);
-  return status;
+  RETURN_IF_ERROR(WaitUntil(is_ready, pause, interruption_, interruption_.time_left()).status());
+  // A sleeper in a virtual machine takes 100 us to wake. Among several callers that costs no rate,
+  // since the replica serves others meanwhile. A name's only caller spins for a quick function.
+  constexpr std::chrono::nanoseconds kSpinAlone = std::chrono::milliseconds(1);
+  const bool spins = arrivals.Load() == earlier && sleeper.waited() < kSpinAlone;
+  caller_->next_spin_.store(spins ? kSpinAlone : sleeper.NextSpin(), std::memory_order_relaxed);
+  return absl::OkStatus();
 }
 
 absl::Status OutgoingCall::ExplainTimeout() const {

@@ -54,13 +54,20 @@ class Caller {
 // A failure of the function is Unknown, with its text. The other codes are those of client.h.
 class OutgoingCall {
  public:
-  // The request is read after the GPU work that the process has queued by now. `notify` is for a
-  // caller that does not use Finish(): see Advance(). It runs on any thread, and must only signal.
-  static absl::StatusOr<std::unique_ptr<OutgoingCall>> Start(
-      std::shared_ptr<Caller> caller, Message request, absl::Duration timeout,
-      std::function<void()> notify = nullptr);
+  struct Options {
+    absl::Duration timeout;
+    // Whether a small reply stays on the host, for a caller that can upload it without waiting.
+    bool uploads_small_reply = false;
+    // For a caller that does not use Finish(): see Advance(). It runs on any thread, and must only
+    // signal.
+    std::function<void()> notify = nullptr;
+  };
+
+  // The request is read after the GPU work that the process has queued by now.
+  static absl::StatusOr<std::unique_ptr<OutgoingCall>> Start(std::shared_ptr<Caller> caller,
+                                                             Message request, Options options);
   OutgoingCall(std::shared_ptr<Caller> caller, Message request, Manifest manifest, Fence written,
-               absl::Duration timeout);
+               Options options);
   OutgoingCall(OutgoingCall&&) = delete;
   ~OutgoingCall();
 
@@ -100,6 +107,9 @@ class OutgoingCall {
   bool IsQuick() const;
   absl::Status StepOrRecover();
   absl::Status Fill();
+  // Makes the copies once `written_` has ended.
+  absl::Status CopyRequest(absl::Span<const kernels::Pair> pairs);
+  absl::Status AwaitFence(const Fence& fence) const;
   absl::Status Read();
   absl::Status Await();
   // Gives up the slot, or the place in line.
@@ -112,6 +122,7 @@ class OutgoingCall {
   const Manifest manifest_;
   const Fence written_;
   const absl::Duration timeout_;
+  const bool uploads_small_reply_;
   const absl::Time arrival_ = MonotonicNow();
   const Interruption interruption_;
 

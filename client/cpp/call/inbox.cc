@@ -38,6 +38,7 @@ absl::StatusOr<std::vector<TakenCall>> Inbox::Take(absl::Duration max_wait) {
 
 absl::StatusOr<std::vector<TakenCall>> Inbox::TakeIfFull() {
   std::vector<TakenCall> calls;
+  if (page_.replicas.Load() > 1) return calls;
   const std::vector<ring::Candidate> chosen = Choose(calls);
   if (chosen.size() == max_batch_ && !chosen.front().state.is_suspect) {
     RETURN_IF_ERROR(Claim(chosen, calls).status());
@@ -60,6 +61,7 @@ absl::StatusOr<bool> Inbox::AwaitArrival(absl::Duration timeout) {
 absl::StatusOr<bool> Inbox::Claim(absl::Span<const ring::Candidate> candidates,
                                   std::vector<TakenCall>& calls) {
   const absl::Time now = MonotonicNow();
+  calls.reserve(calls.size() + candidates.size());
   for (const ring::Candidate& candidate : candidates) {
     if (!ring::Take(candidate, membership_->index(), now)) continue;
     TakenCall call = {candidate.call, candidate.state};
@@ -69,18 +71,27 @@ absl::StatusOr<bool> Inbox::Claim(absl::Span<const ring::Candidate> candidates,
       continue;
     }
     RETURN_IF_ERROR(opened);
+    const Buffer& host = call.buffers[ring::kHostSide].value();
+    const bool is_alike = !calls.empty() && calls.front().request->Describes(host);
+    if (stacks_ && !calls.empty() && !is_alike) {
+      Settle(call.ref, CallState::kWaiting);  // Its signature is the same only by chance.
+      return false;
+    }
     const absl::Status status = [&] {
-      ASSIGN_OR_RETURN(call.request, Manifest::Read(call.buffers[ring::kHostSide].value()));
-      RETURN_IF_ERROR(CheckKind(call.request.kind(), target_.pickles, membership_->connection()));
-      return call.request.bytes(ring::kGpuSide) > 0 ? Open(call, ring::kGpuSide) : absl::OkStatus();
+      if (is_alike) {
+        call.request = calls.front().request;
+      } else {
+        ASSIGN_OR_RETURN(Manifest manifest, Manifest::Read(host));
+        RETURN_IF_ERROR(CheckKind(manifest.kind(), target_.pickles, membership_->connection()));
+        call.request = std::make_shared<const Manifest>(std::move(manifest));
+      }
+      return call.request->bytes(ring::kGpuSide) > 0 ? Open(call, ring::kGpuSide)
+                                                     : absl::OkStatus();
     }();
     if (!status.ok()) {
       Message error = Message::Error(Annotate("the replica cannot take the request", status));
       RETURN_IF_ERROR(CheckGoesOn(status));
       RETURN_IF_ERROR(Answer({&call, 1}, {&error, 1}));
-    } else if (stacks_ && !calls.empty() && call.request.head() != calls.front().request.head()) {
-      Settle(call.ref, CallState::kWaiting);  // Its signature is the same only by chance.
-      return false;
     } else {
       calls.push_back(std::move(call));
     }
@@ -128,7 +139,8 @@ absl::Status Inbox::CheckGoesOn(const absl::Status& failure) const {
 
 absl::StatusOr<Manifest> Inbox::MakeRoom(TakenCall& call, const Message& reply,
                                          absl::Time deadline) {
-  ASSIGN_OR_RETURN(Manifest manifest, Manifest::OfReply(reply, call.request.reply_device()));
+  const Device destination = call.request ? call.request->reply_device() : Device::Cpu();
+  ASSIGN_OR_RETURN(Manifest manifest, Manifest::OfReply(reply, destination));
   if (manifest.bytes(ring::kGpuSide) > 0 && call.ref.slot->buffers[ring::kGpuSide].Load() != 0) {
     RETURN_IF_ERROR(Open(call, ring::kGpuSide));
   }

@@ -14,7 +14,7 @@ struct TakenCall {
   ring::CallRef ref;
   ring::CallState state;  // before it was taken
   CallBuffers buffers = {};
-  Manifest request = {};
+  std::shared_ptr<const Manifest> request = {};  // Calls that are stacked share one.
 };
 
 // Calls that are still taken when it is destroyed are lost, as at a death. A method that fails
@@ -33,7 +33,7 @@ class Inbox {
   // Waits for a call, and takes it with those that may share its batch: those that are waiting, and
   // that come within `max_wait`. The result may be empty.
   absl::StatusOr<std::vector<TakenCall>> Take(absl::Duration max_wait);
-  // Takes a batch only if a full one is waiting.
+  // Takes a batch only if a full one is waiting, and no other replica could start on it sooner.
   absl::StatusOr<std::vector<TakenCall>> TakeIfFull();
   // Gives back the calls that have been withdrawn, or are past their deadlines. Returns whether
   // there were any.

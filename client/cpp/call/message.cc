@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <string_view>
 
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
@@ -77,8 +76,6 @@ absl::StatusOr<Manifest> Manifest::OfRequest(const Message& request) {
 }
 
 absl::StatusOr<Manifest> Manifest::OfReply(const Message& reply, Device destination) {
-  // A smaller array crosses the bus twice before the GPU could switch to the caller's process.
-  constexpr int64_t kLeastBytesOnGpu = 256 << 10;
   return Of(reply, destination, [&](const Array& array) {
     return destination.is_gpu() && array.device() == destination &&
            array.nbytes() >= kLeastBytesOnGpu;
@@ -161,6 +158,11 @@ absl::Status Manifest::Place(const v1::Manifest& described) {
   return absl::OkStatus();
 }
 
+bool Manifest::Describes(const Buffer& host) const {
+  return !host.device().is_gpu() && host.nbytes() >= std::ssize(head_) &&
+         std::memcmp(AsOperand(host).base, head_.data(), head_.size()) == 0;
+}
+
 uint32_t Manifest::signature() const {
   // Unlike Abseil's hash, it is the same in every process.
   return entries_.empty() ? 0 : static_cast<uint32_t>(std::hash<std::string>()(head_)) | 1;
@@ -190,7 +192,8 @@ void Manifest::Write(const Message& message, const CallBuffers& buffers,
 }
 
 absl::StatusOr<std::vector<Message>> Manifest::Gather(absl::Span<const Source> sources, bool stacks,
-                                                      std::optional<Device> device) {
+                                                      std::optional<Device> device,
+                                                      bool is_gpu_busy) {
   const absl::Span<const Source> distinct = sources.first(stacks ? 1 : sources.size());
   PrivateLayout memory;
   std::vector<PrivateLayout::Place> places;
@@ -231,7 +234,7 @@ absl::StatusOr<std::vector<Message>> Manifest::Gather(absl::Span<const Source> s
                        {base + whole.offset() + row, entry.layout, where}});
     }
   }
-  RETURN_IF_ERROR(kernels::CopyMany(pairs));
+  RETURN_IF_ERROR(kernels::CopyMany(pairs, is_gpu_busy));
   return messages;
 }
 

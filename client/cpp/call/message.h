@@ -44,6 +44,10 @@ class Manifest {
     int64_t offset = 0;
   };
 
+  // A reply's smaller arrays cross the bus twice in far less time than the GPU takes to switch
+  // between two processes.
+  static constexpr int64_t kLeastBytesOnGpu = 256 << 10;
+
   // Each array stays on its kind of device. Those on GPUs go to the first one's.
   static absl::StatusOr<Manifest> OfRequest(const Message& request);
   // The large arrays that are on `destination` stay there, and the rest go through the host.
@@ -52,8 +56,8 @@ class Manifest {
   static absl::StatusOr<Manifest> Read(const Buffer& host);
 
   Message::Kind kind() const { return kind_; }
-  // The same for two messages just if they differ in nothing but their arrays' values.
-  const std::string& head() const { return head_; }
+  // Whether the buffer has a message that differs from this one in nothing but its arrays' values.
+  bool Describes(const Buffer& host) const;
   // See ring::CallState.
   uint32_t signature() const;
   // How much of that side's buffer it takes, and where that must be.
@@ -78,8 +82,10 @@ class Manifest {
   };
   // Copies messages into new private memory, on `device` or each array on its own. If it `stacks`,
   // they must have the same head, and the result is one message with a new first axis.
+  // `is_gpu_busy` is as for kernels::CopyMany().
   static absl::StatusOr<std::vector<Message>> Gather(absl::Span<const Source> sources, bool stacks,
-                                                     std::optional<Device> device);
+                                                     std::optional<Device> device,
+                                                     bool is_gpu_busy = false);
 
  private:
   static absl::StatusOr<Manifest> Of(const Message& message, Device gpu,

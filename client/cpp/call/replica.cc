@@ -96,12 +96,13 @@ class Replica {
     return true;
   }
 
-  void Gather(Batch& batch) const {
+  void Gather(Batch& batch, bool is_gpu_busy = false) const {
     std::vector<Manifest::Source> sources;
     sources.reserve(batch.calls.size());
-    for (const TakenCall& call : batch.calls) sources.push_back({&call.request, &call.buffers});
+    for (const TakenCall& call : batch.calls)
+      sources.push_back({call.request.get(), &call.buffers});
     batch.requests = Annotate("the replica cannot take the request",
-                              Manifest::Gather(sources, stacks_, options_.device));
+                              Manifest::Gather(sources, stacks_, options_.device, is_gpu_busy));
   }
 
   absl::StatusOr<Results> Call(const Batch& batch) const {
@@ -132,9 +133,8 @@ class Replica {
   // to grow meanwhile.
   absl::Status Prefetch(const Batch& running) {
     if (!next_.calls.empty() || running.calls.front().state.is_suspect) return absl::OkStatus();
-    if (getenv("NO_PREFETCH") != nullptr) return absl::OkStatus();
     ASSIGN_OR_RETURN(next_.calls, inbox_.TakeIfFull());
-    if (!next_.calls.empty()) Gather(next_);
+    if (!next_.calls.empty()) Gather(next_, /*is_gpu_busy=*/true);
     return absl::OkStatus();
   }
 

@@ -20,6 +20,7 @@ class BellPause {
 
   BellPause(ring::Bell& bell, std::chrono::nanoseconds spin) : bell_(bell), spin_(spin) {}
 
+  std::chrono::nanoseconds waited() const { return waited_; }
   // How long the next wait should spin, once this one is over.
   std::chrono::nanoseconds NextSpin() const;
   void Pause(const WaitState& state, bool pending = false);

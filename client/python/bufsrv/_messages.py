@@ -61,13 +61,13 @@ class _MessagePickler(_pickler.Pickler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.first_kind: _pickling.Kind | None = None
+        self.first: Any = None  # of the plain arrays
         self.unusual: type | None = None  # of the first array that is not plain
         self._parts: dict[int, Any] = {}  # of such arrays, by id()
 
     def reducer_override(self, obj: Any) -> _pickler.Reduction:
-        if (kind := kind_of(obj)) is not None and id(obj) not in self._parts:
-            self.first_kind = self.first_kind or kind
+        if kind_of(obj) is not None and id(obj) not in self._parts:
+            self.first = obj if self.first is None else self.first
             return self.take(_ANY, obj)
         if isinstance(obj, Bundle):
             return dict, (list(obj.items()),)
@@ -106,18 +106,16 @@ def _leaves(value: Any) -> Iterator[Any]:
 def has_arrays(obj: object) -> bool:
     pickler = _MessagePickler()
     pickler.take_apart(obj, "the reply")
-    return bool(pickler.first_kind or pickler.unusual)
+    return pickler.first is not None or pickler.unusual is not None
 
 
-def encode(obj: Any, what: str, calls: int = 0) -> tuple[Message, _pickling.Kind]:
-    """Returns the message, and the kind of the first array. A stacked result has its `calls`."""
-    if (kind := kind_of(obj)) is not None:
-        return (ARRAY, ["", import_source(obj, None)], b""), kind
-    if type(obj) is dict or isinstance(obj, Bundle):
-        kinds = [type(key) is str and kind_of(value) for key, value in obj.items()]
-        if all(kinds):
-            first = kinds[0] if kinds else None
-            return (DICT, import_source(obj, None), b""), first or "numpy"
+def encode(obj: Any, what: str, calls: int = 0) -> tuple[Message, Any]:
+    """Returns the message, and its first plain array or None. A stacked result has its `calls`."""
+    if kind_of(obj) is not None:
+        return (ARRAY, ["", import_source(obj, None)], b""), obj
+    is_mapping = type(obj) is dict or type(obj) is Bundle
+    if is_mapping and all(type(key) is str and kind_of(value) for key, value in obj.items()):
+        return (DICT, import_source(obj, None), b""), next(iter(obj.values()), None)
     pickler = _ResultPickler(calls) if calls else _MessagePickler()
     body, division = pickler.take_apart(obj, what)
     if calls and pickler.unusual:
@@ -128,7 +126,7 @@ def encode(obj: Any, what: str, calls: int = 0) -> tuple[Message, _pickling.Kind
     arrays[::2] = [""] * (len(arrays) // 2)
     unusual = pickler.unusual and pickler.unusual.__name__
     text = pickle.dumps((body, division.views, unusual), 5)
-    return (OBJECT, arrays, text), pickler.first_kind or "numpy"
+    return (OBJECT, arrays, text), pickler.first
 
 
 def _unstackable(what: str, name: str) -> InvalidArgument:
@@ -138,35 +136,49 @@ def _unstackable(what: str, name: str) -> InvalidArgument:
     )
 
 
-def _export(array: _core.Array, kind: _pickling.Kind) -> Any:
-    return Array._of(array) if kind == "bufsrv" else export(array, kind)
+class Receiver:
+    """Makes objects of messages, with their plain arrays as one kind.
 
+    With a `gpu`, it copies each tensor there by PyTorch, and does not wait for that. PyTorch could
+    not send GPU memory to another process unless it had allocated that itself.
+    """
 
-def export_reply(array: _core.Array, kind: _pickling.Kind) -> Any:
-    """PyTorch cannot send GPU memory to another process unless it has allocated that itself."""
-    is_foreign = kind == "torch" and array.gpu >= 0
-    return _exports.to_torch(array).clone() if is_foreign else _export(array, kind)
+    def __init__(self, kind: _pickling.Kind, gpu: str | None = None) -> None:
+        self._kind = kind
+        self.gpu = gpu
 
+    @staticmethod
+    def of_reply(first: Any) -> Receiver:
+        """For the reply to a request whose first plain array is that."""
+        kind = _kind_of_type(type(first)) or "numpy"  # type: ignore[arg-type]
+        return Receiver(kind, str(first.device) if kind == "torch" and first.is_cuda else None)
 
-def decode(
-    message: Message, kind: _pickling.Kind, *, is_stacked: bool = False, is_reply: bool = False
-) -> Any:
-    """Returns the object, with its plain arrays as that kind."""
-    form, arrays, text = message
-    make = export_reply if is_reply else _export
-    if form == ARRAY:
-        return make(arrays[1], kind)
-    if form == DICT:
-        pairs = zip(arrays[::2], arrays[1::2], strict=True)
-        return {key: make(array, kind) for key, array in pairs}
-    body, views, unusual = pickle.loads(text)
-    if is_stacked and unusual:
-        raise _unstackable("the request", unusual)
+    def _make(self, array: _core.Array, kind: _pickling.Kind) -> Any:
+        if kind == "bufsrv":
+            return Array._of(array)
+        made = export(array, kind)
+        return (
+            made.to(self.gpu, non_blocking=True, copy=True)
+            if self.gpu and kind == "torch"
+            else made
+        )
 
-    def fetch(index: int, own: _pickling.Kind) -> Any:
-        return make(arrays[2 * index + 1], kind if own == _ANY else own)
+    def decode(self, message: Message, *, is_stacked: bool = False) -> Any:
+        form, arrays, text = message
+        if form == ARRAY:
+            return self._make(arrays[1], self._kind)
+        if form == DICT:
+            pairs = zip(arrays[::2], arrays[1::2], strict=True)
+            return {key: self._make(array, self._kind) for key, array in pairs}
+        body, views, unusual = pickle.loads(text)
+        if is_stacked and unusual:
+            raise _unstackable("the request", unusual)
 
-    if views:
-        _exports.import_torch()
-    device = arrays[-1].device if arrays else "cpu"
-    return _pickling.loads(body, views, fetch, device)
+        def fetch(index: int, own: _pickling.Kind) -> Any:
+            return self._make(arrays[2 * index + 1], self._kind if own == _ANY else own)
+
+        if views:
+            _exports.import_torch()
+        return _pickling.loads(
+            body, views, fetch, self.gpu or (arrays[-1].device if arrays else "cpu")
+        )

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from bufsrv import _core
 from bufsrv._errors import InvalidArgument
-from bufsrv._messages import ERROR, ColumnError, Message, decode, encode, has_arrays
+from bufsrv._messages import ERROR, ColumnError, Message, Receiver, encode, has_arrays
 
 Framework = Literal["torch", "numpy", "cupy", "jax"]
 
@@ -41,17 +41,17 @@ class _Handler:
     """
 
     def __init__(self, function: Callable[[Any], Any], framework: Framework) -> None:
-        self._function, self._framework = function, framework
+        self._function, self._decode = function, Receiver(framework).decode
 
     def single(self, requests: list[Message], calls: int) -> Message:
         try:
-            return encode(self._function(decode(requests[0], self._framework)), "the reply")[0]
+            return encode(self._function(self._decode(requests[0])), "the reply")[0]
         except Exception as error:
             return _failure(error)
 
     def listed(self, requests: list[Message], calls: int) -> Message | list[Message]:
         try:
-            results = self._function([decode(each, self._framework) for each in requests])
+            results = self._function([self._decode(each) for each in requests])
             if not isinstance(results, (list, tuple)):
                 raise InvalidArgument(
                     "with stack=False the function must return a list with a reply for each call,"
@@ -63,7 +63,7 @@ class _Handler:
 
     def stacked(self, requests: list[Message], calls: int) -> Message | list[Message]:
         try:
-            result = self._function(decode(requests[0], self._framework, is_stacked=True))
+            result = self._function(self._decode(requests[0], is_stacked=True))
             if type(result) is list and not has_arrays(result):
                 return list(map(_reply, result))
             return encode(result, "the reply", calls)[0]

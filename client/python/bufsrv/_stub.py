@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from bufsrv import _core
-from bufsrv._messages import decode, encode
+from bufsrv._messages import Receiver, encode
 from bufsrv._program import PROGRAM
 from bufsrv._waiting import Wait
 
@@ -39,14 +39,18 @@ class Stub:
 
         If a replica or the daemon dies, the request is read and sent again.
         """
-        message, kind = encode(request, "the request")
-        return decode(self._handle.call(message, timeout), kind, is_reply=True)
+        message, first = encode(request, "the request")
+        receiver = Receiver.of_reply(first)
+        return receiver.decode(self._handle.call(message, timeout, bool(receiver.gpu)))
 
     async def acall(self, request: Any, timeout: float | None = None) -> Any:
         """The same for asyncio. Once it is cancelled, the call is not started."""
-        message, kind = encode(request, "the request")
+        message, first = encode(request, "the request")
+        receiver = Receiver.of_reply(first)
         with Wait(timeout) as wait:
-            call = self._handle.start(message, timeout, wait.wake_queue, wait.key)
+            call = self._handle.start(
+                message, timeout, bool(receiver.gpu), wait.wake_queue, wait.key
+            )
             try:
                 while (needed := call.advance()) is not _core.Next.DONE:
                     if wait.is_over:
@@ -55,7 +59,7 @@ class Stub:
                 reply = call.take_reply()
             finally:
                 del call  # or a traceback would keep the call going
-        return decode(reply, kind, is_reply=True)
+        return receiver.decode(reply)
 
     def __repr__(self) -> str:
         return f"<bufsrv.Stub of {self._recipe[1]!r}>"

@@ -46,17 +46,19 @@ StubHandle MakeStub(const Client& client, nb::handle name, bool trusted) {
   return {Unwrap(binding::Caller::Make(binding::TargetOf(client, ToName(name), trusted)))};
 }
 
-MessageTuple CallAndWait(const StubHandle& stub, nb::handle request, nb::handle timeout) {
-  const auto call =
-      Unwrap(OutgoingCall::Start(stub.caller, ToMessage(request), ToTimeout(timeout)));
+MessageTuple CallAndWait(const StubHandle& stub, nb::handle request, nb::handle timeout,
+                         bool uploads_small_reply) {
+  const auto call = Unwrap(OutgoingCall::Start(stub.caller, ToMessage(request),
+                                               {ToTimeout(timeout), uploads_small_reply}));
   return ToParts(Blocking([&] { return call->Finish(); }));
 }
 
 std::unique_ptr<OutgoingCall> StartCall(const StubHandle& stub, nb::handle request,
-                                        nb::handle timeout, const WakeQueue& wake_queue,
-                                        uint64_t key) {
-  return Unwrap(OutgoingCall::Start(stub.caller, ToMessage(request), ToTimeout(timeout),
-                                    wake_queue.NotifierFor(key)));
+                                        nb::handle timeout, bool uploads_small_reply,
+                                        const WakeQueue& wake_queue, uint64_t key) {
+  return Unwrap(
+      OutgoingCall::Start(stub.caller, ToMessage(request),
+                          {ToTimeout(timeout), uploads_small_reply, wake_queue.NotifierFor(key)}));
 }
 
 // `handle(requests, calls)` returns a list of replies, or one message for all the calls.

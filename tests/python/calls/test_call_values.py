@@ -308,3 +308,14 @@ def test_a_reply_on_a_gpu_is_an_ordinary_tensor(replica):
     reply = replica(echo, framework="torch")(torch.ones(MIB, device="cuda"))
     assert reply.untyped_storage().resizable()
     assert multiprocessing.reduction.ForkingPickler.dumps(reply)
+
+
+@pytest.mark.gpu
+def test_a_copy_that_is_queued_when_its_call_runs_out_spoils_no_later_call(client, spawn, side):
+    spawn(client.address, "client.serve('f', lambda x: x)")
+    stub, late = client.stub("f"), torch.zeros(MIB, device="cuda")
+    stub(late)
+    write_slowly(late, side)
+    with pytest.raises(bufsrv.Timeout, match="GPU work has not ended"):
+        stub(late, 0.01)
+    assert (stub(torch.ones(MIB, device="cuda")) == 1).all()
