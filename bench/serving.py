@@ -9,8 +9,11 @@ size for each caller, a server that spins, and no care for deaths. This process 
 import asyncio
 import contextlib
 import importlib.util
+import math
 import multiprocessing
+import os
 import queue
+import signal
 import statistics
 import sys
 import tempfile
@@ -21,13 +24,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from common import hardware, micros, percentile, table, verdict
+from common import hardware, in_new_process, micros, percentile, table, verdict
 
 import bufsrv
 
 FORK = multiprocessing.get_context("fork")
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
-SECONDS = 2.0
 
 Function = Callable[[Any], Any]
 
@@ -35,6 +37,8 @@ Function = Callable[[Any], Any]
 class Way(NamedTuple):
     serve: Callable[[], object]  # blocks
     connect: Callable[[int], Function]  # gives that caller's function
+    callers: int
+    tasks: int = 0  # of asyncio, in each caller
 
 
 class Task(NamedTuple):
@@ -60,71 +64,94 @@ class Figures(NamedTuple):
         return [f"{self.rate:,.0f}", micros(self.median), micros(self.tail)]
 
 
-def in_child(function: Callable[[], Any]) -> Any:
-    results = FORK.Queue()
-    child = FORK.Process(target=lambda: results.put(function()))
-    child.start()
-    try:
-        return results.get(timeout=120)
-    finally:
-        child.join(10)
-        child.kill()
+def call_in_turn(call: Function, data: Any, seconds: float) -> tuple[float, list[float]]:
+    """Returns the rate, and each call's time."""
+    times, end = [], time.perf_counter() + seconds
+    while (begun := time.perf_counter()) < end or not times:
+        call(data)
+        times.append(time.perf_counter() - begun)
+    return len(times) / (begun - end + seconds), times
 
 
-def measure(way: Way, callers: int, request: Callable[[], Any], in_flight: int = 0) -> Figures:
-    """Each caller is a process. With `in_flight`, it runs that many asyncio tasks."""
-    start, results = FORK.Barrier(callers), FORK.Queue()
+async def call_at_once(
+    call: Function, data: Any, seconds: float, tasks: int
+) -> tuple[float, list[float]]:
+    times, end = [], time.perf_counter() + seconds
 
-    def call_in_turn(call: Function, data: Any, seconds: float) -> list[float]:
-        times, end = [], time.perf_counter() + seconds
+    async def task() -> None:
         while (begun := time.perf_counter()) < end:
-            call(data)
-            times.append(time.perf_counter() - begun)
-        return times
+            await call(data)
+            if (now := time.perf_counter()) < end:
+                times.append(now - begun)
 
-    async def call_at_once(call: Function, data: Any, seconds: float) -> list[float]:
-        times, end = [], time.perf_counter() + seconds
+    await asyncio.gather(*(task() for _ in range(tasks)))
+    return len(times) / seconds, times
 
-        async def task() -> None:
-            while (begun := time.perf_counter()) < end:
-                await call(data)
-                if (now := time.perf_counter()) < end:
-                    times.append(now - begun)
 
-        await asyncio.gather(*(task() for _ in range(in_flight)))
-        return times
+class Team:
+    """A way's server and its callers, each a process."""
 
-    def run_caller(index: int) -> None:
-        call, data = way.connect(index), request()
-        for seconds in 0.01, SECONDS / 4, SECONDS:  # The first waits for the server.
-            start.wait(90)
-            if in_flight:
-                times = asyncio.run(call_at_once(call, data, seconds))
-            else:
-                times = call_in_turn(call, data, seconds)
-        results.put(times)
-        time.sleep(60)  # The peers' servers may still use a caller's memory.
+    def __init__(self, way: Way, request: Callable[[], Any], seconds: float) -> None:
+        self._start, self._results = FORK.Barrier(way.callers + 1), FORK.Queue()
 
-    processes = [FORK.Process(target=way.serve)]
-    processes += [FORK.Process(target=run_caller, args=(index,)) for index in range(callers)]
-    for process in processes:
-        process.start()
+        def run_caller(index: int) -> None:
+            call, data = way.connect(index), request()
+            while True:
+                self._start.wait()
+                if way.tasks:
+                    self._results.put(asyncio.run(call_at_once(call, data, seconds, way.tasks)))
+                else:
+                    self._results.put(call_in_turn(call, data, seconds))
+
+        self._processes = [FORK.Process(target=way.serve)]
+        self._processes += [FORK.Process(target=run_caller, args=(i,)) for i in range(way.callers)]
+        for process in self._processes:
+            process.start()
+
+    def send(self, number: int) -> None:
+        for process in self._processes:
+            assert process.pid is not None
+            os.kill(process.pid, number)
+
+    def run_round(self) -> Figures:
+        """Between rounds the processes are stopped, so that none spins beside another way."""
+        self.send(signal.SIGCONT)
+        self._start.wait(90)
+        rates, parts = zip(
+            *(self._results.get(timeout=90) for _ in self._processes[1:]), strict=True
+        )
+        self.send(signal.SIGSTOP)
+        times = [each for part in parts for each in part] or [math.inf]
+        return Figures(sum(rates), statistics.median(times), percentile(times, 0.99))
+
+
+def measure(
+    ways: dict[str, Way], request: Callable[[], Any], seconds: float = 0.25, rounds: int = 9
+) -> dict[str, Figures]:
+    """The medians of short rounds in turn, since a host's speed changes from second to second."""
+    teams = {key: Team(way, request, seconds) for key, way in ways.items()}
     try:
-        times = [each for _ in range(callers) for each in results.get(timeout=100)]
+        results = [
+            {key: team.run_round() for key, team in teams.items()} for _ in range(rounds + 2)
+        ]
     finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
-    return Figures(len(times) / SECONDS, statistics.median(times), percentile(times, 0.99))
+        for team in teams.values():
+            team.send(signal.SIGKILL)
+    columns = {key: zip(*(each[key] for each in results[2:]), strict=True) for key in ways}
+    return {key: Figures(*map(statistics.median, each)) for key, each in columns.items()}
 
 
-def by_bufsrv(load: Callable[[], Function], *, is_async: bool = False, **options: Any) -> Way:
+def by_bufsrv(load: Callable[[], Function], callers: int, tasks: int = 0, **options: Any) -> Way:
+    name = os.urandom(4).hex()
+
+    def serve() -> None:
+        bufsrv.connect(server.address).serve(name, load(), **options)
+
     def connect(_: int) -> Function:
-        stub = bufsrv.connect(server.address).stub("model")
-        return stub.acall if is_async else stub
+        stub = bufsrv.connect(server.address).stub(name)
+        return stub.acall if tasks else stub
 
-    return Way(lambda: bufsrv.connect(server.address).serve("model", load(), **options), connect)
+    return Way(serve, connect, callers, tasks)
 
 
 def by_torchrl(task: Task, callers: int) -> Way:
@@ -143,7 +170,9 @@ def by_torchrl(task: Task, callers: int) -> Way:
         with InferenceServer(module, transport, max_batch_size=callers, timeout=0.001, **options):
             time.sleep(600)
 
-    return Way(serve, lambda i: lambda x: clients[i](TensorDict(x=torch.from_numpy(x)), 90)["y"])
+    return Way(
+        serve, lambda i: lambda x: clients[i](TensorDict(x=torch.from_numpy(x)), 90)["y"], callers
+    )
 
 
 def by_queues(load: Callable[[], Function], callers: int) -> Way:
@@ -170,7 +199,7 @@ def by_queues(load: Callable[[], Function], callers: int) -> Way:
 
         return call
 
-    return Way(serve, connect)
+    return Way(serve, connect, callers)
 
 
 def by_bare_ring(task: Task, callers: int) -> Way:
@@ -204,7 +233,7 @@ def by_bare_ring(task: Task, callers: int) -> Way:
 
         return call
 
-    return Way(serve, connect)
+    return Way(serve, connect, callers)
 
 
 def by_grpc(socket: str) -> Way:
@@ -227,7 +256,7 @@ def by_grpc(socket: str) -> Way:
         echo = grpc.insecure_channel(socket, options).unary_unary("/bench/Echo")
         return lambda array: np.frombuffer(echo(array.tobytes(), wait_for_ready=True), array.dtype)
 
-    return Way(serve, connect)
+    return Way(serve, connect, 1)
 
 
 def noise(*shape: int) -> Any:
@@ -247,16 +276,15 @@ def compare(name: str, task: Task, callers: int) -> dict[str, Figures]:
     def load() -> Function:
         return task.load(callers)
 
-    ways = {"bufsrv": by_bufsrv(load, max_batch=callers, device=DEVICE)}
+    options: dict[str, Any] = {"max_batch": callers, "device": DEVICE}
+    ways = {"bufsrv": by_bufsrv(load, callers, **options)}
     if callers > 1:
-        ways["bufsrv, max_wait=0.0003"] = by_bufsrv(
-            load, max_batch=callers, max_wait=0.0003, device=DEVICE
-        )
+        ways["bufsrv, max_wait=0.0003"] = by_bufsrv(load, callers, max_wait=0.0003, **options)
     ways["a bare ring"] = by_bare_ring(task, callers)
     ways["queues by hand"] = by_queues(load, callers)
     if importlib.util.find_spec("torchrl"):
         ways["TorchRL"] = by_torchrl(task, callers)
-    found = {key: measure(way, callers, lambda: task.request) for key, way in ways.items()}
+    found = measure(ways, lambda: task.request)
     rows = [[key, *figures.cells()] for key, figures in found.items()]
     print(table([f"{name}, {callers} callers", "calls a second", "median", "99%"], rows))
     return found
@@ -292,30 +320,31 @@ def load_resnet() -> Function:
 
 
 def resnet() -> None:
-    def alone(size: int) -> float:
-        model, batch = load_resnet(), torch.from_numpy(noise(size, 224, 224, 3)).to(DEVICE)
-        for count in 20, 200:
-            start = time.perf_counter()
-            for _ in range(count):
-                result = model(batch)
-            result.cpu()
-        return count * size / (time.perf_counter() - start)
+    batches = 40
+
+    def on_ready_batches(size: int) -> Way:
+        def connect(_: int) -> Function:
+            model, batch = load_resnet(), torch.from_numpy(noise(size, 224, 224, 3)).to(DEVICE)
+            return lambda _: [model(batch) for _ in range(batches)][-1].cpu()
+
+        return Way(signal.pause, connect, 1)
 
     rows, shares = [], []
     for size in 64, 128:
-        limit = in_child(lambda size=size: alone(size))  # type: ignore[misc]
-        way = by_bufsrv(load_resnet, is_async=True, max_batch=size, max_wait=0.005, device=DEVICE)
-        found = measure(way, 8, lambda: noise(224, 224, 3), in_flight=32)
-        shares.append(found.rate / limit)
-        rows.append([size, f"{limit:,.0f}", *found.cells(), f"{shares[-1]:.0%}"])
-    header = [
+        ours = by_bufsrv(load_resnet, 8, 32, max_batch=size, max_wait=0.005, device=DEVICE)
+        ways = {"alone": on_ready_batches(size), "served": ours}
+        alone, served = measure(ways, lambda: noise(224, 224, 3), seconds=1, rounds=5).values()
+        limit = alone.rate * batches * size
+        shares.append(served.rate / limit)
+        rows.append([size, f"{limit:,.0f}", *served.cells(), f"{shares[-1]:.0%}"])
+    header = (
         "ResNet-50, max_batch",
         "ready batches",
         "256 calls in flight",
         "median",
         "99%",
         "share",
-    ]
+    )
     print(table(header, rows))
     verdict("90% of the model on ready batches", min(shares) >= 0.9)
 
@@ -324,13 +353,14 @@ def echo() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for size in 8, 28 << 10, 1 << 20, 6 << 20:
-            request = noise(size)
-            ours = by_bufsrv(lambda: lambda x: x, framework="numpy")
-            ours_async = by_bufsrv(lambda: lambda x: x, is_async=True, framework="numpy")
-            ways = (ours, 0), (ours_async, 1), (by_grpc(f"unix:{folder}/{size}"), 0)
-            times = [measure(way, 1, request.view, tasks).median for way, tasks in ways]
+            ways = {
+                "bufsrv": by_bufsrv(lambda: np.asarray, 1, framework="numpy"),
+                "acall": by_bufsrv(lambda: np.asarray, 1, tasks=1, framework="numpy"),
+                "gRPC": by_grpc(f"unix:{folder}/{size}"),
+            }
+            times = [each.median for each in measure(ways, noise(size).view, rounds=3).values()]
             rows.append([f"{size:,}", *map(micros, times), f"{times[2] / times[0]:.1f}x"])
-    print(table(["echo of bytes", "bufsrv", "acall", "gRPC", "ratio"], rows))
+    print(table(["echo of bytes", *ways, "gRPC over bufsrv"], rows))
 
 
 def frame() -> None:
@@ -354,23 +384,26 @@ def frame() -> None:
 
             return step
 
-        return Way(way.serve, connect)
+        return way._replace(connect=connect)
 
     rows = []
     for callers in 1, 4:
         ways = {
-            "bufsrv": between_kernels(by_bufsrv(load, max_batch=callers, device=DEVICE)),
+            "bufsrv": between_kernels(by_bufsrv(load, callers, max_batch=callers, device=DEVICE)),
             "queues by hand": between_kernels(by_queues(load, callers), waits=True),
-            "bufsrv, with a frame as the reply": between_kernels(by_bufsrv(lambda: torch.neg)),
+            "bufsrv, with a frame as the reply": between_kernels(
+                by_bufsrv(lambda: torch.neg, callers)
+            ),
         }
-        for key, way in ways.items():
-            rows.append([key, callers, *measure(way, callers, request).cells()])
+        rows += [
+            [key, callers, *each.cells()] for key, each in measure(ways, request, rounds=5).items()
+        ]
     print(table(["1080p frame on the GPU", "callers", "calls a second", "median", "99%"], rows))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(in_child(hardware), end="\n\n", flush=True)
+    print(in_new_process(hardware), end="\n\n", flush=True)
     parts = {each.__name__: each for each in (policy, shapes, resnet, echo, frame)}
     with bufsrv.Server() as server:
         for part in sys.argv[1:] or (parts if DEVICE == "cuda" else ["policy", "echo"]):

@@ -15,9 +15,13 @@ struct BatchRun {
   int64_t first_block;
 };
 
+// So many runs travel as the kernel's parameters, which saves the upload of a table.
+inline constexpr size_t kInlineRuns = 64;
+
 struct BatchParams {
-  const BatchRun* runs;
+  const BatchRun* runs;  // null if they are in `inline_runs`
   uint32_t count;
+  BatchRun inline_runs[kInlineRuns] = {};
 };
 
 class BatchKernel {
@@ -48,7 +52,7 @@ class BatchKernel {
   BUFSRV_INLINE void Prepare(const Params& /*params*/, const Thread& /*thread*/) {}
 
   BUFSRV_INLINE void Finish(const Params& params, const Thread& thread) {
-    const BatchRun* run = params.runs;
+    const BatchRun* run = params.runs != nullptr ? params.runs : params.inline_runs;
     for (uint32_t count = params.count; count > 1; count -= count / 2) {
       if (run[count / 2].first_block <= thread.block) run += count / 2;
     }

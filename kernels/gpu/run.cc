@@ -161,9 +161,14 @@ absl::Status EnqueueEach(const Queue& queue, absl::Span<const Problem> problems)
   }
   if (runs.empty()) return absl::OkStatus();
   const Launch launch = BatchKernel::Plan(runs);
-  ASSIGN_OR_RETURN(const Scratch table, Upload<BatchRun>(queue, runs));
-  const BatchParams params = {reinterpret_cast<const BatchRun*>(table.get()),
-                              static_cast<uint32_t>(runs.size())};
+  BatchParams params = {nullptr, static_cast<uint32_t>(runs.size())};
+  Scratch table;
+  if (runs.size() <= kInlineRuns) {
+    std::ranges::copy(runs, params.inline_runs);
+  } else {
+    ASSIGN_OR_RETURN(table, Upload<BatchRun>(queue, runs));
+    params.runs = reinterpret_cast<const BatchRun*>(table.get());
+  }
   return StartOn(queue, params, launch);
 }
 

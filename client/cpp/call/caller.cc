@@ -14,7 +14,7 @@ using ring::CallState;
 // The last of these it meets alone.
 constexpr int kMostDeaths = 3;
 
-absl::Status RemoteFailure(const std::string& text) {
+absl::Status RemoteFailure(absl::string_view text) {
   const auto add = [](std::string* out, absl::string_view line) { *out += Printable(line); };
   return absl::UnknownError(absl::StrJoin(absl::StrSplit(text, '\n'), "\n", add));
 }
@@ -256,7 +256,7 @@ absl::Status OutgoingCall::Read() {
   Leave();
   stage_ = kDone;
   reply_ = std::move(replies.front());
-  return reply_.kind == Message::kError ? RemoteFailure(reply_.text) : absl::OkStatus();
+  return reply_.kind == Message::kError ? RemoteFailure(reply_.text.bytes) : absl::OkStatus();
 }
 
 absl::Status OutgoingCall::Await() {
@@ -286,7 +286,7 @@ absl::Status OutgoingCall::ExplainTimeout() const {
   } else if (slots_ != nullptr && slots_->membership().page().replicas.Load() == 0) {
     why = "no process serves that name";
   } else if (stage_ == kSubmitted && slot().shared->Load().phase == CallState::kTaken) {
-    why = "a replica is still at work on it";
+    why = "a replica still has it in hand";
   } else if (stage_ == kSubmitted || stage_ == kInLine) {
     why = "the replicas are busy with other calls";
   }

@@ -1,5 +1,7 @@
 #include "client/cpp/call/inbox.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "client/cpp/runtime/bell_pause.h"
@@ -170,6 +172,10 @@ absl::Status Inbox::Answer(absl::Span<TakenCall> calls, absl::Span<Message> repl
   manifests.reserve(calls.size());
   for (size_t index = 0; index < calls.size(); ++index) {
     if (calls[index].ref.slot->Load().is_withdrawn) replies[index] = {Message::kDict, {}};
+    if (replies[index].kind == Message::kError) {
+      replies[index] =
+          Message::Error(absl::StrCat("in pid ", getpid(), ": ", replies[index].text.bytes));
+    }
     absl::StatusOr<Manifest> manifest = MakeRoom(calls[index], replies[index], deadline);
     if (!manifest.ok()) RETURN_IF_ERROR(CheckGoesOn(manifest.status()));
     manifests.push_back(manifest.ok() ? *std::move(manifest) : fail(index, manifest.status()));

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <string_view>
 
+#include "absl/strings/match.h"
 #include "client/cpp/buffer/pinning.h"
 #include "client/cpp/buffer/private_memory.h"
 
@@ -99,12 +101,10 @@ absl::StatusOr<Manifest> Manifest::Of(const Message& message, Device gpu,
   if (manifest.gpu_.is_gpu()) {
     ASSIGN_OR_RETURN(*described.mutable_gpu(), DeviceToWire(gpu));
   }
-  const HeadSizes sizes = {described.ByteSizeLong(), message.text.size()};
-  manifest.head_.reserve(sizeof sizes + sizes.manifest + sizes.text);
+  const HeadSizes sizes = {described.ByteSizeLong(), message.text.bytes.size()};
   manifest.head_.assign(reinterpret_cast<const char*>(&sizes), sizeof sizes);
   described.AppendToString(&manifest.head_);
-  manifest.head_ += message.text;
-  manifest.text_bytes_ = sizes.text;
+  manifest.text_ = message.text;
   RETURN_IF_ERROR(manifest.Place(described));
   return manifest;
 }
@@ -120,8 +120,8 @@ absl::StatusOr<Manifest> Manifest::Read(const Buffer& host) {
     return MalformedMessage();
   }
   Manifest manifest;
-  manifest.head_.assign(data, sizeof sizes + sizes.manifest + sizes.text);
-  manifest.text_bytes_ = sizes.text;
+  manifest.head_.assign(data, sizeof sizes + sizes.manifest);
+  if (sizes.text > 0) manifest.text_ = Text::Of({data + manifest.head_.size(), sizes.text});
   v1::Manifest described;
   if (!described.ParseFromArray(&manifest.head_[sizeof sizes], static_cast<int>(sizes.manifest))) {
     return MalformedMessage();
@@ -141,7 +141,7 @@ absl::Status Manifest::Place(const v1::Manifest& described) {
     return MalformedMessage();
   }
   kind_ = static_cast<Message::Kind>(described.kind());
-  bytes_[kHostSide] = std::ssize(head_);
+  bytes_[kHostSide] = std::ssize(head_) + std::ssize(text_.bytes);
   entries_.reserve(described.entries_size());
   for (const v1::Manifest::Entry& entry : described.entries()) {
     if (entry.dtype() >= kDTypeCount || (entry.is_on_gpu() && !gpu_.is_gpu())) {
@@ -159,13 +159,15 @@ absl::Status Manifest::Place(const v1::Manifest& described) {
 }
 
 bool Manifest::Describes(const Buffer& host) const {
-  return !host.device().is_gpu() && host.nbytes() >= std::ssize(head_) &&
-         std::memcmp(AsOperand(host).base, head_.data(), head_.size()) == 0;
+  if (host.device().is_gpu() || host.nbytes() < bytes_[kHostSide]) return false;
+  const absl::string_view data(reinterpret_cast<const char*>(AsOperand(host).base), host.nbytes());
+  return absl::StartsWith(data, head_) && absl::StartsWith(data.substr(head_.size()), text_.bytes);
 }
 
 uint32_t Manifest::signature() const {
-  // Unlike Abseil's hash, it is the same in every process.
-  return entries_.empty() ? 0 : static_cast<uint32_t>(std::hash<std::string>()(head_)) | 1;
+  if (entries_.empty()) return 0;
+  const std::hash<std::string_view> hash;  // Unlike Abseil's, it is the same in every process.
+  return static_cast<uint32_t>(hash(head_) ^ hash({text_.bytes.data(), text_.bytes.size()})) | 1;
 }
 
 bool Manifest::Fits(const CallBuffers& buffers, ring::Side side) const {
@@ -183,7 +185,8 @@ kernels::Operand Manifest::OperandOf(const Entry& entry, const CallBuffers& buff
 void Manifest::Write(const Message& message, const CallBuffers& buffers,
                      std::vector<kernels::Pair>& pairs) const {
   const Buffer& host = buffers[kHostSide].value();
-  std::memcpy(AsOperand(host).base, head_.data(), head_.size());
+  auto* const start = reinterpret_cast<char*>(AsOperand(host).base);
+  std::ranges::copy(text_.bytes, std::ranges::copy(head_, start).out);
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Array& array = message.arrays[index].second;
     if (array.device().is_gpu() && entries_[index].side == kHostSide) Pin(host, array.device());
@@ -211,8 +214,7 @@ absl::StatusOr<std::vector<Message>> Manifest::Gather(absl::Span<const Source> s
   std::vector<Message> messages;
   auto place = places.begin();
   for (const auto& [manifest, buffers] : distinct) {
-    const std::string& head = manifest->head_;
-    messages.push_back({manifest->kind_, {}, head.substr(head.size() - manifest->text_bytes_)});
+    messages.push_back({manifest->kind_, {}, manifest->text_});
     for (const Entry& entry : manifest->entries_) {
       ASSIGN_OR_RETURN(Array array, memory.ArrayAt(std::move(*place++)));
       messages.back().arrays.emplace_back(entry.key, std::move(array));

@@ -12,16 +12,27 @@
 
 namespace bufsrv::internal {
 
+// Bytes that their copies share.
+struct Text {
+  static Text Of(std::string bytes) {
+    auto owner = std::make_shared<const std::string>(std::move(bytes));
+    return {*owner, owner};
+  }
+
+  absl::string_view bytes;
+  std::shared_ptr<const void> owner;
+};
+
 struct Message {
   // As Manifest.Kind in session.proto.
   enum Kind : uint8_t { kArray, kDict, kObject, kError };
 
-  static Message Error(std::string text) { return {kError, {}, std::move(text)}; }
+  static Message Error(std::string text) { return {kError, {}, Text::Of(std::move(text))}; }
   static Message Error(const absl::Status& status) { return Error(std::string(status.message())); }
 
   Kind kind;
   KeyedArrays arrays;
-  std::string text = {};  // a pickle, or an error's
+  Text text = {};  // a pickle, or an error's
 };
 
 // Whether a process loads the pickles that it is sent.
@@ -32,9 +43,9 @@ absl::Status CheckKind(Message::Kind kind, Pickles pickles, const Connection& co
 // One call's buffers, by ring::Side. The GPU's is missing until a message needs it.
 using CallBuffers = std::array<std::optional<Buffer>, 2>;
 
-// Where a message's parts lie. The host buffer starts with the *head*: the sizes of a v1::Manifest
-// and of the text, and then those two. The arrays follow there, or lie in the GPU buffer, each in C
-// order.
+// Where a message's parts lie. The host buffer has the *head*, which is a v1::Manifest after its
+// size and the text's; and then the text. The arrays follow there, or lie in the GPU buffer, each
+// in C order.
 class Manifest {
  public:
   struct Entry {
@@ -52,7 +63,7 @@ class Manifest {
   static absl::StatusOr<Manifest> OfRequest(const Message& request);
   // The large arrays that are on `destination` stay there, and the rest go through the host.
   static absl::StatusOr<Manifest> OfReply(const Message& reply, Device destination);
-  // Parses the head of a host buffer. It is safe on any bytes.
+  // Parses the start of a host buffer. It is safe on any bytes.
   static absl::StatusOr<Manifest> Read(const Buffer& host);
 
   Message::Kind kind() const { return kind_; }
@@ -70,8 +81,8 @@ class Manifest {
     return entries_.empty() ? Device::Cpu() : device(entries_[0].side);
   }
 
-  // Writes the head, and adds the copies that write the arrays. `message` is the one that this was
-  // made of, and must fit. The pairs refer to all three.
+  // Writes the head and the text, and adds the copies that write the arrays. `message` is the one
+  // that this was made of, and must fit. The pairs refer to all three.
   void Write(const Message& message, const CallBuffers& buffers,
              std::vector<kernels::Pair>& pairs) const;
 
@@ -81,7 +92,7 @@ class Manifest {
     const CallBuffers* buffers;
   };
   // Copies messages into new private memory, on `device` or each array on its own. If it `stacks`,
-  // they must have the same head, and the result is one message with a new first axis.
+  // the first must describe them all, and the result is one message with a new first axis.
   // `is_gpu_busy` is as for kernels::CopyMany().
   static absl::StatusOr<std::vector<Message>> Gather(absl::Span<const Source> sources, bool stacks,
                                                      std::optional<Device> device,
@@ -90,13 +101,13 @@ class Manifest {
  private:
   static absl::StatusOr<Manifest> Of(const Message& message, Device gpu,
                                      absl::FunctionRef<bool(const Array&)> is_for_gpu);
-  // Sets the entries and the sizes, once `head_` is there.
+  // Sets the entries and the sizes, once `head_` and `text_` are there.
   absl::Status Place(const v1::Manifest& described);
   kernels::Operand OperandOf(const Entry& entry, const CallBuffers& buffers) const;
 
   Message::Kind kind_ = Message::kError;
   std::string head_;
-  size_t text_bytes_ = 0;  // at its end
+  Text text_;
   std::vector<Entry> entries_;
   Device gpu_ = Device::Cpu();
   std::array<int64_t, 2> bytes_ = {};

@@ -2,21 +2,24 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "client/cpp/call/inbox.h"
 #include "client/cpp/runtime/fence.h"
 
 namespace bufsrv::internal {
 namespace {
 
+constexpr char kAboutLists[] = ". (If it takes and returns lists, serve with stack=False.)";
+
 // Returns each call's row of a stacked result.
 absl::StatusOr<std::vector<Message>> Split(const Message& result, int64_t calls) {
   std::vector<Message> rows(calls, {result.kind, {}, result.text});
   for (const auto& [key, array] : result.arrays) {
     if (array.shape().empty() || array.shape()[0] != calls) {
-      return Invalid("the function was given a batch of ", calls,
-                     ", and returned an array of shape ", FormatDims(array.shape()),
-                     "; each array's first axis must have a row for each call. To get and return"
-                     " lists, serve with stack=False");
+      return Invalid(
+          "the function has returned an array of shape ", FormatDims(array.shape()), " for ", calls,
+          " call; in a stacked result, each array's first axis must have a row for each call",
+          kAboutLists);
     }
     for (int64_t row = 0; row < calls; ++row) {
       ASSIGN_OR_RETURN(Array view, array.Index({row}));
@@ -44,7 +47,8 @@ class Replica {
     // Only a closed client's wait is InvalidArgument.
     if (*target_.closed && absl::IsInvalidArgument(status)) status = absl::OkStatus();
     if (status.ok() || absl::IsCancelled(status)) inbox_.GiveBackAll();
-    return status == DaemonGone() ? absl::OkStatus() : status;
+    const bool is_alive = inbox_.membership().connection().IsAliveNow();
+    return absl::IsUnavailable(status) && !is_alive ? absl::OkStatus() : status;
   }
 
  private:
@@ -56,6 +60,7 @@ class Replica {
   absl::Status ServeBatch() {
     Batch batch = std::exchange(next_, {});
     if (batch.calls.empty()) {
+      RETURN_IF_ERROR(StandBackIfBroken());
       ASSIGN_OR_RETURN(batch.calls, inbox_.Take(options_.max_wait));
     }
     ASSIGN_OR_RETURN(const bool is_answered, TryTogether(batch));
@@ -67,6 +72,21 @@ class Replica {
       RETURN_IF_ERROR(TryTogether(single).status());
     }
     return absl::OkStatus();
+  }
+
+  // A replica that fails at once is always the first to be free, and would fail nearly every call.
+  // So it pauses if it goes on failing while others succeed.
+  absl::Status StandBackIfBroken() {
+    constexpr int64_t kMostFailures = 8;
+    if (failures_in_a_row_ == 0) return absl::OkStatus();
+    const ring::ServicePage& page = inbox_.membership().page();
+    const uint64_t successes = page.calls.Load() - page.failures.Load();
+    if (failures_in_a_row_ == 1) successes_ = successes;
+    if (failures_in_a_row_ < kMostFailures || std::exchange(successes_, successes) == successes) {
+      return absl::OkStatus();
+    }
+    absl::SleepFor(absl::Milliseconds(100));
+    return target_.interruption().Check();
   }
 
   // Runs the function once, and answers the calls. Returns false, and answers none, if it has
@@ -88,11 +108,15 @@ class Replica {
     } else {
       replies = finished.status();
     }
+    const auto is_error = [](const Message& reply) { return reply.kind == Message::kError; };
+    // The function may have failed because its client is closed, so another replica gets the calls.
+    if (*target_.closed && (!replies.ok() || std::ranges::any_of(*replies, is_error))) return true;
     if (!replies.ok()) {
       if (batch.calls.size() > 1) return false;
       replies = std::vector{Message::Error(replies.status())};
     }
     RETURN_IF_ERROR(inbox_.Answer(absl::MakeSpan(batch.calls), absl::MakeSpan(*replies)));
+    failures_in_a_row_ = std::ranges::all_of(*replies, is_error) ? failures_in_a_row_ + 1 : 0;
     return true;
   }
 
@@ -118,11 +142,11 @@ class Replica {
   absl::StatusOr<std::vector<Message>> ToReplies(Results results, size_t calls) const {
     if (auto* const each = std::get_if<std::vector<Message>>(&results)) {
       if (each->size() == calls) return std::move(*each);
-      return Invalid("the function was given a batch of ", calls, ", and returned a list of ",
-                     each->size(), "; it must have a reply for each call");
+      return Invalid("the function has returned a list of ", each->size(), " for ", calls,
+                     " call; it must have a reply for each call", stacks_ ? kAboutLists : "");
     }
     auto& whole = std::get<Message>(results);
-    if (whole.kind == Message::kError) return absl::UnknownError(whole.text);
+    if (whole.kind == Message::kError) return absl::UnknownError(whole.text.bytes);
     if (stacks_) return Split(whole, static_cast<int64_t>(calls));
     std::vector<Message> only;
     only.push_back(std::move(whole));
@@ -152,6 +176,8 @@ class Replica {
   const bool stacks_;
   const Handler& handler_;
   Batch next_;
+  int64_t failures_in_a_row_ = 0;  // runs of the function that have failed all their calls
+  uint64_t successes_ = 0;         // of all replicas, when this one last looked
 };
 
 absl::Status CheckOptions(const ServeOptions& options) {

@@ -70,7 +70,7 @@ bool StubSlots::TryFree(Slot& slot) {
 
   request_bytes_ -= slot.request_bytes;
   stub_.in_use.Erase(slot.index);
-  free_.push_back(&slot);
+  free_.insert(slot.kept_bytes > 0 ? free_.end() : free_.begin(), &slot);
   if (free_.size() == slots_.size()) membership_->page().busy.Erase(membership_->index());
   return true;
 }

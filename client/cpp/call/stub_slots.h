@@ -87,7 +87,7 @@ class StubSlots {
   std::optional<Watch> watch_ ABSL_GUARDED_BY(mutex_);
   bool hears_bell_ ABSL_GUARDED_BY(mutex_) = true;  // the watch
   std::deque<Slot> slots_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Slot*> free_ ABSL_GUARDED_BY(mutex_);  // The last was used last.
+  std::vector<Slot*> free_ ABSL_GUARDED_BY(mutex_);  // The last is the best to use next.
   std::vector<Slot*> withdrawn_ ABSL_GUARDED_BY(mutex_);
   std::list<Turn*> line_ ABSL_GUARDED_BY(mutex_);
   int64_t notified_turns_ ABSL_GUARDED_BY(mutex_) = 0;

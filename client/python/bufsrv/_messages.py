@@ -65,6 +65,11 @@ class _MessagePickler(_pickler.Pickler):
         self.unusual: type | None = None  # of the first array that is not plain
         self._parts: dict[int, Any] = {}  # of such arrays, by id()
 
+    def append(self, trailer: bytes) -> bytes:
+        """Returns the pickle, the trailer and the trailer's size, without a copy of the pickle."""
+        self._file.write(trailer + len(trailer).to_bytes(8, "little"))
+        return self._file.getvalue()
+
     def reducer_override(self, obj: Any) -> _pickler.Reduction:
         if kind_of(obj) is not None and id(obj) not in self._parts:
             self.first = obj if self.first is None else self.first
@@ -79,20 +84,20 @@ class _MessagePickler(_pickler.Pickler):
 
 
 class _ResultPickler(_MessagePickler):
-    """Also notes whether a list with no array has as many items as the batch has calls."""
+    """Also notes whether a list of a stacked result may have items that belong to single calls."""
 
     def __init__(self, calls: int) -> None:
         super().__init__()
         self._calls = calls
-        self.has_column = False
+        self.has_doubtful_list = False
 
     def persistent_id(self, obj: Any) -> None:
-        if type(obj) is list and len(obj) == self._calls > 1:
-            self.has_column = self.has_column or not has_arrays(obj)
+        if type(obj) is list and obj and self._calls > 1 and not self.has_doubtful_list:
+            self.has_doubtful_list = len(obj) == self._calls or not has_arrays(obj)
 
 
-class ColumnError(InvalidArgument):
-    """A stacked result has a list that may, or may not, have an item for each call."""
+class DoubtfulList(InvalidArgument):
+    """A stacked result could be split in more than one way."""
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -117,15 +122,19 @@ def encode(obj: Any, what: str, calls: int = 0) -> tuple[Message, Any]:
     if is_mapping and all(type(key) is str and kind_of(value) for key, value in obj.items()):
         return (DICT, import_source(obj, None), b""), next(iter(obj.values()), None)
     pickler = _ResultPickler(calls) if calls else _MessagePickler()
-    body, division = pickler.take_apart(obj, what)
+    division = pickler.take_apart(obj, what)[1]
     if calls and pickler.unusual:
         raise _unstackable(what, pickler.unusual.__name__)
-    if isinstance(pickler, _ResultPickler) and pickler.has_column:
-        raise ColumnError
+    if (
+        isinstance(pickler, _ResultPickler)
+        and pickler.has_doubtful_list
+        and pickler.first is not None
+    ):
+        raise DoubtfulList
     arrays = import_source(dict(enumerate(pickler.arrays + division.entries)), None)
     arrays[::2] = [""] * (len(arrays) // 2)
     unusual = pickler.unusual and pickler.unusual.__name__
-    text = pickle.dumps((body, division.views, unusual), 5)
+    text = pickler.append(pickle.dumps((division.views, unusual), 5))
     return (OBJECT, arrays, text), pickler.first
 
 
@@ -170,7 +179,7 @@ class Receiver:
         if form == DICT:
             pairs = zip(arrays[::2], arrays[1::2], strict=True)
             return {key: self._make(array, self._kind) for key, array in pairs}
-        body, views, unusual = pickle.loads(text)
+        views, unusual = pickle.loads(text[-8 - int.from_bytes(text[-8:], "little") : -8])
         if is_stacked and unusual:
             raise _unstackable("the request", unusual)
 
@@ -180,5 +189,5 @@ class Receiver:
         if views:
             _exports.import_torch()
         return _pickling.loads(
-            body, views, fetch, self.gpu or (arrays[-1].device if arrays else "cpu")
+            text, views, fetch, self.gpu or (arrays[-1].device if arrays else "cpu")
         )

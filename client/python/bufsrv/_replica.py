@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
 import traceback
 import warnings
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 from bufsrv import _core
 from bufsrv._errors import InvalidArgument
-from bufsrv._messages import ERROR, ColumnError, Message, Receiver, encode, has_arrays
+from bufsrv._messages import ERROR, DoubtfulList, Message, Receiver, encode, has_arrays
 
 Framework = Literal["torch", "numpy", "cupy", "jax"]
+_Results = TypeVar("_Results")
 
 
 def _failure(error: BaseException) -> Message:
@@ -24,14 +27,26 @@ def _failure(error: BaseException) -> Message:
     return ERROR, [], text.encode(errors="backslashreplace")
 
 
-def _reply(result: object) -> Message:
-    """For an item of a list, which fails its own call alone."""
-    if isinstance(result, BaseException):
-        return _failure(result)
+def _guarded(step: Callable[..., _Results], *arguments: Any) -> _Results | Message:
+    """Whatever the step raises fails its calls, except what is meant to end the process."""
     try:
-        return encode(result, "the reply")[0]
-    except Exception as error:
+        return step(*arguments)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
         return _failure(error)
+
+
+def _reply(result: object) -> Message:
+    return encode(result, "the reply")[0]
+
+
+def _replies(results: Sequence[object]) -> list[Message]:
+    """An item that is an exception, or cannot be sent, fails its own call alone."""
+    return [
+        _failure(each) if isinstance(each, BaseException) else _guarded(_reply, each)
+        for each in results
+    ]
 
 
 class _Handler:
@@ -44,40 +59,39 @@ class _Handler:
         self._function, self._decode = function, Receiver(framework).decode
 
     def single(self, requests: list[Message], calls: int) -> Message:
-        try:
-            return encode(self._function(self._decode(requests[0])), "the reply")[0]
-        except Exception as error:
-            return _failure(error)
+        return _reply(self._function(self._decode(requests[0])))
 
-    def listed(self, requests: list[Message], calls: int) -> Message | list[Message]:
-        try:
-            results = self._function([self._decode(each) for each in requests])
-            if not isinstance(results, (list, tuple)):
-                raise InvalidArgument(
-                    "with stack=False the function must return a list with a reply for each call,"
-                    f" not a {type(results).__name__}"
-                )
-        except Exception as error:
-            return _failure(error)
-        return list(map(_reply, results))
+    def listed(self, requests: list[Message], calls: int) -> list[Message]:
+        results = self._function(list(map(self._decode, requests)))
+        if not isinstance(results, (list, tuple)):
+            raise InvalidArgument(
+                "with stack=False the function must return a list with a reply for each call,"
+                f" not a {type(results).__name__}"
+            )
+        return _replies(results)
 
     def stacked(self, requests: list[Message], calls: int) -> Message | list[Message]:
+        result = self._function(self._decode(requests[0], is_stacked=True))
+        if type(result) is list and not has_arrays(result):
+            return _replies(result)
         try:
-            result = self._function(self._decode(requests[0], is_stacked=True))
-            if type(result) is list and not has_arrays(result):
-                return list(map(_reply, result))
-            return encode(result, "the reply", calls)[0]
-        except ColumnError as error:
+            message, first = encode(result, "the reply", calls)
+        except DoubtfulList:
             warnings.warn(
-                "a stacked result has a list with as many items as the batch has calls, and only"
-                " arrays are split; so those calls are run again singly. Return an array, or for a"
-                " value that is the same in each reply, a tuple",
+                "a list in a stacked result may have an item for each call, and only arrays are"
+                " split; so those calls are run again singly. Return an array with a row for each"
+                " call, or a tuple if every reply is to have all the items",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-            return _failure(error)
-        except Exception as error:
-            return _failure(error)
+            raise
+        was_stacked = bool(requests[0][1])
+        if first is None and result is not None and was_stacked:
+            raise InvalidArgument(
+                f"the function has returned a {type(result).__name__} with no array, which cannot"
+                " be split; return an array with a row for each call, or a list with an item for each"
+            )
+        return message
 
 
 def serve(
@@ -93,6 +107,10 @@ def serve(
 ) -> None:
     if not callable(function):
         raise InvalidArgument(f"serve takes a function, not a {type(function).__name__}")
+    if inspect.iscoroutinefunction(function):
+        raise InvalidArgument(
+            "serve takes a plain function, not an async one; call asyncio.run in it"
+        )
     if framework not in ("torch", "numpy", "cupy", "jax"):
         raise InvalidArgument(
             f"serve: the framework {framework!r} is unknown; use 'torch', 'numpy', 'cupy' or 'jax'"
@@ -109,4 +127,5 @@ def serve(
         ) from error
     handler = _Handler(function, framework)
     handle = handler.single if max_batch is None else handler.stacked if stack else handler.listed
-    _core.serve(client, name, handle, max_batch, max_wait, stack, device, trusted)
+    guarded = functools.partial(_guarded, handle)
+    _core.serve(client, name, guarded, max_batch, max_wait, stack, device, trusted)

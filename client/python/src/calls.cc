@@ -15,7 +15,7 @@ Message ToMessage(nb::handle parts) {
   const auto text = nb::cast<nb::bytes>(parts[2]);
   return {static_cast<Message::Kind>(nb::cast<int>(parts[0])),
           ToKeyedArrays(parts[1]),
-          {text.c_str(), text.size()}};
+          {{text.c_str(), text.size()}, text.size() > 0 ? KeepAlive(text) : nullptr}};
 }
 
 // An array that cannot be read fails its call, and not the replica.
@@ -35,7 +35,8 @@ MessageTuple ToParts(const Message& message) {
     arrays.append(nb::cast(array, nb::rv_policy::copy));
   }
   return nb::borrow<MessageTuple>(
-      nb::make_tuple(static_cast<int>(message.kind), arrays, ToBytes(message.text)));
+      nb::make_tuple(static_cast<int>(message.kind), arrays,
+                     nb::bytes(message.text.bytes.data(), message.text.bytes.size())));
 }
 
 struct StubHandle {

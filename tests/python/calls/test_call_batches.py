@@ -123,14 +123,20 @@ def test_an_exception_in_a_list_fails_its_call_alone(replica):
 @pytest.mark.parametrize(
     ("function", "stack", "complaint"),
     [
-        (lambda x: np.array(x.sum()), True, r"batch of 1, and returned an array of shape \(\)"),
-        (lambda x: (x, np.ones(7)), True, r"shape \(7,\); each array's first axis"),
+        (lambda x: np.array(x.sum()), True, r"returned an array of shape \(\) for 1 call"),
+        (lambda x: (x, np.ones(7)), True, r"shape \(7,\) .* each array's first axis"),
+        (lambda x: list(x[:, :2]), True, r"shape \(2,\) for 1 call"),
+        (lambda x: [{"boxes": row[:2]} for row in x], True, r"shape \(2,\) for 1 call"),
+        (lambda x: x.max(), True, "float64 with no array"),
+        (lambda x: tuple(x[:, 0].tolist()), True, "tuple with no array"),
+        (lambda x: {"labels": x[:, 0].tolist()}, True, "dict with no array"),
         (lambda x: np.array(["a"] * len(x)), True, "reply has a ndarray that is not a plain"),
-        (lambda x: [1, 2, 3], True, "batch of 1, and returned a list of 3"),
-        (lambda x: [], False, "batch of 1, and returned a list of 0"),
+        (lambda x: [1, 2, 3], True, "a list of 3 for 1 call"),
+        (lambda x: [], False, "a list of 0 for 1 call"),
         (np.stack, False, "must return a list .* not a ndarray"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:a list in a stacked result")
 def test_a_result_that_cannot_be_split_is_an_error(replica, function, stack, complaint):
     stub = replica(function, max_batch=2, max_wait=30, stack=stack)
     for error in together(stub, [np.ones(5)] * 2):
@@ -152,10 +158,10 @@ def test_a_list_of_values_is_split_and_other_values_go_to_every_call(replica):
 
 
 def test_no_caller_sees_anothers_item_of_a_nested_list(replica):
-    stub = replica(lambda x: {"x": x, "labels": x.tolist()}, max_batch=2, max_wait=30)
+    stub = replica(lambda x: {"x": x, "odd": x[x % 2 == 1].tolist()}, max_batch=2, max_wait=30)
     with pytest.warns(RuntimeWarning, match="run again singly"):
         replies = together(stub, [np.array(3), np.array(4)])
-    assert replies == [{"x": 3, "labels": [3]}, {"x": 4, "labels": [4]}]
+    assert replies == [{"x": 3, "odd": [3]}, {"x": 4, "odd": []}]
 
 
 def test_calls_that_are_late_or_cancelled_are_not_started(client, replica, threads):
@@ -195,7 +201,7 @@ def test_the_reply_to_a_call_that_was_given_up_reaches_no_other(replica):
     gated = Gated()
     stub = replica(gated)
     for size in 10, 100_000:
-        with pytest.raises(bufsrv.Timeout, match="at work on it" if size == 10 else "busy"):
+        with pytest.raises(bufsrv.Timeout, match="has it in hand" if size == 10 else "busy"):
             stub(np.zeros(size), timeout=0.5)
         eventually(lambda: gated.seen)
     gated.open()

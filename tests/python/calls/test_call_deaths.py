@@ -95,6 +95,25 @@ def test_a_replica_that_closes_its_client_answers_its_batch(serve, spawn, thread
     assert reply.result() == "x" * MIB
 
 
+def test_a_failure_that_follows_a_close_goes_to_another_replica(serve, spawn, threads, replica):
+    _, client = serve()
+    stopping = spawn(client.address, OBEYS)
+    reply = threads.submit(client.stub("f"), "x", 30)
+    stopping.receive()
+    stopping.send("client.close(); client.stub('next')")
+    assert stopping.result() == "returned"
+    replica(str.upper, client=client)
+    assert reply.result() == "X"
+
+
+def test_a_replica_that_always_fails_at_once_fails_few_calls(client, replica, threads):
+    stub = replica(lambda _: time.sleep(0.002))
+    replica(lambda _: 1 / 0)
+    wait_for(client, replicas=2)
+    failures = [each.exception() for each in [threads.submit(stub, 1) for _ in range(500)]]
+    assert failures.count(None) > 300
+
+
 def test_ctrl_c_withdraws_a_call(serve, spawn):
     _, client = serve()
     code = """

@@ -114,8 +114,16 @@ def test_the_daemon_is_not_on_a_calls_path(serve, replica):
     server, client = serve()
     stub = replica(lambda x: np.tile(x, 1000), client=client)
     stub(np.ones(9))
+
+    async def two_at_once():
+        calls = (stub.acall(np.ones(9), timeout) for timeout in (10, 0.5))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
     with paused(server.pid):
         assert [stub(np.full(9, n), 10)[-1] for n in range(100)] == list(range(100))
+        outcomes = asyncio.run(two_at_once())  # The second needs a buffer of its own.
+        assert list(map(type, outcomes)) == [np.ndarray, bufsrv.Timeout]
+        assert stub(np.ones(9), 10).all()
         start = time.monotonic()
         for other, size in (stub, MIB), (client.stub("f"), 1):
             with pytest.raises(bufsrv.Timeout):

@@ -187,13 +187,15 @@ def test_a_failure_has_the_traceback_and_the_next_call_works(replica):
     def check(request):
         if request == "bad":
             raise KeyError("no \x1b[31m colour")
+        if request == "base":
+            raise asyncio.CancelledError
         if request == "odd":
             raise ValueError("\x1b[31m\udc80" + "x" * 100_000)
         return (lambda: None) if request == "local" else request
 
     stub = replica(check)
     with pytest.raises(
-        bufsrv.RemoteError, match=r"(?s)'f': Traceback.*in check\n.*KeyError"
+        bufsrv.RemoteError, match=r"(?s)'f': in pid \d+: Traceback.*in check\n.*KeyError"
     ) as bad:
         stub("bad")
     assert "_replica.py" not in str(bad.value)
@@ -201,6 +203,8 @@ def test_a_failure_has_the_traceback_and_the_next_call_works(replica):
     with pytest.raises(bufsrv.RemoteError, match="x{100000}") as odd:
         stub("odd")
     assert "\x1b" not in str(odd.value)
+    with pytest.raises(bufsrv.RemoteError, match="CancelledError"):
+        stub("base")
     with pytest.raises(bufsrv.RemoteError, match="the reply: the object does not pickle"):
         stub("local")
     with pytest.raises(bufsrv.InvalidArgument, match="the request: the object does not pickle"):
@@ -239,6 +243,7 @@ def test_a_groups_daemon_runs_no_pickle_without_trust(serve, replica, tmp_path):
     [
         ({"name": ""}, "name"),
         ({"function": 3}, "takes a function"),
+        ({"function": asyncio.sleep}, "not an async one"),
         ({"max_batch": 0}, "at least 1"),
         ({"max_batch": 1.5}, "max_batch must be an integer"),
         ({"max_wait": 1}, "needs a max_batch"),

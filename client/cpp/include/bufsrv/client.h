@@ -280,9 +280,9 @@ class BUFSRV_EXPORT Client {
                                     const ReaderOptions& options = {}) const;
 
   // Serves calls to `name` on this thread, until the client is closed. Then it answers the batch in
-  // hand, and returns OK. Any number of processes may serve a name, and start before or after their
-  // callers. It goes on after a restart of the daemon. Served names are apart from those of buffers
-  // and channels.
+  // hand, or gives it back if that fails, and returns OK. Any number of processes may serve a name,
+  // and start before or after their callers. It goes on after a restart of the daemon. Served names
+  // are apart from those of buffers and channels.
   //
   // Unavailable if a CUDA context faults. That, or an exception from `function`, counts as this
   // replica's death: its calls go to another. Python objects are refused.
