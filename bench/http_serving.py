@@ -22,6 +22,7 @@ from typing import Any
 
 import aiohttp
 import torch
+
 from common import PROCESSES, hardware, in_new_process, millis, percentile, table
 
 EXAMPLE = Path(__file__).parent.parent / "examples/inference_server.py"
@@ -130,7 +131,7 @@ if __name__ == "__main__":
         "LitServe": [__file__, "--litserve", model, 0],
         "LitServe, batch_timeout=0.002": [__file__, "--litserve", model, 0.002],
     }
-    rows = []
+    rows: list[list[str]] = []
     for name, command in servers.items():
         with running(*command) as url:
             rows += measure(name, url)

@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from common import hardware, in_new_process, micros, percentile, table, verdict
 
 import bufsrv
+from common import hardware, in_new_process, micros, percentile, table, verdict
 
 FORK = multiprocessing.get_context("fork")
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
@@ -66,7 +66,8 @@ class Figures(NamedTuple):
 
 def call_in_turn(call: Function, data: Any, seconds: float) -> tuple[float, list[float]]:
     """Returns the rate, and each call's time."""
-    times, end = [], time.perf_counter() + seconds
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while (begun := time.perf_counter()) < end or not times:
         call(data)
         times.append(time.perf_counter() - begun)

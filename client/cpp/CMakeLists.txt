@@ -14,7 +14,7 @@ add_library(bufsrv_client STATIC
   channel/open_endpoints.cc channel/own_board.cc channel/queue_reader.cc channel/reader.cc
   channel/readiness.cc channel/sending.cc channel/slot_use.cc channel/unacked_frames.cc
   channel/writer.cc
-  call/caller.cc call/inbox.cc call/membership.cc call/message.cc call/replica.cc call/stub_slots.cc
+  call/caller.cc call/inbox.cc call/manifest.cc call/membership.cc call/replica.cc call/stub_slots.cc
   binding.cc calls.cc client.cc client_impl.cc)
 add_library(bufsrv::client ALIAS bufsrv_client)
 target_include_directories(bufsrv_client PUBLIC

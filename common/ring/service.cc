@@ -12,24 +12,18 @@ void AnnounceArrival(ServicePage& page) {
   page.changed.Ring();
 }
 
-// The stub's calls that wait and are in time, the oldest first.
-std::vector<Candidate> WaitingCallsOf(StubPage& stub, absl::Time now) {
-  std::vector<std::pair<absl::Time, Candidate>> found;
+// Sets `calls` to those of the stub that wait and are in time, the oldest first.
+void FindWaiting(StubPage& stub, absl::Time now, std::vector<Candidate>& calls) {
+  calls.clear();
   stub.in_use.ForEach([&](int index) {
     CallSlot& slot = stub.calls[index];
     const CallState state = slot.Load();
     if (state.phase == CallState::kWaiting && slot.deadline.Load() > now) {
-      found.emplace_back(slot.arrival.Load(), Candidate{{&stub, &slot}, state, false});
+      calls.push_back({{&stub, &slot}, state, slot.arrival.Load()});
     }
   });
-  std::ranges::sort(found, {}, [](const auto& each) { return each.first; });
-  std::vector<Candidate> calls;
-  calls.reserve(found.size());
-  for (auto& [arrival, call] : found) {
-    call.is_oldest = calls.empty();
-    calls.push_back(call);
-  }
-  return calls;
+  std::ranges::sort(calls, {}, &Candidate::arrival);
+  if (!calls.empty()) calls.front().is_oldest = true;
 }
 
 bool MayShareBatch(CallState first, CallState other, bool stacks) {
@@ -67,12 +61,14 @@ std::vector<Candidate> Choose(ServicePage& page, const Criteria& criteria, absl:
   page.busy.ForEach([&](int stub) { turns.emplace_back(page.stubs[stub].since.Load(), stub); });
   std::ranges::make_heap(turns, std::greater());
 
+  std::vector<Candidate> waiting;
   std::vector<Candidate> chosen;
   std::vector<std::pair<size_t, Candidate>> later;  // with each one's place among its stub's
   for (; !turns.empty() && chosen.size() < criteria.count; turns.pop_back()) {
     std::ranges::pop_heap(turns, std::greater());
     size_t place = 0;
-    for (const Candidate& call : WaitingCallsOf(page.stubs[turns.back().second], now)) {
+    FindWaiting(page.stubs[turns.back().second], now, waiting);
+    for (const Candidate& call : waiting) {
       const CallState* const first =
           criteria.first != nullptr || chosen.empty() ? criteria.first : &chosen.front().state;
       if (first != nullptr && !MayShareBatch(*first, call.state, criteria.stacks)) {
@@ -82,7 +78,8 @@ std::vector<Candidate> Choose(ServicePage& page, const Criteria& criteria, absl:
       if (++place == criteria.count) break;
     }
   }
-  std::ranges::stable_sort(later, {}, [](const auto& each) { return each.first; });
+  std::ranges::sort(later, {},
+                    [](const auto& each) { return std::pair(each.first, each.second.arrival); });
   for (size_t next = 0; next < later.size() && chosen.size() < criteria.count; ++next) {
     chosen.push_back(later[next].second);
   }

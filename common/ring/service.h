@@ -136,7 +136,8 @@ void AnnounceDrop(ServicePage& page);
 struct Candidate {
   CallRef call;
   CallState state;
-  bool is_oldest;  // of its stub's waiting calls
+  absl::Time arrival;
+  bool is_oldest = false;  // of its stub's waiting calls
 };
 struct Criteria {
   size_t count;

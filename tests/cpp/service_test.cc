@@ -62,7 +62,7 @@ TEST_F(ServicePageTest, NoCallStarvesWhateverTheShapes) {
   for (int round = 0; round < 5000; ++round) {
     const std::vector<ring::Candidate> batch = TakeBatch(6);
     ASSERT_FALSE(batch.empty());
-    for (const auto& [call, state, is_oldest] : batch) {
+    for (const auto& [call, state, arrival, is_oldest] : batch) {
       ASSERT_TRUE(batch.size() == 1 || state.may_have_company(/*stacks=*/true));
       ASSERT_EQ(+state.signature, +batch[0].state.signature);
       ASSERT_LE(round - std::exchange(submitted_in[call.slot], round), kStubs * kMostCalls);

@@ -166,7 +166,7 @@ bool OutgoingCall::IsQuick() const {
   }
   return !manifest_.reply_device().is_gpu() &&
          IdOf(buffers[ring::kHostSide]) == slot().shared->buffers[ring::kHostSide].Load() &&
-         buffers[ring::kHostSide].value().nbytes() <= 2 * kMostBytes;
+         buffers[ring::kHostSide]->nbytes() <= 2 * kMostBytes;
 }
 
 absl::Status OutgoingCall::StepOrRecover() {
@@ -208,7 +208,7 @@ absl::Status OutgoingCall::CopyRequest(absl::Span<const kernels::Pair> pairs) {
     return AwaitFence(copied);
   }();
   if (!status.ok()) {  // They may still run, so the buffer is released after them.
-    OwnerOf(slot().buffers[ring::kGpuSide].value())->exposed = true;
+    OwnerOf(*slot().buffers[ring::kGpuSide])->exposed = true;
     slots_->DropBuffers(slot());
   }
   return status;
@@ -236,16 +236,16 @@ absl::Status OutgoingCall::Read() {
   for (const ring::Side side : {ring::kHostSide, ring::kGpuSide}) {
     const uint64_t id = slot().shared->buffers[side].Load();
     if (id == IdOf(buffers[side])) continue;
-    absl::StatusOr<Buffer> larger = membership.Open(id, interruption_);
+    absl::StatusOr<SharedBuffer> larger = membership.Open(id, interruption_);
     if (absl::IsNotFound(larger.status())) {  // It has gone with the replica that made it.
       Leave();
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(buffers[side], std::move(larger));
   }
-  ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Read(buffers[ring::kHostSide].value()));
-  RETURN_IF_ERROR(Annotate(
-      "the reply", CheckKind(manifest.kind(), caller_->target_.pickles, membership.connection())));
+  ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Read(*buffers[ring::kHostSide]));
+  RETURN_IF_ERROR(
+      Annotate("the reply", membership.CheckKind(manifest.kind(), caller_->target_.pickles)));
   const bool stays = uploads_small_reply_ && manifest.bytes() < Manifest::kLeastBytesOnGpu;
   const Device device = stays ? Device::Cpu() : manifest_.reply_device();
   ASSIGN_OR_RETURN(std::vector<Message> replies,

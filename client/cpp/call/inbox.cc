@@ -73,7 +73,7 @@ absl::StatusOr<bool> Inbox::Claim(absl::Span<const ring::Candidate> candidates,
       continue;
     }
     RETURN_IF_ERROR(opened);
-    const Buffer& host = call.buffers[ring::kHostSide].value();
+    const Buffer& host = *call.buffers[ring::kHostSide];
     const bool is_alike = !calls.empty() && calls.front().request->Describes(host);
     if (stacks_ && !calls.empty() && !is_alike) {
       Settle(call.ref, CallState::kWaiting);  // Its signature is the same only by chance.
@@ -84,7 +84,7 @@ absl::StatusOr<bool> Inbox::Claim(absl::Span<const ring::Candidate> candidates,
         call.request = calls.front().request;
       } else {
         ASSIGN_OR_RETURN(Manifest manifest, Manifest::Read(host));
-        RETURN_IF_ERROR(CheckKind(manifest.kind(), target_.pickles, membership_->connection()));
+        RETURN_IF_ERROR(membership_->CheckKind(manifest.kind(), target_.pickles));
         call.request = std::make_shared<const Manifest>(std::move(manifest));
       }
       return call.request->bytes(ring::kGpuSide) > 0 ? Open(call, ring::kGpuSide)
@@ -105,7 +105,7 @@ absl::Status Inbox::Open(TakenCall& call, ring::Side side) {
   const uint64_t id = call.ref.slot->buffers[side].Load();
   auto found = known_.find(id);
   if (found == known_.end()) {
-    ASSIGN_OR_RETURN(Buffer buffer, membership_->Open(id, Interruption()));
+    ASSIGN_OR_RETURN(SharedBuffer buffer, membership_->Open(id, Interruption()));
     found = known_.emplace(id, Known{std::move(buffer), call.ref, side, /*is_own=*/false}).first;
   }
   call.buffers[side] = found->second.buffer;
@@ -148,7 +148,7 @@ absl::StatusOr<Manifest> Inbox::MakeRoom(TakenCall& call, const Message& reply,
   }
   for (const ring::Side side : {ring::kHostSide, ring::kGpuSide}) {
     while (!manifest.Fits(call.buffers, side)) {
-      absl::StatusOr<Buffer> larger = membership_->Allocate(manifest, side, Interruption());
+      absl::StatusOr<SharedBuffer> larger = membership_->Allocate(manifest, side, Interruption());
       if (absl::IsDeadlineExceeded(larger.status()) && MonotonicNow() < deadline) {
         Prune();
         continue;
@@ -198,7 +198,7 @@ absl::Status Inbox::Answer(absl::Span<TakenCall> calls, absl::Span<Message> repl
     for (const ring::Side side : {ring::kHostSide, ring::kGpuSide}) {
       const uint64_t id = IdOf(call.buffers[side]);
       if (id == 0 || id == call.ref.slot->buffers[side].Load()) continue;
-      known_.emplace(id, Known{call.buffers[side].value(), call.ref, side, /*is_own=*/true});
+      known_.emplace(id, Known{call.buffers[side], call.ref, side, /*is_own=*/true});
       call.ref.slot->buffers[side].Store(id);
       ring::AnnounceDrop(page_);
     }

@@ -46,7 +46,7 @@ class Inbox {
 
  private:
   struct Known {
-    Buffer buffer;
+    SharedBuffer buffer;
     ring::CallRef call;
     ring::Side side;
     bool is_own;  // This replica has made it.

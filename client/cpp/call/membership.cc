@@ -11,9 +11,10 @@ namespace bufsrv::internal {
 namespace {
 
 // Keeps a forked child from inheriting the buffer.
-absl::StatusOr<Buffer> AsSlot(absl::StatusOr<Buffer> buffer) {
-  if (buffer.ok()) Hold::Of(*buffer).is_slot = true;
-  return buffer;
+absl::StatusOr<SharedBuffer> AsSlot(absl::StatusOr<Buffer> buffer) {
+  RETURN_IF_ERROR(buffer.status());
+  Hold::Of(*buffer).is_slot = true;
+  return std::make_shared<const Buffer>(*std::move(buffer));
 }
 
 }  // namespace
@@ -48,8 +49,19 @@ absl::Status Membership::Attach(const std::string& name, bool is_replica,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Buffer> Membership::Allocate(const Manifest& manifest, ring::Side side,
-                                            const Interruption& interruption) const {
+absl::Status Membership::CheckKind(Message::Kind kind, Pickles pickles) const {
+  if (kind != Message::kObject || pickles == Pickles::kTrusted) return absl::OkStatus();
+  if (pickles == Pickles::kRefused) {
+    return Invalid("it is a Python object, and C++ takes only an array or a flat dict of arrays");
+  }
+  if (connection().is_private()) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "it is neither an array nor a flat dict of arrays, so it runs pickle, and other users can"
+      " write to this daemon; if you trust them all, pass trusted=True");
+}
+
+absl::StatusOr<SharedBuffer> Membership::Allocate(const Manifest& manifest, ring::Side side,
+                                                  const Interruption& interruption) const {
   // Up to an eighth more, so that messages of varying size seldom need a new buffer.
   const int64_t bytes = manifest.bytes(side);
   const int64_t step = std::clamp<int64_t>(
@@ -60,12 +72,13 @@ absl::StatusOr<Buffer> Membership::Allocate(const Manifest& manifest, ring::Side
   absl::StatusOr<Buffer> buffer =
       internal::Allocate(*session_, {(bytes + step - 1) / step * step}, DType::kUint8, options,
                          /*zero=*/false, interruption);
-  if (absl::IsDeadlineExceeded(buffer.status()))
+  if (absl::IsDeadlineExceeded(buffer.status())) {
     page().short_until.Store(MonotonicNow() + 2 * kWait);
+  }
   return AsSlot(std::move(buffer));
 }
 
-absl::StatusOr<Buffer> Membership::Open(uint64_t id, const Interruption& interruption) const {
+absl::StatusOr<SharedBuffer> Membership::Open(uint64_t id, const Interruption& interruption) const {
   v1::OpenRequest request;
   request.mutable_source()->set_id(id);
   return AsSlot(RequestBuffer(*session_, "Open", request, *request.mutable_holder(), interruption));

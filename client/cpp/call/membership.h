@@ -7,9 +7,12 @@
 #include <memory>
 #include <string>
 
-#include "client/cpp/call/message.h"
+#include "client/cpp/call/manifest.h"
 
 namespace bufsrv::internal {
+
+// Whether a process loads the pickles that it is sent.
+enum class Pickles : uint8_t { kRefused, kIfDaemonIsPrivate, kTrusted };
 
 // A served name, and the client through which it is reached.
 struct Target {
@@ -40,12 +43,15 @@ class Membership {
   // Among the name's stubs, or among its replicas.
   int index() const { return index_; }
 
+  // Fails for a message that has a pickle, unless this process loads it.
+  absl::Status CheckKind(Message::Kind kind, Pickles pickles) const;
+
   // Makes a buffer for that side of a message, with some room to spare. If memory is short, it
   // waits briefly, has the name's stubs drop their idle buffers, and gives DeadlineExceeded.
-  absl::StatusOr<Buffer> Allocate(const Manifest& manifest, ring::Side side,
-                                  const Interruption& interruption) const;
+  absl::StatusOr<SharedBuffer> Allocate(const Manifest& manifest, ring::Side side,
+                                        const Interruption& interruption) const;
   // Holds the buffer whose id another member has put in a slot.
-  absl::StatusOr<Buffer> Open(uint64_t id, const Interruption& interruption) const;
+  absl::StatusOr<SharedBuffer> Open(uint64_t id, const Interruption& interruption) const;
 
  private:
   absl::Status Attach(const std::string& name, bool is_replica, const Interruption& interruption);
@@ -59,7 +65,7 @@ class Membership {
 // No call's host buffer is smaller.
 inline constexpr int64_t kLeastCallBytes = 4096;
 
-inline uint64_t IdOf(const std::optional<Buffer>& buffer) {
+inline uint64_t IdOf(const SharedBuffer& buffer) {
   return buffer ? Hold::Of(*buffer).buffer_id : 0;
 }
 

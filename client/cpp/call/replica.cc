@@ -98,7 +98,7 @@ class Replica {
       if (inbox_.GiveBackStale(batch.calls)) batch.requests.reset();
     } while (!batch.requests);
 
-    ASSIGN_OR_RETURN(Results results, Call(batch));
+    ASSIGN_OR_RETURN(Results results, Call(*batch.requests, batch.calls.size()));
     absl::StatusOr<std::vector<Message>> replies =
         ToReplies(std::move(results), batch.calls.size());
     const absl::StatusOr<Fence> finished = Fence::Mark(Device::Cpu(), {});
@@ -123,19 +123,20 @@ class Replica {
   void Gather(Batch& batch, bool is_gpu_busy = false) const {
     std::vector<Manifest::Source> sources;
     sources.reserve(batch.calls.size());
-    for (const TakenCall& call : batch.calls)
+    for (const TakenCall& call : batch.calls) {
       sources.push_back({call.request.get(), &call.buffers});
+    }
     batch.requests = Annotate("the replica cannot take the request",
                               Manifest::Gather(sources, stacks_, options_.device, is_gpu_busy));
   }
 
-  absl::StatusOr<Results> Call(const Batch& batch) const {
-    const auto& requests = batch.requests.value();
+  absl::StatusOr<Results> Call(const absl::StatusOr<std::vector<Message>>& requests,
+                               size_t calls) const {
     if (!requests.ok()) return Message::Error(requests.status());
     ring::ServicePage& page = inbox_.membership().page();
     page.batches.Increment();
-    page.batched.Increment(batch.calls.size());
-    return handler_(*requests, batch.calls.size());
+    page.batched.Increment(calls);
+    return handler_(*requests, calls);
   }
 
   // Returns a reply for each call, or the failure of them all.

@@ -60,7 +60,7 @@ bool StubSlots::TryFree(Slot& slot) {
   if (phase == CallState::kTaken) return false;
   PublishBuffers(slot);  // A reply that nobody has read may have had larger ones.
   kept_bytes_ -= std::exchange(slot.kept_bytes, 0);
-  for (const std::optional<Buffer>& buffer : slot.buffers) {
+  for (const SharedBuffer& buffer : slot.buffers) {
     if (buffer) slot.kept_bytes += buffer->nbytes();
   }
   kept_bytes_ += slot.kept_bytes;
@@ -99,7 +99,7 @@ void StubSlots::Admit() {
     turn.admitted.Ring();
     if (turn.notify && turn.is_awaited.exchange(false)) turn.notify();
   }
-  if (NeedsBell() && !std::exchange(hears_bell_, true)) watch_->Poke();
+  if (watch_ && NeedsBell() && !std::exchange(hears_bell_, true)) watch_->Poke();
 }
 
 ring::Readiness StubSlots::Tend() {

@@ -556,8 +556,8 @@ class Client:
 
         The function gets arrays of `framework`, on `device` or else where their caller had them.
         Without `max_batch` it gets one request, and returns its reply. With it, it gets the calls
-        that are waiting, and those that come within `max_wait` seconds. With `stack`, calls of equal
-        structure are stacked along a new first axis, and the result's first axis is split.
+        that are waiting, and those that come within `max_wait` seconds. With `stack`, calls of
+        equal structure are stacked along a new first axis, and the result's first axis is split.
         Otherwise it gets a list and returns one, in which an exception fails that call alone.
 
         Any number of processes may serve a name. `trusted` is as for Bundle.unpack().

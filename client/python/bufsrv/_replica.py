@@ -89,7 +89,7 @@ class _Handler:
         if first is None and result is not None and was_stacked:
             raise InvalidArgument(
                 f"the function has returned a {type(result).__name__} with no array, which cannot"
-                " be split; return an array with a row for each call, or a list with an item for each"
+                " be split; return an array with a row for each call, or a list of their replies"
             )
         return message
 

@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from serving import Replica
+from replicas import Replica
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import eventually
-from serving import Gated, wait_for
+from replicas import Gated, wait_for
 
 import bufsrv
 

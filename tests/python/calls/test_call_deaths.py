@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 from helpers import EFFORT, MIB, ROOT, eventually, run_python
-from serving import Gated, Replica, service, wait_for
+from replicas import Gated, Replica, service, wait_for
 
 import bufsrv
 

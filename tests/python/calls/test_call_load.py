@@ -11,7 +11,7 @@ import psutil
 import pytest
 from helpers import MIB, command, eventually, paused
 from prometheus_client.parser import text_string_to_metric_families
-from serving import Gated, service, wait_for
+from replicas import Gated, service, wait_for
 
 import bufsrv
 

@@ -200,7 +200,7 @@ def test_a_failure_has_the_traceback_and_the_next_call_works(replica):
         stub("bad")
     assert "_replica.py" not in str(bad.value)
     assert str(pickle.loads(pickle.dumps(bad.value))) == str(bad.value)
-    with pytest.raises(bufsrv.RemoteError, match="x{100000}") as odd:
+    with pytest.raises(bufsrv.RemoteError, match=r"x{100000}") as odd:
         stub("odd")
     assert "\x1b" not in str(odd.value)
     with pytest.raises(bufsrv.RemoteError, match="CancelledError"):

@@ -65,7 +65,8 @@ def one_call(index, rng):
         outcome = TIMEOUTS
     except bufsrv.RemoteError as error:
         outcome = REFUSALS if str(error).endswith(f"refused [{number}]") else FATAL
-        assert outcome == REFUSALS or "3 replicas have died" in str(error), error
+        if outcome == FATAL and "3 replicas have died" not in str(error):
+            raise
     assert timeout is None or time.monotonic() - start < timeout + LEEWAY
     outcomes[index, outcome] += 1
 

@@ -1,4 +1,4 @@
-#include "client/cpp/call/message.h"
+#include "client/cpp/call/manifest.h"
 
 #include <algorithm>
 #include <cstring>
@@ -57,17 +57,6 @@ class PrivateLayout {
 };
 
 }  // namespace
-
-absl::Status CheckKind(Message::Kind kind, Pickles pickles, const Connection& connection) {
-  if (kind != Message::kObject || pickles == Pickles::kTrusted) return absl::OkStatus();
-  if (pickles == Pickles::kRefused) {
-    return Invalid("it is a Python object, and C++ takes only an array or a flat dict of arrays");
-  }
-  if (connection.is_private()) return absl::OkStatus();
-  return absl::PermissionDeniedError(
-      "it is neither an array nor a flat dict of arrays, so it runs pickle, and other users can"
-      " write to this daemon; if you trust them all, pass trusted=True");
-}
 
 absl::StatusOr<Manifest> Manifest::OfRequest(const Message& request) {
   const auto is_on_gpu = [](const Array& array) { return array.device().is_gpu(); };
@@ -171,20 +160,20 @@ uint32_t Manifest::signature() const {
 }
 
 bool Manifest::Fits(const CallBuffers& buffers, ring::Side side) const {
-  const std::optional<Buffer>& buffer = buffers[side];
+  const SharedBuffer& buffer = buffers[side];
   return bytes_[side] == 0 ||
          (buffer && buffer->device() == device(side) && buffer->nbytes() >= bytes_[side]);
 }
 
 kernels::Operand Manifest::OperandOf(const Entry& entry, const CallBuffers& buffers) const {
-  const std::optional<Buffer>& buffer = buffers[entry.side];
+  const SharedBuffer& buffer = buffers[entry.side];
   return {buffer ? AsOperand(*buffer).base + entry.offset : nullptr, entry.layout,
           device(entry.side)};
 }
 
 void Manifest::Write(const Message& message, const CallBuffers& buffers,
                      std::vector<kernels::Pair>& pairs) const {
-  const Buffer& host = buffers[kHostSide].value();
+  const Buffer& host = *buffers[kHostSide];
   auto* const start = reinterpret_cast<char*>(AsOperand(host).base);
   std::ranges::copy(text_.bytes, std::ranges::copy(head_, start).out);
   for (size_t index = 0; index < entries_.size(); ++index) {
@@ -230,7 +219,7 @@ absl::StatusOr<std::vector<Message>> Manifest::Gather(absl::Span<const Source> s
     auto target = messages[stacks ? 0 : index].arrays.begin();
     for (const Entry& entry : manifest->entries_) {
       const auto [base, whole, where] = AsOperand(target++->second);
-      if (where.is_gpu() && entry.side == kHostSide) Pin((*buffers)[kHostSide].value(), where);
+      if (where.is_gpu() && entry.side == kHostSide) Pin(*(*buffers)[kHostSide], where);
       const int64_t row = stacks ? static_cast<int64_t>(index) * entry.layout.nbytes() : 0;
       pairs.push_back({manifest->OperandOf(entry, *buffers),
                        {base + whole.offset() + row, entry.layout, where}});
