@@ -12,7 +12,12 @@ BUFFERS = ["buffers/test_buffers.py", "buffers/test_conversions.py", "buffers/te
 VALUES = ["buffers/test_values.py", "programs/test_get_or_put.py"]
 DAEMON = ["daemon/test_stalls.py"]
 CHANNELS = ["channels/test_channels.py"]
-CALLS = ["calls/test_call_values.py", "calls/test_call_deaths.py"]
+CALLS = [  # those that need no framework on the GPU
+    "calls/test_call_values.py::test_sizes_may_change_from_call_to_call",
+    "calls/test_call_values.py::test_buffers_bundles_and_memory_maps_count_as_their_arrays",
+    "calls/test_call_deaths.py::test_a_killed_caller_costs_nothing_and_leaves_nothing",
+    "calls/test_call_deaths.py::test_stubs_and_replicas_go_on_after_a_restart",
+]
 WEIGHTS = [
     "weights/test_bundles.py",
     "weights/test_load.py",
