@@ -5,7 +5,7 @@ if(NOT TARGET bufsrv::client)
   find_package(bufsrv REQUIRED)
 endif()
 
-foreach(example camera hello)
+foreach(example camera hello replica)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE bufsrv::client)
 endforeach()

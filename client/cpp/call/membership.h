@@ -35,7 +35,9 @@ class Membership {
     session_->NewRequest(holder_);
   }
   Membership(Membership&&) = delete;
-  ~Membership() { connection().Release(holder_.hold_id()); }
+  ~Membership() {
+    if (!connection().is_inherited()) connection().Release(holder_.hold_id());
+  }
 
   Connection& connection() const { return session_->connection(); }
   ring::ServicePage& page() const { return *reinterpret_cast<ring::ServicePage*>(region_->data()); }

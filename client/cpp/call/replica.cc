@@ -136,7 +136,9 @@ class Replica {
     ring::ServicePage& page = inbox_.membership().page();
     page.batches.Increment();
     page.batched.Increment(calls);
-    return handler_(*requests, calls);
+    absl::StatusOr<Results> results = handler_(*requests, calls);
+    if (!inbox_.membership().connection().is_inherited()) return results;
+    return absl::FailedPreconditionError("the function has forked, and only the parent serves");
   }
 
   // Returns a reply for each call, or the failure of them all.

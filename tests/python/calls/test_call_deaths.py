@@ -114,6 +114,22 @@ def test_a_replica_that_always_fails_at_once_fails_few_calls(client, replica, th
     assert failures.count(None) > 300
 
 
+def test_a_child_that_the_function_forks_answers_nothing(serve, spawn):
+    _, client = serve()
+    code = """
+        def fork(_):
+            child = os.fork()
+            return child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        try:
+            client.serve("f", fork, framework="numpy")
+        except bufsrv.Error as error:
+            sys.exit(7 if "only the parent serves" in str(error) else 1)
+    """
+    spawn(client.address, code)
+    assert [client.stub("f")(None, 30) for _ in range(2)] == [7, 7]
+
+
 def test_ctrl_c_withdraws_a_call(serve, spawn):
     _, client = serve()
     code = """

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import torch
 from helpers import (
     HAVE_GPU,
     ROOT,
@@ -19,6 +20,8 @@ from helpers import (
     run_python,
     run_samples,
 )
+
+import bufsrv
 
 
 def test_the_photo_demo():
@@ -88,6 +91,20 @@ def test_actors_call_a_policy_that_is_refreshed_while_it_serves():
     update, reward = re.fullmatch(r".* update (\d+), a step earns (.*) of 1\n", output).groups()
     assert int(update) > 150
     assert float(reward) > 0.6
+
+
+def test_python_calls_a_replica_in_cpp(client, device):
+    stub, image = client.stub("normalize"), torch.arange(6, dtype=torch.uint8, device=device)
+    environment = os.environ | {"BUFSRV_ADDRESS": client.address}
+    with subprocess.Popen([built("replica")], env=environment) as replica:
+        try:
+            torch.testing.assert_close(stub(image, 60), image / 255)
+            with pytest.raises(bufsrv.RemoteError, match="INVALID_ARGUMENT: send one image"):
+                stub({"image": image}, 60)
+            with pytest.raises(bufsrv.RemoteError, match="it is a Python object"):
+                stub([image], 60)
+        finally:
+            replica.kill()
 
 
 def test_three_models_share_room_for_one():
