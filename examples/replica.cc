@@ -16,7 +16,7 @@ absl::Status Run() {
     const auto scaled =
         client->Empty(images->shape(), bufsrv::DType::kFloat32, {.device = images->device()});
     if (!scaled.ok()) return scaled.status();
-    const absl::Status copied = bufsrv::Copy(*images, *scaled, {.scale = {1.0 / 255}});
+    absl::Status copied = bufsrv::Copy(*images, *scaled, {.scale = {1.0 / 255}});
     if (!copied.ok()) return copied;
     return *scaled;
   };
