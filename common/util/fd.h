@@ -1,6 +1,7 @@
 #ifndef BUFSRV_COMMON_UTIL_FD_H_
 #define BUFSRV_COMMON_UTIL_FD_H_
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <utility>
@@ -21,6 +22,9 @@ class Fd {
   ~Fd() {
     if (valid()) close(fd_);
   }
+
+  // A copy of `fd` that is closed on exec. Invalid, with errno set, if there can be none.
+  static Fd CopyOf(int fd) { return Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0)); }
 
   bool valid() const { return fd_ >= 0; }
   int get() const { return fd_; }

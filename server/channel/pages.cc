@@ -27,7 +27,7 @@ Fd Pages::DescriptorOf(uint32_t id) const {
   const auto found = pages_.find(id);
   if (found == pages_.end()) return {};
   const Page& page = *found->second;
-  return Fd(fcntl(page.region ? page.region->descriptor() : page.board.get(), F_DUPFD_CLOEXEC, 0));
+  return Fd::CopyOf(page.region ? page.region->descriptor() : page.board.get());
 }
 
 PagePtr Pages::Add(std::unique_ptr<Region> region, Fd board) {

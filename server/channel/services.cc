@@ -1,7 +1,5 @@
 #include "server/channel/services.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "common/util/clock.h"
@@ -36,7 +34,6 @@ absl::StatusOr<int> Services::Service::AddStub() {
     }
     stub.is_open.Store(1);
     is_open[index] = true;
-    ++stubs;
     return index;
   }
   return Invalid("the name has ", ring::kMaxStubs, " stubs, which is the limit");
@@ -58,7 +55,6 @@ void Services::Service::RemoveStub(int index) {
   stub.is_open.Store(0);
   ring::AnnounceDrop(page());
   is_open[index] = false;
-  --stubs;
 }
 
 void Services::Service::RemoveReplica(int index) {
@@ -95,7 +91,7 @@ Fd Services::DescriptorOf(const RequestId& id) {
   MutexLock lock(&mutex_);
   const auto found = members_.find(id);
   if (found == members_.end()) return {};
-  return Fd(fcntl(found->second.service->second.region->descriptor(), F_DUPFD_CLOEXEC, 0));
+  return Fd::CopyOf(found->second.service->second.region->descriptor());
 }
 
 void Services::Remove(RequestId first, RequestId last) {
@@ -105,7 +101,7 @@ void Services::Remove(RequestId first, RequestId last) {
     const auto& [named, is_replica, index] = next->second;
     Service& service = named->second;
     is_replica ? service.RemoveReplica(index) : service.RemoveStub(index);
-    if (service.stubs == 0 && service.replicas.empty()) named_.erase(named);
+    if (service.replicas.empty() && service.CountStubs() == 0) named_.erase(named);
   }
 }
 
@@ -145,7 +141,7 @@ std::vector<v1::Service> Services::List(const std::string& prefix) {
     v1::Service& out = list.emplace_back();
     out.set_name(next->first);
     for (const auto& [index, pid] : service.replicas) out.add_replicas(pid);
-    out.set_stubs(service.stubs);
+    out.set_stubs(service.CountStubs());
     service.ForEachCall([&](ring::CallRef call) {
       if (call.slot->Load().phase == CallState::kWaiting && call.slot->deadline.Load() > now) {
         out.set_waiting(out.waiting() + 1);

@@ -2,6 +2,7 @@
 #ifndef BUFSRV_SERVER_CHANNEL_SERVICES_H_
 #define BUFSRV_SERVER_CHANNEL_SERVICES_H_
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <string>
@@ -43,6 +44,7 @@ class Services {
     ring::ServicePage& page() const {
       return *reinterpret_cast<ring::ServicePage*>(region->data());
     }
+    int64_t CountStubs() const { return std::count(is_open.begin(), is_open.end(), true); }
     // Visits the slots in use of every stub, open or not.
     template <typename Visit>
     void ForEachCall(const Visit& visit) const;
@@ -54,7 +56,6 @@ class Services {
     std::unique_ptr<Region> region;
     std::vector<bool> is_open;    // by stub, up to the last that was ever used
     std::map<int, int> replicas;  // the pids, by index
-    int64_t stubs = 0;
   };
   using Named = std::map<std::string, Service>;
   struct Member {

@@ -1,7 +1,5 @@
 #include "server/names/holds.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <climits>
 
@@ -175,7 +173,7 @@ std::shared_ptr<Block> Holds::BlockOf(const RequestId& request) {
 Fd Holds::DescriptorOf(const RequestId& request) {
   const std::shared_ptr<Block> block = BlockOf(request);
   if (block == nullptr || block->extent.allocation == nullptr) return {};
-  return Fd(fcntl(block->extent.allocation->region->descriptor(), F_DUPFD_CLOEXEC, 0));
+  return Fd::CopyOf(block->extent.allocation->region->descriptor());
 }
 
 std::vector<int> Holds::PidsHolding(const Block& block) {

@@ -1,7 +1,5 @@
 #include "client/cpp/buffer/follower.h"
 
-#include <fcntl.h>
-
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/buffer/likeness.h"
 #include "client/cpp/buffer/private_memory.h"
@@ -44,7 +42,7 @@ absl::Status Inspect(const Version& version, const Fd& descriptor, const Followe
     const Layout* const layout = table != nullptr ? table->Find(key) : nullptr;
     if (layout == nullptr) return absl::NotFoundError("the bundle has no key " + Quote(key));
     if (region == nullptr) {
-      Fd copy(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0));
+      Fd copy = Fd::CopyOf(descriptor.get());
       if (!copy.valid()) return SystemError(errno, "reading the new version");
       ASSIGN_OR_RETURN(
           region, MapByDescriptor(device, std::move(copy), Hold::Of(version.buffer).allocation_size,

@@ -144,6 +144,16 @@ absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                        request.unmaps_at_release() ? Mapping::kNone : Mapping::kAsHolder);
 }
 
+absl::StatusOr<Buffer> RequestSlot(Session& session, uint64_t id, const Interruption& interruption,
+                                   Mapping mapping) {
+  v1::OpenRequest request;
+  request.mutable_source()->set_id(id);
+  absl::StatusOr<Buffer> buffer =
+      RequestBuffer(session, "Open", request, *request.mutable_holder(), interruption, mapping);
+  if (buffer.ok()) Hold::Of(*buffer).is_slot = true;
+  return buffer;
+}
+
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption) {
   auto operands = std::make_shared<Operands>(absl::MakeConstSpan(&src, 1), &dst);

@@ -92,6 +92,9 @@ absl::StatusOr<Buffer> RequestBuffer(Session& session, const char* method,
 // The same for a get. With `unmaps_at_release` it maps nothing.
 absl::StatusOr<Buffer> RequestGet(Session& session, v1::GetRequest request,
                                   const Interruption& interruption);
+// The same for the buffer with this id, which is then a slot: see HeldMemory::is_slot.
+absl::StatusOr<Buffer> RequestSlot(Session& session, uint64_t id, const Interruption& interruption,
+                                   Mapping mapping = Mapping::kAsHolder);
 // Has the daemon copy between those two, which `request` describes.
 absl::Status RequestCopy(Session& session, const v1::CopyRequest& request, const Source& src,
                          const Source& dst, const Interruption& interruption);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "client/cpp/channel/sending.h"
 
 namespace bufsrv::internal {
 namespace {
@@ -158,15 +159,14 @@ absl::Status OutgoingCall::Collect() {
 }
 
 bool OutgoingCall::IsQuick() const {
-  constexpr int64_t kMostBytes = 1 << 20;  // takes about as long as handing over to a thread
   const CallBuffers& buffers = slot().buffers;
   if (stage_ == kAdmitted) {
     return !written_.pending() && !manifest_.device(ring::kGpuSide).is_gpu() &&
-           manifest_.bytes() <= kMostBytes && manifest_.Fits(buffers, ring::kHostSide);
+           manifest_.bytes() <= kMostQuickBytes && manifest_.Fits(buffers, ring::kHostSide);
   }
   return !manifest_.reply_device().is_gpu() &&
          IdOf(buffers[ring::kHostSide]) == slot().shared->buffers[ring::kHostSide].Load() &&
-         buffers[ring::kHostSide]->nbytes() <= 2 * kMostBytes;
+         buffers[ring::kHostSide]->nbytes() <= 2 * kMostQuickBytes;
 }
 
 absl::Status OutgoingCall::StepOrRecover() {

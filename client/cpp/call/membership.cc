@@ -8,16 +8,6 @@
 #include "client/cpp/session/mismatch.h"
 
 namespace bufsrv::internal {
-namespace {
-
-// Keeps a forked child from inheriting the buffer.
-absl::StatusOr<SharedBuffer> AsSlot(absl::StatusOr<Buffer> buffer) {
-  RETURN_IF_ERROR(buffer.status());
-  Hold::Of(*buffer).is_slot = true;
-  return std::make_shared<const Buffer>(*std::move(buffer));
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Membership>> Membership::Join(const Target& target, bool is_replica,
                                                              const Interruption& interruption) {
@@ -75,13 +65,14 @@ absl::StatusOr<SharedBuffer> Membership::Allocate(const Manifest& manifest, ring
   if (absl::IsDeadlineExceeded(buffer.status())) {
     page().short_until.Store(MonotonicNow() + 2 * kWait);
   }
-  return AsSlot(std::move(buffer));
+  RETURN_IF_ERROR(buffer.status());
+  Hold::Of(*buffer).is_slot = true;  // so that no forked child inherits it
+  return std::make_shared<const Buffer>(*std::move(buffer));
 }
 
 absl::StatusOr<SharedBuffer> Membership::Open(uint64_t id, const Interruption& interruption) const {
-  v1::OpenRequest request;
-  request.mutable_source()->set_id(id);
-  return AsSlot(RequestBuffer(*session_, "Open", request, *request.mutable_holder(), interruption));
+  ASSIGN_OR_RETURN(Buffer buffer, RequestSlot(*session_, id, interruption));
+  return std::make_shared<const Buffer>(std::move(buffer));
 }
 
 }  // namespace bufsrv::internal

@@ -16,7 +16,6 @@ absl::Status StubSlots::StartWatch(Watch::Look look) {
 
 void StubSlots::Enter(Turn& turn) {
   MutexLock lock(&mutex_);
-  turn.slot = nullptr;
   turn.in_line = line_.insert(line_.end(), &turn);
   if (turn.notify) ++notified_turns_;
   Admit();

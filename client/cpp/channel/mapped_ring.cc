@@ -30,17 +30,13 @@ absl::Status MappedRing::HoldSlots(Session& session, const Interruption& interru
   for (int slot = 0; slot < ring_.slots(); ++slot) {
     const uint64_t id = ring_.slot(slot).buffer.Load();
     if (id == 0 || HoldOf(slot) != nullptr) continue;
-    v1::OpenRequest request;
-    request.mutable_source()->set_id(id);
-    const absl::StatusOr<Buffer> buffer =
-        RequestBuffer(session, "Open", request, *request.mutable_holder(), interruption, mapping_);
+    const absl::StatusOr<Buffer> buffer = RequestSlot(session, id, interruption, mapping_);
     if (absl::IsNotFound(buffer.status())) {
       if (ring_.header().gone.Load() != 0) break;
       if (ring_.slot(slot).buffer.Load() != id) continue;
     }
     RETURN_IF_ERROR(buffer.status());
     OwnerOf(*buffer)->used_by_library = true;
-    Hold::Of(*buffer).is_slot = true;
     std::shared_ptr<const Hold> hold(OwnerOf(*buffer), &Hold::Of(*buffer));
     MutexLock lock(&mutex_);
     if (!finished_ && !IsCurrent(slot)) holds_[slot].swap(hold);  // The old goes after the lock.

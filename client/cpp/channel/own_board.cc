@@ -1,7 +1,5 @@
 #include "client/cpp/channel/own_board.h"
 
-#include <fcntl.h>
-
 #include "client/cpp/runtime/exit.h"
 #include "client/cpp/runtime/process.h"
 #include "common/memory/cuda_streams.h"
@@ -17,7 +15,7 @@ absl::StatusOr<Fd> OwnBoard::Share() {
     ASSIGN_OR_RETURN(region_, HostMemory()->Allocate(sizeof(ring::Board)));
     board_ = reinterpret_cast<ring::Board*>(region_->data());
   }
-  Fd copy(fcntl(region_->descriptor(), F_DUPFD_CLOEXEC, 0));
+  Fd copy = Fd::CopyOf(region_->descriptor());
   if (!copy.valid()) return SystemError(errno, "copying a descriptor");
   return copy;
 }

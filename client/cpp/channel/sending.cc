@@ -87,9 +87,8 @@ absl::Status Sending::Lend(absl::Duration timeout) {
 }
 
 bool Sending::is_quick() const {
-  constexpr int64_t kMostBytes = 1 << 20;  // takes about as long as handing over to a thread
   const auto is_on_gpu = [](const Part& part) { return part.source.device().is_gpu(); };
-  return only_queues_ || (written_.empty() && frame_->payload() <= kMostBytes &&
+  return only_queues_ || (written_.empty() && frame_->payload() <= kMostQuickBytes &&
                           !writer_->device().is_gpu() && std::ranges::none_of(parts_, is_on_gpu));
 }
 

@@ -12,6 +12,9 @@
 
 namespace bufsrv::internal {
 
+// An event loop copies this much itself, which takes about as long as handing over to a thread.
+inline constexpr int64_t kMostQuickBytes = 1 << 20;
+
 // One Writer::Send(). After the constructor, either call Finish(); or, to keep the steps that wait
 // off an event loop's thread, call Lend() until it succeeds, then Fill(), then Publish().
 // Destroying it before the end sends nothing. Not thread-safe.

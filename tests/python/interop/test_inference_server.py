@@ -12,20 +12,14 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import ROOT, eventually, is_running, need, paused
+from helpers import ROOT, download, eventually, is_running, need, paused
 
 WORDS = "a cat sat on the warm mat while two dogs barked at nothing in particular".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
 def folder():
-    from huggingface_hub import snapshot_download
-
-    files = ["config.json", "model.safetensors", "tokenizer*.json"]
-    try:
-        return snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=files)
-    except Exception as error:  # Each version of the hub's client has its own for no network.
-        pytest.skip(f"cannot download the model: {error!r:.200}")
+    return download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer*.json")
 
 
 @pytest.fixture(scope="module")

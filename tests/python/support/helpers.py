@@ -54,6 +54,18 @@ def need(module):
     return importlib.import_module(module) if REQUIRE_GPU else pytest.importorskip(module)
 
 
+def download(name, *more_files):
+    """A model's folder. Without the hub, the test is skipped."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(
+            name, allow_patterns=["config.json", "model.safetensors", *more_files]
+        )
+    except Exception as error:  # Each version of the hub's client has its own for no network.
+        pytest.skip(f"cannot download {name}: {error!r:.200}")
+
+
 def numpy_dtype(name):
     return np.dtype(getattr(ml_dtypes, name, name))
 

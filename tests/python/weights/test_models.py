@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, need
+from helpers import ROOT, download, need
 from safetensors.torch import load, save_file
 
 import bufsrv
@@ -26,15 +26,6 @@ def assert_runs_in_place(model, original, bundle):
     assert model.lm_head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
     pointers = {entry.ptr for entry in bundle.values()}
     assert all(parameter.data_ptr() in pointers for parameter in model.parameters())
-
-
-def download(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-    except Exception as error:  # Each version of the hub's client has its own for no network.
-        pytest.skip(f"cannot download {name}: {error!r:.200}")
 
 
 @pytest.fixture(scope="module")
