@@ -124,6 +124,7 @@ if sys.argv[1:2] == ["--litserve"]:  # LitServe's workers import this file again
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--litserve"]:
         run_litserve(sys.argv[2], float(sys.argv[3]))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
     model = sys.argv[1] if sys.argv[1:] else "sentence-transformers/all-MiniLM-L6-v2"
     print(in_new_process(hardware), end="\n\n")
     servers = {

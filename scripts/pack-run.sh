@@ -11,7 +11,8 @@ export PYTHONPATH=$PWD/site PATH=$PWD/bin:$PATH
 [[ -d site ]] || python3 -m pip install -q --no-index --no-deps --target site wheels/*.whl || exit
 
 failed=0
-step() { timeout 900 "$@" || { echo "FAILED: $*"; failed=1; }; }
+# After SIGINT, pytest still prints the failures so far.
+step() { timeout --signal INT --kill-after 30 900 "$@" || { echo "FAILED: $*"; failed=1; }; }
 
 if [[ ${1:-} == -- ]]; then exec "${@:2}"; fi
 (($#)) || set -- cpp python sanitizer bench

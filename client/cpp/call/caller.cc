@@ -78,7 +78,7 @@ OutgoingCall::OutgoingCall(std::shared_ptr<Caller> caller, Message request, Mani
       written_(std::move(written)),
       timeout_(options.timeout),
       uploads_small_reply_(options.uploads_small_reply),
-      interruption_(caller_->target_.interruption().Within(timeout_)) {
+      interruption_(caller_->target_.interruption().StrictlyWithin(timeout_)) {
   turn_.bytes = manifest_.bytes();
   turn_.notify = std::move(options.notify);
 }

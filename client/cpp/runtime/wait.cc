@@ -18,7 +18,13 @@ Interruption Interruption::Within(absl::Duration timeout) const {
 
 Interruption Interruption::ForSlowWork() const {
   Interruption copy = *this;
-  copy.is_for_slow_work_ = true;
+  if (grace_ != kStrictGrace) copy.grace_ = absl::InfiniteDuration();
+  return copy;
+}
+
+Interruption Interruption::StrictlyWithin(absl::Duration timeout) const {
+  Interruption copy = Within(timeout);
+  copy.grace_ = kStrictGrace;
   return copy;
 }
 

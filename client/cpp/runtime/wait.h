@@ -37,13 +37,18 @@ class Interruption {
   }
   // A copy for a request whose work may take long, as the start of a GPU does.
   Interruption ForSlowWork() const;
+  // Within(), for a timeout that bounds slow work too.
+  Interruption StrictlyWithin(absl::Duration timeout) const;
   // Infinite if there is no deadline, and negative once it has passed.
   absl::Duration time_left() const { return deadline_ - MonotonicNow(); }
-  bool is_for_slow_work() const { return is_for_slow_work_; }
+  // How long past the deadline the daemon's answer is awaited.
+  absl::Duration grace() const { return grace_; }
 
  private:
+  static constexpr absl::Duration kStrictGrace = absl::Milliseconds(20);
+
   absl::Time deadline_ = absl::InfiniteFuture();
-  bool is_for_slow_work_ = false;
+  absl::Duration grace_ = absl::Milliseconds(700);
   const std::atomic<bool>* closed_ = nullptr;
   const char* object_ = "";
 };

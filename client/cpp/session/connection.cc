@@ -14,7 +14,8 @@ namespace bufsrv::internal {
 
 absl::Status NoAnswer() {
   return absl::DeadlineExceededError(
-      "the daemon has not answered in time; it may be paused, which `bufsrv doctor` tells");
+      "the daemon has not answered in time; it may be busy, or paused, which `bufsrv doctor` "
+      "tells");
 }
 
 absl::Status DaemonGone() { return Unavailable("the daemon has stopped"); }
@@ -69,7 +70,6 @@ absl::Status Connection::Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
                                absl::FunctionRef<void(const WaitState&)> pause,
                                const Interruption& interruption) {
   constexpr std::chrono::nanoseconds kStep = std::chrono::milliseconds(2);
-  constexpr std::chrono::nanoseconds kOvertime = std::chrono::milliseconds(700);
   ASSIGN_OR_RETURN(const bool in_time,
                    WaitUntil(look, pause, interruption, interruption.time_left()));
   if (in_time) return absl::OkStatus();
@@ -77,7 +77,7 @@ absl::Status Connection::Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
   const auto look_late = [&]() -> absl::StatusOr<bool> {
     const bool is_silent = overtime >= kStep && IsSilent();
     absl::StatusOr<bool> done = look();
-    const bool is_over = is_silent || (overtime > kOvertime && !interruption.is_for_slow_work());
+    const bool is_over = is_silent || absl::FromChrono(overtime) > interruption.grace();
     return done.value_or(true) || !is_over ? done : NoAnswer();
   };
   const auto pause_briefly = [&](const WaitState& state) {

@@ -54,9 +54,9 @@ class Connection {
   // Every wait for the daemon is this one. It is WaitUntil(), with a rule for `interruption`'s
   // deadline.
   //
-  // The daemon keeps timeouts itself, and a poll needs its answer too, so the wait goes on briefly
-  // past the deadline; for slow work, as long as it takes. But it ends as soon as the daemon is
-  // found to be silent. Both ends are DeadlineExceeded.
+  // The daemon keeps timeouts itself, and a poll needs its answer too, so the wait goes on past the
+  // deadline, for `interruption`'s grace. But it ends as soon as the daemon is found to be silent.
+  // Both ends are DeadlineExceeded.
   absl::Status Await(absl::FunctionRef<absl::StatusOr<bool>()> look,
                      absl::FunctionRef<void(const WaitState&)> pause,
                      const Interruption& interruption);

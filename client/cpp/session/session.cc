@@ -112,7 +112,9 @@ bool Session::SendDueReleases() {
 
 absl::Status Session::AwaitDelayedReleases(const Interruption& interruption) {
   const auto all_sent = [&] { return !SendDueReleases(); };
-  return WaitUntil(all_sent, kGpuBackoff, interruption, absl::Seconds(5)).status();
+  const absl::Duration allowed = interruption.time_left() + interruption.grace();
+  return WaitUntil(all_sent, kGpuBackoff, interruption, std::min(allowed, absl::Seconds(5)))
+      .status();
 }
 
 }  // namespace bufsrv::internal

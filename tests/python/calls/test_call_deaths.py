@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import EFFORT, MIB, ROOT, eventually, run_python
+from helpers import EFFORT, MIB, ROOT, eventually, paused, run_python
 from replicas import Gated, Replica, service, wait_for
 
 import bufsrv
@@ -163,6 +163,22 @@ def test_closing_a_client_ends_its_calls_and_frees_its_stubs(serve, threads):
 def test_a_timeout_says_that_nobody_serves_the_name(client):
     with pytest.raises(bufsrv.Timeout, match=r"'nobody': no reply within 50ms: no process serves"):
         client.stub("nobody")(1, 0.05)
+
+
+def test_a_timeout_holds_while_the_daemon_is_busy_with_the_calls_buffer(serve, spawn):
+    """Here it waits for a paused client to unmap. Starting a GPU may take as long."""
+    server, client = serve(memory_limit="4MiB", pool_ttl="1h")
+    mapper = spawn(server.address, "client.empty(4 << 20, 'uint8', 'cpu'); send(0); receive()")
+    mapper.receive()
+    stub, request = client.stub("f"), np.ones(MIB, np.uint8)
+    with paused(mapper.pid):
+        for call in stub, lambda *arguments: asyncio.run(stub.acall(*arguments)):
+            start = time.monotonic()
+            with pytest.raises(bufsrv.Timeout, match="the daemon has not answered"):
+                call(request, 0.05)
+            assert time.monotonic() - start < 0.7
+    spawn(server.address, "client.serve('f', lambda x: x[:2], framework='numpy')")
+    assert stub(request, 60).tolist() == [1, 1]
 
 
 def test_a_killed_caller_costs_nothing_and_leaves_nothing(serve, spawn, replica, device):

@@ -324,3 +324,21 @@ def test_a_copy_that_is_queued_when_its_call_runs_out_spoils_no_later_call(clien
     with pytest.raises(bufsrv.Timeout, match="GPU work has not ended"):
         stub(late, 0.01)
     assert (stub(torch.ones(MIB, device="cuda")) == 1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", ["x", "x.T", "x.cpu()"])
+def test_a_first_call_keeps_its_timeout_beside_a_long_kernel(client, spawn, view):
+    """It maps memory and loads kernels, and CUDA may do either only once the GPU is idle."""
+    code = f"""
+        import torch
+        x = torch.zeros(1024, 1024, device="cuda")
+        request = {view}
+        torch.cuda._sleep(5 * 10**9)
+        try:
+            client.stub("f")(request, 0.2)
+        except bufsrv.Timeout:
+            send(torch.cuda.current_stream().query())
+    """
+    client.empty(1, "uint8", "cuda")  # starts the daemon's GPU
+    assert spawn(client.address, code).result() is False

@@ -1,6 +1,7 @@
 """Client.share() and Client.dumps(): what a twin is like, and what is copied."""
 
 import copy
+import functools
 import io
 import pickle
 import random
@@ -108,7 +109,10 @@ def test_jax_arrays(twin_of):
     assert [each.tolist() for each in twin_of(arrays)] == [[0, 1, 2], [0, 1, 2, 3, 4]]
 
 
-def test_the_daemons_memory_is_not_copied(client, twin_of, device):
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_daemons_memory_is_not_copied(serve, route, device):
+    client = serve()[1]  # A shared daemon's count falls as earlier tests' buffers are released.
+    twin_of = functools.partial(ROUTES[route], client)
     buffer = client.put(np.arange(1024 * 512, dtype="f4").reshape(1024, 512), device=device)
     matrix = buffer.torch()
     parts = {"column": matrix[:, 3], "block": matrix[100:900:4, 8:16].T, "buffer": buffer[::-1, 2]}
@@ -147,7 +151,10 @@ def test_a_readonly_twin_is_a_copy_unless_its_source_is_readonly(client, device)
     assert not client.share(np.arange(3), readonly=True).flags.writeable
 
 
-def test_a_followers_twin_keeps_its_version(client, twin_of, device):
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_followers_twin_keeps_its_version(serve, route, device):
+    client = serve()[1]
+    twin_of = functools.partial(ROUTES[route], client)
     client.put(torch.zeros(4), "w", device=device, readonly=True)
     live = client.follow("w")
     buffers = client.stats().buffers
