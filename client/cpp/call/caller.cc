@@ -194,8 +194,9 @@ absl::Status OutgoingCall::AwaitFence(const Fence& fence) const {
 absl::Status OutgoingCall::CopyRequest(absl::Span<const kernels::Pair> pairs) {
   const Device gpu = manifest_.device(ring::kGpuSide);
   const auto is_there = [gpu](const kernels::Pair& pair) { return pair.src.device == gpu; };
-  if (manifest_.bytes(ring::kGpuSide) == 0 || !written_.is_on_streams() ||
-      !std::ranges::all_of(pairs, is_there)) {
+  // A kernel's first launch blocks until the GPU is idle, whatever the timeout.
+  if (timeout_ != absl::InfiniteDuration() || manifest_.bytes(ring::kGpuSide) == 0 ||
+      !written_.is_on_streams() || !std::ranges::all_of(pairs, is_there)) {
     RETURN_IF_ERROR(AwaitFence(written_));
     return kernels::CopyMany(pairs);
   }

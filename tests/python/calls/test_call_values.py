@@ -7,11 +7,13 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
+import threading
 
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, EFFORT, MIB, assert_same_bits, need, noise, write_slowly
+from helpers import DTYPES, EFFORT, MIB, SLOW, assert_same_bits, need, noise, write_slowly
 from random_objects import Maker, Sample, Touches, Wrapper, bits_of, saved_and_loaded
 
 import bufsrv
@@ -316,7 +318,7 @@ def test_a_reply_on_a_gpu_is_an_ordinary_tensor(replica):
 
 
 @pytest.mark.gpu
-def test_a_copy_that_is_queued_when_its_call_runs_out_spoils_no_later_call(client, spawn, side):
+def test_a_call_that_ends_before_its_gpu_work_spoils_no_later_call(client, spawn, side):
     spawn(client.address, "client.serve('f', lambda x: x)")
     stub, late = client.stub("f"), torch.zeros(MIB, device="cuda")
     stub(late)
@@ -325,16 +327,22 @@ def test_a_copy_that_is_queued_when_its_call_runs_out_spoils_no_later_call(clien
         stub(late, 0.01)
     assert (stub(torch.ones(MIB, device="cuda")) == 1).all()
 
+    write_slowly(late, side, 10 * SLOW)
+    with pytest.raises(KeyboardInterrupt):  # With no timeout, its copy is queued by then.
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        stub(late)
+    assert (stub(torch.ones(MIB, device="cuda")) == 1).all()
+
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("view", ["x", "x.T", "x.cpu()"])
+@pytest.mark.parametrize("view", ["x", "x.T"])
 def test_a_first_call_keeps_its_timeout_beside_a_long_kernel(client, spawn, view):
-    """It maps memory and loads kernels, and CUDA may do either only once the GPU is idle."""
+    """CUDA loads a kernel at its first launch, and only once the GPU is idle."""
     code = f"""
         import torch
         x = torch.zeros(1024, 1024, device="cuda")
         request = {view}
-        torch.cuda._sleep(5 * 10**9)
+        torch.cuda._sleep(10**10)
         try:
             client.stub("f")(request, 0.2)
         except bufsrv.Timeout:
