@@ -328,8 +328,8 @@ def test_a_call_that_ends_before_its_gpu_work_spoils_no_later_call(client, spawn
     assert (stub(torch.ones(MIB, device="cuda")) == 1).all()
 
     write_slowly(late, side, 10 * SLOW)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):  # With no timeout, its copy is queued by then.
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         stub(late)
     assert (stub(torch.ones(MIB, device="cuda")) == 1).all()
 
