@@ -19,7 +19,8 @@ find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAUL
 nanobind_add_module(_core STABLE_ABI NB_DOMAIN bufsrv NB_SUPPRESS_WARNINGS NOMINSIZE
   src/arrays.cc src/batches.cc src/boundary.cc src/buffer_protocol.cc src/bundles.cc src/calls.cc
   src/channels.cc src/clients.cc src/cluster.cc src/dlpack.cc src/followers.cc src/hooks.cc
-  src/images.cc src/module.cc src/outline.cc src/pickle_graph.cc src/steps.cc src/tensors.cc src/twins.cc)
+  src/images.cc src/jpegs.cc src/module.cc src/outline.cc src/pickle_graph.cc src/steps.cc
+  src/tensors.cc src/twins.cc)
 target_include_directories(_core SYSTEM PRIVATE "${dlpack_folder}/include")
 target_link_libraries(_core PRIVATE bufsrv_client bufsrv_wire)
 bufsrv_compile_together(_core)

@@ -165,6 +165,7 @@ void BindCalls(nb::module_& module);
 void BindChannels(nb::module_& module);
 void BindClients(nb::module_& module);
 void BindImages(nb::module_& module);
+void BindJpegs(nb::module_& module);
 void BindOutline(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindBatches(nb::module_& module);

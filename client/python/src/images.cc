@@ -1,6 +1,10 @@
 // Resizing, in the caller and in the daemon.
 #include "bufsrv/images.h"
 
+#include <nanobind/stl/array.h>
+
+#include <array>
+#include <tuple>
 #include <vector>
 
 #include "client/python/src/boundary.h"
@@ -50,6 +54,34 @@ void ResizeHere(const nb::typed<nb::list, nb::any>& images, nb::handle out, nb::
   Blocking([&] { return Resize(from, to, resizing, crops, stream); });
 }
 
+// A uint8 image within a flat array: its offset, its H x W x C shape, its strides, and its box.
+using PackedImage =
+    std::tuple<int64_t, std::array<int64_t, 3>, std::array<int64_t, 3>, std::array<float, 4>>;
+
+// Resizes images that lie in `bytes`. Making a Python object for each would take longer than that.
+void ResizePacked(nb::handle bytes, const std::vector<PackedImage>& packed, nb::handle out,
+                  nb::handle how, Stream stream) {
+  const Resizing resizing = ToResizing(how);
+  const Array all = ToArray(bytes);
+  const Array to = ToArray(out);
+  Blocking([&]() -> absl::Status {
+    std::vector<Image> images;
+    std::vector<float> boxes;
+    for (const auto& [offset, shape, strides, box] : packed) {
+      ASSIGN_OR_RETURN(Layout layout, Layout::Strided(DType::kUint8, shape, strides, offset));
+      if (layout.extent().begin < 0 || layout.extent().end > all.nbytes()) {
+        return AboutImage(images.size(), Invalid("it lies outside the batch's memory"));
+      }
+      ASSIGN_OR_RETURN(Array image, Array::Wrap(all.data(), std::move(layout), all.device()));
+      images.emplace_back(std::move(image));
+      boxes.insert(boxes.end(), box.begin(), box.end());
+    }
+    ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(DType::kFloat32, {std::ssize(packed), 4}));
+    ASSIGN_OR_RETURN(Array crops, Array::Wrap(boxes.data(), std::move(layout), Device::Cpu()));
+    return Resize(images, to, resizing, {.boxes = std::move(crops)}, stream);
+  });
+}
+
 // Each of `images` is what ToSource() takes, or a tuple of two of those.
 Buffer ResizeInDaemon(const Client& client, const nb::typed<nb::list, nb::any>& images,
                       nb::handle size, nb::handle dtype, nb::handle device, nb::handle name,
@@ -78,6 +110,7 @@ Buffer ResizeInDaemon(const Client& client, const nb::typed<nb::list, nb::any>& 
 
 void BindImages(nb::module_& module) {
   module.def("resize", ResizeHere);
+  module.def("resize_packed", ResizePacked);
   module.def("resize_in_daemon", ResizeInDaemon);
 }
 

@@ -36,6 +36,7 @@ NB_MODULE(_core, module) {
   BindChannels(module);
   BindClients(module);
   BindImages(module);
+  BindJpegs(module);
   BindOutline(module);
   BindSteps(module);
   BindCalls(module);

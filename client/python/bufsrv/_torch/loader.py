@@ -6,6 +6,7 @@ import contextlib
 import pickle
 import types
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import torch
@@ -16,6 +17,8 @@ from bufsrv._client import Client
 from bufsrv._errors import InvalidArgument
 from bufsrv._imports import has_array_interface
 from bufsrv._torch.transport import Context, Route
+from bufsrv._torch.vision import callers, computing
+from bufsrv._torch.vision.deferred import Images, pending_images
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -97,10 +100,10 @@ class DataLoader(stock.DataLoader[_T_co]):  # type: ignore[misc]
         stock.DataLoader.multiprocessing_context.fset(self, base)
 
     def _get_iterator(self) -> Any:
-        if self._route.device is None:
-            return super()._get_iterator()
         if self.num_workers == 0:
             return _MovingIterator(self)
+        if self._route.device is None:
+            return super()._get_iterator()
         self.check_worker_number_rationality()
         return _UploadingIterator(self)
 
@@ -139,6 +142,8 @@ class _TensorFinder(_pickler.Pickler):
         return super().takes_tensor(tensor) and tensor.device != self._gpu
 
     def reducer_override(self, obj: Any) -> _pickler.Reduction:
+        if images := pending_images(obj):
+            return self.take("torch", images)
         reducer = _pickler.reducer_for(type(obj))
         if reducer in ("reduce_tensor", "reduce_storage", "reduce_packed_sequence"):
             if (reduction := super().reducer_override(obj)) is not NotImplemented:
@@ -153,20 +158,25 @@ class _TensorFinder(_pickler.Pickler):
 
 
 class _MovingIterator(stock._SingleProcessDataLoaderIter):  # type: ignore[misc]
-    """Moves each batch's tensors, at any depth, for a loader that has no workers."""
+    """For a loader that has no workers. With a GPU, it moves each batch's tensors, at any depth."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._gpu = loader._route.find_gpu()
+        self._images = computing.ImageComputer(self._gpu) if self._gpu else None
         super().__init__(loader)
 
     def _next_data(self) -> Any:
-        assert self._gpu is not None
-        return _move(super()._next_data(), self._gpu)
+        with callers.fetching(has_gpu=self._gpu is not None):
+            batch = super()._next_data()
+        return _move(batch, self._gpu, self._images) if self._gpu and self._images else batch
 
 
-def _move(batch: Any, gpu: torch.device) -> Any:
+def _move(batch: Any, gpu: torch.device, images: computing.ImageComputer) -> Any:
     finder = _TensorFinder(gpu)
     body = finder.dumps(batch)
     tensors, views, _ = _views.divide(finder.tensors, len(finder.arrays))
-    entries = finder.arrays + [t.to(gpu, memory_format=torch.contiguous_format) for t in tensors]
+    tasks: list[Future[None]] = []
+    entries = [images.compute(a, tasks) if type(a) is Images else a for a in finder.arrays]
+    entries += [t.to(gpu, memory_format=torch.contiguous_format) for t in tensors]
+    computing.wait(tasks)
     return _pickling.loads(body, views, lambda index, _: entries[index], str(gpu))

@@ -15,10 +15,12 @@ from bufsrv._errors import Error
 from bufsrv._torch import overflow
 from bufsrv._torch.slots import SMALLEST, OpenedSlots, WorkerSlots, tensor_in
 from bufsrv._torch.uploads import Upload, Uploader
+from bufsrv._torch.vision import jobs
+from bufsrv._torch.vision.deferred import Images, pending_images
 
 
 class _Place(NamedTuple):
-    """Where an entry's elements are, in C order. At most one of the last four fields is set."""
+    """Where an entry's elements are, in C order. At most one of the four places is set."""
 
     dtype: Any  # PyTorch's, or NumPy's for an array
     shape: tuple[int, ...]
@@ -27,6 +29,7 @@ class _Place(NamedTuple):
     file: int | None = None  # an index among the batch's overflow files
     shared: bytes = b""  # the pickle of a tensor in shared memory
     data: bytearray | None = None
+    job: jobs.Job | None = None  # if the elements are the block of images to compute
 
 
 class _BatchPickler(_pickler.Pickler, ForkingPickler):  # type: ignore[misc]
@@ -36,6 +39,10 @@ class _BatchPickler(_pickler.Pickler, ForkingPickler):  # type: ignore[misc]
 
     def takes_tensor(self, tensor: Any) -> bool:
         return bool(tensor.device.type == "cpu")
+
+    def reduce_tensor(self, tensor: Any) -> _pickler.Reduction:
+        images = pending_images(tensor)
+        return self.take("torch", images) if images else super().reduce_tensor(tensor)
 
     def reduce_numpy(self, array: Any) -> _pickler.Reduction:
         return array.__reduce__() if array.nbytes < SMALLEST else super().reduce_numpy(array)
@@ -52,6 +59,11 @@ class _BatchPickler(_pickler.Pickler, ForkingPickler):  # type: ignore[misc]
 
 
 def _place(entry: Any, slots: WorkerSlots) -> _Place:
+    if type(entry) is Images:
+        job = jobs.lay_out(entry)
+        block, place = _allocate(torch.uint8, (job.nbytes,), slots)
+        jobs.write(entry, job, block)
+        return place._replace(job=job)
     dtype, shape, nbytes = entry.dtype, tuple(entry.shape), entry.nbytes
     is_tensor = isinstance(entry, torch.Tensor)
     if not nbytes:
@@ -63,15 +75,24 @@ def _place(entry: Any, slots: WorkerSlots) -> _Place:
             # It fails for a mapped file, and without descriptors.
             with contextlib.suppress(OSError, RuntimeError):
                 return _Place(dtype, shape, shared=bytes(ForkingPickler.dumps(entry)))
-    memory, data = slots.empty((nbytes,), torch.uint8), None
-    if memory is None:
-        memory = torch.frombuffer(data := bytearray(nbytes), dtype=torch.uint8)
+    memory, place = _allocate(dtype, shape, slots)
     if is_tensor:
         memory.view(dtype).view(shape).copy_(entry)
     else:
         sys.modules["numpy"].ndarray(shape, dtype, memory.numpy())[...] = entry
-    found = slots.send(memory) if data is None else None
-    return _Place(dtype, shape, *found) if found else _Place(dtype, shape, data=data)
+    return place
+
+
+def _allocate(
+    dtype: Any, shape: tuple[int, ...], slots: WorkerSlots
+) -> tuple[torch.Tensor, _Place]:
+    """Returns the bytes of a new entry, for the caller to fill, and their place."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = slots.empty((nbytes,), torch.uint8)
+    if memory is not None and (found := slots.send(memory)):
+        return memory, _Place(dtype, shape, *found)
+    data = bytearray(nbytes)
+    return torch.frombuffer(data, dtype=torch.uint8), _Place(dtype, shape, data=data)
 
 
 class Parcel:
@@ -92,7 +113,7 @@ class Parcel:
 
     @property
     def is_large(self) -> bool:
-        return any(place.data is None for place in self._places)
+        return any(place.data is None or place.job for place in self._places)
 
     @property
     def is_uploading(self) -> bool:
@@ -145,6 +166,8 @@ def _open(place: _Place, slots: OpenedSlots, files: list[Any], will_upload: bool
         memory = tensor_in(files[place.file], place.offset, nbytes)
     else:
         memory = torch.frombuffer(place.data, dtype=torch.uint8)
+    if place.job:
+        return jobs.Packed(place.job, memory)
     if is_tensor:
         # Detached, so that to autograd it is no view of a tensor of bytes.
         return memory.view(dtype).view(shape).detach()

@@ -33,6 +33,7 @@ from bufsrv._torch.messages import MessageReader
 from bufsrv._torch.parcels import Parcel
 from bufsrv._torch.slots import OpenedSlots, WorkerSlots
 from bufsrv._torch.uploads import Uploader
+from bufsrv._torch.vision import callers
 
 _STOCK_STACK = collate.collate_tensor_fn
 
@@ -94,14 +95,17 @@ class Context(BaseContext):
     def Process(self, *, target: Callable[..., None], args: tuple[Any, ...], **more: Any) -> Any:
         client = self.route.connect()
         descriptors.reserve()
-        args = (client.address, target, *args)
+        args = (client.address, self.route.device is not None, target, *args)
         process = self.get_context().Process(target=_run_worker, args=args, **more)
         _clients[process] = client
         return process
 
 
-def _run_worker(address: str, loop: Callable[..., None], *arguments: Any, **more: Any) -> None:
+def _run_worker(
+    address: str, has_gpu: bool, loop: Callable[..., None], *arguments: Any, **more: Any
+) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    callers.serve_as_worker(has_gpu)
     slots = WorkerSlots(address)
     _workers[os.getpid()] = _Worker(slots, loop.__module__.startswith("torchdata."))
     if collate.default_collate_fn_map[torch.Tensor] is _STOCK_STACK:
@@ -224,10 +228,13 @@ class Inbox:
     def receive(self, index: int, parcel: Parcel) -> Any:
         if failure := parcel.open(self._slots, will_upload=self.uploader is not None):
             return _lost_batch(failure)
-        if not self.defers:
+        if self.defers:
+            self._waiting[index] = parcel
+            return parcel
+        try:
             return parcel.deliver(self.uploader)
-        self._waiting[index] = parcel
-        return parcel
+        except Exception:  # PyTorch raises it in the batch's turn.
+            return ExceptionWrapper(where="while a DataLoader received a batch")
 
     def note_early(self, message: Any) -> None:
         self.early.append(message)
