@@ -1,6 +1,6 @@
 """bufsrv.torch's loaders beside PyTorch's. It needs a GPU, 16 cores and torchvision.
 
-python bench/loaders.py [memory] [small] [jpegs] [shared]
+python bench/loaders.py [memory] [small] [shared]
 """
 
 import contextlib
@@ -189,14 +189,6 @@ class ResNet:
         return count / (time.perf_counter() - start)
 
 
-def jpegs() -> None:
-    dataset, net = Jpegs(24), ResNet()
-    compare(
-        "ResNet-18 on JPEGs, images a second",
-        lambda make: net.train(make(dataset, BATCH, num_workers=WORKERS)),
-    )
-
-
 def keep_to_loader_cores(worker: int) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:WORKERS])
 
@@ -237,7 +229,7 @@ def main() -> None:
     print(hardware(), "\n")
     with bufsrv.Server() as server:
         os.environ["BUFSRV_ADDRESS"] = server.address
-        for measure in (memory, small, jpegs, shared):
+        for measure in (memory, small, shared):
             if measure.__name__ in sys.argv or len(sys.argv) == 1:
                 measure()
 

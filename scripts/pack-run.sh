@@ -36,7 +36,7 @@ for name in "$@"; do
       done
       ;;
     bench)
-      for program in sharing queues round_trips fences channels serving waiting host_frames loaders objects weights live conversions images calls cpu scale stalls; do
+      for program in sharing queues round_trips fences channels serving waiting host_frames loaders jpegs objects weights live conversions images calls cpu scale stalls; do
         step python3 bench/$program.py
       done
       ;;

@@ -2,12 +2,14 @@
 
 import gc
 import json
+import subprocess
+import sys
 import threading
 
 import pictures
 import pytest
 import torch
-from helpers import SLOW, need, run_python
+from helpers import REQUIRE_GPU, ROOT, SLOW, need, run_python
 from pictures import LEVEL, assert_same_batches, encoded, opened, ours, seeded, theirs
 
 import bufsrv.torch
@@ -99,9 +101,14 @@ def test_a_training_reaches_pytorchs_loss(client, device, tmp_path, monkeypatch,
     support, script = pictures.__file__.rpartition("/")[0], tmp_path / "train.py"
     script.write_text(TRAINING.format(support=support, device=device, train=TRAINERS[trainer]))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher = [*launcher, "--nproc-per-node=2"] if trainer == "torchrun" else []
-    output = run_python(*launcher, str(script), address=client.address)
+    launcher = [sys.executable]
+    if trainer == "torchrun":  # It listens on every interface.
+        if subprocess.run([ROOT / "scripts/loopback-only", "true"]).returncode:
+            (pytest.fail if REQUIRE_GPU else pytest.skip)("needs a network namespace")
+        launcher = [ROOT / "scripts/loopback-only", *launcher, "-m", "torch.distributed.run"]
+        launcher += ["--master-addr=127.0.0.1", "--nproc-per-node=2"]
+    monkeypatch.setenv("BUFSRV_ADDRESS", client.address)
+    output = subprocess.check_output([*launcher, script], text=True, timeout=170)
     actual, expected = json.loads(output.splitlines()[-1])
     assert sum(expected[-8:]) < 0.8 * sum(expected[:8])
     assert actual == pytest.approx(expected, abs=0.02)
@@ -113,7 +120,7 @@ def test_a_served_loader(client, device):
         return {"num_workers": 2, "generator": generator}
 
     served = ours(client, device, FILES, pictures.usual(), **loader())
-    options = {"epochs": 1, "client": client}
+    options = {"readers": 1, "epochs": 1, "client": client}
     server = threading.Thread(
         target=bufsrv.torch.serve_loader, args=(served, "photos"), kwargs=options
     )

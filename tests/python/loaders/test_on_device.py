@@ -33,7 +33,8 @@ def random_geometry(rng, steps):
     makers = [
         lambda: steps.Resize(pair(4, 90), antialias=antialias),
         lambda: steps.Resize(rng.randint(8, 60), max_size=rng.choice([None, 70])),
-        lambda: steps.RandomResizedCrop(pair(1, 70), antialias=antialias),
+        # PyTorch's antialiased resize to a width of 1 is wrong: it repeats the first row.
+        lambda: steps.RandomResizedCrop(pair(2, 70), antialias=antialias),
         lambda: steps.CenterCrop(pair(1, 50)),
         lambda: steps.RandomCrop(pair(1, 25)),
         lambda: steps.RandomHorizontalFlip(rng.random()),
@@ -156,10 +157,10 @@ def test_bicubic_overshoots_only_where_torchvision_does(client, device, in_float
 
 def test_a_uint8_tensor_goes_through_to_tensor(client, device):
     tensors = [v1.functional.pil_to_tensor(each) for each in PHOTOS]
-    for first in ([], [v1.RandomGrayscale()]):
+    for first in ([], [v1.RandomInvert()]):
         pipeline = v1.Compose([*first, pictures.usual()])
         actual = seeded(ours(client, device, tensors, pipeline))
-        assert_same_batches(actual, seeded(theirs(PHOTOS, pipeline)), device, 2 * LEVEL)
+        assert_same_batches(actual, seeded(theirs(PHOTOS, pipeline)), device)
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "1", "I", "F", "CMYK", "array"])

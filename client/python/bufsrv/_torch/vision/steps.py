@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from PIL import Image
@@ -100,16 +100,24 @@ def _has_bytes(image: Any) -> bool:
     return isinstance(image, torch.Tensor) and image.dtype is torch.uint8
 
 
-def find_recipe(steps: Sequence[Any], kind: type, channels: int) -> tuple[Recipe, bool] | None:
+class Effect(NamedTuple):
+    """What the steps do to one kind of image, its geometry aside."""
+
+    recipe: Recipe
+    gives_tv_image: bool
+    resamples_in_pillow: bool
+
+
+def find_effect(steps: Sequence[Any], kind: type, channels: int) -> Effect | None:
     """Runs the steps on the 256 levels, as an image of that `kind`, and fits a line to the result.
 
-    Returns the recipe, and whether the result is a tv_tensors.Image. Returns None if the steps
-    refuse such an image, or their result is no such line.
+    Returns None if the steps refuse such an image, or their result is no such line.
     """
     levels = torch.arange(256, dtype=torch.uint8, device="cpu")
     image: Any = levels.repeat(channels, 1, 1)
     image = v1.functional.to_pil_image(image) if kind is Image.Image else image.as_subclass(kind)
     resampling: tuple[Any, bool, bool] = "bilinear", False, True
+    is_pil = False
     for step in steps:
         if type(step) in _RESAMPLERS:
             is_pil = isinstance(image, Image.Image)  # Pillow always antialiases.
@@ -128,7 +136,8 @@ def find_recipe(steps: Sequence[Any], kind: type, channels: int) -> tuple[Recipe
     if not ((levels * scale + offset - values).abs() <= _MOST_LEVELS_OFF * scale.abs()).all():
         return None
     line = tuple(scale.flatten().tolist()), tuple(offset.flatten().tolist())
-    return Recipe(*resampling, image.dtype, *line), isinstance(image, tv_tensors.Image)
+    recipe = Recipe(*resampling, image.dtype, *line)
+    return Effect(recipe, isinstance(image, tv_tensors.Image), is_pil)
 
 
 _Draw = Callable[[Any, Axis, Axis], None]
@@ -142,6 +151,8 @@ class Geometry:
 
     def fits(self, height: int, width: int) -> bool:
         """Whether each crop lies within an image of that size. It draws nothing."""
+        if min(height, width) < 1:
+            return False
         for step, _ in self._steps:
             if type(step) in _RESIZES:
                 height, width = _resized(step, height, width)

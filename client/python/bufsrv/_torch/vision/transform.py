@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy
@@ -16,9 +17,7 @@ from torchvision.transforms import v2
 from bufsrv._errors import InvalidArgument
 from bufsrv._torch.vision import callers, nvjpeg, sources, steps
 from bufsrv._torch.vision.deferred import Deferred, Images
-from bufsrv._torch.vision.geometry import Axis
-from bufsrv._torch.vision.recipes import Recipe
-from bufsrv._torch.vision.sources import Source
+from bufsrv._torch.vision.geometry import Axis, Span
 
 # A crop with more pixels than this for each of the result's is reduced in the worker. So a batch on
 # its way takes at most twice the memory of its float32 tensor.
@@ -95,7 +94,7 @@ class _Plan:
         self._by_pillow = steps.wants_pil(listed)
         self._takes_structures = all(isinstance(step, v2.Transform) for step in self.on_device)
         self._geometry = steps.Geometry(self.on_device)
-        self._recipes: dict[tuple[type, int], tuple[Recipe, bool] | None] = {}
+        self._effects: dict[tuple[type, int], steps.Effect | None] = {}
 
     def run(self, inputs: Any, unpacks: bool, defers: bool) -> Any:
         if self.in_worker:
@@ -103,13 +102,11 @@ class _Plan:
         if not self.on_device:
             return inputs
         if isinstance(inputs, (*_ARRAYS, *_FILES)):
-            if (result := self._transform(inputs, defers)) is not None:
-                return result
-        elif self._takes_structures:
+            return self._transform(inputs, defers)
+        if self._takes_structures:
             leaves, structure = tree_flatten(inputs)
-            at = _find_sole_image(leaves)
-            if at is not None and (result := self._transform(leaves[at], defers)) is not None:
-                leaves[at] = result
+            if (at := _find_sole_image(leaves)) is not None:
+                leaves[at] = self._transform(leaves[at], defers)
                 return tree_unflatten(leaves, structure)
         return steps.run(self.on_device, self._decoded(inputs), unpacks)
 
@@ -126,39 +123,51 @@ class _Plan:
                 return tree_unflatten(leaves, structure)
         return inputs
 
-    def _transform(self, image: Any, defers: bool) -> torch.Tensor | None:
-        """Returns None, having drawn nothing, if the device cannot take the image."""
-        jpeg = None
+    def _transform(self, image: Any, defers: bool) -> Any:
+        """Runs the device's steps on one image or file."""
         if (file := _as_file(image)) is not None:
-            if defers and nvjpeg.is_available():
-                jpeg = sources.inspect(file, self._by_pillow)
-            if jpeg is None:
-                image = sources.decode(file, self._by_pillow)
-        if jpeg is not None:
+            jpeg = (
+                sources.inspect(file, self._by_pillow) if defers and nvjpeg.is_available() else None
+            )
             kind = Image.Image if self._by_pillow else torch.Tensor
-            channels, height, width = 3, jpeg.height, jpeg.width
-        elif described := _describe(image):
-            kind, channels, height, width = described
-        else:
-            return None
-        if (kind, channels) not in self._recipes:
-            self._recipes[kind, channels] = steps.find_recipe(self.on_device, kind, channels)
-        found = self._recipes[kind, channels]
-        if found is None or not height * width or not self._geometry.fits(height, width):
-            return None
-
-        recipe, is_tv_image = found
-        rows, columns = self._geometry.draw(height, width)
-        if file is not None and jpeg is not None:
-            source = sources.of_jpeg(file, jpeg, rows.span(), columns.span())
-        else:
-            copy = sources.of_pil if kind is Image.Image else sources.of_tensor
-            source = copy(image, rows.span(), columns.span())
-        images = Images(recipe, (channels, rows.length, columns.length), [source])
+            if jpeg and (effect := self._find_effect(kind, 3, jpeg.height, jpeg.width)):
+                return Deferred(
+                    self._draw(
+                        effect, jpeg.height, jpeg.width, partial(sources.of_jpeg, file, jpeg)
+                    )
+                )
+            image = sources.decode(file, self._by_pillow)
+        described = _describe(image)
+        effect = self._find_effect(*described) if described else None
+        # On a CPU the kernel is quicker than Pillow's resize, but not than PyTorch's on 8 bits.
+        if not described or not effect or not (defers or effect.resamples_in_pillow):
+            return steps.run(self.on_device, image)
+        kind, _, height, width = described
+        copy = sources.of_pil if kind is Image.Image else sources.of_tensor
+        images = self._draw(effect, height, width, partial(copy, image))
         if defers and (bounded := _bounded(images)):
             return Deferred(bounded)
         result = images.compute_on_cpu()
-        return result.as_subclass(tv_tensors.Image) if is_tv_image else result
+        return result.as_subclass(tv_tensors.Image) if effect.gives_tv_image else result
+
+    def _find_effect(
+        self, kind: type, channels: int, height: int, width: int
+    ) -> steps.Effect | None:
+        """None if the device cannot take such an image."""
+        if (kind, channels) not in self._effects:
+            self._effects[kind, channels] = steps.find_effect(self.on_device, kind, channels)
+        return self._effects[kind, channels] if self._geometry.fits(height, width) else None
+
+    def _draw(
+        self,
+        effect: steps.Effect,
+        height: int,
+        width: int,
+        cut: Callable[[Span, Span], sources.Source],
+    ) -> Images:
+        rows, columns = self._geometry.draw(height, width)
+        shape = len(effect.recipe.scale), rows.length, columns.length
+        return Images(effect.recipe, shape, [cut(rows.span(), columns.span())])
 
 
 def _as_file(image: Any) -> bytes | None:
@@ -182,8 +191,11 @@ def _describe(image: Any) -> tuple[type, int, int, int] | None:
 def _find_sole_image(leaves: Sequence[Any]) -> int | None:
     """The index of the image, if v2 leaves all else in the sample as it is."""
     arrays = [at for at, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
-    is_sole = arrays and all(type(leaves[at]) is torch.Tensor for at in arrays[1:])
-    return arrays[0] if is_sole else None
+    if not arrays or any(type(leaves[at]) is not torch.Tensor for at in arrays[1:]):
+        return None
+    first = leaves[arrays[0]]
+    is_image = isinstance(first, Image.Image) or type(first) in (torch.Tensor, tv_tensors.Image)
+    return arrays[0] if is_image else None
 
 
 def _bounded(images: Images) -> Images | None:
@@ -194,5 +206,5 @@ def _bounded(images: Images) -> Images | None:
     if recipe.overshoots:
         return None
     reduced = images._replace(recipe=recipe.in_bytes()).compute_on_cpu()
-    whole: Source = sources.of_tensor(reduced, Axis(height).span(), Axis(width).span())
+    whole = sources.of_tensor(reduced, Axis(height).span(), Axis(width).span())
     return images._replace(sources=[whole])
