@@ -126,6 +126,7 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
     "page",
     [
         "README.md",
+        "docs/transforms.md",
         *(
             f"docs/{name}.md"
             for name in (
