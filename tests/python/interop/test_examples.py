@@ -126,7 +126,6 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
     "page",
     [
         "README.md",
-        "docs/transforms.md",
         *(
             f"docs/{name}.md"
             for name in (
@@ -141,6 +140,7 @@ def test_grpcio_and_cupy_alone_open_a_buffer(client):
                 "objects",
                 "tensors",
                 "loaders",
+                "transforms",
             )
         ),
     ],

@@ -28,8 +28,8 @@ files = [pictures.encoded(pictures.photo(index, (90 + index, 80))) for index in 
 
 def new_model():
     nn = torch.nn
-    layers = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
-    return nn.Sequential(*layers).to(device)
+    layers = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(8, 4)).to(device)
 
 def loss_of(model, batch):
     return torch.nn.functional.cross_entropy(model(batch[0].to(device)), batch[1].to(device) % 4)
@@ -80,7 +80,8 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 def train(loader):
     accelerator, module = "cpu" if device == "cpu" else "gpu", Module()
-    lightning.Trainer(accelerator=accelerator, devices=1, max_epochs=6, barebones=True).fit(module, loader)
+    trainer = lightning.Trainer(accelerator=accelerator, devices=1, max_epochs=6, barebones=True)
+    trainer.fit(module, loader)
     return module.losses
 """,
     "accelerate": """

@@ -60,13 +60,14 @@ def find_sample() -> str:
         code = frame.f_code
         if code.co_name == "__getitem__" and code.co_argcount >= 2:
             dataset, index = map(frame.f_locals.get, code.co_varnames[:2])
-            if isinstance(index, (int, str, numbers.Integral)):
-                return f"sample {index if not isinstance(index, str) else repr(index)} of {type(dataset).__name__}"
+            if isinstance(index, (str, numbers.Integral)):
+                key = repr(index) if isinstance(index, str) else index
+                return f"sample {key} of {type(dataset).__name__}"
     return ""
 
 
 def name_sample(error: Exception, sample: str) -> None:
     """Puts the sample before the error's message. Its type stays, for the program to catch."""
-    if sample and len(error.args) == 1 and isinstance(error.args[0], str):
-        if not error.args[0].startswith(sample):
-            error.args = (f"{sample}: {error.args[0]}",)
+    message = error.args[0] if len(error.args) == 1 else None
+    if sample and isinstance(message, str) and not message.startswith(sample):
+        error.args = (f"{sample}: {message}",)

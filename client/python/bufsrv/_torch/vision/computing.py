@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 import torch
 
-from bufsrv._torch.vision import jobs
+from bufsrv._torch.vision import jobs, nvjpeg
 from bufsrv._torch.vision.deferred import Images
 from bufsrv._torch.vision.threads import StreamThread, threads_of
 
@@ -67,7 +67,7 @@ def _compute(
     out: torch.Tensor,
     is_free: torch.cuda.Event,
 ) -> None:
-    def decode(files: Sequence[jobs.File]) -> bool:
+    def decode(files: Sequence[nvjpeg.File]) -> bool:
         is_queued = thread.decoder.decode(files)
         thread.wait_for_stream()  # nvJPEG's next call reuses this one's buffers.
         return is_queued

@@ -63,7 +63,7 @@ class Decoder:
         count = len(files)
         addresses, sizes, pixels, pitches = zip(*files, strict=True)
         images = (ctypes.c_size_t * (_WORDS_PER_IMAGE * count))()
-        images[::_WORDS_PER_IMAGE], images[4::_WORDS_PER_IMAGE] = pixels, pitches
+        images[::_WORDS_PER_IMAGE], images[4::_WORDS_PER_IMAGE] = [*pixels], [*pitches]
         words = ctypes.c_size_t * count
         return not (
             library.nvjpegDecodeBatchedInitialize(handle, state, count, 1, _OUTPUT_RGBI)

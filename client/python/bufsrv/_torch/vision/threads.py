@@ -1,4 +1,4 @@
-"""Threads that each have a CUDA stream. nvJPEG's call blocks, so the training thread cannot make it.
+"""Threads that each have a CUDA stream, for nvJPEG's calls, which would block the training.
 
 They last as long as the process. So a forked child never frees their CUDA objects, which would
 abort it.

@@ -182,10 +182,11 @@ def _describe(image: Any) -> tuple[type, int, int, int] | None:
     if isinstance(image, Image.Image):
         is_plain = image.mode in ("L", "RGB")
         return (Image.Image, len(image.mode), image.height, image.width) if is_plain else None
-    if type(image) in (torch.Tensor, tv_tensors.Image) and image.dtype is torch.uint8:
-        if image.is_cpu and image.ndim == 3 and image.shape[0] in (1, 3):
-            return type(image), *image.shape
-    return None
+    if type(image) not in (torch.Tensor, tv_tensors.Image) or image.ndim != 3:
+        return None
+    channels, height, width = image.shape
+    is_plain = image.is_cpu and image.dtype is torch.uint8 and channels in (1, 3)
+    return (type(image), channels, height, width) if is_plain else None
 
 
 def _find_sole_image(leaves: Sequence[Any]) -> int | None:
