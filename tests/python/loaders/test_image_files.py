@@ -8,8 +8,10 @@ import torch
 from pictures import LEVEL, as_tensor, assert_same_batches, encoded, opened, ours, seeded, theirs
 from PIL import Image, ImageFile
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.io import ImageReadMode, decode_image, read_file
+from torchvision.transforms import v2
 
 import bufsrv.torch
 from bufsrv import _core
@@ -72,6 +74,10 @@ def by_torchvision(file):
     return decode_image(as_tensor(file), ImageReadMode.RGB)
 
 
+def for_tensors(size):
+    return v2.Compose(pictures.usual_v2(size).transforms[1:])
+
+
 def test_only_whole_baseline_jpegs_are_for_the_gpu():
     assert [name for name, file in FOR_THE_GPU.items() if not _core.inspect_jpeg(file)] == []
     assert [name for name, file in FOR_THE_CPU.items() if _core.inspect_jpeg(file)] == []
@@ -97,7 +103,8 @@ def test_a_changed_header_is_never_misread():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    ("pipeline", "decode"), [(pictures.usual, opened), (pictures.usual_v2, by_torchvision)]
+    ("pipeline", "decode"),
+    [(pictures.usual, opened), (pictures.usual_v2, opened), (for_tensors, by_torchvision)],
 )
 def test_every_kind_of_file(client, device, workers, pipeline, decode):
     options = {"batch_size": 12, "shuffle": True, "num_workers": workers}
@@ -129,7 +136,7 @@ def test_files_that_the_gpu_refuses_are_decoded_on_the_cpu(monkeypatch):
     for chunk in job.chunks(1):
         assert chunk.nbytes <= 100_000
         scratch = torch.empty(chunk.nbytes, dtype=torch.uint8)
-        job.recipe.apply(scratch, chunk.load(block, scratch, lambda _: False), out[chunk.rows])
+        job.recipe.apply(*chunk.load(block, scratch, lambda _: False), out[chunk.rows])
     torch.manual_seed(0)
     expected = torch.stack([pictures.usual()(opened(file)) for file in FILES])
     pictures.assert_near(out, expected, 1.5 * LEVEL)
@@ -168,6 +175,35 @@ def test_an_image_folder_with_steps_in_the_worker(client, device, tmp_path):
         actual = seeded(bufsrv.torch.DataLoader(dataset, 6, device=device, client=client))
         expected = seeded(torch.utils.data.DataLoader(ImageFolder(tmp_path, pipeline), 6))
         assert_same_batches(actual, expected, device)
+
+
+def test_a_step_of_ones_own_gets_the_type_that_the_pipeline_names():
+    class Subclass(v1.ToTensor):
+        pass
+
+    def type_within(before, after):
+        seen = []
+        steps = [*before, lambda image: seen.append(image) or image, *after]
+        bufsrv.torch.on_device(v1.Compose(steps))(PLAIN)
+        return "PIL" if isinstance(seen[0], Image.Image) else "tensor"
+
+    assert type_within([], [Subclass()]) == type_within([v2.ToPILImage()], []) == "PIL"
+    assert type_within([v2.ToImage()], []) == type_within([], [v1.ToPILImage()]) == "tensor"
+    for after in ([], [v2.ToImage()]):
+        with pytest.raises(bufsrv.InvalidArgument, match="a PIL image or a tensor"):
+            type_within([v1.Resize(9)], after)
+
+
+@pytest.mark.parametrize("file", [PLAIN, as_tensor(PLAIN)], ids=["bytes", "tensor"])
+def test_a_file_in_a_structure(file):
+    boxes = tv_tensors.BoundingBoxes([[5, 9, 50, 70]], format="XYXY", canvas_size=(97, 131))
+    for beside in (boxes, torch.ones(2, 4), 1):
+        torch.manual_seed(0)
+        actual = bufsrv.torch.on_device(pictures.usual_v2())({"image": file, "other": beside})
+        torch.manual_seed(0)
+        expected = pictures.usual_v2()({"image": opened(PLAIN), "other": beside})
+        torch.testing.assert_close(actual, expected, atol=1.5 * LEVEL, rtol=0)
+    assert bufsrv.torch.on_device(pictures.usual_v2())(b"a key", PHOTO)[0] == b"a key"
 
 
 def test_50_megapixels_travel_as_few(client, device):

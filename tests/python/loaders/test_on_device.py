@@ -1,6 +1,7 @@
 """on_device() beside torchvision, with equal seeds."""
 
 import copy
+import io
 import pickle
 import random
 
@@ -91,7 +92,7 @@ def through_a_job(transform, image):
     out = torch.empty(job.shape, dtype=job.recipe.dtype)
     for chunk in pickle.loads(pickle.dumps(job)).chunks(3):
         scratch = torch.empty(chunk.nbytes, dtype=torch.uint8)
-        job.recipe.apply(scratch, chunk.load(block, scratch, lambda _: False), out[chunk.rows])
+        job.recipe.apply(*chunk.load(block, scratch, lambda _: False), out[chunk.rows])
     return out[0]
 
 
@@ -155,6 +156,43 @@ def test_bicubic_overshoots_only_where_torchvision_does(client, device, in_float
     assert_same_batches(actual, expected, device, 1.5 / 255)
 
 
+@pytest.mark.parametrize("geometry", [v2.RandomHorizontalFlip(), v2.Resize((28, 28))])
+@pytest.mark.parametrize(
+    "to_floats", [[v1.ToTensor()], [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]]
+)
+def test_levels_keep_their_values_and_their_range(client, device, geometry, to_floats):
+    images = [Image.new("L", (75, 75), level) for level in range(256)]
+
+    def ends_of(*more):
+        pipeline = v1.Compose([geometry, *to_floats, *more])
+        ((batch, _),) = ours(client, device, images, pipeline, 256)
+        return batch.flatten(1).cpu().aminmax(dim=1)
+
+    for values in ends_of():
+        assert (values[0], values[255]) == (0, 1)
+        assert (values * 255).long().tolist() == list(range(256))
+    lowest, highest = ends_of(v1.Normalize([0.5], [0.5]))
+    assert lowest[0] == -1
+    assert 0.999999 < highest[255] <= 1
+
+
+def test_a_v2_image_stays_one(client, device):
+    pipeline, later = pictures.usual_v2(), v2.Compose([v2.Normalize(MEAN, STD), v2.CenterCrop(9)])
+    torch.manual_seed(0)
+    expected = later(pipeline(PHOTOS[0]), pipeline(PHOTOS[1]))
+    torch.manual_seed(0)
+    with callers.fetching(has_gpu=True):
+        actual = later(on_device(pipeline)(PHOTOS[0]), on_device(pipeline)(PHOTOS[1]))
+    for image, wanted in zip(actual, expected, strict=True):
+        assert_near(image, wanted, 1.5 * LEVEL / min(STD))
+    assert_near(default_collate(actual), default_collate(expected), 1.5 * LEVEL / min(STD))
+    for workers in (0, 1):
+        for transform in (on_device(pipeline), v2.Compose([on_device(pipeline), later])):
+            options = {"device": device, "client": client, "num_workers": workers}
+            loader = bufsrv.torch.DataLoader(pictures.Samples(PHOTOS, transform), None, **options)
+            assert {type(image) for image, _ in loader} == {tv_tensors.Image}
+
+
 def test_a_uint8_tensor_goes_through_to_tensor(client, device):
     tensors = [v1.functional.pil_to_tensor(each) for each in PHOTOS]
     for first in ([], [v1.RandomInvert()]):
@@ -203,6 +241,11 @@ def test_images_lie_anywhere_in_a_sample(client, device, workers, options):
             assert_near(leaf, other, 1.5 * LEVEL)
 
 
+def saved_and_loaded(image):
+    torch.save(image, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
 def erase(image):
     image[:, :5] = 0
     return image
@@ -216,6 +259,7 @@ USES = {
     "cat": lambda x: torch.cat([x, x], dim=1),
     "stack on another axis": lambda x: torch.stack([x, x], 1),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "torch.save": saved_and_loaded,
     "deepcopy": copy.deepcopy,
     "unbind": lambda x: torch.stack(list(x)),
     "v1": v1.RandomErasing(1),

@@ -41,7 +41,7 @@ class ImageComputer:
                 scratch = self._reserve(thread, chunk.nbytes)
                 arguments = thread, job, chunk, block, scratch, rows[chunk.rows], is_free
                 tasks.append(thread.submit(functools.partial(_compute, *arguments)))
-        return out
+            return out.as_subclass(job.kind)
 
     def compute(self, images: Images, tasks: list[Future[None]]) -> torch.Tensor:
         """As start(), for images that have not been packed."""
@@ -73,9 +73,9 @@ def _compute(
         return is_queued
 
     try:
-        views = chunk.load(block, scratch, decode)
+        loaded = chunk.load(block, scratch, decode)
         thread.stream.wait_event(is_free)
-        job.recipe.apply(scratch, views, out, thread.stream.cuda_stream)
+        job.recipe.apply(*loaded, out, thread.stream.cuda_stream)
     finally:
         thread.wait_for_stream()  # Its memory may be reused once it returns.
 

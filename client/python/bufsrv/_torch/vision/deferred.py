@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,13 +20,15 @@ class Images(NamedTuple):
     recipe: Recipe
     shape: tuple[int, ...]
     sources: list[Source]
+    kind: type = torch.Tensor  # or tv_tensors.Image
 
     def compute_on_cpu(self) -> torch.Tensor:
         out = torch.empty(self.shape, dtype=self.recipe.dtype, device="cpu")
         rows = out.view(-1, 1, *self.shape[-3:])
+        scratch = out.new_empty(math.prod(self.shape[-3:]), dtype=torch.uint8)
         for index, source in enumerate(self.sources):
-            self.recipe.apply(source.pixels(), [source.view], rows[index])
-        return out
+            self.recipe.apply(source.pixels(), [source.view], scratch, rows[index])
+        return out.as_subclass(self.kind)
 
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "is_cuda", "requires_grad")
@@ -43,7 +46,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     computed tensor.
     """
 
-    images: Images | None  # until it is computed
+    images: Images | None = None  # until it is computed
     _computed: torch.Tensor
 
     def __new__(cls, images: Images) -> Deferred:
@@ -74,19 +77,16 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(Deferred, Deferred.compute, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Deferred, lambda each: each.compute(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _as_it_is, (self.compute(),)
-
-
-def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+    def as_subclass(self, cls: type) -> torch.Tensor:
+        """PyTorch's own does not go through __torch_function__()."""
+        return self.compute().as_subclass(cls)
 
 
 def pending_images(tensor: Any) -> Images | None:
-    return tensor.images if type(tensor) is Deferred else None
+    return tensor.images if isinstance(tensor, Deferred) else None
 
 
 def _stacked(tensors: Sequence[Any], dim: int = 0, **others: Any) -> Images | None:
@@ -94,17 +94,17 @@ def _stacked(tensors: Sequence[Any], dim: int = 0, **others: Any) -> Images | No
     parts = [images for each in tensors if (images := pending_images(each))]
     if dim != 0 or others or len(parts) < len(tensors):
         return None
-    recipe, shape, _ = parts[0]
+    recipe, shape = parts[0][:2]
     if any(part.recipe != recipe or part.shape != shape for part in parts):
         return None
     return Images(recipe, (len(parts), *shape), [each for part in parts for each in part.sources])
 
 
-def _collate(batch: Sequence[Any], **options: Any) -> torch.Tensor:
+def collate_deferred(batch: Sequence[Any], **options: Any) -> torch.Tensor:
     if images := _stacked(batch):
         return Deferred(images)
-    computed = [each.compute() if type(each) is Deferred else each for each in batch]
+    computed = [each.compute() if isinstance(each, Deferred) else each for each in batch]
     return collate.collate(computed, **options)
 
 
-collate.default_collate_fn_map[Deferred] = _collate
+collate.default_collate_fn_map[Deferred] = collate_deferred

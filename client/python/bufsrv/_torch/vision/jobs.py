@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     recipe: Recipe
     shape: tuple[int, ...]
     items: list[_Item]
+    kind: type
 
     @property
     def nbytes(self) -> int:
@@ -45,11 +47,11 @@ class Job(NamedTuple):
 
     def chunks(self, at_least: int) -> Iterator[Chunk]:
         most_images = -(-len(self.items) // at_least)
+        resized = math.prod(self.shape[-3:])
         first = nbytes = 0
         for index, item in enumerate(self.items):
-            needed = _aligned(item.end - item.begin) + _aligned(
-                item.jpeg.nbytes if item.jpeg else 0
-            )
+            decoded = item.jpeg.nbytes if item.jpeg else 0
+            needed = sum(map(_aligned, (item.end - item.begin, decoded, resized)))
             if index > first and (
                 index - first == most_images or nbytes + needed > _MOST_CHUNK_BYTES
             ):
@@ -69,13 +71,21 @@ def lay_out(images: Images) -> Job:
     for data, view, jpeg in images.sources:
         items.append(_Item(begin, begin + len(data), view, jpeg))
         begin += _aligned(len(data))
-    return Job(images.recipe, images.shape, items)
+    return Job(images.recipe, images.shape, items, images.kind)
 
 
 def write(images: Images, job: Job, block: torch.Tensor) -> None:
     memory = memoryview(block.numpy())
     for source, item in zip(images.sources, job.items, strict=True):
         memory[item.begin : item.end] = source.data
+
+
+class Loaded(NamedTuple):
+    """The first arguments of Recipe.apply()."""
+
+    memory: torch.Tensor
+    views: list[View]
+    rest: torch.Tensor
 
 
 class Chunk(NamedTuple):
@@ -85,8 +95,8 @@ class Chunk(NamedTuple):
     items: list[_Item]
     nbytes: int  # of the scratch memory that it needs
 
-    def load(self, block: torch.Tensor, scratch: torch.Tensor, decode: Decode) -> list[View]:
-        """Queues the images' pixels into `scratch`, on the current stream. Returns their views.
+    def load(self, block: torch.Tensor, scratch: torch.Tensor, decode: Decode) -> Loaded:
+        """Queues the images' pixels into `scratch`, on the current stream.
 
         Files that `decode` refuses are decoded on the CPU, which raises for a damaged one.
         """
@@ -112,4 +122,4 @@ class Chunk(NamedTuple):
                 for item, jpeg, at in group:
                     pixels = jpeg.decode_on_cpu(block[item.begin : item.end].numpy())
                     scratch[at : at + jpeg.nbytes].copy_(pixels)
-        return views
+        return Loaded(scratch, views, scratch[free:])

@@ -8,24 +8,26 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from bufsrv import _core
-from bufsrv._images import pack_resizing
+from bufsrv._images import ResizeOptions, pack_resizing
 from bufsrv._imports import import_operand
+from bufsrv._local import copy
 from bufsrv._torch.vision.geometry import View
 
 
 class Recipe(NamedTuple):
-    """Images with one recipe and one size are one call of the kernel."""
+    """Images with one recipe and one size are computed together."""
 
     filter: Literal["bilinear", "bicubic"]
     antialias: bool
-    is_clamped: bool  # Resampling in 8 bits cuts off bicubic's overshoot.
+    rounds: bool  # whether torchvision has 8-bit levels after its resampling
     dtype: torch.dtype
     scale: tuple[float, ...]  # for each channel
     offset: tuple[float, ...]
 
     @property
     def overshoots(self) -> bool:
-        return self.filter == "bicubic" and not self.is_clamped
+        """Whether a value may lie well outside those of the levels 0 to 255."""
+        return self.filter == "bicubic" and not self.rounds
 
     def in_bytes(self) -> Recipe:
         """The resampling alone."""
@@ -33,19 +35,24 @@ class Recipe(NamedTuple):
         return self._replace(dtype=torch.uint8, scale=(1.0,) * channels, offset=(0.0,) * channels)
 
     def apply(
-        self, memory: Any, views: Sequence[View], out: torch.Tensor, stream: int | None = None
+        self,
+        memory: Any,
+        views: Sequence[View],
+        scratch: torch.Tensor,
+        out: torch.Tensor,
+        stream: int | None = None,
     ) -> None:
-        """Fills `out`, N x C x H x W. On a GPU it queues that on `stream`, the current one."""
-        how = pack_resizing(
-            {
-                "filter": self.filter,
-                "antialias": self.antialias,
-                "scale": self.scale,
-                "offset": self.offset,
-            }
-        )
-        source, target = import_operand(memory, stream), import_operand(out, stream)
-        _core.resize_packed(source, views, target, how, stream)
-        if self.filter == "bicubic" and self.is_clamped and self.dtype.is_floating_point:
-            for channel, (scale, offset) in enumerate(zip(self.scale, self.offset, strict=True)):
-                out[:, channel].clamp_(*sorted((offset, 255 * scale + offset)))
+        """Fills `out`, N x C x H x W. `scratch` has a byte for each of its elements.
+
+        On a GPU it only queues the work on `stream`.
+        """
+        how: ResizeOptions = {"filter": self.filter, "antialias": self.antialias}
+        resized = out
+        if self.rounds and self.dtype.is_floating_point:
+            resized = scratch[: out.numel()].view(out.shape)
+        else:
+            how |= {"scale": self.scale, "offset": self.offset}
+        source, target = import_operand(memory, stream), import_operand(resized, stream)
+        _core.resize_packed(source, views, target, pack_resizing(how), stream)
+        if resized is not out:
+            copy(resized, out, scale=self.scale, offset=self.offset, axis=1, stream=stream)

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from PIL import Image
 from torchvision import transforms as v1
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2.functional._geometry import _compute_resized_output_size
 
+from bufsrv._errors import InvalidArgument
 from bufsrv._torch.vision.geometry import Axis
 from bufsrv._torch.vision.recipes import Recipe
 
@@ -26,6 +26,7 @@ _FLIPS = (*_HORIZONTAL_FLIPS, v1.RandomVerticalFlip, v2.RandomVerticalFlip)
 _FROM_PIL = (v1.ToTensor, v1.PILToTensor, v2.ToTensor, v2.PILToTensor)
 _CASTS = (v1.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
 _POINTWISE = (*_FROM_PIL, *_CASTS, v1.Normalize, v2.Normalize, v2.ToImage, v2.ToPureTensor)
+_CONVERSIONS = (*_FROM_PIL, *_CASTS, v1.ToPILImage, v2.ToPILImage, v2.ToImage)
 
 _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FILTERS: dict[Any, Literal["bilinear", "bicubic"]] = {
@@ -77,14 +78,30 @@ def _is_pair(size: Any) -> bool:
 def _makes_floats(step: Any) -> bool:
     if type(step) in _CASTS:
         return getattr(step.dtype, "is_floating_point", False)
-    return type(step) in (v1.ToTensor, v2.ToTensor)
+    return isinstance(step, (v1.ToTensor, v2.ToTensor))
 
 
 def wants_pil(steps: Sequence[Any]) -> bool:
-    """Whether the steps are written for a PIL image: their first conversion is from one."""
-    kinds = (type(step) for step in steps)
-    conversions = (*_FROM_PIL, v1.ToPILImage, v2.ToPILImage)
-    return next((kind for kind in kinds if kind in conversions), None) in _FROM_PIL
+    """Whether a file must decode to a PIL image, and not to a tensor. The first conversion tells.
+
+    Raises InvalidArgument if it does not, and a step of the program's own would get the image.
+    """
+    at = next((at for at, step in enumerate(steps) if isinstance(step, _CONVERSIONS)), len(steps))
+    conversion = steps[at] if at < len(steps) else None
+    takes_either = conversion is None or isinstance(conversion, v2.ToImage)
+    if takes_either and (own := [step for step in steps[:at] if _is_own(step)]):
+        raise InvalidArgument(
+            f"the image is a file, and nothing says whether the step {own[0]!r} takes a PIL image"
+            " or a tensor; begin the pipeline with v2.ToPILImage() or v2.ToImage()"
+        )
+    return isinstance(conversion, (*_FROM_PIL, v2.ToImage))
+
+
+def _is_own(step: Any) -> bool:
+    if isinstance(step, (v1.Lambda, v2.Lambda)):
+        return True
+    is_torchvisions = type(step).__module__.startswith("torchvision.")
+    return not is_torchvisions or any(map(_is_own, getattr(step, "transforms", ())))
 
 
 def run(steps: Sequence[Any], inputs: Any, unpacks: bool = False) -> Any:
@@ -104,7 +121,7 @@ class Effect(NamedTuple):
     """What the steps do to one kind of image, its geometry aside."""
 
     recipe: Recipe
-    gives_tv_image: bool
+    kind: type  # of the result
     resamples_in_pillow: bool
 
 
@@ -113,8 +130,7 @@ def find_effect(steps: Sequence[Any], kind: type, channels: int) -> Effect | Non
 
     Returns None if the steps refuse such an image, or their result is no such line.
     """
-    levels = torch.arange(256, dtype=torch.uint8, device="cpu")
-    image: Any = levels.repeat(channels, 1, 1)
+    image: Any = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(channels, 1, 1)
     image = v1.functional.to_pil_image(image) if kind is Image.Image else image.as_subclass(kind)
     resampling: tuple[Any, bool, bool] = "bilinear", False, True
     is_pil = False
@@ -130,14 +146,21 @@ def find_effect(steps: Sequence[Any], kind: type, channels: int) -> Effect | Non
                 return None
     if not isinstance(image, torch.Tensor) or image.shape != (channels, 1, 256):
         return None
-    values, centred = image.as_subclass(torch.Tensor)[:, 0].double(), levels.double() - 127.5
-    scale = (values * centred).sum(1, keepdim=True) / centred.square().sum()
-    offset = values.mean(1, keepdim=True) - 127.5 * scale
-    if not ((levels * scale + offset - values).abs() <= _MOST_LEVELS_OFF * scale.abs()).all():
+    line = _fit_line(image.as_subclass(torch.Tensor)[:, 0])
+    return line and Effect(Recipe(*resampling, image.dtype, *line), type(image), is_pil)
+
+
+def _fit_line(values: torch.Tensor) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+    """Each channel's scale and offset, from its 256 values. The line stays within their range."""
+    exact = values.double()
+    first, span = exact[:, :1], exact[:, -1:] - exact[:, :1]
+    scale = (span / 255).to(torch.promote_types(values.dtype, torch.float32))
+    is_beyond = ((255 * scale.double() + first).to(values.dtype) - first).abs() > span.abs()
+    scale = torch.where(is_beyond, scale.nextafter(torch.zeros_like(scale)), scale).double()
+    line = torch.arange(256, device="cpu") * scale + first
+    if not ((line - exact).abs() <= _MOST_LEVELS_OFF * scale.abs()).all():
         return None
-    line = tuple(scale.flatten().tolist()), tuple(offset.flatten().tolist())
-    recipe = Recipe(*resampling, image.dtype, *line)
-    return Effect(recipe, isinstance(image, tv_tensors.Image), is_pil)
+    return tuple(scale.flatten().tolist()), tuple(first.flatten().tolist())
 
 
 _Draw = Callable[[Any, Axis, Axis], None]
