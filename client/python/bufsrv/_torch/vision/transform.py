@@ -139,8 +139,7 @@ class _Plan:
             image = sources.decode(file, self._by_pillow)
         pixels = inputs.describe(image)
         effect = pixels and self._find_effect(pixels)
-        # On a CPU the kernel is quicker than Pillow's resize, but not than PyTorch's on 8 bits.
-        if not pixels or not effect or not (defers or effect.resamples_in_pillow):
+        if not pixels or not effect or not (defers or _gains_on_cpu(effect, pixels)):
             return steps.run(self.on_device, image)
         copy = sources.of_pil if pixels.kind is Image.Image else sources.of_tensor
         images = self._draw(effect, pixels, partial(copy, image))
@@ -171,6 +170,14 @@ class _Plan:
         rows, columns = self._geometry.draw(pixels.height, pixels.width)
         shape = pixels.channels, rows.length, columns.length
         return Images(effect.recipe, shape, [cut(rows.span(), columns.span())], effect.kind)
+
+
+def _gains_on_cpu(effect: steps.Effect, pixels: inputs.Pixels) -> bool:
+    """The kernel is quicker than Pillow's resize, but not than PyTorch's on 8 bits.
+
+    Copying a large image out of Pillow takes more time than the kernel saves.
+    """
+    return effect.resamples_in_pillow and pixels.height * pixels.width <= 1 << 20
 
 
 def _deferred(images: Images) -> Deferred:
