@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,12 +29,13 @@ class File(NamedTuple):
 
 @functools.cache
 def _find_library() -> ctypes.CDLL | None:
+    importlib.import_module("torchvision.io")
     libraries = map(ctypes.CDLL, sorted(torch.ops.loaded_libraries))
     return next((each for each in libraries if hasattr(each, "nvjpegDecodeBatched")), None)
 
 
 def is_available() -> bool:
-    """Call it after torchvision's import. It does not start CUDA."""
+    """It does not start CUDA."""
     return _find_library() is not None
 
 
@@ -45,9 +47,10 @@ class Decoder:
 
     @functools.cached_property
     def _session(self) -> tuple[ctypes.CDLL, ctypes.c_void_p, ctypes.c_void_p] | None:
-        library, handle, state = _find_library(), ctypes.c_void_p(), ctypes.c_void_p()
-        for backend in _BACKENDS if library else ():
-            assert library is not None
+        if (library := _find_library()) is None:
+            return None
+        handle, state = ctypes.c_void_p(), ctypes.c_void_p()
+        for backend in _BACKENDS:
             flags = _UPSAMPLING_WITH_INTERPOLATION
             if library.nvjpegCreateEx(backend, None, None, flags, ctypes.byref(handle)) == 0:
                 if library.nvjpegJpegStateCreate(handle, ctypes.byref(state)) == 0:

@@ -68,10 +68,12 @@ class StreamThread:
                 task()
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # They hold a batch and an event.
+                del task
                 future.set_exception(error)
             else:
+                del task  # first, so that the memory is free for whoever has waited
                 future.set_result(None)
-            del future, task
+            del future
 
 
 def _create_stream(index: int) -> int:
