@@ -37,7 +37,8 @@ BATCH, SIDE, FILES, CLASSES = 256, 224, 8192, 16
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SIZES = [(500, 375), (375, 500), (500, 333), (480, 360)]
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
-ROUNDS, SECONDS = 3, 3.0
+MIXTURE = {"4:4:4": 68, "4:2:0": 25, "4:2:2": 3, "gray": 2, "progressive": 2}  # in percent
+ROUNDS, SECONDS = 2, 3.0
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Batches = Generator[Batch, None, None]
@@ -49,21 +50,24 @@ def photo(name: str) -> Any:
     return Image.fromarray(getattr(skimage.data, name)())
 
 
-def write_file(root: Path, index: int) -> None:
+def write_file(root: Path, is_mixed: bool, index: int) -> None:
     """A random part of one of scikit-image's photographs, in about ImageNet's usual size."""
     rng = random.Random(index)
     image = photo(rng.choice(PHOTOS))
     left, top, right, bottom = (rng.uniform(0, 0.15) * side for side in image.size * 2)
     size = [side - rng.randrange(8) for side in rng.choice(SIZES)]
     part = image.resize(size, box=(left, top, image.width - right, image.height - bottom))
-    part.save(root / str(index % CLASSES) / f"{index}.jpg", quality=92)
+    kind = rng.choices(list(MIXTURE), list(MIXTURE.values()))[0] if is_mixed else "4:2:0"
+    options = {"subsampling": kind} if ":" in kind else {"progressive": kind == "progressive"}
+    part = part.convert("L") if kind == "gray" else part
+    part.save(root / str(index % CLASSES) / f"{index}.jpg", quality=92, **options)
 
 
-def write_files(root: Path, count: int) -> None:
+def write_files(root: Path, count: int, *, is_mixed: bool = False) -> None:
     for label in range(CLASSES):
         (root / str(label)).mkdir()
     with multiprocessing.get_context("fork").Pool() as pool:
-        pool.map(partial(write_file, root), range(count))
+        pool.map(partial(write_file, root, is_mixed), range(count))
 
 
 def usual(read: Any, *, in_bytes: bool = False) -> Any:
@@ -127,7 +131,7 @@ def spdls(root: Path, threads: int) -> Batches:
     samples = ImageFolder(root).samples
     builder = PipelineBuilder().add_source(random.choice(samples) for _ in itertools.count())
     builder = builder.pipe(decode, concurrency=threads).aggregate(BATCH).pipe(collate)
-    builder = builder.pipe(spdl.io.transfer_tensor).add_sink(3)
+    builder = builder.pipe(spdl.io.transfer_tensor_h2d).add_sink(3)
     pipeline = builder.build(num_threads=threads + 2)
     with pipeline.auto_stop():
         for images, labels in pipeline.get_iterator(timeout=60):
@@ -180,7 +184,7 @@ def rate(batches: Batches, step: Step, workers: int) -> float:
 
 def in_turns(measures: dict[str, Callable[[], float]]) -> dict[str, float]:
     rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in measures}
+    return {name: statistics.mean(each[name] for each in rounds) for name in measures}
 
 
 def compare(root: Path, step: Step, read: Any, workers: int) -> dict[str, float]:
@@ -215,8 +219,16 @@ def resnet18(root: Path) -> None:
     verdict("8 workers with Pillow: 2.2x PyTorch", pillow["bufsrv"] >= 2.2 * pillow["PyTorch"])
     verdict("14 workers: 95% of no loading", decoded["bufsrv"] >= 0.95 * decoded["no loading"])
     verdict("2 workers with bytes: 90% of no loading", files["bufsrv"] >= 0.9 * files["no loading"])
-    alone = rate(ours(root, read_file, 2), lambda _: None, 2)
-    print(f"2 workers with bytes, and no model: {alone:,.0f} images a second\n")
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(mixed := Path(folder), FILES, is_mixed=True)
+        row = in_turns(
+            {
+                "mixed kinds of JPEG": lambda: rate(ours(mixed, read_file, 2), step, 2),
+                "no model": lambda: rate(ours(root, read_file, 2), len, 2),
+                "4 workers": lambda: rate(ours(root, read_file, 4), step, 4),
+            }
+        )
+    show("bufsrv", {"as with 2 workers and read_file, but": row})
 
 
 def resnet50(root: Path) -> None:
