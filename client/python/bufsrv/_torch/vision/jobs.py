@@ -113,9 +113,11 @@ class Chunk(NamedTuple):
         if any(item.jpeg is None for item in self.items):
             scratch[: end - begin].copy_(block[begin:end], non_blocking=True)
         host, device = block.data_ptr(), scratch.data_ptr()
-        for group in by_sampling.values():
+        for sampling, group in by_sampling.items():
             files = [
-                File(host + item.begin, item.end - item.begin, device + at, 3 * jpeg.width)
+                File(
+                    host + item.begin, item.end - item.begin, device + at, 3 * jpeg.width, sampling
+                )
                 for item, jpeg, at in group
             ]
             if not decode(files):

@@ -25,6 +25,7 @@ class File(NamedTuple):
     nbytes: int
     pixels: int  # the address on the GPU
     pitch: int
+    sampling: int
 
 
 @functools.cache
@@ -39,32 +40,38 @@ def is_available() -> bool:
     return _find_library() is not None
 
 
+def _create_handle(library: ctypes.CDLL) -> ctypes.c_void_p | None:
+    handle, flags = ctypes.c_void_p(), _UPSAMPLING_WITH_INTERPOLATION
+    for backend in _BACKENDS:
+        if library.nvjpegCreateEx(backend, None, None, flags, ctypes.byref(handle)) == 0:
+            return handle
+    return None
+
+
 class Decoder:
     """For one thread, on its current GPU. It lasts as long as the process."""
 
     def __init__(self, stream: int) -> None:
         self._stream = ctypes.c_void_p(stream)
+        # A state takes milliseconds to change its sampling, so each sampling has its own.
+        self._states: dict[int, ctypes.c_void_p] = {}
 
     @functools.cached_property
-    def _session(self) -> tuple[ctypes.CDLL, ctypes.c_void_p, ctypes.c_void_p] | None:
-        if (library := _find_library()) is None:
-            return None
-        handle, state = ctypes.c_void_p(), ctypes.c_void_p()
-        for backend in _BACKENDS:
-            flags = _UPSAMPLING_WITH_INTERPOLATION
-            if library.nvjpegCreateEx(backend, None, None, flags, ctypes.byref(handle)) == 0:
-                if library.nvjpegJpegStateCreate(handle, ctypes.byref(state)) == 0:
-                    return library, handle, state
-                library.nvjpegDestroy(handle)
-        return None
+    def _handle(self) -> ctypes.c_void_p | None:
+        library = _find_library()
+        return None if library is None else _create_handle(library)
 
     def decode(self, files: Sequence[File]) -> bool:
-        """Queues the decoding to interleaved RGB. False if nvJPEG refuses any of the files."""
-        if self._session is None:
+        """Queues the decoding of files of one sampling to RGB. False if nvJPEG refuses any."""
+        library, handle = _find_library(), self._handle
+        if library is None or handle is None:
             return False
-        library, handle, state = self._session
+        if (state := self._states.get(files[0].sampling)) is None:
+            if library.nvjpegJpegStateCreate(handle, ctypes.byref(state := ctypes.c_void_p())):
+                return False
+            self._states[files[0].sampling] = state
         count = len(files)
-        addresses, sizes, pixels, pitches = zip(*files, strict=True)
+        addresses, sizes, pixels, pitches, _ = zip(*files, strict=True)
         images = (ctypes.c_size_t * (_WORDS_PER_IMAGE * count))()
         images[::_WORDS_PER_IMAGE], images[4::_WORDS_PER_IMAGE] = [*pixels], [*pitches]
         words = ctypes.c_size_t * count
