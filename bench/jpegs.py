@@ -68,6 +68,8 @@ def write_files(root: Path, count: int, *, is_mixed: bool = False) -> None:
         (root / str(label)).mkdir()
     with multiprocessing.get_context("fork").Pool() as pool:
         pool.map(partial(write_file, root, is_mixed), range(count))
+        pool.close()  # SPDL prints a stack trace in a process that is terminated.
+        pool.join()
 
 
 def usual(read: Any, *, in_bytes: bool = False) -> Any:
@@ -244,6 +246,7 @@ def resnet50(root: Path) -> None:
     show("ResNet-50", {"14 workers, decode_image": row})
     slowest = min(row["bufsrv"], row["bufsrv, read_file"])
     verdict("ResNet-50: at most 2% slower than with PyTorch's", slowest >= 0.98 * row["PyTorch"])
+    verdict("ResNet-50: at most 2% slower than no loading", slowest >= 0.98 * row["no loading"])
 
 
 def cpu(root: Path) -> None:
