@@ -18,7 +18,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import bufsrv.torch
-from bufsrv._torch.vision import callers, jobs
+from bufsrv._torch.vision import callers, crops, jobs
 from bufsrv._torch.vision.deferred import pending_images
 from bufsrv.torch import on_device
 
@@ -120,6 +120,27 @@ class TestRandomPipelines:
 
     def test_in_a_job(self):
         check_random_cases(through_a_job)
+
+
+@pytest.mark.parametrize("steps", [v1, v2], ids=["v1", "v2"])
+def test_a_resized_crop_has_torchvisions_box(steps):
+    """Wide ranges make all the attempts fail for many of the images."""
+    for seed in range(int(2000 * EFFORT)):
+        rng = random.Random(seed)
+        scale = sorted(rng.uniform(0, 1.5) for _ in range(2))
+        ratio = sorted(5 ** rng.uniform(-1, 1) for _ in range(2))
+        step = steps.RandomResizedCrop(8, scale, ratio)
+        size = [int(8000 ** rng.random()) for _ in range(2)]
+        image = torch.empty(3, *size, device="meta")
+        torch.manual_seed(seed)
+        if steps is v1:
+            expected = step.get_params(image, scale, ratio)
+        else:
+            expected = tuple(step.make_params([image]).values())
+        state = torch.get_rng_state()
+        torch.manual_seed(seed)
+        assert crops.draw(step, *size) == expected, seed
+        assert torch.equal(torch.get_rng_state(), state), seed
 
 
 @pytest.mark.parametrize("pipeline", [pictures.usual, pictures.usual_v2])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +12,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2.functional._geometry import _compute_resized_output_size
 
 from bufsrv._errors import InvalidArgument
+from bufsrv._torch.vision import crops
 from bufsrv._torch.vision.geometry import Axis
 from bufsrv._torch.vision.recipes import Recipe
 
@@ -213,17 +213,10 @@ def _center_crop(step: Any, rows: Axis, columns: Axis) -> None:
         axis.crop(round((axis.length - length) / 2), length)
 
 
-@functools.lru_cache(1024)
-def _blank(height: int, width: int) -> torch.Tensor:
-    return torch.empty(3, height, width, dtype=torch.uint8, device="meta")
-
-
 def _random_crop(step: Any, rows: Axis, columns: Axis) -> None:
-    image = _blank(rows.length, columns.length)
+    image = torch.empty(3, rows.length, columns.length, dtype=torch.uint8, device="meta")
     if type(step) is v1.RandomCrop:
         top, left, height, width = step.get_params(image, step.size)
-    elif type(step) is v1.RandomResizedCrop:
-        top, left, height, width = step.get_params(image, step.scale, step.ratio)
     else:
         top, left, height, width = map(
             step.make_params([image]).get, ("top", "left", "height", "width")
@@ -233,7 +226,9 @@ def _random_crop(step: Any, rows: Axis, columns: Axis) -> None:
 
 
 def _random_resized_crop(step: Any, rows: Axis, columns: Axis) -> None:
-    _random_crop(step, rows, columns)
+    top, left, height, width = crops.draw(step, rows.length, columns.length)
+    rows.crop(top, height)
+    columns.crop(left, width)
     rows.resample(step.size[0])
     columns.resample(step.size[1])
 
