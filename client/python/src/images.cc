@@ -1,10 +1,8 @@
 // Resizing, in the caller and in the daemon.
 #include "bufsrv/images.h"
 
-#include <nanobind/stl/array.h>
-
 #include <array>
-#include <tuple>
+#include <cstring>
 #include <vector>
 
 #include "client/python/src/boundary.h"
@@ -54,13 +52,19 @@ void ResizeHere(const nb::typed<nb::list, nb::any>& images, nb::handle out, nb::
   Blocking([&] { return Resize(from, to, resizing, crops, stream); });
 }
 
-// A uint8 image within a flat array: its offset, its H x W x C shape, its strides, and its box.
-using PackedImage =
-    std::tuple<int64_t, std::array<int64_t, 3>, std::array<int64_t, 3>, std::array<float, 4>>;
+// A uint8 image within a flat array, as View.pack() writes it.
+struct PackedImage {
+  int64_t offset;
+  std::array<int64_t, 3> shape;  // H x W x C
+  std::array<int64_t, 3> strides;
+  std::array<float, 4> box;
+};
 
 // Resizes images that lie in `bytes`. Making a Python object for each would take longer than that.
-void ResizePacked(nb::handle bytes, const std::vector<PackedImage>& packed, nb::handle out,
-                  nb::handle how, Stream stream) {
+void ResizePacked(nb::handle bytes, const nb::bytes& views, nb::handle out, nb::handle how,
+                  Stream stream) {
+  std::vector<PackedImage> packed(views.size() / sizeof(PackedImage));
+  std::memcpy(packed.data(), views.data(), packed.size() * sizeof(PackedImage));
   const Resizing resizing = ToResizing(how);
   const Array all = ToArray(bytes);
   const Array to = ToArray(out);

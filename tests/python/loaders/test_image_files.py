@@ -132,11 +132,12 @@ def test_files_that_the_gpu_refuses_are_decoded_on_the_cpu(monkeypatch):
     assert sum(bool(source.jpeg) for source in images.sources) == len(FOR_THE_GPU)
     job = jobs.lay_out(images)
     block, out = torch.empty(job.nbytes, dtype=torch.uint8), torch.empty(job.shape)
-    jobs.write(images, job, block)
-    for chunk in job.chunks(1):
+    jobs.write(images, block)
+    assert len(job.chunks) > 1
+    for chunk in job.chunks:
         assert chunk.nbytes <= 100_000
         scratch = torch.empty(chunk.nbytes, dtype=torch.uint8)
-        job.recipe.apply(*chunk.load(block, scratch, lambda _: False), out[chunk.rows])
+        job.recipe.apply(*chunk.load(block, scratch, lambda *_: False), out[chunk.rows])
     torch.manual_seed(0)
     expected = torch.stack([pictures.usual()(opened(file)) for file in FILES])
     pictures.assert_near(out, expected, 1.5 * LEVEL)

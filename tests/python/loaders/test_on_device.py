@@ -88,11 +88,11 @@ def through_a_job(transform, image):
         return batch[0]
     job = jobs.lay_out(images)
     block = torch.empty(job.nbytes, dtype=torch.uint8)
-    jobs.write(images, job, block)
+    jobs.write(images, block)
     out = torch.empty(job.shape, dtype=job.recipe.dtype)
-    for chunk in pickle.loads(pickle.dumps(job)).chunks(3):
+    for chunk in pickle.loads(pickle.dumps(job)).chunks:
         scratch = torch.empty(chunk.nbytes, dtype=torch.uint8)
-        job.recipe.apply(*chunk.load(block, scratch, lambda _: False), out[chunk.rows])
+        job.recipe.apply(*chunk.load(block, scratch, lambda *_: False), out[chunk.rows])
     return out[0]
 
 

@@ -62,7 +62,7 @@ def _place(entry: Any, slots: WorkerSlots) -> _Place:
     if type(entry) is Images:
         job = jobs.lay_out(entry)
         block, place = _allocate(torch.uint8, (job.nbytes,), slots)
-        jobs.write(entry, job, block)
+        jobs.write(entry, block)
         return place._replace(job=job)
     dtype, shape, nbytes = entry.dtype, tuple(entry.shape), entry.nbytes
     is_tensor = isinstance(entry, torch.Tensor)

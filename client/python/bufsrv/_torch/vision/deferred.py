@@ -27,7 +27,7 @@ class Images(NamedTuple):
         rows = out.view(-1, 1, *self.shape[-3:])
         scratch = out.new_empty(math.prod(self.shape[-3:]), dtype=torch.uint8)
         for index, source in enumerate(self.sources):
-            self.recipe.apply(source.pixels(), [source.view], scratch, rows[index])
+            self.recipe.apply(source.pixels(), source.view.pack(), scratch, rows[index])
         return out.as_subclass(self.kind)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import struct
 from typing import NamedTuple
 
 _CUBIC_RADIUS = 2
+_PACKED_VIEW = struct.Struct("7q4f")  # PackedImage of images.cc
 
 
 class Span(NamedTuple):
@@ -54,12 +56,16 @@ class Axis:
 
 
 class View(NamedTuple):
-    """A uint8 image within flat memory, and the box to resize, as resize_packed() reads them."""
+    """A uint8 image within flat memory, and the box to resize."""
 
     offset: int
     shape: tuple[int, int, int]  # H x W x C
     strides: tuple[int, int, int]
     box: tuple[float, float, float, float]
+
+    def pack(self, at: int = 0) -> bytes:
+        """As resize_packed() reads it, if that flat memory starts `at` bytes into its own."""
+        return _PACKED_VIEW.pack(at + self.offset, *self.shape, *self.strides, *self.box)
 
 
 def view_of(

@@ -1,35 +1,80 @@
-"""A tensor's images in one block of memory, and the chunks in which a device computes them."""
+"""A tensor's images in one block of memory, and the chunks in which a device computes them.
+
+A worker does all the work that takes a step for each image. The training process gets tables, since
+its time and its GIL are the model's.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from bufsrv._torch.vision.deferred import Images
-from bufsrv._torch.vision.geometry import View
-from bufsrv._torch.vision.nvjpeg import File
+from bufsrv._torch.vision.nvjpeg import Files
 from bufsrv._torch.vision.recipes import Recipe
-from bufsrv._torch.vision.sources import Jpeg
+from bufsrv._torch.vision.sources import Jpeg, Source
 
 _ALIGNMENT = 256
 # A chunk's pixels take at most this much of a device's memory, unless it is a single image.
-_MOST_CHUNK_BYTES = 128 << 20
+_MOST_CHUNK_BYTES = 256 << 20
 
-Decode = Callable[[Sequence[File]], bool]
+# Takes the files, the block's address and the scratch memory's. False if it refuses them.
+Decode = Callable[[Files, int, int], bool]
 
 
 def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-class _Item(NamedTuple):
-    begin: int  # in the block
-    end: int
-    view: View
-    jpeg: Jpeg | None
+class Loaded(NamedTuple):
+    """The first arguments of Recipe.apply()."""
+
+    memory: torch.Tensor
+    views: bytes
+    rest: torch.Tensor
+
+
+class _Group(NamedTuple):
+    """A chunk's JPEGs of one sampling. The hardware is several times slower on a mixture."""
+
+    files: Files
+    jpegs: list[tuple[Any, ...]]  # a column for each of Jpeg's fields
+
+    def decode_on_cpu(self, block: torch.Tensor, scratch: torch.Tensor) -> None:
+        places = self.files.table.T.tolist()
+        for jpeg, (begin, nbytes, at, _) in zip(map(Jpeg, *self.jpegs), places, strict=True):
+            pixels = jpeg.decode_on_cpu(block[begin : begin + nbytes].numpy())
+            scratch[at : at + jpeg.nbytes].copy_(pixels)
+
+
+class Chunk(NamedTuple):
+    """Consecutive images of a job.
+
+    Its scratch memory has the `copied` part of the block, the JPEGs' pixels, and then the rest.
+    """
+
+    rows: slice
+    copied: slice  # empty if all its images are JPEGs
+    groups: list[_Group]
+    views: bytes
+    rest: int  # an offset
+    nbytes: int
+
+    def load(self, block: torch.Tensor, scratch: torch.Tensor, decode: Decode) -> Loaded:
+        """Queues the images' pixels into `scratch`, on the current stream.
+
+        Files that `decode` refuses are decoded on the CPU, which raises for a damaged one.
+        """
+        if nbytes := self.copied.stop - self.copied.start:
+            scratch[:nbytes].copy_(block[self.copied], non_blocking=True)
+        for group in self.groups:
+            if not decode(group.files, block.data_ptr(), scratch.data_ptr()):
+                group.decode_on_cpu(block, scratch)
+        return Loaded(scratch, self.views, scratch[self.rest :])
 
 
 class Job(NamedTuple):
@@ -37,28 +82,9 @@ class Job(NamedTuple):
 
     recipe: Recipe
     shape: tuple[int, ...]
-    items: list[_Item]
     kind: type
-
-    @property
-    def nbytes(self) -> int:
-        """Of its block."""
-        return self.items[-1].end
-
-    def chunks(self, at_least: int) -> Iterator[Chunk]:
-        most_images = -(-len(self.items) // at_least)
-        resized = math.prod(self.shape[-3:])
-        first = nbytes = 0
-        for index, item in enumerate(self.items):
-            decoded = item.jpeg.nbytes if item.jpeg else 0
-            needed = sum(map(_aligned, (item.end - item.begin, decoded, resized)))
-            if index > first and (
-                index - first == most_images or nbytes + needed > _MOST_CHUNK_BYTES
-            ):
-                yield Chunk(slice(first, index), self.items[first:index], nbytes)
-                first, nbytes = index, 0
-            nbytes += needed
-        yield Chunk(slice(first, None), self.items[first:], nbytes)
+    chunks: list[Chunk]
+    nbytes: int  # of its block
 
 
 class Packed(NamedTuple):
@@ -66,62 +92,54 @@ class Packed(NamedTuple):
     block: torch.Tensor  # of bytes, on the host
 
 
+def _bounds(sources: Sequence[Source]) -> list[int]:
+    """Where each source's data begins in the block, and then the block's size."""
+    bounds = [0]
+    for source in sources:
+        bounds.append(bounds[-1] + _aligned(len(source.data)))
+    return bounds
+
+
+def _divide(sources: Sequence[Source], resized: int) -> Iterator[slice]:
+    first = nbytes = 0
+    for index, (data, _, jpeg) in enumerate(sources):
+        needed = _aligned(len(data)) + _aligned(jpeg.nbytes if jpeg else 0) + resized
+        if index > first and nbytes + needed > _MOST_CHUNK_BYTES:
+            yield slice(first, index)
+            first, nbytes = index, 0
+        nbytes += needed
+    yield slice(first, len(sources))
+
+
+def _chunk(rows: slice, sources: Sequence[Source], bounds: Sequence[int], resized: int) -> Chunk:
+    first = bounds[rows.start]
+    has_pixels = any(source.jpeg is None for source in sources[rows])
+    copied = slice(first, bounds[rows.stop] if has_pixels else first)
+    views, free = [], copied.stop - first
+    by_sampling: dict[int, list[tuple[tuple[int, int, int, int], Jpeg]]] = {}
+    for (data, view, jpeg), begin in zip(sources[rows], bounds[rows], strict=True):
+        at = begin - first
+        if jpeg is not None:
+            at, free = free, free + _aligned(jpeg.nbytes)
+            place = begin, len(data), at, 3 * jpeg.width
+            by_sampling.setdefault(jpeg.sampling, []).append((place, jpeg))
+        views.append(view.pack(at))
+    groups = []
+    for sampling, listed in by_sampling.items():
+        places, jpegs = zip(*listed, strict=True)
+        files = Files(sampling, numpy.array(places, numpy.uint64).T.copy())
+        groups.append(_Group(files, list(zip(*jpegs, strict=True))))
+    return Chunk(rows, copied, groups, b"".join(views), free, free + len(views) * resized)
+
+
 def lay_out(images: Images) -> Job:
-    items, begin = [], 0
-    for data, view, jpeg in images.sources:
-        items.append(_Item(begin, begin + len(data), view, jpeg))
-        begin += _aligned(len(data))
-    return Job(images.recipe, images.shape, items, images.kind)
+    recipe, shape, sources, kind = images
+    bounds, resized = _bounds(sources), math.prod(shape[-3:])
+    chunks = [_chunk(rows, sources, bounds, resized) for rows in _divide(sources, resized)]
+    return Job(recipe, shape, kind, chunks, bounds[-1])
 
 
-def write(images: Images, job: Job, block: torch.Tensor) -> None:
+def write(images: Images, block: torch.Tensor) -> None:
     memory = memoryview(block.numpy())
-    for source, item in zip(images.sources, job.items, strict=True):
-        memory[item.begin : item.end] = source.data
-
-
-class Loaded(NamedTuple):
-    """The first arguments of Recipe.apply()."""
-
-    memory: torch.Tensor
-    views: list[View]
-    rest: torch.Tensor
-
-
-class Chunk(NamedTuple):
-    """Consecutive images of a job."""
-
-    rows: slice
-    items: list[_Item]
-    nbytes: int  # of the scratch memory that it needs
-
-    def load(self, block: torch.Tensor, scratch: torch.Tensor, decode: Decode) -> Loaded:
-        """Queues the images' pixels into `scratch`, on the current stream.
-
-        Files that `decode` refuses are decoded on the CPU, which raises for a damaged one.
-        """
-        begin, end = self.items[0].begin, self.items[-1].end
-        views, free = [], _aligned(end - begin)
-        # The hardware decoder is several times slower on a mixture of samplings.
-        by_sampling: dict[int, list[tuple[_Item, Jpeg, int]]] = {}
-        for item in self.items:
-            at = item.begin - begin
-            if item.jpeg is not None:
-                at, free = free, free + _aligned(item.jpeg.nbytes)
-                by_sampling.setdefault(item.jpeg.sampling, []).append((item, item.jpeg, at))
-            views.append(View(at + item.view.offset, *item.view[1:]))
-        if any(item.jpeg is None for item in self.items):
-            scratch[: end - begin].copy_(block[begin:end], non_blocking=True)
-        host, device = block.data_ptr(), scratch.data_ptr()
-        for sampling, group in by_sampling.items():
-            files = [
-                File(
-                    host + item.begin, item.end - item.begin, device + at, 3 * jpeg.width, sampling
-                )
-                for item, jpeg, at in group
-            ]
-            if not decode(files):
-                for item, jpeg, at in group:
-                    pixels = jpeg.decode_on_cpu(block[item.begin : item.end].numpy())
-                    scratch[at : at + jpeg.nbytes].copy_(pixels)
-        return Loaded(scratch, views, scratch[free:])
+    for source, begin in zip(images.sources, _bounds(images.sources), strict=False):
+        memory[begin : begin + len(source.data)] = source.data

@@ -8,10 +8,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
+from numpy.typing import NDArray
 
 # From nvjpeg.h.
 _BACKENDS = (3, 2)  # NVJPEG_BACKEND_HARDWARE, then NVJPEG_BACKEND_GPU_HYBRID
@@ -20,12 +21,12 @@ _OUTPUT_RGBI = 5
 _WORDS_PER_IMAGE = 8  # nvjpegImage_t has four pointers, and then four pitches.
 
 
-class File(NamedTuple):
-    address: int  # on the host
-    nbytes: int
-    pixels: int  # the address on the GPU
-    pitch: int
+class Files(NamedTuple):
+    """JPEGs of one sampling."""
+
     sampling: int
+    # 4 x N: the files' offsets on the host and their sizes, their pixels' offsets and pitches.
+    table: NDArray[numpy.uint64]
 
 
 @functools.cache
@@ -61,23 +62,22 @@ class Decoder:
         library = _find_library()
         return None if library is None else _create_handle(library)
 
-    def decode(self, files: Sequence[File]) -> bool:
-        """Queues the decoding of files of one sampling to RGB. False if nvJPEG refuses any."""
+    def decode(self, files: Files, host: int, device: int) -> bool:
+        """Queues the decoding to RGB, with offsets from those addresses. False if nvJPEG refuses."""
         library, handle = _find_library(), self._handle
         if library is None or handle is None:
             return False
-        if (state := self._states.get(files[0].sampling)) is None:
+        if (state := self._states.get(files.sampling)) is None:
             if library.nvjpegJpegStateCreate(handle, ctypes.byref(state := ctypes.c_void_p())):
                 return False
-            self._states[files[0].sampling] = state
-        count = len(files)
-        addresses, sizes, pixels, pitches, _ = zip(*files, strict=True)
-        images = (ctypes.c_size_t * (_WORDS_PER_IMAGE * count))()
-        images[::_WORDS_PER_IMAGE], images[4::_WORDS_PER_IMAGE] = [*pixels], [*pitches]
-        words = ctypes.c_size_t * count
+            self._states[files.sampling] = state
+        begins, sizes, offsets, pitches = files.table
+        addresses = begins + host
+        images = numpy.zeros((len(begins), _WORDS_PER_IMAGE), numpy.uint64)
+        images[:, 0], images[:, 4] = offsets + device, pitches
         return not (
-            library.nvjpegDecodeBatchedInitialize(handle, state, count, 1, _OUTPUT_RGBI)
+            library.nvjpegDecodeBatchedInitialize(handle, state, len(images), 1, _OUTPUT_RGBI)
             or library.nvjpegDecodeBatched(
-                handle, state, words(*addresses), words(*sizes), images, self._stream
+                handle, state, addresses.ctypes, sizes.ctypes, images.ctypes, self._stream
             )
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from bufsrv import _core
 from bufsrv._images import ResizeOptions, pack_resizing
 from bufsrv._imports import import_operand
 from bufsrv._local import copy
-from bufsrv._torch.vision.geometry import View
 
 
 class Recipe(NamedTuple):
@@ -37,14 +35,14 @@ class Recipe(NamedTuple):
     def apply(
         self,
         memory: Any,
-        views: Sequence[View],
+        views: bytes,
         scratch: torch.Tensor,
         out: torch.Tensor,
         stream: int | None = None,
     ) -> None:
-        """Fills `out`, N x C x H x W. `scratch` has a byte for each of its elements.
+        """Fills `out`, N x C x H x W, from N packed views of `memory`.
 
-        On a GPU it only queues the work on `stream`.
+        `scratch` has a byte for each element of `out`. On a GPU it only queues the work on `stream`.
         """
         how: ResizeOptions = {"filter": self.filter, "antialias": self.antialias}
         resized = out

@@ -1,7 +1,7 @@
-"""Threads that each have a CUDA stream, for nvJPEG's calls, which would block the training.
+"""A GPU's thread and CUDA stream for nvJPEG's calls, which would block the training.
 
 They last as long as the process. So a forked child never frees their CUDA objects, which would
-abort it.
+abort it. More threads would slow the training's launches, with which they share the driver's lock.
 """
 
 from __future__ import annotations
@@ -21,15 +21,12 @@ import torch
 from bufsrv._errors import Unavailable
 from bufsrv._torch.vision import nvjpeg
 
-# One thread leaves the hardware decoder idle while it parses its files.
-COUNT = 3
-
 # From cuda.h.
 _NON_BLOCKING = 1
 _CAPTURE_MODE_RELAXED = 2
 _PRIORITY = -1  # above the default, so that its short kernels do not wait for a training step
 
-_threads: dict[tuple[int, int], list[StreamThread]] = {}  # by pid and GPU
+_threads: dict[tuple[int, int], StreamThread] = {}  # by pid and GPU
 
 
 class StreamThread:
@@ -97,16 +94,14 @@ def _create_stream(index: int) -> int:
     return stream.value
 
 
-def threads_of(gpu: torch.device) -> list[StreamThread]:
+def thread_of(gpu: torch.device) -> StreamThread:
     key = os.getpid(), gpu.index
-    if key not in _threads:
-        _threads.setdefault(key, [StreamThread(gpu) for _ in range(COUNT)])
-    return _threads[key]
+    return _threads.get(key) or _threads.setdefault(key, StreamThread(gpu))
 
 
 @atexit.register
 def _finish_tasks() -> None:
     """A thread that is within nvJPEG while CUDA shuts down would crash the process."""
-    for (pid, _), threads in list(_threads.items()):
-        for thread in threads if pid == os.getpid() else ():
+    for (pid, _), thread in list(_threads.items()):
+        if pid == os.getpid():
             thread.submit(lambda: None).result()
