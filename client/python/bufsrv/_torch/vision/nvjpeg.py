@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 
 # From nvjpeg.h.
-_BACKENDS = (3, 2)  # NVJPEG_BACKEND_HARDWARE, then NVJPEG_BACKEND_GPU_HYBRID
+_BACKEND_GPU_HYBRID, _BACKEND_HARDWARE = 2, 3
+_HW_DECODE_NO_PIPELINE = 1
 _UPSAMPLING_WITH_INTERPOLATION = 1 << 5
 _OUTPUT_RGBI = 5
 _WORDS_PER_IMAGE = 8  # nvjpegImage_t has four pointers, and then four pitches.
@@ -42,8 +43,13 @@ def is_available() -> bool:
 
 
 def _create_handle(library: ctypes.CDLL) -> ctypes.c_void_p | None:
-    handle, flags = ctypes.c_void_p(), _UPSAMPLING_WITH_INTERPOLATION
-    for backend in _BACKENDS:
+    """Without its pipeline, the hardware back end has one stream for each engine, and not two.
+
+    CUDA has 8 queues for all streams, and one that lands in the training's waits for a whole step.
+    """
+    handle = ctypes.c_void_p()
+    for backend, flags in ((_BACKEND_HARDWARE, _HW_DECODE_NO_PIPELINE), (_BACKEND_GPU_HYBRID, 0)):
+        flags |= _UPSAMPLING_WITH_INTERPOLATION
         if library.nvjpegCreateEx(backend, None, None, flags, ctypes.byref(handle)) == 0:
             return handle
     return None
