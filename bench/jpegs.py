@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,10 @@ def write_files(root: Path, count: int, *, is_mixed: bool = False) -> None:
         pool.join()
 
 
+def read_bytes(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
 def usual(read: Any, *, in_bytes: bool = False) -> Any:
     """The usual transform for what `read` gives. With `in_bytes`, it leaves out the floats."""
     if read is decode_image:
@@ -111,31 +116,35 @@ def pytorchs(root: Path, read: Any, workers: int, *, in_bytes: bool = False) -> 
         yield normalized(images) if in_bytes else images, labels.cuda(non_blocking=True)
 
 
-def spdls(root: Path, threads: int) -> Batches:
-    """As in its ImageNet example: FFmpeg decodes and resizes in threads, and the GPU normalizes."""
+def load_with_spdl(samples: list[tuple[str, int]]) -> Batch:
+    """FFmpeg decodes, crops and resizes a batch, as in SPDL's ImageNet example."""
     import spdl.io
-    from spdl.pipeline import PipelineBuilder
 
-    def decode(sample: tuple[str, int]) -> tuple[Any, int]:
+    def decode(path: str) -> Any:
         # RandomResizedCrop's distribution, but a crop that does not fit is clipped.
         area, ratio = random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
         crop = f"w='min(iw,sqrt(iw*ih*{area * ratio}))':h='min(ih,sqrt(iw*ih*{area / ratio}))'"
         corner = f"x=(iw-ow)*{random.random():f}:y=(ih-oh)*{random.random():f}"
         flip = "hflip," * random.getrandbits(1)
         filters = f"crop={crop}:{corner},scale={SIDE}:{SIDE}:flags=bilinear,{flip}format=rgb24"
-        packets = spdl.io.demux_image(sample[0])
-        return spdl.io.decode_packets(packets, filter_desc=filters), sample[1]
+        return spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=filters)
 
-    def collate(samples: list[tuple[Any, int]]) -> Batch:
-        frames, labels = zip(*samples, strict=True)
-        return spdl.io.to_torch(spdl.io.convert_frames(list(frames))), torch.tensor(labels)
+    paths, labels = zip(*samples, strict=True)
+    return spdl.io.to_torch(spdl.io.convert_frames(list(map(decode, paths)))), torch.tensor(labels)
+
+
+def spdls(root: Path, workers: int) -> Batches:
+    """In processes, which are quicker than its threads beside a training. The GPU normalizes."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
 
     samples = ImageFolder(root).samples
-    builder = PipelineBuilder().add_source(random.choice(samples) for _ in itertools.count())
-    builder = builder.pipe(decode, concurrency=threads).aggregate(BATCH).pipe(collate)
-    builder = builder.pipe(spdl.io.transfer_tensor_h2d).add_sink(3)
-    pipeline = builder.build(num_threads=threads + 2)
-    with pipeline.auto_stop():
+    fork = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, fork, torch.set_num_threads, (1,))
+    builder = PipelineBuilder().add_source(random.sample(samples, BATCH) for _ in itertools.count())
+    builder = builder.pipe(load_with_spdl, concurrency=workers, executor=pool)
+    pipeline = builder.pipe(spdl.io.transfer_tensor_h2d).add_sink(3).build(num_threads=2)
+    with pool, pipeline.auto_stop():
         for images, labels in pipeline.get_iterator(timeout=60):
             yield normalized(images.permute(0, 3, 1, 2)), labels
 
@@ -197,7 +206,7 @@ def compare(root: Path, step: Step, read: Any, workers: int) -> dict[str, float]
         "PyTorch, uint8": lambda: rate(pytorchs(root, read, workers, in_bytes=True), step, workers),
     }
     if importlib.util.find_spec("spdl"):
-        measures["SPDL"] = lambda: rate(spdls(root, workers), step, 1)
+        measures["SPDL"] = lambda: rate(spdls(root, workers), step, workers)
     return in_turns(measures)
 
 
@@ -226,6 +235,7 @@ def resnet18(root: Path) -> None:
         row = in_turns(
             {
                 "mixed kinds of JPEG": lambda: rate(ours(mixed, read_file, 2), step, 2),
+                "Path.read_bytes": lambda: rate(ours(root, read_bytes, 2), step, 2),
                 "no model": lambda: rate(ours(root, read_file, 2), len, 2),
                 "4 workers": lambda: rate(ours(root, read_file, 4), step, 4),
             }
