@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 import bufsrv.torch
 from bufsrv import _core
-from bufsrv._torch.vision import callers, jobs, nvjpeg
+from bufsrv._torch.vision import callers, jobs, nvjpeg, thread
 from bufsrv._torch.vision.deferred import pending_images
 
 PHOTO = pictures.photo(0, (131, 97))
@@ -120,6 +120,22 @@ def test_the_gpu_decodes_as_pillow_does(client, monkeypatch, name):
     file, pipeline = FOR_THE_GPU[name], v1.Compose([v1.PILToTensor()])
     actual = seeded(ours(client, "cuda:0", [file] * 5, pipeline))
     assert_same_batches(actual, seeded(theirs([opened(file)] * 5, pipeline)), "cuda:0", 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_hardware", [True, False])
+@pytest.mark.parametrize("chunk_bytes", [300_000, 1 << 28])
+def test_a_batch_of_mixed_jpegs(client, monkeypatch, has_hardware, chunk_bytes):
+    """The hybrid back end decodes a large batch in another way than a small one."""
+    monkeypatch.setattr("bufsrv._torch.vision.sources.decode", None)
+    monkeypatch.setattr(jobs, "_MOST_CHUNK_BYTES", chunk_bytes)
+    if not has_hardware:
+        monkeypatch.setattr(nvjpeg, "_BACKEND_HARDWARE", nvjpeg._BACKEND_GPU_HYBRID)
+        monkeypatch.setattr(thread, "_threads", {})
+    files, pipeline = [*FOR_THE_GPU.values()] * 128, pictures.usual()
+    actual = seeded(ours(client, "cuda:0", files, pipeline, len(files)))
+    expected = seeded(theirs([*map(opened, files)], pipeline, len(files)))
+    assert_same_batches(actual, expected, "cuda:0", TOLERANCE)
 
 
 def test_files_that_the_gpu_refuses_are_decoded_on_the_cpu(monkeypatch):

@@ -69,7 +69,7 @@ class Decoder:
         return None if library is None else _create_handle(library)
 
     def decode(self, files: Files, host: int, device: int) -> bool:
-        """Queues the decoding to RGB, with offsets from those addresses. False if nvJPEG refuses."""
+        """Queues the decoding to RGB. Offsets count from those addresses. False on a refusal."""
         library, handle = _find_library(), self._handle
         if library is None or handle is None:
             return False

@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
     ) -> None:
         """Fills `out`, N x C x H x W, from N packed views of `memory`.
 
-        `scratch` has a byte for each element of `out`. On a GPU it only queues the work on `stream`.
+        `scratch` has a byte for each element of `out`. On a GPU the work is queued on `stream`.
         """
         how: ResizeOptions = {"filter": self.filter, "antialias": self.antialias}
         resized = out
