@@ -4,7 +4,8 @@ add_library(bufsrv_base STATIC
   memory/access_faults.cc memory/cgroup.cc memory/cuda_driver.cc memory/cuda_streams.cc
   memory/driver_library.cc memory/host_memory.cc memory/ipc_memory.cc memory/mapping_limit.cc
   memory/peers.cc memory/vmm_memory.cc
-  util/fork.cc util/process_id.cc util/status.cc util/text.cc util/trace.cc util/warn.cc)
+  util/fork.cc util/process_id.cc util/spawning.cc util/status.cc util/text.cc util/trace.cc
+  util/warn.cc)
 target_include_directories(bufsrv_base PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_include_directories(bufsrv_base SYSTEM PRIVATE "${BUFSRV_NVTX_FOLDER}")

@@ -55,6 +55,10 @@ std::string FolderOfDaemons() {
   return chosen.empty() ? "/tmp" : chosen;
 }
 
+std::string TemporaryPrefix(absl::string_view kind) {
+  return absl::StrCat("bufsrv-", geteuid(), "-", kind, "-");
+}
+
 absl::StatusOr<Address> Address::Resolve(const std::string& folder) {
   const std::string named = folder.empty() ? Environment("BUFSRV_ADDRESS") : folder;
   if (absl::StrContains(named, '\0') || absl::StrContains(named, "://") ||
@@ -74,7 +78,7 @@ bool Address::is_default() const { return folder_ == DefaultFolder(); }
 
 bool Address::has_ended() const {
   const std::string name = std::filesystem::path(folder_).filename();
-  return name.starts_with(absl::StrCat("bufsrv-", geteuid(), "-tmp-")) && !IdOfFile(folder_);
+  return name.starts_with(TemporaryPrefix("tmp")) && !IdOfFile(folder_);
 }
 
 }  // namespace bufsrv

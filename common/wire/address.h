@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 
 namespace bufsrv {
 
@@ -19,6 +20,9 @@ std::optional<FileId> IdOfFile(const std::string& path);
 
 // Returns $BUFSRV_TMPDIR, or else /tmp.
 std::string FolderOfDaemons();
+
+// Returns "bufsrv-UID-KIND-", which starts the names of this user's temporary folders of that kind.
+std::string TemporaryPrefix(absl::string_view kind);
 
 class Address {
  public:

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "common/util/spawning.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 #include "server/cli/commands.h"
@@ -11,11 +12,10 @@
 namespace bufsrv::server {
 
 absl::Status PrintBuildFlags(bool compiler, bool linker) {
-  std::error_code error;
-  const auto program = std::filesystem::read_symlink("/proc/self/exe", error);
+  const std::filesystem::path program = OwnExecutable();
   const std::string includes = (program.parent_path() / BUFSRV_INCLUDES).lexically_normal();
   const std::string libraries = (program.parent_path() / BUFSRV_LIBRARIES).lexically_normal();
-  if (!std::filesystem::exists(includes + "/bufsrv.h", error)) {
+  if (std::error_code ignored; !std::filesystem::exists(includes + "/bufsrv.h", ignored)) {
     return absl::NotFoundError(absl::StrCat("there is no bufsrv.h in ", Quote(includes),
                                             "; use the program of an installation or a wheel"));
   }

@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "client/cpp/session/autostart.h"
 #include "common/memory/cuda_driver.h"
+#include "common/util/spawning.h"
 #include "common/wire/session_socket.h"
 #include "server/cli/commands.h"
 #include "server/cli/output.h"
@@ -189,7 +190,7 @@ absl::Status CheckPrivateDaemon(Findings& findings) {
   ASSIGN_OR_RETURN(const Address address, MakeTemporaryFolder("tmp"));
   std::error_code ignored;
   const absl::Cleanup remove = [&] { fs::remove_all(address.folder(), ignored); };
-  RETURN_IF_ERROR(internal::StartDaemon(fs::read_symlink("/proc/self/exe", ignored), address));
+  RETURN_IF_ERROR(internal::StartDaemon(OwnExecutable(), address));
   const absl::StatusOr<v1::StatsResponse> stats = AskDaemon(address);
   if (stats.ok()) CheckRunningDaemon(address, *stats, findings);
   StopDaemon(address).IgnoreError();

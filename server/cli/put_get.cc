@@ -7,6 +7,7 @@
 #include "common/files/npy.h"
 #include "common/files/output_file.h"
 #include "common/files/safetensors.h"
+#include "common/util/spawning.h"
 #include "server/cli/commands.h"
 #include "server/rpc/grpc_client.h"
 
@@ -74,9 +75,7 @@ absl::Status PutFile(const Address& address, FileOptions options) {
   if (!options.device.empty()) {
     ASSIGN_OR_RETURN(options.load.device, Device::Parse(options.device));
   }
-  std::error_code ignored;
-  const std::string program = std::filesystem::read_symlink("/proc/self/exe", ignored);
-  ASSIGN_OR_RETURN(const Client client, Client::Connect({address.folder(), program}));
+  ASSIGN_OR_RETURN(const Client client, Client::Connect({address.folder(), OwnExecutable()}));
   return client.Load(options.path, options.name, options.load).status();
 }
 

@@ -16,6 +16,7 @@
 #include "absl/strings/strip.h"
 #include "common/util/clock.h"
 #include "common/util/fd.h"
+#include "common/util/spawning.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 #include "server/cli/commands.h"
@@ -23,24 +24,6 @@
 
 namespace bufsrv::server {
 namespace {
-
-// The result points into `words`, and ends with a null.
-std::vector<char*> AsArgv(std::vector<std::string>& words) {
-  std::vector<char*> argv(words.size() + 1);
-  for (size_t index = 0; index < words.size(); ++index) argv[index] = words[index].data();
-  return argv;
-}
-
-struct Pipe {
-  Fd reading;
-  Fd writing;
-};
-
-absl::StatusOr<Pipe> MakePipe() {
-  std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError(errno, "pipe");
-  return Pipe{Fd(ends[0]), Fd(ends[1])};
-}
 
 std::string ReadToEnd(const Fd& pipe) {
   std::string text;
@@ -54,9 +37,8 @@ std::string ReadToEnd(const Fd& pipe) {
 // Starts `bufsrv serve --supervised`, and returns its keeper's pid.
 absl::StatusOr<pid_t> SpawnSupervised(const Address& address, const std::vector<std::string>& flags,
                                       const Fd& input, const Fd& output) {
-  std::error_code ignored;
-  std::vector<std::string> words = {std::filesystem::read_symlink("/proc/self/exe", ignored),
-                                    "serve", "--supervised", "--address", address.folder()};
+  std::vector<std::string> words = {OwnExecutable(), "serve", "--supervised", "--address",
+                                    address.folder()};
   words.insert(words.end(), flags.begin(), flags.end());
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);

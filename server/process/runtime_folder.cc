@@ -44,10 +44,6 @@ bool LockShared(const Fd& file, absl::Duration timeout) {
   return true;
 }
 
-std::string TemporaryPrefix(absl::string_view kind) {
-  return absl::StrCat("bufsrv-", geteuid(), "-", kind, "-");
-}
-
 std::string HomeLink(const Address& orphan) { return orphan.folder() + "/home"; }
 
 bool IsTemporary(const std::filesystem::path& folder) {

@@ -9,9 +9,9 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
-#include <array>
 #include <csignal>
 
+#include "common/util/spawning.h"
 #include "common/util/status.h"
 #include "server/process/keeper.h"
 #include "server/process/runtime_folder.h"
@@ -23,22 +23,19 @@ namespace {
 // Goes on in a child, in a session of its own. The parent exits when the child writes to the
 // returned pipe, or fails if the child ends first.
 absl::StatusOr<Fd> Detach() {
-  std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError(errno, "pipe");
-  const Fd reading(ends[0]);
-  Fd writing(ends[1]);
+  ASSIGN_OR_RETURN(Pipe pipe, MakePipe());
   const pid_t child = fork();
   if (child < 0) return SystemError(errno, "fork");
   if (child > 0) {
-    writing = Fd();
+    pipe.writing = Fd();
     char ready = 0;
-    _exit(read(reading.get(), &ready, 1) == 1 ? 0 : 1);
+    _exit(read(pipe.reading.get(), &ready, 1) == 1 ? 0 : 1);
   }
   const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   if (setsid() < 0 || chdir("/") != 0 || dup2(nothing.get(), STDIN_FILENO) < 0) {
     return SystemError(errno, "detaching");
   }
-  return writing;
+  return std::move(pipe.writing);
 }
 
 // Redirects standard output and standard error to the log file, which closes those that the

@@ -15,6 +15,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "common/util/fd.h"
+#include "common/util/spawning.h"
 #include "common/util/status.h"
 #include "common/util/text.h"
 
@@ -47,8 +48,6 @@ void CloseOurDescriptors(posix_spawn_file_actions_t& actions) {
 }
 
 absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output, const Fd& errors) {
-  std::vector<char*> arguments(words.size() + 1);
-  for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
@@ -56,7 +55,7 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Fd& output, co
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   CloseOurDescriptors(actions);
   pid_t pid = 0;
-  const int error = posix_spawnp(&pid, arguments[0], &actions, nullptr, arguments.data(),
+  const int error = posix_spawnp(&pid, words[0].c_str(), &actions, nullptr, AsArgv(words).data(),
                                  DaemonEnvironment().data());
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) return SystemError(error, "starting " + Quote(words[0]));
