@@ -34,13 +34,7 @@ bufsrv_status bufsrv_connect(const char* address, bufsrv_client** client) {
 }
 
 void bufsrv_client_close(const bufsrv_client* client) {
-  if (client == nullptr) return;
-  // Client::Close() reports its open endpoints lost if it is called while an exception is handled.
-  try {
-    throw std::exception();
-  } catch (const std::exception&) {
-    client->client.Close();
-  }
+  if (client != nullptr) client->client.Close(/*failed=*/true);
 }
 
 void bufsrv_client_free(bufsrv_client* client) { delete client; }

@@ -120,7 +120,7 @@ absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
 
 const std::string& Client::address() const { return impl_->address().folder(); }
 
-void Client::Close() const { impl_->Close(); }
+void Client::Close(std::optional<bool> failed) const { impl_->Close(failed); }
 
 absl::StatusOr<Buffer> Client::Empty(absl::Span<const int64_t> shape, DType dtype,
                                      const AllocateOptions& options) const {

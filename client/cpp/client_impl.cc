@@ -20,13 +20,13 @@ internal::Target Client::Impl::TargetAt(std::string name, internal::Pickles pick
           closed_, address_};
 }
 
-void Client::Impl::Close() {
+void Client::Impl::Close(std::optional<bool> failed) {
   *closed_ = true;
   if (const std::shared_ptr<Session> session = Replace(nullptr)) {
     session->RetryDeferred();
     session->connection().replies().NotifyAll();
     internal::Watch::PokeAll();
-    internal::OpenEndpoints::Get().Close(*session).IgnoreError();
+    internal::OpenEndpoints::Get().Close(*session, failed).IgnoreError();
   }
 }
 

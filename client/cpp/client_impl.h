@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "bufsrv/client.h"
@@ -54,7 +55,7 @@ class __attribute__((visibility("hidden"))) Client::Impl
   // Null if a call would have to connect first.
   std::shared_ptr<Session> CurrentIfAlive();
 
-  void Close();
+  void Close(std::optional<bool> failed);
 
  private:
   struct Link {

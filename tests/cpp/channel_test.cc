@@ -125,6 +125,20 @@ TEST_P(ChannelTest, ThreadsShareWritersAndReadersOfAQueue) {
   EXPECT_TRUE(Eventually([&] { return Must(other.GetStats()).total.reserved_bytes == 0; }));
 }
 
+TEST_P(ChannelTest, AClientsCloseSaysWhetherItsWritersHaveFailed) {
+  const Writer first = OpenWriter(Mode::kBroadcast);
+  const Reader reader = Must(client_.OpenReader("c"));
+  ASSERT_OK(first.Close());
+  ASSERT_EQ(reader.Recv().status().code(), absl::StatusCode::kOutOfRange);
+  for (const bool failed : {true, false}) {
+    const Client other = Must(Client::Connect({daemon_.folder()}));
+    const Writer writer = Must(other.OpenWriter("c", 8, {.device = device_}));
+    other.Close(failed);
+    EXPECT_EQ(reader.Recv({.timeout = absl::Seconds(10)}).status().code(),
+              failed ? absl::StatusCode::kAborted : absl::StatusCode::kOutOfRange);
+  }
+}
+
 TEST_P(ChannelTest, AnAbortedReadersFrameReturnsThoughDroppedBeforeTheDaemonHears) {
   const Writer writer = OpenWriter(Mode::kQueue);
   const Reader other = Must(client_.OpenReader("c"));

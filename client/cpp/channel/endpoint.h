@@ -29,7 +29,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   // Returns kLost if `failed` is true, or is unset and this thread is unwinding from or handling an
   // exception. Otherwise kClosed.
-  EndReason ReasonToClose(std::optional<bool> failed = {}) const {
+  EndReason ReasonToClose(std::optional<bool> failed) const {
     return (failed ? *failed : exceptions_.IsFailing()) ? EndReason::kLost : EndReason::kClosed;
   }
 

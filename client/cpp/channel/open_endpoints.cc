@@ -32,14 +32,14 @@ std::vector<std::shared_ptr<Endpoint>> OpenEndpoints::List() {
   return open;
 }
 
-absl::Status OpenEndpoints::Close(const Session& session) {
+absl::Status OpenEndpoints::Close(const Session& session, std::optional<bool> failed) {
   // Every endpoint ends before any detaches. Otherwise a waiting recv could report the end of a
   // writer's stream, and not that its own reader is closed.
   std::vector<std::shared_ptr<DetachGuard>> ended;
   for (const std::shared_ptr<Endpoint>& endpoint : List()) {
     if (!endpoint->Uses(session)) continue;
     CompletionQueue::Get().deferred().Retry();
-    ended.push_back(endpoint->End(endpoint->ReasonToClose()));
+    ended.push_back(endpoint->End(endpoint->ReasonToClose(failed)));
   }
   // After Ctrl-C the rest are dropped, and so detach without a wait.
   for (std::shared_ptr<DetachGuard>& guard : ended) {

@@ -2,6 +2,7 @@
 #define BUFSRV_CLIENT_CPP_CHANNEL_OPEN_ENDPOINTS_H_
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "client/cpp/channel/endpoint.h"
@@ -19,8 +20,8 @@ class OpenEndpoints {
   // It keeps no endpoint alive. Fails if its thread cannot start.
   absl::Status Add(const std::shared_ptr<Endpoint>& endpoint);
 
-  // Closes the session's endpoints, as Endpoint::Close() does each by default.
-  absl::Status Close(const Session& session);
+  // Closes the session's endpoints, as Endpoint::Close() does each.
+  absl::Status Close(const Session& session, std::optional<bool> failed);
   // Reports every endpoint lost, because the process's GPU work will never end. Never blocks.
   void Fail(const absl::Status& why);
 

@@ -326,10 +326,10 @@ class BUFSRV_EXPORT Client {
   // Returns a stub that calls `name`, which need not be served yet. It keeps this client.
   absl::StatusOr<Stub> MakeStub(const std::string& name) const;
 
-  // Closes this Client and its copies, and calls Close() on their writers and readers. Later calls,
-  // and those that other threads are waiting in, fail with InvalidArgument. Buffers and frames stay
-  // valid.
-  void Close() const;
+  // Closes this Client and its copies, and calls Close(failed) on their writers and readers. Later
+  // calls, and those that other threads are waiting in, fail with InvalidArgument. Buffers and
+  // frames stay valid.
+  void Close(std::optional<bool> failed = {}) const;
 
  private:
   friend struct internal::Access;
