@@ -34,12 +34,6 @@ absl::StatusOr<Wanted> Narrow(const std::string& name, absl::StatusOr<Stored> st
 }
 
 template <typename Message>
-std::optional<absl::Duration> ReadAge(const Message& message) {
-  if (!message.has_age_seconds()) return std::nullopt;
-  return absl::Seconds(message.age_seconds());
-}
-
-template <typename Message>
 std::optional<ProcessInfo> ReadMaker(const Message& message) {
   if (!message.has_maker()) return std::nullopt;
   const v1::ProcessInfo& maker = message.maker();
@@ -58,7 +52,7 @@ absl::StatusOr<Listing> ReadListing(const v1::ListResponse::Entry& entry) {
                  entry.readonly(),
                  entry.evictable(),
                  !entry.evicted(),
-                 ReadAge(entry),
+                 absl::Seconds(entry.age_seconds()),
                  ReadMaker(entry)};
 }
 
@@ -72,7 +66,7 @@ absl::StatusOr<ChannelListing> ReadListing(const v1::Channel& channel) {
                         channel.frames(),
                         OpenWriterPids(channel),
                         OpenReaderPids(channel),
-                        ReadAge(channel),
+                        absl::Seconds(channel.age_seconds()),
                         ReadMaker(channel)};
 }
 

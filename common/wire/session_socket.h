@@ -19,7 +19,7 @@ namespace bufsrv {
 // The number of all that only the library and the daemon share: the session's messages
 // (session.proto), the calls that need a session, and the shared pages (common/ring/). A
 // library uses no daemon that has another number. Raise it with every change to any of those.
-inline constexpr uint32_t kProtocol = 6;
+inline constexpr uint32_t kProtocol = 7;
 inline constexpr size_t kMaxPacketBytes = 32 << 10;
 
 // Returns a non-blocking Unix socket that listens at `path`. `type` is SOCK_SEQPACKET or

@@ -1,8 +1,6 @@
 // `bufsrv put` and `bufsrv get`.
 #include <unistd.h>
 
-#include <filesystem>
-
 #include "absl/strings/match.h"
 #include "common/files/npy.h"
 #include "common/files/output_file.h"

@@ -89,10 +89,8 @@ class Listing:
         readonly: Whether it is mapped without write access.
         evictable: Whether the daemon may move it to host memory.
         resident: False while it is evicted.
-        age: The seconds since this version was published, or None if the daemon is too old to say.
-            Comparisons of listings ignore it.
-        maker: The process that published this version. None if that process used gRPC alone, or
-            if the daemon is too old to say.
+        age: The seconds since this version was published. Comparisons of listings ignore it.
+        maker: The process that published this version. None if that process used gRPC alone.
     """
 
     name: str
@@ -107,7 +105,7 @@ class Listing:
     readonly: bool = False
     evictable: bool = False
     resident: bool = True
-    age: float | None = field(default=None, compare=False)
+    age: float = field(default=0.0, compare=False)
     maker: ProcessInfo | None = None
 
 
@@ -124,9 +122,8 @@ class ChannelListing:
         frames: How many frames its writers have sent so far.
         writers: The pids of its open writers.
         readers: The pids of its open readers, the slowest first.
-        age: The seconds since its newest writer was opened, or None if the daemon is too old to
-            say. Comparisons of listings ignore it.
-        maker: That writer's process, or None if the daemon is too old to say.
+        age: The seconds since its newest writer was opened. Comparisons of listings ignore it.
+        maker: That writer's process.
     """
 
     name: str
@@ -137,7 +134,7 @@ class ChannelListing:
     frames: int
     writers: tuple[int, ...]
     readers: tuple[int, ...]
-    age: float | None = field(default=None, compare=False)
+    age: float = field(default=0.0, compare=False)
     maker: ProcessInfo | None = None
 
 

@@ -130,10 +130,6 @@ void OpenReader(const Client& client, nb::handle endpoint, nb::handle name, nb::
 
 IntTuple ToPids(const std::vector<int>& pids) { return ToTuple(Dims(pids.begin(), pids.end())); }
 
-std::optional<double> ToSeconds(std::optional<absl::Duration> age) {
-  return age ? std::optional(absl::ToDoubleSeconds(*age)) : std::nullopt;
-}
-
 // The next four give the fields of Python dataclasses, in order.
 using ProcessFields = std::optional<std::tuple<int, uint32_t, std::string, std::string>>;
 ProcessFields FieldsOf(const std::optional<ProcessInfo>& process) {
@@ -145,13 +141,13 @@ auto List(const Client& client, nb::handle prefix) {
   const std::string text = ToText(prefix, "a prefix");
   std::vector<
       std::tuple<std::string, IntTuple, const char*, std::string, int64_t, uint64_t, IntTuple, bool,
-                 std::optional<size_t>, bool, bool, bool, std::optional<double>, ProcessFields>>
+                 std::optional<size_t>, bool, bool, bool, double, ProcessFields>>
       rows;
   for (const Listing& item : Blocking([&] { return client.List(text); })) {
     rows.emplace_back(item.name, ToTuple(item.layout.shape()), DTypeName(item.layout.dtype()),
                       item.device, item.layout.nbytes(), item.version, ToPids(item.holders),
                       item.durable, item.arrays, item.readonly, item.evictable, item.resident,
-                      ToSeconds(item.age), FieldsOf(item.maker));
+                      absl::ToDoubleSeconds(item.age), FieldsOf(item.maker));
   }
   return rows;
 }
@@ -159,12 +155,12 @@ auto List(const Client& client, nb::handle prefix) {
 auto ListChannels(const Client& client, nb::handle prefix) {
   const std::string text = ToText(prefix, "a prefix");
   std::vector<std::tuple<std::string, std::string, std::string, int64_t, int64_t, uint64_t,
-                         IntTuple, IntTuple, std::optional<double>, ProcessFields>>
+                         IntTuple, IntTuple, double, ProcessFields>>
       rows;
   for (const ChannelListing& item : Blocking([&] { return client.ListChannels(text); })) {
     rows.emplace_back(item.name, ModeName(item.mode), item.device, item.nbytes, item.depth,
-                      item.frames, ToPids(item.writers), ToPids(item.readers), ToSeconds(item.age),
-                      FieldsOf(item.maker));
+                      item.frames, ToPids(item.writers), ToPids(item.readers),
+                      absl::ToDoubleSeconds(item.age), FieldsOf(item.maker));
   }
   return rows;
 }

@@ -140,10 +140,9 @@ struct Listing {
   std::optional<size_t> arrays;  // set for a bundle, whose layout is that of its bytes
   bool readonly = false;
   bool evictable = false;
-  bool resident = true;  // false while it is evicted
-  // The time since this version was published. Unset if the daemon is too old to say.
-  std::optional<absl::Duration> age = {};
-  // The process that published it. Also unset if that process used gRPC alone.
+  bool resident = true;     // false while it is evicted
+  absl::Duration age = {};  // the time since this version was published
+  // The process that published it. Unset if that process used gRPC alone.
   std::optional<ProcessInfo> maker = {};
 };
 
@@ -151,16 +150,14 @@ struct Listing {
 struct ChannelListing {
   std::string name;
   Mode mode;
-  std::string device;        // as in Listing
-  int64_t nbytes;            // in all its writers' slots
-  int64_t depth;             // frames that some reader has yet to take
-  uint64_t frames;           // sent so far, by all its writers
-  std::vector<int> writers;  // the pids of the open ones
-  std::vector<int> readers;  // the pids of the open ones, the slowest first
-  // The time since its newest writer was opened, and that writer's process. Both are unset if the
-  // daemon is too old to say.
-  std::optional<absl::Duration> age = {};
-  std::optional<ProcessInfo> maker = {};
+  std::string device;                     // as in Listing
+  int64_t nbytes;                         // in all its writers' slots
+  int64_t depth;                          // frames that some reader has yet to take
+  uint64_t frames;                        // sent so far, by all its writers
+  std::vector<int> writers;               // the pids of the open ones
+  std::vector<int> readers;               // the pids of the open ones, the slowest first
+  absl::Duration age = {};                // the time since its newest writer was opened
+  std::optional<ProcessInfo> maker = {};  // that writer's process
 };
 
 // The daemon's memory, on one device or in total.
