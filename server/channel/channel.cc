@@ -51,11 +51,11 @@ absl::Status Channel::CheckNoLeftovers(absl::FunctionRef<bool(const Author&)> ha
   for (const auto& [id, writer] : writers_) {
     const int unread = writer.has_ring() ? ring::Backlog(RingOf(writer)) : 0;
     if (unread == 0 || !has_ended(writer.author)) continue;
-    return Invalid("the channel ", Quote(name_), " has ", unread, " unread frame",
-                   unread > 1 ? "s" : "", " of an earlier run, whose process (pid ",
-                   writer.author.process.pid(),
-                   ") has ended; pass reset=True to discard such frames, or reset=False to keep "
-                   "them, as each of several writers of one run should");
+    return Invalid(
+        "the channel ", Quote(name_), " has ", unread, " unread frame", unread > 1 ? "s" : "",
+        " of an earlier run, whose process (pid ", writer.author.process.pid(),
+        ") has ended; pass reset=True to discard such frames, or reset=False to keep "
+        "them, as each of several writers of one run should (C has `leftovers` for this)");
   }
   return absl::OkStatus();
 }
