@@ -70,12 +70,20 @@ absl::StatusOr<std::optional<Device>> ToDevice(const char* name);
 absl::Status ReadMetadata(const char* const* list, Metadata& metadata);
 absl::Status ReadNumbers(bufsrv_numbers numbers, std::vector<double>& list);
 
-// Whether the fields stand for a single array, and not for a bundle.
-inline bool IsSingle(absl::Span<const bufsrv_field> fields) {
-  return fields.size() == 1 && fields.front().key == nullptr;
-}
 absl::StatusOr<Field> ToField(const bufsrv_field& field);
 absl::StatusOr<std::vector<Field>> ToKeyedFields(absl::Span<const bufsrv_field> fields);
+
+// Returns `make(shape, dtype)` for one field with no key, which stands for a single array.
+// Otherwise returns `make(keyed_fields)`.
+template <typename Make>
+absl::Status WithFields(absl::Span<const bufsrv_field> fields, Make make) {
+  if (fields.size() == 1 && fields.front().key == nullptr) {
+    ASSIGN_OR_RETURN(const Field field, ToField(fields.front()));
+    return make(field.shape, field.dtype);
+  }
+  ASSIGN_OR_RETURN(const std::vector<Field> keyed, ToKeyedFields(fields));
+  return make(keyed);
+}
 
 }  // namespace bufsrv::c
 

@@ -35,12 +35,9 @@ bufsrv_status bufsrv_empty(const bufsrv_client* client, const bufsrv_field* fiel
                            const bufsrv_buffer_options* options, bufsrv_array** buffer) {
   return Run(__func__, {{"client", client}, {"fields", fields}, {"buffer", Cleared(buffer)}}, [&] {
     ASSIGN_OR_RETURN(const auto how, ToBufferOptions<AllocateOptions>(OrDefault(options)));
-    if (IsSingle({fields, count})) {
-      ASSIGN_OR_RETURN(const Field field, ToField(*fields));
-      return Give(client->client.Empty(field.shape, field.dtype, how), buffer);
-    }
-    ASSIGN_OR_RETURN(const std::vector<Field> keyed, ToKeyedFields({fields, count}));
-    return Give(client->client.Empty(keyed, how), buffer);
+    return WithFields({fields, count}, [&](const auto&... wanted) {
+      return Give(client->client.Empty(wanted..., how), buffer);
+    });
   });
 }
 
@@ -68,13 +65,10 @@ bufsrv_status bufsrv_put(const bufsrv_client* client, const bufsrv_array* array,
     }
     RETURN_IF_ERROR(ReadMetadata(given.metadata, how.metadata));
     how.stream = ToStream(given.stream);
-    const auto put = [&](const auto& source) {
+    return array->Visit([&](const auto& source) {
       auto made = client->client.Put(source, how);
       return buffer != nullptr ? Give(std::move(made), buffer) : made.status();
-    };
-    if (array->single() != nullptr) return put(*array->single());
-    ASSIGN_OR_RETURN(const KeyedArrays keyed, array->Keyed());
-    return put(keyed);
+    });
   });
 }
 

@@ -57,9 +57,7 @@ bufsrv_status bufsrv_send(const bufsrv_writer* writer, const bufsrv_array* array
   return Run(__func__, {{"writer", writer}, {"array", array}}, [&] {
     SendOptions how;
     RETURN_IF_ERROR(ReadSendOptions(timeout, OrDefault(options), how));
-    if (array->single() != nullptr) return writer->writer.Send(*array->single(), how);
-    ASSIGN_OR_RETURN(const KeyedArrays keyed, array->Keyed());
-    return writer->writer.Send(keyed, how);
+    return array->Visit([&](const auto& source) { return writer->writer.Send(source, how); });
   });
 }
 
@@ -68,12 +66,9 @@ bufsrv_status bufsrv_loan(const bufsrv_writer* writer, const bufsrv_field* field
   return Run(__func__, {{"writer", writer}, {"fields", fields}, {"loan", Cleared(loan)}}, [&] {
     SendOptions how;
     RETURN_IF_ERROR(ReadSendOptions(timeout, OrDefault(options), how));
-    if (IsSingle({fields, count})) {
-      ASSIGN_OR_RETURN(const Field field, ToField(*fields));
-      return Give(writer->writer.Loan(field.shape, field.dtype, how), loan);
-    }
-    ASSIGN_OR_RETURN(const std::vector<Field> keyed, ToKeyedFields({fields, count}));
-    return Give(writer->writer.Loan(keyed, how), loan);
+    return WithFields({fields, count}, [&](const auto&... wanted) {
+      return Give(writer->writer.Loan(wanted..., how), loan);
+    });
   });
 }
 

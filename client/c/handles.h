@@ -11,6 +11,7 @@
 #include "bufsrv/client.h"
 #include "client/cpp/binding_dlpack.h"
 #include "common/util/fork.h"
+#include "common/util/status.h"
 
 struct bufsrv_client {
   bufsrv::Client client;
@@ -68,6 +69,14 @@ struct bufsrv_array {
   // Returns views of a bundle's arrays.
   absl::StatusOr<bufsrv::KeyedArrays> Keyed() const;
   absl::StatusOr<bufsrv::Arrays> Either() const;
+  // Returns what `use` gives for the Array, or for a bundle's KeyedArrays. Unlike Either(), it does
+  // not copy a single Array.
+  template <typename Use>
+  absl::Status Visit(Use use) const {
+    if (single_ != nullptr) return use(*single_);
+    ASSIGN_OR_RETURN(const bufsrv::KeyedArrays keyed, Keyed());
+    return use(keyed);
+  }
 
  private:
   void Classify();

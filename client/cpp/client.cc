@@ -70,6 +70,17 @@ absl::StatusOr<ChannelListing> ReadListing(const v1::Channel& channel) {
                         ReadMaker(channel)};
 }
 
+// Calls a method that lists the names with a prefix, and returns all its replies.
+template <typename Reply>
+absl::StatusOr<std::vector<Reply>> RequestList(Session& session, const char* method,
+                                               const std::string& prefix,
+                                               const Interruption& interruption) {
+  if (!prefix.empty()) RETURN_IF_ERROR(CheckName(prefix));
+  v1::ListRequest request;
+  request.set_prefix(prefix);
+  return internal::ParseAll<Reply>(session.Call(method, request, interruption));
+}
+
 // Fills in a result's name, device and traits.
 template <typename Options, typename Request>
 absl::Status DescribeTarget(const Options& options, Request& request) {
@@ -224,12 +235,8 @@ absl::Status Client::Delete(const std::string& name) const {
 
 absl::StatusOr<std::vector<Listing>> Client::List(const std::string& prefix) const {
   return impl_->Run("list", [&](Session& session) -> absl::StatusOr<std::vector<Listing>> {
-    if (!prefix.empty()) RETURN_IF_ERROR(CheckName(prefix));
-    v1::ListRequest request;
-    request.set_prefix(prefix);
-    ASSIGN_OR_RETURN(
-        const std::vector<v1::ListResponse> pages,
-        internal::ParseAll<v1::ListResponse>(session.Call("List", request, impl_->interruption())));
+    ASSIGN_OR_RETURN(const auto pages,
+                     RequestList<v1::ListResponse>(session, "List", prefix, impl_->interruption()));
     std::vector<Listing> listings;
     for (const v1::ListResponse& page : pages) {
       for (const v1::ListResponse::Entry& entry : page.entries()) {
@@ -244,12 +251,8 @@ absl::StatusOr<std::vector<Listing>> Client::List(const std::string& prefix) con
 absl::StatusOr<std::vector<ChannelListing>> Client::ListChannels(const std::string& prefix) const {
   using Listings = std::vector<ChannelListing>;
   return impl_->Run("channels", [&](Session& session) -> absl::StatusOr<Listings> {
-    if (!prefix.empty()) RETURN_IF_ERROR(CheckName(prefix));
-    v1::ListRequest request;
-    request.set_prefix(prefix);
-    ASSIGN_OR_RETURN(const std::vector<v1::Channel> channels,
-                     internal::ParseAll<v1::Channel>(
-                         session.Call("ListChannels", request, impl_->interruption())));
+    ASSIGN_OR_RETURN(const auto channels, RequestList<v1::Channel>(session, "ListChannels", prefix,
+                                                                   impl_->interruption()));
     Listings listings;
     for (const v1::Channel& channel : channels) {
       ASSIGN_OR_RETURN(ChannelListing listing, ReadListing(channel));
