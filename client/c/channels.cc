@@ -1,6 +1,7 @@
 // Writers, readers and frames.
 #include "client/c/boundary.h"
 #include "client/c/handles.h"
+#include "client/cpp/binding.h"
 
 namespace bufsrv::c {
 namespace {
@@ -9,13 +10,6 @@ absl::Status ReadSendOptions(double timeout, const bufsrv_send_options& given, S
   ASSIGN_OR_RETURN(how.timeout, ToDuration(timeout));
   how.stream = ToStream(given.stream);
   return ReadMetadata(given.metadata, how.metadata);
-}
-
-// The library ignores a close in a forked child, since scopes end there too. In C, a close is a
-// request, and must not seem to succeed.
-absl::Status CheckNotInherited(const Birth& birth, const char* what) {
-  if (!birth.is_inherited()) return absl::OkStatus();
-  return Unavailable("this process is a forked child, and only its parent can ", what);
 }
 
 const Frame* FrameOf(const bufsrv_array* handle) {
@@ -81,10 +75,7 @@ bufsrv_status bufsrv_loan_publish(bufsrv_array* loan) {
 }
 
 bufsrv_status bufsrv_writer_close(const bufsrv_writer* writer) {
-  return Run(__func__, {{"writer", writer}}, [&] {
-    RETURN_IF_ERROR(CheckNotInherited(writer->birth, "close this writer"));
-    return writer->writer.Close(false);
-  });
+  return Run(__func__, {{"writer", writer}}, [&] { return binding::CloseWell(&writer->writer); });
 }
 
 void bufsrv_writer_free(bufsrv_writer* writer) { delete writer; }
@@ -113,9 +104,7 @@ bufsrv_status bufsrv_acknowledge(bufsrv_array* frame) {
   return Run(__func__, {{"frame", frame}}, [&] {
     auto* const received = frame->As<Frame>();
     if (received == nullptr) return Invalid("acknowledge: bufsrv_recv did not give this handle");
-    RETURN_IF_ERROR(CheckNotInherited(frame->birth(), "acknowledge this frame"));
-    received->Close({}, /*failed=*/false);
-    return absl::OkStatus();
+    return binding::Acknowledge(*received);
   });
 }
 
@@ -140,10 +129,7 @@ uint64_t bufsrv_reader_dropped(const bufsrv_reader* reader) {
 }
 
 bufsrv_status bufsrv_reader_close(const bufsrv_reader* reader) {
-  return Run(__func__, {{"reader", reader}}, [&] {
-    RETURN_IF_ERROR(CheckNotInherited(reader->birth, "close this reader"));
-    return reader->reader.Close(false);
-  });
+  return Run(__func__, {{"reader", reader}}, [&] { return binding::CloseWell(&reader->reader); });
 }
 
 void bufsrv_reader_free(bufsrv_reader* reader) { delete reader; }

@@ -10,7 +10,6 @@
 #include "bufsrv.h"
 #include "bufsrv/client.h"
 #include "client/cpp/binding_dlpack.h"
-#include "common/util/fork.h"
 #include "common/util/status.h"
 
 struct bufsrv_client {
@@ -19,12 +18,10 @@ struct bufsrv_client {
 
 struct bufsrv_writer {
   bufsrv::Writer writer;
-  bufsrv::Birth birth = {};
 };
 
 struct bufsrv_reader {
   bufsrv::Reader reader;
-  bufsrv::Birth birth = {};
 };
 
 struct bufsrv_stub {
@@ -54,7 +51,6 @@ struct bufsrv_array {
     return std::get_if<T>(&held_);
   }
 
-  const bufsrv::Birth& birth() const { return birth_; }
   // The array, or null for a bundle.
   const bufsrv::Array* single() const { return single_; }
   // The daemon's memory, which for a bundle is its bytes. Null for the caller's own.
@@ -82,7 +78,6 @@ struct bufsrv_array {
   void Classify();
 
   Held held_;
-  const bufsrv::Birth birth_;
   const bufsrv::Array* single_ = nullptr;  // points into held_
   mutable std::once_flag described_;
   mutable std::optional<bufsrv::binding::TensorDims> dims_;

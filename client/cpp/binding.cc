@@ -53,6 +53,11 @@ absl::StatusOr<Client> MakeUnconnected(const ConnectOptions& options) {
 
 void CancelOpen(AnyEndpoint endpoint) { ImplOf(endpoint).End(EndReason::kOpenCancelled); }
 
+absl::Status CloseWell(AnyEndpoint endpoint) {
+  internal::Endpoint& impl = ImplOf(endpoint);
+  return impl.Named("close", impl.CloseWell());
+}
+
 std::optional<int> CountReaders(const Writer& writer) {
   const internal::WriterImpl& impl = ImplOf(writer);
   if (impl.is_inherited() || impl.ended()) return std::nullopt;
@@ -89,6 +94,12 @@ void ExpectClose(const Buffer& frame) {
 
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome) {
   internal::CloseFrame(frame, stream, outcome);
+}
+
+absl::Status Acknowledge(Buffer& frame) {
+  RETURN_IF_ERROR(Annotate("acknowledge", internal::CheckCanAcknowledge(frame)));
+  internal::CloseFrame(frame, {}, FrameOutcome::kDone);
+  return absl::OkStatus();
 }
 
 void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> owner) {

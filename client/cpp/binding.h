@@ -42,6 +42,8 @@ void SetHooks(const internal::Hooks& hooks);
 using AnyEndpoint = std::variant<const Writer*, const Reader*>;
 // Ends an endpoint that the program never got, and leaves the stream as it was. Never blocks.
 void CancelOpen(AnyEndpoint endpoint);
+// Closes an endpoint with no failure, and fails if it does not end well, as when it has been lost.
+absl::Status CloseWell(AnyEndpoint endpoint);
 // How many readers are attached; or nullopt if the writer has ended, or is a parent process's.
 std::optional<int> CountReaders(const Writer& writer);
 bool IsQueue(const Reader& reader);
@@ -67,6 +69,9 @@ void ForceReady(const Reader& reader, bool forced);
 void ExpectClose(const Buffer& frame);
 // Frame::Close().
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome);
+// Closes a frame with no failure. If that could not acknowledge it, as when it has returned to its
+// queue, this fails and leaves the frame open.
+absl::Status Acknowledge(Buffer& frame);
 // Makes the frame's release follow `stream`, and keeps that stream's `owner` alive until then.
 void SetReleaseStream(const Buffer& frame, Stream stream, std::shared_ptr<void> owner);
 // Acknowledges the queues' frames whose readers have had their end or have closed; or if the

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <memory>
 #include <random>
 #include <thread>
@@ -255,6 +256,42 @@ TEST_P(CInterfaceTest, OnlyTheWritersCloseEndsAStreamWell) {
   const Reader watcher = Must(other_.OpenReader("frames"));
   bufsrv_client_close(client_);
   EXPECT_THAT(watcher.Recv({absl::Seconds(10)}), Fails(absl::StatusCode::kAborted, ""));
+}
+
+TEST_P(CInterfaceTest, FinishingFailsOnceTheClientIsClosed) {
+  OpenChannel(BUFSRV_QUEUE);
+  ASSERT_THAT(bufsrv_send(writer_, Scalar(5), 10, nullptr), Succeeds());
+  ASSERT_THAT(Receive(), Succeeds());
+  bufsrv_client_close(client_);
+  for (int tries = 0; tries < 2; ++tries) {
+    EXPECT_THAT(bufsrv_acknowledge(frame_), Gives(BUFSRV_INVALID_ARGUMENT, "has returned"));
+    EXPECT_THAT(bufsrv_writer_close(writer_), Gives(BUFSRV_INVALID_ARGUMENT, "already lost"));
+    EXPECT_THAT(bufsrv_reader_close(reader_), Gives(BUFSRV_INVALID_ARGUMENT, "already lost"));
+  }
+  frame_.Free();
+  EXPECT_TRUE(Must(Must(other_.OpenReader("frames")).Recv({absl::Seconds(10)})).redelivered());
+}
+
+TEST_P(CInterfaceTest, FinishingFailsOnceTheDaemonHasDied) {
+  OpenChannel(BUFSRV_QUEUE);
+  ASSERT_THAT(bufsrv_send(writer_, Scalar(5), 10, nullptr), Succeeds());
+  ASSERT_THAT(Receive(), Succeeds());
+  daemon_.End(SIGKILL);
+  ASSERT_EQ(bufsrv_wait_readers(writer_, 2, 10), BUFSRV_UNAVAILABLE);
+  EXPECT_EQ(bufsrv_acknowledge(frame_), BUFSRV_UNAVAILABLE);
+  EXPECT_EQ(bufsrv_writer_close(writer_), BUFSRV_UNAVAILABLE);
+}
+
+TEST_P(CInterfaceTest, FinishingTwiceIsHarmless) {
+  OpenChannel(BUFSRV_QUEUE);
+  ASSERT_THAT(bufsrv_send(writer_, Scalar(5), 10, nullptr), Succeeds());
+  ASSERT_THAT(Receive(), Succeeds());
+  for (int tries = 0; tries < 2; ++tries) {
+    EXPECT_THAT(bufsrv_writer_close(writer_), Succeeds());
+    EXPECT_THAT(bufsrv_reader_close(reader_), Succeeds());
+    EXPECT_THAT(bufsrv_acknowledge(frame_), Succeeds());
+    bufsrv_client_close(client_);
+  }
 }
 
 TEST_P(CInterfaceTest, AForkedChildCannotFinishItsParentsWork) {

@@ -30,6 +30,11 @@ std::shared_ptr<DetachGuard> Endpoint::End(EndReason reason, const absl::Status&
     MutexLock lock(&mutex_);
     if (ended_) return nullptr;
     why_ended_ = why;
+    ended_well_ =
+        reason == EndReason::kClosed
+            ? CheckChannel(*guard_->attachment())
+            : Invalid("the ", role_,
+                      " is already lost, since its client was closed first or its GPU has failed");
     ended_ = true;
     guard_->set_reason(reason);
     guard = std::move(guard_);
@@ -45,6 +50,13 @@ absl::Status Endpoint::Close(std::optional<bool> failed) {
   const EndReason reason = ReasonToClose(failed);
   const bool is_lost = reason == EndReason::kLost;
   return Detach(End(reason), is_lost ? MonotonicNow() + kLongestWorkWait : absl::InfiniteFuture());
+}
+
+absl::Status Endpoint::CloseWell() {
+  RETURN_IF_ERROR(CheckNotInherited());
+  RETURN_IF_ERROR(Close(/*failed=*/false));
+  MutexLock lock(&mutex_);
+  return ended_well_;
 }
 
 absl::Status Endpoint::Detach(std::shared_ptr<DetachGuard> guard, absl::Time deadline) {
@@ -90,17 +102,19 @@ absl::StatusOr<Watch> Endpoint::WhenReady(std::function<void()> notify) {
 }
 
 absl::StatusOr<std::shared_ptr<Attachment>> Endpoint::Enter(std::shared_ptr<DetachGuard>* guard) {
-  if (is_inherited()) {
-    return Unavailable(
-        "the ", role_,
-        " was opened before a fork, and stays the parent's; open one in this process");
-  }
+  RETURN_IF_ERROR(CheckNotInherited());
   CompletionQueue::Get().deferred().Retry();
   MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckOpen());
   RETURN_IF_ERROR(CheckChannel(*guard_->attachment()));
   if (guard != nullptr) *guard = guard_;
   return guard_->attachment();
+}
+
+absl::Status Endpoint::CheckNotInherited() const {
+  if (!is_inherited()) return absl::OkStatus();
+  return Unavailable("the ", role_,
+                     " was opened before a fork, and stays the parent's; open one in this process");
 }
 
 absl::Status Endpoint::CheckChannel(const Attachment& attachment) const {

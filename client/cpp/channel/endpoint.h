@@ -43,6 +43,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   static absl::Status Detach(std::shared_ptr<DetachGuard> guard, absl::Time deadline);
   // End(), and then Detach(). That has a deadline only if the endpoint is lost anyway.
   absl::Status Close(std::optional<bool> failed);
+  // Close(false), but it fails if the endpoint does not end well: if it is a parent process's, has
+  // been lost, or has no daemon or channel left.
+  absl::Status CloseWell();
   // Reports the endpoint lost at once. Its later calls fail with `why`.
   void Fail(const absl::Status& why);
 
@@ -96,6 +99,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
  private:
   std::shared_ptr<DetachGuard> End(EndReason reason, const absl::Status& why);
+  absl::Status CheckNotInherited() const;
   absl::Status CheckChannel(const Attachment& attachment) const;
 
   const Birth birth_;
@@ -111,6 +115,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   std::shared_ptr<DetachGuard> guard_ ABSL_GUARDED_BY(mutex_);  // null once it has ended
   absl::Status why_ended_ ABSL_GUARDED_BY(mutex_);
+  absl::Status ended_well_ ABSL_GUARDED_BY(mutex_);  // or why not
   const std::shared_ptr<ring::Bell> bell_;
 };
 

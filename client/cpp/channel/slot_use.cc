@@ -202,6 +202,19 @@ std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer) {
   return SlotUseOf(buffer).delivery;
 }
 
+absl::Status CheckCanAcknowledge(const Buffer& frame) {
+  const Owner* const owner = OwnerOf(frame).get();
+  if (owner == nullptr || !owner->is_frame()) return absl::OkStatus();
+  if (owner->birth.is_inherited()) {
+    return Unavailable("the frame was received before a fork, and stays the parent's");
+  }
+  const Delivery* const delivery = SlotUseOf(frame).delivery.get();
+  if (delivery == nullptr) return absl::OkStatus();
+  if (!delivery->attachment->session().connection().alive()) return DaemonGone();
+  if (!delivery->unacked->HasReturned(*delivery)) return absl::OkStatus();
+  return Invalid("the frame has returned to its queue, since its reader is lost");
+}
+
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome) {
   const std::shared_ptr<Delivery> delivery = DeliveryOf(frame);
   if (delivery == nullptr || !delivery->unacked->BeginClosing(*delivery)) {

@@ -46,6 +46,9 @@ absl::StatusOr<Buffer> MakeFrameBuffer(SlotUse use, const absl::StatusOr<ring::D
 
 // Null unless it is an open view of a frame that a reader of this process has taken from a queue.
 std::shared_ptr<Delivery> DeliveryOf(const Buffer& buffer);
+// Fails if closing the frame could not acknowledge it: if it is a parent process's, or is from a
+// queue and has returned or lost its daemon.
+absl::Status CheckCanAcknowledge(const Buffer& frame);
 // Closes the view as Buffer::Close() does, and settles a queue's frame unless that has been done.
 // An acknowledgement follows the GPU work that `stream` names.
 void CloseFrame(Buffer& frame, Stream stream, FrameOutcome outcome);

@@ -111,6 +111,11 @@ void UnackedFrames::Add(const std::shared_ptr<Delivery>& delivery) {
   unsettled_.push_back(delivery);
 }
 
+bool UnackedFrames::HasReturned(const Delivery& delivery) {
+  MutexLock lock(&mutex_);
+  return delivery.state == Delivery::kReturned;
+}
+
 bool UnackedFrames::BeginClosing(Delivery& delivery) {
   MutexLock lock(&mutex_);
   if (delivery.state != Delivery::kInUse) return false;

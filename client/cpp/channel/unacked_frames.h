@@ -61,6 +61,7 @@ class UnackedFrames : public std::enable_shared_from_this<UnackedFrames> {
   void Add(const std::shared_ptr<Delivery>& delivery);
   // The program closes this reader's frames itself: it has closed one, or is about to.
   void NoteExplicitClosing() { closes_explicitly_.store(true, std::memory_order_relaxed); }
+  bool HasReturned(const Delivery& delivery);
   // Reserves a delivery for Settle(). False if it has been closed or settled before.
   bool BeginClosing(Delivery& delivery);
   void Settle(const Delivery& delivery, FrameOutcome outcome);
