@@ -53,6 +53,15 @@ class CallsTest : public testing::TestWithParam<bool> {
   std::future<absl::Status> served_;
 };
 
+TEST_P(CallsTest, ARepeatedKeyIsRefusedInARequestAndInAReply) {
+  const Arrays twice = KeyedArrays{{"a", Make({1})}, {"b", Make({2})}, {"a", Make({3})}};
+  served_ = std::async([this, twice] {
+    return server_.Serve("f", [&](const Arrays& /*request*/) { return twice; });
+  });
+  EXPECT_THAT(stub_.Call(twice), Fails(Code::kInvalidArgument, "'a' comes twice"));
+  EXPECT_THAT(stub_.Call(Make({1})), Fails(Code::kUnknown, "'a' comes twice"));
+}
+
 TEST_P(CallsTest, ABatchIsStackedAndItsResultIsSplit) {
   const auto twice = [this](const Arrays& request) -> absl::StatusOr<Arrays> {
     const auto& batch = std::get<Array>(request);
