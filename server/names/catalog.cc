@@ -132,6 +132,20 @@ absl::StatusOr<bool> Catalog::Replace(const std::shared_ptr<Entry>& entry, bool 
   return true;
 }
 
+absl::StatusOr<bool> Catalog::Renew(const std::string& name, uint64_t version,
+                                    bool unless_durable) {
+  MutexLock lock(&mutex_);
+  if (unless_durable && (recording_.contains(name) || NeedsJournal(name, nullptr))) return false;
+  AwaitTurn(name);
+  const auto found = entries_.find(name);
+  if (found == entries_.end() || found->second->version != version) return true;
+  const auto renewed = std::make_shared<Entry>(*found->second);
+  renewed->published = MonotonicNow();
+  RETURN_IF_ERROR(Record(name, renewed.get()));
+  Insert(renewed);
+  return true;
+}
+
 void Catalog::WakeWatchers(const EntryPtr& entry) {
   std::vector<WatchId> satisfied;
   mutex_.Lock();

@@ -35,7 +35,7 @@ struct Entry {
   Metadata metadata;
   std::string fingerprint = {};  // of the files that it was loaded from: PublishRequest.origin
   ProcessInfoPtr maker = {};     // the process that published it
-  absl::Time published = {};     // on the monotonic clock
+  absl::Time published = {};     // or last renewed; on the monotonic clock
 };
 using EntryPtr = std::shared_ptr<const Entry>;
 
@@ -60,6 +60,9 @@ class Catalog {
   // limit on text. With `unless_durable`, a change that needs the journal is not made, and gives
   // null.
   absl::StatusOr<EntryPtr> Publish(Entry entry, bool unless_durable = false);
+  // Sets the time of the name's entry to now, if it still has that version. With `unless_durable`,
+  // a change that needs the journal is not made, and gives false.
+  absl::StatusOr<bool> Renew(const std::string& name, uint64_t version, bool unless_durable);
   // Puts back an entry from before a restart.
   void Restore(Entry entry);
   // Both give NotFound if no buffer has the name. For a channel's, Find() gives InvalidArgument.

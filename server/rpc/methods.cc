@@ -185,7 +185,22 @@ absl::Status GetContents(const Context& context, const v1::Source& request) {
 }
 
 absl::Status Claim(const Context& context, const v1::ClaimRequest& request) {
-  return context.Reply(ReadRequestId(request.holder()), context.store.Claim(request));
+  ASSIGN_OR_RETURN(const v1::ClaimResponse answer, context.store.Claim(request));
+  // A load that finds its version there makes the name new, as one that reads the files does.
+  // Returns false if it has left the work undone.
+  const auto finish = [=](bool unless_durable) {
+    absl::StatusOr<bool> is_done = true;
+    if (answer.has_version()) {
+      is_done = context.store.catalog().Renew(request.name(), answer.version(), unless_durable);
+    }
+    if (!is_done.value_or(true)) return false;
+    using Response = absl::StatusOr<v1::ClaimResponse>;
+    const Response response = is_done.ok() ? Response(answer) : is_done.status();
+    context.call->Finish(context.Reply(ReadRequestId(request.holder()), response));
+    return true;
+  };
+  if (!finish(/*unless_durable=*/true)) context.service.post([finish] { finish(false); });
+  return absl::OkStatus();
 }
 
 absl::Status Delete(const Context& context, const v1::DeleteRequest& request) {
@@ -369,13 +384,13 @@ struct Method {
 
 const absl::flat_hash_map<std::string, Method>& Table() {
   static const auto* const table = new absl::flat_hash_map<std::string, Method>{
-      {"Claim", {Method::kAtOnce, Claim}},
       {"Join", {Method::kAtOnce, Join}},
       {"Map", {Method::kAtOnce, Map, /*is_counted=*/false}},
       {"MapPage", {Method::kAtOnce, MapPage, /*is_counted=*/false}},
       {"Stop", {Method::kAtOnce, Stop}},
       {"Survey", {Method::kAtOnce, Survey}},
       {"Allocate", {Method::kMayPark, Allocate}},
+      {"Claim", {Method::kMayPark, Claim}},
       {"Get", {Method::kMayPark, Get, /*is_counted=*/false}},
       {"Hold", {Method::kMayPark, Hold, /*is_counted=*/false}},
       {"Open", {Method::kMayPark, Open}},

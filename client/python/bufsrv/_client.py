@@ -89,7 +89,8 @@ class Listing:
         readonly: Whether it is mapped without write access.
         evictable: Whether the daemon may move it to host memory.
         resident: False while it is evicted.
-        age: The seconds since this version was published. Comparisons of listings ignore it.
+        age: The seconds since this version was published, or last loaded. Comparisons of listings
+            ignore it.
         maker: The process that published this version. None if that process used gRPC alone.
     """
 

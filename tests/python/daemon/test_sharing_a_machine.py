@@ -9,6 +9,7 @@ import sys
 import termios
 import time
 
+import numpy as np
 import psutil
 import pytest
 from helpers import PROGRAM, command, eventually, report
@@ -77,6 +78,22 @@ def test_a_durable_name_keeps_its_age_and_maker_across_a_crash(serve):
     passed, (after,) = time.monotonic() - since, client.list()
     assert (after.maker, before.maker.pid) == (before.maker, os.getpid())
     assert before.age + passed <= after.age < 60
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_loading_the_same_file_again_makes_its_name_new(serve, tmp_path, durable):
+    server, client = serve()
+    np.save(path := tmp_path / "x.npy", [1.0])
+    first = {name: client.load(path, name, device="cpu", durable=durable) for name in "ab"}
+    time.sleep(2)
+    assert client.load(path, "a", device="cpu", durable=durable).version == first["a"].version
+    if durable:
+        os.kill(pid := server.pid, signal.SIGKILL)
+        eventually(lambda: server.pid != pid)
+        client = bufsrv.connect(server.address)
+    renewed, old = client.list()
+    assert old.age - renewed.age > 1.9
+    assert remove(client, "--older-than", f"{old.age}s") == ["b"]
 
 
 def test_python_lists_channels(client, device):

@@ -141,7 +141,7 @@ struct Listing {
   bool readonly = false;
   bool evictable = false;
   bool resident = true;     // false while it is evicted
-  absl::Duration age = {};  // the time since this version was published
+  absl::Duration age = {};  // since this version was published, or last loaded
   // The process that published it. Unset if that process used gRPC alone.
   std::optional<ProcessInfo> maker = {};
 };
