@@ -9,10 +9,12 @@
 #include <array>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "common/util/clock.h"
 #include "common/util/fd.h"
@@ -126,6 +128,17 @@ absl::StatusOr<int> RunForwardingSignals(const std::vector<std::string>& words) 
   return outcome;
 }
 
+// Copies the errors in the daemon's log to standard error. The log is about to be removed, and may
+// be the only record of a crash that has cost the command its names.
+void PrintErrors(const Address& address) {
+  std::ifstream log(address.log_file());
+  for (std::string line; std::getline(log, line);) {
+    if (absl::StrContains(line, "] [error] ") || absl::StrContains(line, "] [critical] ")) {
+      std::cerr << line << "\n";
+    }
+  }
+}
+
 // Returns the command's wait status, once the daemon and its folder have gone.
 absl::StatusOr<int> RunBesideDaemon(const std::vector<std::string>& flags,
                                     const std::vector<std::string>& command) {
@@ -150,7 +163,9 @@ absl::StatusOr<int> RunBesideDaemon(const std::vector<std::string>& flags,
                        absl::StripPrefix(absl::StripAsciiWhitespace(printed), "bufsrv: "));
   }
   setenv("BUFSRV_ADDRESS", address.folder().c_str(), /*replace=*/1);
-  return RunForwardingSignals(command);
+  absl::StatusOr<int> outcome = RunForwardingSignals(command);
+  PrintErrors(address);
+  return outcome;
 }
 
 }  // namespace

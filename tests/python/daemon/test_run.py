@@ -68,6 +68,16 @@ def test_death_by_a_signal_is_passed_on(number):
     assert subprocess.run(words).returncode == -number
 
 
+def test_a_crash_of_the_daemon_is_reported_though_its_log_is_removed():
+    script = (
+        'cd "$BUFSRV_ADDRESS"; kill -9 $(cat daemon.pid);'
+        "until grep -q again daemon.log; do sleep 0.01; done"
+    )
+    result = command("run", "--", "sh", "-c", script)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, "[bufsrv]" in line, "killed by signal 9" in line) == (0, True, True)
+
+
 def test_failures_to_start(tmp_path):
     (tmp_path / "plain").touch()
     for program, status in (("no-such-program", 127), (tmp_path / "plain", 126), (tmp_path, 126)):
