@@ -39,8 +39,8 @@ CLI::Option* AddDuration(CLI::App& command, const std::string& flag, absl::Durat
   const auto parse = [&value, flag](const std::string& text) {
     value = ParseTime(text);
     if (value <= absl::ZeroDuration()) {
-      throw CLI::ValidationError(flag,
-                                 Quote(text) + " is not a time above 0, like 30, 500ms, 10m or 7d");
+      throw CLI::ValidationError(
+          flag, Quote(text) + " is not a time above 0, like 500ms, 30s, 10m or 7d");
     }
   };
   return command.add_option_function<std::string>(flag, parse, help)

@@ -195,8 +195,9 @@ typedef struct bufsrv_writer bufsrv_writer;
 
 // Who gets a frame: every reader; one reader; or whoever asks while it is the newest.
 enum { BUFSRV_BROADCAST, BUFSRV_QUEUE, BUFSRV_LATEST };
-// What a new writer does about frames that an earlier run has left unread. It never refuses those
-// of a latest channel, nor those of a queue whose writers all closed: such jobs are still to do.
+// What a new writer does about frames that an ended process has left unread. It never refuses
+// those of a latest channel, nor those of a queue whose writers all closed: such jobs are still to
+// do.
 enum { BUFSRV_REFUSE_LEFTOVERS, BUFSRV_DISCARD_LEFTOVERS, BUFSRV_KEEP_LEFTOVERS };
 
 typedef struct {

@@ -47,7 +47,7 @@ absl::Status Membership::CheckKind(Message::Kind kind, Pickles pickles) const {
   if (pickles == Pickles::kRefused) {
     return Invalid(
         "it is a Python object, or has one such as a number in it; C and C++ take only an array or "
-        "a flat dict of arrays");
+        "a flat dict of arrays, so pass a number through numpy.asarray");
   }
   if (connection().is_private()) return absl::OkStatus();
   return absl::PermissionDeniedError(
