@@ -56,7 +56,7 @@ class CallsTest : public testing::TestWithParam<bool> {
 TEST_P(CallsTest, ARepeatedKeyIsRefusedInARequestAndInAReply) {
   const Arrays twice = KeyedArrays{{"a", Make({1})}, {"b", Make({2})}, {"a", Make({3})}};
   served_ = std::async([this, twice] {
-    return server_.Serve("f", [&](const Arrays& /*request*/) { return twice; });
+    return server_.Serve("f", [&](const Arrays& /*request*/) { return Arrays(twice); });
   });
   EXPECT_THAT(stub_.Call(twice), Fails(Code::kInvalidArgument, "'a' comes twice"));
   EXPECT_THAT(stub_.Call(Make({1})), Fails(Code::kUnknown, "'a' comes twice"));
