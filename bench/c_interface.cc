@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <functional>
 #include <thread>
 #include <vector>
 
+#include "bench/must.h"
 #include "bufsrv.h"
 #include "bufsrv/client.h"
 #include "bufsrv/images.h"
@@ -17,20 +17,9 @@
 namespace bufsrv::bench {
 namespace {
 
-[[noreturn]] void Die(const std::string& why) {
-  std::fprintf(stderr, "%s\n", why.c_str());
-  std::_Exit(1);
-}
+using bench::Must;
 void Must(bufsrv_status status) {
-  if (status != BUFSRV_OK) Die(bufsrv_last_error());
-}
-void Must(const absl::Status& status) {
-  if (!status.ok()) Die(status.ToString());
-}
-template <typename T>
-T Must(absl::StatusOr<T> result) {
-  Must(result.status());
-  return *std::move(result);
+  if (status != BUFSRV_OK) Must(absl::UnknownError(bufsrv_last_error()));
 }
 
 double MicrosEach(const std::function<void()>& work, int calls) {

@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "bench/frame_work.h"
+#include "bench/must.h"
 #include "bufsrv/client.h"
 #include "common/memory/cuda_driver.h"
 
@@ -34,17 +35,8 @@ struct Traffic {
   uint32_t frames;
 };
 
-void Must(const absl::Status& status) {
-  if (status.ok()) return;
-  std::cerr << status << "\n";
-  std::_Exit(1);
-}
+using bench::Must;
 void Must(cudaError_t result) { Must(gpu::Check(result, "a CUDA call")); }
-template <typename T>
-T Must(absl::StatusOr<T> result) {
-  Must(result.status());
-  return *std::move(result);
-}
 
 double Now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
