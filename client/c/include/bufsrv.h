@@ -14,8 +14,8 @@
 // Fork      A child may use its parent's clients, stubs and host arrays. Writers, readers, and the
 //           acknowledging of frames stay the parent's, and so does a GPU that the parent has used.
 // Endings   Only bufsrv_writer_close() ends a stream well, and only bufsrv_acknowledge() finishes a
-//           queue's frame. So an error path needs nothing but the _free functions. Both fail if it
-//           is too late, as when the client has been closed or the daemon has died.
+//           queue's frame. Both fail if it is too late, as when the client has been closed or the
+//           daemon has died. An error path needs nothing but the _free functions.
 // Options   An options pointer may be NULL, and a field that is zero has its default.
 // Timeouts  A timeout is in seconds. 0 polls, and BUFSRV_FOREVER has no limit.
 // Streams   A `stream` is the cudaStream_t whose work the call must follow. NULL follows all the
